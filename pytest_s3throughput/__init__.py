@@ -1,0 +1,47 @@
+"""Performance tests for ML data pipelines that read from Amazon S3.
+
+@pytest.mark.s3_workers(4, 16)
+@pytest.mark.throughput(min_gpu_utilization=0.9)
+def test_gpu_stays_fed(s3_dataset, gpu_trainer, throughput_meter):
+    throughput_meter.run(s3_dataset.loader(), gpu_trainer)
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .clients.base import Client
+    from .errors import ThroughputError
+    from .harness.dataset import S3Dataset
+    from .harness.meter import ThroughputMeter
+    from .report.stored import load_results
+    from .result import Comparison, Result
+
+__all__ = [
+    "Client",
+    "Comparison",
+    "Result",
+    "S3Dataset",
+    "ThroughputError",
+    "ThroughputMeter",
+    "load_results",
+]
+
+# Loaded on first use, because pytest imports this package in every run.
+_HOMES = {
+    "Client": "clients.base",
+    "Comparison": "result",
+    "Result": "result",
+    "S3Dataset": "harness.dataset",
+    "ThroughputError": "errors",
+    "ThroughputMeter": "harness.meter",
+    "load_results": "report.stored",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

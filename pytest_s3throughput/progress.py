@@ -1,0 +1,59 @@
+"""How long-running work tells a person what it is doing."""
+
+from __future__ import annotations
+
+import time
+from typing import TextIO
+
+
+class Progress:
+    """Says nothing. Subclasses write somewhere."""
+
+    def update(self, text: str) -> None:
+        """Replace the live line."""
+
+    def say(self, text: str) -> None:
+        """Write a line that stays."""
+
+    def clear(self) -> None:
+        """Remove the live line."""
+
+
+class StreamProgress(Progress):
+    """A live line on a terminal, and an occasional plain line in a log."""
+
+    def __init__(self, stream: TextIO, width: int = 80) -> None:
+        self._stream = stream
+        self._width = width
+        self._live = stream.isatty()
+        self._due: float | None = None
+        self._on_own_line = False
+
+    def update(self, text: str) -> None:
+        now = time.monotonic()
+        if self._due is None:
+            self._due = now + (1 if self._live else 20)
+        if now < self._due:
+            return
+        self._due = now + (0.2 if self._live else 30)
+        if self._live:
+            self._write(f"\r\x1b[K{text[: self._width - 1]}")
+        else:
+            self.say(text)
+
+    def say(self, text: str) -> None:
+        self._write(f"\r\x1b[K{text}\n" if self._live else f"{text}\n")
+
+    def clear(self) -> None:
+        if self._live and self._on_own_line:
+            self._write("\r\x1b[K")
+        self._due = None
+
+    def resume_below(self) -> None:
+        """Someone else has left the cursor in the middle of a line."""
+        self._on_own_line = False
+
+    def _write(self, text: str) -> None:
+        self._stream.write(text if self._on_own_line else f"\n{text}")
+        self._stream.flush()
+        self._on_own_line = True

@@ -1,0 +1,92 @@
+"""A bounded, ordered parallel map on daemon threads.
+
+ThreadPoolExecutor joins its threads at exit, so one request stuck in native code would hang pytest.
+"""
+
+from __future__ import annotations
+
+import os
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+class Pool:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        for _ in range(threads):
+            threading.Thread(target=self._work, name="s3throughput-io", daemon=True).start()
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            future, function, item = task
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(item))
+                except BaseException as error:
+                    future.set_exception(error)
+            del task, future, function, item  # an idle thread must not keep a block alive
+
+    def submit(self, function: Callable[[T], R], item: T) -> Future[R]:
+        future: Future[R] = Future()
+        self._tasks.put((future, function, item))
+        return future
+
+    def map(
+        self, function: Callable[[T], R], items: Iterable[T], window: int, settle: float = 0
+    ) -> Generator[R, None, None]:
+        """Results in order, with at most `window` begun and not yet handed over.
+
+        When abandoned, waits up to `settle` seconds for the calls that are running.
+        """
+        pending: deque[Future[R]] = deque()
+        try:
+            for item in items:
+                pending.append(self.submit(function, item))
+                if len(pending) >= window:
+                    wait([pending[0]])
+                    yield pending.popleft().result()
+            while pending:
+                wait([pending[0]])
+                yield pending.popleft().result()
+        finally:
+            wait([future for future in pending if not future.cancel()], timeout=settle)
+
+    def close(self) -> None:
+        for _ in range(self.threads):
+            self._tasks.put(None)
+
+
+def parallel_map(
+    function: Callable[[T], R], items: Iterable[T], threads: int
+) -> Generator[R, None, None]:
+    pool = Pool(threads)
+    try:
+        yield from pool.map(function, items, window=2 * threads, settle=60)
+    finally:
+        pool.close()
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def when_orphaned(action: Callable[[], object], parent: int) -> None:
+    """Run `action` once `parent` is no longer our parent, even if SIGKILL took it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.25)
+        action()
+
+    threading.Thread(target=watch, name="s3throughput-orphan", daemon=True).start()

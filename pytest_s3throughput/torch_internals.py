@@ -1,0 +1,40 @@
+"""What we need of DataLoader's iterator and torch keeps private. Each use survives its absence."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+
+def shut_down(iterator: Any, at_once: bool = False) -> None:
+    """torch leaves this to the garbage collector, and then waits 5 s for each stuck worker."""
+    if at_once:
+        for worker in getattr(iterator, "_workers", ()):
+            worker.terminate()
+    with contextlib.suppress(AttributeError, RuntimeError, OSError):
+        iterator._shutdown_workers()
+
+
+def workers_and_prefetch(iterator: Any) -> tuple[int, int] | None:
+    workers = getattr(iterator, "_num_workers", None)
+    if not isinstance(workers, int):
+        return None
+    return workers, getattr(iterator, "_prefetch_factor", 0) if workers else 0
+
+
+def backlog_reader(iterator: Any) -> Callable[[], int] | None:
+    """Reads how many batches workers were asked for and have not finished."""
+    try:
+        queues = {iterator._worker_result_queue, iterator._data_queue}
+
+        def backlog() -> int:
+            unfinished: int = iterator._tasks_outstanding
+            for queue in queues:
+                unfinished -= queue.qsize()
+            return unfinished
+
+        backlog()
+    except (AttributeError, NotImplementedError):  # macOS has no qsize
+        return None
+    return backlog
