@@ -1,0 +1,54 @@
+"""boto3."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from botocore.config import Config
+
+from ..backends import aws
+from .base import Client
+
+_OPERATIONS = {"GetObject": "GET", "HeadObject": "HEAD", "HeadBucket": "HEAD"}
+
+
+def count_requests(client: Client, events: Any) -> None:
+    """Count each attempt that a botocore or aiobotocore client sends, retries too."""
+
+    def on_send(event_name: str, **_: Any) -> None:
+        client.count(_OPERATIONS.get(event_name.rpartition(".")[2], "LIST"))
+
+    def on_reply(parsed: dict[str, Any], **_: Any) -> None:
+        client.count(size=parsed.get("ContentLength", 0))
+
+    events.register("before-send.s3", on_send)
+    events.register("after-call.s3.GetObject", on_reply)
+
+
+class BotoClient(Client):
+    """Options are those of `botocore.config.Config`."""
+
+    counts_traffic = True
+
+    def settings(self) -> dict[str, Any]:
+        Config(**self.options)  # rejects a misspelt option here, not in a worker
+        return dict(self.options)
+
+    def connect(self, concurrency: int) -> None:
+        options = {"max_pool_connections": max(10, concurrency), **self.options}
+        self._s3 = aws.connect(self.location, **options)
+        count_requests(self, self._s3.meta.events)
+
+    def read(self, key: str, start: int, stop: int) -> bytes:
+        wanted = f"bytes={start}-{stop - 1}"
+        reply = self._s3.get_object(Bucket=self.location.bucket, Key=key, Range=wanted)
+        return bytes(reply["Body"].read())
+
+    def stream(self, key: str, size: int) -> Iterator[bytes]:
+        with self._s3.get_object(Bucket=self.location.bucket, Key=key)["Body"] as body:
+            while piece := body.read(1 << 20):
+                yield piece
+
+    def close(self) -> None:
+        self._s3.close()

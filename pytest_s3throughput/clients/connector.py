@@ -1,0 +1,69 @@
+"""The Amazon S3 Connector for PyTorch, through its public dataset and reader interfaces."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from typing import Any
+
+from s3torchconnector import S3ClientConfig, S3IterableDataset
+
+from .base import Client
+
+
+class _Wanted(threading.local):
+    """The object list of the connector's dataset: the one URI that this thread asks for.
+
+    The connector's datasets otherwise hold every URI in every worker.
+    """
+
+    uri = ""
+
+    def __iter__(self) -> Iterator[str]:
+        yield self.uri
+
+
+def _bare_reader(get_stream: Callable[..., Iterator[bytes]], **_: Any) -> Any:
+    """The stock readers copy every byte twice, and the ranged one adds a HEAD per object."""
+    return get_stream
+
+
+class ConnectorClient(Client):
+    """Options are those of `s3torchconnector.S3ClientConfig`."""
+
+    def _config(self) -> Any:
+        location = self.location
+        return S3ClientConfig(
+            **{
+                "force_path_style": bool(location.endpoint_url),
+                "unsigned": location.unsigned,
+                "profile": location.profile,
+                **self.options,
+            }
+        )
+
+    def settings(self) -> dict[str, Any]:
+        return asdict(self._config())
+
+    def connect(self, concurrency: int) -> None:
+        self._wanted = _Wanted()
+        self._dataset = S3IterableDataset.from_objects(
+            self._wanted,
+            region=self.location.region,
+            endpoint=self.location.endpoint_url,
+            s3client_config=self._config(),
+            reader_constructor=_bare_reader,
+        )
+        self._request("warm-up")  # sends nothing; makes the one client that all threads share
+
+    def _request(self, key: str) -> Callable[..., Iterator[bytes]]:
+        self._wanted.uri = f"s3://{self.location.bucket}/{key}"
+        request: Callable[..., Iterator[bytes]] = next(iter(self._dataset))
+        return request
+
+    def read(self, key: str, start: int, stop: int) -> bytes:
+        return b"".join(self._request(key)(start, stop))
+
+    def stream(self, key: str, size: int) -> Iterator[bytes]:
+        return self._request(key)()

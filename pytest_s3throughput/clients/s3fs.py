@@ -1,0 +1,42 @@
+"""fsspec's S3 file system, s3fs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import s3fs
+from aiobotocore.session import AioSession
+
+from ..backends import aws
+from .base import Client
+from .boto import count_requests
+
+
+class FsspecClient(Client):
+    """Options are those of `s3fs.S3FileSystem`."""
+
+    counts_traffic = True
+
+    def connect(self, concurrency: int) -> None:
+        location, options = self.location, dict(self.options)
+        session = AioSession(profile=location.profile)
+        session.register_component("data_loader", aws.model_loader())
+        config = {"max_pool_connections": max(10, concurrency), **options.pop("config_kwargs", {})}
+        client = {"region_name": location.region, **options.pop("client_kwargs", {})}
+        self._files = s3fs.S3FileSystem(
+            **{"anon": location.unsigned, "endpoint_url": location.endpoint_url, **options},
+            client_kwargs=client,
+            config_kwargs=config,
+            session=session,
+            skip_instance_cache=True,
+        )
+        count_requests(self, self._files.connect().meta.events)
+
+    def read(self, key: str, start: int, stop: int) -> bytes:
+        return bytes(self._files.cat_file(f"{self.location.bucket}/{key}", start=start, end=stop))
+
+    def stream(self, key: str, size: int) -> Iterator[bytes]:
+        # Knowing the size spares a HEAD. The other clients are not made to send one either.
+        with self._files.open(f"{self.location.bucket}/{key}", size=size) as file:
+            while piece := file.read(1 << 20):
+                yield piece
