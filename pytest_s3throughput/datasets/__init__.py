@@ -1,0 +1,1 @@
+"""Making, finding and indexing datasets."""
