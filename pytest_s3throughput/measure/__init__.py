@@ -1,0 +1,1 @@
+"""Timing a pipeline, and watching what it uses."""

@@ -1,0 +1,1 @@
+"""Pure functions of results: thresholds, comparisons and diagnosis."""
