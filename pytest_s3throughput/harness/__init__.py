@@ -1,0 +1,1 @@
+"""Puts the parts together for one test, with no knowledge of pytest."""

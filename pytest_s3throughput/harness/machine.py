@@ -1,0 +1,43 @@
+"""The machine and the libraries that a result was measured with."""
+
+from __future__ import annotations
+
+import contextlib
+import platform
+import re
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from ..measure import limits
+
+_LIBRARIES = (
+    "pytest-s3throughput torch s3torchconnector s3fs fsspec boto3 botocore aiobotocore obstore "
+    "numpy pillow simplejpeg pyarrow h5py transformers webdataset litdata tensorflow"
+)
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError):
+        if model := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return model[1].strip()
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL).strip()
+    return platform.machine()
+
+
+def describe_machine(environment: str | None) -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for name in _LIBRARIES.split():
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    hardware = f"{limits.cores():g} cores of {_processor()}"
+    return {
+        "environment": environment or hardware,
+        "hardware": hardware,
+        "memory": limits.memory(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "versions": versions,
+    }

@@ -1,0 +1,137 @@
+"""From what people type to `Settings`. Shared by pytest's options and the command's."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from .. import units
+from ..backends.simulator.conditions import parse_profile
+from ..datasets.spec import MAX_SAMPLES
+from ..errors import SettingError
+from ..location import is_s3_uri, split_uri
+from ..verdict.cost import parse_prices
+from .settings import Settings
+
+MAX_WORKERS = 1024
+MAX_RANKS = 64
+SCALES = ("quick", "laptop", "full")
+
+
+def list_of(parse: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
+    def parse_list(value: Any) -> tuple[Any, ...]:
+        if items := tuple(dict.fromkeys(map(parse, units.split_list(value)))):
+            return items
+        raise SettingError("needs at least one value")
+
+    return parse_list
+
+
+def one_of(what: str, *choices: str) -> Callable[[Any], str]:
+    return lambda value: units.parse_choice(value, choices, what)
+
+
+def parse_workers(value: Any) -> int:
+    return units.parse_count(value, 0, MAX_WORKERS)
+
+
+def parse_samples(value: Any) -> int:
+    return units.parse_count(value, 1, MAX_SAMPLES)
+
+
+def parse_shard_size(value: Any) -> int | None:
+    if value is None or str(value).lower() in ("none", "objects"):
+        return None
+    if (size := units.parse_size(value)) < 1000:
+        raise SettingError(f"a shard of {size} bytes is too small; did you mean '{size}MB'?")
+    return size
+
+
+def parse_source(value: Any) -> str:
+    text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    if not text or ("://" in text and not is_s3_uri(text)):
+        raise SettingError(f"{value!r} is neither an s3:// prefix nor a folder")
+    if is_s3_uri(text):
+        split_uri(text)
+    return os.path.expanduser(text)
+
+
+def _bucket(value: Any) -> str:
+    text = str(value).strip()
+    split_uri(text.replace("{client}", "client").replace("{dataset}", "dataset"))
+    return text
+
+
+def _prefix(value: Any) -> str:
+    text = str(value).strip().strip("/")
+    if not text or "://" in text or {".", "..", ""} & set(text.split("/")):
+        raise SettingError(f"{value!r} is not a prefix; write a path such as perf/s3throughput")
+    return text
+
+
+def _endpoint(value: Any) -> str:
+    parts = urlsplit(str(value).strip())
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+        raise SettingError("write a URL without credentials, such as http://localhost:9000")
+    return parts.geturl().rstrip("/")
+
+
+def _text(value: Any) -> str:
+    return str(value).strip()
+
+
+def _folder(value: Any) -> str:
+    return os.path.abspath(os.path.expanduser(_text(value)))
+
+
+def _file(value: Any) -> Path:
+    path = Path(_folder(value))
+    if path.is_dir():
+        raise SettingError(f"{path} is a folder; name a file")
+    return path
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "bucket": _bucket,
+    "prefix": _prefix,
+    "endpoint_url": _endpoint,
+    "unsigned": units.parse_switch,
+    "backend": one_of("backend", "s3", "simulated", "moto"),
+    "source": parse_source,
+    "samples": parse_samples,
+    "clients": list_of(str),
+    "workers": list_of(parse_workers),
+    "shard_sizes": list_of(parse_shard_size),
+    "latency": parse_profile,
+    "bandwidth": units.parse_byte_rate,
+    "mount": _folder,
+    "data_dir": lambda value: Path(_folder(value)),
+    "cache_dir": _folder,
+    "cache_size": units.parse_size,
+    "max_transfer": units.parse_size,
+    "prices": parse_prices,
+    "rounds": units.parse_count,
+    "max_rounds": units.parse_count,
+    "max_regression": units.parse_share,
+    "headroom": units.parse_switch,
+    "strict": units.parse_switch,
+    "scale": one_of("scale", *SCALES),
+    "json": _file,
+    "html": _file,
+    "markdown": _file,
+}
+
+
+def parse_settings(given: Mapping[str, tuple[Any, str]]) -> Settings:
+    """`given` holds, by flag, each value and where it came from."""
+    parsed = {}
+    for flag, (value, origin) in given.items():
+        name = flag.removeprefix("--s3-").removeprefix("--throughput-").replace("-", "_")
+        try:
+            parsed[name] = _PARSERS.get(name, _text)(value)
+        except SettingError as error:
+            raise SettingError(f"{origin}: {error}") from None
+    return Settings(**parsed)

@@ -1,0 +1,108 @@
+"""The settings of a whole run, and the case that one test asks for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..backends.simulator.conditions import PROFILES, Faults, Profile
+from ..errors import SettingError
+from ..location import is_s3_uri, split_uri
+
+DEFAULT_PREFIX = "s3throughput"
+
+
+def default_data_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pytest-s3throughput")
+
+
+@dataclass(frozen=True)
+class Settings:
+    bucket: str | None = None
+    prefix: str = DEFAULT_PREFIX
+    region: str | None = None
+    endpoint_url: str | None = None
+    profile: str | None = None
+    unsigned: bool = False
+    backend: str | None = None
+    source: str | None = None
+    samples: int | None = None
+    clients: tuple[str, ...] | None = None
+    workers: tuple[int, ...] | None = None
+    shard_sizes: tuple[int | None, ...] | None = None
+    latency: Profile = PROFILES["standard"]
+    bandwidth: int | None = None
+    mount: str | None = None
+    data_dir: Path = field(default_factory=default_data_dir)
+    cache_dir: str | None = None
+    cache_size: int | None = None
+    max_transfer: int = 20 * 10**9
+    prices: Mapping[str, float] = field(default_factory=dict)
+    rounds: int | None = None
+    max_rounds: int | None = None
+    max_regression: float | None = None
+    environment: str | None = None
+    headroom: bool = False
+    strict: bool = False
+    scale: str = "quick"
+    json: Path | None = None
+    html: Path | None = None
+    markdown: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend in ("moto", "simulated") and (self.bucket or is_s3_uri(self.source)):
+            named = "--s3-bucket" if self.bucket else "an s3:// source"
+            raise SettingError(f"--s3-backend={self.backend} contradicts {named}; drop one")
+
+    def home_of(self, client: str, dataset: str) -> tuple[str, str]:
+        """The bucket and prefix to write under. The bucket may be one per client or dataset."""
+        assert self.bucket
+        filled = self.bucket.replace("{client}", client.replace("+", "-"))
+        bucket, rest = split_uri(filled.replace("{dataset}", dataset.lower()))
+        return bucket, "/".join(part for part in (rest.strip("/"), self.prefix.strip("/")) if part)
+
+
+@dataclass(frozen=True)
+class Case:
+    """What the markers of one test, and its place in the matrix, ask for."""
+
+    measured: bool = True
+    client: str = "s3torchconnector"
+    workers: int = 0
+    shard_size: int | None = None
+    relaid: bool = False
+    """Whether a shard size was named, so that a source is repacked."""
+    ranks: int = 1
+    dataset: Mapping[str, Any] = field(default_factory=dict)
+    trainer: Mapping[str, Any] = field(default_factory=dict)
+    faults: Faults | None = None
+    thresholds: Mapping[str, float] = field(default_factory=dict)
+    max_regression: float | None = None
+    rounds: int | None = None
+    epochs: int = 1
+    timeout: float = 300.0
+    requires: tuple[str, ...] = ()
+
+    def backend(self, settings: Settings) -> str:
+        """Raises if the case cannot run as it is written."""
+        source = self.dataset.get("source")
+        if is_s3_uri(source):
+            if settings.backend in ("moto", "simulated"):
+                raise SettingError(f"{source} is a real store, but --s3-backend={settings.backend}")
+            if self.relaid and not settings.bucket:
+                raise SettingError(
+                    f"{source} is never written to, so repacking it needs --s3-bucket; "
+                    "without shard sizes it is read as it is stored"
+                )
+            return "s3"
+        if not self.measured:
+            return "moto"
+        if settings.bucket:
+            return "s3"
+        if settings.backend == "s3" or settings.endpoint_url:
+            named = "--s3-backend=s3" if settings.backend == "s3" else "--s3-endpoint-url"
+            raise SettingError(f"{named} needs --s3-bucket, or an s3:// source")
+        return settings.backend or "simulated"

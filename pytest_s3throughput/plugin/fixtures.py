@@ -1,0 +1,45 @@
+"""The three fixtures, each a thin layer over the session."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+if TYPE_CHECKING:
+    from ..harness.dataset import S3Dataset
+    from ..harness.meter import ThroughputMeter
+    from ..trainers.base import Trainer
+    from .runner import Runner
+
+
+def _runner(request: pytest.FixtureRequest) -> Runner:
+    from .session import session_of
+
+    return session_of(request.config).runner
+
+
+@pytest.fixture
+def _s3_matrix() -> None:
+    """Stands in for the matrix's parameter in a test that has no matrix."""
+
+
+@pytest.fixture
+def s3_dataset(request: pytest.FixtureRequest, _s3_matrix: object) -> Iterator[S3Dataset]:
+    """A dataset in a bucket: `uri`, `keys`, `len()` and a reference `loader()`."""
+    yield from _runner(request).dataset(request)
+
+
+@pytest.fixture
+def gpu_trainer(request: pytest.FixtureRequest) -> Iterator[Trainer]:
+    """A function of a batch: ViT-B/16 on a CUDA machine, an emulated accelerator elsewhere."""
+    yield from _runner(request).trainer(request)
+
+
+@pytest.fixture
+def throughput_meter(
+    request: pytest.FixtureRequest, benchmark: Any, _s3_matrix: object
+) -> Iterator[ThroughputMeter]:
+    """Measures a loader: `run(loader, step)`, `watch(loader)` or `compare(old, new)`."""
+    yield from _runner(request).meter(request, benchmark)

@@ -1,0 +1,196 @@
+"""From a test's markers to its matrix and its `Case`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pytest
+
+from .. import clients, trainers, units
+from ..backends.simulator.conditions import Faults
+from ..datasets import formats
+from ..datasets.spec import MAX_MEMBER_SIZE
+from ..errors import SettingError
+from ..harness import parsing
+from ..harness.settings import Case, Settings
+from ..verdict.thresholds import THRESHOLDS
+
+MAX_MATRIX = 2000
+Parser = Callable[[Any], Any]
+
+
+class Cell(dict[str, Any]):
+    """One place in the matrix: a value for each axis that was named."""
+
+    @property
+    def id(self) -> str:
+        labels: dict[str, Parser] = {
+            "client": str,
+            "workers": "w{}".format,
+            "shard_size": lambda size: units.size_label(size) if size else "objects",
+            "ranks": "r{}".format,
+        }
+        return "-".join(label(self[axis]) for axis, label in labels.items() if axis in self)
+
+
+def _sample_size(value: Any) -> int:
+    if not 1000 <= (size := units.parse_size(value)) <= MAX_MEMBER_SIZE:
+        raise SettingError(f"{value!r} is not between 1KB and 2GiB")
+    return size
+
+
+def _model(value: Any) -> Any:
+    if callable(value):
+        return value
+    if f"{value}-a100" in trainers.PRESETS:
+        return f"{value}-a100"
+    return units.parse_choice(value, [*trainers.MODELS, *trainers.PRESETS], "model")
+
+
+def _seed(value: Any) -> int:
+    return units.parse_count(value, 0)
+
+
+_ARGUMENTS: dict[str, dict[str, Parser]] = {
+    "s3_dataset": {
+        "samples": parsing.parse_samples,
+        "sample_size": _sample_size,
+        "seed": _seed,
+        "source": parsing.parse_source,
+        "format": parsing.one_of("format", *formats.NAMES),
+        "access": parsing.one_of("access", "sequential", "random"),
+    },
+    "gpu_trainer": {
+        "model": _model,
+        "samples_per_second": units.parse_rate,
+        "pretrained": str,
+        "config": dict,
+        "precision": parsing.one_of("precision", "float32", "bfloat16"),
+    },
+    "s3_faults": {
+        **dict.fromkeys(
+            ("slow_down", "errors", "resets", "truncations", "stalls"), units.parse_share
+        ),
+        **dict.fromkeys(
+            ("stall_seconds", "spike_latency", "spike_start", "spike_seconds"), units.parse_seconds
+        ),
+        "request_limit": units.parse_rate,
+        "seed": _seed,
+    },
+    "throughput": {
+        **{name: threshold.parse for name, threshold in THRESHOLDS.items()},
+        "max_regression": units.parse_share,
+        "rounds": units.parse_count,
+        "epochs": units.parse_count,
+        "timeout": units.parse_duration,
+        "requires": parsing.list_of(parsing.one_of("requirement", "s3", "cuda")),
+    },
+}
+
+
+def _arguments(node: pytest.Item, name: str) -> dict[str, Any]:
+    """A function's marker adds to its class's and its module's, and wins where they differ."""
+    parsers, parsed = _ARGUMENTS[name], {}
+    for marker in reversed(list(node.iter_markers(name))):
+        if marker.args:
+            example = next(iter(parsers))
+            raise SettingError(f"{name}() takes keyword arguments only, such as {example}=")
+        for key, value in marker.kwargs.items():
+            if key not in parsers:
+                raise SettingError(f"{name}(): {units.unknown(key, parsers, 'argument')}")
+            try:
+                parsed[key] = None if value is None else parsers[key](value)
+            except (ValueError, TypeError) as error:
+                raise SettingError(f"{name}({key}={value!r}): {error}") from None
+    return {key: value for key, value in parsed.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Markers:
+    settings: Settings
+    registered: Mapping[str, Any]
+
+    def _axis(self, node: pytest.Item, name: str, parse: Parser, flag: Any) -> tuple[Any, ...]:
+        values: tuple[Any, ...] = ()
+        if marker := node.get_closest_marker(name):
+            try:
+                if marker.kwargs:
+                    raise SettingError("takes values, not keyword arguments")
+                values = parsing.list_of(parse)(marker.args)
+            except SettingError as error:
+                raise SettingError(f"{name}(): {error}") from None
+        return tuple(map(parse, flag)) if flag else values
+
+    def client(self, value: Any) -> str:
+        return clients.parse_client(value, self.registered)
+
+    def matrix(self, node: pytest.Item, has_dataset: bool) -> list[Cell]:
+        settings = self.settings
+        axes = {
+            "ranks": self._axis(
+                node, "s3_ranks", lambda n: units.parse_count(n, 1, parsing.MAX_RANKS), None
+            ),
+            "shard_size": self._axis(
+                node, "s3_shard_sizes", parsing.parse_shard_size, settings.shard_sizes
+            ),
+            "workers": self._axis(node, "s3_workers", parsing.parse_workers, settings.workers),
+            "client": self._axis(node, "s3_clients", self.client, settings.clients),
+        }
+        axes = {k: values for k, values in axes.items() if values and (has_dataset or k == "ranks")}
+        if (size := math.prod(map(len, axes.values()))) > MAX_MATRIX:
+            raise SettingError(f"the matrix has {size:,} cells; the limit is {MAX_MATRIX:,}")
+        names = axes.pop("client", ())
+        cells = []
+        for turn, values in enumerate(itertools.product(*axes.values())):
+            rest = Cell(zip(axes, values, strict=True))
+            # The clients take turns at going first, so that drift favours none of them.
+            first = turn % len(names) if names else 0
+            cells += [Cell(rest, client=name) for name in names[first:] + names[:first]] or [rest]
+        return [cell for cell in cells if cell]
+
+    def case(self, item: pytest.Item) -> Case:
+        cells = self.matrix(item, "s3_dataset" in getattr(item, "fixturenames", ()))
+        cell = getattr(getattr(item, "callspec", None), "params", {}).get("_s3_matrix", {})
+        if len(cells) == 1:  # also a marker that came with one pytest.param
+            cell = cells[0]
+        throughput, dataset, trainer, faults = (
+            _arguments(item, name)
+            for name in ("throughput", "s3_dataset", "gpu_trainer", "s3_faults")
+        )
+        measured = bool(
+            item.get_closest_marker("throughput") or item.get_closest_marker("s3_faults")
+        )
+        _check_combinations(dataset, trainer, cell)
+        if measured and self.settings.source:
+            dataset["source"] = self.settings.source
+        if self.settings.samples:
+            dataset["samples"] = self.settings.samples
+        return Case(
+            measured=measured,
+            relaid="shard_size" in cell,
+            dataset=dataset,
+            trainer=trainer,
+            faults=Faults(**faults) if faults else None,
+            thresholds={name: throughput.pop(name) for name in THRESHOLDS if name in throughput},
+            **throughput,
+            **cell,
+        )
+
+
+def _check_combinations(
+    dataset: dict[str, Any], trainer: dict[str, Any], cell: dict[str, Any]
+) -> None:
+    if "source" in dataset and "sample_size" in dataset:
+        raise SettingError("s3_dataset(): sample_size is for synthetic data; drop it, or source")
+    if dataset.get("format") == formats.OBJECTS and cell.get("shard_size"):
+        raise SettingError(
+            "s3_dataset(format='objects') has no shards; drop it, or the shard sizes"
+        )
+    if "samples_per_second" in trainer and trainer.get("model", "auto") not in ("auto", "emulated"):
+        raise SettingError("gpu_trainer(): samples_per_second is for model='emulated' only")
+    if trainer.keys() & {"pretrained", "config"} and trainer.get("model") != "vit":
+        raise SettingError("gpu_trainer(): pretrained and config need model='vit'")

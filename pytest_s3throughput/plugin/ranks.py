@@ -1,0 +1,169 @@
+"""Runs under torchrun, and the ranks that `s3_ranks` starts on one machine."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..errors import MissingPartError, PipelineError
+from ..harness.settings import Case
+from ..result import Result
+from ..threads import when_orphaned
+from .reporter import Reporter, reason_of
+
+if TYPE_CHECKING:
+    from ..measure.team import Team
+
+_ASSIGNMENT = "S3THROUGHPUT_ASSIGNMENT"
+"""Set for the ranks that we start: the test, the file for its outcome, and their parent."""
+_SECONDS_TO_FOLLOW = 15
+
+
+def is_distributed() -> bool:
+    return int(os.environ.get("WORLD_SIZE") or 1) > 1 and {"RANK", "MASTER_ADDR"} <= set(os.environ)
+
+
+def is_first() -> bool:
+    return not is_distributed() or os.environ["RANK"] == "0"
+
+
+def delegates(case: Case) -> bool:
+    return case.ranks > 1 and not is_distributed()
+
+
+def _assignment() -> dict[str, Any]:
+    found: dict[str, Any] = json.loads(os.environ.get(_ASSIGNMENT, "{}"))
+    return found
+
+
+def keep_only_assigned(items: list[pytest.Item]) -> None:
+    if assignment := _assignment():
+        items[:] = [item for item in items if item.nodeid == assignment["test"]]
+
+
+def mute_unless_first(config: pytest.Config) -> None:
+    if is_first() and not _assignment():
+        return
+    plugins = config.pluginmanager
+    for plugin in plugins.get_plugins():
+        if isinstance(plugin, Reporter) or type(plugin).__name__ == "LogXML":
+            plugins.unregister(plugin)
+    if benchmarks := plugins.getplugin("pytest-benchmark"):
+        benchmarks.save = benchmarks.autosave = benchmarks.json = benchmarks.histogram = None
+        benchmarks.compare_fail, benchmarks.quiet = None, True
+    if not _assignment() and plugins.has_plugin("terminalreporter"):
+        sink = open(os.devnull, "w")  # noqa: SIM115 - the terminal is written to until exit
+        config.get_terminal_writer()._file = sink
+
+
+class Peers:
+    """Gives every rank the same outcome for each of our tests."""
+
+    def __init__(self, team: Team, timeouts: dict[str, float]) -> None:
+        self.team, self._timeouts = team, timeouts
+
+    @classmethod
+    def join(cls, config: pytest.Config, timeouts: dict[str, float]) -> Peers | None:
+        if not is_distributed():
+            return None
+        from ..measure.team import Team
+
+        if assignment := _assignment():
+            when_orphaned(lambda: os._exit(1), assignment["parent"])
+        team = Team(max(60, *timeouts.values()))
+        config.add_cleanup(team.close)
+        if any(tests != list(timeouts) for tests in team.gather(list(timeouts))):
+            raise pytest.UsageError("the ranks collected different tests, or in a different order")
+        return cls(team, timeouts)
+
+    def begin_test(self, test: str) -> None:
+        if test in self._timeouts:
+            self.team.begin_test(self._timeouts[test])
+
+    def require_size(self, item: pytest.Item, case: Case) -> None:
+        if item.get_closest_marker("s3_ranks") and case.ranks != self.team.size:
+            pytest.skip(f"torchrun started {self.team.size} ranks, and this case has {case.ranks}")
+
+    def end_test(self, item: pytest.Item, report: pytest.TestReport, results: list[Any]) -> None:
+        from ..measure.team import Vote
+
+        try:
+            self.team.end_test(
+                Vote[report.outcome.upper()], "" if report.passed else reason_of(report)
+            )
+        except MissingPartError as error:
+            report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(error))
+        except PipelineError as error:
+            if not report.failed:
+                report.outcome, report.longrepr = "failed", str(error)
+        if (assignment := _assignment()) and self.team.rank == 0:
+            reason = report.longreprtext if report.failed else reason_of(report)
+            Path(assignment["outcome"]).write_text(json.dumps([report.outcome, reason, results]))
+
+
+def launch(item: pytest.Item, case: Case) -> tuple[str, str, list[Result]]:
+    """Runs the same pytest command on each rank, for this test alone."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    invocation = item.config.invocation_params
+    with tempfile.TemporaryDirectory(prefix="s3throughput-") as name:
+        folder, processes = Path(name), []
+        assignment = {
+            "test": item.nodeid,
+            "outcome": str(folder / "outcome"),
+            "parent": os.getpid(),
+        }
+        shared = {
+            "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+            "OMP_NUM_THREADS": "1",
+            **os.environ,
+            _ASSIGNMENT: json.dumps(assignment),
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(port),
+            "WORLD_SIZE": str(case.ranks),
+        }
+        try:
+            for rank in range(case.ranks):
+                own = [f"--basetemp={folder}/tmp{rank}", "-o", f"cache_dir={folder}/cache{rank}"]
+                with open(folder / f"log{rank}", "wb") as log:
+                    processes.append(
+                        subprocess.Popen(
+                            [sys.executable, "-m", "pytest", *map(str, invocation.args), *own],
+                            cwd=invocation.dir,
+                            env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+                            stdin=subprocess.DEVNULL,
+                            stdout=log,
+                            stderr=log,
+                        )
+                    )
+            first_to_end = _wait_for(processes)
+        finally:
+            for process in processes:
+                process.kill()
+                process.wait()
+        code = processes[first_to_end].returncode
+        if code in (0, 1) and (folder / "outcome").exists():
+            outcome, reason, results = json.loads((folder / "outcome").read_text())
+            return outcome, reason, [Result.from_dict(result) for result in results]
+        log_end = (folder / f"log{first_to_end}").read_text(errors="replace")[-2000:]
+        return "failed", f"rank {first_to_end} died with exit status {code}:\n{log_end}", []
+
+
+def _wait_for(processes: list[subprocess.Popen[bytes]]) -> int:
+    """Returns the rank that ended first. The others get a little time to follow."""
+    while not (ended := [rank for rank, one in enumerate(processes) if one.poll() is not None]):
+        time.sleep(0.05)
+    deadline = time.monotonic() + _SECONDS_TO_FOLLOW
+    while time.monotonic() < deadline and any(one.poll() is None for one in processes):
+        time.sleep(0.05)
+    return ended[0]

@@ -1,0 +1,112 @@
+"""Gathers results from test reports, and writes the summary and the files."""
+
+from __future__ import annotations
+
+import functools
+from datetime import datetime, timezone
+from typing import Any
+
+import pytest
+
+from ..harness.settings import Settings
+from ..report import markdown, stored, terminal
+from ..result import Result
+from .benchmarks import Benchmarks
+
+RESULTS = "s3throughput_results"
+"""An attribute of the reports of our tests. Plain data, so that xdist carries it."""
+
+
+def reason_of(report: pytest.TestReport) -> str:
+    if isinstance(report.longrepr, tuple):
+        return report.longrepr[2].removeprefix("Skipped: ")
+    crash = getattr(report.longrepr, "reprcrash", None)
+    return str(crash.message if crash else report.longreprtext).removeprefix("Failed: ")
+
+
+class Reporter:
+    def __init__(self, config: pytest.Config, settings: Settings, benchmarks: Benchmarks) -> None:
+        self._config, self._settings, self._benchmarks = config, settings, benchmarks
+        self._results: list[Result] = []
+        self._unmeasured: list[dict[str, str]] = []
+        self._written: list[str] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        results = getattr(report, RESULTS, None)
+        if results:
+            self._results += [
+                Result.from_dict(data | {"outcome": report.outcome}) for data in results
+            ]
+        elif results is not None and not report.passed:
+            entry = {"test": report.nodeid, "outcome": report.outcome, "reason": reason_of(report)}
+            self._unmeasured.append(entry)
+
+    @functools.cached_property
+    def _claims(self) -> list[dict[str, str]]:
+        found = self._config.hook.pytest_s3throughput_claims(
+            config=self._config, results=self._results
+        )
+        return [claim for claims in found for claim in claims]
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        settings = self._settings
+        if (
+            not (settings.json or settings.html or settings.markdown)
+            or session.config.option.collectonly
+        ):
+            return
+        from ..harness.machine import describe_machine
+
+        commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
+        run = stored.Run(
+            self._results,
+            describe_machine(settings.environment),
+            datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            commit.get("id"),
+            self._unmeasured,
+            self._claims,
+        )
+        for path, render in (
+            (settings.json, stored.dumps),
+            (settings.markdown, markdown.render),
+            (settings.html, _html),
+        ):
+            if path:
+                try:
+                    stored.write_text(path, render(run))
+                    self._written.append(f"wrote {path}")
+                except OSError as error:
+                    self._written.append(f"ERROR: cannot write {path}: {error.strerror}")
+                    session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Any:
+        try:
+            return (yield)
+        finally:  # after pytest-benchmark's table, even when that ends in an exception
+            self._summarise(terminalreporter)
+
+    def _summarise(self, out: Any) -> None:
+        skipped = [test["reason"] for test in self._unmeasured if test["outcome"] == "skipped"]
+        if self._results or skipped:
+            out.section("throughput")
+        for text, colour in terminal.summary(self._results):
+            out.line(text, **({colour: True} if colour else {}))
+        for reason in dict.fromkeys(skipped):
+            out.line(f"{skipped.count(reason)} skipped: {reason}", yellow=True)
+        if self._results:
+            for problem in self._benchmarks.history.problems:
+                out.line(f"DAMAGED BASELINE: {problem}", red=True, bold=True)
+            if self._claims:
+                out.section("published findings")
+            for claim in self._claims:
+                out.line(f"{claim['verdict'].upper()}: {claim['claim']}", bold=True)
+                out.line(f"    {claim['figures']}")
+        for line in self._written:
+            out.line(line)
+
+
+def _html(run: stored.Run) -> str:
+    from ..report import html
+
+    return html.render([run])

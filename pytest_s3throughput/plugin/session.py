@@ -1,0 +1,144 @@
+"""The plugin's state for one run of pytest. Made only if the run has a use for it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from ..errors import MissingPartError, SettingError
+from ..harness.parsing import parse_settings
+from ..harness.settings import Case
+from ..units import redact
+from . import options, ranks
+from .benchmarks import Benchmarks
+from .markers import Markers
+from .reporter import Reporter
+
+if TYPE_CHECKING:
+    from .runner import Runner
+
+CASE = pytest.StashKey[Case]()
+_SESSION = pytest.StashKey["Session"]()
+
+
+def session_of(config: pytest.Config) -> Session:
+    if _SESSION not in config.stash:
+        config.stash[_SESSION] = Session(config)
+    return config.stash[_SESSION]
+
+
+@contextlib.contextmanager
+def _usage(where: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (SettingError, MissingPartError) as error:
+        raise pytest.UsageError(f"{where}{error}") from None
+
+
+class Session:
+    def __init__(self, config: pytest.Config) -> None:
+        self.config = config
+        self.given = options.given(config)
+        with _usage():
+            self.settings = parse_settings(self.given)
+            if self.settings.html:
+                from ..report.html import require_extra
+
+                require_extra()
+        self.is_xdist_worker = hasattr(config, "workerinput")
+        self.benchmarks = Benchmarks(config)
+        self.reporter = Reporter(config, self.settings, self.benchmarks)
+        self._uses_ranks = "throughput" in config.getoption("markexpr", "")
+        config.pluginmanager.register(self, "s3throughput-session")
+        if not self.is_xdist_worker:
+            config.pluginmanager.register(self.reporter, "s3throughput-reporter")
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        from .runner import Runner
+
+        runner = Runner(self)
+        self.config.pluginmanager.register(runner, "s3throughput-runner")
+        return runner
+
+    @property
+    def registered(self) -> dict[str, Any]:
+        """Asked each time, since collection finds more conftest.py files as it goes."""
+        from ..clients import BUILT_IN
+        from ..clients.base import Client
+
+        found: dict[str, Any] = {}
+        for clients in self.config.hook.pytest_s3throughput_clients():
+            for name, kind in clients.items():
+                if name in BUILT_IN:
+                    raise pytest.UsageError(f"the client name {name!r} is taken; choose another")
+                if not (isinstance(kind, type) and issubclass(kind, Client)):
+                    raise pytest.UsageError(
+                        f"client {name!r} must subclass pytest_s3throughput.Client"
+                    )
+                found.setdefault(name, kind)
+        return found
+
+    def parametrize(self, metafunc: pytest.Metafunc) -> None:
+        if "_s3_matrix" not in metafunc.fixturenames:
+            return
+        markers = Markers(self.settings, self.registered)
+        with contextlib.suppress(SettingError):  # `adopt` makes a usage error of it
+            if cells := markers.matrix(metafunc.definition, "s3_dataset" in metafunc.fixturenames):
+                metafunc.parametrize("_s3_matrix", cells, ids=[cell.id for cell in cells])
+
+    def adopt(self, ours: list[pytest.Item], everything: list[pytest.Item]) -> None:
+        markers = Markers(self.settings, self.registered)
+        if self.settings.clients:
+            with _usage(f"{self.given['--s3-clients'][1]}: "):
+                for name in self.settings.clients:
+                    markers.client(name)
+        for item in ours:
+            with _usage(f"{item.nodeid}: "):
+                item.stash[CASE] = markers.case(item)
+            self.benchmarks.prepare(item)
+        ranks.keep_only_assigned(everything)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        if self._uses_ranks:
+            ranks.mute_unless_first(self.config)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        selected = [item for item in session.items if CASE in item.stash]
+        for item in selected:
+            if "s3_dataset" in getattr(item, "fixturenames", ()):
+                with _usage(f"{item.nodeid}: "):
+                    item.stash[CASE].backend(self.settings)
+        if selected and not self.config.getoption("collectonly"):
+            ranks.mute_unless_first(self.config)
+            self.runner.begin(selected)
+
+    def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
+        measured = [item for item in items if CASE in item.stash and item.stash[CASE].measured]
+        if not measured or self.config.getoption("collectonly"):
+            return []
+        from ..harness.trainer import describe_auto
+
+        def having(fixture: str) -> list[Case]:
+            return [i.stash[CASE] for i in measured if fixture in getattr(i, "fixturenames", ())]
+
+        backends = sorted({case.backend(self.settings) for case in having("s3_dataset")})
+        parts = [f"backend {', '.join(backends)}"] if backends else []
+        if "simulated" in backends:
+            parts[0] += f" ({self.settings.latency.name} latency)"
+        if any(
+            c.trainer.get("model", "auto") == "auto" and "samples_per_second" not in c.trainer
+            for c in having("gpu_trainer")
+        ):
+            parts.append(f"gpu_trainer is {describe_auto()}")
+        lines = ["; ".join(parts)] if parts else []
+        if self.given:
+            shown = (f"{value} ({origin})" for value, origin in self.given.values())
+            lines.append(redact(", ".join(shown)))
+        return [f"s3throughput: {line}" for line in lines]

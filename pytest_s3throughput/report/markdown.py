@@ -1,0 +1,48 @@
+"""A summary for a CI job's page or a pull-request comment."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+
+from ..units import redact
+from . import words
+from .stored import Run
+
+
+def _text(text: str) -> str:
+    """Names stay text: no markup, no table break, and no @mention."""
+    escaped = re.sub(r"([\\`*_\[\]|~#$])", r"\\\1", " ".join(text.split()))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace("@", "@&#8203;")
+
+
+def render(run: Run) -> str:
+    outcomes = Counter(words.outcome(result).lower() for result in run.results)
+    outcomes.update(test["outcome"] for test in run.unmeasured)
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if outcome)
+    lines = [f"### Throughput: {counts or 'no results'}", ""]
+    if stand_ins := words.stand_ins(run.results):
+        lines += [f"Measured on stand-ins: {stand_ins}.", ""]
+    shown = ("samples/s", "GPU", "wait", "req/sample")
+    if run.results:
+        lines.append(
+            f"| Test | Outcome | {' | '.join(shown)} | Bottleneck | Against the baseline |"
+        )
+        lines.append(f"|---|---|{'--:|' * len(shown)}---|---|")
+    notes = []
+    for result in sorted(run.results, key=lambda result: result.outcome != "failed"):
+        name, seen = _text(words.short_name(result.test)), result.comparison
+        cells = [name, words.outcome(result), *(words.COLUMNS[column](result) for column in shown)]
+        cells += [result.bottleneck, f"**{seen.verdict}**: {_text(seen.message)}" if seen else "-"]
+        lines.append(f"| {' | '.join(cells)} |")
+        if problems := words.failures(result):
+            notes.append(
+                f"- **{name}**: {_text('; '.join(problems))}. Next: {_text(result.advice)}."
+            )
+        notes += [f"- {name}: {_text(warning)}" for warning in result.warnings]
+    notes += [
+        f"- **{_text(words.short_name(test['test']))}** {test['outcome']}: {_text(test['reason'])}"
+        for test in run.unmeasured
+    ]
+    sources = dict.fromkeys(_text(words.sources(result)) for result in run.results)
+    return redact("\n".join([*lines, "", *notes, "", *(f"{line}  " for line in sources)]) + "\n")

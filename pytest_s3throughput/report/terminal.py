@@ -1,0 +1,94 @@
+"""The summary table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ..result import Result
+from ..units import format_number
+from . import words
+
+Line = tuple[str, str | None]
+"""Text, and its colour."""
+
+
+def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if column in left else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+
+
+def summary(results: Sequence[Result]) -> Iterator[Line]:
+    groups: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        groups.setdefault((words.family(result), words.sources(result)), []).append(result)
+    for number, ((family, sources), members) in enumerate(groups.items()):
+        if number:
+            yield "", None
+        yield family, "bold"
+        yield sources, None
+        yield from _matrix(sorted(members, key=_place))
+        yield from _notes(members)
+
+
+def _place(result: Result) -> tuple[object, ...]:
+    """Runs are interleaved for fairness, and shown in order for reading."""
+    settings = result.settings
+    shard = result.workload.get("shard_size") or 0
+    return shard, settings.get("client", ""), settings.get("workers", 0), len(result.ranks)
+
+
+def _matrix(results: Sequence[Result]) -> Iterator[Line]:
+    rows = [["", *words.COLUMNS, "bottleneck", ""]]
+    colours: list[str | None] = [None]
+    for result in results:
+        cells = [show(result) for show in words.COLUMNS.values()]
+        rows.append([words.variant(result), *cells, result.bottleneck, words.outcome(result)])
+        colours.append("red" if result.outcome == "failed" else None)
+        details = [
+            [f"  epoch {number}, {epoch.cache}", *(show(epoch) for show in words.COLUMNS.values())]
+            for number, epoch in enumerate(result.epochs if result.epochs[1:] else (), start=1)
+        ]
+        details += [
+            [
+                f"  rank {rank.rank}" + ", slowest" * (rank.rank == result.slowest_rank),
+                format_number(rank.samples_per_second),
+            ]
+            for rank in result.ranks
+        ]
+        rows += [row + [""] * (len(rows[0]) - len(row)) for row in details]
+        colours += [None] * len(details)
+    last = len(rows[0]) - 1
+    return zip(table(rows, left=(0, last - 1, last)), colours, strict=True)
+
+
+def _notes(results: Sequence[Result]) -> Iterator[Line]:
+    warned: dict[str, list[str]] = {}
+    for result in results:
+        name = words.variant(result)
+        label = "" if name == "-" else f"{name}: "
+        if seen := result.comparison:
+            loud = seen.verdict == "regressed" or seen.verdict in words.OPEN_VERDICTS
+            text = words.verdict(result)
+            if loud:
+                text = text.replace(seen.verdict, seen.verdict.upper(), 1)
+            yield (
+                label + text,
+                ("red" if seen.verdict == "regressed" else "yellow") if loud else None,
+            )
+        if result.headroom is not None:
+            yield f"{label}the loader could go {result.headroom:.2g} times as fast", None
+        if faults := ", ".join(f"{n} {kind}" for kind, n in (result.faults or {}).items()):
+            yield f"{label}faults served: {faults}", None
+        unjudged = [check.name for check in result.checks if check.outcome == "not evaluated"]
+        notes = [f"not evaluated on moto: {', '.join(unjudged)}"] if unjudged else []
+        for warning in (*result.warnings, *notes):
+            warned.setdefault(warning, []).append(name)
+    for warning, names in warned.items():
+        which = "" if len(names) == len(results) else f" [{', '.join(names)}]"
+        yield f"warning{which}: {warning}", "yellow"
