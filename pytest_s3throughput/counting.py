@@ -37,7 +37,7 @@ def _count(batch: Any) -> int | None:
 def _columns(parts: list[Any]) -> int | None:
     """The batch size if `parts` is [inputs, labels], which is how DataLoader collates tuples.
 
-    A list of like arrays is a list of samples; columns differ in shape or type, and agree in length.
+    Like arrays are samples. Columns differ in shape or type, and agree in length.
     """
     if not 0 < len(parts) <= 8:
         return None

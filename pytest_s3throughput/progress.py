@@ -22,12 +22,12 @@ class Progress:
 class StreamProgress(Progress):
     """A live line on a terminal, and an occasional plain line in a log."""
 
-    def __init__(self, stream: TextIO, width: int = 80) -> None:
+    def __init__(self, stream: TextIO, width: int = 80, on_own_line: bool = False) -> None:
         self._stream = stream
         self._width = width
         self._live = stream.isatty()
         self._due: float | None = None
-        self._on_own_line = False
+        self._on_own_line = on_own_line
 
     def update(self, text: str) -> None:
         now = time.monotonic()

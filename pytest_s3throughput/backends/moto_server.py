@@ -39,7 +39,7 @@ def _counting(application: Callable[..., Any]) -> Callable[..., Any]:
 
 if __name__ == "__main__":
     live_as_child(int(sys.argv[1]))
-    from moto.server import create_backend_app
+    from moto.moto_server.werkzeug_app import create_backend_app
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)

@@ -1,0 +1,34 @@
+"""The `s3throughput` command."""
+
+from __future__ import annotations
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+
+from ..errors import SettingError, ThroughputError
+from ..units import redact
+from . import clean, pack, report, serve, tune
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="s3throughput", description="Tools for ML data pipelines that read from Amazon S3."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (pack, clean, serve, report, tune):
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(run=module.run)
+        module.declare(command)
+    arguments = parser.parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return int(arguments.run(arguments) or 0)
+    except (ThroughputError, OSError) as error:
+        print(f"s3throughput: {redact(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, SettingError) else 1
+    except KeyboardInterrupt:
+        print("s3throughput: interrupted", file=sys.stderr)
+        return 130

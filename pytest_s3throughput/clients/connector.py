@@ -53,7 +53,7 @@ class ConnectorClient(Client):
             region=self.location.region,
             endpoint=self.location.endpoint_url,
             s3client_config=self._config(),
-            reader_constructor=_bare_reader,
+            reader_constructor=_bare_reader,  # type: ignore[arg-type]
         )
         self._request("warm-up")  # sends nothing; makes the one client that all threads share
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import random
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -57,17 +58,21 @@ class Source:
             for item in listed
             if names.extension(item.name) in names.LABEL_EXTENSIONS
         }
-        if self.format == OBJECTS and limit:
-            if limit > len(self.objects):
-                raise self._too_few(len(self.objects))
+        if self.format == OBJECTS and limit and limit > len(self.objects):
+            self._note_too_few(len(self.objects))
+        elif self.format == OBJECTS and limit:
             # Evenly spaced, so that every class folder takes part.
             self.objects = [self.objects[n * len(self.objects) // limit] for n in range(limit)]
         self.size = sum(item.size for item in self.objects)
 
-    def _too_few(self, found: int) -> SettingError:
-        return SettingError(
-            f"{self._limit:,} samples were asked of {self.store.uri}, which has {found:,}"
+    def _note_too_few(self, found: int) -> None:
+        self.warnings.append(
+            f"{self.store.uri} has only {found:,} of the {self._limit:,} samples asked for"
         )
+
+    def shuffle(self) -> None:
+        """Always into the same order, so that packing can resume."""
+        random.Random(0).shuffle(self.objects)
 
     def _choose(self, listed: list[Stored], format: str | None) -> tuple[str, list[Stored]]:
         kinds: dict[str, list[Stored]] = {}
@@ -75,6 +80,7 @@ class Source:
             if not names.is_clutter(item.name):
                 kinds.setdefault(_kind(item.name), []).append(item)
         notes, labels = kinds.pop("notes", []), kinds.pop("labels", [])
+        candidates: list[str]
         if format == OBJECTS:
             candidates = [kind for kind in ("images", "other") if kind in kinds][:1]
         elif format:  # shards need not have the usual extension
@@ -140,7 +146,7 @@ class Source:
         if not len(builder):
             raise DataError(f"the shards under {self.store.uri} hold no samples")
         if self._limit and len(builder) < self._limit:
-            raise self._too_few(len(builder))
+            self._note_too_few(len(builder))
         index = builder.finish()
         if cache:
             cache.write(name, index.to_bytes())
@@ -238,9 +244,8 @@ def _expand(store: Store, pattern: str) -> list[Stored]:
     if len(wanted) > MAX_PATTERN_NAMES:
         raise SettingError(f"{pattern!r} names more than {MAX_PATTERN_NAMES:,} objects")
     found = {item.name: item for item in store.list(pattern.partition("{")[0])}
-    if wanted == [pattern] and pattern not in found:  # Spark names its folders 'table.parquet'
-        if below := [item for name, item in found.items() if name.startswith(f"{pattern}/")]:
-            return below
+    if below := [item for name, item in found.items() if name.startswith(f"{pattern}/")]:
+        return below  # Spark names its folders 'table.parquet'
     if missing := [name for name in wanted if name not in found]:
         more = f", nor do {len(missing) - 1:,} more of {pattern}" if missing[1:] else ""
         raise DataError(f"{store.uri}{missing[0]} does not exist{more}")

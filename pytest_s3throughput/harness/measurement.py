@@ -43,7 +43,7 @@ class Measurement:
             last.settings["client"] = f"stand-in ({stand_in})"
         result = Result(
             **vars(figures),
-            **sources | {"warnings": []},
+            **sources,
             accelerator=last.accelerator,
             gpu_utilization_source=last.gpu_utilization_source,
             settings=last.settings,
@@ -85,8 +85,8 @@ class Measurement:
         rates = [one.samples_per_second for one in result.rounds]
         if dropped := len(self.rounds) - len(rates):
             yield (
-                f"{dropped} of {len(self.rounds)} rounds were served from a warm cache and are left "
-                "out; pass a function that makes a fresh loader, or measure the cache with epochs="
+                f"{dropped} of {len(self.rounds)} rounds were served from a warm cache and are "
+                "left out; pass a function that makes a fresh loader, or measure the cache with epochs="
             )
         if result.cache == "unknown" and rates[1:] and min(rates[1:]) > _SUSPECT_SPEEDUP * rates[0]:
             yield (
@@ -97,12 +97,12 @@ class Measurement:
             len(rates) > 2 and (noise := statistics.stdev(rates) / statistics.fmean(rates)) > _NOISY
         ):
             yield f"rounds vary by {noise:.0%}; use a quieter machine, or more samples a round"
-        if result.peak_memory and result.memory_limit:
-            if result.peak_memory > 0.9 * result.memory_limit:
-                yield (
-                    f"memory peaked at {format_size(result.peak_memory)} of "
-                    f"{format_size(result.memory_limit)}; use fewer workers, or streaming=True"
-                )
+        peak, limit = result.peak_memory, result.memory_limit
+        if peak and limit and peak > 0.9 * limit:
+            yield (
+                f"memory peaked at {format_size(peak)} of {format_size(limit)}; "
+                "use fewer workers, or streaming=True"
+            )
         if result.slowest_rank is not None:
             busy = [rank.own_wait + rank.own_step for rank in result.ranks]
             if max(busy) - min(busy) > _STRAGGLER:

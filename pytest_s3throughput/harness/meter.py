@@ -37,8 +37,8 @@ class Options(TypedDict, total=False):
     count: Callable[[Any], int] | int
     key: Callable[[Any], Any] | str | int
     size: Callable[[Any], int]
-    batches: int
-    seconds: float | str
+    batches: int | None
+    seconds: float | str | None
     epochs: int
     rounds: int
     expect: int

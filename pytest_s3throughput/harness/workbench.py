@@ -199,9 +199,8 @@ class Workbench:
                 ),
             )
             return replace(placed, warnings=source.warnings)
-        if backend is None and case.backend(self.settings) == "simulated":
-            if _can_serve(source):
-                backend = self._simulator(Path(source.store.uri))
+        if case.backend(self.settings) == "simulated" and _can_serve(source):
+            backend = self._simulator(Path(source.store.uri))
         if backend is None:
             home = self._home(case, spec)
             return self._shelve(home, replace(spec, format=source.format), identity, source)
@@ -264,8 +263,8 @@ class Workbench:
         requests = 3 + (3 * objects + size // _UPLOAD_PART if in_parts else objects)
         cost = request_cost({"PUT": requests}, backend.detail, self.settings.prices)
         self.progress.say(
-            f"uploading {format_size(size)} in {plural(objects, 'object')} to {backend.location.uri}"
-            f": about {requests:,} requests, ${cost:.4f} once and "
+            f"uploading {format_size(size)} in {plural(objects, 'object')} to "
+            f"{backend.location.uri}: about {requests:,} requests, ${cost:.4f} once and "
             f"${size / 1e9 * STORAGE_PRICE:.4f} a month at S3's prices"
         )
 

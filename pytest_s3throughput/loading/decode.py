@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import simplejpeg
 import torch
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 from torch.nn.functional import interpolate
 
 from ..errors import DataError
@@ -53,7 +53,7 @@ def decode_pillow(data: bytes) -> torch.Tensor:
             _check_pixels(*image.size)
             coloured = image if image.mode == "RGB" else image.convert("RGB")
             resized = coloured.resize((SIDE, SIDE), Image.Resampling.BILINEAR)
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise DataError(
             "it is not an image, or its header is corrupt; "
             "for other data pass decode=False or a function"

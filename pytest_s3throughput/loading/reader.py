@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-
 from ..clients.base import Client
 from ..datasets.formats import OBJECTS, load_format
 from ..datasets.formats.base import Entry, Remote, digest

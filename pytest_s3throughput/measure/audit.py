@@ -55,7 +55,8 @@ def audit(got: Delivery, expected: int | None, twin_keys: Callable[[], int] = in
             cause = f" {_SHARDING}" if 1 < times == got.workers else ""
             raise AuditError(
                 f"samples were duplicated: {got.samples:,} arrived with only {len(got.keys):,} "
-                f"distinct keys, {key!r} {times} times.{cause} If that is meant, pass resampled=True."
+                f"distinct keys, {key!r} {times} times.{cause} "
+                "If that is meant, pass resampled=True."
             )
     if not got.complete or expected is None:
         return

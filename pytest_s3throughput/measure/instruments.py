@@ -49,7 +49,7 @@ class Instruments:
             self._nvml.close()
 
     def gpu_utilization(self, window: Window) -> float | None:
-        measured = self._nvml and self._nvml.utilization(window.start, window.stop)
+        measured = self._nvml.utilization(window.start, window.stop) if self._nvml else None
         return (
             None if measured is None else measured * (window.stop - window.start) / window.seconds
         )

@@ -138,7 +138,7 @@ class Round:
         own = epoch.own_pass
         complete = epoch.complete and (own is None or own.finished)
         whole_dataset = self._audit(epoch, complete)
-        traffic = after - before if after and before else own and own.traffic
+        traffic = after - before if after and before else own.traffic if own else None
         window = self._window(epoch)
         figures = self._figures(epoch, window, began)
         figures = self._with_counts(
@@ -162,7 +162,7 @@ class Round:
         """Returns whether the epoch is known to have held each sample of the dataset."""
         job, dataset, team, own = self._job, self._around.dataset, self._around.team, epoch.own_pass
         keys = epoch.keys and epoch.keys.counts
-        shares = [(epoch.samples, complete, keys, own and own.seen)]
+        shares: list[Any] = [(epoch.samples, complete, keys, own and own.seen)]
         if team:
             shares = team.gather(shares[0])
         complete = all(share[1] for share in shares)

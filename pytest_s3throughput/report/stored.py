@@ -106,7 +106,8 @@ def read_run(path: Path) -> Run:
     try:
         _checked(content, str(path))
         about = {name: content[name] for name in vars(Run([])) if name in content}
-        return Run(**about | {"results": [_result(result) for result in content["results"]]})
+        about["results"] = [_result(result) for result in content["results"]]
+        return Run(**about)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise DataError(f"{path} is damaged: {error!r}") from None
 

@@ -24,23 +24,13 @@ def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str
 
 
 def summary(results: Sequence[Result]) -> Iterator[Line]:
-    groups: dict[tuple[str, str], list[Result]] = {}
-    for result in results:
-        groups.setdefault((words.family(result), words.sources(result)), []).append(result)
-    for number, ((family, sources), members) in enumerate(groups.items()):
+    for number, ((family, sources), members) in enumerate(words.grouped(results).items()):
         if number:
             yield "", None
         yield family, "bold"
         yield sources, None
-        yield from _matrix(sorted(members, key=_place))
+        yield from _matrix(members)
         yield from _notes(members)
-
-
-def _place(result: Result) -> tuple[object, ...]:
-    """Runs are interleaved for fairness, and shown in order for reading."""
-    settings = result.settings
-    shard = result.workload.get("shard_size") or 0
-    return shard, settings.get("client", ""), settings.get("workers", 0), len(result.ranks)
 
 
 def _matrix(results: Sequence[Result]) -> Iterator[Line]:

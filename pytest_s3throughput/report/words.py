@@ -32,6 +32,21 @@ def sources(result: Result) -> str:
     return f"backend: {result.backend}{f' ({store})' if store else ''}; accelerator: {accelerator}"
 
 
+def grouped(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
+    """By test function and sources, so that unlike results are never shown as comparable."""
+    groups: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        groups.setdefault((family(result), sources(result)), []).append(result)
+    return {key: sorted(members, key=_place) for key, members in groups.items()}
+
+
+def _place(result: Result) -> tuple[object, ...]:
+    """Runs are interleaved for fairness, and shown in order for reading."""
+    settings = result.settings
+    shard = result.workload.get("shard_size") or 0
+    return shard, settings.get("client", ""), settings.get("workers", 0), len(result.ranks)
+
+
 def stand_ins(results: Sequence[Result]) -> str:
     """What was not the real thing."""
     found = {

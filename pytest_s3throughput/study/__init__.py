@@ -1,0 +1,4 @@
+"""AWS's study of loading training data from S3, as tests.
+
+pytest --pyargs pytest_s3throughput.study -m throughput
+"""

@@ -1,4 +1,4 @@
-"""Tar shards, by WebDataset's convention: members with one name up to the first dot are a sample."""
+"""Tar shards as in WebDataset: members with the same name up to the first dot are one sample."""
 
 from __future__ import annotations
 

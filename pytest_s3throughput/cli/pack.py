@@ -1,0 +1,65 @@
+"""Turn a folder or prefix of small files into shards. Run it again to resume."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from ..datasets.formats import SHARD_FORMATS
+from ..errors import SettingError
+from ..harness.parsing import parse_shard_size, parse_source
+from ..location import is_s3_uri, split_uri
+from ..units import format_size, plural
+from . import shared
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    place = shared.checked(parse_source)
+    parser.add_argument("source", type=place, help="a folder or an s3:// prefix; only read")
+    parser.add_argument("destination", type=place, help="a new folder or s3:// prefix")
+    parser.add_argument(
+        "--shard-size",
+        type=shared.checked(parse_shard_size),
+        default="256MB",
+        help="default: 256MB",
+    )
+    parser.add_argument("--format", choices=list(SHARD_FORMATS), default="tar")
+    parser.add_argument(
+        "--keep-order",
+        action="store_true",
+        help="do not shuffle the files; with class folders, a shard then holds few classes",
+    )
+    shared.add_options(parser, *shared.ACCESS, "--s3-unsigned", "--s3-max-transfer", "--s3-prices")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ..backends.stores import FolderStore, Store
+    from ..datasets.layout import plan_repack
+    from ..datasets.pack import pack
+
+    if not arguments.shard_size:
+        raise SettingError("--shard-size must be a size, such as 256MB")
+    with shared.workbench(arguments) as bench:
+        source, _ = bench.open_source(arguments.source, None, None)
+        backend = None
+        destination: Store = FolderStore(Path(arguments.destination).resolve())
+        if is_s3_uri(arguments.destination):
+            backend = bench.bucket(*split_uri(arguments.destination))
+            destination = backend.store
+        if destination.uri.startswith(source.store.uri):
+            raise SettingError(
+                f"{destination.uri} lies inside the source, which is never written to"
+            )
+        for warning in source.warnings:
+            bench.progress.say(f"warning: {warning}")
+        if not arguments.keep_order:
+            source.shuffle()
+        plan = plan_repack(source, bench.index_of(source), arguments.format, arguments.shard_size)
+        if backend:
+            bench.announce_upload(backend, plan.size, plan.objects)
+        packed = pack(plan, source.fingerprint, destination, bench.progress)
+    resumed = f" ({packed.kept:,} were already there)" if packed.kept else ""
+    print(
+        f"packed {plural(plan.samples, 'sample')}, {format_size(plan.size)}, into "
+        f"{plural(plan.objects, 'shard')} under {destination.uri}{resumed}"
+    )

@@ -1,0 +1,55 @@
+"""Make a report from saved results, or from a history of saved benchmarks."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from ..errors import DataError, SettingError
+from ..report import markdown, stored
+from ..units import plural
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="*",
+        type=Path,
+        default=[Path(".benchmarks")],
+        help="JSON files, or folders of them (default: .benchmarks)",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=Path("throughput.html"),
+        help="HTML, or Markdown if it ends in .md (default: throughput.html)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    runs, output = [], arguments.output
+    for path in arguments.paths:
+        for file in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
+            if file.resolve() == output.resolve():
+                raise SettingError(
+                    f"{output} is an input, and would be lost; choose another --output"
+                )
+            try:
+                runs.append(stored.read_run(file))
+            except DataError as error:
+                if file == path:
+                    raise
+                print(f"warning: left out: {error}", file=sys.stderr)
+    runs = sorted((r for r in runs if r.results or r.unmeasured), key=lambda run: run.created)
+    if not runs:
+        raise DataError(f"no throughput results in {', '.join(map(str, arguments.paths))}")
+    if output.suffix == ".md":
+        stored.write_text(output, markdown.render(runs[-1]))
+    else:
+        from ..report import html
+
+        stored.write_text(output, html.render(runs))
+    results = plural(len(runs[-1].results), "result")
+    print(f"wrote {output}: {results} from the latest of {plural(len(runs), 'run')}")

@@ -1,0 +1,61 @@
+"""Serve a folder on loopback through S3's read API, at S3's speed."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+
+from ..backends.simulator.conditions import parse_profile
+from ..errors import SettingError
+from ..location import split_uri
+from ..units import parse_byte_rate, parse_count
+from .shared import checked
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder")
+    parser.add_argument(
+        "--bucket",
+        type=checked(lambda name: split_uri(name)[0]),
+        default="data",
+        help="default: data",
+    )
+    parser.add_argument(
+        "--port",
+        type=checked(lambda port: parse_count(port, 0, 65535)),
+        default=0,
+        help="default: any free one",
+    )
+    parser.add_argument(
+        "--s3-latency",
+        "--latency",
+        type=checked(parse_profile),
+        default="standard",
+        metavar="LATENCY",
+        help="standard (the default), express, none, or a time such as 40ms",
+    )
+    parser.add_argument(
+        "--s3-bandwidth",
+        type=checked(parse_byte_rate),
+        metavar="BANDWIDTH",
+        help="in total, such as 100MB/s",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ..backends.simulator.server import Simulator
+
+    if not os.path.isdir(arguments.folder):
+        raise SettingError(f"{arguments.folder} is not a folder")
+    profile = arguments.s3_latency.limited_to(arguments.s3_bandwidth)
+
+    def announce(port: int) -> None:
+        print(
+            f"serving {arguments.folder} as s3://{arguments.bucket}/ at http://127.0.0.1:{port} "
+            f"(latency: {profile.name}; any credentials; Ctrl-C stops)",
+            flush=True,
+        )
+
+    with contextlib.suppress(KeyboardInterrupt):
+        Simulator({arguments.bucket: arguments.folder}, profile).serve(arguments.port, announce)

@@ -1,0 +1,57 @@
+"""What the commands have in common: the plugin's --s3-* options, and a workbench."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..errors import SettingError
+from ..flags import OPTIONS, SWITCHES, ini_name, variable_name
+from ..progress import StreamProgress
+
+if TYPE_CHECKING:
+    from ..harness.workbench import Workbench
+
+ACCESS = ("--s3-region", "--s3-endpoint-url", "--s3-profile", "--s3-data-dir")
+
+
+def add_options(parser: argparse.ArgumentParser, *flags: str) -> None:
+    for flag in flags:
+        if flag in SWITCHES:
+            parser.add_argument(flag, action="store_const", const=True, help=OPTIONS[flag])
+        else:
+            parser.add_argument(flag, metavar=flag.split("-")[-1].upper(), help=OPTIONS[flag])
+
+
+def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """argparse shows the message of its own error type only."""
+
+    def convert(text: str) -> Any:
+        try:
+            return parse(text)
+        except SettingError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+@contextlib.contextmanager
+def workbench(arguments: argparse.Namespace) -> Iterator[Workbench]:
+    from ..harness.parsing import parse_settings
+    from ..harness.workbench import Workbench
+
+    given = {}
+    for flag in (flag for flag in OPTIONS if hasattr(arguments, ini_name(flag))):
+        variable = variable_name(flag) or ""
+        if (value := getattr(arguments, ini_name(flag))) is not None:
+            given[flag] = value, flag
+        elif value := os.environ.get(variable):
+            given[flag] = value, variable
+    progress = StreamProgress(sys.stderr, shutil.get_terminal_size().columns, on_own_line=True)
+    with contextlib.closing(Workbench(parse_settings(given), progress)) as bench:
+        yield bench

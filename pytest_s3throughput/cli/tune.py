@@ -1,0 +1,133 @@
+"""Find the cheapest loader settings that keep an accelerator fed, and a test that guards them."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+from ..errors import SettingError
+from ..harness.parsing import parse_source
+from ..location import is_s3_uri
+from ..report import words
+from ..trainers import PRESETS
+from ..units import parse_count, parse_duration, parse_rate, size_label
+from . import shared
+
+if TYPE_CHECKING:
+    from ..harness.tuning import Config, Space
+    from ..harness.workbench import Workbench
+
+_SAMPLES = 8192
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source", type=shared.checked(parse_source), help="a folder or s3:// prefix"
+    )
+    target = parser.add_mutually_exclusive_group(required=True)
+    target.add_argument(
+        "--rate", type=shared.checked(parse_rate), help="samples per second to reach"
+    )
+    target.add_argument(
+        "--trainer", choices=["auto", "vit", "emulated", *PRESETS], help="the trainer to keep fed"
+    )
+    parser.add_argument(
+        "--budget",
+        type=shared.checked(parse_duration),
+        default="5min",
+        metavar="TIME",
+        help="default: 5min",
+    )
+    parser.add_argument(
+        "--batch-size", type=shared.checked(parse_count), default=128, help="default: 128"
+    )
+    shared.add_options(
+        parser,
+        *("--s3-clients", "--s3-workers", "--s3-shard-sizes", "--s3-samples", "--s3-bucket"),
+        *("--s3-prefix", "--s3-latency", "--s3-unsigned", "--s3-max-transfer", *shared.ACCESS),
+    )
+
+
+def _space(bench: Workbench, source: str, cores: float) -> Space:
+    from ..clients import client_class, parse_client
+
+    settings = bench.settings
+    usual = ("s3torchconnector", "obstore", "fsspec", "mountpoint")
+    installed = tuple(name for name in usual if not client_class(name, {}).missing())
+    can_repack = settings.bucket or not is_s3_uri(source)
+    doubling = tuple(2**n for n in range(8) if 2**n <= 4 * cores)
+    return {
+        "client": tuple(parse_client(name, {}) for name in settings.clients or installed),
+        "workers": tuple(sorted(settings.workers or doubling)),
+        "concurrency": (1, 4, 16, 32),
+        "prefetch": (2, 4),
+        "shard_size": settings.shard_sizes
+        or ((None, 16 * 10**6, 64 * 10**6) if can_repack else (None,)),
+    }
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..harness.tuning import FED, Search, Trials
+    from ..measure import limits
+
+    with shared.workbench(arguments) as bench:
+        if bench.settings.shard_sizes and is_s3_uri(arguments.source) and not bench.settings.bucket:
+            raise SettingError("trying shard sizes on an s3:// source needs --s3-bucket")
+        dataset = {"source": arguments.source, "samples": bench.settings.samples or _SAMPLES}
+        trials = Trials(
+            bench, dataset, {"model": arguments.trainer or "none"}, arguments.batch_size
+        )
+
+        def score(config: Config) -> float:
+            value = trials.score(config)
+            result = trials.results[config]
+            wait = f", {result.data_wait:.0%} waiting" if arguments.trainer else ""
+            print(f"{words.rate(result):>8} samples/s{wait}  {config}", flush=True)
+            return value
+
+        goal, cores = arguments.rate or FED, limits.cores()
+        search = Search(
+            _space(bench, arguments.source, cores), score, goal, arguments.budget, cores
+        )
+        config, fresh = search.run()
+    result = trials.results[config]
+    print(f"\n{words.sources(result)}")
+    if search.out_of_time:
+        print("The budget ran out before the search did; raise --budget to go on.")
+    for warning in result.warnings:
+        print(f"warning: {warning}")
+    figures = f"{words.rate(result)} samples/s in a fresh run"
+    if fresh < goal:
+        print(f"The target was not reached. The closest: {config}, at {figures}.")
+        print(f"bottleneck: {result.bottleneck}; {result.advice}")
+        return 1
+    print(f"The cheapest that reaches the target: {config}, at {figures}.\n")
+    print(guard_test(config, dataset, arguments))
+    return 0
+
+
+def guard_test(config: Config, dataset: dict[str, Any], arguments: argparse.Namespace) -> str:
+    source = json.dumps(dataset["source"], ensure_ascii=False)
+    markers = [
+        f"s3_dataset(source={source}, samples={dataset['samples']})",
+        f's3_clients("{config.client}")',
+        f"s3_workers({config.workers})",
+    ]
+    if config.shard_size:
+        markers.append(f's3_shard_sizes("{size_label(config.shard_size)}")')
+    if arguments.trainer:
+        markers += [f'gpu_trainer(model="{arguments.trainer}")', "throughput(max_data_wait=0.05)"]
+    else:
+        markers.append(f"throughput(min_samples_per_second={arguments.rate:g})")
+    trainer = "gpu_trainer, " if arguments.trainer else ""
+    return "\n".join(
+        [
+            "import pytest\n\n",
+            *(f"@pytest.mark.{marker}" for marker in markers),
+            f"def test_loader_keeps_up(s3_dataset, {trainer}throughput_meter):",
+            f"    loader = s3_dataset.loader({arguments.batch_size}, "
+            f"concurrency={config.concurrency}, prefetch_factor={config.prefetch})",
+            f"    throughput_meter.run(loader{', gpu_trainer' if trainer else ''})",
+        ]
+    )

@@ -1,0 +1,166 @@
+"""Searches for the cheapest loader settings that reach a target."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..result import Result
+from ..units import size_label
+from .dataset import S3Dataset
+from .meter import ThroughputMeter
+from .settings import Case
+from .trainer import make_trainer, wants_pinned_memory
+from .workbench import Workbench
+
+FED = 0.95
+"""The share of time in the step from which a trainer counts as fed."""
+_WORTHWHILE = 1.03
+_TRIAL_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Config:
+    client: str
+    workers: int
+    concurrency: int
+    prefetch: int
+    shard_size: int | None
+    """None reads the data as it is stored."""
+
+    @property
+    def cost(self) -> tuple[int, bool, int, int]:
+        """Workers cost cores and memory, repacking costs a copy, and the rest costs little."""
+        return self.workers, self.shard_size is not None, self.concurrency, self.prefetch
+
+    def __str__(self) -> str:
+        layout = f"{size_label(self.shard_size)} shards" if self.shard_size else "as stored"
+        return (
+            f"{self.client}, workers={self.workers}, concurrency={self.concurrency}, "
+            f"prefetch_factor={self.prefetch}, {layout}"
+        )
+
+
+Space = Mapping[str, tuple[Any, ...]]
+"""For each field of Config, its values from the cheapest to the dearest."""
+
+
+@dataclass
+class Search:
+    """`score` runs one trial. `goal` is the score to reach."""
+
+    space: Space
+    score: Callable[[Config], float]
+    goal: float
+    budget: float
+    cores: float
+    clock: Callable[[], float] = time.monotonic
+    scores: dict[Config, float] = field(default_factory=dict)
+    out_of_time: bool = False
+
+    def run(self) -> tuple[Config, float]:
+        """The cheapest config that reached the goal twice, or the best; and its fresh score."""
+        self._deadline, self._longest = self.clock() + self.budget, 0.0
+        with contextlib.suppress(_OutOfTime):
+            best = self._climb()
+            if self.scores[best] >= self.goal:
+                self._economise(best)
+        reaching = sorted(
+            (c for c in self.scores if self.scores[c] >= self.goal), key=lambda c: c.cost
+        )
+        for config in reaching or [max(self.scores, key=self.scores.__getitem__)]:
+            fresh = self.score(config)
+            if fresh >= self.goal or self.clock() >= self._deadline:
+                break
+        return config, fresh
+
+    def _try(self, config: Config) -> float:
+        if config not in self.scores:
+            began = self.clock()
+            if self.scores and began + 2 * self._longest > self._deadline:  # one is to confirm
+                self.out_of_time = True
+                raise _OutOfTime
+            self.scores[config] = self.score(config)
+            self._longest = max(self._longest, self.clock() - began)
+        return self.scores[config]
+
+    def _neighbours(self, config: Config, axis: str, upwards: bool) -> Iterator[Config]:
+        values = self.space[axis]
+        at = values.index(getattr(config, axis))
+        for value in values[at + 1 :] if upwards else reversed(values[:at]):
+            yield replace(config, **{axis: value})
+
+    def _climb(self) -> Config:
+        """One axis at a time. Concurrency starts high: it is cheap, and slow trials are not."""
+        first = {axis: values[0] for axis, values in self.space.items()}
+        best = Config(**first | {"concurrency": self.space["concurrency"][-1]})
+        self._try(best)
+        for axis in ("workers", "shard_size", "client", "prefetch"):
+            for candidate in self._neighbours(best, axis, upwards=True):
+                if self.scores[best] >= self.goal:
+                    return best
+                if self._try(candidate) >= min(self.goal, self.scores[best] * _WORTHWHILE):
+                    best = candidate
+                elif axis == "prefetch" or (axis == "workers" and candidate.workers >= self.cores):
+                    break
+        if self.scores[best] < self.goal:  # where the CPU is the limit, fewer threads can be faster
+            for candidate in self._neighbours(best, "concurrency", upwards=False):
+                if self._try(candidate) < self.scores[best] * _WORTHWHILE:
+                    break
+                best = candidate
+        return best
+
+    def _economise(self, best: Config) -> None:
+        for axis in ("workers", "concurrency", "prefetch"):
+            for candidate in self._neighbours(best, axis, upwards=False):
+                if self._try(candidate) < self.goal:
+                    break
+                best = candidate
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass
+class Trials:
+    """Runs configs on one source."""
+
+    bench: Workbench
+    dataset: Mapping[str, Any]
+    trainer: Mapping[str, Any]
+    batch_size: int
+    results: dict[Config, Result] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._step = make_trainer(self.trainer)
+
+    def score(self, config: Config) -> float:
+        """Samples per second with no trainer, and else the share of time in its step."""
+        case = Case(
+            client=config.client,
+            workers=config.workers,
+            shard_size=config.shard_size,
+            relaid=config.shard_size is not None,
+            dataset=self.dataset,
+        )
+        dataset, meter = S3Dataset(self.bench, case), ThroughputMeter(self.bench, case, str(config))
+        meter._attach(dataset, self._step)
+        fastest = max((r.samples_per_second for r in self.results.values()), default=200)
+        batches = max(5 * config.workers + 2, math.ceil(fastest * _TRIAL_SECONDS / self.batch_size))
+        with dataset._backend.environment():
+            try:
+                loader = dataset.loader(
+                    self.batch_size,
+                    config.concurrency,
+                    prefetch_factor=config.prefetch,
+                    pin_memory=wants_pinned_memory(self.trainer),
+                )
+                result = self.results[config] = meter.run(loader, self._step, batches=batches)
+            finally:
+                dataset._close()
+        return result.samples_per_second if self._step.label == "none" else 1 - result.data_wait
