@@ -36,9 +36,13 @@ def announce(port: int) -> None:
 
 class ServerProcess:
     def __init__(self, module: str, *arguments: str) -> None:
+        # The user's AWS set-up is none of a local server's business, and can break moto.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")}
+        environment["AWS_EC2_METADATA_DISABLED"] = "true"
         with tempfile.TemporaryFile() as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", module, str(os.getpid()), *arguments],
+                env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=log,

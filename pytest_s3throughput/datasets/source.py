@@ -80,13 +80,10 @@ class Source:
             if not names.is_clutter(item.name):
                 kinds.setdefault(_kind(item.name), []).append(item)
         notes, labels = kinds.pop("notes", []), kinds.pop("labels", [])
-        candidates: list[str]
-        if format == OBJECTS:
-            candidates = [kind for kind in ("images", "other") if kind in kinds][:1]
-        elif format:  # shards need not have the usual extension
-            candidates = [kind for kind in (format, "other") if kind in kinds][:1]
-        else:
-            candidates = list(kinds)
+        candidates = list(kinds)
+        if format:  # what was named need not have the usual extension
+            preferred: list[str] = ["images" if format == OBJECTS else format, "other"]
+            candidates = [kind for kind in preferred if kind in kinds][:1]
         if not candidates and notes and not kinds and format in (None, OBJECTS):
             return OBJECTS, notes
         if not candidates:

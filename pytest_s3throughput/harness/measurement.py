@@ -86,7 +86,7 @@ class Measurement:
         if dropped := len(self.rounds) - len(rates):
             yield (
                 f"{dropped} of {len(self.rounds)} rounds were served from a warm cache and are "
-                "left out; pass a function that makes a fresh loader, or measure the cache with epochs="
+                "left out; pass a function that makes a fresh loader, or use epochs="
             )
         if result.cache == "unknown" and rates[1:] and min(rates[1:]) > _SUSPECT_SPEEDUP * rates[0]:
             yield (

@@ -59,13 +59,14 @@ class Epoch:
             return self._job.has_step
         return self.trainer.device is not None and self.trainer.device.type == "cuda"
 
-    def run(self) -> Generator[Any, None, None]:
+    def run(self, started: float) -> Generator[Any, None, None]:
         ledger = self._around.dataset._ledger if self._around.dataset is not None else None
+        ledger = getattr(self.loader, "_ledger", ledger)
         earlier_pass = ledger and ledger.latest
         earlier = set(multiprocessing.active_children()), threading.active_count()
         clock = self._around.clock
         self._busy_before = self._busy()
-        self.line = Timeline(clock())
+        self.line = Timeline(started)
         if self._may_use_gpu() and cuda_in_use():
             self.device = DeviceClock(self.line, clock)
         try:
@@ -89,7 +90,7 @@ class Epoch:
             yield from batches
         finally:
             if self.trainer:
-                self.trainer.batch_samples = None
+                self.trainer.batch_samples = self.trainer.waited = None
             self._backlog = int
             self._release(iterator)
 
@@ -109,6 +110,8 @@ class Epoch:
             samples, backlog = self._take(batch), self._backlog()
             if self.trainer:
                 self.trainer.batch_samples = samples
+                if self.trainer is job.step and self.batches > 1:
+                    self.trainer.waited = arrived - asked
             if device := self.device:
                 device.step_begins()
             else:
@@ -122,13 +125,13 @@ class Epoch:
                     line.end(clock(), self._busy() - self._busy_before)
             if self.batches == 1 and not device and self._may_use_gpu() and cuda_in_use():
                 self.device = DeviceClock(line, clock)  # the first step was the first use of CUDA
-            asked, batch = line.ended, _END
             if job.seconds and deadline is None:
                 deadline = arrived + job.seconds
             if self.batches == job.batches or (deadline and clock() >= deadline):
                 if team:
                     team.all_have_a_batch(False)
                 return
+            asked, batch = clock(), _END  # freeing a batch takes time, and is the loader's doing
             batch = next(iterator, _END)
         if batch is _END:
             self.complete = True

@@ -74,15 +74,15 @@ class Round:
         job, around = self._job, self._around
         began = around.clock() if number else self._origin
         before = self._traffic()
-        loader = job.loader() if is_factory(job.loader) else job.loader
-        self._making_seconds = around.clock() - began if is_factory(job.loader) else 0.0
-        if is_factory(job.loader) and getattr(loader, "_ledger", None) is not None:
-            before = self._traffic()  # building one of ours may probe the store
         if around.team:
             around.team.gather(None)
+        started = around.clock()  # a function that makes a loader may start to prefetch
+        loader = job.loader() if is_factory(job.loader) else job.loader
+        if is_factory(job.loader) and getattr(loader, "_ledger", None) is not None:
+            before = self._traffic()  # building one of ours may probe the store
         epoch = self._epoch = Epoch(job, loader, around, self._instruments.sampler.read_soon)
         try:
-            with contextlib.closing(epoch.run()) as batches:
+            with contextlib.closing(epoch.run(started)) as batches:
                 for batch in batches:
                     if epoch.device and epoch.batches <= 2:
                         self._instruments.attach_gpu()
@@ -214,7 +214,7 @@ class Round:
             seconds=line.ended - line.started,
             samples_per_second=window.rate,
             data_wait=min(1.0, window.waited / max(window.seconds, 1e-9)),
-            time_to_first_batch=self._making_seconds + epoch.time_to_first_batch,
+            time_to_first_batch=epoch.time_to_first_batch,
             steady=window.steady,
             samples_needed=window.samples_needed,
             window_seconds=window.seconds,

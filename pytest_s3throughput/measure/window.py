@@ -10,6 +10,9 @@ from .timeline import Timeline
 
 _MIN_BATCHES = 4
 _TOLERANCE = 0.03
+_NO_WAIT = 0.0002
+_HAND_OVER = 0.005
+"""Even a batch that is ready can take this long to come from a worker."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,9 @@ def find_window(line: Timeline, shape: Shape) -> Window:
     if shape.depth == 0:
         return window
 
-    # A batch that had to be waited for proves that the stock of prefetched ones had run out.
     batches = window.samples / max(line.delivered[0], 1)
-    threshold = max(window.waited / 2, 0.02 * window.seconds) / max(batches, 1)
-    stalls = [row for row in range(period, last + 1) if waits[row] >= threshold]
+    notable = max(window.waited / 2, 0.02 * window.seconds) / max(batches, 1)
+    stalls = _stalls(line, shape, waits[: last + 1], period, notable)
     if stalls and stalls[0] == period and (shape.depth or len(stalls) > 1):
         return window
     starved = opening_at(stalls[0]) if stalls else None
@@ -87,15 +89,13 @@ def find_window(line: Timeline, shape: Shape) -> Window:
         return min(window, starved, key=lambda candidate: candidate.rate)
 
     if shape.has_backlog and shape.depth:
-        span = (last + 1 - shape.depth - period) // period * period
-        if span <= 0:
+        drained = _share_from_stock(line, shape.depth, period, last)
+        if drained is None:
             return too_short(0)
-        growth = line.backlog[period + span] - line.backlog[period]
-        if growth <= 1 or growth / span <= _TOLERANCE:
+        if drained <= _TOLERANCE:
             return window
-        # The consumer is living on the stock. Workers finish batches at the lower rate.
-        short = too_short(period + span * shape.depth / growth + shape.depth + shortest)
-        rate = max(window.rate * (1 - growth / span), short.rate)
+        short = too_short(max(2 * line.batches, shape.depth / drained + shape.depth + shortest))
+        rate = max(window.rate * (1 - drained), short.rate)
         return replace(window.slowed_to(rate), steady=False, samples_needed=short.samples_needed)
 
     if shape.depth is not None:
@@ -108,6 +108,39 @@ def find_window(line: Timeline, shape: Shape) -> Window:
     if window.seconds < long_enough or (len(stalls) >= 2 and _ends_starved(stalls, waits, window)):
         return too_short(line.batches * max(2, long_enough / max(window.seconds, 1e-3)))
     return window
+
+
+def _share_from_stock(line: Timeline, depth: int, period: int, last: int) -> float | None:
+    """The share of batches that workers did not replace, judging by their backlog."""
+    last_request = last - depth  # later rows ask for nothing more
+    span = (last_request - period) // period * period or period
+    row = period + span
+    if span < 0 or row > last_request + 1:
+        return None
+    backlog = line.backlog[row] + (row + depth >= len(line.arrived))
+    growth = backlog - line.backlog[period]
+    if backlog <= period:  # each batch is ready within a wave, and a growth of one is jitter
+        return growth / span if growth > 1 else 0.0
+    # The backlog does not show how much of each worker's current batch was done.
+    return (growth + period) / span
+
+
+def _stalls(
+    line: Timeline, shape: Shape, waits: list[float], period: int, notable: float
+) -> list[int]:
+    """Rows whose wait proves that the stock of prefetched batches had run out."""
+    rows = [row for row in range(period, len(waits)) if waits[row] >= max(notable, _NO_WAIT)]
+    long = {row for row in rows if waits[row] >= _HAND_OVER}
+    if not shape.has_backlog or not shape.depth:
+        return sorted(long) if shape.workers else rows
+    depth, end = shape.depth, len(line.arrived) - 1
+    return [
+        row
+        for row in rows
+        if min(depth, end - row) - line.backlog[row] < period
+        # One worker that is late in every wave holds the loop up, whatever the others have ready.
+        or {row, row + period, row + 2 * period} <= long
+    ]
 
 
 def _ends_starved(stalls: list[int], waits: list[float], window: Window) -> bool:

@@ -20,10 +20,14 @@ def declare(parser: pytest.Parser) -> None:
         parser.addini(ini_name(flag), text, default=None)
 
 
+def selects_throughput(config: pytest.Config) -> bool:
+    return "throughput" in config.getoption("markexpr", "").replace("not throughput", "")
+
+
 def _from_ini(config: pytest.Config, name: str) -> Any:
     try:
         return config.getini(name)
-    except TypeError:
+    except (TypeError, pytest.UsageError):
         # [tool.pytest] keeps TOML's types, and an ini key can be declared with only one of them.
         stored = getattr(config, "_inicfg", None) or config.inicfg
         return getattr(stored[name], "value", stored[name])

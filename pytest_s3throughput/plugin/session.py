@@ -52,7 +52,6 @@ class Session:
         self.is_xdist_worker = hasattr(config, "workerinput")
         self.benchmarks = Benchmarks(config)
         self.reporter = Reporter(config, self.settings, self.benchmarks)
-        self._uses_ranks = "throughput" in config.getoption("markexpr", "")
         config.pluginmanager.register(self, "s3throughput-session")
         if not self.is_xdist_worker:
             config.pluginmanager.register(self.reporter, "s3throughput-reporter")
@@ -105,7 +104,7 @@ class Session:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionstart(self) -> None:
-        if self._uses_ranks:
+        if options.selects_throughput(self.config):
             ranks.mute_unless_first(self.config)
 
     @pytest.hookimpl(tryfirst=True)

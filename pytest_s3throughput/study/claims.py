@@ -197,7 +197,8 @@ def _(runs: list[Result]) -> Finding:
         return None, "needs a format read both ways"
     holds = all(b.samples_per_second < (1 - NOTICEABLE) * a.samples_per_second for a, b in pairs)
     return holds, _listed(
-        f"{a.workload['format']}: {a.samples_per_second:,.0f}/s in order, {b.samples_per_second:,.0f}/s by ranges"
+        f"{a.workload['format']}: {a.samples_per_second:,.0f}/s in order, "
+        f"{b.samples_per_second:,.0f}/s by ranges"
         for a, b in pairs
     )
 

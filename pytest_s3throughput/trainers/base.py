@@ -21,6 +21,8 @@ class Trainer:
     """The torch device of a real model."""
     batch_samples: int | None = None
     """Set by the meter, which may have been told how to count."""
+    waited: float | None = None
+    """Set by the meter if it calls this trainer itself: the loader's time since the last call."""
 
     def __call__(self, batch: Any) -> Any:
         return None
@@ -43,14 +45,18 @@ class EmulatedTrainer(Trainer):
         self.label = f"emulated {name or f'{samples_per_second:g}/s'}"
         self.busy_seconds: float = 0.0
         self._clock, self._sleep = clock, sleep
-        self._overslept = 0.0
+        self._deadline = self._returned = 0.0
 
     def __call__(self, batch: Any) -> None:
         samples = count_samples(batch) if self.batch_samples is None else self.batch_samples
         duration = samples / self.samples_per_second
-        # Waking late is the host's fault, not the device's, so the next step makes up for it.
-        deadline = self._clock() + duration - self._overslept
-        if (remaining := deadline - self._clock()) > 0:
-            self._sleep(remaining)
-        self._overslept = min(self._clock() - deadline, _MAX_CREDIT)
+        start = now = self._clock()
+        if self.busy_seconds:
+            # Waking late, and the meter's own work, are not the pipeline's fault: make up for them.
+            idle = now - self._returned if self.waited is None else self.waited
+            start = min(now, max(self._deadline + idle, now - _MAX_CREDIT))
+        self._deadline = start + duration
+        if self._deadline > now:
+            self._sleep(self._deadline - now)
+        self._returned = self._clock()
         self.busy_seconds += duration

@@ -28,7 +28,8 @@ def diagnose(result: Result) -> Diagnosis:
 
 def _evidence(result: Result) -> str:
     parts = [
-        f"the loop spent {result.data_wait:.0%} waiting for data and {1 - result.data_wait:.0%} in the step"
+        f"the loop spent {result.data_wait:.0%} waiting for data "
+        f"and {1 - result.data_wait:.0%} in the step"
     ]
     read, decode = result.read_seconds_per_sample, result.decode_seconds_per_sample
     if read is not None and decode is not None and read + decode:
@@ -65,7 +66,8 @@ def _cause(result: Result) -> tuple[str, str]:
     if busy < workers:
         return "idle-workers", (
             f"only {busy} of {workers} workers have work; "
-            f"use smaller shards or more samples, so that there are at least {workers * ranks} shards"
+            f"use smaller shards or more samples, so that there are at least "
+            f"{workers * ranks} shards"
         )
     fetch_rate = (result.bytes_fetched or 0) / result.samples * rate
     if result.link_bandwidth and fetch_rate >= _SATURATED * result.link_bandwidth:
