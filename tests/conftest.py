@@ -1,0 +1,33 @@
+"""Keeps the tests on loopback. Not at the top level, where the study needs real credentials."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+from .support.minio import ACCESS_KEY, SECRET_KEY
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def dummy_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(("AWS_", "PYTEST_S3_")):
+                patch.delenv(name)
+        for name, value in {
+            "AWS_ACCESS_KEY_ID": ACCESS_KEY,
+            "AWS_SECRET_ACCESS_KEY": SECRET_KEY,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "MINIO_UPDATE": "off",
+            "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "COLUMNS": "200",
+        }.items():
+            patch.setenv(name, value)
+        yield

@@ -1,0 +1,106 @@
+"""The examples in the docs run, on small data."""
+
+import importlib.util
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import boto3
+import pytest
+
+from pytest_s3throughput import load_results
+from pytest_s3throughput.flags import OPTIONS
+
+from .support.minio import ACCESS_KEY, SECRET_KEY
+from .support.rig import image_bytes, read_all, write_files
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SPECIAL = ("import litdata", "import tensorflow", "s3_faults")
+SMALL = ("--s3-samples=32", "--s3-workers=1", "--throughput-rounds=1", "--throughput-json=r.json")
+
+
+def blocks(language):
+    pattern = rf"```{language}\n(.*?)```"
+    return [block for page in PAGES for block in re.findall(pattern, page.read_text(), re.S)]
+
+
+def example(word):
+    (found,) = [block for block in blocks("python") if word in block]
+    return found
+
+
+def test_examples(run, pytester, tmp_path):
+    source = write_files(tmp_path, {f"a/{n}.jpg": image_bytes(n, (900, 900)) for n in range(32)})
+    for number, block in enumerate(blocks("python")):
+        if not any(word in block for word in SPECIAL):
+            name = "conftest" if block.startswith("# conftest.py") else f"test_example_{number}"
+            pytester.makepyfile(**{name: block})
+    outcome = run(None, "--s3-backend=moto", f"--s3-source={source}", *SMALL)
+    assert outcome.parseoutcomes().keys() <= {"passed", "warnings"}
+    assert outcome.parseoutcomes()["passed"] >= 14
+
+
+def test_the_faults_example(run, pytester):
+    run(example("s3_faults"), "--s3-latency=none", *SMALL, "--s3-samples=256")
+    results = load_results(pytester.path / "r.json")
+    assert results and all(r.samples == 256 and r.faults["slow_down"] for r in results)
+
+
+def test_the_litdata_recipe(run, tmp_path):
+    streaming = pytest.importorskip("litdata.streaming")
+    cache = streaming.Cache(str(tmp_path), chunk_size=10)
+    for number in range(40):
+        cache[number] = {"image": image_bytes(number), "label": number}
+    cache.done()
+    cache.merge()
+    source = example("import litdata").replace("s3://my-data/litdata/", str(tmp_path))
+    run(source.replace("min_samples_per_second=100", "")).assert_outcomes(passed=1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("tensorflow"), reason="needs TensorFlow")
+def test_the_tf_data_recipe(run):
+    run(example("import tensorflow"), "--s3-samples=256").assert_outcomes(passed=1)
+
+
+def test_the_workflow(program):
+    subprocess.run([program("actionlint"), ROOT / "docs/github-workflow.yml"], check=True)
+
+
+def test_the_iam_policy_is_enough(rig, minio, monkeypatch):
+    (policy,) = [block for block in blocks("json") if "s3:ListBucket" in block]
+    sts = boto3.client(
+        "sts",
+        endpoint_url=minio.url,
+        aws_access_key_id=ACCESS_KEY,
+        aws_secret_access_key=SECRET_KEY,
+    )
+    role = sts.assume_role(
+        RoleArn="arn:aws:iam::111122223333:role/any",
+        RoleSessionName="test",
+        Policy=json.dumps(json.loads(policy.replace("my-bucket", minio.bucket))),
+    )["Credentials"]
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", role["AccessKeyId"])
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", role["SecretAccessKey"])
+    monkeypatch.setenv("AWS_SESSION_TOKEN", role["SessionToken"])
+    dataset = rig.on(minio).dataset(samples=10, sample_size=10**6, shard_size=10**7)
+    assert len(read_all(dataset)) == 10
+    with pytest.raises(Exception, match="AccessDenied"):
+        boto3.client("s3").put_object(Bucket=minio.bucket, Key="elsewhere", Body=b"")
+
+
+def test_the_reference_lists_every_option_and_links_lead_somewhere():
+    reference = (ROOT / "docs/reference.md").read_text()
+    assert [flag for flag in OPTIONS if f"| `{flag}` |" not in reference] == []
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
+                assert anchor in [text.lower().replace(" ", "-") for text in headings], (
+                    page.name,
+                    anchor,
+                )

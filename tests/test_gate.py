@@ -1,0 +1,119 @@
+"""The gate against pytest-benchmark's saved runs. An injected clock sets the speed."""
+
+import pytest
+
+from pytest_s3throughput import load_results
+
+CLOCKED = """
+    import os
+
+    @pytest.mark.throughput(max_regression=0.1)
+    def test_pipeline(throughput_meter):
+        now = [0.0]
+        throughput_meter._around.clock = lambda: now[0]
+        for batch in throughput_meter.watch([[0] * 10] * 8):
+            now[0] += float(os.environ.get("COST", 1))
+"""
+
+
+def saved_runs(pytester):
+    return sorted(pytester.path.glob(".benchmarks/*/*.json"))
+
+
+def test_from_saving_to_a_regression(run, pytester, monkeypatch):
+    run(CLOCKED, "--benchmark-autosave").assert_outcomes(passed=1)
+    assert len(load_results(saved_runs(pytester)[0])[0].rounds) == 10
+    same = run(None, "--benchmark-compare", "--benchmark-compare-fail=median:5%")
+    assert same.ret == 0
+    same.stdout.fnmatch_lines(["unchanged against 0001_*: +0.0% (*) in 3 rounds*"])
+
+    monkeypatch.setenv("COST", "1.5")
+    slower = run(
+        None, "--benchmark-compare", "--benchmark-autosave", "--no-summary", "--junitxml=j.xml"
+    )
+    slower.assert_outcomes(failed=1)
+    assert "regressed against 0001_" in (pytester.path / "j.xml").read_text()
+    again = run(None, "--benchmark-compare")
+    again.stdout.fnmatch_lines(["regressed against 0001_*: -33.3% *"])
+    theirs = run(None, "--benchmark-compare=0001", "--benchmark-compare-fail=median:5%")
+    assert "Performance has regressed" in theirs.stderr.str()
+
+    run(None, "--benchmark-autosave").assert_outcomes(passed=1)  # accepting it is deliberate
+    run(None, "--benchmark-compare").assert_outcomes(passed=1)
+
+
+@pytest.mark.parametrize(
+    "trouble", ["missing", "damaged", "renamed", "incomparable", "inconclusive"]
+)
+def test_trouble_is_loud_and_fails_when_strict(run, pytester, monkeypatch, trouble):
+    source, flags = CLOCKED, ["--benchmark-compare"]
+    if trouble != "missing":
+        run(CLOCKED, "--benchmark-autosave")
+    if trouble == "damaged":
+        saved_runs(pytester)[0].with_name("0002_cut.json").write_text('{"benchmarks": [')
+    elif trouble == "renamed":
+        source = CLOCKED.replace("test_pipeline", "test_pipelines")
+    elif trouble == "incomparable":
+        flags.append("--throughput-environment=other-runner")
+    elif trouble == "inconclusive":
+        monkeypatch.setenv("COST", "1.11")
+    lenient = run(source, *flags)
+    lenient.assert_outcomes(passed=1)
+    expected = {
+        "missing": "NEW: no baseline was found*",
+        "damaged": "DAMAGED BASELINE: *0002_cut.json is damaged*",
+        "renamed": "NEW: *renamed from test_it.py::test_pipeline?",
+        "incomparable": "INCOMPARABLE: *environment * -> other-runner",
+        "inconclusive": "INCONCLUSIVE against 0001*in 20 rounds*",
+    }
+    lenient.stdout.fnmatch_lines([expected[trouble]])
+    run(None, *flags, "--throughput-strict").assert_outcomes(failed=1)
+
+
+def test_an_added_head_is_caught_in_one_round(run, monkeypatch):
+    source = """
+        import os, boto3
+
+        @pytest.mark.s3_dataset(samples=12, sample_size="2KB")
+        @pytest.mark.throughput
+        def test_it(s3_dataset, throughput_meter):
+            s3 = boto3.client("s3")
+
+            def loader():
+                for key in s3_dataset.keys:
+                    if os.environ.get("HEAD"):
+                        s3.head_object(Bucket=s3_dataset.bucket, Key=key)
+                    yield [s3.get_object(Bucket=s3_dataset.bucket, Key=key)["Body"].read()]
+
+            print("rounds:", len(throughput_meter.run(loader).rounds))
+    """
+    run(source, "--s3-latency=none", "--benchmark-autosave").assert_outcomes(passed=1)
+    monkeypatch.setenv("HEAD", "1")
+    outcome = run(
+        None, "--s3-latency=none", "--benchmark-compare", "--throughput-max-regression=10%"
+    )
+    outcome.assert_outcomes(failed=1)
+    outcome.stdout.fnmatch_lines(
+        ["*requests per sample grew from 1 to 2 (HEAD 0 -> 12)", "rounds: 1"]
+    )
+
+
+def test_max_regression_applies_to_a_side_by_side_comparison(run):
+    outcome = run(
+        """
+        @pytest.mark.parametrize("tolerance", [
+            pytest.param(limit, marks=pytest.mark.throughput(max_regression=limit))
+            for limit in (0.1, 0.6)
+        ])
+        def test_it(throughput_meter, tolerance):
+            now = [0.0]
+            throughput_meter._around.clock = lambda: now[0]
+
+            def step(batch):
+                now[0] += batch[0]
+
+            throughput_meter.compare([[1]] * 8, [[2]] * 8, step)
+        """
+    )
+    outcome.assert_outcomes(passed=1, failed=1)
+    outcome.stdout.fnmatch_lines(["regressed: -50.0% *tolerance of 10%"])

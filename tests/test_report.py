@@ -1,0 +1,109 @@
+"""The page, in a real browser."""
+
+import itertools
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+from pytest_s3throughput.cli import main
+from pytest_s3throughput.report import html, markdown, stored
+
+SAMPLE = Path(__file__).parent.parent / "fixtures/results-v1.json"
+HOSTILE = "<img src=x onerror=alert(1)>|$x^$</svg>"
+SIGNED = "https://b.example/k?X-Amz-Signature=deadbeef&X-Amz-Credential=AKIAIOSFODNN7EXAMPLE"
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-sync",
+]
+
+
+@pytest.fixture(scope="module")
+def browser(program):
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    page = browser.new_page(offline=True)
+    trouble = []
+    page.on("request", lambda request: request.url.startswith("file:") or trouble.append(request))
+    page.on("console", trouble.append)
+    page.on("dialog", trouble.append)
+
+    def show(text, width=1300):
+        (tmp_path / "page.html").write_text(text, encoding="utf-8")
+        page.set_viewport_size({"width": width, "height": 900})
+        page.goto((tmp_path / "page.html").as_uri())
+        return page
+
+    yield show
+    page.close()
+    assert not trouble
+
+
+def run_of(count, client="client"):
+    run = stored.read_run(SAMPLE)
+    one, cells = (
+        run.results[0],
+        itertools.product(range(5), (1, 2, 4, 8, 16, 32, 48, 64), (4, 16, 64, 256, 512)),
+    )
+    results = [
+        replace(
+            one,
+            test=f"test_it.py::test_it[{client}{number}-w{workers}-{size}MB]",
+            settings=one.settings | {"client": f"{client}{number}", "workers": workers},
+            workload=one.workload | {"shard_size": size * 10**6, "format": "tar"},
+            samples_per_second=min(138, 20 * workers) - number + size / 100,
+        )
+        for number, workers, size in itertools.islice(cells, count)
+    ]
+    return replace(run, results=results)
+
+
+@pytest.mark.parametrize("count", [1, 200])
+def test_the_answer_comes_first_and_fits_narrow_and_wide(show, count):
+    text = html.render([run_of(count)])
+    for width in (360, 1300):
+        page = show(text, width)
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+        answer = page.locator("#answer")
+        assert answer.bounding_box()["y"] < 300
+        assert all(word in answer.inner_text() for word in ("Best", "Bottleneck", "Baseline"))
+        assert page.locator("tr.result").count() == count
+    plots = page.locator("figure svg").all_text_contents()
+    assert len(plots) >= 3 and all("simulated S3, emulated GPU" in plot for plot in plots)
+    captions = page.locator("figcaption").all_inner_texts()
+    assert ("GPU use against shard size" in captions) == (count > 1)
+    assert {"Requests over time", "Where the time goes"} <= set(captions)
+
+
+def test_names_stay_text_and_no_credential_gets_out(show):
+    run = run_of(6, HOSTILE)
+    unmeasured = [{"test": HOSTILE, "outcome": "failed", "reason": f"{HOSTILE} {SIGNED}"}]
+    run = replace(
+        run, results=[replace(r, warnings=[SIGNED]) for r in run.results], unmeasured=unmeasured
+    )
+    outputs = html.render([run]), markdown.render(run), stored.dumps(run)
+    assert not any(secret in output for output in outputs for secret in ("deadbeef", "AKIA"))
+    page = show(outputs[0])
+    assert (
+        HOSTILE in page.locator("tr.result").first.inner_text() and not page.locator("img").count()
+    )
+    assert "<img" not in outputs[1]
+    assert {
+        row.replace(r"\|", "").count("|") for row in outputs[1].splitlines() if row[:1] == "|"
+    } == {9}
+
+
+def test_the_command_draws_a_history(show, tmp_path):
+    for day in (1, 2, 3):
+        run = replace(run_of(1), created=f"2026-01-0{day}T00:00:00", commit=str(day) * 40)
+        stored.write_text(tmp_path / f"runs/{day}.json", stored.dumps(run))
+    assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path / "r.html")]) == 0
+    history = show((tmp_path / "r.html").read_text()).locator("figure", has_text="History")
+    assert all(commit in history.text_content() for commit in ("1111111", "3333333"))

@@ -1,0 +1,89 @@
+import os
+import subprocess
+import sys
+import time
+
+import pytest
+
+from pytest_s3throughput.measure import limits
+from pytest_s3throughput.measure.resources import (
+    CpuProbe,
+    MemoryProbe,
+    ProcessTree,
+    ProportionalMemory,
+)
+
+from .support.rig import write_files
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": b"0::/pod/job\n",
+            "sys/fs/cgroup/pod/job/cpu.max": b"max 100000\n",
+            "sys/fs/cgroup/pod/cpu.max": b"50000 100000\n",
+            "sys/fs/cgroup/pod/job/memory.max": b"1000000\n",
+            "sys/fs/cgroup/pod/memory.max": b"max\n",
+        },
+        {
+            "proc/self/cgroup": b"4:memory:/docker/a\n2:cpu,cpuacct:/docker/a\n",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": b"50000\n",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": b"100000\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": b"1000000\n",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_cgroup_limits(tmp_path, files):
+    root = write_files(tmp_path, files)
+    assert (limits.cores(root), limits.memory(root)) == (0.5, 1_000_000)
+
+
+FAMILY = """
+import os, sys, time
+shared = bytearray(os.urandom(1000) * 200_000)
+while time.process_time() < 0.6: pass
+if all(os.fork() for _ in range(3)): print(flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
+def test_descendants_count_shared_pages_once_and_servers_not_at_all():
+    servers = []
+    tree = ProcessTree(lambda: servers)
+    exact = ProportionalMemory(tree)
+    cpu, memory = CpuProbe(tree), MemoryProbe(tree, exact)
+
+    def read():
+        for probe in (tree, cpu, exact, memory):
+            probe.read(len(cpu.seconds.times))
+        return cpu.seconds.values[-1], memory.size.values[-1]
+
+    cpu_before, memory_before = read()
+    with subprocess.Popen(
+        [sys.executable, "-c", FAMILY], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        cpu_after, memory_after = read()
+        assert cpu_after - cpu_before >= 0.55
+        assert memory_after - memory_before == pytest.approx(205e6, abs=30e6)
+        servers.append(child.pid)
+        tree.read(0)
+        pids = {member.pid for member in tree.members}
+        assert child.pid not in pids and os.getpid() in pids
+
+
+def test_memory_growth_and_the_time_series(rig):
+    leak = []
+
+    def step(batch):
+        leak.append(b"x" * 4_000_000)
+        time.sleep(0.08)
+
+    result = rig.meter().run(rig.dataset().loader(1), step)
+    assert 50e6 < result.memory_growth < 250e6 < result.peak_memory
+    width = result.series[1]["time"] - result.series[0]["time"]
+    for name in ("samples_per_second", "requests_per_second"):
+        assert sum(point[name] for point in result.series) * width == pytest.approx(48, abs=3)

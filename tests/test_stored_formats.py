@@ -1,0 +1,80 @@
+"""What a release stored opens in every later one. fixtures/ keeps a sample of each format."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from pytest_s3throughput import load_results
+from pytest_s3throughput.backends.stores import FolderStore
+from pytest_s3throughput.cli import main
+from pytest_s3throughput.datasets.shelf import Shelf
+from pytest_s3throughput.datasets.source import Source
+from pytest_s3throughput.errors import DataError
+from pytest_s3throughput.progress import Progress
+
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+
+
+def holds(stored, loaded):
+    """Whether every stored value came through. A later release may add fields."""
+    if isinstance(stored, dict):
+        return all(holds(value, loaded[name]) for name, value in stored.items())
+    if isinstance(stored, list):
+        return all(holds(*pair) for pair in zip(stored, loaded, strict=True))
+    return stored == loaded
+
+
+def test_results_version_1():
+    path = FIXTURES / "results-v1.json"
+    loaded = [result.to_dict() for result in load_results(path)]
+    assert loaded and holds(json.loads(path.read_text())["results"], loaded)
+
+
+def test_baseline_version_1():
+    path = FIXTURES / "baseline-v1.json"
+    (entry,) = json.loads(path.read_text())["benchmarks"]
+    (result,) = load_results(path)
+    assert holds(entry["extra_info"]["s3throughput"]["result"], result.to_dict())
+
+
+def test_dataset_version_1():
+    shelf = Shelf(FolderStore(FIXTURES / "dataset-v1"))
+    (build,) = shelf.builds()
+    found = shelf.find(build.folder.split("/")[0])
+    scanned = Source(shelf.store.under(found.folder)).index(Progress())
+    assert len(found.index) == 4
+    assert [found.index.entry(n) for n in range(4)] == [scanned.entry(n) for n in range(4)]
+
+
+def test_pack_record_version_1(tmp_path, capsys):
+    record = json.loads((FIXTURES / "pack-v1.json").read_text())
+    (data,) = FIXTURES.glob("dataset-v1/*/*/data")
+    source = shutil.copytree(data, tmp_path / "source")
+    record["source"] = Source(FolderStore(source)).fingerprint  # it covers the source's path
+    FolderStore(tmp_path / "out").write(".s3throughput-pack.json", json.dumps(record).encode())
+    assert (
+        main(
+            [
+                "pack",
+                str(source),
+                str(tmp_path / "out"),
+                "--keep-order",
+                f"--s3-data-dir={tmp_path}",
+            ]
+        )
+        == 0
+    )
+    assert "packed 4 samples" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"version": 99}, "upgrade"), ({"results": [{}]}, "damaged"), ({"format": "x"}, "neither")],
+)
+def test_what_cannot_be_read_is_named(tmp_path, change, message):
+    content = json.loads((FIXTURES / "results-v1.json").read_text()) | change
+    (tmp_path / "r.json").write_text(json.dumps(content))
+    with pytest.raises(DataError, match=f"r.json.*{message}"):
+        load_results(tmp_path / "r.json")

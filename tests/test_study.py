@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from pytest_s3throughput.study.claims import check_claims
+
+from .support.results import result
+
+STUDY = ("--pyargs", "pytest_s3throughput.study", "-m", "throughput")
+
+
+@pytest.mark.parametrize(
+    ("scale", "case"),
+    [
+        ("quick", "[fsspec-w2-32MB]"),
+        ("laptop", "[mountpoint-w8-256MB]"),
+        ("full", "[fsspec-w64-1GB]"),
+    ],
+)
+def test_scales(run, scale, case):
+    outcome = run(None, *STUDY, f"--throughput-scale={scale}", "--collect-only", "-q")
+    assert f"test_4_loader_alone{case}" in outcome.stdout.str()
+
+
+def test_the_study_runs_on_a_users_photographs(run, pytester, photos):
+    folder = pytester.mkdir("photos")
+    for path in photos[:12]:
+        (folder / path.name).write_bytes(path.read_bytes())
+    outcome = run(
+        None,
+        *STUDY,
+        *(f"--s3-source={folder}", "--s3-clients=obstore", "--s3-workers=0", "--s3-latency=none"),
+        *("--throughput-json=r.json", "--throughput-html=r.html"),
+    )
+    outcome.assert_outcomes(passed=14)
+    outcome.stdout.fnmatch_lines(["*published findings*", "NOT TESTED HERE: 1. Few workers*"])
+    assert len(json.loads((pytester.path / "r.json").read_text())["claims"]) == 11
+    assert "test_5_ordered_or_ranged" in (pytester.path / "r.html").read_text()
+
+
+def test_a_shard_sweep_does_not_quietly_idle_workers(run):
+    outcome = run(None, *STUDY, "-k", "test_4 and fsspec and 32MB", "--s3-samples=8")
+    outcome.stdout.fnmatch_lines(["1 skipped: 1 shards cannot keep 2 workers busy"])
+
+
+@pytest.mark.parametrize(
+    ("utilization", "more", "verdict"),
+    [
+        (0.97, {}, "holds"),
+        (0.7, {}, "does not hold"),
+        (0.97, {"steady": False}, "not tested here"),
+        (0.97, {"backend": "moto"}, "not tested here"),
+    ],
+)
+def test_claims_follow_the_figures(utilization, more, verdict):
+    run = result(
+        test="study/test_experiments.py::test_1_random_access[x]",
+        gpu_utilization=utilization,
+        settings={"client": "s3torchconnector", "workers": 16},
+        workload={"shard_size": None},
+        **more,
+    )
+    verdicts = [claim["verdict"] for claim in check_claims([run])]
+    assert verdicts.pop(1) == verdict and set(verdicts) == {"not tested here"}
+    assert check_claims([result()]) == []

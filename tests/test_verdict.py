@@ -1,0 +1,142 @@
+import math
+import random
+
+import pytest
+from scipy import stats
+
+from pytest_s3throughput.harness.gate import Gate, History
+from pytest_s3throughput.verdict import baseline, regression, thresholds
+from pytest_s3throughput.verdict.baseline import Saved
+from pytest_s3throughput.verdict.diagnosis import diagnose
+from pytest_s3throughput.verdict.statistics import t_quantile
+
+from .support.results import result
+
+MACHINE = {"environment": "2 cores", "versions": {"torch": "2.5"}}
+
+
+@pytest.mark.parametrize("name", thresholds.THRESHOLDS)
+def test_every_threshold_passes_fails_and_never_passes_unmeasured(name):
+    figure = "peak_memory" if name == "max_memory" else name[4:]
+
+    def outcome(value):
+        return thresholds.check(result(**{figure: value}), {name: 0.5})[0].outcome
+
+    low, high = ("failed", "passed") if name.startswith("min") else ("passed", "failed")
+    assert [outcome(value) for value in (0.4, 0.5, 0.6, None)] == [low, "passed", high, "failed"]
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 3, 4, 11, 28])
+@pytest.mark.parametrize("probability", [0.95, 0.998])
+def test_students_t_agrees_with_scipy(freedom, probability):
+    assert t_quantile(probability, freedom) == pytest.approx(stats.t.ppf(probability, freedom))
+
+
+def against(saved, candidate, machine=MACHINE):
+    history = [Saved(one, MACHINE, f"run {number}") for number, one in enumerate(saved)]
+    return baseline.compare(candidate, machine, history, 0.1, 20)
+
+
+@pytest.mark.parametrize(
+    ("rates", "verdict"),
+    [
+        ([99, 100, 101], "unchanged"),
+        ([70, 71, 72], "regressed"),
+        ([140, 141, 142], "improved"),
+        ([89, 90, 91], "inconclusive"),
+        ([40], "inconclusive"),
+    ],
+)
+def test_verdicts(rates, verdict):
+    assert against([result([99, 101] * 5)], result(rates)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("other", "machine"),
+    [
+        ({"backend": "s3"}, MACHINE),
+        ({"accelerator": "none"}, MACHINE),
+        ({"workload": {"samples": 5}}, MACHINE),
+        ({}, MACHINE | {"environment": "64 cores"}),
+    ],
+)
+def test_results_from_different_sources_are_never_compared(other, machine):
+    assert (
+        against([result([100] * 5)], result([50] * 5, **other), machine).verdict == "incomparable"
+    )
+
+
+def test_changed_libraries_are_compared_and_named_beside_a_regression():
+    seen = against([result([100] * 5)], result([50] * 5), MACHINE | {"versions": {"torch": "2.6"}})
+    assert seen.verdict == "regressed" and "torch 2.5 -> 2.6" in seen.message
+
+
+def test_a_run_that_regressed_is_passed_over_as_a_baseline():
+    good = result([100] * 5)
+    bad = result([50] * 5, comparison=against([good], result([50] * 5)))
+    seen = against([bad, good], result([50] * 5))
+    assert (seen.verdict, seen.baseline) == ("regressed", "run 1")
+
+
+def test_a_read_ahead_that_fetches_twice_the_data_is_caught_in_one_round():
+    old, new = (result(counts={"read_amplification": factor}) for factor in (1, 2))
+    seen = against([old], new)
+    assert (seen.verdict, seen.message) == (
+        "regressed",
+        "bytes fetched per byte delivered grew from 1 to 2",
+    )
+
+
+def gated(generator, factor, noise):
+    def rounds(level):
+        drift = generator.gauss(0, 0.03)
+        while True:
+            yield level * math.exp(drift + generator.gauss(0, noise))
+
+    old, new = rounds(100), rounds(100 * factor)
+    saved = result([next(old) for _ in range(regression.BASELINE_ROUNDS)])
+    gate = Gate(History(True, tests={saved.test: [Saved(saved, MACHINE, "run")]}), MACHINE, 0.1)
+    rates = [next(new)]
+    while gate.wants_another_round(result(rates), len(rates), None):
+        rates.append(next(new))
+    return gate.compare(result(rates), gate.budget).verdict
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.12, 0.2])
+def test_adding_rounds_keeps_false_alarms_under_one_in_a_hundred(noise):
+    generator = random.Random(0)
+    assert [gated(generator, 1, noise) for _ in range(300)].count("regressed") <= 3
+
+
+def test_a_quarter_slower_is_caught():
+    generator = random.Random(0)
+    assert [gated(generator, 0.75, 0.08) for _ in range(200)].count("regressed") >= 190
+
+
+READING = {"read_seconds_per_sample": 0.029, "decode_seconds_per_sample": 0.003}
+DECODING = {"read_seconds_per_sample": 0.001, "decode_seconds_per_sample": 0.02}
+
+
+@pytest.mark.parametrize(
+    ("figures", "bottleneck", "advice"),
+    [
+        (READING, "latency", "each worker waits 29 ms a sample; about 5 workers"),
+        (READING | {"bytes_per_read": 8e6, "bytes_delivered": 2e9}, "bandwidth", "concurrency=4"),
+        (READING | {"link_bandwidth": 4e6, "bytes_fetched": 115e6}, "bandwidth", "link is full"),
+        (DECODING, "cpu", "try 4 workers"),
+        (READING | {"cpu_utilization": 0.95}, "cpu", "all cores are busy"),
+        (READING | {"settings": {"workers": 8, "busy_workers": 1}}, "idle-workers", "1 of 8"),
+        (READING | {"data_wait": 0.01, "headroom": 2.5}, "accelerator", "2.5 times"),
+        ({"store_seconds_per_sample": 0.029}, "latency", "waits 29 ms"),
+        ({}, "unknown", "locks and sleeps"),
+    ],
+)
+def test_diagnosis(figures, bottleneck, advice):
+    starved = {
+        "data_wait": 1 - 31 / 138,
+        "cores": 8,
+        "cpu_utilization": 0.02,
+        "settings": {"workers": 1},
+    }
+    found = diagnose(result([31], **starved | figures))
+    assert found.bottleneck == bottleneck and advice in found.advice
