@@ -1,0 +1,134 @@
+"""False alarms and catches of the regression gate, beside --benchmark-compare-fail."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pytest_benchmark.utils import parse_compare_fail
+
+from pytest_s3throughput import Result
+from pytest_s3throughput.datasets.synthetic import Synthesizer
+from pytest_s3throughput.harness.gate import Gate, History
+from pytest_s3throughput.harness.settings import Case
+from pytest_s3throughput.harness.workbench import Workbench
+from pytest_s3throughput.loading.decode import decode_pillow
+from pytest_s3throughput.verdict import regression
+from pytest_s3throughput.verdict.baseline import Saved
+
+from .rig import dataset_on, meter_on, show, workbench
+
+TOLERANCE, SLOWED = 0.10, 0.75
+LIVE, REPLAYED, RECORDED = 20, 200, 440
+
+
+class Trial(NamedTuple):
+    verdict: str
+    baseline: Sequence[float]
+    candidate: Sequence[float]
+
+    def fails_plain_rule(self) -> bool:
+        old, new = (
+            {"median": statistics.median(1 / rate for rate in side)}
+            for side in (self.baseline, self.candidate)
+        )
+        return bool(parse_compare_fail("median:10%").fails(new, old))
+
+
+def rates(result: Result) -> list[float]:
+    return [one.samples_per_second for one in result.rounds]
+
+
+def slowed(loader: Iterable[Any]) -> Iterator[Any]:
+    """Each batch takes a third longer, which lowers the rate by a quarter."""
+    began = time.perf_counter()
+    for batch in loader:
+        time.sleep((time.perf_counter() - began) * (1 / SLOWED - 1))
+        yield batch
+        began = time.perf_counter()
+
+
+def latency_bound(bench: Workbench) -> tuple[dict[str, list[Trial]], list[float]]:
+    trials: dict[str, list[Trial]] = {"unchanged": [], "25% slower": []}
+    with dataset_on(bench, Case(dataset={"samples": 24})) as dataset:
+        loader = dataset.loader(2, decode=False)
+        for _ in range(LIVE):
+            saved = meter_on(bench, dataset, gate=Gate(History(saving=True))).run(loader)
+            gate = Gate(History(True, tests={"": [Saved(saved, {}, "baseline")]}), {}, TOLERANCE)
+            for kind, candidate in zip(trials, (loader, lambda: slowed(loader)), strict=True):
+                result = meter_on(bench, dataset, gate=gate).run(candidate)
+                assert result.comparison
+                trials[kind].append(Trial(result.comparison.verdict, rates(saved), rates(result)))
+        return trials, rates(meter_on(bench, dataset).run(loader, rounds=RECORDED))
+
+
+def cpu_bound(bench: Workbench) -> tuple[dict[str, list[Trial]], list[float]]:
+    image = Synthesizer(115_000, 0).sample(0).data
+
+    def decoding(images: int) -> Iterator[range]:
+        for _ in range(10):
+            for _ in range(images):
+                decode_pillow(image)
+            yield range(1)
+
+    trials: dict[str, list[Trial]] = {"unchanged": [], "25% slower": []}
+    usual = functools.partial(decoding, 3)
+    for _ in range(LIVE):
+        for kind, images in zip(trials, (3, 4), strict=True):
+            meter = meter_on(bench, gate=Gate(tolerance=TOLERANCE))
+            verdict = meter.compare(usual, functools.partial(decoding, images)).verdict
+            trials[kind].append(Trial(verdict, *map(rates, meter._results())))
+    return trials, rates(meter_on(bench).run(usual, rounds=RECORDED))
+
+
+def sequentially(
+    sides: Callable[[int], tuple[Sequence[float], Sequence[float]]], estimate: Callable[..., Any]
+) -> Trial:
+    for rounds in range(1, regression.MAX_ROUNDS + 1):
+        comparison = regression.judge(estimate(*sides(rounds)), TOLERANCE)
+        if regression.is_look(rounds, regression.MAX_ROUNDS) and regression.is_settled(comparison):
+            break
+    return Trial(comparison.verdict, *sides(rounds))
+
+
+def replay_against_baseline(recorded: list[float], factor: float) -> Trial:
+    old, new = recorded[: regression.BASELINE_ROUNDS], recorded[regression.BASELINE_ROUNDS :]
+    return sequentially(lambda n: (old, [r * factor for r in new[:n]]), regression.between_runs)
+
+
+def replay_side_by_side(recorded: list[float], factor: float) -> Trial:
+    old = [rate for at, rate in enumerate(recorded) if at % 4 in (0, 3)]
+    new = [rate * factor for at, rate in enumerate(recorded) if at % 4 in (1, 2)]
+    return sequentially(lambda n: (old[:n], new[:n]), regression.between_pairs)
+
+
+def row(name: str, trials: list[Trial]) -> list[str]:
+    verdicts = Counter(trial.verdict for trial in trials)
+    return [
+        name,
+        str(len(trials)),
+        str(verdicts["regressed"]),
+        str(verdicts["inconclusive"]),
+        f"{statistics.fmean(len(trial.candidate) for trial in trials):.1f}",
+        str(sum(trial.fails_plain_rule() for trial in trials)),
+    ]
+
+
+if __name__ == "__main__":
+    with workbench("express") as bench:
+        for title, measure, replay in (
+            ("latency-bound, against a baseline", latency_bound, replay_against_baseline),
+            ("CPU-bound, side by side", cpu_bound, replay_side_by_side),
+        ):
+            live, recorded = measure(bench)
+            noise = statistics.stdev(recorded) / statistics.fmean(recorded)
+            print(f"{title}: recorded rounds vary by {noise:.1%}")
+            rows = [["", "comparisons", "failed", "inconclusive", "rounds", "median:10% failed"]]
+            for (kind, trials), factor in zip(live.items(), (1, SLOWED), strict=True):
+                replayed = [replay(recorded[2 * start :], factor) for start in range(REPLAYED)]
+                rows += [row(f"{kind}, live", trials), row(f"{kind}, replayed", replayed)]
+            show(rows)

@@ -1,0 +1,103 @@
+"""Other loaders, each as its documentation has it, doing the same work as ours."""
+
+from __future__ import annotations
+
+import functools
+import io
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from s3torchconnector import S3ClientConfig, S3IterableDataset, S3MapDataset
+from torch.utils.data import DataLoader
+
+from pytest_s3throughput import S3Dataset
+
+
+def pillow(data: bytes) -> torch.Tensor:
+    image = Image.open(io.BytesIO(data))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    resized = image.resize((224, 224), Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
+
+
+def _connector(kind: Any, dataset: S3Dataset, **more: Any) -> Any:
+    config = S3ClientConfig(force_path_style=True)
+    return kind.from_prefix(
+        dataset.uri,
+        region=dataset.region,
+        endpoint=dataset.endpoint_url,
+        s3client_config=config,
+        **more,
+    )
+
+
+class _Samples(torch.utils.data.IterableDataset[Any]):
+    def __init__(self, dataset: S3Dataset, unpack: Any) -> None:
+        self._shards = _connector(S3IterableDataset, dataset, enable_sharding=True)
+        self._unpack = unpack
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._unpack(self._shards)
+
+
+def _by_webdataset(shards: Any) -> Iterator[Any]:
+    from webdataset.tariterators import group_by_keys, tar_file_expander
+
+    streams = ({"url": shard.key, "stream": shard} for shard in shards)
+    for sample in group_by_keys(tar_file_expander(streams)):
+        yield pillow(sample["jpg"]), int(sample["cls"])
+
+
+def _by_tarfile(shards: Any, decode: bool) -> Iterator[Any]:
+    for shard in shards:
+        with tarfile.open(fileobj=shard, mode="r:") as tar:
+            for member in tar:
+                if member.name.endswith(".jpg"):
+                    data = tar.extractfile(member).read()  # type: ignore[union-attr]
+                    yield (pillow(data) if decode else len(data)), 0
+
+
+def webdataset_loader(dataset: S3Dataset, workers: int, batch: int) -> DataLoader[Any]:
+    return DataLoader(_Samples(dataset, _by_webdataset), batch, num_workers=workers)
+
+
+def tarfile_loader(dataset: S3Dataset, workers: int, batch: int, decode: bool) -> DataLoader[Any]:
+    """Without decoding, only each sample's length leaves the worker."""
+    samples = _Samples(dataset, functools.partial(_by_tarfile, decode=decode))
+    return DataLoader(samples, batch, num_workers=workers)
+
+
+def _read_and_decode(reader: Any) -> Any:
+    return pillow(reader.read()), 0
+
+
+def map_style_loader(dataset: S3Dataset, workers: int, batch: int) -> DataLoader[Any]:
+    samples = _connector(S3MapDataset, dataset, transform=_read_and_decode)
+    len(samples)  # list once, before the workers are forked
+    return DataLoader(samples, batch, shuffle=True, num_workers=workers)
+
+
+def write_litdata(images: list[bytes], folder: Path, chunk_bytes: int) -> None:
+    from litdata.streaming import Cache
+
+    cache = Cache(str(folder), chunk_bytes=chunk_bytes)
+    for number, image in enumerate(images):
+        cache[number] = {"image": image, "label": 0}
+    cache.done()
+    cache.merge()
+
+
+def _decode_record(record: dict[str, Any]) -> Any:
+    return pillow(record["image"]), record["label"]
+
+
+def litdata_loader(uri: str, cache: str, workers: int, batch: int) -> Any:
+    import litdata
+
+    samples = litdata.StreamingDataset(uri, cache_dir=cache, shuffle=True, transform=_decode_record)
+    return litdata.StreamingDataLoader(samples, batch_size=batch, num_workers=workers)
