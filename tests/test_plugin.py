@@ -64,7 +64,7 @@ def test_markers_make_a_matrix_in_which_clients_take_turns(run):
     [
         (
             "pytest.ini",
-            "[pytest]\ns3_workers = 0, 2\ns3_shard_sizes =\n  64 MiB\ns3_clients = mount",
+            "[pytest]\ns3_workers = 0, 2  # few\ns3_shard_sizes =\n  64 MiB\ns3_latency = '5ms'",
         ),
         (
             "pyproject.toml",
@@ -143,7 +143,7 @@ def test_thresholds_reports_and_benchmark_entries(run, pytester):
     outcome.stdout.fnmatch_lines(
         [
             "s3throughput: backend simulated (1ms latency); gpu_trainer is *",
-            "s3throughput: 1ms (--s3-latency)*",
+            "s3throughput: --s3-latency=1ms*",
             "samples_per_second is *, required at least 1,000,000 (min_samples_per_second)",
             "  configuration: s3torchconnector, 1 worker, one object per sample, 32 samples a round",
             "  bottleneck: *",

@@ -40,7 +40,7 @@ def test_the_study_runs_on_a_users_photographs(run, pytester, photos):
 
 def test_a_shard_sweep_does_not_quietly_idle_workers(run):
     outcome = run(None, *STUDY, "-k", "test_4 and fsspec and 32MB", "--s3-samples=8")
-    outcome.stdout.fnmatch_lines(["1 skipped: 1 shards cannot keep 2 workers busy"])
+    outcome.stdout.fnmatch_lines(["1 skipped: too few shards (1) to keep 2 workers busy"])
 
 
 @pytest.mark.parametrize(

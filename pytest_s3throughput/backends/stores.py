@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import shutil
 import tempfile
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -17,6 +17,9 @@ from typing import Any, NamedTuple
 from ..errors import StoreError
 from ..location import Location
 from . import aws
+
+
+_names = random.Random()
 
 
 class Stored(NamedTuple):
@@ -54,6 +57,10 @@ class Store(ABC):
 
     @abstractmethod
     def delete(self, names: Iterable[str]) -> None: ...
+
+    def take_file(self, name: str, path: Path) -> None:
+        """Like `write_file`, for a file that the caller no longer needs."""
+        self.write_file(name, path)
 
     def open_uploads(self, prefix: str = "") -> Iterator[tuple[str, str]]:
         """The name and ID of each multipart upload that was never finished."""
@@ -111,12 +118,17 @@ class FolderStore(Store):
         with self._replacing(name) as partial:
             shutil.copyfile(path, partial)
 
+    def take_file(self, name: str, path: Path) -> None:
+        with self._replacing(name) as partial:
+            shutil.move(path, partial)
+
     @contextlib.contextmanager
     def _replacing(self, name: str) -> Iterator[str]:
         target = self.uri + name
-        partial = f"{target}.{uuid.uuid4().hex[:8]}.partial"
+        partial = f"{target}.{_names.getrandbits(32):08x}.partial"
         try:
-            os.makedirs(os.path.dirname(target), exist_ok=True)
+            if not os.path.isdir(folder := os.path.dirname(target)):
+                os.makedirs(folder, exist_ok=True)
             yield partial
             os.replace(partial, target)
         except BaseException as error:

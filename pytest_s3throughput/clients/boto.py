@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -46,9 +47,9 @@ class BotoClient(Client):
         return bytes(reply["Body"].read())
 
     def stream(self, key: str, size: int) -> Iterator[bytes]:
-        with self._s3.get_object(Bucket=self.location.bucket, Key=key)["Body"] as body:
-            while piece := body.read(1 << 20):
-                yield piece
+        body = self._s3.get_object(Bucket=self.location.bucket, Key=key)["Body"]
+        with contextlib.closing(body):
+            yield from body.iter_chunks(1 << 20)
 
     def close(self) -> None:
         self._s3.close()

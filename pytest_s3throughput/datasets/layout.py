@@ -81,14 +81,14 @@ def write_shard(plan: Plan, number: int, store: Store) -> Written:
     with tempfile.TemporaryDirectory(prefix="s3throughput-") as folder:
         path = Path(folder, name)
         samples = plan.read(plan.shards[number])
-        load_format(plan.format).write(_with_member_keys(samples), path)
-        entries = scan_shard(plan.format, path, name)
+        entries = load_format(plan.format).write(_with_member_keys(samples), path)
+        entries = entries or scan_shard(plan.format, path, name)
         if len(entries) != len(plan.shards[number]):
             raise DataError(
                 f"{name} was given {len(plan.shards[number])} samples and holds {len(entries)}"
             )
         size = path.stat().st_size
-        store.write_file(name, path)
+        store.take_file(name, path)
     return name, size, entries
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 import pytest
@@ -26,11 +27,14 @@ def selects_throughput(config: pytest.Config) -> bool:
 
 def _from_ini(config: pytest.Config, name: str) -> Any:
     try:
-        return config.getini(name)
+        value = config.getini(name)
     except (TypeError, pytest.UsageError):
         # [tool.pytest] keeps TOML's types, and an ini key can be declared with only one of them.
         stored = getattr(config, "_inicfg", None) or config.inicfg
         return getattr(stored[name], "value", stored[name])
+    if isinstance(value, str):  # ini files keep comments and quotes as part of the value
+        return re.sub(r"(?m)(^|\s)[#;]\s.*", "", value).strip().strip("'\"")
+    return value
 
 
 def given(config: pytest.Config) -> dict[str, tuple[Any, str]]:
@@ -46,5 +50,5 @@ def given(config: pytest.Config) -> dict[str, tuple[Any, str]]:
         elif variable and (value := os.environ.get(variable)):
             found[flag] = value, variable
         elif (value := _from_ini(config, name)) not in (None, ""):
-            found[flag] = value, f"{name} in {config.inipath.name if config.inipath else '-o'}"
+            found[flag] = value, f"{config.inipath.name if config.inipath else '-o'} {name}"
     return found

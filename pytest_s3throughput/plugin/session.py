@@ -138,6 +138,6 @@ class Session:
             parts.append(f"gpu_trainer is {describe_auto()}")
         lines = ["; ".join(parts)] if parts else []
         if self.given:
-            shown = (f"{value} ({origin})" for value, origin in self.given.values())
+            shown = (f"{origin}={value}" for value, origin in self.given.values())
             lines.append(redact(", ".join(shown)))
         return [f"s3throughput: {line}" for line in lines]

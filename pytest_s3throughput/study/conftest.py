@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import pytest
 
 from pytest_s3throughput import Result
@@ -12,7 +14,7 @@ from .scales import SCALES, Scale
 
 def _scale(config: pytest.Config) -> Scale:
     flags = config.getoption("throughput_scale") or [config.getini("throughput_scale") or "quick"]
-    return SCALES[flags[-1].strip().lower()]
+    return SCALES[re.findall(r"\w+", flags[-1].lower())[0]]  # the plugin has checked it
 
 
 @pytest.fixture

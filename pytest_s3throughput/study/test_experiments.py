@@ -22,7 +22,7 @@ pytestmark = [
 def require_a_shard_for_each_worker(dataset: S3Dataset) -> None:
     """Or larger shards would also mean fewer busy workers, and the sweep would measure that."""
     if len(dataset.keys) < dataset.workers:
-        pytest.skip(f"{len(dataset.keys)} shards cannot keep {dataset.workers} workers busy")
+        pytest.skip(f"too few shards ({len(dataset.keys)}) to keep {dataset.workers} workers busy")
 
 
 @pytest.mark.s3_dataset(access="random")

@@ -70,7 +70,8 @@ class Format:
     seeks = False
     """Whether even reading in order needs to seek, as to a footer."""
 
-    def write(self, samples: Iterable[Sample], path: Path) -> None:
+    def write(self, samples: Iterable[Sample], path: Path) -> list[Entry] | None:
+        """May return what `scan` would, which spares reading the shard back."""
         raise NotImplementedError
 
     def scan(self, path: Path) -> Iterator[Entry]:

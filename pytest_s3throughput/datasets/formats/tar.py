@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gzip
-import io
 import posixpath
 import tarfile
 import zlib
@@ -37,16 +36,25 @@ class _Group:
 class Tar(Format):
     extension = "tar"
 
-    def write(self, samples: Iterable[Sample], path: Path) -> None:
-        with tarfile.open(path, "w", format=tarfile.PAX_FORMAT, copybufsize=1 << 20) as tar:  # type: ignore[call-arg, call-overload]
-            for sample in samples:
-                members = {sample.extension or "bin": sample.data}
-                if sample.label >= 0:
-                    members["cls"] = str(sample.label).encode()
-                for extension, data in members.items():
-                    header = tarfile.TarInfo(f"{sample.key}.{extension}")
-                    header.size = len(data)
-                    tar.addfile(header, io.BytesIO(data))
+    def write(self, samples: Iterable[Sample], path: Path) -> list[Entry]:
+        entries = []
+        with open(path, "wb") as file:
+
+            def add(name: str, data: bytes) -> int:
+                header = tarfile.TarInfo(name)
+                header.size = len(data)
+                file.write(header.tobuf(tarfile.PAX_FORMAT))
+                offset = file.tell()
+                file.writelines([data, bytes(-len(data) % tarfile.BLOCKSIZE)])
+                return offset
+
+            for key, extension, data, label in samples:
+                offset = add(f"{key}.{extension or 'bin'}", data)
+                entries.append(Entry(key, offset, len(data), label, digest(data)))
+                if label >= 0:
+                    add(f"{key}.cls", str(label).encode())
+            file.write(bytes(_END_MARKER))
+        return entries
 
     def scan(self, path: Path) -> Iterator[Entry]:
         with open(path, "rb") as raw:
