@@ -1,3 +1,4 @@
+import io
 import multiprocessing
 import random
 
@@ -5,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
 from pytest_s3throughput.datasets.spec import Spec
@@ -134,6 +136,14 @@ def test_the_shuffle_buffer_loses_nothing(items, size):
 def psnr(data):
     error = (decode_turbo(data).float() - decode_pillow(data).float()).square().mean()
     return float(10 * torch.log10(255**2 / error))
+
+
+@pytest.mark.parametrize("size", [(449, 449), (673, 901), (1345, 1345)])
+def test_scaled_decoding_agrees_with_pillow_at_awkward_sizes(photos, size):
+    for path in (path for path in photos if path.stat().st_size > 70_000):
+        buffer = io.BytesIO()
+        Image.open(path).resize(size).save(buffer, "JPEG", quality=90)
+        assert psnr(buffer.getvalue()) >= 33, path.name
 
 
 def test_the_fast_decoder_agrees_with_pillow_on_photographs(photos):

@@ -15,6 +15,8 @@ from ..errors import DataError
 
 SIDE = 224
 MAX_PIXELS = 170_000_000
+_MARGIN = 1.5
+"""Decoding to less than this multiple of the target blurs, to below 33 dB against Pillow."""
 
 
 def _check_pixels(width: int, height: int) -> None:
@@ -29,7 +31,7 @@ def decode_turbo(data: bytes) -> torch.Tensor:
         if colours in ("CMYK", "YCCK"):
             return decode_pillow(data)
         # libjpeg-turbo can decode straight to a half, quarter or eighth, and does so with SIMD.
-        shrink = next(n for n in (8, 4, 2, 1) if n == 1 or min(height, width) >= n * SIDE)
+        shrink = next(n for n in (8, 4, 2, 1) if n == 1 or min(height, width) >= n * _MARGIN * SIDE)
         pixels = simplejpeg.decode_jpeg(
             data,
             "RGBX",  # torch's vectorised resize works on four channels, and would repack three
@@ -40,7 +42,12 @@ def decode_turbo(data: bytes) -> torch.Tensor:
     except ValueError:  # another type of image, or a flaw that Pillow may forgive
         return decode_pillow(data)
     image = torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2)
-    return interpolate(image, (SIDE, SIDE), mode="bilinear", antialias=True)[0, :3]
+    if shrink == 1:
+        return interpolate(image, (SIDE, SIDE), mode="bilinear", antialias=True)[0, :3]
+    # The decoder rounded the size up. Scaling by the true size keeps the picture in its place.
+    scales = [SIDE * shrink / side * (1 + 1e-9) for side in (height, width)]
+    resized = interpolate(image, scale_factor=scales, mode="bilinear", antialias=True)
+    return resized[0, :3, :SIDE, :SIDE]
 
 
 def decode_pillow(data: bytes) -> torch.Tensor:
