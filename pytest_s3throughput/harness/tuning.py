@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -150,8 +149,6 @@ class Trials:
         )
         dataset, meter = S3Dataset(self.bench, case), ThroughputMeter(self.bench, case, str(config))
         meter._attach(dataset, self._step)
-        fastest = max((r.samples_per_second for r in self.results.values()), default=200)
-        batches = max(5 * config.workers + 2, math.ceil(fastest * _TRIAL_SECONDS / self.batch_size))
         with dataset._backend.environment():
             try:
                 loader = dataset.loader(
@@ -160,7 +157,17 @@ class Trials:
                     prefetch_factor=config.prefetch,
                     pin_memory=wants_pinned_memory(self.trainer),
                 )
-                result = self.results[config] = meter.run(loader, self._step, batches=batches)
+                self._feed(meter.watch(loader), (config.prefetch + 3) * config.workers + 2)
+                result = self.results[config] = meter.result
             finally:
                 dataset._close()
         return result.samples_per_second if self._step.label == "none" else 1 - result.data_wait
+
+    def _feed(self, batches: Iterator[Any], fewest: int) -> None:
+        """Until there were enough batches for a steady window, and enough time."""
+        deadline = None
+        for count, batch in enumerate(batches, start=1):
+            self._step(batch)
+            deadline = deadline or time.monotonic() + _TRIAL_SECONDS
+            if count >= fewest and time.monotonic() >= deadline:
+                return
