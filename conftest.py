@@ -15,6 +15,12 @@ pytest_plugins = ["pytester"]
 SUPPORT = Path(__file__).parent / "tests" / "support"
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The study must run in a checkout that lacks the development extra."""
+    is_study = config.getoption("markexpr") == "throughput"
+    return True if is_study and collection_path.parent == SUPPORT.parent else None
+
+
 def need(present, what):
     """CI installs every part, so there a missing one is a failure."""
     if not present:

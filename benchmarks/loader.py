@@ -100,7 +100,8 @@ def shards(bench: Workbench, arguments: argparse.Namespace) -> None:
         "synthetic": (synthetic * SAMPLES)[:SAMPLES],
         "photographic": photographs(arguments.photos, SAMPLES),
     }
-    for kind, images in kinds.items():
+    for kind in arguments.images:
+        images = kinds[kind]
         errors = [
             (decode_turbo(i).float() - decode_pillow(i).float()).square().mean()
             for i in images[:200]
@@ -255,6 +256,8 @@ PARTS = {part.__name__: part for part in (shards, read_only, objects, memory, ma
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
+    kinds = ["synthetic", "photographic"]
+    parser.add_argument("--images", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument(
         "--photos", type=Path, default=Path("/usr/share/doc/opencv-doc/examples/data")

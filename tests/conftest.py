@@ -1,14 +1,19 @@
 """Keeps the tests on loopback. Not at the top level, where the study needs real credentials."""
 
+import contextlib
 import os
 
 import pytest
-from hypothesis import settings
 
 from .support.minio import ACCESS_KEY, SECRET_KEY
 
-settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # pytest loads this file for the study too
+    from hypothesis import settings
+
+    settings.register_profile(
+        "seeded", derandomize=True, max_examples=60, deadline=None, database=None
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)

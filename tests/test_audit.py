@@ -29,9 +29,9 @@ def connector_loader(dataset, sharded):
 def test_every_worker_reading_everything_is_named(rig):
     dataset = rig.dataset()
     assert rig.meter().run(connector_loader(dataset, sharded=True), key=list).samples == 48
-    with pytest.raises(AuditError, match="96 of 48.*2 times as fast.*enable_sharding=True"):
+    with pytest.raises(AuditError, match=r"96 of 48.*2 times as fast.*enable_sharding=True"):
         rig.meter().run(connector_loader(dataset, sharded=False))
-    with pytest.raises(AuditError, match="distinct keys.*enable_sharding=True"):
+    with pytest.raises(AuditError, match=r"distinct keys.*enable_sharding=True"):
         rig.meter().run(connector_loader(dataset, sharded=False), key=list, batches=6)
 
 

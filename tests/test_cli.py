@@ -74,13 +74,13 @@ def test_clean_deletes_only_what_we_made(rig, command, minio):
     for key in ("mine.tar", f"{dataset.prefix}shard-000000.tar"):
         minio.s3.create_multipart_upload(Bucket=minio.bucket, Key=key)
     arguments = "clean", f"--s3-bucket={minio.bucket}", f"--s3-endpoint-url={minio.url}"
-    before, listing = minio.keys(), command(*arguments)[1]
+    before, listing = minio.stored(), command(*arguments)[1]
     assert "50 objects" in listing and "1 abandoned multipart upload, keeping 1 object" in listing
     for sparing in ("--older-than=1h", "--unfinished"):
         assert "deleted 0 datasets" in command(*arguments, "--delete", sparing)[1]
-    assert minio.keys() == before
+    assert minio.stored() == before
     assert "deleted 1 dataset" in command(*arguments, "--delete")[1]
-    assert sorted(minio.keys()) == sorted(foreign)
+    assert sorted(minio.stored()) == sorted(foreign)
     uploads = minio.s3.list_multipart_uploads(Bucket=minio.bucket)["Uploads"]
     assert [upload["Key"] for upload in uploads] == ["mine.tar"]
 

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from pytest_s3throughput.clients import BUILT_IN
-from pytest_s3throughput.clients.cache import DiskCache
 from pytest_s3throughput.clients.base import LocalPaths
+from pytest_s3throughput.clients.cache import DiskCache
 from pytest_s3throughput.clients.mount import MountClient
 from pytest_s3throughput.errors import MissingPartError, StoreError
 

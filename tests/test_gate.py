@@ -43,11 +43,13 @@ def test_from_saving_to_a_regression(run, pytester, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "trouble", ["missing", "damaged", "renamed", "incomparable", "inconclusive"]
+    "trouble", ["unasked", "missing", "damaged", "renamed", "incomparable", "inconclusive"]
 )
 def test_trouble_is_loud_and_fails_when_strict(run, pytester, monkeypatch, trouble):
     source, flags = CLOCKED, ["--benchmark-compare"]
-    if trouble != "missing":
+    if trouble == "unasked":
+        flags = []
+    elif trouble != "missing":
         run(CLOCKED, "--benchmark-autosave")
     if trouble == "damaged":
         saved_runs(pytester)[0].with_name("0002_cut.json").write_text('{"benchmarks": [')
@@ -60,6 +62,7 @@ def test_trouble_is_loud_and_fails_when_strict(run, pytester, monkeypatch, troub
     lenient = run(source, *flags)
     lenient.assert_outcomes(passed=1)
     expected = {
+        "unasked": "NEW: max_regression was not evaluated*",
         "missing": "NEW: no baseline was found*",
         "damaged": "DAMAGED BASELINE: *0002_cut.json is damaged*",
         "renamed": "NEW: *renamed from test_it.py::test_pipeline?",

@@ -43,7 +43,8 @@ def test_the_tests_after_a_users_stalled_or_killed_loader_still_run(run):
         pytestmark = pytest.mark.throughput(timeout=2)
 
         def loader(collate):
-            return DataLoader(range(64), 4, num_workers=2, collate_fn=collate, multiprocessing_context="fork")
+            forked = {"num_workers": 2, "multiprocessing_context": "fork"}
+            return DataLoader(range(64), 4, collate_fn=collate, **forked)
 
         def waits_for_ever(batch):
             time.sleep(600)

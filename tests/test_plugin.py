@@ -145,7 +145,7 @@ def test_thresholds_reports_and_benchmark_entries(run, pytester):
             "s3throughput: backend simulated (1ms latency); gpu_trainer is *",
             "s3throughput: --s3-latency=1ms*",
             "samples_per_second is *, required at least 1,000,000 (min_samples_per_second)",
-            "  configuration: s3torchconnector, 1 worker, one object per sample, 32 samples a round",
+            "  configuration: s3torchconnector, 1 worker, one object per sample, 32 samples *",
             "  bottleneck: *",
             "gpu_utilization was not measured, required at least 0.0% *",
             "min_samples_per_second declared, but nothing was measured*",

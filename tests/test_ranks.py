@@ -17,7 +17,10 @@ HEAD = """
 import os, time, pytest
 
 RANK = int(os.environ.get("RANK", 0))
-pytestmark = [pytest.mark.throughput(timeout=60), pytest.mark.s3_dataset(samples=50, sample_size="4KB")]
+pytestmark = [
+    pytest.mark.throughput(timeout=60),
+    pytest.mark.s3_dataset(samples=50, sample_size="4KB"),
+]
 """
 TOGETHER = """
 @pytest.mark.s3_shard_sizes("40KB")
@@ -45,7 +48,9 @@ def test_one_fails_afterwards(throughput_meter):
 
 import torch
 
-@pytest.mark.gpu_trainer(model=torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 224 * 224, 2)))
+MODEL = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 224 * 224, 2))
+
+@pytest.mark.gpu_trainer(model=MODEL)
 def test_ddp(s3_dataset, gpu_trainer, throughput_meter):
     throughput_meter.run(s3_dataset.loader(4), gpu_trainer)
     weights = [None, None]
@@ -165,7 +170,8 @@ def test_it(s3_dataset, throughput_meter):
         minio = undo.enter_context(
             contextlib.closing(Minio(program("minio"), tmp_path, "192.0.2.1", hosts[0]))
         )
-        create = f"import boto3; boto3.client('s3', endpoint_url='{minio.url}').create_bucket(Bucket='data')"
+        client = f"boto3.client('s3', endpoint_url='{minio.url}')"
+        create = f"import boto3; {client}.create_bucket(Bucket='data')"
         wait_until(lambda: not subprocess.run([*hosts[1], sys.executable, "-c", create]).returncode)
         nodes = []
         for number, host in enumerate(hosts):

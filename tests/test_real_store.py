@@ -5,7 +5,9 @@ import http.server
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import boto3
 import pytest
+from botocore.stub import Stubber
 
 from pytest_s3throughput.backends.stores import BucketStore, FolderStore
 from pytest_s3throughput.datasets import layout
@@ -42,7 +44,7 @@ def test_a_wrong_setting_is_one_clear_line(rig, minio, monkeypatch, settings, va
     rig.configure(**{"bucket": minio.bucket, "endpoint_url": minio.url} | settings)
     with pytest.raises(StoreError, match=message) as raised:
         rig.dataset()
-    assert "\n" not in str(raised.value) and not minio.keys()
+    assert "\n" not in str(raised.value) and not minio.stored()
 
 
 def test_denied_access(rig, minio):
@@ -68,6 +70,18 @@ def test_expired_credentials(rig):
                 ).dataset()
         finally:
             server.shutdown()
+
+
+def test_a_missing_key_that_s3_calls_denied_is_still_missing():
+    s3 = boto3.client("s3", endpoint_url="http://127.0.0.1:1")
+    store = BucketStore(Location("data"), s3)
+    with Stubber(s3) as stub:
+        for listed in ([], [{"Key": "a", "Size": 1}]):
+            stub.add_client_error("get_object", "AccessDenied", http_status_code=403)
+            stub.add_response("list_objects_v2", {"Contents": listed})
+        assert store.read("a") is None
+        with pytest.raises(StoreError, match="access denied"):
+            store.read("a")
 
 
 def test_the_region_is_discovered_and_a_difference_is_warned_of(rig, program, tmp_path):
@@ -105,7 +119,7 @@ def test_an_upload_is_announced_capped_confined_and_reused(rig, minio, minio_ser
     said = []
     with pytest.raises(SettingError, match="192 KB, above the cap of 100 KB"):
         rig.on(minio, max_transfer=100_000).dataset()
-    assert not minio.keys()
+    assert not minio.stored()
     for _ in range(2):
         rig.configure(bucket=f"s3://{minio.bucket}/team/", endpoint_url=minio.url)
         rig.bench.progress.say = said.append
@@ -113,8 +127,8 @@ def test_an_upload_is_announced_capped_confined_and_reused(rig, minio, minio_ser
     assert (
         len(said) == 1 and "192 KB in 48 objects" in said[0] and "51 requests, $0.0003" in said[0]
     )
-    assert len(minio.keys()) == 51
-    assert all(key.startswith("team/s3throughput/") for key in minio.keys())
+    assert len(minio.stored()) == 51
+    assert all(key.startswith("team/s3throughput/") for key in minio.stored())
 
 
 def test_a_bucket_for_each_client(rig, minio):

@@ -32,12 +32,12 @@ def under(prefix, files):
 @pytest.mark.parametrize("path", ["train", "train/"])
 def test_a_cluttered_prefix_gives_the_clean_samples_and_is_not_written_to(rig, minio, path):
     minio.put(under("train/", IMAGES | CLUTTER) | under("train2/", IMAGES) | {"train/empty/": b""})
-    before = minio.keys()
+    before = minio.stored()
     rig.configure(endpoint_url=minio.url)
     dataset = rig.dataset(source=f"s3://{minio.bucket}/{path}", workers=2)
     assert (dataset.uri, len(dataset)) == (f"s3://{minio.bucket}/train/", 5)
     assert read_all(dataset) == CLEAN
-    assert minio.keys() == before
+    assert minio.stored() == before
 
 
 @pytest.mark.parametrize("measured", [True, False], ids=["simulated", "moto"])
@@ -50,7 +50,7 @@ def test_a_source_is_repacked_under_our_own_prefix(rig, minio):
     minio.put(under("train/", IMAGES))
     dataset = rig.on(minio).dataset(source=f"s3://{minio.bucket}/train", shard_size=2000)
     assert len(dataset.keys) > 1 and read_all(dataset) == CLEAN
-    assert {key for key in minio.keys() if not key.startswith("s3throughput/")} == set(
+    assert {key for key in minio.stored() if not key.startswith("s3throughput/")} == set(
         under("train/", IMAGES)
     )
 
@@ -68,11 +68,12 @@ def test_a_public_source_is_read_unsigned(rig, minio, monkeypatch):
         assert read_all(dataset, client=client) == CLEAN
 
 
-def test_more_than_a_thousand_keys_that_are_not_images(rig, tmp_path, monkeypatch):
+def test_more_than_a_thousand_keys_that_are_not_images(rig, tmp_path):
     served = rig.dataset(
         source=write_files(tmp_path / "a", {f"{n}.npy": b"%d" % n for n in range(1100)})
     )
     dataset = rig.configure(endpoint_url=served.endpoint_url).dataset(source=served.uri)
+    assert repr(dataset).endswith("on simulated>")  # although it was named like a real store
     batches = dataset.loader(decode=int, concurrency=4)
     assert sorted(n for batch in batches for n in batch["image"].tolist()) == list(range(1100))
     with pytest.raises(DataError, match=r"\.npy: it is not an image.*decode=False"):

@@ -18,6 +18,7 @@ from ..errors import StoreError
 from ..ledger import Traffic
 from ..threads import when_orphaned
 
+SIMULATOR_NAME = "s3throughput-simulator"
 # No bucket's name starts with an underscore.
 TRAFFIC_PATH = "/_s3throughput/traffic"
 CONDITIONS_PATH = "/_s3throughput/conditions"

@@ -13,6 +13,7 @@ from ..errors import StoreError
 from ..location import Location
 from . import aws
 from .base import Backend
+from .control import SIMULATOR_NAME
 from .stores import BucketStore
 
 _IMPATIENT = {"connect_timeout": 3, "read_timeout": 5, "retries": {"total_max_attempts": 2}}
@@ -49,7 +50,10 @@ class S3Backend(Backend):
             host = urlsplit(client.meta.endpoint_url).hostname or ""
             if not host.endswith((".amazonaws.com", ".amazonaws.com.cn", ".api.aws")):
                 location = replace(location, endpoint_url=client.meta.endpoint_url)
-            actual = _region_of(client, bucket) or location.region
+            headers = _headers_of(client, bucket)
+            actual = headers.get("x-amz-bucket-region") or location.region
+            if headers.get("server") == SIMULATOR_NAME:  # `s3throughput serve` is not S3
+                self.label = "simulated"
             if region and actual != region:
                 raise StoreError(
                     f"{what}: the bucket is in {actual}, not {region}; correct or drop --s3-region"
@@ -82,11 +86,10 @@ class S3Backend(Backend):
         return variables
 
 
-def _region_of(client: Any, bucket: str) -> str | None:
+def _headers_of(client: Any, bucket: str) -> dict[str, str]:
     """S3 names the region even when it refuses the request."""
     try:
         reply = client.head_bucket(Bucket=bucket)
     except ClientError as error:
         reply = error.response
-    region = reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}).get("x-amz-bucket-region")
-    return str(region) if region else None
+    return dict(reply.get("ResponseMetadata", {}).get("HTTPHeaders", {}))

@@ -18,7 +18,6 @@ from ..errors import StoreError
 from ..location import Location
 from . import aws
 
-
 _names = random.Random()
 
 
@@ -183,6 +182,12 @@ class BucketStore(Store):
                 return bytes(self._s3.get_object(**self._at(name))["Body"].read())
             except self._s3.exceptions.NoSuchKey:
                 return None
+            except self._s3.exceptions.ClientError as error:
+                # S3 calls a missing key denied when the right to list is limited to a prefix.
+                denied = aws.error_code(error) == "AccessDenied"
+                if denied and all(item.name != name for item in self.list(name)):
+                    return None
+                raise
 
     @contextlib.contextmanager
     def local_copy(self, name: str) -> Iterator[Path]:

@@ -138,7 +138,8 @@ class Shelf:
 
     def builds(self, prefix: str = "", uploads: bool = True) -> Iterator[Build]:
         unfinished = list(self.store.open_uploads(prefix)) if uploads else []
-        matches = ((_BUILD_OBJECT.fullmatch(item.name), item) for item in self.store.list(prefix))
+        listed = sorted(self.store.list(prefix))  # directory buckets list in no order
+        matches = ((_BUILD_OBJECT.fullmatch(item.name), item) for item in listed)
         found = ((match[1], match[2], item) for match, item in matches if match)
         for folder, items in itertools.groupby(found, key=lambda row: row[0]):
             if not (owner := self._json(f"{folder}/owner.json")):

@@ -51,7 +51,7 @@ class Source:
     ) -> None:
         self.store, self._limit = store, limit
         self.warnings: list[str] = []
-        listed = _expand(store, pattern) if pattern else list(store.list())
+        listed = _expand(store, pattern) if pattern else sorted(store.list())
         self.format, self.objects = self._choose(listed, format)
         self._label_files = {
             names.without_extension(item.name): item.name

@@ -134,7 +134,7 @@ class S3Dataset:
 
     def _client(self, name: str, options: Mapping[str, Any], cache_size: int | None) -> Client:
         settings = self._bench.settings
-        kind = require_client(name, self._bench, self._backend.label)
+        kind = require_client(name, self._bench, self._case.backend(settings))
         client = kind(self._placed.location, **options)
         client.paths = LocalPaths(
             settings.mount, settings.cache_dir, cache_size or settings.cache_size

@@ -23,7 +23,7 @@ class History:
 
     def why_new(self, test: str) -> str:
         if not self.requested:
-            return "there is no baseline without --benchmark-compare"
+            return "max_regression was not evaluated, since --benchmark-compare was not given"
         if not self.tests:
             return "no baseline was found; save one with --benchmark-autosave"
         vanished = self.tests.keys() - self.collected
@@ -39,11 +39,9 @@ class Gate:
     tolerance: float | None = None
     """None if nothing is gated."""
     budget: int = regression.MAX_ROUNDS
-    insists: bool = False
-    """Whether a comparison was asked for on the command line, so that lacking one is news."""
 
     def compare(self, result: Result, budget: int) -> Comparison | None:
-        if self.tolerance is None or not (self.history.requested or self.insists):
+        if self.tolerance is None or (self.history.saving and not self.history.requested):
             return None
         if saved := self.history.tests.get(result.test):
             return baseline.compare(result, self.machine, saved, self.tolerance, budget)

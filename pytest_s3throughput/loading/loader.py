@@ -142,7 +142,9 @@ class S3Loader(DataLoader[Any]):
                     current.traffic = (current.traffic or Traffic()) + parcel.traffic
                 yield parcel.batch
                 del parcel
-        except (Exception, KeyboardInterrupt):
+        except GeneratorExit:
+            raise
+        except BaseException:
             shut_down(current.iterator, at_once=True)
             self._iterator = None
             raise

@@ -47,6 +47,7 @@ class Epoch:
         self.batches = self.samples = self.bytes = 0
         self.team_wait = self.time_to_first_batch = 0.0
         self.complete = False
+        self.failed_iterator: Any = None
         self.device: DeviceClock | None = None
         self._backlog: Callable[[], int] = int
         self._count = _counter(job, loader)
@@ -175,7 +176,7 @@ class Epoch:
                 iterator.close()
         elif not failed and not getattr(self.loader, "persistent_workers", False):
             shut_down(iterator)
-        self.iterator_to_kill = iterator if failed else None
+        self.failed_iterator = iterator if failed else None
 
 
 def _counter(job: Job, loader: Any) -> Callable[[Any], int]:

@@ -37,6 +37,7 @@ class Round:
         self.gpu_utilization_source: str | None = None
         self._epoch: Epoch | None = None
         self._ticks = 0
+        self._auditing = False
 
     def batches(self) -> Generator[Any, None, None]:
         job, around = self._job, self._around
@@ -99,8 +100,9 @@ class Round:
 
     def _sign_of_life(self) -> object:
         self._ticks += 1
-        if self._around.team and self._around.team.waiting:
-            return self._ticks  # the rank that holds everyone up will say so itself
+        # The audit may have to index a source, and a rank that holds us up will say so itself.
+        if self._auditing or (self._around.team and self._around.team.waiting):
+            return self._ticks
         return len(self.epochs), self._epoch and (self._epoch.batches, self._epoch.complete)
 
     def _show_progress(self) -> None:
@@ -122,7 +124,7 @@ class Round:
                 with contextlib.suppress(RuntimeError):
                     worker.join(1)
         if self._epoch:
-            shut_down(getattr(self._epoch, "iterator_to_kill", None))
+            shut_down(self._epoch.failed_iterator)
 
     def _conclude(self, epoch: Epoch, number: int, began: float, before: Traffic | None) -> None:
         if epoch.device:
@@ -137,7 +139,9 @@ class Round:
         self._instruments.sampler.read_all()
         own = epoch.own_pass
         complete = epoch.complete and (own is None or own.finished)
+        self._auditing = True
         whole_dataset = self._audit(epoch, complete)
+        self._auditing = False
         traffic = after - before if after and before else own.traffic if own else None
         window = self._window(epoch)
         figures = self._figures(epoch, window, began)
@@ -161,7 +165,7 @@ class Round:
     def _audit(self, epoch: Epoch, complete: bool) -> bool:
         """Returns whether the epoch is known to have held each sample of the dataset."""
         job, dataset, team, own = self._job, self._around.dataset, self._around.team, epoch.own_pass
-        keys = epoch.keys and epoch.keys.counts
+        keys = epoch.keys.counts if epoch.keys else None
         shares: list[Any] = [(epoch.samples, complete, keys, own and own.seen)]
         if team:
             shares = team.gather(shares[0])
@@ -170,15 +174,15 @@ class Round:
             own.audit_ranks([share[3] for share in shares])
         if job.resampled or _resamples(epoch.loader):
             return False
+        if keys is not None:
+            keys = sum((share[2] for share in shares), Counter())
         got = Delivery(
             samples=sum(share[0] for share in shares),
             complete=complete,
             workers=epoch.shape.workers,
             ranks=len(shares),
             batch_size=int(epoch.line.delivered[0]),
-            keys=None
-            if keys is None
-            else sum((share[2] or Counter() for share in shares), Counter()),
+            keys=keys,
             drop_last=job.drop_last or bool(getattr(epoch.loader, "drop_last", False)),
         )
         expected = job.expect
@@ -198,17 +202,12 @@ class Round:
             self._instruments.attach_gpu()
             if not epoch.trainer:
                 self.accelerator = f"own step on {self._instruments.gpu_name}"
-            utilization, self.gpu_utilization_source = (
-                self._instruments.gpu_utilization(window),
-                "nvml",
-            )
-            if utilization is None:
-                utilization, self.gpu_utilization_source = (
-                    window.busy / window.seconds,
-                    "cuda-events",
-                )
+            utilization = self._instruments.gpu_utilization(window)
+            self.gpu_utilization_source = "cuda-events" if utilization is None else "nvml"
         elif line.total_busy:
-            utilization, self.gpu_utilization_source = window.busy / window.seconds, "emulated"
+            self.gpu_utilization_source = "emulated"
+        if self.gpu_utilization_source and utilization is None:
+            utilization = window.busy / window.seconds
         return Figures(
             samples=epoch.samples,
             seconds=line.ended - line.started,

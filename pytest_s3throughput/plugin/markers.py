@@ -96,10 +96,13 @@ def _arguments(node: pytest.Item, name: str) -> dict[str, Any]:
     """A function's marker adds to its class's and its module's, and wins where they differ."""
     parsers, parsed = _ARGUMENTS[name], {}
     for marker in reversed(list(node.iter_markers(name))):
-        if marker.args:
+        given = dict(marker.kwargs)
+        if name == "gpu_trainer" and len(marker.args) == 1 and "model" not in given:
+            given["model"] = marker.args[0]
+        elif marker.args:
             example = next(iter(parsers))
             raise SettingError(f"{name}() takes keyword arguments only, such as {example}=")
-        for key, value in marker.kwargs.items():
+        for key, value in given.items():
             if key not in parsers:
                 raise SettingError(f"{name}(): {units.unknown(key, parsers, 'argument')}")
             try:

@@ -113,7 +113,6 @@ class Runner:
             self._bench.machine,
             settings.max_regression if case.max_regression is None else case.max_regression,
             settings.max_rounds or MAX_ROUNDS,
-            insists=settings.max_regression is not None,
         )
         if self._bench.team:
             with self._as_outcome():

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from ..result import Result
-from ..units import format_number, format_seconds, format_size, plural
+from ..units import format_seconds, format_size, plural
 
 _FED = 0.05
 """Below this data wait, the step sets the pace."""
@@ -134,7 +134,7 @@ def _all_cores_advice(result: Result, workers: int, shortfall: float | None) -> 
     used = (result.cpu_utilization or 0) * result.cores
     text = f"all cores are busy, at {format_seconds(used / result.samples_per_second)} a sample"
     if shortfall:
-        text += f"; this GPU needs about {format_number(math.ceil(used * shortfall))} cores"
+        text += f"; this GPU needs about {math.ceil(used * shortfall)} cores"
     tips = []
     if result.settings.get("decode") == "pillow":
         tips.append("decode='turbo'")

@@ -65,7 +65,7 @@ class Minio:
         for key, data in objects.items():
             self.s3.put_object(Bucket=self.bucket, Key=key, Body=data)
 
-    def keys(self):
+    def stored(self):
         pages = self.s3.get_paginator("list_objects_v2").paginate(Bucket=self.bucket)
         return [item["Key"] for page in pages for item in page.get("Contents", ())]
 

@@ -1,4 +1,4 @@
-"""Stands in for mount-s3: accepts only flags that Mountpoint 1.24 has, and mounts through rclone."""
+"""Stands in for mount-s3: takes only flags that Mountpoint 1.24 has, and mounts through rclone."""
 
 import argparse
 import os

@@ -21,7 +21,7 @@ import httptools
 import uvloop
 
 from ...ledger import Traffic
-from ..control import CONDITIONS_PATH, TRAFFIC_PATH
+from ..control import CONDITIONS_PATH, SIMULATOR_NAME, TRAFFIC_PATH
 from . import api
 from .conditions import Faults, Profile, Weather
 from .folder import Folder
@@ -188,4 +188,4 @@ def _head(reply: api.Reply) -> bytes:
     headers: dict[str, Any] = {"Content-Length": reply.length or len(reply.body), **reply.headers}
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
     status = f"{reply.status} {HTTPStatus(reply.status).phrase}"
-    return f"HTTP/1.1 {status}\r\nServer: s3throughput-simulator\r\n{lines}\r\n".encode()
+    return f"HTTP/1.1 {status}\r\nServer: {SIMULATOR_NAME}\r\n{lines}\r\n".encode()
