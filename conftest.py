@@ -13,6 +13,10 @@ import pytest
 
 pytest_plugins = ["pytester"]
 SUPPORT = Path(__file__).parent / "tests" / "support"
+# Importing them would take more than half of each subprocess's start.
+UNUSED_PLUGINS = [
+    f"-pno:{name}" for name in ("cacheprovider", "hypothesispytest", "anyio", "huggingface_hub")
+]
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -55,22 +59,22 @@ def minio(minio_server):
 
 
 @pytest.fixture(scope="session")
-def bench(tmp_path_factory):
-    """A workbench whose simulator adds no latency."""
-    from tests.support.rig import make_bench
+def resources(tmp_path_factory):
+    """Resources whose simulator adds no latency."""
+    from tests.support.rig import make_resources
 
-    with contextlib.closing(make_bench(tmp_path_factory.mktemp("data"))) as bench:
-        yield bench
+    with contextlib.closing(make_resources(tmp_path_factory.mktemp("data"))) as resources:
+        yield resources
 
 
 @pytest.fixture
-def rig(bench, tmp_path, monkeypatch):
+def rig(resources, tmp_path, monkeypatch):
     """Makes datasets and meters as the fixtures do, without the cost of starting pytest."""
     from tests.support.rig import Rig
 
     # It asks for monkeypatch so that its changes to the environment are undone before that one's.
     with contextlib.ExitStack() as stack:
-        yield Rig(bench, stack, replace(bench.settings, data_dir=tmp_path / "data"))
+        yield Rig(resources, stack, replace(resources.settings, data_dir=tmp_path / "data"))
 
 
 @pytest.fixture
@@ -98,6 +102,6 @@ def run(pytester):
     def run(source=None, *arguments):
         if source:
             pytester.makepyfile(test_it="import time\nimport pytest\n" + textwrap.dedent(source))
-        return pytester.runpytest_subprocess("-p", "no:cacheprovider", *arguments, timeout=240)
+        return pytester.runpytest_subprocess(*UNUSED_PLUGINS, *arguments, timeout=240)
 
     return run

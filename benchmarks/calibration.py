@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 import psutil
 from torch.utils.data import DataLoader, Dataset
 
-from pytest_s3throughput.harness.settings import Case
-from pytest_s3throughput.harness.workbench import Workbench
-from pytest_s3throughput.trainers.base import EmulatedTrainer
+from pytest_s3throughput.harness.resources import SessionResources
+from pytest_s3throughput.harness.settings import CaseSpec
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.workloads.trainers.base import EmulatedTrainer
 
-from .rig import dataset_on, meter_on, show, workbench
+from .rig import dataset_on, meter_on, session_resources, show
 
 BATCH = 8
 
@@ -29,7 +30,7 @@ def pacer() -> Callable[[float], None]:
     sleeper = EmulatedTrainer(1)
 
     def pause(seconds: float) -> None:
-        sleeper.batch_samples = seconds  # type: ignore[assignment]
+        sleeper.announce(seconds, None)  # type: ignore[arg-type]
         sleeper(None)
 
     return pause
@@ -161,12 +162,11 @@ def cases() -> Iterator[Known]:
     )
 
 
-def accuracy(bench: Workbench) -> bool:
+def accuracy(resources: SessionResources) -> bool:
     rows, all_met = [["pipeline", "truth/s", "read/s", "error", "GPU truth", "GPU read", ""]], True
     for known in cases():
         trainer = EmulatedTrainer(known.trainer) if known.trainer else None
-        meter = meter_on(bench)
-        meter._attach(None, trainer)
+        meter = meter_on(resources, trainer=trainer)
         if trainer and known.slow_first_step:
             for number, batch in enumerate(meter.watch(known.loader)):
                 time.sleep(0 if number else known.slow_first_step)
@@ -189,13 +189,13 @@ def accuracy(bench: Workbench) -> bool:
     return all_met
 
 
-def cost(bench: Workbench) -> None:
+def cost(resources: SessionResources) -> None:
     batch, count = {"image": range(BATCH)}, 1_000_000
     began = time.perf_counter()
-    meter_on(bench).run(itertools.repeat(batch, count), lambda batch: None)
+    meter_on(resources).run(itertools.repeat(batch, count), lambda batch: None)
     print(f"meter: {(time.perf_counter() - began) / count * 1e6:.1f} µs a batch (target: under 20)")
     tracemalloc.start()
-    meter_on(bench).run(itertools.repeat(batch, count))
+    meter_on(resources).run(itertools.repeat(batch, count))
     print(
         f"meter: {tracemalloc.get_traced_memory()[1] / 1e6:.1f} MB at the peak of a million batches"
     )
@@ -210,9 +210,11 @@ def cost(bench: Workbench) -> None:
         return sum(t.user_time + t.system_time for t in psutil.Process().threads() if t.id in ours)
 
     for workers in (2, 32):
-        with dataset_on(bench, Case(workers=workers, dataset={"samples": 4096})) as dataset:
+        with dataset_on(
+            resources, CaseSpec(workers=workers, dataset=DatasetSpec(samples=4096))
+        ) as dataset:
             trainer, marks = EmulatedTrainer(138), []
-            for batch in meter_on(bench, dataset).watch(dataset.loader(16, 4)):
+            for batch in meter_on(resources, dataset).watch(dataset.loader(16, 4)):
                 trainer(batch)
                 marks.append((time.perf_counter(), probe_seconds()))
             (start, first), (stop, last) = marks[32], marks[-1]
@@ -225,7 +227,7 @@ def cost(bench: Workbench) -> None:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    with workbench() as bench:
-        met = accuracy(bench)
-        cost(bench)
+    with session_resources() as resources:
+        met = accuracy(resources)
+        cost(resources)
     raise SystemExit(not met)

@@ -6,10 +6,11 @@ import time
 from typing import Any
 
 from pytest_s3throughput import Result
-from pytest_s3throughput.harness.settings import Case
-from pytest_s3throughput.trainers.base import EmulatedTrainer
+from pytest_s3throughput.harness.settings import CaseSpec
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.workloads.trainers.base import EmulatedTrainer
 
-from .rig import dataset_on, meter_on, show, workbench
+from .rig import dataset_on, meter_on, session_resources, show
 
 
 def burn(data: bytes) -> int:
@@ -20,15 +21,18 @@ def burn(data: bytes) -> int:
 
 
 def measure(case: dict[str, Any], loader: dict[str, Any], trainer: float = 138) -> Result:
-    case = {"workers": 1, "dataset": {"samples": 278}} | case
-    with workbench(headroom=True) as bench, dataset_on(bench, Case(**case)) as dataset:
+    case = {"workers": 1, "dataset": DatasetSpec(samples=278)} | case
+    with (
+        session_resources(headroom=True) as resources,
+        dataset_on(resources, CaseSpec(**case)) as dataset,
+    ):
         batches = dataset.loader(**{"batch_size": 8} | loader)
-        return meter_on(bench, dataset).run(batches, EmulatedTrainer(trainer))
+        return meter_on(resources, dataset).run(batches, EmulatedTrainer(trainer))
 
 
-LARGE = {"client": "boto3", "dataset": {"samples": 64, "sample_size": 10**7}}
+LARGE = {"client": "boto3", "dataset": DatasetSpec(samples=64, sample_size=10**7)}
 UNDECODED = {"batch_size": 4, "decode": len}
-MANY = {"workers": 2, "dataset": {"samples": 1112}}
+MANY = {"workers": 2, "dataset": DatasetSpec(samples=1112)}
 SCENARIOS = [
     ("latency", "the workers it names", ({}, {}), ({"workers": 6}, {})),
     (

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from pytest_s3throughput import ThroughputError
-from pytest_s3throughput.backends.simulator.conditions import Faults
-from pytest_s3throughput.clients import BUILT_IN, client_class
-from pytest_s3throughput.harness.settings import Case
-from pytest_s3throughput.harness.workbench import Workbench
+from pytest_s3throughput.harness.resources import SessionResources
+from pytest_s3throughput.harness.settings import CaseSpec
+from pytest_s3throughput.storage.backends.simulator.conditions import Faults
+from pytest_s3throughput.storage.clients import BUILT_IN, client_class
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 
-from .rig import dataset_on, meter_on, workbench
+from .rig import dataset_on, meter_on, session_resources
 
 FAULTS = {
     "503 at 5%": Faults(slow_down=0.05),
@@ -22,14 +23,16 @@ FAULTS = {
 LAYOUTS = {"objects": None, "shards": 20_000}
 
 
-def outcome(bench: Workbench, client: str, faults: Faults, shard_size: int | None) -> str:
+def outcome(
+    resources: SessionResources, client: str, faults: Faults, shard_size: int | None
+) -> str:
     samples = 600 if shard_size else 120
-    dataset = {"samples": samples, "sample_size": 4000}
+    dataset = DatasetSpec(samples=samples, sample_size=4000)
     with dataset_on(
-        bench, Case(client=client, faults=faults, shard_size=shard_size, dataset=dataset)
+        resources, CaseSpec(client=client, faults=faults, shard_size=shard_size, dataset=dataset)
     ) as data:
         try:
-            result = meter_on(bench, data).run(
+            result = meter_on(resources, data).run(
                 data.loader(40, 1 if shard_size else 8, decode=False)
             )
         except ThroughputError as error:
@@ -43,9 +46,9 @@ if __name__ == "__main__":
         name for name in BUILT_IN if name != "mount" and not client_class(name, {}).missing()
     ]
     lines = [f"| Fault | Layout | {' | '.join(clients)} |", "|---" * (len(clients) + 2) + "|"]
-    with workbench("1ms") as bench:
+    with session_resources("1ms") as resources:
         for name, faults in FAULTS.items():
             for layout, size in LAYOUTS.items():
-                cells = (outcome(bench, client, faults, size) for client in clients)
+                cells = (outcome(resources, client, faults, size) for client in clients)
                 lines.append(f"| {name} | {layout} | {' | '.join(cells)} |")
     print("\n".join(lines))

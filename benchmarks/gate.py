@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 from pytest_benchmark.utils import parse_compare_fail
 
 from pytest_s3throughput import Result
-from pytest_s3throughput.datasets.synthetic import Synthesizer
-from pytest_s3throughput.harness.gate import Gate, History
-from pytest_s3throughput.harness.settings import Case
-from pytest_s3throughput.harness.workbench import Workbench
-from pytest_s3throughput.loading.decode import decode_pillow
+from pytest_s3throughput.harness.resources import SessionResources
+from pytest_s3throughput.harness.settings import CaseSpec
+from pytest_s3throughput.history.baselines import Baseline, History
+from pytest_s3throughput.model.metrics import RATE
 from pytest_s3throughput.verdict import regression
-from pytest_s3throughput.verdict.baseline import Saved
+from pytest_s3throughput.verdict.rounds import BASELINE_ROUNDS, MAX_ROUNDS, looks
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.workloads.datasets.synthetic import Synthesizer
+from pytest_s3throughput.workloads.loading.decode import decode_pillow
 
-from .rig import dataset_on, meter_on, show, workbench
+from .rig import dataset_on, meter_on, session_resources, show
 
 TOLERANCE, SLOWED = 0.10, 0.75
 LIVE, REPLAYED, RECORDED = 20, 200, 440
@@ -52,21 +54,23 @@ def slowed(loader: Iterable[Any]) -> Iterator[Any]:
         began = time.perf_counter()
 
 
-def latency_bound(bench: Workbench) -> tuple[dict[str, list[Trial]], list[float]]:
+def latency_bound(resources: SessionResources) -> tuple[dict[str, list[Trial]], list[float]]:
     trials: dict[str, list[Trial]] = {"unchanged": [], "25% slower": []}
-    with dataset_on(bench, Case(dataset={"samples": 24})) as dataset:
+    with dataset_on(resources, CaseSpec(dataset=DatasetSpec(samples=24))) as dataset:
         loader = dataset.loader(2, decode=False)
         for _ in range(LIVE):
-            saved = meter_on(bench, dataset, gate=Gate(History(saving=True))).run(loader)
-            gate = Gate(History(True, tests={"": [Saved(saved, {}, "baseline")]}), {}, TOLERANCE)
+            saved = meter_on(resources, dataset, history=History(saving=True)).run(loader)
+            history = History(True, tests={"": [Baseline(saved, resources.machine, "baseline")]})
             for kind, candidate in zip(trials, (loader, lambda: slowed(loader)), strict=True):
-                result = meter_on(bench, dataset, gate=gate).run(candidate)
+                result = meter_on(
+                    resources, dataset, history=history, tolerances={RATE: TOLERANCE}
+                ).run(candidate)
                 assert result.comparison
                 trials[kind].append(Trial(result.comparison.verdict, rates(saved), rates(result)))
-        return trials, rates(meter_on(bench, dataset).run(loader, rounds=RECORDED))
+        return trials, rates(meter_on(resources, dataset).run(loader, rounds=RECORDED))
 
 
-def cpu_bound(bench: Workbench) -> tuple[dict[str, list[Trial]], list[float]]:
+def cpu_bound(resources: SessionResources) -> tuple[dict[str, list[Trial]], list[float]]:
     image = Synthesizer(115_000, 0).sample(0).data
 
     def decoding(images: int) -> Iterator[range]:
@@ -79,24 +83,24 @@ def cpu_bound(bench: Workbench) -> tuple[dict[str, list[Trial]], list[float]]:
     usual = functools.partial(decoding, 3)
     for _ in range(LIVE):
         for kind, images in zip(trials, (3, 4), strict=True):
-            meter = meter_on(bench, gate=Gate(tolerance=TOLERANCE))
+            meter = meter_on(resources, tolerances={RATE: TOLERANCE})
             verdict = meter.compare(usual, functools.partial(decoding, images)).verdict
-            trials[kind].append(Trial(verdict, *map(rates, meter._results())))
-    return trials, rates(meter_on(bench).run(usual, rounds=RECORDED))
+            trials[kind].append(Trial(verdict, *map(rates, meter.results.values())))
+    return trials, rates(meter_on(resources).run(usual, rounds=RECORDED))
 
 
 def sequentially(
     sides: Callable[[int], tuple[Sequence[float], Sequence[float]]], estimate: Callable[..., Any]
 ) -> Trial:
-    for rounds in range(1, regression.MAX_ROUNDS + 1):
+    for rounds in range(1, MAX_ROUNDS + 1):
         comparison = regression.judge(estimate(*sides(rounds)), TOLERANCE)
-        if regression.is_look(rounds, regression.MAX_ROUNDS) and regression.is_settled(comparison):
+        if rounds in looks(MAX_ROUNDS) and regression.is_settled(comparison):
             break
     return Trial(comparison.verdict, *sides(rounds))
 
 
 def replay_against_baseline(recorded: list[float], factor: float) -> Trial:
-    old, new = recorded[: regression.BASELINE_ROUNDS], recorded[regression.BASELINE_ROUNDS :]
+    old, new = recorded[:BASELINE_ROUNDS], recorded[BASELINE_ROUNDS:]
     return sequentially(lambda n: (old, [r * factor for r in new[:n]]), regression.between_runs)
 
 
@@ -119,12 +123,12 @@ def row(name: str, trials: list[Trial]) -> list[str]:
 
 
 if __name__ == "__main__":
-    with workbench("express") as bench:
+    with session_resources("express") as resources:
         for title, measure, replay in (
             ("latency-bound, against a baseline", latency_bound, replay_against_baseline),
             ("CPU-bound, side by side", cpu_bound, replay_side_by_side),
         ):
-            live, recorded = measure(bench)
+            live, recorded = measure(resources)
             noise = statistics.stdev(recorded) / statistics.fmean(recorded)
             print(f"{title}: recorded rounds vary by {noise:.1%}")
             rows = [["", "comparisons", "failed", "inconclusive", "rounds", "median:10% failed"]]

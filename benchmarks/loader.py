@@ -23,15 +23,16 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
 from pytest_s3throughput import Result
-from pytest_s3throughput.datasets.synthetic import Synthesizer
-from pytest_s3throughput.harness.settings import Case
-from pytest_s3throughput.harness.workbench import Workbench
-from pytest_s3throughput.loading.decode import decode_pillow, decode_turbo
-from pytest_s3throughput.threads import parallel_map, usable_cores
-from pytest_s3throughput.trainers.base import EmulatedTrainer
+from pytest_s3throughput.harness.resources import SessionResources
+from pytest_s3throughput.harness.settings import CaseSpec
+from pytest_s3throughput.runtime.threads import parallel_map, usable_cores
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.workloads.datasets.synthetic import Synthesizer
+from pytest_s3throughput.workloads.loading.decode import decode_pillow, decode_turbo
+from pytest_s3throughput.workloads.trainers.base import EmulatedTrainer
 
 from . import peers
-from .rig import dataset_on, interleave, meter_on, ratio, show, show_against, workbench
+from .rig import dataset_on, interleave, meter_on, ratio, session_resources, show, show_against
 
 CORES = usable_cores()
 BATCH, SHARD, SAMPLE = 64, 32 * 10**6, 115_000
@@ -94,7 +95,7 @@ def rates(found: Mapping[str, list[Result]]) -> dict[str, list[float]]:
     return {name: [one.samples_per_second for one in results] for name, results in found.items()}
 
 
-def shards(bench: Workbench, arguments: argparse.Namespace) -> None:
+def shards(resources: SessionResources, arguments: argparse.Namespace) -> None:
     synthetic = [sample.data for sample in map(Synthesizer(SAMPLE, 0).sample, range(200))]
     kinds = {
         "synthetic": (synthetic * SAMPLES)[:SAMPLES],
@@ -108,17 +109,19 @@ def shards(bench: Workbench, arguments: argparse.Namespace) -> None:
         ]
         worst = 10 * torch.log10(255**2 / max(errors))
         print(f"shards: read, decode, resize; {kind}; lowest PSNR against Pillow {worst:.1f} dB")
-        with tempfile.TemporaryDirectory(dir=bench.settings.data_dir / "datasets") as folder:
-            compare_on_shards(bench, images, Path(folder), arguments.rounds)
+        with tempfile.TemporaryDirectory(dir=resources.settings.data_dir / "datasets") as folder:
+            compare_on_shards(resources, images, Path(folder), arguments.rounds)
 
 
-def compare_on_shards(bench: Workbench, images: list[bytes], folder: Path, rounds: int) -> None:
+def compare_on_shards(
+    resources: SessionResources, images: list[bytes], folder: Path, rounds: int
+) -> None:
     (folder / "loose/0").mkdir(parents=True)
     for number, image in enumerate(images):
         (folder / f"loose/0/{number:06d}.jpg").write_bytes(image)
     # A little more than a twelfth each, so that the shards divide evenly among the workers.
     size = sum(map(len, images)) // (6 * CORES) + SAMPLE
-    case = Case(shard_size=size, relaid=True, dataset={"source": str(folder / "loose")})
+    case = CaseSpec(shard_size=size, relaid=True, dataset=DatasetSpec(source=str(folder / "loose")))
     counts = [{"workers": n} for n in (CORES, CORES * 3 // 2, CORES * 2)]
     settings = {
         "ours": [{"num_workers": CORES, "concurrency": n} for n in (1, 4)],
@@ -131,11 +134,11 @@ def compare_on_shards(bench: Workbench, images: list[bytes], folder: Path, round
         settings["litdata"] = counts
     else:
         print("litdata is not installed, and is left out")
-    with dataset_on(bench, case) as dataset:
+    with dataset_on(resources, case) as dataset:
 
         def run(name: str, options: dict[str, int]) -> Result:
             if name == "ours":
-                return meter_on(bench, dataset).run(dataset.loader(BATCH, **options))
+                return meter_on(resources, dataset).run(dataset.loader(BATCH, **options))
             workers = options["workers"]
             with tempfile.TemporaryDirectory() as cache:
                 uri = f"s3://{dataset.bucket}/{folder.name}/litdata"
@@ -149,20 +152,20 @@ def compare_on_shards(bench: Workbench, images: list[bytes], folder: Path, round
                         InMemory(images), BATCH, num_workers=workers
                     ),
                 }[name]
-                return meter_on(bench, dataset).run(loader)
+                return meter_on(resources, dataset).run(loader)
 
         show_against(rates(at_best(settings, run, rounds)), "ours")
 
 
-def read_only(bench: Workbench, arguments: argparse.Namespace) -> None:
+def read_only(resources: SessionResources, arguments: argparse.Namespace) -> None:
     print("shards: read only (lengths, not bytes, leave the workers of both)")
-    case = Case(shard_size=256 * 10**6, dataset={"samples": 17_808})
-    with dataset_on(bench, case) as dataset:
+    case = CaseSpec(shard_size=256 * 10**6, dataset=DatasetSpec(samples=17_808))
+    with dataset_on(resources, case) as dataset:
 
         def run(name: str, options: dict[str, Any]) -> Result:
             if name == "ours":
-                return meter_on(bench, dataset).run(dataset.loader(128, decode=len, **options))
-            return meter_on(bench, dataset).run(
+                return meter_on(resources, dataset).run(dataset.loader(128, decode=len, **options))
+            return meter_on(resources, dataset).run(
                 peers.tarfile_loader(dataset, options["workers"], 128, False)
             )
 
@@ -177,14 +180,14 @@ def read_only(bench: Workbench, arguments: argparse.Namespace) -> None:
     show_against({name: [r.samples / r.seconds for r in rs] for name, rs in found.items()}, "ours")
 
 
-def objects(bench: Workbench, arguments: argparse.Namespace) -> None:
+def objects(resources: SessionResources, arguments: argparse.Namespace) -> None:
     print("one object per sample")
-    with dataset_on(bench, Case(dataset={"samples": 4096})) as dataset:
+    with dataset_on(resources, CaseSpec(dataset=DatasetSpec(samples=4096))) as dataset:
 
         def run(name: str, options: dict[str, int]) -> Result:
             if name == "ours":
-                return meter_on(bench, dataset).run(dataset.loader(32, **options))
-            return meter_on(bench, dataset).run(
+                return meter_on(resources, dataset).run(dataset.loader(32, **options))
+            return meter_on(resources, dataset).run(
                 peers.map_style_loader(dataset, options["workers"], 32)
             )
 
@@ -196,19 +199,21 @@ def objects(bench: Workbench, arguments: argparse.Namespace) -> None:
         show_against(memory, "ours", "peak MB")
         for workers in (1, 2):
             loader = dataset.loader(concurrency=16, num_workers=workers)
-            result = meter_on(bench, dataset).run(loader, EmulatedTrainer(138), batches=12)
+            result = meter_on(resources, dataset).run(loader, EmulatedTrainer(138), batches=12)
             print(f"feeding 138 samples/s with {workers} workers: {result.gpu_utilization:.1%}")
 
 
-def memory(bench: Workbench, arguments: argparse.Namespace) -> None:
+def memory(resources: SessionResources, arguments: argparse.Namespace) -> None:
     print("peak resident MB of one worker, streaming 1 GB")
     sizes, clients = (16 * 10**6, 10**9), ("s3torchconnector", "fsspec", "boto3", "obstore")
     rows = [["client", "16 MB shards", "1 GB shards", "ratio"]]
     for client in clients:
         peaks = []
         for size in sizes:
-            case = Case(client=client, workers=1, shard_size=size, dataset={"samples": 8696})
-            with dataset_on(bench, case) as dataset:
+            case = CaseSpec(
+                client=client, workers=1, shard_size=size, dataset=DatasetSpec(samples=8696)
+            )
+            with dataset_on(resources, case) as dataset:
                 peak = 0
                 for _ in dataset.loader(concurrency=8, decode=len, streaming=True):
                     for worker in multiprocessing.active_children():
@@ -224,16 +229,16 @@ def timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def making(bench: Workbench, arguments: argparse.Namespace) -> None:
+def making(resources: SessionResources, arguments: argparse.Namespace) -> None:
     print("making a dataset")
     synthesizer = Synthesizer(SAMPLE, 0)
 
     def make(shard_size: int | None) -> float:
         with tempfile.TemporaryDirectory() as folder:
-            fresh = Workbench(replace(bench.settings, data_dir=Path(folder)))
-            fresh.place(Case(dataset={"samples": 1}))  # starts the simulator
-            case = Case(shard_size=shard_size, dataset={"samples": 2224})
-            rate = 2224 / timed(lambda: fresh.place(case))
+            fresh = SessionResources(replace(resources.settings, data_dir=Path(folder)))
+            fresh.stager.stage(CaseSpec(dataset=DatasetSpec(samples=1)))  # starts the simulator
+            case = CaseSpec(shard_size=shard_size, dataset=DatasetSpec(samples=2224))
+            rate = 2224 / timed(lambda: fresh.stager.stage(case))
             fresh.close()
             return rate
 
@@ -264,7 +269,7 @@ if __name__ == "__main__":
     )
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    with workbench() as bench:
-        (bench.settings.data_dir / "datasets").mkdir(parents=True, exist_ok=True)
+    with session_resources() as resources:
+        (resources.settings.data_dir / "datasets").mkdir(parents=True, exist_ok=True)
         for part in arguments.parts or PARTS:
-            PARTS[part](bench, arguments)
+            PARTS[part](resources, arguments)

@@ -100,6 +100,6 @@ def litdata_loader(uri: str, cache: str, workers: int, batch: int) -> Any:
     import litdata
 
     # Its fast downloader has no public way to allow plain HTTP.
-    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # noqa: SLF001
     samples = litdata.StreamingDataset(uri, cache_dir=cache, shuffle=True, transform=_decode_record)
     return litdata.StreamingDataLoader(samples, batch_size=batch, num_workers=workers)

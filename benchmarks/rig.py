@@ -9,36 +9,49 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_s3throughput import S3Dataset, ThroughputMeter
-from pytest_s3throughput.backends.simulator.conditions import parse_profile
-from pytest_s3throughput.harness.settings import Case, Settings
-from pytest_s3throughput.harness.workbench import Workbench
-from pytest_s3throughput.report.terminal import table
+from pytest_s3throughput.harness.access import DatasetAccess
+from pytest_s3throughput.harness.resources import SessionResources
+from pytest_s3throughput.harness.settings import CaseSpec, SessionSettings
+from pytest_s3throughput.history.baselines import History
+from pytest_s3throughput.model.units import table
+from pytest_s3throughput.storage.backends.simulator.conditions import parse_profile
 from pytest_s3throughput.verdict.regression import between_pairs
+from pytest_s3throughput.workloads.trainers.base import Trainer
+
+
+class Dataset(S3Dataset):
+    def __init__(self, access: DatasetAccess) -> None:
+        super().__init__(access)
+        self.access = access
 
 
 @contextlib.contextmanager
-def workbench(latency: str = "standard", **settings: Any) -> Iterator[Workbench]:
+def session_resources(latency: str = "standard", **settings: Any) -> Iterator[SessionResources]:
     with contextlib.closing(
-        Workbench(Settings(latency=parse_profile(latency), **settings))
-    ) as bench:
-        print(f"{bench.machine['hardware']}; simulator latency: {latency}", flush=True)
-        yield bench
+        SessionResources(SessionSettings(latency=parse_profile(latency), **settings))
+    ) as resources:
+        print(f"{resources.machine.hardware}; simulator latency: {latency}", flush=True)
+        yield resources
 
 
 @contextlib.contextmanager
-def dataset_on(bench: Workbench, case: Case) -> Iterator[S3Dataset]:
-    dataset = S3Dataset(bench, case)
-    try:
-        with dataset._backend.environment():
-            yield dataset
-    finally:
-        dataset._close()
+def dataset_on(resources: SessionResources, case: CaseSpec) -> Iterator[Dataset]:
+    with DatasetAccess(resources, case).in_use() as access:
+        yield Dataset(access)
 
 
-def meter_on(bench: Workbench, dataset: S3Dataset | None = None, **more: Any) -> ThroughputMeter:
-    meter = ThroughputMeter(bench, Case(), **more)
-    meter._attach(dataset, None)
-    return meter
+def meter_on(
+    resources: SessionResources,
+    dataset: Dataset | None = None,
+    trainer: Trainer | None = None,
+    history: History | None = None,
+    **case: Any,
+) -> ThroughputMeter:
+    session = resources.meter(CaseSpec(**case), history=history)
+    session.context.trainer = trainer
+    if dataset is not None:
+        session.use_dataset(dataset.access, dataset.access.sources())
+    return ThroughputMeter(session)
 
 
 def interleave(runs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[Any]]:

@@ -10,12 +10,13 @@ from pathlib import Path
 
 import psutil
 
-from pytest_s3throughput.backends.stores import FolderStore, Stored
-from pytest_s3throughput.datasets.source import Source
-from pytest_s3throughput.harness.settings import Case
-from pytest_s3throughput.progress import Progress
+from pytest_s3throughput.harness.settings import CaseSpec
+from pytest_s3throughput.runtime.progress import Progress
+from pytest_s3throughput.storage.backends.stores import FolderStore, Stored
+from pytest_s3throughput.workloads.datasets.source import Source
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 
-from .rig import dataset_on, show, workbench
+from .rig import dataset_on, session_resources, show
 
 
 class Listing(FolderStore):
@@ -30,12 +31,18 @@ class Listing(FolderStore):
 
 
 def stages(samples: int) -> list[str]:
-    case = Case(workers=2, dataset={"samples": samples, "sample_size": 1000})
+    case = CaseSpec(workers=2, dataset=DatasetSpec(samples=samples, sample_size=1000))
     with tempfile.TemporaryDirectory() as folder:
         marks = [time.perf_counter()]
-        with workbench("none", data_dir=Path(folder)) as bench, dataset_on(bench, case):
+        with (
+            session_resources("none", data_dir=Path(folder)) as resources,
+            dataset_on(resources, case),
+        ):
             marks.append(time.perf_counter())
-        with workbench("none", data_dir=Path(folder)) as bench, dataset_on(bench, case) as dataset:
+        with (
+            session_resources("none", data_dir=Path(folder)) as resources,
+            dataset_on(resources, case) as dataset,
+        ):
             marks.append(time.perf_counter())
             loader = dataset.loader(decode=len, concurrency=4, client="obstore")
             began = time.perf_counter()

@@ -12,9 +12,10 @@ import psutil
 import uvloop
 
 from pytest_s3throughput import S3Dataset
-from pytest_s3throughput.harness.settings import Case
+from pytest_s3throughput.harness.settings import CaseSpec
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 
-from .rig import dataset_on, show, workbench
+from .rig import dataset_on, session_resources, show
 
 CONNECTIONS, REQUESTS_EACH = 64, 150
 
@@ -43,11 +44,14 @@ async def load(dataset: S3Dataset) -> list[float]:
 if __name__ == "__main__":
     rows = [["profile", "object", "GET/s", "CPU/GET", "median", "over the profile", "p99"]]
     for name in ("standard", "express"):
-        with workbench(name) as bench:
+        with session_resources(name) as resources:
             for size in (1000, 115_000):
-                case = Case(dataset={"samples": 1024, "sample_size": size})
-                with dataset_on(bench, case) as dataset:
-                    server, began = psutil.Process(bench.server_pids()[0]), time.perf_counter()
+                case = CaseSpec(dataset=DatasetSpec(samples=1024, sample_size=size))
+                with dataset_on(resources, case) as dataset:
+                    server, began = (
+                        psutil.Process(resources.backends.pids()[0]),
+                        time.perf_counter(),
+                    )
                     before = sum(server.cpu_times()[:2])
                     latencies = uvloop.run(load(dataset))
                     cpu = (sum(server.cpu_times()[:2]) - before) / len(latencies)
@@ -59,7 +63,7 @@ if __name__ == "__main__":
                         f"{len(latencies) / (time.perf_counter() - began):,.0f}",
                         f"{cpu * 1000:.2f} ms",
                         f"{median * 1000:.1f} ms",
-                        f"{median / bench.settings.latency.median - 1:+.1%}",
+                        f"{median / resources.settings.latency.median - 1:+.1%}",
                         f"{statistics.quantiles(latencies, n=100)[-1] * 1000:.0f} ms",
                     ]
                 )

@@ -7,11 +7,13 @@ import itertools
 import math
 import time
 
-from pytest_s3throughput.harness.settings import Case
-from pytest_s3throughput.harness.tuning import Config, Search, Trials
-from pytest_s3throughput.measure import limits
+from pytest_s3throughput.harness.settings import CaseSpec
+from pytest_s3throughput.harness.tuning import Search, TrialConfig, Trials
+from pytest_s3throughput.meter import limits
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.workloads.trainers import TrainerSpec
 
-from .rig import dataset_on, interleave, show_against, workbench
+from .rig import dataset_on, interleave, session_resources, show_against
 
 SPACE = {
     "client": ("fsspec", "s3torchconnector"),
@@ -20,18 +22,18 @@ SPACE = {
     "prefetch": (2, 4),
     "shard_size": (None, 16 * 10**6),
 }
-DATASET = {"samples": 2224}
+DATASET = DatasetSpec(samples=2224)
 
 if __name__ == "__main__":
-    with workbench() as bench:
+    with session_resources() as resources:
         for size in SPACE["shard_size"]:  # neither side pays for making the data
-            with dataset_on(bench, Case(shard_size=size, dataset=DATASET)) as dataset:
+            with dataset_on(resources, CaseSpec(shard_size=size, dataset=DATASET)) as dataset:
                 dataset.loader(num_workers=1)
-        trials = functools.partial(Trials, bench, DATASET, {"model": "none"}, 16)
+        trials = functools.partial(Trials, resources, DATASET, TrainerSpec("none"), 16)
         began, score = time.monotonic(), trials().score
         grid = {
             config: score(config)
-            for config in itertools.starmap(Config, itertools.product(*SPACE.values()))
+            for config in itertools.starmap(TrialConfig, itertools.product(*SPACE.values()))
         }
         grid_seconds, best = time.monotonic() - began, max(grid, key=grid.__getitem__)
         began = time.monotonic()

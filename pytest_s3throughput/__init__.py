@@ -9,19 +9,20 @@ def test_gpu_stays_fed(s3_dataset, gpu_trainer, throughput_meter):
 from __future__ import annotations
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .clients.base import Client
-    from .errors import ThroughputError
     from .harness.dataset import S3Dataset
-    from .harness.meter import ThroughputMeter
-    from .report.stored import load_results
-    from .result import Comparison, Result
+    from .harness.meter import Meter, ThroughputMeter
+    from .history.runs import load_results
+    from .model.errors import ThroughputError
+    from .model.result import Comparison, Result
+    from .storage.clients.base import Client
 
 __all__ = [
     "Client",
     "Comparison",
+    "Meter",
     "Result",
     "S3Dataset",
     "ThroughputError",
@@ -31,17 +32,18 @@ __all__ = [
 
 # Loaded on first use, because pytest imports this package in every run.
 _HOMES = {
-    "Client": "clients.base",
-    "Comparison": "result",
-    "Result": "result",
+    "Client": "storage.clients.base",
+    "Comparison": "model.result",
+    "Meter": "harness.meter",
+    "Result": "model.result",
     "S3Dataset": "harness.dataset",
-    "ThroughputError": "errors",
+    "ThroughputError": "model.errors",
     "ThroughputMeter": "harness.meter",
-    "load_results": "report.stored",
+    "load_results": "history.runs",
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)

@@ -20,7 +20,7 @@ with contextlib.suppress(ImportError):  # pytest loads this file for the study t
 def dummy_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
-            if name.startswith(("AWS_", "PYTEST_S3_")):
+            if name.startswith(("AWS_", "PYTEST_S3_", "PYTEST_XDIST_")):
                 patch.delenv(name)
         for name, value in {
             "AWS_ACCESS_KEY_ID": ACCESS_KEY,

@@ -5,9 +5,9 @@ import pytest
 from s3torchconnector import S3ClientConfig, S3IterableDataset
 from torch.utils.data import DataLoader, RandomSampler
 
-from pytest_s3throughput.errors import AuditError
-from pytest_s3throughput.loading.datasets import RankSampler
-from pytest_s3throughput.loading.workers import context
+from pytest_s3throughput.model.errors import AuditError
+from pytest_s3throughput.workloads.loading.datasets import RankSampler
+from pytest_s3throughput.workloads.loading.workers import context
 
 
 def key_of(reader):

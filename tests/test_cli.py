@@ -8,8 +8,8 @@ import boto3
 import pytest
 
 from pytest_s3throughput.cli import main
-from pytest_s3throughput.datasets import pack
-from pytest_s3throughput.harness.tuning import Config, Search
+from pytest_s3throughput.harness.tuning import Search, TrialConfig
+from pytest_s3throughput.workloads.datasets import pack
 
 from .support.rig import Clock, image_bytes, read_all, write_files
 
@@ -87,7 +87,7 @@ def test_clean_deletes_only_what_we_made(rig, command, minio):
 
 def test_clean_on_the_local_disk(rig, command):
     rig.configure().dataset()
-    folder = rig.bench.settings.data_dir
+    folder = rig.resources.settings.data_dir
     assert "deleted 1 dataset" in command("clean", "--delete", f"--s3-data-dir={folder}")[1]
     assert all(name.endswith(".lock") for name in os.listdir(folder / "datasets"))
 
@@ -142,7 +142,7 @@ def search(goal, budget=1000):
 
 
 def test_the_search_finds_a_cheap_config_or_the_best_within_its_budget():
-    assert search(100)[:3] == (Config("slow", 1, 4, 2, None), 120, False)
-    assert search(700)[:3] == (Config("slow", 4, 16, 2, None), 800, False)
-    assert search(5000)[:3] == (Config("fast", 4, 16, 2, None), 1200, False)
+    assert search(100)[:3] == (TrialConfig("slow", 1, 4, 2, None), 120, False)
+    assert search(700)[:3] == (TrialConfig("slow", 4, 16, 2, None), 800, False)
+    assert search(5000)[:3] == (TrialConfig("fast", 4, 16, 2, None), 1200, False)
     assert search(5000, budget=3)[2:] == (True, 3)

@@ -8,11 +8,11 @@ import subprocess
 import psutil
 import pytest
 
-from pytest_s3throughput.clients import BUILT_IN
-from pytest_s3throughput.clients.base import LocalPaths
-from pytest_s3throughput.clients.cache import DiskCache
-from pytest_s3throughput.clients.mount import MountClient
-from pytest_s3throughput.errors import MissingPartError, StoreError
+from pytest_s3throughput.model.errors import MissingPartError, StoreError
+from pytest_s3throughput.storage.clients import BUILT_IN
+from pytest_s3throughput.storage.clients.base import LocalPaths
+from pytest_s3throughput.storage.clients.cache import DiskCache
+from pytest_s3throughput.storage.clients.mount import MountClient
 
 from .support.rig import contents, read_all, write_files
 from .support.waiting import wait_until
@@ -51,10 +51,10 @@ def test_contract(rig, request, tmp_path, name, backend):
     with contextlib.ExitStack() as stack:
         if name == "mount":  # the plugin offers it for real stores only, so it is made by hand
             stack.enter_context(mounted(program, dataset, tmp_path / "mount"))
-            client = MountClient(dataset._placed.location)
+            client = MountClient(rig.access.staged.location)
             client.paths = LocalPaths(mount=str(tmp_path / "mount"))
         else:
-            client = dataset._client(name, {}, None)
+            client = rig.access.client(name, {}, None)
         client.start()
         stack.callback(client.stop)
         client.connect(2)
@@ -101,7 +101,7 @@ def test_mountpoints_life_cycle(rig, stand_in_mount_s3, tmp_path):
     assert result.settings["client_options"]["max_cache_size"] == 50
     assert result.settings["client"] == "stand-in (fuse.rclone)"
     assert any("is not Mountpoint" in warning for warning in result.warnings)
-    rig.last._close()
+    rig.access.close()
     assert mounts() == before and not os.listdir(tmp_path / "caches")
     assert not any(daemon.is_running() for daemon in daemons)
 
@@ -118,7 +118,7 @@ def test_a_mount_daemons_death_is_reported_with_its_log(rig, stand_in_mount_s3):
         rig.meter().run(rig.dataset(client="mountpoint").loader(4), kill_daemon)
     with pytest.raises(StoreError, match="unrecognized arguments: --max-thread"):
         list(rig.last.loader(client_options={"max_thread": 3}))
-    rig.last._close()
+    rig.access.close()
     assert mounts() == before
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from pytest_s3throughput import load_results
-from pytest_s3throughput.measure.nvml import NvmlProbe
+from pytest_s3throughput.meter.nvml import NvmlProbe
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -10,7 +10,7 @@ import boto3
 import pytest
 
 from pytest_s3throughput import load_results
-from pytest_s3throughput.flags import OPTIONS
+from pytest_s3throughput.harness.flags import OPTIONS
 
 from .support.minio import ACCESS_KEY, SECRET_KEY
 from .support.rig import image_bytes, read_all, write_files

@@ -1,7 +1,7 @@
 import pytest
 
-from pytest_s3throughput.backends.simulator.conditions import Faults
-from pytest_s3throughput.errors import PipelineError, StoreError
+from pytest_s3throughput.model.errors import PipelineError, StoreError
+from pytest_s3throughput.storage.backends.simulator.conditions import Faults
 
 from .support.rig import read_all
 

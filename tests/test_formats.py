@@ -14,9 +14,9 @@ import webdataset
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_s3throughput.datasets.formats import SHARD_FORMATS, load_format
-from pytest_s3throughput.datasets.source import local_shard, scan_shard
-from pytest_s3throughput.errors import DataError, SettingError, StoreError
+from pytest_s3throughput.model.errors import DataError, SettingError, StoreError
+from pytest_s3throughput.workloads.datasets.formats import SHARD_FORMATS, load_format
+from pytest_s3throughput.workloads.datasets.source import local_shard, scan_shard
 
 from .support.rig import image_bytes, read_all, tar_bytes, write_files
 
@@ -30,7 +30,7 @@ MEMBERS = {
 
 
 def files_of(dataset):
-    return [Path(dataset._backend.store.uri, key) for key in dataset.keys]
+    return [Path(dataset._access.backend.store.uri, key) for key in dataset.keys]
 
 
 @FORMATS

@@ -10,7 +10,7 @@ CLOCKED = """
     @pytest.mark.throughput(max_regression=0.1)
     def test_pipeline(throughput_meter):
         now = [0.0]
-        throughput_meter._around.clock = lambda: now[0]
+        throughput_meter._session.context.monitor.clock = lambda: now[0]
         for batch in throughput_meter.watch([[0] * 10] * 8):
             now[0] += float(os.environ.get("COST", 1))
 """
@@ -110,7 +110,7 @@ def test_max_regression_applies_to_a_side_by_side_comparison(run):
         ])
         def test_it(throughput_meter, tolerance):
             now = [0.0]
-            throughput_meter._around.clock = lambda: now[0]
+            throughput_meter._session.context.monitor.clock = lambda: now[0]
 
             def step(batch):
                 now[0] += batch[0]

@@ -9,8 +9,9 @@ import pynvml
 import pytest
 import torch
 
-from pytest_s3throughput.harness.trainer import make_trainer
-from pytest_s3throughput.measure.nvml import NvmlProbe
+from pytest_s3throughput.harness.trainer import make_trainer as make
+from pytest_s3throughput.meter.nvml import NvmlProbe
+from pytest_s3throughput.workloads.trainers import TrainerSpec
 
 SMALL_VIT = {
     "hidden_size": 32,
@@ -19,6 +20,10 @@ SMALL_VIT = {
     "intermediate_size": 64,
     "patch_size": 56,
 }
+
+
+def make_trainer(asked):
+    return make(TrainerSpec(**asked))
 
 
 @pytest.fixture
@@ -53,11 +58,11 @@ def test_a_small_vit_learns(rig):
     batch = next(iter(rig.dataset().loader(8)))
     losses = [float(trainer(batch)) for _ in range(60)]
     assert losses[-1] < 0.8 * losses[0]
-    trainer.module.save_pretrained(rig.bench.settings.data_dir / "vit")
+    trainer.module.save_pretrained(rig.resources.settings.data_dir / "vit")
     loaded = make_trainer(
         {
             "model": "vit",
-            "pretrained": str(rig.bench.settings.data_dir / "vit"),
+            "pretrained": str(rig.resources.settings.data_dir / "vit"),
             "config": {"num_labels": 4},
         }
     )

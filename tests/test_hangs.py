@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from pytest_s3throughput.errors import PipelineError
+from pytest_s3throughput.model.errors import PipelineError
 
 from .support.waiting import wait_until
 

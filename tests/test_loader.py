@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.utils.data import DataLoader, IterableDataset
 
-from pytest_s3throughput.datasets.spec import Spec
-from pytest_s3throughput.datasets.synthetic import Synthesizer
-from pytest_s3throughput.errors import DataError, SettingError
-from pytest_s3throughput.loading.datasets import RankSampler, Schedule
-from pytest_s3throughput.loading.decode import decode_pillow, decode_turbo
-from pytest_s3throughput.loading.order import deal, through_buffer
+from pytest_s3throughput.model.errors import DataError, SettingError
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.workloads.datasets.synthetic import Synthesizer
+from pytest_s3throughput.workloads.loading.datasets import RankSampler, Schedule
+from pytest_s3throughput.workloads.loading.decode import decode_pillow, decode_turbo
+from pytest_s3throughput.workloads.loading.order import deal, through_buffer
 
 from .support.rig import image_bytes, read_all
 
@@ -77,7 +77,7 @@ def test_fewer_shards_than_workers_is_said(rig):
 @pytest.mark.parametrize("shard_size", [None, 4 * 10**6, 64 * 10**6])
 @pytest.mark.parametrize("workers", [0, 3, 16])
 def test_default_sizes_give_every_worker_equal_work(shard_size, workers):
-    spec = Spec(shard_size=shard_size).sized_for(workers, measured=True)
+    spec = DatasetSpec(shard_size=shard_size).sized_for(workers, measured=True)
     assert spec.samples >= 4 * 128 * workers
     assert spec.samples % (spec.samples_per_shard * max(workers, 1)) == 0
 

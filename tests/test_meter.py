@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 
-from pytest_s3throughput.errors import AuditError, SettingError
-from pytest_s3throughput.harness.gate import Gate
-from pytest_s3throughput.trainers.base import EmulatedTrainer
+from pytest_s3throughput.model.errors import AuditError, SettingError
+from pytest_s3throughput.model.metrics import RATE
+from pytest_s3throughput.workloads.trainers.base import EmulatedTrainer
 
 from .support.rig import Clock
 
@@ -134,7 +134,7 @@ def test_side_by_side(rig, clock, cost, verdict):
     def side(name, cost):
         return lambda: (order.append(name), paced(clock, [cost] * 10))[1]
 
-    meter = rig.meter(clock=clock, gate=Gate(tolerance=0.1))
+    meter = rig.meter(clock=clock, tolerances={RATE: 0.1})
     comparison = meter.compare(side("A", 0.1), side("B", cost))
     assert (comparison.verdict, comparison.ratio) == (verdict, pytest.approx(0.1 / cost))
     assert comparison.interval[0] <= comparison.ratio <= comparison.interval[1]

@@ -9,18 +9,18 @@ import boto3
 import pytest
 from botocore.stub import Stubber
 
-from pytest_s3throughput.backends.stores import BucketStore, FolderStore
-from pytest_s3throughput.datasets import layout
-from pytest_s3throughput.datasets.shelf import Shelf
-from pytest_s3throughput.datasets.spec import Spec
-from pytest_s3throughput.errors import SettingError, StoreError
-from pytest_s3throughput.location import Location
-from pytest_s3throughput.progress import Progress
+from pytest_s3throughput.model.errors import SettingError, StoreError
+from pytest_s3throughput.runtime.progress import Progress
+from pytest_s3throughput.storage.backends.stores import BucketStore, FolderStore
+from pytest_s3throughput.storage.location import Location
+from pytest_s3throughput.workloads.datasets import layout
+from pytest_s3throughput.workloads.datasets.cache import DatasetCache
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 
 from .support.minio import ACCESS_KEY, SECRET_KEY, Minio, free_port
 from .support.rig import read_all
 
-PLAN = layout.plan_synthetic(Spec(samples=20, sample_size=2000, format="objects"))
+PLAN = layout.plan_synthetic(DatasetSpec(samples=20, sample_size=2000, format="objects"))
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_an_upload_is_announced_capped_confined_and_reused(rig, minio, minio_ser
     assert not minio.stored()
     for _ in range(2):
         rig.configure(bucket=f"s3://{minio.bucket}/team/", endpoint_url=minio.url)
-        rig.bench.progress.say = said.append
+        rig.resources.progress.say = said.append
         rig.dataset()
     assert (
         len(said) == 1 and "192 KB in 48 objects" in said[0] and "51 requests, $0.0003" in said[0]
@@ -138,35 +138,35 @@ def test_a_bucket_for_each_client(rig, minio):
 
 
 @pytest.fixture(params=["bucket", "folder"])
-def shelf(request, tmp_path):
+def cache(request, tmp_path):
     if request.param == "folder":
-        return Shelf(FolderStore(tmp_path))
+        return DatasetCache(FolderStore(tmp_path))
     minio = request.getfixturevalue("minio")
-    return Shelf(BucketStore(Location(minio.bucket, "ours/", endpoint_url=minio.url)))
+    return DatasetCache(BucketStore(Location(minio.bucket, "ours/", endpoint_url=minio.url)))
 
 
 def build(store):
     return layout.write(PLAN, store, Progress())
 
 
-def test_two_runs_that_build_at_once_both_end_with_a_whole_dataset(shelf):
+def test_two_runs_that_build_at_once_both_end_with_a_whole_dataset(cache):
     with ThreadPoolExecutor(2) as pool:
-        found = list(pool.map(lambda _: shelf.get({"seed": 0}, build), range(2)))
-    assert [(len(one.index), shelf.is_intact(one)) for one in found] == [(20, True)] * 2
+        found = list(pool.map(lambda _: cache.get({"seed": 0}, build), range(2)))
+    assert [(len(one.index), cache.is_intact(one)) for one in found] == [(20, True)] * 2
 
 
-def test_an_interrupted_build_leaves_nothing(shelf):
+def test_an_interrupted_build_leaves_nothing(cache):
     def interrupted(store):
         build(store)
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        shelf.get({}, interrupted)
-    assert [item for item in shelf.store.list() if not item.name.endswith(".lock")] == []
+        cache.get({}, interrupted)
+    assert [item for item in cache.store.list() if not item.name.endswith(".lock")] == []
 
 
-def test_a_dataset_that_lost_an_object_is_built_again(shelf):
-    first = shelf.get({}, build)
-    shelf.store.delete([first.folder + first.index.name(3)])
-    second = shelf.get({}, build)
-    assert second.folder != first.folder and shelf.is_intact(second)
+def test_a_dataset_that_lost_an_object_is_built_again(cache):
+    first = cache.get({}, build)
+    cache.store.delete([first.folder + first.index.name(3)])
+    second = cache.get({}, build)
+    assert second.folder != first.folder and cache.is_intact(second)

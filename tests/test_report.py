@@ -8,7 +8,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from pytest_s3throughput.cli import main
-from pytest_s3throughput.report import html, markdown, stored
+from pytest_s3throughput.history import runs
+from pytest_s3throughput.report import html, markdown
 
 SAMPLE = Path(__file__).parent.parent / "fixtures/results-v1.json"
 HOSTILE = "<img src=x onerror=alert(1)>|$x^$</svg>"
@@ -47,7 +48,7 @@ def show(browser, tmp_path):
 
 
 def run_of(count, client="client"):
-    run = stored.read_run(SAMPLE)
+    run = runs.read_run(SAMPLE)
     one, cells = (
         run.results[0],
         itertools.product(range(5), (1, 2, 4, 8, 16, 32, 48, 64), (4, 16, 64, 256, 512)),
@@ -88,7 +89,7 @@ def test_names_stay_text_and_no_credential_gets_out(show):
     run = replace(
         run, results=[replace(r, warnings=[SIGNED]) for r in run.results], unmeasured=unmeasured
     )
-    outputs = html.render([run]), markdown.render(run), stored.dumps(run)
+    outputs = html.render([run]), markdown.render(run), runs.dumps(run)
     assert not any(secret in output for output in outputs for secret in ("deadbeef", "AKIA"))
     page = show(outputs[0])
     assert (
@@ -103,7 +104,7 @@ def test_names_stay_text_and_no_credential_gets_out(show):
 def test_the_command_draws_a_history(show, tmp_path):
     for day in (1, 2, 3):
         run = replace(run_of(1), created=f"2026-01-0{day}T00:00:00", commit=str(day) * 40)
-        stored.write_text(tmp_path / f"runs/{day}.json", stored.dumps(run))
+        runs.write_text(tmp_path / f"runs/{day}.json", runs.dumps(run))
     assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path / "r.html")]) == 0
     history = show((tmp_path / "r.html").read_text()).locator("figure", has_text="History")
     assert all(commit in history.text_content() for commit in ("1111111", "3333333"))

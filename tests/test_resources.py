@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from pytest_s3throughput.measure import limits
-from pytest_s3throughput.measure.resources import (
+from pytest_s3throughput.meter import limits
+from pytest_s3throughput.meter.resources import (
     CpuProbe,
     MemoryProbe,
     ProcessTree,

@@ -7,11 +7,11 @@ import boto3
 import pytest
 from botocore.exceptions import ClientError
 
-from pytest_s3throughput.backends.simulator.conditions import (
+from pytest_s3throughput.storage.backends.simulator.conditions import (
     PROFILES,
+    FaultModel,
     Faults,
     Profile,
-    Weather,
     parse_profile,
 )
 
@@ -22,9 +22,9 @@ FILES = {key: key.encode() * 100 for key in KEYS} | {"empty": b""}
 
 
 @pytest.fixture(scope="module")
-def pair(bench, minio_server, tmp_path_factory):
+def pair(resources, minio_server, tmp_path_factory):
     """The same objects in the simulator and in MinIO, under the same bucket name."""
-    simulator = bench._simulator(write_files(tmp_path_factory.mktemp("served"), FILES))
+    simulator = resources.backends.simulator(write_files(tmp_path_factory.mktemp("served"), FILES))
     minio = minio_server.with_bucket(simulator.location.bucket)
     minio.put(FILES)
     return boto3.client("s3", endpoint_url=simulator.location.endpoint_url), minio.s3
@@ -111,11 +111,11 @@ def test_single_pages_as_minio_lists_them(pair):
         ]
 
 
-def test_nothing_outside_the_folder_is_served_and_nothing_is_written(bench, tmp_path):
+def test_nothing_outside_the_folder_is_served_and_nothing_is_written(resources, tmp_path):
     write_files(tmp_path, {"secret": b"outside", "served/file": b"inside"})
     (tmp_path / "served/link").symlink_to(tmp_path / "secret")
     (tmp_path / "served/up").symlink_to(tmp_path)
-    backend = bench._simulator(tmp_path / "served")
+    backend = resources.backends.simulator(tmp_path / "served")
     address = urlsplit(backend.location.endpoint_url)
     assert address.hostname == "127.0.0.1"
     connection = http.client.HTTPConnection(address.netloc)
@@ -153,13 +153,15 @@ def test_latency_has_the_profiles_median_and_tail():
 
 
 def test_bandwidth_binds_each_connection_and_all_together():
-    weather = Weather(Profile("test", connection_bandwidth=100, total_bandwidth=200), Faults(), 0)
+    weather = FaultModel(
+        Profile("test", connection_bandwidth=100, total_bandwidth=200), Faults(), 0
+    )
     assert [weather.arrival(100, 0, 0) for _ in range(4)] == [1, 1, 1.5, 2]
 
 
 def test_faults_follow_their_seed_rate_limit_and_schedule():
     def faults(times, **asked):
-        weather = Weather(PROFILES["none"], Faults(**asked), 0)
+        weather = FaultModel(PROFILES["none"], Faults(**asked), 0)
         return [weather.draw(now)[1] for now in times]
 
     at_once = [0] * 5000

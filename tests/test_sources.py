@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pytest_s3throughput.errors import DataError, SettingError, StoreError
+from pytest_s3throughput.model.errors import DataError, SettingError, StoreError
 
 from .support.rig import image_bytes, read_all, tar_bytes, write_files
 

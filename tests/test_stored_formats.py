@@ -7,12 +7,13 @@ from pathlib import Path
 import pytest
 
 from pytest_s3throughput import load_results
-from pytest_s3throughput.backends.stores import FolderStore
 from pytest_s3throughput.cli import main
-from pytest_s3throughput.datasets.shelf import Shelf
-from pytest_s3throughput.datasets.source import Source
-from pytest_s3throughput.errors import DataError
-from pytest_s3throughput.progress import Progress
+from pytest_s3throughput.model.errors import DataError
+from pytest_s3throughput.model.versions import StoredFormat
+from pytest_s3throughput.runtime.progress import Progress
+from pytest_s3throughput.storage.backends.stores import FolderStore
+from pytest_s3throughput.workloads.datasets.cache import DatasetCache
+from pytest_s3throughput.workloads.datasets.source import Source
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -40,10 +41,10 @@ def test_baseline_version_1():
 
 
 def test_dataset_version_1():
-    shelf = Shelf(FolderStore(FIXTURES / "dataset-v1"))
-    (build,) = shelf.builds()
-    found = shelf.find(build.folder.split("/")[0])
-    scanned = Source(shelf.store.under(found.folder)).index(Progress())
+    cache = DatasetCache(FolderStore(FIXTURES / "dataset-v1"))
+    (build,) = cache.builds()
+    found = cache.find(build.folder.split("/")[0])
+    scanned = Source(cache.store.under(found.folder)).index(Progress())
     assert len(found.index) == 4
     assert [found.index.entry(n) for n in range(4)] == [scanned.entry(n) for n in range(4)]
 
@@ -78,3 +79,12 @@ def test_what_cannot_be_read_is_named(tmp_path, change, message):
     (tmp_path / "r.json").write_text(json.dumps(content))
     with pytest.raises(DataError, match=f"r.json.*{message}"):
         load_results(tmp_path / "r.json")
+
+
+def test_older_versions_are_migrated_in_turn():
+    third = StoredFormat((lambda old: old | {"a": 1}, lambda old: old | {"b": old["a"] + 1}))
+    assert third.read({"version": 1}, "file") == {"version": 3, "a": 1, "b": 2}
+    assert third.read({"version": 2, "a": 5}, "file") == {"version": 3, "a": 5, "b": 6}
+    for version, message in ((4, "upgrade"), ("1", "damaged"), (None, "damaged")):
+        with pytest.raises(DataError, match=message):
+            third.read({"version": version}, "file")

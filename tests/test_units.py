@@ -4,9 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_s3throughput import units
-from pytest_s3throughput.counting import count_collated, count_samples
-from pytest_s3throughput.errors import SettingError
+from pytest_s3throughput.meter.counting import count_collated, count_samples
+from pytest_s3throughput.model import units
+from pytest_s3throughput.model.errors import SettingError
 
 
 @pytest.mark.parametrize(

@@ -4,18 +4,20 @@ import random
 import pytest
 from scipy import stats
 
-from pytest_s3throughput.harness.gate import Gate, History
-from pytest_s3throughput.verdict import baseline, regression, thresholds
-from pytest_s3throughput.verdict.baseline import Saved
+from pytest_s3throughput.history.baselines import Baseline, History
+from pytest_s3throughput.model.metrics import METRICS, RATE, THRESHOLDS
+from pytest_s3throughput.model.setup import Machine
+from pytest_s3throughput.verdict import thresholds
 from pytest_s3throughput.verdict.diagnosis import diagnose
+from pytest_s3throughput.verdict.rounds import BASELINE_ROUNDS, RoundPolicy
 from pytest_s3throughput.verdict.statistics import t_quantile
 
 from .support.results import result
 
-MACHINE = {"environment": "2 cores", "versions": {"torch": "2.5"}}
+MACHINE = Machine("2 cores", versions={"torch": "2.5"})
 
 
-@pytest.mark.parametrize("name", thresholds.THRESHOLDS)
+@pytest.mark.parametrize("name", THRESHOLDS)
 def test_every_threshold_passes_fails_and_never_passes_unmeasured(name):
     figure = "peak_memory" if name == "max_memory" else name[4:]
 
@@ -32,9 +34,30 @@ def test_students_t_agrees_with_scipy(freedom, probability):
     assert t_quantile(probability, freedom) == pytest.approx(stats.t.ppf(probability, freedom))
 
 
-def against(saved, candidate, machine=MACHINE):
-    history = [Saved(one, MACHINE, f"run {number}") for number, one in enumerate(saved)]
-    return baseline.compare(candidate, machine, history, 0.1, 20)
+def judged(saved, candidate, machine=MACHINE, metric=RATE):
+    baselines = [Baseline(one, MACHINE, f"run {number}") for number, one in enumerate(saved)]
+    history = History(True, tests={candidate.test: baselines})
+    return history.judge(candidate, machine, {metric: 0.1}, 20)
+
+
+def against(*arguments, **named):
+    return judged(*arguments, **named).comparison
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "verdict"),
+    [
+        ("peak_memory", 1.5, "regressed"),
+        ("peak_memory", 1.02, "unchanged"),
+        ("peak_memory", 0.5, "improved"),
+        ("gpu_utilization", 0.5, "regressed"),
+        ("gpu_utilization", 1.5, "improved"),
+    ],
+)
+def test_the_gate_judges_any_metric_in_its_own_direction(name, factor, verdict):
+    old, new = (result([100] * 5, {name: value}) for value in (0.5, 0.5 * factor))
+    seen = against([old], new, metric=METRICS[name])
+    assert seen.verdict == verdict and name in seen.message
 
 
 @pytest.mark.parametrize(
@@ -57,7 +80,7 @@ def test_verdicts(rates, verdict):
         ({"backend": "s3"}, MACHINE),
         ({"accelerator": "none"}, MACHINE),
         ({"workload": {"samples": 5}}, MACHINE),
-        ({}, MACHINE | {"environment": "64 cores"}),
+        ({}, Machine("64 cores")),
     ],
 )
 def test_results_from_different_sources_are_never_compared(other, machine):
@@ -67,7 +90,9 @@ def test_results_from_different_sources_are_never_compared(other, machine):
 
 
 def test_changed_libraries_are_compared_and_named_beside_a_regression():
-    seen = against([result([100] * 5)], result([50] * 5), MACHINE | {"versions": {"torch": "2.6"}})
+    seen = against(
+        [result([100] * 5)], result([50] * 5), Machine("2 cores", versions={"torch": "2.6"})
+    )
     assert seen.verdict == "regressed" and "torch 2.5 -> 2.6" in seen.message
 
 
@@ -94,12 +119,11 @@ def gated(generator, factor, noise):
             yield level * math.exp(drift + generator.gauss(0, noise))
 
     old, new = rounds(100), rounds(100 * factor)
-    saved = result([next(old) for _ in range(regression.BASELINE_ROUNDS)])
-    gate = Gate(History(True, tests={saved.test: [Saved(saved, MACHINE, "run")]}), MACHINE, 0.1)
+    saved = result([next(old) for _ in range(BASELINE_ROUNDS)])
     rates = [next(new)]
-    while gate.wants_another_round(result(rates), len(rates), None):
+    while RoundPolicy().wants_another(len(rates), lambda: judged([saved], result(rates)).standing):
         rates.append(next(new))
-    return gate.compare(result(rates), gate.budget).verdict
+    return against([saved], result(rates)).verdict
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.12, 0.2])

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pytest_s3throughput.measure.timeline import MAX_ROWS, Timeline
-from pytest_s3throughput.measure.window import Shape, find_window
+from pytest_s3throughput.meter.prefetch import Prefetch
+from pytest_s3throughput.meter.timeline import MAX_ROWS, Timeline
+from pytest_s3throughput.meter.window import find_window
 
 BATCH = 10
 HAND_OVER = 0.001
@@ -31,7 +32,7 @@ def simulate(workers, prefetch, batches, loader_rate, step_rate, late_start=0.0,
         line.add(now, arrived, BATCH, backlog=sum(end > arrived for end in done[number:]))
         now = arrived + BATCH / step_rate + first_step * (number == 0)
         line.end(now)
-    return find_window(line, Shape(workers, depth, has_backlog=True))
+    return find_window(line, Prefetch(workers, depth, has_backlog=True))
 
 
 def test_the_prefetch_trap_is_not_fallen_into():
@@ -77,5 +78,5 @@ def test_a_million_batches_take_bounded_memory_and_keep_their_percentiles():
         line.add(number - (0.5 if number % 50 == 1 else 0.01), number, BATCH)
     line.end(1e6)
     assert len(line.arrived) <= MAX_ROWS
-    assert find_window(line, Shape()).rate == pytest.approx(BATCH)
+    assert find_window(line, Prefetch()).rate == pytest.approx(BATCH)
     assert (line.wait_at(0.5), line.wait_at(0.99)) == pytest.approx((0.01, 0.5), rel=0.02)

@@ -7,8 +7,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ..errors import SettingError, ThroughputError
-from ..units import redact
+from ..model.errors import SettingError, ThroughputError
+from ..model.units import redact
 from . import clean, pack, report, serve, tune
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import time
 
-from ..units import format_size, parse_seconds, plural
+from ..model.units import format_size, parse_seconds, plural
 from . import shared
 
 
@@ -23,19 +23,19 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..backends.stores import FolderStore, Store
-    from ..datasets.shelf import Shelf
-    from ..errors import SettingError
+    from ..model.errors import SettingError
+    from ..storage.backends.stores import FolderStore, Store
+    from ..workloads.datasets.cache import DatasetCache
 
-    with shared.workbench(arguments) as bench:
-        settings = bench.settings
+    with shared.resources(arguments) as resources:
+        settings = resources.settings
         store: Store = FolderStore(settings.data_dir / "datasets")
         if settings.bucket and "{" in settings.bucket:
             raise SettingError("clean takes one bucket at a time, by its full name")
         if settings.bucket:
-            store = bench.bucket(*settings.home_of("", "")).store
-        shelf, count, size = Shelf(store), 0, 0
-        for build in list(shelf.builds()):
+            store = resources.backends.bucket(*settings.home_of("", "")).store
+        cache, count, size = DatasetCache(store), 0, 0
+        for build in list(cache.builds()):
             too_new = arguments.older_than and time.time() - build.created < arguments.older_than
             if too_new or (arguments.unfinished and build.whole):
                 continue
@@ -55,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
                 )
             print(f"{store.uri}{build.folder}/  {', '.join(parts)}")
             if arguments.delete:
-                shelf.delete(build)
+                cache.delete(build)
             count, size = count + 1, size + build.size
     total = f"{plural(count, 'dataset')}, {format_size(size)}, under {store.uri}"
     if arguments.delete:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..datasets.formats import SHARD_FORMATS
-from ..errors import SettingError
 from ..harness.parsing import parse_shard_size, parse_source
-from ..location import is_s3_uri, split_uri
-from ..units import format_size, plural
+from ..model.errors import SettingError
+from ..model.units import format_size, plural
+from ..storage.location import is_s3_uri, split_uri
+from ..workloads.datasets.formats import SHARD_FORMATS
 from . import shared
 
 
@@ -33,31 +33,33 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..backends.stores import FolderStore, Store
-    from ..datasets.layout import plan_repack
-    from ..datasets.pack import pack
+    from ..storage.backends.stores import FolderStore, Store
+    from ..workloads.datasets.layout import plan_repack
+    from ..workloads.datasets.pack import pack
 
     if not arguments.shard_size:
         raise SettingError("--shard-size must be a size, such as 256MB")
-    with shared.workbench(arguments) as bench:
-        source, _ = bench.open_source(arguments.source, None, None)
+    with shared.resources(arguments) as resources:
+        source, _ = resources.stager.open_source(arguments.source, None, None)
         backend = None
         destination: Store = FolderStore(Path(arguments.destination).resolve())
         if is_s3_uri(arguments.destination):
-            backend = bench.bucket(*split_uri(arguments.destination))
+            backend = resources.backends.bucket(*split_uri(arguments.destination))
             destination = backend.store
         if destination.uri.startswith(source.store.uri):
             raise SettingError(
                 f"{destination.uri} lies inside the source, which is never written to"
             )
         for warning in source.warnings:
-            bench.progress.say(f"warning: {warning}")
+            resources.progress.say(f"warning: {warning}")
         if not arguments.keep_order:
             source.shuffle()
-        plan = plan_repack(source, bench.index_of(source), arguments.format, arguments.shard_size)
+        plan = plan_repack(
+            source, resources.stager.index_of(source), arguments.format, arguments.shard_size
+        )
         if backend:
-            bench.announce_upload(backend, plan.size, plan.objects)
-        packed = pack(plan, source.fingerprint, destination, bench.progress)
+            resources.transfers.announce_upload(backend, plan.size, plan.objects)
+        packed = pack(plan, source.fingerprint, destination, resources.progress)
     resumed = f" ({packed.kept:,} were already there)" if packed.kept else ""
     print(
         f"packed {plural(plan.samples, 'sample')}, {format_size(plan.size)}, into "

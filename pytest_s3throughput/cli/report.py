@@ -6,9 +6,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..errors import DataError, SettingError
-from ..report import markdown, stored
-from ..units import plural
+from ..history.runs import read_run, write_text
+from ..model.errors import DataError, SettingError
+from ..model.units import plural
+from ..report import markdown
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
                     f"{output} is an input, and would be lost; choose another --output"
                 )
             try:
-                runs.append(stored.read_run(file))
+                runs.append(read_run(file))
             except DataError as error:
                 if file == path:
                     raise
@@ -46,10 +47,10 @@ def run(arguments: argparse.Namespace) -> None:
     if not runs:
         raise DataError(f"no throughput results in {', '.join(map(str, arguments.paths))}")
     if output.suffix == ".md":
-        stored.write_text(output, markdown.render(runs[-1]))
+        write_text(output, markdown.render(runs[-1]))
     else:
         from ..report import html
 
-        stored.write_text(output, html.render(runs))
+        write_text(output, html.render(runs))
     results = plural(len(runs[-1].results), "result")
     print(f"wrote {output}: {results} from the latest of {plural(len(runs), 'run')}")

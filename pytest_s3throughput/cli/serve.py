@@ -6,10 +6,10 @@ import argparse
 import contextlib
 import os
 
-from ..backends.simulator.conditions import parse_profile
-from ..errors import SettingError
-from ..location import split_uri
-from ..units import parse_byte_rate, parse_count
+from ..model.errors import SettingError
+from ..model.units import parse_byte_rate, parse_count
+from ..storage.backends.simulator.conditions import parse_profile
+from ..storage.location import split_uri
 from .shared import checked
 
 
@@ -44,7 +44,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..backends.simulator.server import Simulator
+    from ..storage.backends.simulator.server import Simulator
 
     if not os.path.isdir(arguments.folder):
         raise SettingError(f"{arguments.folder} is not a folder")

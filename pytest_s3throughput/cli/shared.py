@@ -1,4 +1,4 @@
-"""What the commands have in common: the plugin's --s3-* options, and a workbench."""
+"""What the commands have in common: the plugin's --s3-* options, and their resources."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..errors import SettingError
-from ..flags import OPTIONS, SWITCHES, ini_name, variable_name
-from ..progress import StreamProgress
+from ..harness.flags import OPTIONS, SWITCHES, ini_name, variable_name
+from ..model.errors import SettingError
+from ..runtime.progress import StreamProgress
 
 if TYPE_CHECKING:
-    from ..harness.workbench import Workbench
+    from ..harness.resources import SessionResources
 
 ACCESS = ("--s3-region", "--s3-endpoint-url", "--s3-profile", "--s3-data-dir")
 
@@ -41,9 +41,9 @@ def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 @contextlib.contextmanager
-def workbench(arguments: argparse.Namespace) -> Iterator[Workbench]:
+def resources(arguments: argparse.Namespace) -> Iterator[SessionResources]:
     from ..harness.parsing import parse_settings
-    from ..harness.workbench import Workbench
+    from ..harness.resources import SessionResources
 
     given = {}
     for flag in (flag for flag in OPTIONS if hasattr(arguments, ini_name(flag))):
@@ -53,5 +53,5 @@ def workbench(arguments: argparse.Namespace) -> Iterator[Workbench]:
         elif value := os.environ.get(variable):
             given[flag] = value, variable
     progress = StreamProgress(sys.stderr, shutil.get_terminal_size().columns, on_own_line=True)
-    with contextlib.closing(Workbench(parse_settings(given), progress)) as bench:
-        yield bench
+    with contextlib.closing(SessionResources(parse_settings(given), progress)) as opened:
+        yield opened

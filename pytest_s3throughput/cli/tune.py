@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import argparse
 import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from ..errors import SettingError
 from ..harness.parsing import parse_source
-from ..location import is_s3_uri
-from ..report import words
-from ..trainers import PRESETS
-from ..units import parse_count, parse_duration, parse_rate, size_label
+from ..model.errors import SettingError
+from ..model.metrics import RATE
+from ..model.units import parse_count, parse_duration, parse_rate, size_label
+from ..report import formatting
+from ..storage.location import is_s3_uri
+from ..workloads.datasets.spec import DatasetSpec
+from ..workloads.trainers import PRESETS, TrainerSpec
 from . import shared
 
 if TYPE_CHECKING:
-    from ..harness.tuning import Config, Space
-    from ..harness.workbench import Workbench
+    from ..harness.resources import SessionResources
+    from ..harness.tuning import Space, TrialConfig
 
 _SAMPLES = 8192
 
@@ -49,10 +51,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _space(bench: Workbench, source: str, cores: float) -> Space:
-    from ..clients import client_class, parse_client
+def _space(resources: SessionResources, source: str, cores: float) -> Space:
+    from ..storage.clients import client_class, parse_client
 
-    settings = bench.settings
+    settings = resources.settings
     usual = ("s3torchconnector", "obstore", "fsspec", "mountpoint")
     installed = tuple(name for name in usual if not client_class(name, {}).missing())
     can_repack = settings.bucket or not is_s3_uri(source)
@@ -69,35 +71,38 @@ def _space(bench: Workbench, source: str, cores: float) -> Space:
 
 def run(arguments: argparse.Namespace) -> int:
     from ..harness.tuning import FED, Search, Trials
-    from ..measure import limits
+    from ..meter import limits
 
-    with shared.workbench(arguments) as bench:
-        if bench.settings.shard_sizes and is_s3_uri(arguments.source) and not bench.settings.bucket:
+    with shared.resources(arguments) as resources:
+        if (
+            resources.settings.shard_sizes
+            and is_s3_uri(arguments.source)
+            and not resources.settings.bucket
+        ):
             raise SettingError("trying shard sizes on an s3:// source needs --s3-bucket")
-        dataset = {"source": arguments.source, "samples": bench.settings.samples or _SAMPLES}
-        trials = Trials(
-            bench, dataset, {"model": arguments.trainer or "none"}, arguments.batch_size
-        )
+        dataset = DatasetSpec(resources.settings.samples or _SAMPLES, source=arguments.source)
+        trainer = TrainerSpec(arguments.trainer or "none")
+        trials = Trials(resources, dataset, trainer, arguments.batch_size)
 
-        def score(config: Config) -> float:
+        def score(config: TrialConfig) -> float:
             value = trials.score(config)
             result = trials.results[config]
             wait = f", {result.data_wait:.0%} waiting" if arguments.trainer else ""
-            print(f"{words.rate(result):>8} samples/s{wait}  {config}", flush=True)
+            print(f"{RATE.cell(result):>8} samples/s{wait}  {config}", flush=True)
             return value
 
         goal, cores = arguments.rate or FED, limits.cores()
         search = Search(
-            _space(bench, arguments.source, cores), score, goal, arguments.budget, cores
+            _space(resources, arguments.source, cores), score, goal, arguments.budget, cores
         )
         config, fresh = search.run()
     result = trials.results[config]
-    print(f"\n{words.sources(result)}")
+    print(f"\n{formatting.sources(result)}")
     if search.out_of_time:
         print("The budget ran out before the search did; raise --budget to go on.")
     for warning in result.warnings:
         print(f"warning: {warning}")
-    figures = f"{words.rate(result)} samples/s in a fresh run"
+    figures = f"{RATE.cell(result)} samples/s in a fresh run"
     if fresh < goal:
         print(f"The target was not reached. The closest: {config}, at {figures}.")
         print(f"bottleneck: {result.bottleneck}; {result.advice}")
@@ -107,10 +112,10 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def guard_test(config: Config, dataset: dict[str, Any], arguments: argparse.Namespace) -> str:
-    source = json.dumps(dataset["source"], ensure_ascii=False)
+def guard_test(config: TrialConfig, dataset: DatasetSpec, arguments: argparse.Namespace) -> str:
+    source = json.dumps(dataset.source, ensure_ascii=False)
     markers = [
-        f"s3_dataset(source={source}, samples={dataset['samples']})",
+        f"s3_dataset(source={source}, samples={dataset.samples})",
         f's3_clients("{config.client}")',
         f"s3_workers({config.workers})",
     ]

@@ -4,82 +4,49 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
-from concurrent import futures
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..backends.simulated import SimulatedBackend
-from ..backends.simulator.conditions import Faults
-from ..clients import CACHE_SUFFIX, client_class, parse_client
-from ..clients.base import Client, LocalPaths
-from ..clients.cache import CachedClient
-from ..datasets.formats import OBJECTS
-from ..datasets.spec import DEFAULT_BATCH_SIZE
-from ..errors import MissingClientError, SettingError, StoreError
-from ..ledger import Ledger, Traffic
-from ..location import is_s3_uri
-from ..threads import Pool
-from ..units import parse_choice, parse_count, parse_size
-from .settings import Case
-from .workbench import Workbench
+from ..model.errors import SettingError
+from ..model.units import parse_choice, parse_count, parse_size
+from ..storage.clients import parse_client
+from ..workloads.datasets.formats import OBJECTS
+from ..workloads.datasets.spec import DEFAULT_BATCH_SIZE
+from .access import DatasetAccess
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
-    from ..loading.loader import S3Loader
-
-_CHECK_SECONDS = 20
 MAX_CONCURRENCY = 1024
 
 
-def require_client(name: str, bench: Workbench, backend: str) -> type[Client]:
-    kind = client_class(name, bench.registered)
-    if reason := kind.missing():
-        raise MissingClientError(reason)
-    if name.removesuffix(CACHE_SUFFIX) == "mount" and not (
-        bench.settings.mount and backend == "s3"
-    ):
-        raise MissingClientError(
-            "the mount client needs --s3-mount=FOLDER, and the --s3-bucket or s3:// source "
-            "that is mounted there"
-        )
-    return kind
-
-
 class S3Dataset:
-    """A dataset in a bucket, and a reference loader for it."""
+    """A dataset in a bucket, and a reference loader for it. `len()` gives its samples.
 
-    def __init__(self, bench: Workbench, case: Case) -> None:
-        require_client(case.client, bench, case.backend(bench.settings))
-        self._bench, self._case = bench, case
-        self._placed = placed = bench.place(case)
-        self._backend = placed.backend
-        self._ledger = Ledger()
-        self._loaders: list[S3Loader] = []
-        self._wants_pinned = False
-        self._access = case.dataset.get("access") or (
-            "random" if placed.format == OBJECTS else "sequential"
-        )
-        self.uri = placed.location.uri
-        self.bucket = placed.location.bucket
-        self.prefix = placed.location.prefix
-        self.region = placed.location.region
-        self.endpoint_url = placed.location.endpoint_url
-        self.client = case.client
-        self.workers = case.workers
-        if isinstance(self._backend, SimulatedBackend):
-            self._backend.set_faults(case.faults or Faults())
+    Attributes:
+        uri, bucket, prefix, region, endpoint_url: Where it lies.
+        client, workers: The test's place in its matrix.
+
+    Example:
+        def test_listing(s3_dataset):
+            assert my_listing(s3_dataset.uri) == s3_dataset.keys
+    """
+
+    def __init__(self, access: DatasetAccess) -> None:
+        self._access, location = access, access.staged.location
+        self.uri, self.bucket, self.prefix = location.uri, location.bucket, location.prefix
+        self.region, self.endpoint_url = location.region, location.endpoint_url
+        self.client, self.workers = access.case.client, access.case.workers
 
     def __repr__(self) -> str:
-        return f"<S3Dataset {self.uri} on {self._backend.label}>"
+        return f"<S3Dataset {self.uri} on {self._access.backend.label}>"
 
     def __len__(self) -> int:
-        return len(self._placed.index())
+        return len(self._access)
 
     @functools.cached_property
     def keys(self) -> list[str]:
         """The full keys of the data objects."""
-        return [self.prefix + name for name in self._placed.names()]
+        return [self.prefix + name for name in self._access.staged.names()]
 
     def loader(
         self,
@@ -96,101 +63,54 @@ class S3Dataset:
         cache_size: int | str | None = None,
         **dataloader_arguments: Any,
     ) -> DataLoader[Any]:
-        """A DataLoader of dicts with `image`, `label` and `key`. See docs/reference.md."""
-        from ..loading.decode import DECODERS
-        from ..loading.loader import Recipe, S3Loader
+        """Return a DataLoader of dicts with `image`, `label` and `key`.
 
-        name = parse_client(client, self._bench.registered) if client else self.client
+        Args:
+            concurrency: Requests in flight for each worker.
+            decode: True or "turbo", "pillow", False for bytes, or a function of bytes.
+            client, client_options: Another client than the test's, and its own settings.
+            shuffle, seed: A new order of samples, or of shards, in each epoch.
+            shuffle_buffer: Samples to mix across shards.
+            streaming: Read shards in ranges, so that memory does not grow with their size.
+            cache_size: The bound on a caching client's disk cache.
+            dataloader_arguments: For DataLoader, such as `prefetch_factor` or `drop_last`.
+
+        Example:
+            throughput_meter.run(s3_dataset.loader(64, concurrency=8), gpu_trainer)
+        """
+        from ..workloads.loading.decode import DECODERS
+        from ..workloads.loading.loader import LoaderConfig
+
+        access = self._access
+        name = parse_client(client, access.resources.clients) if client else self.client
         if shuffle is None:  # objects read 'sequentially' come in the order of their keys
-            shuffle = self._access == "random" or self._placed.format != OBJECTS
+            shuffle = access.order == "random" or access.staged.format != OBJECTS
         if isinstance(decode, str):
             decode = parse_choice(decode, DECODERS, "decoder")
-        team = self._bench.team
-        recipe = Recipe(
+        ranks = access.resources.ranks
+        config = LoaderConfig(
             client_name=name,
-            format=self._placed.format,
-            access=self._access,
+            format=access.staged.format,
+            access=access.order,
             concurrency=_named("concurrency", parse_count, concurrency, 1, MAX_CONCURRENCY),
             streaming=streaming,
             decode="turbo" if decode is True else decode or None,
             seed=_named("seed", parse_count, seed, 0) if shuffle else None,
             shuffle_buffer=_named("shuffle_buffer", parse_count, shuffle_buffer, 0),
-            rank=team.rank if team else 0,
-            ranks=team.size if team else 1,
+            rank=ranks.rank if ranks else 0,
+            ranks=ranks.size if ranks else 1,
             passed_on={
                 "batch_size": _named("batch_size", parse_count, batch_size),
                 "num_workers": self.workers,
-                "pin_memory": self._wants_pinned,
+                "pin_memory": access.pin_memory,
                 **dataloader_arguments,
             },
         )
         size = _named("cache_size", parse_size, cache_size) if cache_size else None
-        reader = self._client(name, client_options or {}, size)
-        loader = S3Loader(reader, self._placed.index(), recipe, self._ledger)
-        self._loaders.append(loader)
-        if self._backend.label == "s3" and (name, self.uri) not in self._bench.checked_clients:
-            self._check(name, loader)
-        return loader
-
-    def _client(self, name: str, options: Mapping[str, Any], cache_size: int | None) -> Client:
-        settings = self._bench.settings
-        kind = require_client(name, self._bench, self._case.backend(settings))
-        client = kind(self._placed.location, **options)
-        client.paths = LocalPaths(
-            settings.mount, settings.cache_dir, cache_size or settings.cache_size
-        )
-        return CachedClient(client) if name.endswith(CACHE_SUFFIX) else client
-
-    def _check(self, name: str, loader: S3Loader) -> None:
-        """Each client finds credentials in its own way, and some retry for minutes."""
-        pool = Pool(1)
-        try:
-            loader.start()
-            pool.submit(lambda _: loader.read_one_sample(), None).result(_CHECK_SECONDS)
-        except futures.TimeoutError:
-            raise StoreError(f"{name} read nothing of {self.uri} in {_CHECK_SECONDS} s") from None
-        except StoreError as error:
-            raise StoreError(f"{name}: {error}") from None
-        finally:
-            pool.close()
-            loader.stop()
-        self._bench.checked_clients.add((name, self.uri))
-
-    def _close(self) -> None:
-        for loader in self._loaders:
-            loader.stop()
-        self._loaders.clear()
-
-    def _begin_round(self, loader: Any) -> None:
-        self._backend.begin_round()
-        for own in self._loaders:
-            own.forget_caches()
-        if any(loader is own for own in self._loaders):
-            loader.start()  # mounting is not the loader's start-up
-
-    def _traffic(self) -> Traffic | None:
-        return self._backend.traffic()
-
-    def _sample_bytes(self) -> int:
-        return int(self._placed.index().lengths.sum())
-
-    def _twin_keys(self) -> int:
-        index = self._placed.index()
-        return len(index) - len(set(map(index.key, range(len(index)))))
-
-    def _workload(self) -> dict[str, Any]:
-        identity = self._placed.spec.identity()
-        if (source := identity.get("source")) and not is_s3_uri(source):
-            identity["source"] = Path(source).resolve().name  # checkouts lie in different places
-        return identity | {
-            "format": self._placed.format,
-            "access": self._access,
-            "store": self._backend.detail,
-            "faults": self._case.faults and vars(self._case.faults),
-        }
+        return access.loader(access.client(name, client_options or {}, size), config)
 
 
-def _named(name: str, parse: Callable[..., int], *arguments: Any) -> int:
+def _named(name: str, parse: Callable[..., int], *arguments: object) -> int:
     try:
         return parse(*arguments)
     except SettingError as error:

@@ -8,9 +8,9 @@ import re
 import subprocess
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
-from ..measure import limits
+from ..meter import limits
+from ..model.setup import Machine
 
 _LIBRARIES = (
     "pytest-s3throughput torch s3torchconnector s3fs fsspec boto3 botocore aiobotocore obstore "
@@ -28,16 +28,11 @@ def _processor() -> str:
     return platform.machine()
 
 
-def describe_machine(environment: str | None) -> dict[str, Any]:
+def describe_machine(environment: str | None) -> Machine:
     versions = {"python": platform.python_version()}
     for name in _LIBRARIES.split():
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     hardware = f"{limits.cores():g} cores of {_processor()}"
-    return {
-        "environment": environment or hardware,
-        "hardware": hardware,
-        "memory": limits.memory(),
-        "system": f"{platform.system()} {platform.machine()}",
-        "versions": versions,
-    }
+    system = f"{platform.system()} {platform.machine()}"
+    return Machine(environment or hardware, hardware, limits.memory(), system, versions)

@@ -1,28 +1,30 @@
-"""From what people type to `Settings`. Shared by pytest's options and the command's."""
+"""From what people type to `SessionSettings`. Shared by pytest's options and the command's."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from .. import units
-from ..backends.simulator.conditions import parse_profile
-from ..datasets.spec import MAX_SAMPLES
-from ..errors import SettingError
-from ..location import is_s3_uri, split_uri
-from ..verdict.cost import parse_prices
-from .settings import Settings
+from ..model import units
+from ..model.errors import SettingError
+from ..model.labels import BackendKind
+from ..storage.backends.simulator.conditions import parse_profile
+from ..storage.location import is_s3_uri, split_uri
+from ..storage.prices import parse_prices
+from ..workloads.datasets.spec import MAX_SAMPLES
+from .settings import SessionSettings
 
+T = TypeVar("T")
 MAX_WORKERS = 1024
 MAX_RANKS = 64
 SCALES = ("quick", "laptop", "full")
 
 
-def list_of(parse: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
-    def parse_list(value: Any) -> tuple[Any, ...]:
+def list_of(parse: Callable[[object], T]) -> Callable[[object], tuple[T, ...]]:
+    def parse_list(value: object) -> tuple[T, ...]:
         if items := tuple(dict.fromkeys(map(parse, units.split_list(value)))):
             return items
         raise SettingError("needs at least one value")
@@ -30,19 +32,19 @@ def list_of(parse: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
     return parse_list
 
 
-def one_of(what: str, *choices: str) -> Callable[[Any], str]:
+def one_of(what: str, *choices: str) -> Callable[[object], str]:
     return lambda value: units.parse_choice(value, choices, what)
 
 
-def parse_workers(value: Any) -> int:
+def parse_workers(value: object) -> int:
     return units.parse_count(value, 0, MAX_WORKERS)
 
 
-def parse_samples(value: Any) -> int:
+def parse_samples(value: object) -> int:
     return units.parse_count(value, 1, MAX_SAMPLES)
 
 
-def parse_shard_size(value: Any) -> int | None:
+def parse_shard_size(value: object) -> int | None:
     if value is None or str(value).lower() in ("none", "objects"):
         return None
     if (size := units.parse_size(value)) < 1000:
@@ -50,7 +52,7 @@ def parse_shard_size(value: Any) -> int | None:
     return size
 
 
-def parse_source(value: Any) -> str:
+def parse_source(value: object) -> str:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
     if not text or ("://" in text and not is_s3_uri(text)):
         raise SettingError(f"{value!r} is neither an s3:// prefix nor a folder")
@@ -59,47 +61,47 @@ def parse_source(value: Any) -> str:
     return os.path.expanduser(text)
 
 
-def _bucket(value: Any) -> str:
+def _bucket(value: object) -> str:
     text = str(value).strip()
     split_uri(text.replace("{client}", "client").replace("{dataset}", "dataset"))
     return text
 
 
-def _prefix(value: Any) -> str:
+def _prefix(value: object) -> str:
     text = str(value).strip().strip("/")
     if not text or "://" in text or {".", "..", ""} & set(text.split("/")):
         raise SettingError(f"{value!r} is not a prefix; write a path such as perf/s3throughput")
     return text
 
 
-def _endpoint(value: Any) -> str:
+def _endpoint(value: object) -> str:
     parts = urlsplit(str(value).strip())
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
         raise SettingError("write a URL without credentials, such as http://localhost:9000")
     return parts.geturl().rstrip("/")
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return str(value).strip()
 
 
-def _folder(value: Any) -> str:
+def _folder(value: object) -> str:
     return os.path.abspath(os.path.expanduser(_text(value)))
 
 
-def _file(value: Any) -> Path:
+def _file(value: object) -> Path:
     path = Path(_folder(value))
     if path.is_dir():
         raise SettingError(f"{path} is a folder; name a file")
     return path
 
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
+_PARSERS: dict[str, Callable[[object], Any]] = {
     "bucket": _bucket,
     "prefix": _prefix,
     "endpoint_url": _endpoint,
     "unsigned": units.parse_switch,
-    "backend": one_of("backend", "s3", "simulated", "moto"),
+    "backend": lambda value: BackendKind(one_of("backend", "s3", "simulated", "moto")(value)),
     "source": parse_source,
     "samples": parse_samples,
     "clients": list_of(str),
@@ -125,7 +127,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def parse_settings(given: Mapping[str, tuple[Any, str]]) -> Settings:
+def parse_settings(given: Mapping[str, tuple[object, str]]) -> SessionSettings:
     """`given` holds, by flag, each value and where it came from."""
     parsed = {}
     for flag, (value, origin) in given.items():
@@ -134,4 +136,4 @@ def parse_settings(given: Mapping[str, tuple[Any, str]]) -> Settings:
             parsed[name] = _PARSERS.get(name, _text)(value)
         except SettingError as error:
             raise SettingError(f"{origin}: {error}") from None
-    return Settings(**parsed)
+    return SessionSettings(**parsed)

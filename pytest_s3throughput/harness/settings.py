@@ -6,13 +6,18 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from ..backends.simulator.conditions import PROFILES, Faults, Profile
-from ..errors import SettingError
-from ..location import is_s3_uri, split_uri
+from ..model.errors import SettingError
+from ..model.labels import BackendKind
+from ..model.metrics import Metric
+from ..storage.backends.simulator.conditions import PROFILES, Faults, Profile
+from ..storage.location import is_s3_uri, split_uri
+from ..verdict.rounds import MAX_ROUNDS
+from ..workloads.datasets.spec import DatasetSpec
+from ..workloads.trainers import TrainerSpec
 
 DEFAULT_PREFIX = "s3throughput"
+_LOCAL = (BackendKind.MOTO, BackendKind.SIMULATED)
 
 
 def default_data_dir() -> Path:
@@ -20,14 +25,14 @@ def default_data_dir() -> Path:
 
 
 @dataclass(frozen=True)
-class Settings:
+class SessionSettings:
     bucket: str | None = None
     prefix: str = DEFAULT_PREFIX
     region: str | None = None
     endpoint_url: str | None = None
     profile: str | None = None
     unsigned: bool = False
-    backend: str | None = None
+    backend: BackendKind | None = None
     source: str | None = None
     samples: int | None = None
     clients: tuple[str, ...] | None = None
@@ -42,7 +47,7 @@ class Settings:
     max_transfer: int = 20 * 10**9
     prices: Mapping[str, float] = field(default_factory=dict)
     rounds: int | None = None
-    max_rounds: int | None = None
+    max_rounds: int = MAX_ROUNDS
     max_regression: float | None = None
     environment: str | None = None
     headroom: bool = False
@@ -53,7 +58,7 @@ class Settings:
     markdown: Path | None = None
 
     def __post_init__(self) -> None:
-        if self.backend in ("moto", "simulated") and (self.bucket or is_s3_uri(self.source)):
+        if self.backend in _LOCAL and (self.bucket or is_s3_uri(self.source)):
             named = "--s3-bucket" if self.bucket else "an s3:// source"
             raise SettingError(f"--s3-backend={self.backend} contradicts {named}; drop one")
 
@@ -66,7 +71,7 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Case:
+class CaseSpec:
     """What the markers of one test, and its place in the matrix, ask for."""
 
     measured: bool = True
@@ -76,33 +81,34 @@ class Case:
     relaid: bool = False
     """Whether a shard size was named, so that a source is repacked."""
     ranks: int = 1
-    dataset: Mapping[str, Any] = field(default_factory=dict)
-    trainer: Mapping[str, Any] = field(default_factory=dict)
+    dataset: DatasetSpec = field(default_factory=DatasetSpec)
+    access: str | None = None
+    trainer: TrainerSpec = field(default_factory=TrainerSpec)
     faults: Faults | None = None
     thresholds: Mapping[str, float] = field(default_factory=dict)
-    max_regression: float | None = None
+    tolerances: Mapping[Metric, float] = field(default_factory=dict)
     rounds: int | None = None
     epochs: int = 1
     timeout: float = 300.0
     requires: tuple[str, ...] = ()
 
-    def backend(self, settings: Settings) -> str:
+    def backend(self, settings: SessionSettings) -> BackendKind:
         """Raises if the case cannot run as it is written."""
-        source = self.dataset.get("source")
+        source = self.dataset.source
         if is_s3_uri(source):
-            if settings.backend in ("moto", "simulated"):
+            if settings.backend in _LOCAL:
                 raise SettingError(f"{source} is a real store, but --s3-backend={settings.backend}")
             if self.relaid and not settings.bucket:
                 raise SettingError(
                     f"{source} is never written to, so repacking it needs --s3-bucket; "
                     "without shard sizes it is read as it is stored"
                 )
-            return "s3"
+            return BackendKind.S3
         if not self.measured:
-            return "moto"
+            return BackendKind.MOTO
         if settings.bucket:
-            return "s3"
-        if settings.backend == "s3" or settings.endpoint_url:
-            named = "--s3-backend=s3" if settings.backend == "s3" else "--s3-endpoint-url"
+            return BackendKind.S3
+        if (is_named := settings.backend is BackendKind.S3) or settings.endpoint_url:
+            named = "--s3-backend=s3" if is_named else "--s3-endpoint-url"
             raise SettingError(f"{named} needs --s3-bucket, or an s3:// source")
-        return settings.backend or "simulated"
+        return settings.backend or BackendKind.SIMULATED

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from ..trainers import DEFAULT_RATE, PRESETS
-from ..trainers.base import EmulatedTrainer, Trainer
+from ..workloads.trainers import DEFAULT_RATE, PRESETS, TrainerSpec
+from ..workloads.trainers.base import EmulatedTrainer, Trainer
 
 if TYPE_CHECKING:
-    from ..measure.team import Team
+    from ..meter.ranks import RankGroup
 
 
 def has_cuda() -> bool:
@@ -30,20 +30,19 @@ def describe_auto() -> str:
     return f"the emulated accelerator at {DEFAULT_RATE:g} samples/s (no CUDA device)"
 
 
-def _model(asked: Mapping[str, Any]) -> Any:
-    model = asked.get("model", "auto")
-    if model == "auto":
-        return "vit" if "samples_per_second" not in asked and has_cuda() else "emulated"
-    return model
+def _model(asked: TrainerSpec) -> str | Callable[..., object]:
+    if asked.model == "auto":
+        return "vit" if asked.is_automatic and has_cuda() else "emulated"
+    return asked.model
 
 
-def wants_pinned_memory(asked: Mapping[str, Any]) -> bool:
+def wants_pinned_memory(asked: TrainerSpec) -> bool:
     model = _model(asked)
     return (model == "vit" or callable(model)) and has_cuda()
 
 
-def make_trainer(asked: Mapping[str, Any], team: Team | None = None) -> Trainer:
-    model, rate = _model(asked), asked.get("samples_per_second")
+def make_trainer(asked: TrainerSpec, ranks: RankGroup | None = None) -> Trainer:
+    model, rate = _model(asked), asked.samples_per_second
     if model == "none":
         return Trainer()
     if model == "emulated":
@@ -53,12 +52,12 @@ def make_trainer(asked: Mapping[str, Any], team: Team | None = None) -> Trainer:
 
     import torch
 
-    from ..trainers.model import ModelTrainer, StepTrainer, build_vit
+    from ..workloads.trainers.model import ModelTrainer, StepTrainer, build_vit
 
-    precision, wrap = asked.get("precision", "float32"), team.synchronised if team else None
-    if model == "vit":
-        name = asked.get("pretrained") or ("ViT (custom)" if asked.get("config") else "ViT-B/16")
-        module = build_vit(asked.get("pretrained"), asked.get("config"))
+    precision, wrap = asked.precision, ranks.synchronised if ranks else None
+    if isinstance(model, str):
+        name = asked.pretrained or ("ViT (custom)" if asked.config else "ViT-B/16")
+        module = build_vit(asked.pretrained, asked.config)
         return ModelTrainer(module, name, precision, wrap)
     if isinstance(model, torch.nn.Module):
         return ModelTrainer(model, type(model).__name__, precision, wrap)

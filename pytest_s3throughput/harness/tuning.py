@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..result import Result
-from ..units import size_label
+from ..model.result import Result
+from ..model.units import size_label
+from ..workloads.datasets.spec import DatasetSpec
+from ..workloads.trainers import TrainerSpec
+from .access import DatasetAccess
 from .dataset import S3Dataset
-from .meter import ThroughputMeter
-from .settings import Case
+from .resources import SessionResources
+from .settings import CaseSpec
 from .trainer import make_trainer, wants_pinned_memory
-from .workbench import Workbench
 
 FED = 0.95
 """The share of time in the step from which a trainer counts as fed."""
@@ -23,7 +25,7 @@ _TRIAL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Config:
+class TrialConfig:
     client: str
     workers: int
     concurrency: int
@@ -45,7 +47,7 @@ class Config:
 
 
 Space = Mapping[str, tuple[Any, ...]]
-"""For each field of Config, its values from the cheapest to the dearest."""
+"""For each field of TrialConfig, its values from the cheapest to the dearest."""
 
 
 @dataclass
@@ -53,15 +55,15 @@ class Search:
     """`score` runs one trial. `goal` is the score to reach."""
 
     space: Space
-    score: Callable[[Config], float]
+    score: Callable[[TrialConfig], float]
     goal: float
     budget: float
     cores: float
     clock: Callable[[], float] = time.monotonic
-    scores: dict[Config, float] = field(default_factory=dict)
+    scores: dict[TrialConfig, float] = field(default_factory=dict)
     out_of_time: bool = False
 
-    def run(self) -> tuple[Config, float]:
+    def run(self) -> tuple[TrialConfig, float]:
         """The cheapest config that reached the goal twice, or the best; and its fresh score."""
         self._deadline, self._longest = self.clock() + self.budget, 0.0
         with contextlib.suppress(_OutOfTime):
@@ -77,7 +79,7 @@ class Search:
                 break
         return config, fresh
 
-    def _try(self, config: Config) -> float:
+    def _try(self, config: TrialConfig) -> float:
         if config not in self.scores:
             began = self.clock()
             if self.scores and began + 2 * self._longest > self._deadline:  # one is to confirm
@@ -87,16 +89,16 @@ class Search:
             self._longest = max(self._longest, self.clock() - began)
         return self.scores[config]
 
-    def _neighbours(self, config: Config, axis: str, upwards: bool) -> Iterator[Config]:
+    def _neighbours(self, config: TrialConfig, axis: str, upwards: bool) -> Iterator[TrialConfig]:
         values = self.space[axis]
         at = values.index(getattr(config, axis))
         for value in values[at + 1 :] if upwards else reversed(values[:at]):
             yield replace(config, **{axis: value})
 
-    def _climb(self) -> Config:
+    def _climb(self) -> TrialConfig:
         """One axis at a time. Concurrency starts high: it is cheap, and slow trials are not."""
         first = {axis: values[0] for axis, values in self.space.items()}
-        best = Config(**first | {"concurrency": self.space["concurrency"][-1]})
+        best = TrialConfig(**first | {"concurrency": self.space["concurrency"][-1]})
         self._try(best)
         for axis in ("workers", "shard_size", "client", "prefetch"):
             for candidate in self._neighbours(best, axis, upwards=True):
@@ -113,7 +115,7 @@ class Search:
                 best = candidate
         return best
 
-    def _economise(self, best: Config) -> None:
+    def _economise(self, best: TrialConfig) -> None:
         for axis in ("workers", "concurrency", "prefetch"):
             for candidate in self._neighbours(best, axis, upwards=False):
                 if self._try(candidate) < self.goal:
@@ -129,38 +131,35 @@ class _OutOfTime(Exception):
 class Trials:
     """Runs configs on one source."""
 
-    bench: Workbench
-    dataset: Mapping[str, Any]
-    trainer: Mapping[str, Any]
+    resources: SessionResources
+    dataset: DatasetSpec
+    trainer: TrainerSpec
     batch_size: int
-    results: dict[Config, Result] = field(default_factory=dict)
+    results: dict[TrialConfig, Result] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._step = make_trainer(self.trainer)
 
-    def score(self, config: Config) -> float:
+    def score(self, config: TrialConfig) -> float:
         """Samples per second with no trainer, and else the share of time in its step."""
-        case = Case(
+        case = CaseSpec(
             client=config.client,
             workers=config.workers,
             shard_size=config.shard_size,
             relaid=config.shard_size is not None,
             dataset=self.dataset,
         )
-        dataset, meter = S3Dataset(self.bench, case), ThroughputMeter(self.bench, case, str(config))
-        meter._attach(dataset, self._step)
-        with dataset._backend.environment():
-            try:
-                loader = dataset.loader(
-                    self.batch_size,
-                    config.concurrency,
-                    prefetch_factor=config.prefetch,
-                    pin_memory=wants_pinned_memory(self.trainer),
-                )
-                self._feed(meter.watch(loader), (config.prefetch + 3) * config.workers + 2)
-                result = self.results[config] = meter.result
-            finally:
-                dataset._close()
+        meter = self.resources.meter(case, str(config))
+        with DatasetAccess(
+            self.resources, case, wants_pinned_memory(self.trainer)
+        ).in_use() as data:
+            meter.use_dataset(data, data.sources())
+            meter.context.trainer = self._step
+            loader = S3Dataset(data).loader(
+                self.batch_size, config.concurrency, prefetch_factor=config.prefetch
+            )
+            self._feed(meter.watch(loader, {}), (config.prefetch + 3) * config.workers + 2)
+            result = self.results[config] = meter.result()
         return result.samples_per_second if self._step.label == "none" else 1 - result.data_wait
 
     def _feed(self, batches: Iterator[Any], fewest: int) -> None:

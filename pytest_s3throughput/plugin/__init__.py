@@ -7,12 +7,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from . import hookspecs, options
-from .fixtures import (
-    _s3_matrix,
-    gpu_trainer,
-    s3_dataset,
-    throughput_meter,
-)
+from .fixtures import _s3_matrix, gpu_trainer, s3_dataset, throughput_meter
 
 if TYPE_CHECKING:
     from .session import Session
@@ -69,6 +64,15 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
     if ours := [item for item in items if _is_ours(item)]:
         _session(config).adopt(ours, items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_finish(session: pytest.Session) -> None:
+    plugin = session.config.pluginmanager.get_plugin("s3throughput-session")
+    if plugin and (selected := _session(session.config).selected(session.items)):
+        from .runner import runner_of
+
+        runner_of(session.config).begin(selected)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -10,14 +10,14 @@ import pytest
 if TYPE_CHECKING:
     from ..harness.dataset import S3Dataset
     from ..harness.meter import ThroughputMeter
-    from ..trainers.base import Trainer
+    from ..workloads.trainers.base import Trainer
     from .runner import Runner
 
 
 def _runner(request: pytest.FixtureRequest) -> Runner:
-    from .session import session_of
+    from .runner import runner_of
 
-    return session_of(request.config).runner
+    return runner_of(request.config)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""From a test's markers to its matrix and its `Case`."""
+"""From a test's markers to its matrix and its `CaseSpec`."""
 
 from __future__ import annotations
 
@@ -10,14 +10,17 @@ from typing import Any
 
 import pytest
 
-from .. import clients, trainers, units
-from ..backends.simulator.conditions import Faults
-from ..datasets import formats
-from ..datasets.spec import MAX_MEMBER_SIZE
-from ..errors import SettingError
 from ..harness import parsing
-from ..harness.settings import Case, Settings
-from ..verdict.thresholds import THRESHOLDS
+from ..harness.settings import CaseSpec, SessionSettings
+from ..model import units
+from ..model.errors import SettingError
+from ..model.metrics import THRESHOLDS, TOLERANCES
+from ..storage import clients
+from ..storage.backends.simulator.conditions import Faults
+from ..workloads import trainers
+from ..workloads.datasets import formats
+from ..workloads.datasets.spec import MAX_MEMBER_SIZE, DatasetSpec
+from ..workloads.trainers import TrainerSpec
 
 MAX_MATRIX = 2000
 Parser = Callable[[Any], Any]
@@ -37,13 +40,13 @@ class Cell(dict[str, Any]):
         return "-".join(label(self[axis]) for axis, label in labels.items() if axis in self)
 
 
-def _sample_size(value: Any) -> int:
+def _sample_size(value: object) -> int:
     if not 1000 <= (size := units.parse_size(value)) <= MAX_MEMBER_SIZE:
         raise SettingError(f"{value!r} is not between 1KB and 2GiB")
     return size
 
 
-def _model(value: Any) -> Any:
+def _model(value: object) -> object:
     if callable(value):
         return value
     if f"{value}-a100" in trainers.PRESETS:
@@ -51,7 +54,7 @@ def _model(value: Any) -> Any:
     return units.parse_choice(value, [*trainers.MODELS, *trainers.PRESETS], "model")
 
 
-def _seed(value: Any) -> int:
+def _seed(value: object) -> int:
     return units.parse_count(value, 0)
 
 
@@ -82,8 +85,8 @@ _ARGUMENTS: dict[str, dict[str, Parser]] = {
         "seed": _seed,
     },
     "throughput": {
-        **{name: threshold.parse for name, threshold in THRESHOLDS.items()},
-        "max_regression": units.parse_share,
+        **{name: metric.unit.parse for name, metric in THRESHOLDS.items()},
+        **dict.fromkeys(TOLERANCES, units.parse_share),
         "rounds": units.parse_count,
         "epochs": units.parse_count,
         "timeout": units.parse_duration,
@@ -114,8 +117,8 @@ def _arguments(node: pytest.Item, name: str) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Markers:
-    settings: Settings
-    registered: Mapping[str, Any]
+    settings: SessionSettings
+    registered: Mapping[str, object]
 
     def _axis(self, node: pytest.Item, name: str, parse: Parser, flag: Any) -> tuple[Any, ...]:
         values: tuple[Any, ...] = ()
@@ -128,7 +131,7 @@ class Markers:
                 raise SettingError(f"{name}(): {error}") from None
         return tuple(map(parse, flag)) if flag else values
 
-    def client(self, value: Any) -> str:
+    def client(self, value: object) -> str:
         return clients.parse_client(value, self.registered)
 
     def matrix(self, node: pytest.Item, has_dataset: bool) -> list[Cell]:
@@ -155,7 +158,7 @@ class Markers:
             cells += [Cell(rest, client=name) for name in names[first:] + names[:first]] or [rest]
         return [cell for cell in cells if cell]
 
-    def case(self, item: pytest.Item) -> Case:
+    def case(self, item: pytest.Item) -> CaseSpec:
         cells = self.matrix(item, "s3_dataset" in getattr(item, "fixturenames", ()))
         cell = getattr(getattr(item, "callspec", None), "params", {}).get("_s3_matrix", {})
         if len(cells) == 1:  # also a marker that came with one pytest.param
@@ -172,13 +175,17 @@ class Markers:
             dataset["source"] = self.settings.source
         if self.settings.samples:
             dataset["samples"] = self.settings.samples
-        return Case(
+        return CaseSpec(
             measured=measured,
             relaid="shard_size" in cell,
-            dataset=dataset,
-            trainer=trainer,
+            access=dataset.pop("access", None),
+            dataset=DatasetSpec(**dataset),
+            trainer=TrainerSpec(**trainer),
             faults=Faults(**faults) if faults else None,
             thresholds={name: throughput.pop(name) for name in THRESHOLDS if name in throughput},
+            tolerances={
+                m: throughput.pop(name) for name, m in TOLERANCES.items() if name in throughput
+            },
             **throughput,
             **cell,
         )

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Any
 
 import pytest
 
-from ..flags import OPTIONS, SWITCHES, ini_name, variable_name
+from ..harness.flags import OPTIONS, SWITCHES, ini_name, variable_name
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -25,7 +24,7 @@ def selects_throughput(config: pytest.Config) -> bool:
     return "throughput" in config.getoption("markexpr", "").replace("not throughput", "")
 
 
-def _from_ini(config: pytest.Config, name: str) -> Any:
+def _from_ini(config: pytest.Config, name: str) -> object:
     try:
         value = config.getini(name)
     except (TypeError, pytest.UsageError):
@@ -37,7 +36,7 @@ def _from_ini(config: pytest.Config, name: str) -> Any:
     return value
 
 
-def given(config: pytest.Config) -> dict[str, tuple[Any, str]]:
+def given(config: pytest.Config) -> dict[str, tuple[object, str]]:
     """By flag: the value, and where it came from."""
     found = {}
     for flag in OPTIONS:

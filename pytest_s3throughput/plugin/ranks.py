@@ -14,14 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..errors import MissingPartError, PipelineError
-from ..harness.settings import Case
-from ..result import Result
-from ..threads import when_orphaned
+from ..harness.settings import CaseSpec
+from ..model.errors import MissingPartError, PipelineError
+from ..model.result import Result
+from ..runtime.threads import when_orphaned
 from .reporter import Reporter, reason_of
 
 if TYPE_CHECKING:
-    from ..measure.team import Team
+    from ..meter.ranks import RankGroup
 
 _ASSIGNMENT = "S3THROUGHPUT_ASSIGNMENT"
 """Set for the ranks that we start: the test, the file for its outcome, and their parent."""
@@ -36,7 +36,7 @@ def is_first() -> bool:
     return not is_distributed() or os.environ["RANK"] == "0"
 
 
-def delegates(case: Case) -> bool:
+def delegates(case: CaseSpec) -> bool:
     return case.ranks > 1 and not is_distributed()
 
 
@@ -62,42 +62,42 @@ def mute_unless_first(config: pytest.Config) -> None:
         benchmarks.compare_fail, benchmarks.quiet = None, True
     if not _assignment() and plugins.has_plugin("terminalreporter"):
         sink = open(os.devnull, "w")  # noqa: SIM115 - the terminal is written to until exit
-        config.get_terminal_writer()._file = sink
+        config.get_terminal_writer()._file = sink  # noqa: SLF001
 
 
 class Peers:
     """Gives every rank the same outcome for each of our tests."""
 
-    def __init__(self, team: Team, timeouts: dict[str, float]) -> None:
-        self.team, self._timeouts = team, timeouts
+    def __init__(self, group: RankGroup, timeouts: dict[str, float]) -> None:
+        self.group, self._timeouts = group, timeouts
 
     @classmethod
     def join(cls, config: pytest.Config, timeouts: dict[str, float]) -> Peers | None:
         if not is_distributed():
             return None
-        from ..measure.team import Team
+        from ..meter.ranks import RankGroup
 
         if assignment := _assignment():
             when_orphaned(lambda: os._exit(1), assignment["parent"])
-        team = Team(max(60, *timeouts.values()))
-        config.add_cleanup(team.close)
-        if any(tests != list(timeouts) for tests in team.gather(list(timeouts))):
+        group = RankGroup(max(60, *timeouts.values()))
+        config.add_cleanup(group.close)
+        if any(tests != list(timeouts) for tests in group.gather(list(timeouts))):
             raise pytest.UsageError("the ranks collected different tests, or in a different order")
-        return cls(team, timeouts)
+        return cls(group, timeouts)
 
     def begin_test(self, test: str) -> None:
         if test in self._timeouts:
-            self.team.begin_test(self._timeouts[test])
+            self.group.begin_test(self._timeouts[test])
 
-    def require_size(self, item: pytest.Item, case: Case) -> None:
-        if item.get_closest_marker("s3_ranks") and case.ranks != self.team.size:
-            pytest.skip(f"torchrun started {self.team.size} ranks, and this case has {case.ranks}")
+    def require_size(self, item: pytest.Item, case: CaseSpec) -> None:
+        if item.get_closest_marker("s3_ranks") and case.ranks != self.group.size:
+            pytest.skip(f"torchrun started {self.group.size} ranks, and this case has {case.ranks}")
 
     def end_test(self, item: pytest.Item, report: pytest.TestReport, results: list[Any]) -> None:
-        from ..measure.team import Vote
+        from ..meter.ranks import Vote
 
         try:
-            self.team.end_test(
+            self.group.end_test(
                 Vote[report.outcome.upper()], "" if report.passed else reason_of(report)
             )
         except MissingPartError as error:
@@ -105,12 +105,12 @@ class Peers:
         except PipelineError as error:
             if not report.failed:
                 report.outcome, report.longrepr = "failed", str(error)
-        if (assignment := _assignment()) and self.team.rank == 0:
+        if (assignment := _assignment()) and self.group.rank == 0:
             reason = report.longreprtext if report.failed else reason_of(report)
             Path(assignment["outcome"]).write_text(json.dumps([report.outcome, reason, results]))
 
 
-def launch(item: pytest.Item, case: Case) -> tuple[str, str, list[Result]]:
+def launch(item: pytest.Item, case: CaseSpec) -> tuple[str, str, list[Result]]:
     """Runs the same pytest command on each rank, for this test alone."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Generator
 from datetime import datetime, timezone
-from typing import Any
+from typing import TYPE_CHECKING
 
 import pytest
 
-from ..harness.settings import Settings
-from ..report import markdown, stored, terminal
-from ..result import Result
+from ..harness.settings import SessionSettings
+from ..history import runs
+from ..model.result import Result
+from ..report import markdown, terminal
 from .benchmarks import Benchmarks
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
 
 RESULTS = "s3throughput_results"
 """An attribute of the reports of our tests. Plain data, so that xdist carries it."""
@@ -25,7 +30,9 @@ def reason_of(report: pytest.TestReport) -> str:
 
 
 class Reporter:
-    def __init__(self, config: pytest.Config, settings: Settings, benchmarks: Benchmarks) -> None:
+    def __init__(
+        self, config: pytest.Config, settings: SessionSettings, benchmarks: Benchmarks
+    ) -> None:
         self._config, self._settings, self._benchmarks = config, settings, benchmarks
         self._results: list[Result] = []
         self._unmeasured: list[dict[str, str]] = []
@@ -58,7 +65,7 @@ class Reporter:
         from ..harness.machine import describe_machine
 
         commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
-        run = stored.Run(
+        run = runs.Run(
             self._results,
             describe_machine(settings.environment),
             datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -67,26 +74,28 @@ class Reporter:
             self._claims,
         )
         for path, render in (
-            (settings.json, stored.dumps),
+            (settings.json, runs.dumps),
             (settings.markdown, markdown.render),
             (settings.html, _html),
         ):
             if path:
                 try:
-                    stored.write_text(path, render(run))
+                    runs.write_text(path, render(run))
                     self._written.append(f"wrote {path}")
                 except OSError as error:
                     self._written.append(f"ERROR: cannot write {path}: {error.strerror}")
                     session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_terminal_summary(self, terminalreporter: Any) -> Any:
+    def pytest_terminal_summary(
+        self, terminalreporter: TerminalReporter
+    ) -> Generator[None, None, None]:
         try:
             return (yield)
         finally:  # after pytest-benchmark's table, even when that ends in an exception
             self._summarise(terminalreporter)
 
-    def _summarise(self, out: Any) -> None:
+    def _summarise(self, out: TerminalReporter) -> None:
         skipped = [test["reason"] for test in self._unmeasured if test["outcome"] == "skipped"]
         if self._results or skipped:
             out.section("throughput")
@@ -106,7 +115,7 @@ class Reporter:
             out.line(line)
 
 
-def _html(run: stored.Run) -> str:
+def _html(run: runs.Run) -> str:
     from ..report import html
 
     return html.render([run])

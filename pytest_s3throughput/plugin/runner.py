@@ -9,38 +9,62 @@ import signal
 import sys
 import threading
 from collections.abc import Generator, Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import pytest
 
-from ..errors import MissingClientError, MissingPartError, ThroughputError
+from ..harness.access import DatasetAccess
 from ..harness.dataset import S3Dataset
-from ..harness.gate import Gate
 from ..harness.meter import ThroughputMeter
-from ..harness.settings import Case
+from ..harness.resources import SessionResources
+from ..harness.session import MeterSession
+from ..harness.settings import CaseSpec
 from ..harness.trainer import has_cuda, make_trainer, wants_pinned_memory
-from ..harness.workbench import Workbench
-from ..measure.watchdog import Stalled
-from ..progress import Progress, StreamProgress
-from ..report import stored, words
-from ..result import Result
-from ..trainers.base import Trainer
-from ..units import redact
-from ..verdict.regression import MAX_ROUNDS
+from ..history import runs
+from ..meter.watchdog import Stalled
+from ..model.errors import MissingClientError, MissingPartError, ThroughputError
+from ..model.labels import BackendKind, Outcome
+from ..model.metrics import COLUMNS
+from ..model.result import Result
+from ..model.units import redact
+from ..report import formatting
+from ..runtime.progress import Progress, StreamProgress
+from ..verdict.outcome import outcome
+from ..workloads.trainers import TrainerSpec
+from ..workloads.trainers.base import Trainer
 from . import ranks
 from .reporter import RESULTS
-from .session import CASE
+from .session import CASE, Session, session_of
 
-if TYPE_CHECKING:
-    from .session import Session
 
-_METER = pytest.StashKey[tuple[ThroughputMeter, Any]]()
+@dataclass
+class Wiring:
+    """A test's fixtures, which may be set up in any order."""
+
+    dataset: DatasetAccess | None = None
+    trainer: Trainer | None = None
+    meter: MeterSession | None = None
+    benchmark: object = None
+
+    def connect(self) -> None:
+        if self.meter:
+            self.meter.context.trainer = self.trainer
+            if self.dataset is not None:
+                self.meter.use_dataset(self.dataset, self.dataset.sources())
+
+
+_WIRING = pytest.StashKey[Wiring]()
 _MEASURED = pytest.StashKey[list[Result]]()
-_JUNIT = (
-    "samples_per_second bytes_per_second gpu_utilization data_wait time_to_first_batch "
-    "cpu_utilization peak_memory requests_per_sample bottleneck backend accelerator"
-)
+_RUNNER = pytest.StashKey["Runner"]()
+_JUNIT = (*(metric.name for metric in COLUMNS.values()), "bottleneck", "backend", "accelerator")
+
+
+def runner_of(config: pytest.Config) -> Runner:
+    if _RUNNER not in config.stash:
+        config.stash[_RUNNER] = Runner(session_of(config))
+        config.pluginmanager.register(config.stash[_RUNNER], "s3throughput-runner")
+    return config.stash[_RUNNER]
 
 
 class Runner:
@@ -51,24 +75,25 @@ class Runner:
 
     def begin(self, selected: list[pytest.Item]) -> None:
         """Called between collection and the first test, while output is not captured."""
+        ranks.mute_unless_first(self._config)
         self._peers = ranks.Peers.join(
             self._config, {i.nodeid: i.stash[CASE].timeout for i in selected}
         )
         if not self._session.is_xdist_worker and ranks.is_first():
-            stream: Any = sys.stdout
+            stream = sys.stdout
             with contextlib.suppress(OSError, ValueError):
                 stream = os.fdopen(os.dup(stream.fileno()), "w")
                 self._config.add_cleanup(stream.close)
             self._progress = StreamProgress(stream, self._config.get_terminal_writer().fullwidth)
 
     @functools.cached_property
-    def _bench(self) -> Workbench:
-        team = self._peers.team if self._peers else None
-        bench = Workbench(self._settings, self._progress, self._session.registered, team)
-        self._config.add_cleanup(bench.close)
-        return bench
+    def _resources(self) -> SessionResources:
+        group = self._peers.group if self._peers else None
+        shared = SessionResources(self._settings, self._progress, self._session.registered, group)
+        self._config.add_cleanup(shared.close)
+        return shared
 
-    def _case(self, item: pytest.Item) -> Case:
+    def _case(self, item: pytest.Item) -> CaseSpec:
         if CASE not in item.stash:  # the fixture was asked for by request.getfixturevalue
             self._session.adopt([item], [])
         return item.stash[CASE]
@@ -86,42 +111,36 @@ class Runner:
         except (ThroughputError, Stalled) as error:
             raise pytest.fail.Exception(redact(str(error)), pytrace=False) from None
 
+    @contextlib.contextmanager
+    def _wired(self, item: pytest.Item, **parts: object) -> Iterator[None]:
+        wiring = item.stash[_WIRING] = replace(item.stash.get(_WIRING, Wiring()), **parts)  # type: ignore[arg-type]
+        wiring.connect()
+        yield
+        item.stash[_WIRING] = Wiring()  # pytest keeps items, and should not keep models
+
     def dataset(self, request: pytest.FixtureRequest) -> Iterator[S3Dataset]:
+        case = self._case(request.node)
+        pinned = "gpu_trainer" in request.fixturenames and wants_pinned_memory(case.trainer)
         with self._as_outcome():
-            dataset = S3Dataset(self._bench, self._case(request.node))
-        with contextlib.ExitStack() as undo:
-            if not ranks.delegates(self._case(request.node)):  # ranks start their own servers
-                undo.enter_context(dataset._backend.environment())
-            undo.callback(dataset._close)
-            if "gpu_trainer" in request.fixturenames:
-                dataset._wants_pinned = wants_pinned_memory(self._case(request.node).trainer)
-            yield dataset
+            access = DatasetAccess(self._resources, case, pinned)
+        in_use = contextlib.nullcontext() if ranks.delegates(case) else access.in_use()
+        with in_use, self._wired(request.node, dataset=access):  # ranks start their own servers
+            yield S3Dataset(access)
 
     def trainer(self, request: pytest.FixtureRequest) -> Iterator[Trainer]:
         case = self._case(request.node)
         with self._as_outcome():
-            asked = {"model": "none"} if ranks.delegates(case) else case.trainer
-            trainer = make_trainer(asked, self._bench.team)
-        yield trainer
-        trainer.close()
+            asked = TrainerSpec("none") if ranks.delegates(case) else case.trainer
+            trainer = make_trainer(asked, self._resources.ranks)
+        with contextlib.closing(trainer), self._wired(request.node, trainer=trainer):
+            yield trainer
 
     def meter(self, request: pytest.FixtureRequest, benchmark: Any) -> Iterator[ThroughputMeter]:
-        item, settings = request.node, self._settings
-        case = self._case(item)
-        gate = Gate(
-            self._session.benchmarks.history,
-            self._bench.machine,
-            settings.max_regression if case.max_regression is None else case.max_regression,
-            settings.max_rounds or MAX_ROUNDS,
-        )
-        if self._bench.team:
-            with self._as_outcome():
-                gate = self._bench.team.gather(gate, patient=True)[0]  # one baseline for all
-        meter = ThroughputMeter(self._bench, case, item.nodeid, gate)
-        item.stash[_METER] = meter, benchmark
-        yield meter
-        meter._close()
-        del item.stash[_METER]
+        item, history = request.node, self._session.benchmarks.history
+        with self._as_outcome():
+            meter = self._resources.meter(self._case(item), item.nodeid, history)
+        with contextlib.closing(meter), self._wired(item, meter=meter, benchmark=benchmark):
+            yield ThroughputMeter(meter)
         benchmark.skipped = True  # we recorded through copies; spare the "not used" warning
 
     @pytest.hookimpl(wrapper=True)
@@ -144,7 +163,7 @@ class Runner:
             self._progress.resume_below()
         has_dataset = "s3_dataset" in getattr(item, "fixturenames", ())
         backend = case.backend(self._settings) if has_dataset else self._settings.backend
-        if self._session.is_xdist_worker and case.measured and backend != "moto":
+        if self._session.is_xdist_worker and case.measured and backend != BackendKind.MOTO:
             pytest.fail(
                 "measurements do not run under xdist, where tests compete for the machine; "
                 "pass -n 0, or deselect them with -m 'not throughput'",
@@ -153,11 +172,11 @@ class Runner:
         if self._peers:
             self._peers.require_size(item, case)
         with self._as_outcome():
-            if "s3" in case.requires and not (backend == "s3" or self._settings.bucket):
+            if "s3" in case.requires and not (backend == BackendKind.S3 or self._settings.bucket):
                 raise MissingPartError("this test requires real S3; pass --s3-bucket")
             if "cuda" in case.requires and not has_cuda():
                 raise MissingPartError("this test requires a CUDA device, and torch finds none")
-            if case.faults and backend != "simulated":
+            if case.faults and backend != BackendKind.SIMULATED:
                 raise MissingPartError("s3_faults needs s3_dataset on the simulator")
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
@@ -168,11 +187,11 @@ class Runner:
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
         if CASE not in pyfuncitem.stash or not ranks.delegates(pyfuncitem.stash[CASE]):
             return None
-        outcome, reason, results = ranks.launch(pyfuncitem, pyfuncitem.stash[CASE])
+        ended, reason, results = ranks.launch(pyfuncitem, pyfuncitem.stash[CASE])
         self._record(pyfuncitem, results)
-        if outcome == "skipped":
+        if ended == Outcome.SKIPPED:
             pytest.skip(reason)
-        if outcome != "passed":
+        if ended != Outcome.PASSED:
             pytest.fail(reason, pytrace=False)
         return True
 
@@ -180,55 +199,39 @@ class Runner:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         if CASE not in item.stash or ranks.delegates(item.stash[CASE]):
             return (yield)
-        meter = item.stash[_METER][0] if _METER in item.stash else None
-        if meter:
-            fixtures = getattr(item, "funcargs", {})
-            meter._attach(fixtures.get("s3_dataset"), fixtures.get("gpu_trainer"))
+        if meter := item.stash.get(_WIRING, Wiring()).meter:
+            meter.end_setup()
         with self._as_outcome():
             try:
                 yield
-                while meter and meter._call_again():
+                while meter and meter.end_call():
                     item.runtest()
             except AssertionError:  # the test's own; what it measured is still worth showing
                 if meter:
-                    meter._close()
-                    item.stash[_MEASURED] = meter._results()
+                    meter.close()
+                    item.stash[_MEASURED] = list(meter.results(skip_void=True).values())
                 raise
-            self._judge(item, meter._results() if meter else [])
+            self._judge(item, list(meter.results(skip_void=True).values()) if meter else [])
 
     def _judge(self, item: pytest.Item, results: list[Result]) -> None:
-        case, strict = item.stash[CASE], self._settings.strict
-        declared = [*case.thresholds, *["max_regression"] * (case.max_regression is not None)]
-        if declared and not results:
-            pytest.fail(
-                f"{', '.join(declared)} declared, but nothing was measured; "
-                "call throughput_meter.run(), or loop over throughput_meter.watch()",
-                pytrace=False,
-            )
-        found = [(result, words.failures(result, strict)) for result in results]
-        messages = [
-            words.explain_failure(result, problems) for result, problems in found if problems
-        ]
-        if strict and any(result.comparison for result in results):
-            messages += [
-                f"{text} (--throughput-strict)"
-                for text in self._session.benchmarks.history.problems
-            ]
-        self._record(
-            item, [replace(r, outcome="failed" if messages else "passed") for r in results]
-        )
-        if messages:
-            pytest.fail(redact("\n".join(messages)), pytrace=False)
+        case, problems = item.stash[CASE], self._session.benchmarks.history.problems
+        declared = [*case.thresholds, *(str(metric.tolerance) for metric in case.tolerances)]
+        decision = outcome(results, declared, self._settings.strict, problems)
+        self._record(item, [replace(result, outcome=decision.outcome) for result in results])
+        if decision.outcome is Outcome.FAILED:
+            explained = [formatting.explain_failure(*failed) for failed in decision.failed]
+            pytest.fail(redact("\n".join([*explained, *decision.others])), pytrace=False)
 
     def _record(self, item: pytest.Item, results: list[Result]) -> None:
         item.stash[_MEASURED] = results
         for result in results:
-            self._session.benchmarks.record(item.stash[_METER][1], result, self._bench.machine)
+            benchmark = item.stash[_WIRING].benchmark
+            self._session.benchmarks.record(benchmark, result, self._resources.machine)
         if results:
-            figures = ((name, getattr(results[-1], name)) for name in _JUNIT.split())
-            item.user_properties += [(name, value) for name, value in figures if value is not None]
-            if results[-1].comparison:
-                item.user_properties.append(("verdict", results[-1].comparison.verdict))
+            last = results[-1].to_dict()
+            item.user_properties += [(key, last[key]) for key in _JUNIT if last[key] is not None]
+            if last["comparison"]:
+                item.user_properties.append(("verdict", last["comparison"]["verdict"]))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -238,7 +241,7 @@ class Runner:
         if CASE in item.stash and (
             report.when == "call" or (report.when == "setup" and not report.passed)
         ):
-            results = [stored.cleaned(result.to_dict()) for result in item.stash.get(_MEASURED, [])]
+            results = [runs.cleaned(result.to_dict()) for result in item.stash.get(_MEASURED, [])]
             if results or item.stash[CASE].measured:
                 setattr(report, RESULTS, results)
             if self._peers:

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pytest
 
-from ..errors import MissingPartError, SettingError
 from ..harness.parsing import parse_settings
-from ..harness.settings import Case
-from ..units import redact
+from ..harness.settings import CaseSpec
+from ..model.errors import MissingPartError, SettingError
+from ..model.labels import BackendKind
+from ..model.units import redact
 from . import options, ranks
 from .benchmarks import Benchmarks
 from .markers import Markers
 from .reporter import Reporter
 
 if TYPE_CHECKING:
-    from .runner import Runner
+    from ..storage.clients.base import Client
 
-CASE = pytest.StashKey[Case]()
+CASE = pytest.StashKey[CaseSpec]()
 _SESSION = pytest.StashKey["Session"]()
 
 
@@ -56,21 +56,13 @@ class Session:
         if not self.is_xdist_worker:
             config.pluginmanager.register(self.reporter, "s3throughput-reporter")
 
-    @functools.cached_property
-    def runner(self) -> Runner:
-        from .runner import Runner
-
-        runner = Runner(self)
-        self.config.pluginmanager.register(runner, "s3throughput-runner")
-        return runner
-
     @property
-    def registered(self) -> dict[str, Any]:
+    def registered(self) -> dict[str, type[Client]]:
         """Asked each time, since collection finds more conftest.py files as it goes."""
-        from ..clients import BUILT_IN
-        from ..clients.base import Client
+        from ..storage.clients import BUILT_IN
+        from ..storage.clients.base import Client
 
-        found: dict[str, Any] = {}
+        found: dict[str, type[Client]] = {}
         for clients in self.config.hook.pytest_s3throughput_clients():
             for name, kind in clients.items():
                 if name in BUILT_IN:
@@ -107,16 +99,14 @@ class Session:
         if options.selects_throughput(self.config):
             ranks.mute_unless_first(self.config)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection_finish(self, session: pytest.Session) -> None:
-        selected = [item for item in session.items if CASE in item.stash]
+    def selected(self, items: list[pytest.Item]) -> list[pytest.Item]:
+        """Those of our tests that are about to run."""
+        selected = [item for item in items if CASE in item.stash]
         for item in selected:
             if "s3_dataset" in getattr(item, "fixturenames", ()):
                 with _usage(f"{item.nodeid}: "):
                     item.stash[CASE].backend(self.settings)
-        if selected and not self.config.getoption("collectonly"):
-            ranks.mute_unless_first(self.config)
-            self.runner.begin(selected)
+        return [] if self.config.getoption("collectonly") else selected
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
         measured = [item for item in items if CASE in item.stash and item.stash[CASE].measured]
@@ -124,17 +114,14 @@ class Session:
             return []
         from ..harness.trainer import describe_auto
 
-        def having(fixture: str) -> list[Case]:
+        def having(fixture: str) -> list[CaseSpec]:
             return [i.stash[CASE] for i in measured if fixture in getattr(i, "fixturenames", ())]
 
         backends = sorted({case.backend(self.settings) for case in having("s3_dataset")})
         parts = [f"backend {', '.join(backends)}"] if backends else []
-        if "simulated" in backends:
+        if BackendKind.SIMULATED in backends:
             parts[0] += f" ({self.settings.latency.name} latency)"
-        if any(
-            c.trainer.get("model", "auto") == "auto" and "samples_per_second" not in c.trainer
-            for c in having("gpu_trainer")
-        ):
+        if any(case.trainer.is_automatic for case in having("gpu_trainer")):
             parts.append(f"gpu_trainer is {describe_auto()}")
         lines = ["; ".join(parts)] if parts else []
         if self.given:

@@ -1,1 +1,1 @@
-"""Results for people and programs: the terminal, JSON, Markdown and HTML."""
+"""Results for people: the terminal, Markdown and HTML. Decides nothing."""

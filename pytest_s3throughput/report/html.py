@@ -8,11 +8,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from importlib import resources
 
-from ..errors import MissingPartError
-from ..result import Result
-from ..units import redact
-from . import words
-from .stored import Run, cleaned
+from ..history.runs import Run, cleaned
+from ..model.errors import MissingPartError
+from ..model.labels import Outcome
+from ..model.metrics import COLUMNS, RATE
+from ..model.result import Result
+from ..model.setup import LoaderSettings
+from ..model.units import redact
+from ..verdict.outcome import failures
+from . import formatting
 
 
 def require_extra() -> None:
@@ -24,10 +28,10 @@ def require_extra() -> None:
 
 def best_of(results: Sequence[Result]) -> Result:
     """Of those within 2% of the fastest, the one with the fewest workers."""
-    candidates = [result for result in results if result.outcome != "failed"] or results
+    candidates = [result for result in results if result.outcome != Outcome.FAILED] or results
     fastest = max(result.samples_per_second for result in candidates)
     close = [result for result in candidates if result.samples_per_second >= 0.98 * fastest]
-    return min(close, key=lambda r: (r.settings.get("workers", 0), -r.samples_per_second))
+    return min(close, key=lambda r: (LoaderSettings.of(r).workers, -r.samples_per_second))
 
 
 def render(runs: Sequence[Run]) -> str:
@@ -42,15 +46,17 @@ def render(runs: Sequence[Run]) -> str:
         for run in runs
     ]
     latest = runs[-1]
-    outcomes = Counter(words.outcome(result).lower() or "measured" for result in latest.results)
+    outcomes = Counter(
+        formatting.outcome(result).lower() or "measured" for result in latest.results
+    )
     outcomes.update(test["outcome"] for test in latest.unmeasured)
     sections = [
         {
-            "name": words.short_name(family),
+            "name": formatting.short_name(family),
             "sources": sources,
             "results": results,
             "best": best_of(results),
-            "failed": [result for result in results if result.outcome == "failed"],
+            "failed": [result for result in results if result.outcome == Outcome.FAILED],
             "verdicts": Counter(r.comparison.verdict for r in results if r.comparison),
             "worst": min(
                 (r.comparison for r in results if r.comparison and r.comparison.ratio),
@@ -59,7 +65,7 @@ def render(runs: Sequence[Run]) -> str:
             ),
             "plots": list(plots_for(results, runs)),
         }
-        for (family, sources), results in words.grouped(latest.results).items()
+        for (family, sources), results in formatting.grouped(latest.results).items()
     ]
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(
@@ -68,6 +74,5 @@ def render(runs: Sequence[Run]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: redact(value) if type(value) is str else value,
     )
-    return environment.from_string(source).render(
-        run=latest, outcomes=outcomes, sections=sections, words=words
-    )
+    environment.globals.update(formatting=formatting, columns=COLUMNS, rate=RATE, failures=failures)
+    return environment.from_string(source).render(run=latest, outcomes=outcomes, sections=sections)

@@ -5,9 +5,12 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from ..units import redact
-from . import words
-from .stored import Run
+from ..history.runs import Run
+from ..model.labels import Outcome
+from ..model.metrics import COLUMNS
+from ..model.units import redact
+from ..verdict.outcome import failures
+from . import formatting
 
 
 def _text(text: str) -> str:
@@ -17,11 +20,11 @@ def _text(text: str) -> str:
 
 
 def render(run: Run) -> str:
-    outcomes = Counter(words.outcome(result).lower() for result in run.results)
+    outcomes = Counter(formatting.outcome(result).lower() for result in run.results)
     outcomes.update(test["outcome"] for test in run.unmeasured)
     counts = ", ".join(f"{count} {outcome}" for outcome, count in outcomes.items() if outcome)
     lines = [f"### Throughput: {counts or 'no results'}", ""]
-    if stand_ins := words.stand_ins(run.results):
+    if stand_ins := formatting.stand_ins(run.results):
         lines += [f"Measured on stand-ins: {stand_ins}.", ""]
     shown = ("samples/s", "GPU", "wait", "req/sample")
     if run.results:
@@ -30,19 +33,22 @@ def render(run: Run) -> str:
         )
         lines.append(f"|---|---|{'--:|' * len(shown)}---|---|")
     notes = []
-    for result in sorted(run.results, key=lambda result: result.outcome != "failed"):
-        name, seen = _text(words.short_name(result.test)), result.comparison
-        cells = [name, words.outcome(result), *(words.COLUMNS[column](result) for column in shown)]
+    for result in sorted(run.results, key=lambda result: result.outcome != Outcome.FAILED):
+        name, seen = _text(formatting.short_name(result.test)), result.comparison
+        cells = [
+            name,
+            formatting.outcome(result),
+            *(COLUMNS[column].cell(result) for column in shown),
+        ]
         cells += [result.bottleneck, f"**{seen.verdict}**: {_text(seen.message)}" if seen else "-"]
         lines.append(f"| {' | '.join(cells)} |")
-        if problems := words.failures(result):
+        if problems := failures(result):
             notes.append(
                 f"- **{name}**: {_text('; '.join(problems))}. Next: {_text(result.advice)}."
             )
         notes += [f"- {name}: {_text(warning)}" for warning in result.warnings]
-    notes += [
-        f"- **{_text(words.short_name(test['test']))}** {test['outcome']}: {_text(test['reason'])}"
-        for test in run.unmeasured
-    ]
-    sources = dict.fromkeys(_text(words.sources(result)) for result in run.results)
+    for test in run.unmeasured:
+        name = _text(formatting.short_name(test["test"]))
+        notes.append(f"- **{name}** {test['outcome']}: {_text(test['reason'])}")
+    sources = dict.fromkeys(_text(formatting.sources(result)) for result in run.results)
     return redact("\n".join([*lines, "", *notes, "", *(f"{line}  " for line in sources)]) + "\n")

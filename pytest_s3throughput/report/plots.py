@@ -12,14 +12,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ..result import Result
-from ..units import format_size, size_label
+from ..history.runs import Run
+from ..model.metrics import METRICS
+from ..model.result import Result
+from ..model.setup import LoaderSettings, Workload, series_differences
+from ..model.units import format_size, size_label
 from ..verdict.statistics import t_quantile
-from . import words
-from .stored import Run
+from . import formatting
 
 _MAX_LINES = 6
 _MAX_BARS = 16
@@ -40,10 +43,10 @@ _STYLE: dict[Any, Any] = {
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "osD^vP"
-_METRICS = {
-    "samples_per_second": ("Throughput", "min_samples_per_second"),
-    "gpu_utilization": ("GPU use", "min_gpu_utilization"),
-    "cpu_utilization": ("CPU use", "max_cpu_utilization"),
+_SWEPT = {
+    "samples_per_second": "Throughput",
+    "gpu_utilization": "GPU use",
+    "cpu_utilization": "CPU use",
 }
 
 
@@ -61,10 +64,10 @@ class _Axis:
     label: Callable[[int], str]
 
 
-_WORKERS = _Axis("workers", lambda result: result.settings.get("workers", 0), str)
+_WORKERS = _Axis("workers", lambda result: LoaderSettings.of(result).workers, str)
 _SHARDS = _Axis(
     "shard size",
-    lambda result: result.workload.get("shard_size") or 0,
+    lambda result: Workload.of(result).shard_size or 0,
     lambda size: format_size(size) if size else "objects",
 )
 
@@ -74,7 +77,7 @@ def _cut(text: str, width: int = 34) -> str:
     return printable if len(printable) <= width else f"{printable[: width - 1]}…"
 
 
-def _draw(results: Sequence[Result], paint: Callable[[Any], None], height: float = 3.0) -> str:
+def _draw(results: Sequence[Result], paint: Callable[[Axes], None], height: float = 3.0) -> str:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
         figure = Figure(figsize=(4.4, height), layout="constrained")
@@ -87,7 +90,7 @@ def _draw(results: Sequence[Result], paint: Callable[[Any], None], height: float
                 ncols=1 if wide else 3 if max(map(len, labels)) < 12 else 2,
             )
             figure.set_figheight(height + 0.17 * math.ceil(len(labels) / (1 if wide else 2)))
-        axes.set_title(words.stand_ins(results), loc="right", fontsize=8, color="#9a5b00")
+        axes.set_title(formatting.stand_ins(results), loc="right", fontsize=8, color="#9a5b00")
         output = io.StringIO()
         figure.savefig(
             output, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
@@ -111,7 +114,7 @@ def _lines(results: Sequence[Result], axis: _Axis) -> dict[str, list[Result]]:
     for result in results:
         value = axis.value(result)
         own = f"w{value}" if axis is _WORKERS else size_label(value) if value else "objects"
-        parts = [part for part in words.variant(result).split("-") if part != own]
+        parts = [part for part in formatting.variant(result).split("-") if part != own]
         lines.setdefault("-".join(parts), []).append(result)
     swept = [(name, sorted(line, key=axis.value)) for name, line in lines.items() if line[1:]]
     return dict(sorted(swept, key=lambda item: -max(r.samples_per_second for r in item[1])))
@@ -121,9 +124,9 @@ def _sweep(lines: dict[str, list[Result]], axis: _Axis, metric: str) -> Plot:
     shown = dict(sorted(list(lines.items())[:_MAX_LINES]))
     results = [result for line in shown.values() for result in line]
     places = sorted({axis.value(result) for result in results})
-    title, threshold = _METRICS[metric]
+    title, threshold = _SWEPT[metric], METRICS[metric].threshold
 
-    def paint(axes: Any) -> None:
+    def paint(axes: Axes) -> None:
         for (name, line), colour, marker in zip(shown.items(), _COLOURS, _MARKERS, strict=False):
             known = [result for result in line if getattr(result, metric) is not None]
             x = [places.index(axis.value(result)) for result in known]
@@ -159,16 +162,16 @@ def _sweep(lines: dict[str, list[Result]], axis: _Axis, metric: str) -> Plot:
 def _over_time(results: Sequence[Result], field: str, title: str, unit: str) -> Plot:
     shown = results[:_MAX_LINES]
 
-    def paint(axes: Any) -> None:
+    def paint(axes: Axes) -> None:
         for result, colour in zip(shown, _COLOURS, strict=False):
             points = result.series
-            times, values = [p["time"] for p in points], [p[field] or 0 for p in points]
-            name = words.variant(result)
+            times, values = [p["time"] or 0 for p in points], [p[field] or 0 for p in points]
+            name = formatting.variant(result)
             label = None if name == "-" else f" {_cut(name)}"
             axes.step([0, *times], [values[0], *values], color=colour, lw=1.2, label=label)
             for before, after in itertools.pairwise(points):
                 if before["epoch"] != after["epoch"]:
-                    axes.axvline(before["time"], color=colour, ls=":", lw=1)
+                    axes.axvline(before["time"] or 0, color=colour, ls=":", lw=1)
         axes.set(xlabel="seconds into the first round", ylabel=unit)
         axes.set_ylim(bottom=0)
 
@@ -189,7 +192,7 @@ def _time_spent(results: Sequence[Result]) -> Plot:
             return 1 - wait, 0, 0, wait
         return 1 - wait, wait * read / (read + decode), wait * decode / (read + decode), 0
 
-    def paint(axes: Any) -> None:
+    def paint(axes: Axes) -> None:
         left = [0.0] * len(shown)
         names = ("step", "reading", "decoding", "waiting")
         colours = (_COLOURS[2], _COLOURS[1], _COLOURS[0], "#999")
@@ -199,7 +202,9 @@ def _time_spent(results: Sequence[Result]) -> Plot:
             if any(widths):
                 axes.barh(range(len(shown)), widths, left=left, color=colour, label=name)
             left = [start + width for start, width in zip(left, widths, strict=True)]
-        axes.set_yticks(range(len(shown)), [_cut(words.variant(r), 30) for r in shown], fontsize=7)
+        axes.set_yticks(
+            range(len(shown)), [_cut(formatting.variant(r), 30) for r in shown], fontsize=7
+        )
         axes.set_xlim(0, 1)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
         axes.grid(False)
@@ -210,24 +215,19 @@ def _time_spent(results: Sequence[Result]) -> Plot:
 
 
 def _history(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
-    def alike(a: Result, b: Result) -> bool:
-        return (a.test, a.backend, a.accelerator, a.workload) == (
-            b.test,
-            b.backend,
-            b.accelerator,
-            b.workload,
-        )
+    def alike(earlier: Result, run: Run, latest: Result) -> bool:
+        differences = series_differences(earlier, run.machine, latest, runs[-1].machine)
+        return earlier.test == latest.test and not differences
 
-    environment = runs[-1].machine.get("environment")
-    runs = [run for run in runs if run.machine.get("environment") == environment]
+    runs = [run for run in runs if any(alike(r, run, one) for r in run.results for one in results)]
     lines = {
-        words.variant(latest): [
-            (at, r) for at, run in enumerate(runs) for r in run.results if alike(r, latest)
+        formatting.variant(latest): [
+            (at, r) for at, run in enumerate(runs) for r in run.results if alike(r, run, latest)
         ]
         for latest in results[:_MAX_LINES]
     }
 
-    def paint(axes: Any) -> None:
+    def paint(axes: Axes) -> None:
         for (name, line), colour, marker in zip(lines.items(), _COLOURS, _MARKERS, strict=False):
             x, y = [at for at, _ in line], [result.samples_per_second for _, result in line]
             margins = [_margin(result, "samples_per_second") for _, result in line]
@@ -255,7 +255,7 @@ def plots_for(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
     """For the results of one test function, all from the same sources."""
     for axis in (_WORKERS, _SHARDS):
         lines = _lines(results, axis)
-        for metric in _METRICS:
+        for metric in _SWEPT:
             if any(getattr(r, metric) is not None for line in lines.values() for r in line):
                 yield _sweep(lines, axis, metric)
     traced = [result for result in results if result.series]

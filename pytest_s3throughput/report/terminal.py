@@ -4,27 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ..result import Result
-from ..units import format_number
-from . import words
+from ..model.labels import OPEN_VERDICTS, Outcome, Verdict
+from ..model.metrics import COLUMNS
+from ..model.result import Result
+from ..model.units import format_number, table
+from . import formatting
 
 Line = tuple[str, str | None]
 """Text, and its colour."""
 
 
-def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if column in left else cell.rjust(width)
-            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
-
-
 def summary(results: Sequence[Result]) -> Iterator[Line]:
-    for number, ((family, sources), members) in enumerate(words.grouped(results).items()):
+    for number, ((family, sources), members) in enumerate(formatting.grouped(results).items()):
         if number:
             yield "", None
         yield family, "bold"
@@ -34,14 +25,19 @@ def summary(results: Sequence[Result]) -> Iterator[Line]:
 
 
 def _matrix(results: Sequence[Result]) -> Iterator[Line]:
-    rows = [["", *words.COLUMNS, "bottleneck", ""]]
+    rows = [["", *COLUMNS, "bottleneck", ""]]
     colours: list[str | None] = [None]
     for result in results:
-        cells = [show(result) for show in words.COLUMNS.values()]
-        rows.append([words.variant(result), *cells, result.bottleneck, words.outcome(result)])
-        colours.append("red" if result.outcome == "failed" else None)
+        cells = [metric.cell(result) for metric in COLUMNS.values()]
+        rows.append(
+            [formatting.variant(result), *cells, result.bottleneck, formatting.outcome(result)]
+        )
+        colours.append("red" if result.outcome == Outcome.FAILED else None)
         details = [
-            [f"  epoch {number}, {epoch.cache}", *(show(epoch) for show in words.COLUMNS.values())]
+            [
+                f"  epoch {number}, {epoch.cache}",
+                *(metric.cell(epoch) for metric in COLUMNS.values()),
+            ]
             for number, epoch in enumerate(result.epochs if result.epochs[1:] else (), start=1)
         ]
         details += [
@@ -60,22 +56,22 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
 def _notes(results: Sequence[Result]) -> Iterator[Line]:
     warned: dict[str, list[str]] = {}
     for result in results:
-        name = words.variant(result)
+        name = formatting.variant(result)
         label = "" if name == "-" else f"{name}: "
         if seen := result.comparison:
-            loud = seen.verdict == "regressed" or seen.verdict in words.OPEN_VERDICTS
-            text = words.verdict(result)
+            loud = seen.verdict == Verdict.REGRESSED or seen.verdict in OPEN_VERDICTS
+            text = str(seen)
             if loud:
                 text = text.replace(seen.verdict, seen.verdict.upper(), 1)
             yield (
                 label + text,
-                ("red" if seen.verdict == "regressed" else "yellow") if loud else None,
+                ("red" if seen.verdict == Verdict.REGRESSED else "yellow") if loud else None,
             )
         if result.headroom is not None:
             yield f"{label}the loader could go {result.headroom:.2g} times as fast", None
         if faults := ", ".join(f"{n} {kind}" for kind, n in (result.faults or {}).items()):
             yield f"{label}faults served: {faults}", None
-        unjudged = [check.name for check in result.checks if check.outcome == "not evaluated"]
+        unjudged = [check.name for check in result.checks if check.outcome == Outcome.NOT_EVALUATED]
         notes = [f"not evaluated on moto: {', '.join(unjudged)}"] if unjudged else []
         for warning in (*result.warnings, *notes):
             warned.setdefault(warning, []).append(name)

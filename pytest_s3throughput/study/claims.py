@@ -10,6 +10,7 @@ import statistics
 from collections.abc import Callable, Iterable
 
 from pytest_s3throughput import Result
+from pytest_s3throughput.model.setup import LoaderSettings, Workload
 
 Finding = tuple[bool | None, str]
 CONNECTOR, FSSPEC = "s3torchconnector", "fsspec"
@@ -24,21 +25,25 @@ def _claim(experiment: int, text: str) -> Callable[[Callable[[list[Result]], Fin
     return lambda check: _CLAIMS.append((experiment, text, check))
 
 
+def _client(run: Result) -> str:
+    return LoaderSettings.of(run).client or ""
+
+
 def _workers(run: Result) -> int:
-    return int(run.settings["workers"])
+    return LoaderSettings.of(run).workers
 
 
 def _shard(run: Result) -> int:
-    return int(run.workload["shard_size"] or 0)
+    return Workload.of(run).shard_size or 0
 
 
 def _of(runs: list[Result], client: str) -> list[Result]:
-    mine = [run for run in runs if run.settings["client"] == client]
+    mine = [run for run in runs if _client(run) == client]
     return sorted(mine, key=lambda run: (_workers(run), _shard(run)))
 
 
 def _clients(runs: list[Result]) -> list[str]:
-    return sorted({run.settings["client"] for run in runs})
+    return sorted({_client(run) for run in runs})
 
 
 def _listed(parts: Iterable[str]) -> str:
@@ -50,9 +55,7 @@ def _(runs: list[Result]) -> Finding:
     few = [run for run in runs if _workers(run) <= 2]
     if not few:
         return None, "needs a run with at most 2 workers"
-    figures = _listed(
-        f"{r.settings['client']} at {_workers(r)}: {r.gpu_utilization:.0%}" for r in few
-    )
+    figures = _listed(f"{_client(r)} at {_workers(r)}: {r.gpu_utilization:.0%}" for r in few)
     return all((run.gpu_utilization or 0) < STARVED for run in few), f"GPU use, {figures}"
 
 
@@ -95,10 +98,10 @@ def _(runs: list[Result]) -> Finding:
 def _later_epochs(run: Result) -> tuple[bool | None, str]:
     later = run.epochs[1:]
     if not later or any(epoch.requests is None for epoch in later):
-        return None, f"{run.settings['client']}: requests were not counted over several epochs"
+        return None, f"{_client(run)}: requests were not counted over several epochs"
     requests = sum(sum((epoch.requests or {}).values()) for epoch in later)
     lowest = min(epoch.gpu_utilization or 0 for epoch in later)
-    figures = f"{run.settings['client']}: {requests:,} requests and {lowest:.0%} GPU after epoch 1"
+    figures = f"{_client(run)}: {requests:,} requests and {lowest:.0%} GPU after epoch 1"
     return requests == 0 and lowest >= SATURATED, figures
 
 
@@ -106,7 +109,7 @@ def _later_epochs(run: Result) -> tuple[bool | None, str]:
 def _(runs: list[Result]) -> Finding:
     if cached := _of(runs, "mountpoint-cache"):
         return _later_epochs(cached[0])
-    ours = [_later_epochs(run)[1] for run in runs if run.settings["client"].endswith("+cache")]
+    ours = [_later_epochs(run)[1] for run in runs if _client(run).endswith("+cache")]
     return None, _listed(
         ["needs Mountpoint", *(f"the plugin's own cache, {text}" for text in ours)]
     )
@@ -115,11 +118,9 @@ def _(runs: list[Result]) -> Finding:
 @_claim(2, "Clients without a cache download everything again")
 def _(runs: list[Result]) -> Finding:
     shares = {
-        run.settings["client"]: (run.epochs[1].bytes_fetched or 0) / run.epochs[0].bytes_fetched
+        _client(run): (run.epochs[1].bytes_fetched or 0) / run.epochs[0].bytes_fetched
         for run in runs
-        if not run.settings["client"].endswith("cache")
-        and run.epochs[1:]
-        and run.epochs[0].bytes_fetched
+        if not _client(run).endswith("cache") and run.epochs[1:] and run.epochs[0].bytes_fetched
     }
     if not shares:
         return None, "needs counted requests over several epochs"
@@ -180,11 +181,11 @@ def _(runs: list[Result]) -> Finding:
 def _(runs: list[Result]) -> Finding:
     found = {
         (
-            r.workload["format"],
-            r.settings["client"],
+            Workload.of(r).format,
+            _client(r),
             _workers(r),
             _shard(r),
-            r.workload["access"],
+            Workload.of(r).access,
         ): r
         for r in runs
     }
@@ -197,7 +198,7 @@ def _(runs: list[Result]) -> Finding:
         return None, "needs a format read both ways"
     holds = all(b.samples_per_second < (1 - NOTICEABLE) * a.samples_per_second for a, b in pairs)
     return holds, _listed(
-        f"{a.workload['format']}: {a.samples_per_second:,.0f}/s in order, "
+        f"{Workload.of(a).format}: {a.samples_per_second:,.0f}/s in order, "
         f"{b.samples_per_second:,.0f}/s by ranges"
         for a, b in pairs
     )

@@ -1,1 +1,1 @@
-"""Pure functions of results: thresholds, comparisons and diagnosis."""
+"""Pure functions of results: thresholds, comparisons, diagnosis, and pass or fail."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from ..result import Result
-from ..units import format_seconds, format_size, plural
+from ..model.labels import Bottleneck
+from ..model.result import Result
+from ..model.setup import LoaderSettings
+from ..model.units import format_seconds, format_size, plural
 
 _FED = 0.05
 """Below this data wait, the step sets the pace."""
@@ -16,7 +18,7 @@ _LARGE_READ = 2 * 10**6
 
 
 class Diagnosis(NamedTuple):
-    bottleneck: str
+    bottleneck: Bottleneck
     evidence: str
     advice: str
 
@@ -42,19 +44,23 @@ def _evidence(result: Result) -> str:
     return "; ".join(parts)
 
 
-def _cause(result: Result) -> tuple[str, str]:
+def _cause(result: Result) -> tuple[Bottleneck, str]:
     has_step = result.accelerator != "none"
     if has_step and result.data_wait < _FED:
         if result.headroom is None:
-            return "accelerator", "the loader keeps up; --throughput-headroom shows by how much"
+            return (
+                Bottleneck.ACCELERATOR,
+                "the loader keeps up; --throughput-headroom shows by how much",
+            )
         return (
-            "accelerator",
+            Bottleneck.ACCELERATOR,
             f"the loader keeps up, and could go {result.headroom:.2g} times as fast",
         )
 
     ranks = max(len(result.ranks), 1)
-    workers = max(result.settings.get("workers", 0), 1)
-    busy = min(workers, result.settings.get("busy_workers", workers))
+    settings = LoaderSettings.of(result)
+    workers = max(settings.workers, 1)
+    busy = min(workers, settings.busy_workers or workers)
     rate = result.samples_per_second / ranks
     # What the step would take if it never waited; without a step, there is no such goal.
     goal = rate / max(1 - result.data_wait, 1e-6) if has_step else None
@@ -62,33 +68,33 @@ def _cause(result: Result) -> tuple[str, str]:
     read, decode = result.read_seconds_per_sample, result.decode_seconds_per_sample
 
     if cpu >= _SATURATED:
-        return "cpu", _all_cores_advice(result, workers, goal and goal / rate)
+        return Bottleneck.CPU, _all_cores_advice(result, workers, goal and goal / rate)
     if busy < workers:
-        return "idle-workers", (
+        return Bottleneck.IDLE_WORKERS, (
             f"only {busy} of {workers} workers have work; "
             f"use smaller shards or more samples, so that there are at least "
             f"{workers * ranks} shards"
         )
     fetch_rate = (result.bytes_fetched or 0) / result.samples * rate
     if result.link_bandwidth and fetch_rate >= _SATURATED * result.link_bandwidth:
-        return "bandwidth", (
+        return Bottleneck.BANDWIDTH, (
             f"the link is full at {format_size(fetch_rate)}/s, and more workers will not help; "
             "store smaller samples, or cache them if there are several epochs"
         )
     if read is not None and decode is not None:
         worked, cpu_seconds = read + decode, result.worker_cpu_seconds_per_sample or 0.0
         if decode > read or cpu_seconds > _SATURATED * worked:
-            return "cpu", _spare_cores_advice(result, busy, cpu_seconds or worked, goal)
+            return Bottleneck.CPU, _spare_cores_advice(result, busy, cpu_seconds or worked, goal)
         return _store_cause(result, read, worked, goal)
 
     # A user's loader: all we have is its CPU time, and what the simulator saw of it.
-    pace = (workers / rate) * (result.data_wait if not result.settings.get("workers") else 1)
+    pace = (workers / rate) * (result.data_wait if not settings.workers else 1)
     cpu_seconds = cpu * result.cores / (rate * ranks)
     if cpu_seconds >= _SATURATED * pace:
-        return "cpu", _spare_cores_advice(result, busy, pace, goal)
+        return Bottleneck.CPU, _spare_cores_advice(result, busy, pace, goal)
     if (in_store := result.store_seconds_per_sample or 0) >= pace / 2:
         return _store_cause(result, min(in_store, pace), pace, goal)
-    return "unknown", (
+    return Bottleneck.UNKNOWN, (
         "neither the CPU nor the store, as far as can be seen, explains the wait; look for locks "
         "and sleeps, or measure s3_dataset.loader() for comparison"
     )
@@ -98,24 +104,27 @@ def _needed(seconds_per_sample: float, goal: float) -> int:
     return math.ceil(seconds_per_sample * goal * 1.1)
 
 
-def _store_cause(result: Result, read: float, worked: float, goal: float | None) -> tuple[str, str]:
-    concurrency = result.settings.get("concurrency", 1)
+def _store_cause(
+    result: Result, read: float, worked: float, goal: float | None
+) -> tuple[Bottleneck, str]:
+    settings = LoaderSettings.of(result)
+    concurrency = settings.concurrency
     more = f"about {plural(_needed(worked, goal), 'worker')}" if goal else "more workers"
     outcome = "would feed this GPU" if goal else "would raise the rate"
     if (result.bytes_per_read or 0) >= _LARGE_READ:
         speed = (result.bytes_delivered or 0) / result.samples / read
         each = f"reads {format_size(speed)}/s" if speed else "waits on long transfers"
-        return "bandwidth", (
+        return Bottleneck.BANDWIDTH, (
             f"each worker {each}; {more}, or concurrency={4 * concurrency} for more connections, "
             f"{outcome}"
         )
-    if result.settings.get("format", "objects") == "objects":
+    if settings.format in (None, "objects"):
         layout = "shards of 100 MB to 1 GB"
-    elif result.settings.get("access") == "random":
+    elif settings.access == "random":
         layout = "access='sequential'"
     else:
         layout = "larger shards"
-    return "latency", (
+    return Bottleneck.LATENCY, (
         f"each worker waits {format_seconds(read)} a sample; {more}, "
         f"concurrency={8 * concurrency}, or {layout}, {outcome}"
     )
@@ -135,10 +144,10 @@ def _all_cores_advice(result: Result, workers: int, shortfall: float | None) -> 
     text = f"all cores are busy, at {format_seconds(used / result.samples_per_second)} a sample"
     if shortfall:
         text += f"; this GPU needs about {math.ceil(used * shortfall)} cores"
-    tips = []
-    if result.settings.get("decode") == "pillow":
+    settings, tips = LoaderSettings.of(result), []
+    if settings.decode == "pillow":
         tips.append("decode='turbo'")
-    if result.settings.get("format") == "objects":
+    if settings.format == "objects":
         tips.append("shards, which cost less CPU than a request for each sample")
     elif workers > 2 * result.cores:
         tips.append(f"one worker a core, not {workers}")

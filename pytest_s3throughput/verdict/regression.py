@@ -7,15 +7,13 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..result import Comparison
+from ..model.labels import Verdict
+from ..model.metrics import RATE, Better, Metric
+from ..model.result import Comparison
+from .rounds import MAX_ROUNDS, looks
 from .statistics import t_quantile
 
-BASELINE_ROUNDS = 10
-MAX_ROUNDS = 20
-MIN_ROUNDS = 3
 DEFAULT_TOLERANCE = 0.10
-_LOOKS = (3, 5, 8, 12, 16)
-"""A verdict is sought after these rounds and the last, since each look is a chance of error."""
 _FALSE_ALARMS = 0.01
 _INTERVAL = 0.90
 _LEAST_DRIFT = 0.02
@@ -25,7 +23,7 @@ _DRIFT_PER_NOISE = 1 / 3
 
 @dataclass(frozen=True)
 class Estimate:
-    """Of the logarithm of the candidate's rate over the baseline's."""
+    """Of the logarithm of the candidate's figure over the baseline's."""
 
     change: float
     error: float
@@ -58,27 +56,20 @@ def between_pairs(baseline: Sequence[float], candidate: Sequence[float]) -> Esti
     return Estimate(statistics.fmean(changes), error, len(changes) - 1, len(changes))
 
 
-def is_look(rounds: int, budget: int) -> bool:
-    return rounds in _looks(budget)
-
-
-def _looks(budget: int) -> list[int]:
-    later = range(_LOOKS[-1] + 8, budget, 8)
-    return [*(look for look in (*_LOOKS, *later) if look < budget), budget]
-
-
-def judge(estimate: Estimate, tolerance: float, budget: int = MAX_ROUNDS) -> Comparison:
+def judge(
+    estimate: Estimate, tolerance: float, budget: int = MAX_ROUNDS, metric: Metric = RATE
+) -> Comparison:
     low, high = estimate.bounds((1 - _INTERVAL) / 2)
-    sure_low, sure_high = estimate.bounds(_FALSE_ALARMS / len(_looks(budget)))
-    floor = math.log(1 - tolerance) if tolerance < 1 else -math.inf
-    if high < floor and sure_high < 0:
-        verdict = "regressed"
-    elif low > math.log(1 + tolerance) and sure_low > 0:
-        verdict = "improved"
-    elif low > floor:
-        verdict = "unchanged"
+    sure = estimate.bounds(_FALSE_ALARMS / len(looks(budget)))
+    less, more = math.log(1 - tolerance) if tolerance < 1 else -math.inf, math.log(1 + tolerance)
+    fell, rose = high < less and sure[1] < 0, low > more and sure[0] > 0
+    higher_is_better = metric.better is Better.HIGHER
+    if fell or rose:
+        verdict = Verdict.IMPROVED if rose == higher_is_better else Verdict.REGRESSED
+    elif low > less if higher_is_better else high < more:
+        verdict = Verdict.UNCHANGED
     else:
-        verdict = "inconclusive"
+        verdict = Verdict.INCONCLUSIVE
     ratio = math.exp(estimate.change)
     interval = (math.exp(low), math.exp(min(high, 50))) if estimate.freedom else None
     spread = f"{interval[0] - 1:+.1%} to {interval[1] - 1:+.1%}" if interval else "no interval"
@@ -91,6 +82,6 @@ def judge(estimate: Estimate, tolerance: float, budget: int = MAX_ROUNDS) -> Com
 
 def is_settled(comparison: Comparison) -> bool:
     """An 'unchanged' that looks like a gain is worth more rounds, to tell whether it is one."""
-    if comparison.verdict == "unchanged" and comparison.ratio and comparison.tolerance:
+    if comparison.verdict == Verdict.UNCHANGED and comparison.ratio and comparison.tolerance:
         return comparison.ratio < 1 + 2 * comparison.tolerance
-    return comparison.verdict != "inconclusive"
+    return comparison.verdict != Verdict.INCONCLUSIVE

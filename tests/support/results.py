@@ -1,4 +1,5 @@
-from pytest_s3throughput.result import Figures, Result
+from pytest_s3throughput.model.metrics import Figures
+from pytest_s3throughput.model.result import Result
 
 
 def figures(rate=100.0, **more):

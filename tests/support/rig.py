@@ -6,28 +6,30 @@ import numpy as np
 from PIL import Image
 
 from pytest_s3throughput import S3Dataset, ThroughputMeter
-from pytest_s3throughput.backends.simulator.conditions import parse_profile
-from pytest_s3throughput.harness.settings import Case, Settings
-from pytest_s3throughput.harness.workbench import Workbench
+from pytest_s3throughput.harness.access import DatasetAccess
+from pytest_s3throughput.harness.resources import SessionResources
+from pytest_s3throughput.harness.settings import CaseSpec, SessionSettings
+from pytest_s3throughput.storage.backends.simulator.conditions import parse_profile
+from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 
-CASE_FIELDS = {field.name for field in fields(Case)}
+CASE_FIELDS = {field.name for field in fields(CaseSpec)}
 
 
-def make_bench(folder):
-    return Workbench(Settings(latency=parse_profile("none"), data_dir=folder))
+def make_resources(folder):
+    return SessionResources(SessionSettings(latency=parse_profile("none"), data_dir=folder))
 
 
 class Rig:
-    def __init__(self, bench, stack, own_settings):
-        self.bench, self._stack, self._own_settings = bench, stack, own_settings
-        self.last, self._meters = None, []
+    def __init__(self, resources, stack, own_settings):
+        self.resources, self._stack, self._own_settings = resources, stack, own_settings
+        self.last, self.access, self._meters = None, None, []
 
     def configure(self, latency="none", **settings):
-        """Leave the shared workbench for one with these settings and an empty data folder."""
-        self.bench = Workbench(
+        """Leave the shared resources for some with these settings and an empty data folder."""
+        self.resources = SessionResources(
             replace(self._own_settings, latency=parse_profile(latency), **settings)
         )
-        self._stack.callback(self.bench.close)
+        self._stack.callback(self.resources.close)
         return self
 
     def on(self, minio, **settings):
@@ -39,21 +41,23 @@ class Rig:
             asked["source"] = str(asked["source"])
         else:
             asked = {"samples": 48, "sample_size": 4000} | asked
-        self.last = S3Dataset(self.bench, Case(dataset=asked, relaid="shard_size" in case, **case))
-        self._stack.enter_context(self.last._backend.environment())
-        self._stack.callback(self.last._close)
+        case = CaseSpec(dataset=DatasetSpec(**asked), relaid="shard_size" in case, **case)
+        self.access = self._stack.enter_context(DatasetAccess(self.resources, case).in_use())
         for meter in self._meters[-1:]:  # as in `rig.meter().run(rig.dataset().loader())`
-            meter._attach(self.last, None)
+            meter.use_dataset(self.access, self.access.sources())
+        self.last = S3Dataset(self.access)
         return self.last
 
-    def meter(self, trainer=None, gate=None, clock=None, **case):
-        meter = ThroughputMeter(self.bench, Case(**case), "test", gate)
-        meter._attach(self.last, trainer)
+    def meter(self, trainer=None, history=None, clock=None, **case):
+        meter = self.resources.meter(CaseSpec(**case), "test", history)
+        meter.context.trainer = trainer
+        if self.access is not None:
+            meter.use_dataset(self.access, self.access.sources())
         if clock:
-            meter._around.clock = clock
-        self._stack.callback(meter._close)
+            meter.context.monitor.clock = clock
+        self._stack.callback(meter.close)
         self._meters.append(meter)
-        return meter
+        return ThroughputMeter(meter)
 
 
 def contents(loader):

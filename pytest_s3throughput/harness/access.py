@@ -1,0 +1,142 @@
+"""One test's access to its dataset: clients, built-in loaders, and the store's counters."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from concurrent import futures
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..model.errors import MissingClientError, StoreError
+from ..model.labels import BackendKind
+from ..model.result import build
+from ..model.setup import Workload
+from ..model.traffic import Traffic
+from ..runtime.threads import Pool
+from ..storage.backends.simulated import SimulatedBackend
+from ..storage.backends.simulator.conditions import Faults
+from ..storage.clients import CACHE_SUFFIX, client_class
+from ..storage.clients.base import Client, LocalPaths
+from ..storage.clients.cache import CachedClient
+from ..storage.location import is_s3_uri
+from ..storage.prices import request_cost
+from ..workloads.datasets.formats import OBJECTS
+from ..workloads.reading.context import KnownDataset
+from .measurement import Sources
+from .resources import SessionResources
+from .settings import CaseSpec
+
+if TYPE_CHECKING:
+    from ..workloads.loading.loader import LoaderConfig, S3Loader
+
+_CHECK_SECONDS = 20
+
+
+class DatasetAccess(KnownDataset):
+    def __init__(
+        self, resources: SessionResources, case: CaseSpec, pin_memory: bool = False
+    ) -> None:
+        self.resources, self.case, self.pin_memory = resources, case, pin_memory
+        self._client_class(case.client)
+        self.staged = resources.stager.stage(case)
+        self.backend = self.staged.backend
+        self.order = case.access or ("random" if self.staged.format == OBJECTS else "sequential")
+        self.stats_listeners = []
+        self._loaders: list[S3Loader] = []
+        if isinstance(self.backend, SimulatedBackend):
+            self.backend.set_faults(case.faults or Faults())
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[DatasetAccess]:
+        """Points the environment at the backend, and stops the loaders afterwards."""
+        with self.backend.environment(), contextlib.closing(self):
+            yield self
+
+    def _client_class(self, name: str) -> type[Client]:
+        kind, settings = client_class(name, self.resources.clients), self.resources.settings
+        if reason := kind.missing():
+            raise MissingClientError(reason)
+        if name.removesuffix(CACHE_SUFFIX) == "mount" and not (
+            settings.mount and self.case.backend(settings) is BackendKind.S3
+        ):
+            raise MissingClientError(
+                "the mount client needs --s3-mount=FOLDER, and the --s3-bucket or s3:// source "
+                "that is mounted there"
+            )
+        return kind
+
+    def client(self, name: str, options: Mapping[str, object], cache_size: int | None) -> Client:
+        settings = self.resources.settings
+        client = self._client_class(name)(self.staged.location, **options)
+        client.paths = LocalPaths(
+            settings.mount, settings.cache_dir, cache_size or settings.cache_size
+        )
+        return CachedClient(client) if name.endswith(CACHE_SUFFIX) else client
+
+    def loader(self, client: Client, config: LoaderConfig) -> S3Loader:
+        from ..workloads.loading.loader import S3Loader
+
+        loader = S3Loader(client, self.staged.index(), config)
+        loader.stats_listeners = self.stats_listeners
+        self._loaders.append(loader)
+        if self.backend.label is BackendKind.S3:
+            self._check(config.client_name, loader)
+        return loader
+
+    def _check(self, name: str, loader: S3Loader) -> None:
+        """Each client finds credentials in its own way, and some retry for minutes."""
+        if (name, uri := self.staged.location.uri) in self.resources.checked_clients:
+            return
+        pool = Pool(1)
+        try:
+            loader.start()
+            pool.submit(lambda _: loader.read_one_sample(), None).result(_CHECK_SECONDS)
+        except futures.TimeoutError:
+            raise StoreError(f"{name} read nothing of {uri} in {_CHECK_SECONDS} s") from None
+        except StoreError as error:
+            raise StoreError(f"{name}: {error}") from None
+        finally:
+            pool.close()
+            loader.stop()
+        self.resources.checked_clients.add((name, uri))
+
+    def close(self) -> None:
+        while self._loaders:
+            self._loaders.pop().stop()
+
+    def begin_round(self, loader: object, alone: bool) -> None:
+        if alone:
+            self.backend.begin_round()
+        for own in self._loaders:
+            if alone or (own is loader and not own.open_passes):
+                own.forget_caches()
+            if own is loader:
+                own.start()  # mounting is not the loader's start-up
+
+    def __len__(self) -> int:
+        return len(self.staged.index())
+
+    def traffic(self) -> Traffic | None:
+        return self.backend.traffic()
+
+    def sample_bytes(self) -> int:
+        return int(self.staged.index().lengths.sum())
+
+    def twin_keys(self) -> int:
+        index = self.staged.index()
+        return len(index) - len(set(map(index.key, range(len(index)))))
+
+    def sources(self) -> Sources:
+        backend, faults, spec = self.backend, self.case.faults, self.staged.spec
+        about = spec.identity() | {"format": self.staged.format, "access": self.order}
+        about |= {"store": backend.detail, "faults": faults and vars(faults)}
+        if spec.source and not is_s3_uri(spec.source):
+            about["source"] = Path(spec.source).resolve().name  # checkouts lie in different places
+        return Sources(
+            build(Workload, about),
+            backend.label,
+            backend.link_bandwidth,
+            (*backend.warnings, *self.staged.warnings),
+            lambda requests: request_cost(requests, backend.detail, self.resources.settings.prices),
+        )

@@ -1,0 +1,206 @@
+"""Puts each test's dataset on its backend, once for the whole run."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..model.errors import SettingError
+from ..model.labels import BackendKind
+from ..model.units import size_label
+from ..runtime.progress import Progress
+from ..storage.backends.base import Backend
+from ..storage.backends.simulator.folder import Folder
+from ..storage.backends.stores import FolderStore, Store
+from ..storage.location import Location, is_s3_uri, split_uri
+from ..workloads.datasets import layout
+from ..workloads.datasets.cache import CachedDataset, DatasetCache
+from ..workloads.datasets.formats import OBJECTS, load_format
+from ..workloads.datasets.index import Index
+from ..workloads.datasets.source import Source, split_pattern
+from ..workloads.datasets.spec import DatasetSpec
+from ..workloads.datasets.synthetic import encoder_version
+from .backends import BackendPool
+from .settings import CaseSpec, SessionSettings
+from .transfers import TransferBudget
+
+if TYPE_CHECKING:
+    from ..meter.ranks import RankGroup
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass
+class StagedDataset:
+    """A dataset on a backend, ready to be read."""
+
+    backend: Backend
+    location: Location
+    format: str
+    spec: DatasetSpec
+    names: Callable[[], list[str]]
+    index: Callable[[], Index]
+    """Cached. For a source's shards, the first call reads them."""
+    warnings: list[str]
+    is_intact: Callable[[], bool] = lambda: True
+
+
+class DatasetStager:
+    def __init__(
+        self,
+        settings: SessionSettings,
+        backends: BackendPool,
+        transfers: TransferBudget,
+        progress: Progress,
+        ranks: RankGroup | None,
+    ) -> None:
+        self._settings, self._progress = settings, progress
+        self._backends, self._transfers, self._ranks = backends, transfers, ranks
+        self._staged: dict[object, StagedDataset] = {}
+        self._scratch = tempfile.TemporaryDirectory(prefix="s3throughput-")
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+    def _home(self, case: CaseSpec, spec: DatasetSpec) -> Backend:
+        label = size_label(spec.shard_size) if spec.shard_size else OBJECTS
+        return self._backends.home(case.backend(self._settings), case.client, label)
+
+    def open_source(
+        self, text: str, format: str | None, limit: int | None
+    ) -> tuple[Source, Backend | None]:
+        if is_s3_uri(text):
+            bucket, path = split_uri(text)
+            folder, pattern = split_pattern(path)
+            backend = self._backends.bucket(bucket, folder, read_only=True)
+            return Source(backend.store, pattern, format, limit), backend
+        folder, pattern = (text, None) if os.path.isdir(text) else split_pattern(text)
+        if not os.path.isdir(folder or "."):
+            raise SettingError(f"the source {text} is neither a folder nor an s3:// prefix")
+        return Source(FolderStore(Path(folder).resolve()), pattern, format, limit), None
+
+    def index_of(self, source: Source) -> Index:
+        announce = functools.partial(self._transfers.announce_indexing, source.store.uri)
+        cache = FolderStore(self._settings.data_dir / "indexes")
+        return source.index(self._progress, cache, announce)
+
+    def stage(self, case: CaseSpec) -> StagedDataset:
+        spec = self._spec(case)
+        key = (
+            spec,
+            case.backend(self._settings),
+            "{client}" in (self._settings.bucket or "") and case.client,
+        )
+        if self._ranks and self._ranks.rank:
+            self._ranks.gather(None, patient=True)  # rank 0 builds, and the others then find it
+        known = self._staged.get(key)
+        if not known or not known.backend.alive or not known.is_intact():
+            _log.debug("staging %s", spec)
+            self._staged[key] = (
+                self._stage_source(case, spec) if spec.source else self._synthesize(case, spec)
+            )
+        if self._ranks and not self._ranks.rank:
+            self._ranks.gather(None, patient=True)
+        if self._ranks:
+            self._ranks.gather(None, patient=True)  # on other machines, local data is built again
+        return self._staged[key]
+
+    def _spec(self, case: CaseSpec) -> DatasetSpec:
+        spec = replace(case.dataset, shard_size=case.shard_size, repack=case.relaid)
+        if spec.source and not spec.repack:
+            return spec
+        if not spec.shard_size and not case.relaid and spec.format not in (None, OBJECTS):
+            spec = replace(spec, shard_size=16 * 10**6)
+        shard_format = "tar" if spec.format in (None, OBJECTS) else spec.format
+        spec = replace(spec, format=shard_format if spec.shard_size else OBJECTS)
+        if spec.shard_size:
+            load_format(str(spec.format))
+        ranks = self._ranks.size if self._ranks else case.ranks
+        return spec.sized_for(
+            max(case.workers, 1) * ranks,
+            case.measured and case.backend(self._settings) != BackendKind.MOTO,
+        )
+
+    def _synthesize(self, case: CaseSpec, spec: DatasetSpec) -> StagedDataset:
+        identity = spec.identity() | {"encoder": encoder_version()}
+        return self._from_cache(
+            self._home(case, spec), spec, identity, lambda: layout.plan_synthetic(spec)
+        )
+
+    def _stage_source(self, case: CaseSpec, spec: DatasetSpec) -> StagedDataset:
+        assert spec.source
+        source, backend = self.open_source(
+            spec.source, None if spec.repack else spec.format, spec.samples
+        )
+        identity = spec.identity() | {"fingerprint": source.fingerprint}
+        if spec.repack:
+            staged = self._from_cache(
+                self._home(case, spec),
+                spec,
+                identity,
+                lambda: layout.plan_repack(
+                    source, self.index_of(source), str(spec.format), spec.shard_size
+                ),
+            )
+            return replace(staged, warnings=source.warnings)
+        if case.backend(self._settings) == BackendKind.SIMULATED and _can_serve(source):
+            backend = self._backends.simulator(Path(source.store.uri))
+        if backend is None:
+            home = self._home(case, spec)
+            return self._from_cache(home, replace(spec, format=source.format), identity, source)
+        index = functools.cache(lambda: self._shared(self.index_of(source)))
+
+        def names() -> list[str]:
+            kept = index().objects if spec.samples else None
+            return [item.name for item in source.objects[:kept]]
+
+        return StagedDataset(
+            backend, backend.location, source.format, spec, names, index, source.warnings
+        )
+
+    def _from_cache(
+        self,
+        backend: Backend,
+        spec: DatasetSpec,
+        identity: dict[str, object],
+        content: Callable[[], layout.Plan] | Source,
+    ) -> StagedDataset:
+        def build(store: Store) -> Index:
+            if isinstance(content, Source):
+                index = self.index_of(content)
+                self._transfers.announce_upload(backend, int(index.sizes.sum()), index.objects)
+                layout.copy(content, index, store, self._progress)
+                return index
+            plan = content()
+            self._transfers.announce_upload(backend, plan.size, plan.objects)
+            return layout.write(plan, store, self._progress)
+
+        cache = DatasetCache(backend.store)
+        found = cache.get(identity, build)
+        index = self._shared(found.index)
+        cached = CachedDataset(found.folder, index)
+        return StagedDataset(
+            backend,
+            backend.location.under(found.folder),
+            str(spec.format),
+            spec,
+            lambda: [index.name(number) for number in range(index.objects)],
+            lambda: index,
+            content.warnings if isinstance(content, Source) else [],
+            lambda: cache.is_intact(cached),
+        )
+
+    def _shared(self, index: Index) -> Index:
+        return index.shared_through(Path(tempfile.mkdtemp(dir=self._scratch.name)))
+
+
+def _can_serve(source: Source) -> bool:
+    """The simulator follows no link out of its folder, so a folder with such links is copied."""
+    folder = Folder(source.store.uri)
+    return all(folder.find(item.name) for item in source.objects)

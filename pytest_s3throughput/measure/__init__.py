@@ -1,1 +1,0 @@
-"""Timing a pipeline, and watching what it uses."""

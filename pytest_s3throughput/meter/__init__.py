@@ -1,0 +1,1 @@
+"""Records a loop over any iterable, and what it uses. Knows no dataset, store or client."""

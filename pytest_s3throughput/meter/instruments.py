@@ -1,0 +1,51 @@
+"""All the probes, under one sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+from ..model.traffic import Traffic
+from . import limits
+from .cuda import current_gpu
+from .probes import Sampler
+from .resources import CpuProbe, MemoryProbe, ProcessTree, ProportionalMemory, TrafficProbe
+from .trace import Readings
+
+if TYPE_CHECKING:
+    from .nvml import NvmlProbe
+
+
+class Instruments:
+    def __init__(
+        self,
+        servers: Callable[[], Collection[int]],
+        count_traffic: Callable[[], Traffic | None],
+        clock: Callable[[], float],
+    ) -> None:
+        self._cores = limits.cores()
+        tree = ProcessTree(servers)
+        exact = ProportionalMemory(tree)
+        self._cpu, self._memory = CpuProbe(tree), MemoryProbe(tree, exact)
+        self._traffic = TrafficProbe(count_traffic)
+        self.sampler = Sampler([tree, self._cpu, exact, self._memory, self._traffic], clock)
+        self._nvml: NvmlProbe | None = None
+        self.gpu_name: str | None = None
+
+    def attach_gpu(self) -> None:
+        if self.gpu_name is None:
+            from .nvml import NvmlProbe
+
+            self.gpu_name, uuid = current_gpu()
+            self._nvml = NvmlProbe.open(uuid)
+            if self._nvml:
+                self.sampler.add(self._nvml)
+
+    def readings(self) -> Readings:
+        tracks = self._cpu.seconds, self._memory.size, self._traffic.requests, self._traffic.bytes
+        return Readings(self._cores, *tracks, self._nvml)
+
+    def close(self) -> None:
+        self.sampler.stop()
+        if self._nvml:
+            self._nvml.close()

@@ -1,0 +1,46 @@
+"""The cores and memory that this process may use, cgroups included."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from ..runtime.threads import usable_cores
+
+
+def _groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, in version 1 or 2."""
+    for line in _read(root / "proc/self/cgroup", "\n"):
+        _, controllers, path = line.split(":", 2)
+        if controller in controllers.split(",") or not controllers:
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                yield root / "sys/fs/cgroup" / (controllers and controller) / group
+
+
+def _read(path: Path, separator: str | None = None) -> list[str]:
+    try:
+        return path.read_text().strip().split(separator)
+    except OSError:
+        return []
+
+
+def cores(root: Path = Path("/")) -> float:
+    limits = [float(usable_cores())]
+    for group in _groups(root, "cpu"):
+        quota = _read(group / "cpu.max") or (
+            _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
+        )
+        if len(quota) == 2 and quota[0].isdigit():
+            limits.append(int(quota[0]) / int(quota[1]))
+    return min(limits)
+
+
+def memory(root: Path = Path("/")) -> int:
+    limits = [psutil.virtual_memory().total]
+    for group in _groups(root, "memory"):
+        values = _read(group / "memory.max") + _read(group / "memory.limit_in_bytes")
+        limits += [int(value) for value in values if value.isdigit()]
+    return min(limits)

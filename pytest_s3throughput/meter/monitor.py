@@ -1,0 +1,129 @@
+"""What the open loops of one meter share: probes, the watchdog, and the store's counters."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..model.traffic import Traffic
+from ..model.units import format_number
+from ..runtime.progress import Progress
+from .instruments import Instruments
+from .timeline import Timeline
+from .watchdog import Stalled, Watchdog
+
+if TYPE_CHECKING:
+    from .ranks import RankGroup
+
+
+@dataclass(eq=False)
+class Activity:
+    """One open loop."""
+
+    title: str
+    on_active: Callable[[], None]
+    line: Timeline | None = None
+    batches: int = 0
+    traffic: Traffic | None = None
+    left_at: float | None = None
+    """When another loop took over, if this one has asked for nothing since."""
+
+
+class Monitor:
+    """Runs threads only while a loop is open. Requests go to the loop that asked last."""
+
+    def __init__(
+        self,
+        timeout: float | None = None,
+        progress: Progress | None = None,
+        ranks: RankGroup | None = None,
+        servers: Callable[[], Collection[int]] = tuple,
+    ) -> None:
+        """`servers` gives the PIDs of processes that are no part of the pipeline."""
+        self.clock: Callable[[], float] = time.perf_counter
+        self.count_traffic: Callable[[], Traffic | None] = lambda: None
+        self.ranks, self._servers = ranks, servers
+        self._timeout, self._progress = timeout, progress or Progress()
+        self.active: Activity | None = None
+        self.watchdog: Watchdog | None = None
+        self._open: list[Activity] = []
+        self._counted: Traffic | None = None
+        self._excused = False
+
+    def begin(self, activity: Activity) -> None:
+        if not self._open:
+            self.instruments = Instruments(self._servers, self.count_traffic, self.clock)
+            self.instruments.sampler.start()
+            if self._timeout:
+                self.watchdog = Watchdog(self._timeout, self._sign_of_life, self._show_progress)
+        self._open.append(activity)
+        self.switch_to(activity)
+
+    def switch_to(self, activity: Activity | None) -> None:
+        previous, self.active = self.active, activity
+        if activity:
+            activity.left_at = None
+            activity.on_active()
+        before, self._counted = self._counted, self.count_traffic()
+        if previous:
+            previous.left_at = previous.left_at or self.clock()
+        # Once an inner loop has ended, the one around it is at work again.
+        payer = previous or next((one for one in self._open[::-1] if one.left_at), None)
+        if payer and before and self._counted:
+            payer.traffic = (payer.traffic or Traffic()) + (self._counted - before)
+
+    @property
+    def is_recording(self) -> bool:
+        return bool(self._open)
+
+    def forget_traffic(self) -> None:
+        self._counted = self.count_traffic()
+
+    def traffic_of(self, activity: Activity) -> Traffic | None:
+        before = self._counted
+        if self.active is activity and before and (now := self.count_traffic()):
+            return (activity.traffic or Traffic()) + (now - before)
+        return activity.traffic
+
+    def end(self, activity: Activity) -> None:
+        try:
+            if self.active in (activity, None):
+                self.switch_to(None)
+        finally:
+            self._open.remove(activity)
+            if not self._open:
+                self.instruments.close()
+                if self.watchdog:
+                    self.watchdog.close()
+                self.watchdog = None
+                self._progress.clear()
+
+    def check(self) -> None:
+        """A stall stays one, although something has swallowed its exception."""
+        if self.watchdog and self.watchdog.report:
+            raise Stalled(self.watchdog.report)
+
+    @contextlib.contextmanager
+    def excused(self) -> Iterator[None]:
+        """For our own slow work, which is no stall of the loops that are open."""
+        self._excused = True
+        try:
+            yield
+        finally:
+            self._excused = False
+
+    def _sign_of_life(self) -> object:
+        if self._excused or (self.ranks and self.ranks.waiting):  # a stalled rank says so itself
+            return object()
+        return [(activity, activity.batches) for activity in self._open]
+
+    def _show_progress(self) -> None:
+        if activity := self.active:
+            text = activity.title
+            if (line := activity.line) and line.samples:
+                rate = line.samples / max(self.clock() - line.started, 1e-9)
+                text += f": {line.samples:,} samples, {format_number(rate)}/s with start-up"
+            self._progress.update(text)

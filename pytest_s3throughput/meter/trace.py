@@ -1,0 +1,43 @@
+"""What the meter records of one pass over a loader. Figures are pure functions of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..model.traffic import Traffic
+from .prefetch import Prefetch
+from .probes import Track
+from .timeline import Timeline
+
+if TYPE_CHECKING:
+    from .nvml import NvmlProbe
+
+
+@dataclass(frozen=True)
+class Readings:
+    """What the probes saw. All but memory are running totals."""
+
+    cores: float
+    cpu_seconds: Track
+    memory: Track
+    requests: Track
+    bytes_fetched: Track
+    nvml: NvmlProbe | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    line: Timeline
+    prefetch: Prefetch
+    readings: Readings
+    span: tuple[float, float]
+    """From before the probes' first reading of the pass to after their last."""
+    samples: int
+    """With those that a rank read after the others had run out, which the timeline lacks."""
+    complete: bool
+    time_to_first_batch: float
+    rank_wait: float
+    traffic: Traffic | None
+    gpu: str | None
+    """The CUDA device, if the timeline is on its clock."""

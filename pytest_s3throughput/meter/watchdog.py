@@ -1,0 +1,146 @@
+"""Fails a pipeline that has stopped, and says where each worker stands."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NoReturn
+
+from ..model.units import format_seconds
+from .workers import STACK_SIGNAL, STACKS_VARIABLE, shared_memory_hint
+
+_ALARM = signal.SIGUSR2
+"""SIGALRM belongs to pytest-timeout."""
+_FRAMES_SHOWN = 8
+_SECONDS_TO_CLEAN_UP = 5
+_PACKAGE = __name__.partition(".")[0]
+_CATCHERS = ("_pytest.", "pluggy.", f"{__package__}.recorder", f"{_PACKAGE}.harness.session")
+
+
+class Stalled(BaseException):
+    """Not an Exception, which torch's queue handling and users' retry loops would swallow."""
+
+
+def force_out(frame: FrameType | None, report: str) -> NoReturn:
+    """Raises `Stalled`, and again at the next line of each of the user's frames from `frame` up.
+
+    No other exception leaves a loop with a bare `except`.
+    """
+    frames = []
+    while frame and not (module := str(frame.f_globals.get("__name__"))).startswith(_CATCHERS):
+        if module.partition(".")[0] not in (_PACKAGE, *sys.stdlib_module_names):
+            frames.append(frame)
+        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+    trace, profile = sys.gettrace(), sys.getprofile()
+
+    def on_line(_: FrameType, event: str, __: object) -> Any:
+        if event == "line":
+            raise Stalled(report)
+        return on_line
+
+    def arm(left: FrameType | None = None, event: str = "", _: object = None) -> None:
+        # Python stops tracing when a trace function raises, so the profile function restarts it.
+        is_out = event == "return" and left is frames[-1]
+        sys.settrace(trace if is_out else lambda *_: None)
+        sys.setprofile(profile if is_out else arm)
+        for one in frames:
+            one.f_trace = None if is_out else on_line
+
+    if frames:
+        arm()
+    raise Stalled(report)
+
+
+class Watchdog:
+    """`progress` returns something that changes while the pipeline lives."""
+
+    def __init__(
+        self, timeout: float, progress: Callable[[], object], on_tick: Callable[[], None]
+    ) -> None:
+        self._timeout, self._progress, self._on_tick = timeout, progress, on_tick
+        self._done = threading.Event()
+        self.report: str | None = None
+        self._has_raised = False
+        self._stacks = tempfile.NamedTemporaryFile("a+", prefix="s3throughput-")  # noqa: SIM115
+        os.environ[STACKS_VARIABLE] = self._stacks.name
+        faulthandler.register(STACK_SIGNAL, self._stacks)  # forked workers inherit it
+        with contextlib.suppress(ValueError):  # only the main thread can be interrupted
+            self._previous = signal.signal(_ALARM, self._interrupt)
+        self._thread = threading.Thread(target=self._run, name="s3throughput-watchdog", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._done.set()
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+        if self._can_interrupt():
+            with contextlib.suppress(ValueError):
+                signal.signal(_ALARM, self._previous or signal.SIG_DFL)
+        faulthandler.unregister(STACK_SIGNAL)
+        os.environ.pop(STACKS_VARIABLE, None)
+        self._stacks.close()
+
+    def _can_interrupt(self) -> bool:
+        return bool(signal.getsignal(_ALARM) == self._interrupt)
+
+    def _interrupt(self, _: int, frame: FrameType | None) -> None:
+        if self.report and not self._done.is_set():
+            if self._has_raised:
+                force_out(frame, self.report)
+            self._has_raised = True
+            raise Stalled(self.report)
+
+    def _run(self) -> None:
+        seen, due = self._progress(), time.monotonic() + self._timeout
+        while not self._done.wait(min(0.25, self._timeout / 4)):
+            self._on_tick()
+            if (now := self._progress()) != seen:
+                seen, due = now, time.monotonic() + self._timeout
+            elif time.monotonic() >= due and self._can_interrupt():
+                self.report = self.report or self._describe()
+                signal.pthread_kill(threading.main_thread().ident or 0, _ALARM)
+                due = time.monotonic() + min(self._timeout, _SECONDS_TO_CLEAN_UP)
+
+    def _describe(self) -> str:
+        lines = [
+            f"the pipeline stalled: no batch for {format_seconds(self._timeout)}. "
+            "If it is only slow, raise its timeout=."
+        ]
+        lines += filter(None, [shared_memory_hint()])
+        alike: dict[str, list[str]] = {}
+        for worker in multiprocessing.active_children():
+            alike.setdefault(self._stack_of(worker.pid or 0), []).append(str(worker.pid))
+        for stack, pids in alike.items():
+            lines += [f"Worker (pid {', '.join(pids)}), most recent call first:", stack]
+        frame = sys._current_frames()[threading.main_thread().ident or 0]  # noqa: SLF001
+        own = "".join(reversed(traceback.format_stack(frame, _FRAMES_SHOWN)))
+        return "\n".join([*lines, "The test itself, most recent call first:", own.rstrip()])
+
+    def _stack_of(self, pid: int) -> str:
+        self._stacks.truncate(0)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, STACK_SIGNAL)
+        text = ""
+        for _ in range(10):
+            time.sleep(0.03)
+            self._stacks.seek(0)
+            previous, text = text, self._stacks.read()
+            if text and text == previous:
+                break
+        threads = [block.splitlines()[1:] for block in text.strip().split("\n\n") if block]
+        # The main thread is listed last. Of the others only our readers are of interest.
+        readers = [t for t in threads[:-1] if any(" in read" in f or " in stream" in f for f in t)]
+        shown = ["\n".join(frames[:_FRAMES_SHOWN]) for frames in threads[-1:] + readers[:1]]
+        return "\n  -- and in a reading thread:\n".join(shown) or (
+            "  (no stack: it is stopped, or was not forked from the test)"
+        )

@@ -1,0 +1,1 @@
+"""Results, the table of metrics, units and errors. Standard library only."""

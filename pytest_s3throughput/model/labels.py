@@ -1,0 +1,51 @@
+"""The fixed vocabularies of a result."""
+
+from enum import Enum
+
+
+class Label(str, Enum):
+    """Compares, prints and serialises as its text, which is all that users see of it."""
+
+    __str__, __repr__ = str.__str__, str.__repr__
+
+
+class BackendKind(Label):
+    S3 = "s3"
+    SIMULATED = "simulated"
+    MOTO = "moto"
+    NONE = "none"
+
+
+class CacheState(Label):
+    COLD = "cold"
+    WARM = "warm"
+    MIXED = "mixed"
+    UNKNOWN = "unknown"
+
+
+class Bottleneck(Label):
+    ACCELERATOR = "accelerator"
+    CPU = "cpu"
+    IDLE_WORKERS = "idle-workers"
+    BANDWIDTH = "bandwidth"
+    LATENCY = "latency"
+    UNKNOWN = "unknown"
+
+
+class Verdict(Label):
+    REGRESSED = "regressed"
+    UNCHANGED = "unchanged"
+    IMPROVED = "improved"
+    INCONCLUSIVE = "inconclusive"
+    INCOMPARABLE = "incomparable"
+    NEW = "new"
+
+
+OPEN_VERDICTS = (Verdict.INCONCLUSIVE, Verdict.INCOMPARABLE, Verdict.NEW)
+
+
+class Outcome(Label):
+    PASSED = "passed"
+    FAILED = "failed"
+    SKIPPED = "skipped"
+    NOT_EVALUATED = "not evaluated"

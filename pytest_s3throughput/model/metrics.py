@@ -1,0 +1,191 @@
+"""The table of metrics. A row drives pooling, thresholds, columns, JUnit and the gate."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field, fields, replace
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from . import units
+from .labels import CacheState
+
+
+class Unit(NamedTuple):
+    parse: Callable[[object], float]
+    show: Callable[[float], str]
+    brief: Callable[[float], str] | None = None
+    """For a cell under a heading, where that differs."""
+
+
+NUMBER = Unit(units.parse_number, units.format_number)
+RATIO = Unit(units.parse_number, units.format_number, "{:.3g}".format)
+SHARE = Unit(units.parse_share, units.format_share, "{:.0%}".format)
+SECONDS = Unit(units.parse_seconds, units.format_seconds)
+BYTES = Unit(units.parse_size, units.format_size)
+BYTE_RATE = Unit(
+    units.parse_byte_rate,
+    lambda rate: f"{units.format_size(rate)}/s",
+    lambda rate: units.format_number(rate / 1e6),
+)
+
+
+class Better(Enum):
+    HIGHER = 1
+    LOWER = -1
+
+
+class Pool(Enum):
+    """How several values become one."""
+
+    MEAN = auto()
+    MEDIAN = auto()
+    TOTAL = auto()
+    MAX = auto()
+    FIRST = auto()
+    ALL = auto()
+    SAME = auto()
+    PER_HOST = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    unit: Unit = NUMBER
+    better: Better = Better.LOWER
+    epochs: Pool = Pool.MEAN
+    ranks: Pool = Pool.MEAN
+    rounds: Pool = Pool.MEDIAN
+    partial: bool = False
+    """Whether pooling passes over parts that lack the figure. Otherwise the whole lacks it."""
+    column: str | None = None
+    """Its heading in reports. A metric with a column is also a JUnit property."""
+    threshold: str | None = None
+    """The marker's argument that bounds it."""
+    tolerance: str | None = None
+    """The marker's argument that bounds its change against a baseline."""
+    counted: str | None = None
+    """Its name in words, if it has no noise, so that the gate judges it in one round."""
+    is_speed: bool = True
+    """Whether it means nothing on moto."""
+    unmeasured: str = ""
+    """Why it may be None."""
+    name: str = ""
+
+    def of(self, figures: Figures) -> Any:
+        return getattr(figures, self.name)
+
+    def cell(self, figures: Figures) -> str:
+        if (value := self.of(figures)) is None:
+            return "-"
+        is_bound = self.name == "samples_per_second" and not figures.steady
+        return ">=" * is_bound + (self.unit.brief or self.unit.show)(value)
+
+
+def _row(unit: Unit = NUMBER, *, default: object = None, **about: Any) -> Any:
+    return field(default=default, metadata={Metric: Metric(unit, **about)})
+
+
+_always = functools.partial(_row, default=MISSING)
+_TOTAL: dict[str, Any] = {"epochs": Pool.TOTAL, "ranks": Pool.TOTAL}
+_RATE: dict[str, Any] = {"better": Better.HIGHER, "ranks": Pool.TOTAL}
+_PEAK: dict[str, Any] = {"epochs": Pool.MAX, "rounds": Pool.MAX, "partial": True}
+_ALL: dict[str, Any] = {"epochs": Pool.ALL, "ranks": Pool.ALL, "rounds": Pool.ALL}
+_COUNT: dict[str, Any] = {
+    "is_speed": False,
+    "unmeasured": "it takes whole epochs of s3_dataset, on a local backend or with a client that "
+    "counts its requests (boto3, fsspec)",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """The figures of one epoch, one round or a whole result. docs/reference.md defines them."""
+
+    samples: int = _always(**_TOTAL)
+    seconds: float = _always(SECONDS, epochs=Pool.TOTAL, ranks=Pool.MAX)
+    samples_per_second: float = _always(
+        **_RATE, column="samples/s", threshold="min_samples_per_second", tolerance="max_regression"
+    )
+    bytes_per_second: float | None = _row(
+        BYTE_RATE,
+        **_RATE,
+        column="MB/s",
+        threshold="min_bytes_per_second",
+        unmeasured="read whole epochs of s3_dataset, or pass size=, a function that gives a "
+        "batch's bytes",
+    )
+    gpu_utilization: float | None = _row(
+        SHARE,
+        better=Better.HIGHER,
+        column="GPU",
+        threshold="min_gpu_utilization",
+        unmeasured="no step ran on a GPU or on the emulated accelerator; pass gpu_trainer as the "
+        "step, or use max_data_wait",
+    )
+    data_wait: float = _always(SHARE, column="wait", threshold="max_data_wait")
+    cpu_utilization: float | None = _row(
+        SHARE,
+        ranks=Pool.PER_HOST,
+        column="CPU",
+        threshold="max_cpu_utilization",
+        unmeasured="the window was under 0.2 s; use more samples",
+    )
+    peak_memory: int | None = _row(
+        BYTES,
+        **_PEAK,
+        ranks=Pool.TOTAL,
+        column="memory",
+        threshold="max_memory",
+        is_speed=False,
+        unmeasured="this system does not report it",
+    )
+    time_to_first_batch: float = _always(
+        SECONDS,
+        epochs=Pool.FIRST,
+        ranks=Pool.MAX,
+        column="start",
+        threshold="max_time_to_first_batch",
+    )
+    requests_per_sample: float | None = _row(
+        RATIO,
+        **_COUNT,
+        column="req/sample",
+        threshold="max_requests_per_sample",
+        counted="requests per sample",
+    )
+    read_amplification: float | None = _row(
+        RATIO,
+        **_COUNT,
+        threshold="max_read_amplification",
+        counted="bytes fetched per byte delivered",
+    )
+    steady: bool = _row(default=True, **_ALL)
+    complete: bool = _row(default=True, **_ALL)
+    cache: str = _row(NUMBER, default=CacheState.UNKNOWN, **dict.fromkeys(_ALL, Pool.SAME))
+    samples_needed: int | None = _row(**_PEAK, ranks=Pool.TOTAL)
+    window_seconds: float = _row(SECONDS, default=0.0, epochs=Pool.TOTAL)
+    gpu_memory: int | None = _row(BYTES, **_PEAK, ranks=Pool.MAX)
+    gpu_power: float | None = _row(ranks=Pool.TOTAL)
+    memory_growth: int | None = _row(BYTES, **_TOTAL)
+    wait_p50: float | None = _row(SECONDS)
+    wait_p99: float | None = _row(SECONDS, epochs=Pool.MAX, ranks=Pool.MAX, partial=True)
+    wait_max: float | None = _row(SECONDS, **_PEAK, ranks=Pool.MAX)
+    bytes_delivered: int | None = _row(BYTES, **_TOTAL)
+    bytes_fetched: int | None = _row(BYTES, **_TOTAL)
+    requests: dict[str, int] | None = _row(**_TOTAL)
+    faults: dict[str, int] | None = _row(**_TOTAL)
+    read_seconds_per_sample: float | None = _row(SECONDS)
+    decode_seconds_per_sample: float | None = _row(SECONDS)
+    worker_cpu_seconds_per_sample: float | None = _row(SECONDS)
+    store_seconds_per_sample: float | None = _row(SECONDS)
+    bytes_per_read: float | None = _row(BYTES)
+
+
+METRICS: dict[str, Metric] = {
+    row.name: replace(row.metadata[Metric], name=row.name) for row in fields(Figures)
+}
+RATE = METRICS["samples_per_second"]
+COLUMNS = {metric.column: metric for metric in METRICS.values() if metric.column}
+THRESHOLDS = {metric.threshold: metric for metric in METRICS.values() if metric.threshold}
+TOLERANCES = {metric.tolerance: metric for metric in METRICS.values() if metric.tolerance}

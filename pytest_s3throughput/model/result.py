@@ -1,0 +1,156 @@
+"""Results as plain data. What could not be measured is None, never 0."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, TypeVar
+
+from .labels import BackendKind, Bottleneck, Label
+from .metrics import COLUMNS, Figures
+from .units import format_seconds, plural, table
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Check:
+    """One threshold: 'passed', 'failed' or 'not evaluated'."""
+
+    name: str
+    required: float
+    measured: float | None
+    outcome: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A candidate against a baseline.
+
+    Attributes:
+        verdict: 'regressed', 'unchanged', 'improved', 'inconclusive', 'incomparable' or 'new'.
+        message: The verdict's figures, or its reason.
+        ratio: The candidate's rate over the baseline's.
+        interval: The 90% interval of `ratio`.
+        baseline: Where the baseline came from.
+
+    Example:
+        comparison = throughput_meter.compare(old_loader, new_loader)
+        assert comparison.verdict != "regressed", comparison.message
+    """
+
+    verdict: str
+    message: str
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+    rounds: int = 0
+    tolerance: float | None = None
+    baseline: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.verdict}{f' against {self.baseline}' * bool(self.baseline)}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    host: str
+    samples: int
+    samples_per_second: float
+    own_wait: float
+    """The share of the epoch spent on this rank's own loader, not waiting for the others."""
+    own_step: float
+    gpu_utilization: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Figures):
+    """The medians of a measurement's rounds, with their sources. docs/reference.md has each field.
+
+    Example:
+        result = meter.run(loader, step)
+        print(result)  # a table, with the bottleneck
+        assert result.data_wait < 0.05, result.advice
+    """
+
+    test: str = ""
+    backend: str = BackendKind.NONE
+    accelerator: str = "none"
+    gpu_utilization_source: str | None = None
+    workload: dict[str, Any] = field(default_factory=dict)
+    """What was asked for. Baselines match on it."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """How the loader and its client were set up."""
+    cores: float = 1.0
+    memory_limit: int | None = None
+    link_bandwidth: float | None = None
+    cost_per_epoch: float | None = None
+    rounds: list[Figures] = field(default_factory=list)
+    epochs: list[Figures] = field(default_factory=list)
+    series: list[dict[str, float | None]] = field(default_factory=list)
+    ranks: list[Rank] = field(default_factory=list)
+    slowest_rank: int | None = None
+    bottleneck: str = Bottleneck.UNKNOWN
+    evidence: str = ""
+    advice: str = ""
+    headroom: float | None = None
+    warnings: list[str] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    comparison: Comparison | None = None
+    outcome: str | None = None
+
+    def __repr__(self) -> str:
+        return (
+            f"<Result {self.samples_per_second:.1f} samples/s, data_wait={self.data_wait:.3f}, "
+            f"bottleneck={self.bottleneck}, backend={self.backend}>"
+        )
+
+    def __str__(self) -> str:
+        shown = {name: metric for name, metric in COLUMNS.items() if metric.of(self) is not None}
+        parts = {f"epoch {n}": one for n, one in enumerate(self.epochs, 1) if self.epochs[1:]}
+        rows = [
+            [name, *(metric.cell(one) for metric in shown.values())]
+            for name, one in ({"overall": self} | dict(list(parts.items())[-10:])).items()
+        ]
+        size = f"{plural(self.samples, 'sample')} in {format_seconds(self.seconds)}"
+        lines = [
+            f"{self.test}: {size}" if self.test else size,
+            *table([["", *shown], *rows]),
+            f"backend: {self.backend}; accelerator: {self.accelerator}; cache: {self.cache}",
+            self.advice and f"bottleneck: {self.bottleneck}; {self.advice}",
+            self.evidence and f"evidence: {self.evidence}",
+            *(f"warning: {warning}" for warning in self.warnings),
+        ]
+        return "\n".join(filter(None, lines))
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'
+
+    def to_dict(self) -> dict[str, Any]:
+        """Dicts, lists, text and numbers, as JSON takes them."""
+        return asdict(self, dict_factory=_plain)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Result:
+        """The inverse of `to_dict`."""
+        lists = {"rounds": Figures, "epochs": Figures, "ranks": Rank, "checks": Check}
+        nested: dict[str, Any] = {
+            name: [build(kind, item) for item in data.get(name, ())] for name, kind in lists.items()
+        }
+        if comparison := data.get("comparison"):
+            interval = comparison.get("interval")
+            comparison = comparison | {"interval": interval and tuple(interval)}
+            nested["comparison"] = build(Comparison, comparison)
+        return build(cls, data | nested)
+
+
+def _plain(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    return {name: value.value if isinstance(value, Label) else value for name, value in pairs}
+
+
+def build(kind: type[T], data: Mapping[str, object]) -> T:
+    """A dataclass from those of the items that it has a field for."""
+    names = {item.name for item in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in data.items() if name in names})

@@ -1,0 +1,95 @@
+"""What was measured, and how: the typed forms of a result's `workload` and `settings`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from .result import Result, build
+
+
+@dataclass(frozen=True)
+class Workload:
+    epochs: int = 1
+    batches: int | None = None
+    seconds: float | None = None
+    ranks: int = 1
+    samples: int | None = None
+    sample_size: int | None = None
+    seed: int | None = None
+    source: str | None = None
+    format: str | None = None
+    """None without a dataset."""
+    shard_size: int | None = None
+    access: str | None = None
+    store: str | None = None
+    faults: dict[str, float] | None = None
+    client: str | None = None
+    """Only for a stand-in, whose figures must not pass for the real client's."""
+
+    @classmethod
+    def of(cls, result: Result) -> Workload:
+        return build(cls, result.workload)
+
+    def to_dict(self) -> dict[str, object]:
+        kept = ["epochs", "batches", "seconds", "ranks"]
+        kept += ["samples", "shard_size", "faults"] if self.format else []
+        return {k: value for k, value in vars(self).items() if value is not None or k in kept}
+
+
+@dataclass(frozen=True)
+class LoaderSettings:
+    """Of a user's loader, only the first two are known."""
+
+    workers: int = 0
+    batch_size: int | None = None
+    client: str | None = None
+    client_options: dict[str, object] = field(default_factory=dict)
+    prefetch_factor: int | None = None
+    concurrency: int = 1
+    streaming: bool = False
+    decode: str | None = None
+    format: str | None = None
+    access: str | None = None
+    objects: int | None = None
+    pin_memory: bool = False
+    busy_workers: int | None = None
+
+    @classmethod
+    def of(cls, result: Result) -> LoaderSettings:
+        return build(cls, result.settings)
+
+    def to_dict(self) -> dict[str, object]:
+        return dict(list(vars(self).items())[: None if self.client else 2])
+
+
+@dataclass(frozen=True)
+class Machine:
+    environment: str | None = None
+    """The name on which baselines match: the hardware, unless the user gave another."""
+    hardware: str = ""
+    memory: int | None = None
+    system: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+
+
+def series_differences(
+    before: Result, before_on: Machine, after: Result, after_on: Machine
+) -> list[str]:
+    """Why two results of one test are not points of the same series. Empty if they are."""
+
+    def sources(result: Result, machine: Machine) -> dict[str, object]:
+        return {
+            "backend": result.backend,
+            "accelerator": result.accelerator,
+            "environment": machine.environment,
+            **result.workload,
+        }
+
+    return list(changes(sources(before, before_on), sources(after, after_on)))
+
+
+def changes(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[str]:
+    for name in {**before, **after}:
+        if before.get(name) != after.get(name):
+            yield f"{name} {before.get(name)} -> {after.get(name)}"

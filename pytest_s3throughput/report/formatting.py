@@ -1,0 +1,87 @@
+"""The wording that all reports share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..model.labels import BackendKind, Outcome
+from ..model.result import Result
+from ..model.setup import LoaderSettings, Workload
+from ..model.units import format_size, plural
+
+
+def short_name(test: str) -> str:
+    return test.partition("::")[2] or test
+
+
+def family(result: Result) -> str:
+    """The test function, without its parameters."""
+    return result.test.partition("[")[0].partition(" #")[0]
+
+
+def variant(result: Result) -> str:
+    return result.test[len(family(result)) :].strip().replace("[", "", 1).replace("]", "", 1) or "-"
+
+
+def sources(result: Result) -> str:
+    store = Workload.of(result).store
+    accelerator = result.accelerator
+    if result.gpu_utilization_source in ("nvml", "cuda-events"):
+        accelerator += f" (utilisation from {result.gpu_utilization_source})"
+    return f"backend: {result.backend}{f' ({store})' if store else ''}; accelerator: {accelerator}"
+
+
+def grouped(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
+    """By test function and sources, so that unlike results are never shown as comparable."""
+    groups: dict[tuple[str, str], list[Result]] = {}
+    for result in results:
+        groups.setdefault((family(result), sources(result)), []).append(result)
+    return {key: sorted(members, key=_place) for key, members in groups.items()}
+
+
+def _place(result: Result) -> tuple[object, ...]:
+    """Runs are interleaved for fairness, and shown in order for reading."""
+    settings, shard = LoaderSettings.of(result), Workload.of(result).shard_size
+    return shard or 0, settings.client or "", settings.workers, len(result.ranks)
+
+
+def stand_ins(results: Sequence[Result]) -> str:
+    """What was not the real thing."""
+    found = {
+        "simulated S3": any(r.backend == BackendKind.SIMULATED for r in results),
+        "moto, no real speed": any(r.backend == BackendKind.MOTO for r in results),
+        "emulated GPU": any(r.gpu_utilization_source == "emulated" for r in results),
+    }
+    return ", ".join(name for name, present in found.items() if present)
+
+
+def configuration(result: Result) -> str:
+    settings, workload = LoaderSettings.of(result), Workload.of(result)
+    parts = [settings.client or "own loader", plural(settings.workers, "worker")]
+    if settings.concurrency > 1:
+        parts.append(f"concurrency {settings.concurrency}")
+    if format := workload.format:
+        size = f"{format_size(workload.shard_size)} " if workload.shard_size else ""
+        parts.append("one object per sample" if format == "objects" else f"{size}{format} shards")
+    if result.ranks:
+        parts.append(plural(len(result.ranks), "rank"))
+    return ", ".join([*parts, f"{plural(result.samples, 'sample')} a round"])
+
+
+def outcome(result: Result) -> str:
+    unjudged = any(check.outcome == Outcome.NOT_EVALUATED for check in result.checks)
+    if result.outcome == Outcome.PASSED and unjudged:
+        return Outcome.NOT_EVALUATED
+    return "FAILED" if result.outcome == Outcome.FAILED else result.outcome or ""
+
+
+def explain_failure(result: Result, problems: Sequence[str]) -> str:
+    lines = [
+        *problems,
+        f"  configuration: {configuration(result)}",
+        f"  {sources(result)}; cache: {result.cache}",
+        f"  bottleneck: {result.bottleneck}",
+        f"  evidence: {result.evidence}",
+        f"  next: {result.advice}",
+    ]
+    return "\n".join([*lines, *(f"  warning: {warning}" for warning in result.warnings)])

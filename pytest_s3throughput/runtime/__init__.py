@@ -1,0 +1,1 @@
+"""Threads and progress lines, for every layer. Standard library only."""

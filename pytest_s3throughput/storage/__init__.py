@@ -1,0 +1,1 @@
+"""Where objects lie, and the clients that read them."""

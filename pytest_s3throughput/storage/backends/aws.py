@@ -1,0 +1,81 @@
+"""boto3 clients, and their errors in one line."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import boto3
+import botocore.exceptions as failures
+import botocore.loaders
+import botocore.session
+from botocore import UNSIGNED
+from botocore.config import Config
+
+from ...model.errors import StoreError
+from ...model.units import redact
+from ..location import Location
+
+_EXPIRED = "the credentials have expired; refresh them (aws sso login, or a new session token)"
+_DENIED = "access denied; check the credentials' policy, or choose others with --s3-profile"
+_CAUSES = {
+    "NoSuchBucket": "the bucket does not exist",
+    "NoSuchKey": "the object does not exist",
+    "AccessDenied": _DENIED,
+    "403": _DENIED,
+    "InvalidAccessKeyId": "the store does not know this access key; check the credentials",
+    "SignatureDoesNotMatch": "the secret key is wrong; check the credentials",
+    "ExpiredToken": _EXPIRED,
+    "TokenRefreshRequired": _EXPIRED,
+    "InvalidToken": "the session token is not valid; refresh the credentials",
+    "InvalidTokenId": "the session token is not valid; refresh the credentials",
+    "PermanentRedirect": "the bucket is in another region; correct or drop --s3-region",
+    "AuthorizationHeaderMalformed": "the region is wrong; correct or drop --s3-region",
+}
+
+
+@functools.cache
+def model_loader() -> Any:
+    """One loader for all sessions: parsing S3's model costs each new worker 0.1 s."""
+    return botocore.loaders.create_loader()
+
+
+def session(profile: str | None) -> Any:
+    core = botocore.session.get_session()
+    core.register_component("data_loader", model_loader())
+    return boto3.Session(botocore_session=core, profile_name=profile)
+
+
+def connect(location: Location, **config: Any) -> Any:
+    if location.unsigned:
+        config["signature_version"] = UNSIGNED
+    if location.endpoint_url:
+        config["s3"] = {"addressing_style": "path", **config.get("s3", {})}
+    return session(location.profile).client(
+        "s3",
+        region_name=location.region,
+        endpoint_url=location.endpoint_url,
+        config=Config(**config),
+    )
+
+
+def error_code(error: Exception) -> str:
+    return str((getattr(error, "response", None) or {}).get("Error", {}).get("Code", ""))
+
+
+@contextlib.contextmanager
+def explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except failures.ClientError as error:
+        code = error_code(error)
+        cause = _CAUSES.get(code) or error.response.get("Error", {}).get("Message", "")
+        raise StoreError(redact(f"{what}: {cause} ({code})")) from None
+    except failures.NoCredentialsError:
+        raise StoreError(
+            f"{what}: no AWS credentials found; set AWS_PROFILE or --s3-profile"
+        ) from None
+    except (failures.BotoCoreError, boto3.exceptions.Boto3Error) as error:
+        raise StoreError(redact(f"{what}: {error}")) from None

@@ -1,0 +1,79 @@
+"""Starts a local server as a child process, and talks to it outside S3's API."""
+
+from __future__ import annotations
+
+import contextlib
+import http.client
+import json
+import os
+import resource
+import select
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from typing import Any
+
+from ...model.errors import StoreError
+from ...model.traffic import Traffic
+from ...runtime.threads import when_orphaned
+
+SIMULATOR_NAME = "s3throughput-simulator"
+# No bucket's name starts with an underscore.
+TRAFFIC_PATH = "/_s3throughput/traffic"
+CONDITIONS_PATH = "/_s3throughput/conditions"
+
+
+def live_as_child(parent: int) -> None:
+    when_orphaned(lambda: os._exit(0), parent)
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def announce(port: int) -> None:
+    print(port, flush=True)
+
+
+class ServerProcess:
+    def __init__(self, module: str, *arguments: str) -> None:
+        # The user's AWS set-up is none of a local server's business, and can break moto.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")}
+        environment["AWS_EC2_METADATA_DISABLED"] = "true"
+        with tempfile.TemporaryFile() as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", module, str(os.getpid()), *arguments],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C goes to pytest, which then stops us in order
+            )
+            with self._process.stdout as output:  # type: ignore[union-attr]
+                line = output.readline() if select.select([output], [], [], 60)[0] else b""
+            if not line.strip().isdigit():
+                self.stop()
+                log.seek(0)
+                raise StoreError(f"{module} did not start:\n{log.read().decode(errors='replace')}")
+        self.pid = self._process.pid
+        self._port = int(line)
+        self.endpoint_url = f"http://127.0.0.1:{self._port}"
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, path: str, body: Any = None) -> Traffic:
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=30)
+        try:
+            connection.request("POST", path, json.dumps(body).encode())
+            counts = json.load(connection.getresponse())
+        except (OSError, http.client.HTTPException) as error:
+            raise StoreError(f"the local S3 server (pid {self.pid}) is gone: {error}") from None
+        finally:
+            connection.close()
+        return Traffic(**counts | {name: Counter(counts[name]) for name in ("requests", "faults")})
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()

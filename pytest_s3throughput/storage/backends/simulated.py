@@ -1,0 +1,34 @@
+"""The simulator as a backend."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+
+from ...model.labels import BackendKind
+from .base import LocalBackend
+from .control import CONDITIONS_PATH, ServerProcess
+from .simulator.conditions import Faults, Profile
+from .stores import FolderStore
+
+
+class SimulatedBackend(LocalBackend):
+    label = BackendKind.SIMULATED
+
+    def __init__(self, folder: Path, profile: Profile) -> None:
+        bucket = "s3throughput"
+        super().__init__(ServerProcess(f"{__package__}.simulator", bucket, str(folder)), bucket)
+        self.store = FolderStore(folder)
+        self.detail = profile.name
+        self.link_bandwidth = profile.total_bandwidth
+        self._profile = profile
+        self.set_faults(Faults())
+
+    def set_faults(self, faults: Faults) -> None:
+        self._faults, self._round = faults, 0
+        self.begin_round()
+
+    def begin_round(self) -> None:
+        conditions = {"profile": asdict(self._profile), "faults": asdict(self._faults)}
+        self.server.call(CONDITIONS_PATH, conditions | {"round": self._round})
+        self._round += 1

@@ -1,0 +1,130 @@
+"""How slow the simulator is, and how it misbehaves."""
+
+from __future__ import annotations
+
+import math
+import random
+from dataclasses import dataclass, replace
+
+from ....model.errors import SettingError
+from ....model.units import format_size, parse_seconds
+
+_Z_99 = 2.326
+_FLOOR = 0.7
+"""No reply is faster than this share of the median: real latencies have a floor and a tail."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    median: float = 0.0
+    p99: float = 0.0
+    connection_bandwidth: float | None = None
+    total_bandwidth: float | None = None
+
+    def first_byte(self, generator: random.Random) -> float:
+        """A shifted log-normal with the profile's median and 99th percentile."""
+        if self.p99 <= self.median:
+            return self.median
+        floor = _FLOOR * self.median
+        sigma = math.log((self.p99 - floor) / (self.median - floor)) / _Z_99
+        return floor + (self.median - floor) * math.exp(generator.gauss(0, sigma))
+
+    def limited_to(self, total_bandwidth: float | None) -> Profile:
+        if total_bandwidth is None:
+            return self
+        name = f"{self.name}, {format_size(total_bandwidth)}/s"
+        return replace(self, name=name, total_bandwidth=total_bandwidth)
+
+
+_ONE_CONNECTION = 87.5e6
+_NETWORK_CARD = 25e9 / 8
+PROFILES = {
+    "standard": Profile("standard", 0.028, 0.100, _ONE_CONNECTION, _NETWORK_CARD),
+    # No tail or bandwidth is published for Express: it takes Standard's, the tail to scale.
+    "express": Profile("express", 0.006, 0.006 * 100 / 28, _ONE_CONNECTION, _NETWORK_CARD),
+    "none": Profile("none"),
+}
+
+
+def parse_profile(value: object) -> Profile:
+    text = str(value).strip().lower()
+    if text in PROFILES:
+        return PROFILES[text]
+    try:
+        seconds = parse_seconds(text)
+    except SettingError:
+        seconds = None
+    if seconds is None or (seconds and not text[-1].isalpha()):
+        raise SettingError(
+            f"{value!r} is not a latency; write {', '.join(PROFILES)}, or a time such as 40ms"
+        )
+    return Profile(f"{seconds * 1000:g}ms", seconds, seconds, _ONE_CONNECTION, _NETWORK_CARD)
+
+
+@dataclass(frozen=True)
+class Faults:
+    """The first five are shares of requests."""
+
+    slow_down: float = 0.0
+    errors: float = 0.0
+    resets: float = 0.0
+    truncations: float = 0.0
+    stalls: float = 0.0
+    stall_seconds: float = 5.0
+    request_limit: float | None = None
+    spike_latency: float = 0.0
+    spike_start: float = 1.0
+    spike_seconds: float = 2.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if sum(getattr(self, name) for name in _AT_RANDOM) > 1:
+            raise SettingError("the shares of faulty requests add up to more than 100%")
+
+
+_AT_RANDOM = ("slow_down", "errors", "resets", "truncations", "stalls")
+
+
+class FaultModel:
+    """Decides each request's delay and fault."""
+
+    def __init__(self, profile: Profile, faults: Faults, now: float, round_number: int = 0) -> None:
+        self.profile = profile
+        self.faults = faults
+        # Rounds draw differently, or their spread would hide the tail's effect.
+        self._latencies = random.Random(f"latency {faults.seed} {round_number}")
+        self._mishaps = random.Random(f"faults {faults.seed} {round_number}")
+        self._began = self._refilled = self._link_free = now
+        self._tokens = faults.request_limit or 0.0
+
+    def draw(self, now: float) -> tuple[float, str | None]:
+        faults = self.faults
+        delay = self.profile.first_byte(self._latencies)
+        if faults.request_limit and not self._take_token(now, faults.request_limit):
+            return delay, "slow_down"
+        luck = self._mishaps.random()
+        for name in _AT_RANDOM:
+            luck -= getattr(faults, name)
+            if luck < 0:
+                return delay + (faults.stall_seconds if name == "stalls" else 0), name
+        into_spike = now - self._began - faults.spike_start
+        if faults.spike_latency and 0 <= into_spike < faults.spike_seconds:
+            return delay + faults.spike_latency, "spikes"
+        return delay, None
+
+    def _take_token(self, now: float, limit: float) -> bool:
+        self._tokens = min(max(limit, 1), self._tokens + (now - self._refilled) * limit)
+        self._refilled = now
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
+
+    def arrival(self, size: int, start: float, now: float) -> float:
+        """When `size` bytes that leave at `start` have crossed the connection and the link."""
+        done = start + size / (self.profile.connection_bandwidth or math.inf)
+        if self.profile.total_bandwidth:
+            self._link_free = max(self._link_free, now) + size / self.profile.total_bandwidth
+            done = max(done, self._link_free)
+        return done

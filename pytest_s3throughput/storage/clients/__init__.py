@@ -1,0 +1,39 @@
+"""The clients by name. Importing this module imports none of them."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from ...model.units import parse_choice
+
+if TYPE_CHECKING:
+    from .base import Client
+
+BUILT_IN = {
+    "s3torchconnector": "connector.ConnectorClient",
+    "fsspec": "s3fs.FsspecClient",
+    "mountpoint": "mountpoint.MountpointClient",
+    "mountpoint-cache": "mountpoint.CachingMountpointClient",
+    "mount": "mount.MountClient",
+    "boto3": "boto.BotoClient",
+    "obstore": "obstore.ObstoreClient",
+}
+DEFAULT = "s3torchconnector"
+CACHE_SUFFIX = "+cache"
+
+
+def parse_client(value: object, registered: Mapping[str, object]) -> str:
+    text = str(value).strip()
+    name = text.removesuffix(CACHE_SUFFIX)
+    return parse_choice(name, [*BUILT_IN, *registered], "client") + text[len(name) :]
+
+
+def client_class(name: str, registered: Mapping[str, type[Client]]) -> type[Client]:
+    name = name.removesuffix(CACHE_SUFFIX)
+    if name in registered:
+        return registered[name]
+    module, attribute = BUILT_IN[name].split(".")
+    found: type[Client] = getattr(importlib.import_module(f".{module}", __name__), attribute)
+    return found

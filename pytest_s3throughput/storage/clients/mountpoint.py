@@ -1,0 +1,141 @@
+"""Mountpoint for Amazon S3: a fresh `mount-s3` for each round."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from ...model.errors import SettingError, StoreError
+from ...model.units import redact
+from .mount import FileClient, filesystem_at
+from .mount_guard import remove_home
+
+PROGRAM = "mount-s3"
+_MOUNT_SECONDS = 30
+
+
+class MountpointClient(FileClient):
+    """Options are mount-s3's flags: `max_threads=32` is `--max-threads 32`."""
+
+    _guard: subprocess.Popen[bytes] | None = None
+    _home: Path | None = None
+    _identity: dict[str, Any]
+
+    @classmethod
+    def missing(cls) -> str | None:
+        if not shutil.which(PROGRAM):
+            return (
+                f"{PROGRAM} is not on PATH; install Mountpoint for Amazon S3 (Linux only): "
+                "https://github.com/awslabs/mountpoint-s3/blob/main/doc/INSTALL.md"
+            )
+        if not os.access("/dev/fuse", os.R_OK | os.W_OK):
+            return "Mountpoint needs /dev/fuse; in a container, add --device /dev/fuse"
+        return None
+
+    def flags(self, home: Path) -> dict[str, Any]:
+        location = self.location
+        return {
+            "foreground": True,
+            "read_only": True,
+            "metadata_ttl": "indefinite",
+            "region": location.region,
+            "prefix": location.prefix or None,
+            "endpoint_url": location.endpoint_url,
+            "force_path_style": bool(location.endpoint_url),
+            "no_sign_request": location.unsigned,
+            "profile": None if location.unsigned else location.profile,
+        }
+
+    def start(self) -> None:
+        if fixed := {"foreground", "read_only", "prefix", "cache"} & self.options.keys():
+            raise SettingError(f"the plugin sets {PROGRAM}'s {', '.join(sorted(fixed))} itself")
+        if self.paths.cache_dir:
+            os.makedirs(self.paths.cache_dir, exist_ok=True)
+        # Mountpoint empties its cache folder, so it only ever gets one that we made.
+        home = self._home = Path(tempfile.mkdtemp(prefix="s3throughput-", dir=self.paths.cache_dir))
+        for name in ("mount", "cache"):
+            (home / name).mkdir()
+        command = [PROGRAM, self.location.bucket, str(home / "mount")]
+        for name, value in (self.flags(home) | self.options).items():
+            if value is not None and value is not False:
+                command += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+        with open(home / "log", "wb") as log:
+            self._guard = subprocess.Popen(
+                [sys.executable, "-m", f"{__package__}.mount_guard", str(os.getpid()), *command],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            self._await_mount(home / "mount")
+        except BaseException:
+            self.stop()
+            raise
+
+    def _await_mount(self, mount: Path) -> None:
+        deadline = time.monotonic() + _MOUNT_SECONDS
+        while (found := filesystem_at(str(mount))).mountpoint != os.path.realpath(mount):
+            if failure := self.failure():
+                raise StoreError(failure)
+            if time.monotonic() > deadline:
+                raise StoreError(f"{PROGRAM} did not mount in {_MOUNT_SECONDS} s.{self._log()}")
+            time.sleep(0.02)
+        version = subprocess.run([PROGRAM, "--version"], capture_output=True, text=True, timeout=30)
+        self._identity = {"filesystem": found.fstype, "version": version.stdout.strip()}
+        if (found.device, found.fstype) != ("mountpoint-s3", "fuse"):
+            self._identity["stand_in"] = found.fstype
+
+    def failure(self) -> str | None:
+        if self._guard is None:
+            return None
+        try:  # a read fails a moment before the guard has seen the daemon die
+            self._guard.wait(0.5 if self._mounted_once else 0)
+        except subprocess.TimeoutExpired:
+            return None
+        return f"{PROGRAM} has died.{self._log()}"
+
+    @property
+    def _mounted_once(self) -> bool:
+        return hasattr(self, "_identity")
+
+    def _log(self) -> str:
+        assert self._home
+        lines = (self._home / "log").read_text(errors="replace").splitlines()[-20:]
+        return redact(" Its log ends:\n" + "\n".join(f"  {line}" for line in lines))
+
+    def stop(self) -> None:
+        if self._guard:
+            self._guard.terminate()
+            self._guard.wait()
+        if self._home:
+            remove_home(self._home)
+        self._guard = self._home = None
+        vars(self).pop("_identity", None)
+
+    def settings(self) -> dict[str, Any]:
+        assert self._home
+        flags = self.flags(self._home) | self.options
+        shown = {"metadata_ttl", "max_cache_size", *self.options}
+        return {name: flags[name] for name in flags if name in shown} | self._identity
+
+    def path(self, key: str) -> str:
+        return f"{self._home}/mount/{key[len(self.location.prefix) :]}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_guard": None}
+
+
+class CachingMountpointClient(MountpointClient):
+    cache = "fresh"
+
+    def flags(self, home: Path) -> dict[str, Any]:
+        size = self.paths.cache_size
+        mebibytes = size and max(1, size >> 20)
+        return super().flags(home) | {"cache": home / "cache", "max_cache_size": mebibytes}

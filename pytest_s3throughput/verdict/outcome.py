@@ -1,0 +1,44 @@
+"""Whether a test passes. Nothing else decides that."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..model.labels import OPEN_VERDICTS, Outcome, Verdict
+from ..model.result import Result
+
+_STRICT = " (--throughput-strict)"
+
+
+class Decision(NamedTuple):
+    outcome: Outcome
+    failed: list[tuple[Result, list[str]]]
+    """Each result that fails the test, with its reasons."""
+    others: list[str]
+    """Reasons that belong to no result."""
+
+
+def failures(result: Result, strict: bool = False) -> list[str]:
+    lines = [check.message for check in result.checks if check.outcome == Outcome.FAILED]
+    if (seen := result.comparison) and seen.verdict == Verdict.REGRESSED:
+        lines.append(str(seen))
+    elif seen and strict and seen.verdict in OPEN_VERDICTS:
+        lines.append(f"{seen}{_STRICT}")
+    return lines
+
+
+def outcome(
+    results: Sequence[Result], declared: Sequence[str], strict: bool, problems: Sequence[str] = ()
+) -> Decision:
+    """`declared` are the test's thresholds, and `problems` those of the saved runs."""
+    failed = [(result, lines) for result in results if (lines := failures(result, strict))]
+    others = []
+    if declared and not results:
+        others.append(
+            f"{', '.join(declared)} declared, but nothing was measured; "
+            "call throughput_meter.run(), or loop over throughput_meter.watch()"
+        )
+    if strict and any(result.comparison for result in results):
+        others += [text + _STRICT for text in problems]
+    return Decision(Outcome.FAILED if failed or others else Outcome.PASSED, failed, others)

@@ -1,0 +1,64 @@
+"""What to beware of in a result."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator
+
+from ..model.labels import CacheState
+from ..model.metrics import Figures
+from ..model.result import Result
+from ..model.units import format_size
+
+_NOISY = 0.15
+_STRAGGLER = 0.2
+_SUSPECT_SPEEDUP = 1.5
+
+
+def warnings_about(result: Result, rounds_run: int) -> Iterator[str]:
+    if not result.steady:
+        yield (
+            "too short to reach a steady state, so the rate is a lower bound; "
+            f"it needs about {result.samples_needed:,} samples an epoch"
+        )
+    rates = [one.samples_per_second for one in result.rounds]
+    if dropped := rounds_run - len(rates):
+        yield (
+            f"{dropped} of {rounds_run} rounds were served from a warm cache and are "
+            "left out; pass a function that makes a fresh loader, or use epochs="
+        )
+    if (
+        result.cache == CacheState.UNKNOWN
+        and rates[1:]
+        and min(rates[1:]) > _SUSPECT_SPEEDUP * rates[0]
+    ):
+        yield (
+            f"later rounds ran {min(rates[1:]) / rates[0]:.1f} times as fast as the first, "
+            "perhaps from a warm cache; the first is the cold one"
+        )
+    elif len(rates) > 2 and (noise := statistics.stdev(rates) / statistics.fmean(rates)) > _NOISY:
+        yield f"rounds vary by {noise:.0%}; use a quieter machine, or more samples a round"
+    peak, limit = result.peak_memory, result.memory_limit
+    if peak and limit and peak > 0.9 * limit:
+        yield (
+            f"memory peaked at {format_size(peak)} of {format_size(limit)}; "
+            "use fewer workers, or streaming=True"
+        )
+    if result.slowest_rank is not None:
+        busy = [rank.own_wait + rank.own_step for rank in result.ranks]
+        if max(busy) - min(busy) > _STRAGGLER:
+            slow = result.ranks[result.slowest_rank]
+            yield (
+                f"rank {slow.rank} on {slow.host} holds the others up: it spends "
+                f"{slow.own_wait:.0%} of the time on its loader and {slow.own_step:.0%} on its "
+                f"step, while another rank waits {1 - min(busy):.0%} of the time for the rest"
+            )
+
+
+def is_warmer(later: Figures, first: Figures) -> bool:
+    """Whether a later round was served by a cache that the first one filled."""
+    if later.cache == CacheState.WARM and first.cache == CacheState.COLD:
+        return True
+    if later.bytes_fetched is None or not first.bytes_fetched:
+        return False
+    return later.bytes_fetched / later.samples < 0.5 * first.bytes_fetched / first.samples

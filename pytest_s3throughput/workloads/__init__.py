@@ -1,0 +1,1 @@
+"""The work that is measured: reading, with its datasets, loaders and trainers."""

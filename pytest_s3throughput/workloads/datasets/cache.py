@@ -1,0 +1,172 @@
+"""The datasets that the plugin made in one store, found again by the hash of their spec.
+
+    <hash>/manifest.json        written last; names the build that is whole
+    <hash>/<build>/owner.json   written first; proves that the build is ours to delete
+    <hash>/<build>/index.npz
+    <hash>/<build>/data/...
+
+Each build has a folder of its own, so two runs that build at once cannot damage each other.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import json
+import re
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from filelock import FileLock
+
+from ...model.errors import DataError, StoreError
+from ...model.versions import DATASETS
+from ...storage.backends.stores import FolderStore, Store
+from .index import Index
+
+_OWNER = "pytest-s3throughput"
+_BUILD_OBJECT = re.compile(r"([0-9a-f]{20}/[0-9a-f]{8})/(.+)", re.S)
+_SYNTHETIC_NAME = re.compile(r"data/(\d{3}/\d{8}\.(jpg|bin)|shard-\d{6}\.\w+)(\.\w{8}\.partial)?")
+_OBJECTS_CHECKED_IN_BUCKET = 1000
+"""One page. An object lost beyond it is named when it is read."""
+
+
+@dataclass(frozen=True)
+class CachedDataset:
+    folder: str
+    """Of the data objects, relative to the store."""
+    index: Index
+
+
+@dataclass
+class Build:
+    """What `clean` may delete."""
+
+    folder: str
+    spec: dict[str, Any]
+    created: float
+    whole: bool
+    names: list[str] = field(default_factory=list)
+    size: int = 0
+    uploads: list[tuple[str, str]] = field(default_factory=list)
+    foreign: int = 0
+    """Objects in the build's folder that someone else put there."""
+
+
+class DatasetCache:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def get(self, spec: dict[str, Any], build: Callable[[Store], Index]) -> CachedDataset:
+        """Reuse the dataset for `spec`, or call `build` to write it."""
+        address = hashlib.sha256(json.dumps(spec, sort_keys=True).encode()).hexdigest()[:20]
+        with self._one_at_a_time(address):
+            return self.find(address) or self._build(address, spec, build)
+
+    def _one_at_a_time(self, address: str) -> contextlib.AbstractContextManager[Any]:
+        """On one machine, waiting for another run's build is quicker than repeating it."""
+        if not isinstance(self.store, FolderStore):
+            return contextlib.nullcontext()
+        self.store.root.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.store.root / f".{address}.lock")
+
+    def find(self, address: str) -> CachedDataset | None:
+        manifest = self._json(f"{address}/manifest.json")
+        if "build" not in manifest:
+            return None
+        manifest = DATASETS.read(manifest, f"{self.store.uri}{address}/manifest.json")
+        folder = f"{address}/{manifest['build']}"
+        try:
+            index = Index.from_bytes(self.store.read(f"{folder}/index.npz") or b"", folder)
+        except DataError:
+            return None
+        found = CachedDataset(f"{folder}/data/", index)
+        return found if self.is_intact(found) else None
+
+    def is_intact(self, cached: CachedDataset) -> bool:
+        index = cached.index
+        expected = dict(
+            zip(map(index.name, range(index.objects)), index.sizes.tolist(), strict=True)
+        )
+        limit = None if isinstance(self.store, FolderStore) else _OBJECTS_CHECKED_IN_BUCKET
+        listed = list(itertools.islice(self.store.under(cached.folder).list(), limit))
+        return len(listed) == min(len(expected), limit or len(expected)) and all(
+            expected.get(item.name) == item.size for item in listed
+        )
+
+    def _build(
+        self, address: str, spec: dict[str, Any], build: Callable[[Store], Index]
+    ) -> CachedDataset:
+        name = uuid.uuid4().hex[:8]
+        folder = f"{address}/{name}"
+        about = {"version": DATASETS.version, "owner": _OWNER, "spec": spec, "created": time.time()}
+        self.store.write(f"{folder}/owner.json", json.dumps(about).encode())
+        try:
+            index = build(self.store.under(f"{folder}/data"))
+            self.store.write(f"{folder}/index.npz", index.to_bytes())
+            rival = self.find(address)
+        except BaseException:
+            self._discard(folder)
+            raise
+        if rival:
+            self._discard(folder)
+            return rival
+        about |= {"build": name, "samples": len(index), "objects": index.objects}
+        self.store.write(f"{address}/manifest.json", json.dumps(about, indent=1).encode())
+        return CachedDataset(f"{folder}/data/", index)
+
+    def _discard(self, folder: str) -> None:
+        # Without the right to delete, the build stays for `clean`, and the first error is shown.
+        with contextlib.suppress(StoreError):
+            for build in self.builds(f"{folder}/", uploads=False):
+                self.delete(build)
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads(self.store.read(name) or b"{}")
+        except ValueError:
+            return {}
+        return content if isinstance(content, dict) and content.get("owner") == _OWNER else {}
+
+    def builds(self, prefix: str = "", uploads: bool = True) -> Iterator[Build]:
+        unfinished = list(self.store.open_uploads(prefix)) if uploads else []
+        listed = sorted(self.store.list(prefix))  # directory buckets list in no order
+        matches = ((_BUILD_OBJECT.fullmatch(item.name), item) for item in listed)
+        found = ((match[1], match[2], item) for match, item in matches if match)
+        for folder, items in itertools.groupby(found, key=lambda row: row[0]):
+            if not (owner := self._json(f"{folder}/owner.json")):
+                continue
+            address, name = folder.split("/")
+            whole = self._json(f"{address}/manifest.json").get("build") == name
+            build = Build(folder, owner["spec"], owner["created"], whole)
+            is_ours = self._recogniser(build)
+            for _, relative, item in items:
+                if relative in ("owner.json", "index.npz") or is_ours(relative):
+                    build.names.append(item.name)
+                    build.size += item.size
+                else:
+                    build.foreign += 1
+            build.uploads = [row for row in unfinished if row[0].startswith(f"{folder}/data/")]
+            yield build
+
+    def _recogniser(self, build: Build) -> Callable[[str], object]:
+        with contextlib.suppress(DataError):
+            index = Index.from_bytes(self.store.read(f"{build.folder}/index.npz") or b"", "")
+            return {f"data/{index.name(number)}" for number in range(index.objects)}.__contains__
+        if build.spec.get("source"):  # unfinished, so its folder was never shown to anyone
+            return lambda relative: relative.startswith("data/")
+        return _SYNTHETIC_NAME.fullmatch
+
+    def delete(self, build: Build) -> None:
+        """The manifest goes first and the proof of ownership last, in case we are interrupted."""
+        if build.whole:
+            self.store.delete([f"{build.folder.split('/')[0]}/manifest.json"])
+        for name, upload_id in build.uploads:
+            self.store.abort_upload(name, upload_id)
+        proofs = [f"{build.folder}/index.npz", f"{build.folder}/owner.json"]
+        self.store.delete(name for name in build.names if name not in proofs)
+        self.store.delete(proofs)

@@ -1,0 +1,158 @@
+"""Lays samples out as objects or shards, in parallel and in bounded memory."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...model.errors import DataError
+from ...runtime.progress import Progress
+from ...runtime.threads import parallel_map, usable_cores
+from ...storage.backends.stores import Store
+from . import names
+from .formats import OBJECTS, load_format
+from .formats.base import Entry, Sample, digest
+from .index import Index, IndexBuilder
+from .source import Source, scan_shard
+from .spec import DatasetSpec
+from .synthetic import Synthesizer
+
+_MAX_SHARDS_AT_ONCE = 8
+Written = tuple[str, int, list[Entry]]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which samples go into which object, known before any is made."""
+
+    format: str
+    samples: int
+    size: int
+    shards: list[range]
+    """Empty for one object per sample."""
+    read: Callable[[range], Iterable[Sample]]
+    cheap_to_pick: bool = False
+    """Whether samples can be made one by one, in any order."""
+
+    @property
+    def objects(self) -> int:
+        return len(self.shards) or self.samples
+
+    def shard_name(self, number: int) -> str:
+        return f"shard-{number:06d}.{load_format(self.format).extension}"
+
+
+def plan_synthetic(spec: DatasetSpec) -> Plan:
+    assert spec.samples and spec.format
+    everything, step = range(spec.samples), spec.samples_per_shard
+    shards = (
+        [everything[first : first + step] for first in everything[::step]]
+        if spec.shard_size
+        else []
+    )
+    synthesizer = Synthesizer(spec.sample_size, spec.seed)
+
+    def read(wanted: range) -> Iterable[Sample]:
+        if shards and min(len(shards), _MAX_SHARDS_AT_ONCE) < usable_cores():
+            return parallel_map(synthesizer.sample, wanted, usable_cores())
+        return map(synthesizer.sample, wanted)
+
+    return Plan(spec.format, spec.samples, spec.samples * spec.sample_size, shards, read, True)
+
+
+def plan_repack(source: Source, index: Index, format: str, shard_size: int | None) -> Plan:
+    shards, first, filled = [], 0, 0
+    for number, length in enumerate(index.lengths.tolist() if shard_size else ()):
+        if filled and filled + length > (shard_size or 0):
+            shards.append(range(first, number))
+            first, filled = number, 0
+        filled += length
+    if shard_size:
+        shards.append(range(first, len(index)))
+    size = int(index.lengths.sum())
+    return Plan(format, len(index), size, shards, lambda wanted: source.samples(index, wanted))
+
+
+def write_shard(plan: Plan, number: int, store: Store) -> Written:
+    name = plan.shard_name(number)
+    with tempfile.TemporaryDirectory(prefix="s3throughput-") as folder:
+        path = Path(folder, name)
+        samples = plan.read(plan.shards[number])
+        entries = load_format(plan.format).write(_with_member_keys(samples), path)
+        entries = entries or scan_shard(plan.format, path, name)
+        if len(entries) != len(plan.shards[number]):
+            raise DataError(
+                f"{name} was given {len(plan.shards[number])} samples and holds {len(entries)}"
+            )
+        size = path.stat().st_size
+        store.take_file(name, path)
+    return name, size, entries
+
+
+def write(plan: Plan, store: Store, progress: Progress) -> Index:
+    if plan.format == OBJECTS:
+        written = _write_objects(plan, store)
+    else:
+        written = parallel_map(
+            lambda number: write_shard(plan, number, store),
+            range(len(plan.shards)),
+            shard_threads(store),
+        )
+    builder = IndexBuilder()
+    with contextlib.closing(written):
+        for name, size, entries in written:
+            builder.add(name, size, entries)
+            progress.update(f"writing {len(builder):,} of {plan.samples:,} samples to {store.uri}")
+    progress.clear()
+    return builder.finish()
+
+
+def shard_threads(store: Store) -> int:
+    return min(max(usable_cores(), store.threads // 4), _MAX_SHARDS_AT_ONCE)
+
+
+def _write_objects(plan: Plan, store: Store) -> Generator[Written, None, None]:
+    def upload(sample: Sample) -> Written:
+        name, size = f"{sample.key}.{sample.extension or 'bin'}", len(sample.data)
+        store.write(name, bytes(sample.data))
+        return name, size, [Entry(sample.key, 0, size, sample.label, digest(sample.data))]
+
+    def make_and_upload(number: int) -> Written:
+        (sample,) = plan.read(range(number, number + 1))
+        return upload(sample)
+
+    threads = max(usable_cores(), store.threads)
+    if plan.cheap_to_pick:
+        return parallel_map(make_and_upload, range(plan.samples), threads)
+    return parallel_map(upload, _with_member_keys(plan.read(range(plan.samples))), threads)
+
+
+def _with_member_keys(samples: Iterable[Sample]) -> Iterator[Sample]:
+    """Keys that stay apart as names: a dot would end a tar member's key, and twins would merge."""
+    used: set[str] = set()
+    for sample in samples:
+        *folders, base = [part for part in sample.key.split("/") if part] or ["_"]
+        folders = [
+            f"_{folder}" if names.is_clutter(f"{folder}/x") else folder for folder in folders
+        ]
+        key = "/".join([*folders, base.replace(".", "_")])
+        if key in used or names.is_clutter(key):
+            key = "/".join([*folders, f"{len(used)}~{base.replace('.', '_')}~"])
+        used.add(key)
+        yield sample._replace(key=key)
+
+
+def copy(source: Source, index: Index, store: Store, progress: Progress) -> None:
+    """A source's objects as they are."""
+
+    def copy_one(number: int) -> None:
+        with source.store.local_copy(index.name(number)) as path:
+            store.write_file(index.name(number), path)
+
+    with contextlib.closing(parallel_map(copy_one, range(index.objects), store.threads)) as copies:
+        for done, _ in enumerate(copies, start=1):
+            progress.update(f"copying {done:,} of {index.objects:,} objects to {store.uri}")
+    progress.clear()

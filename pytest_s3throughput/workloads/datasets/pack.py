@@ -1,0 +1,61 @@
+"""Turns small files into shards at a place of the user's choice, and resumes if interrupted."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+from ...model.errors import DataError, SettingError
+from ...model.versions import PACK_RECORDS
+from ...runtime.progress import Progress
+from ...runtime.threads import parallel_map
+from ...storage.backends.stores import Store
+from .layout import Plan, shard_threads, write_shard
+
+RECORD = ".s3throughput-pack.json"
+
+
+class Packed(NamedTuple):
+    written: int
+    kept: int
+
+
+def _read_record(stored: bytes, origin: str) -> dict[str, object]:
+    try:
+        return PACK_RECORDS.read(dict(json.loads(stored)), origin)
+    except (ValueError, TypeError) as error:
+        raise DataError(f"{origin} is damaged: {error}") from None
+
+
+def pack(plan: Plan, fingerprint: str, destination: Store, progress: Progress) -> Packed:
+    """A shard appears whole or not at all, so one that exists under our record is finished."""
+    record = {
+        "version": PACK_RECORDS.version,
+        "source": fingerprint,
+        "format": plan.format,
+        "shard_ends": [shard.stop for shard in plan.shards],
+    }
+    present = {item.name for item in destination.list()}
+    stored = destination.read(RECORD)
+    if stored is None and present - {""}:
+        raise SettingError(f"{destination.uri} is not empty; pack into a new folder or prefix")
+    if stored is None:
+        destination.write(RECORD, json.dumps(record).encode())
+    elif _read_record(stored, destination.uri + RECORD) != record:
+        raise SettingError(
+            f"{destination.uri} was packed from other data or with other settings; "
+            "pack into a new folder or prefix"
+        )
+    ours = {plan.shard_name(number) for number in range(len(plan.shards))}
+    destination.delete(
+        name for name in present if name.endswith(".partial") and name.rsplit(".", 2)[0] in ours
+    )
+    lacking = [n for n in range(len(plan.shards)) if plan.shard_name(n) not in present]
+    shards = parallel_map(
+        lambda number: write_shard(plan, number, destination), lacking, shard_threads(destination)
+    )
+    kept = len(plan.shards) - len(lacking)
+    for done, _ in enumerate(shards, start=kept + 1):
+        progress.update(f"packed {done:,} of {len(plan.shards):,} shards")
+    progress.clear()
+    return Packed(len(lacking), kept)

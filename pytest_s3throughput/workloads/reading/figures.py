@@ -1,0 +1,57 @@
+"""The figures that reading adds to the meter's: bytes, requests and the workers' own times."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ...meter.trace import Trace
+from ...meter.window import Window, find_window
+from ...model import pooling
+from ...model.labels import CacheState
+from ...model.metrics import Figures
+from ...model.traffic import Traffic
+from .stats import LoaderStats
+
+
+def window_of(trace: Trace, stats: LoaderStats | None) -> Window:
+    window = find_window(trace.line, trace.prefetch)
+    if stats and stats.settings.access == "sequential" and stats.settings.format != "objects":
+        # A client may have fetched much of a shard before the window opened.
+        work, workers = stats.work, stats.settings.busy_workers or 1
+        worked = work.read_seconds + work.decode_seconds
+        return window.slowed_to(workers * work.timed_samples / max(worked, 1e-9))
+    return window
+
+
+def with_work(figures: Figures, stats: LoaderStats) -> Figures:
+    work, timed = stats.work, stats.work.timed_samples or 1
+    return replace(
+        figures,
+        bytes_delivered=work.bytes_delivered,
+        cache=stats.cache,
+        read_seconds_per_sample=work.read_seconds / timed,
+        decode_seconds_per_sample=work.decode_seconds / timed,
+        worker_cpu_seconds_per_sample=work.cpu_seconds / timed,
+        bytes_per_read=work.bytes_read / work.reads if work.reads else None,
+    )
+
+
+def with_traffic(figures: Figures, traffic: Traffic | None) -> Figures:
+    samples, delivered = figures.samples, figures.bytes_delivered
+    if delivered:
+        rate = figures.samples_per_second * delivered / samples
+        figures = replace(figures, bytes_per_second=rate)
+    if traffic:
+        fetched, gets, cache = traffic.bytes_fetched, traffic.requests["GET"], figures.cache
+        if delivered and cache == CacheState.UNKNOWN:
+            cache = CacheState.COLD if fetched >= 0.9 * delivered else CacheState.WARM
+        figures = replace(
+            figures,
+            requests=dict(traffic.requests),
+            bytes_fetched=fetched,
+            faults=dict(traffic.faults),
+            store_seconds_per_sample=traffic.seconds / samples or None,
+            bytes_per_read=figures.bytes_per_read or (fetched / gets if gets else None),
+            cache=cache,
+        )
+    return pooling.with_ratios(figures)

@@ -1,0 +1,129 @@
+"""The life of a round: a cold start, then epochs, each audited and recorded as it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import multiprocessing
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+
+from ...meter import workers
+from ...meter.monitor import Activity
+from ...meter.trace import Trace
+from ...model.errors import AuditError
+from ..record import EpochRecord, over_ranks
+from .context import ReadingContext
+from .epoch import Epoch
+from .options import Loader, ReadingOptions
+
+_log = logging.getLogger(__name__)
+
+
+class Round:
+    """`raises` says whether an error of the measurement may be raised into the loop."""
+
+    def __init__(
+        self,
+        context: ReadingContext,
+        title: str,
+        raises: bool = True,
+        on_active: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._context, self._title, self._raises = context, title, raises
+        self._on_active = on_active
+        self.epochs: list[EpochRecord] = []
+        self.open: list[Epoch] = []
+        self._unsettled: list[tuple[Epoch, Trace]] = []
+        self.error: Exception | None = None
+        """What voids the round."""
+        self.error_is_news = False
+        self.stall: str | None = None
+        self._origin: float | None = None
+        self._lock = threading.RLock()  # so that a snapshot never falls between open and ended
+        self._earlier = set(multiprocessing.active_children())
+
+    def fail(self, error: Exception, may_raise: bool = True) -> None:
+        raises = may_raise and self._raises
+        self.error, self.error_is_news = self.error or error, not raises
+        if raises:
+            raise error
+
+    def begin_epoch(self, loader: Loader, options: ReadingOptions, alone: bool) -> Epoch:
+        dataset, monitor = self._context.dataset, self._context.monitor
+        if self._origin is None:
+            if dataset is not None:
+                dataset.begin_round(loader, alone)
+            self._origin = monitor.clock()
+        if monitor.ranks:
+            monitor.ranks.gather(None)
+        number = len(self.epochs) + len(self.open) + 1
+        title = self._title + f", epoch {number}" * (number > 1 or options.epochs > 1)
+        _log.debug("%s: begins", title)
+        self.open.append(Epoch(options, self._context, Activity(title, self._on_active), self.fail))
+        return self.open[-1]
+
+    def end_epoch(self, epoch: Epoch, is_asked_for: bool = False, release: bool = True) -> None:
+        """`is_asked_for` makes an epoch without samples an error."""
+        is_left = not (epoch.recorder.complete or epoch.recorder.is_cut)
+        self._lock.acquire()
+        try:
+            self.open.remove(epoch)
+            trace = epoch.stop(release)
+            if self.error or epoch.recorder.failed:
+                return
+            if not trace.line.samples:
+                self._note_empty(is_asked_for, trace)
+            elif is_left and self._context.monitor.ranks:
+                self._unsettled.append((epoch, trace))  # ranks must meet, and this may be the GC
+            else:
+                self._conclude(epoch, trace)
+        except Exception as error:
+            self.fail(error, may_raise=not is_left)
+        finally:
+            self._lock.release()
+
+    def _note_empty(self, is_error: bool, trace: Trace) -> None:
+        text = "the loader delivered no samples"
+        if self.epochs:
+            text += f" in epoch {len(self.epochs) + 1}; is it an exhausted iterator?"
+        if is_error:
+            ranks = self._context.monitor.ranks
+            raise AuditError(text + " (each rank needs at least one batch)" * bool(ranks))
+        if trace.complete and self.epochs:
+            self.epochs[-1] = replace(self.epochs[-1], warnings=(*self.epochs[-1].warnings, text))
+
+    def _conclude(self, epoch: Epoch, trace: Trace) -> None:
+        monitor = self._context.monitor
+        with monitor.excused():  # the audit may have to index a source
+            is_whole = epoch.audit(trace)
+        record = epoch.record(trace, self._origin or 0, len(self.epochs) + 1, is_whole)
+        self.epochs.append(over_ranks(record, trace, monitor.ranks) if monitor.ranks else record)
+        _log.debug("%s: %s, %s", self._title, trace.prefetch, self.epochs[-1].figures)
+
+    def so_far(self) -> list[EpochRecord]:
+        """With the epochs that have not ended, which no audit or other rank has seen."""
+        with self._lock:
+            records = list(self.epochs)
+            traces = [*self._unsettled, *((one, one.recorder.peek()) for one in list(self.open))]
+        for epoch, trace in traces:
+            if trace.line.samples:
+                record = epoch.record(trace, self._origin or 0, len(records) + 1, False)
+                if self._context.monitor.ranks:
+                    record = replace(record, warnings=("an open loop has one rank's figures",))
+                records.append(record)
+        return records
+
+    def abort(self) -> None:
+        """After a failure: drops the open epochs, and ends the workers that the round started."""
+        workers.kill([c for c in multiprocessing.active_children() if c not in self._earlier])
+        while self.open:
+            with contextlib.suppress(Exception):
+                self.open.pop().stop(release=True)
+
+    def close(self, settle: bool = True) -> None:
+        for epoch in self.open[::-1]:
+            self.end_epoch(epoch)
+        while self._unsettled and settle:
+            self._conclude(*self._unsettled.pop(0))
