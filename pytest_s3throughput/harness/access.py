@@ -12,7 +12,7 @@ from ..model.errors import MissingClientError, StoreError
 from ..model.labels import BackendKind
 from ..model.result import build
 from ..model.setup import Workload
-from ..model.traffic import Traffic
+from ..model.traffic import Served, Traffic
 from ..runtime.threads import Pool
 from ..storage.backends.simulated import SimulatedBackend
 from ..storage.backends.simulator.conditions import Faults
@@ -22,6 +22,7 @@ from ..storage.clients.cache import CachedClient
 from ..storage.location import is_s3_uri
 from ..storage.prices import request_cost
 from ..workloads.datasets.formats import OBJECTS
+from ..workloads.datasets.index import Index
 from ..workloads.reading.context import KnownDataset
 from .measurement import Sources
 from .resources import SessionResources
@@ -120,8 +121,11 @@ class DatasetAccess(KnownDataset):
     def traffic(self) -> Traffic | None:
         return self.backend.traffic()
 
-    def sample_bytes(self) -> int:
-        return int(self.staged.index().lengths.sum())
+    def served(self, seconds: float) -> list[Served]:
+        return self.backend.served(seconds)
+
+    def index(self) -> Index:
+        return self.staged.index()
 
     def twin_keys(self) -> int:
         index = self.staged.index()

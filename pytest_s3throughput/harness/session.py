@@ -160,10 +160,15 @@ class MeterSession:
             test = f"{config.test} #{name}" if self._is_test else options.name or ""
             saves = config.history.saving and sources.backend != BackendKind.MOTO
             least = BASELINE_ROUNDS if saves else 1
+            policy = RoundPolicy(config.forced_rounds or options.rounds, least, config.max_rounds)
+            if self.context.dataset is not None:
+                fewest = min(policy.fixed or policy.least, policy.budget)
+                most = policy.budget if config.tolerances else fewest
+                self.context.dataset.plan_reading(options, fewest, most)
             self._measurements[name] = Measurement(
                 config.test or "" if name == "1" else test,
                 replace(sources, workload=workload),
-                RoundPolicy(config.forced_rounds or options.rounds, least, config.max_rounds),
+                policy,
             )
         elif self._measurements[name] in self._rounds and (repeats or options.step):
             raise SettingError(f"name={name!r} is taken; only watch() adds epochs to a name")

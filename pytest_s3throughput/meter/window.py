@@ -6,6 +6,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
+from ..model.result import Finding
 from .prefetch import Prefetch
 from .timeline import Timeline
 
@@ -27,6 +28,7 @@ class Window:
     busy: float
     steady: bool = True
     samples_needed: int | None = None
+    findings: tuple[Finding, ...] = ()
 
     @property
     def rate(self) -> float:
@@ -56,7 +58,7 @@ def find_window(line: Timeline, prefetch: Prefetch) -> Window:
     def too_short(batches: float) -> Window:
         batches = max(batches, period + shortest + 1, (prefetch.depth or 0) + 2 * period + 1)
         needed = math.ceil(batches) * math.ceil(line.delivered[0])
-        return replace(_whole_run(line), samples_needed=max(needed, line.samples + 1))
+        return replace(whole_run(line), samples_needed=max(needed, line.samples + 1))
 
     window = opening_at(period)
     if window is None:
@@ -151,7 +153,7 @@ def _between(line: Timeline, first: int, last: int) -> Window:
     return Window(start, stop, stop - start, samples, waited, busy)
 
 
-def _whole_run(line: Timeline) -> Window:
+def whole_run(line: Timeline) -> Window:
     """Start-up included, so that the rate can only be too low."""
     seconds = line.ended - line.started
     return Window(

@@ -29,6 +29,7 @@ class Bottleneck(Label):
     IDLE_WORKERS = "idle-workers"
     BANDWIDTH = "bandwidth"
     LATENCY = "latency"
+    STALL = "stall"
     UNKNOWN = "unknown"
 
 

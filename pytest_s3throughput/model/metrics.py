@@ -164,6 +164,11 @@ class Figures:
     complete: bool = _row(default=True, **_ALL)
     cache: str = _row(NUMBER, default=CacheState.UNKNOWN, **dict.fromkeys(_ALL, Pool.SAME))
     samples_needed: int | None = _row(**_PEAK, ranks=Pool.TOTAL)
+    fewest_samples: int | None = _row(**_TOTAL)
+    most_samples: int | None = _row(**_TOTAL)
+    """With `fewest_samples`, the range of plausible counts. Both are `samples` if there is one."""
+    wait_at_end: float | None = _row(SECONDS, epochs=Pool.TOTAL, ranks=Pool.MAX)
+    """The part of `seconds` for which the loader held the loop after its last batch."""
     window_seconds: float = _row(SECONDS, default=0.0, epochs=Pool.TOTAL)
     gpu_memory: int | None = _row(BYTES, **_PEAK, ranks=Pool.MAX)
     gpu_power: float | None = _row(ranks=Pool.TOTAL)

@@ -54,6 +54,14 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Finding:
+    """Something amiss in the pipeline. Its message is also among the result's warnings."""
+
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
 class Rank:
     rank: int
     host: str
@@ -97,6 +105,7 @@ class Result(Figures):
     advice: str = ""
     headroom: float | None = None
     warnings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
     comparison: Comparison | None = None
     outcome: str | None = None
@@ -136,6 +145,7 @@ class Result(Figures):
     def from_dict(cls, data: dict[str, Any]) -> Result:
         """The inverse of `to_dict`."""
         lists = {"rounds": Figures, "epochs": Figures, "ranks": Rank, "checks": Check}
+        lists["findings"] = Finding
         nested: dict[str, Any] = {
             name: [build(kind, item) for item in data.get(name, ())] for name, kind in lists.items()
         }

@@ -4,6 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Served(NamedTuple):
+    """Running totals of a store's bytes at one moment."""
+
+    seconds_ago: float
+    asked: int
+    sent: int
 
 
 @dataclass

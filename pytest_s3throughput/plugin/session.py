@@ -36,7 +36,7 @@ def _usage(where: str = "") -> Iterator[None]:
     try:
         yield
     except (SettingError, MissingPartError) as error:
-        raise pytest.UsageError(f"{where}{error}") from None
+        raise pytest.UsageError(redact(f"{where}{error}")) from None
 
 
 class Session:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..meter.trace import Trace
 from ..model import pooling
 from ..model.metrics import Figures
-from ..model.result import Rank
+from ..model.result import Finding, Rank
 from ..model.setup import LoaderSettings
 
 if TYPE_CHECKING:
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class EpochRecord:
     figures: Figures
+    whole: Figures
+    """The same over the whole epoch, start-up included."""
+    findings: tuple[Finding, ...]
     series: list[dict[str, float | None]]
     settings: LoaderSettings
     accelerator: str
@@ -40,6 +43,14 @@ def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochReco
         own_step=1 - line.total_wait / seconds,
         gpu_utilization=figures.gpu_utilization,
     )
-    ranks, parts, warnings = zip(*group.gather((own, figures, record.warnings)), strict=True)
-    total = pooling.over_ranks(parts, hosts=len({rank.host for rank in ranks}))
-    return replace(record, figures=total, ranks=ranks, warnings=sum(warnings, ()))
+    everyone = group.gather((own, replace(record, series=[])))
+    ranks, parts = tuple(rank for rank, _ in everyone), [part for _, part in everyone]
+    hosts = len({rank.host for rank in ranks})
+    return replace(
+        record,
+        figures=pooling.over_ranks([part.figures for part in parts], hosts),
+        whole=pooling.over_ranks([part.whole for part in parts], hosts),
+        findings=tuple(finding for part in parts for finding in part.findings),
+        warnings=tuple(warning for part in parts for warning in part.warnings),
+        ranks=ranks,
+    )

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 
 from ...model.labels import BackendKind
-from ...model.traffic import Traffic
+from ...model.traffic import Served, Traffic
 from ..location import Location
-from .control import TRAFFIC_PATH, ServerProcess
+from .control import ServerProcess
 from .stores import Store
 
 
@@ -33,6 +33,10 @@ class Backend:
 
     def traffic(self) -> Traffic | None:
         return None
+
+    def served(self, seconds: float) -> list[Served]:
+        """When the bytes of the last `seconds` were served. Only the simulator knows."""
+        return []
 
     def begin_round(self) -> None:
         pass
@@ -85,7 +89,7 @@ class LocalBackend(Backend):
         }
 
     def traffic(self) -> Traffic:
-        return self.server.call(TRAFFIC_PATH)
+        return self.server.traffic()
 
     def stop(self) -> None:
         self.server.stop()

@@ -21,6 +21,7 @@ from ...runtime.threads import when_orphaned
 SIMULATOR_NAME = "s3throughput-simulator"
 # No bucket's name starts with an underscore.
 TRAFFIC_PATH = "/_s3throughput/traffic"
+SERVED_PATH = "/_s3throughput/served"
 CONDITIONS_PATH = "/_s3throughput/conditions"
 
 
@@ -63,15 +64,18 @@ class ServerProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, path: str, body: Any = None) -> Traffic:
+    def call(self, path: str, body: object = None) -> Any:
         connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=30)
         try:
             connection.request("POST", path, json.dumps(body).encode())
-            counts = json.load(connection.getresponse())
+            return json.load(connection.getresponse())
         except (OSError, http.client.HTTPException) as error:
             raise StoreError(f"the local S3 server (pid {self.pid}) is gone: {error}") from None
         finally:
             connection.close()
+
+    def traffic(self) -> Traffic:
+        counts = self.call(TRAFFIC_PATH)
         return Traffic(**counts | {name: Counter(counts[name]) for name in ("requests", "faults")})
 
     def stop(self) -> None:

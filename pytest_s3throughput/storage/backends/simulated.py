@@ -6,8 +6,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from ...model.labels import BackendKind
+from ...model.traffic import Served
 from .base import LocalBackend
-from .control import CONDITIONS_PATH, ServerProcess
+from .control import CONDITIONS_PATH, SERVED_PATH, ServerProcess
 from .simulator.conditions import Faults, Profile
 from .stores import FolderStore
 
@@ -27,6 +28,9 @@ class SimulatedBackend(LocalBackend):
     def set_faults(self, faults: Faults) -> None:
         self._faults, self._round = faults, 0
         self.begin_round()
+
+    def served(self, seconds: float) -> list[Served]:
+        return [Served(*point) for point in self.server.call(SERVED_PATH, seconds)]
 
     def begin_round(self) -> None:
         conditions = {"profile": asdict(self._profile), "faults": asdict(self._faults)}

@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ...meter.monitor import Monitor
-from ...model.traffic import Traffic
+from ...model.traffic import Served, Traffic
 from ..trainers.base import Trainer
+from .options import ReadingOptions
 from .stats import ReportsStats
+
+if TYPE_CHECKING:
+    from ...model.metrics import Figures
+    from ..datasets.index import Index
 
 
 class KnownDataset(ReportsStats, ABC):
@@ -18,7 +24,8 @@ class KnownDataset(ReportsStats, ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def sample_bytes(self) -> int: ...
+    def index(self) -> Index:
+        """For a source's shards, the first call reads them."""
 
     @abstractmethod
     def twin_keys(self) -> int:
@@ -30,6 +37,18 @@ class KnownDataset(ReportsStats, ABC):
 
     @abstractmethod
     def traffic(self) -> Traffic | None: ...
+
+    @abstractmethod
+    def served(self, seconds: float) -> list[Served]: ...
+
+    def plan_reading(self, options: ReadingOptions, fewest_rounds: int, most_rounds: int) -> None:
+        """Called once for each measurement, before it reads."""
+
+    def before_epoch(self, options: ReadingOptions) -> None:
+        """Called outside the timed span. May refuse the epoch, by raising."""
+
+    def after_epoch(self, figures: Figures) -> None:
+        """Called with the figures of each epoch that has ended, over all ranks."""
 
 
 @dataclass

@@ -12,14 +12,17 @@ from ...meter.monitor import Activity
 from ...meter.prefetch import Inner
 from ...meter.recorder import LoopSpec, Recorder
 from ...meter.trace import Trace
+from ...meter.window import Window, whole_run
+from ...model.metrics import Figures
 from ...model.setup import LoaderSettings
 from ..record import EpochRecord
 from ..trainers.base import Trainer
 from .audit import Delivery, KeyLog, audit
 from .context import ReadingContext
-from .figures import window_of, with_traffic, with_work
+from .figures import with_traffic, with_work
 from .options import Loader, ReadingOptions, is_factory
 from .stats import LoaderStats, ReportsStats
+from .window import window_of
 
 
 class Epoch:
@@ -122,13 +125,19 @@ class Epoch:
         window = window_of(trace, stats)
         delivered = self._bytes or None
         if is_whole and dataset is not None and not delivered and not stats:
-            delivered = dataset.sample_bytes() * trace.samples // len(dataset)
-        figures = figures_of(trace, window)
-        figures = replace(figures, bytes_delivered=delivered, complete=self._is_complete(trace))
-        figures = with_work(figures, stats) if stats else figures
+            delivered = int(dataset.index().lengths.sum()) * trace.samples // len(dataset)
+
+        def figures_in(window: Window) -> Figures:
+            figures = figures_of(trace, window)
+            figures = replace(figures, bytes_delivered=delivered, complete=self._is_complete(trace))
+            figures = with_work(figures, stats) if stats else figures
+            return with_traffic(figures, trace.traffic or (stats.traffic if stats else None))
+
         guessed = LoaderSettings(trace.prefetch.workers, int(trace.line.delivered[0]))
         return EpochRecord(
-            figures=with_traffic(figures, trace.traffic or (stats.traffic if stats else None)),
+            figures=figures_in(window),
+            whole=figures_in(whole_run(trace.line)),
+            findings=window.findings,
             series=series_of(trace, origin, number),
             settings=stats.settings if stats else guessed,
             accelerator=self._accelerator(trace),

@@ -52,6 +52,8 @@ class Round:
 
     def begin_epoch(self, loader: Loader, options: ReadingOptions, alone: bool) -> Epoch:
         dataset, monitor = self._context.dataset, self._context.monitor
+        if dataset is not None:
+            dataset.before_epoch(options)
         if self._origin is None:
             if dataset is not None:
                 dataset.begin_round(loader, alone)
@@ -100,6 +102,8 @@ class Round:
             is_whole = epoch.audit(trace)
         record = epoch.record(trace, self._origin or 0, len(self.epochs) + 1, is_whole)
         self.epochs.append(over_ranks(record, trace, monitor.ranks) if monitor.ranks else record)
+        if self._context.dataset is not None:
+            self._context.dataset.after_epoch(self.epochs[-1].figures)
         _log.debug("%s: %s, %s", self._title, trace.prefetch, self.epochs[-1].figures)
 
     def so_far(self) -> list[EpochRecord]:

@@ -21,10 +21,11 @@ import httptools
 import uvloop
 
 from ....model.traffic import Traffic
-from ..control import CONDITIONS_PATH, SIMULATOR_NAME, TRAFFIC_PATH
+from ..control import CONDITIONS_PATH, SERVED_PATH, SIMULATOR_NAME, TRAFFIC_PATH
 from . import api
 from .conditions import FaultModel, Faults, Profile
 from .folder import Folder
+from .served import ServedLog
 
 _CHUNK = 512 * 1024
 _MAX_REQUEST_BODY = 64 * 1024
@@ -33,7 +34,7 @@ _MAX_REQUEST_BODY = 64 * 1024
 class Simulator:
     def __init__(self, buckets: dict[str, str], profile: Profile) -> None:
         self.buckets = {name: Folder(path) for name, path in buckets.items()}
-        self.traffic = Traffic()
+        self.traffic, self.served = Traffic(), ServedLog()
         self.fault_model = FaultModel(profile, Faults(), 0.0)
 
     def serve(self, port: int, on_ready: Callable[[int], None]) -> None:
@@ -47,6 +48,8 @@ class Simulator:
         uvloop.run(main())
 
     def control(self, target: str, body: bytes, now: float) -> api.Reply:
+        if target == SERVED_PATH:
+            return api.Reply(200, body=json.dumps(self.served.last(json.loads(body))).encode())
         if target == CONDITIONS_PATH:
             wanted = json.loads(body)
             profile, faults = Profile(**wanted["profile"]), Faults(**wanted["faults"])
@@ -110,7 +113,7 @@ class _Connection(asyncio.Protocol):
         try:
             while self._requests:
                 method, target, headers, body, keep_alive = self._requests.popleft()
-                if target in (TRAFFIC_PATH, CONDITIONS_PATH):
+                if target in (TRAFFIC_PATH, SERVED_PATH, CONDITIONS_PATH):
                     reply = self._simulator.control(target, body, self._loop.time())
                     self._transport.write(_head(reply) + reply.body)
                 else:
@@ -141,6 +144,7 @@ class _Connection(asyncio.Protocol):
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self._transport.abort()
         elif sends_file:
+            simulator.served.add(asked=reply.length)
             await self._send_file(reply, began + delay, cut_short=fault == "truncations")
         else:
             await self._until(began + delay)
@@ -163,6 +167,7 @@ class _Connection(asyncio.Protocol):
                     self._transport.write(head)
                     self._copy(descriptor, position, size)
                 self._simulator.traffic.bytes_fetched += size
+                self._simulator.served.add(sent=size)
                 head, position = b"", position + size
                 if not self._writable.is_set():
                     await self._writable.wait()
