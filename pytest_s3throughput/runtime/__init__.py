@@ -1,1 +1,1 @@
-"""Threads and progress lines, for every layer. Standard library only."""
+"""Threads, progress lines and temporary folders, for every layer. Standard library only."""
