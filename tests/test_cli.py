@@ -89,7 +89,7 @@ def test_clean_on_the_local_disk(rig, command):
     rig.configure().dataset()
     folder = rig.resources.settings.data_dir
     assert "deleted 1 dataset" in command("clean", "--delete", f"--s3-data-dir={folder}")[1]
-    assert all(name.endswith(".lock") for name in os.listdir(folder / "datasets"))
+    assert not os.listdir(folder / "datasets")
 
 
 def test_serve(tmp_path):

@@ -1,64 +1,156 @@
-"""List the datasets that the plugin made and, with --delete, delete them."""
+"""List the datasets, indexes and leftovers that the plugin made; with --delete, delete them."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from ..model.errors import DataError, SettingError
 from ..model.units import format_size, parse_seconds, plural
+from ..runtime import scratch
 from . import shared
+
+if TYPE_CHECKING:
+    from ..harness.settings import SessionSettings
+    from ..storage.backends.stores import Store
+    from ..workloads.datasets.cache import Build
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delete", action="store_true", help="delete what is listed")
-    parser.add_argument("--unfinished", action="store_true", help="only builds that never ended")
+    parser.add_argument(
+        "--unfinished", action="store_true", help="only builds that never ended, and leftovers"
+    )
     parser.add_argument(
         "--older-than",
         type=shared.checked(parse_seconds),
         default=0.0,
         metavar="TIME",
-        help="spare what was begun more recently, such as 24h; a running build looks unfinished",
+        help="spare what was begun more recently, such as 24h; in a bucket, a running build looks "
+        "unfinished",
     )
-    shared.add_options(parser, "--s3-bucket", "--s3-prefix", *shared.ACCESS)
+    shared.add_options(parser, "--s3-bucket", "--s3-prefix", "--s3-cache-dir", *shared.ACCESS)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    from ..model.errors import SettingError
-    from ..storage.backends.stores import FolderStore, Store
-    from ..workloads.datasets.cache import DatasetCache
+def run(arguments: argparse.Namespace) -> int:
+    from ..storage.backends.stores import FolderStore
 
+    cleaner = _Cleaner(arguments.delete, arguments.unfinished, arguments.older_than)
     with shared.resources(arguments) as resources:
         settings = resources.settings
-        store: Store = FolderStore(settings.data_dir / "datasets")
         if settings.bucket and "{" in settings.bucket:
             raise SettingError("clean takes one bucket at a time, by its full name")
+        cleaner.leftovers(settings)
         if settings.bucket:
-            store = resources.backends.bucket(*settings.home_of("", "")).store
-        cache, count, size = DatasetCache(store), 0, 0
-        for build in list(cache.builds()):
-            too_new = arguments.older_than and time.time() - build.created < arguments.older_than
-            if too_new or (arguments.unfinished and build.whole):
+            cleaner.datasets(resources.backends.bucket(*settings.home_of("", "")).store)
+        else:
+            cleaner.indexes(settings.data_dir / "indexes")
+            cleaner.datasets(FolderStore(settings.data_dir / "datasets"))
+    return int(cleaner.delete and cleaner.has_refused)
+
+
+@dataclass
+class _Cleaner:
+    delete: bool
+    only_unfinished: bool
+    older_than: float
+    has_refused: bool = False
+
+    def _spares(self, created: float, is_whole: bool = False) -> bool:
+        is_new = bool(self.older_than) and time.time() - created < self.older_than
+        return is_new or (self.only_unfinished and is_whole)
+
+    def _refuse(self, reason: object) -> None:
+        self.has_refused = True
+        print(f"kept: {reason}")
+
+    def _total(self, sizes: list[int], what: str, where: str = "") -> None:
+        total = f"{what}, {format_size(sum(sizes))}" + (where and f", under {where}")
+        if self.delete:
+            print(f"deleted {total}")
+        else:
+            print(total + ("; add --delete to delete" if sizes else ""))
+
+    def leftovers(self, settings: SessionSettings) -> None:
+        from ..harness import folders
+
+        sizes = []
+        for folder in folders.leftovers(settings):
+            with contextlib.suppress(FileNotFoundError):  # a run has just swept it up
+                if self._spares((folder / scratch.MARK).stat().st_mtime):
+                    continue
+                size = scratch.size_of(folder)
+                print(f"{folder}/  left by a run that was killed, {format_size(size)}")
+                if not self.delete or scratch.remove_folder(folder):
+                    sizes.append(size)
+                elif mounts := scratch.mounts_in(folder):
+                    self._refuse(f"{mounts[0]} is a mount; unmount it (fusermount3 -u) first")
+                else:
+                    self._refuse(f"{folder} cannot be deleted; check its permissions and its disk")
+        if self.delete:
+            folders.forget_swept(settings)
+        if sizes:
+            self._total(sizes, plural(len(sizes), "temporary folder"))
+
+    def indexes(self, folder: Path) -> None:
+        from ..storage.backends.stores import FolderStore
+        from ..workloads.datasets.index_cache import IndexCache, check_version
+
+        cache, sizes = IndexCache(FolderStore(folder)), []
+        for path in cache.files():
+            status = path.stat()
+            if self._spares(status.st_mtime, is_whole=path.suffix == ".npz"):
                 continue
-            spec = build.spec
-            parts = [
-                "whole" if build.whole else "unfinished",
-                time.strftime("%Y-%m-%d %H:%M", time.localtime(build.created)),
-                f"{spec.get('source') or 'synthetic'} as {spec.get('format')}",
-                plural(len(build.names), "object"),
-                format_size(build.size),
-            ]
-            if build.uploads:
-                parts.append(plural(len(build.uploads), "abandoned multipart upload"))
-            if build.foreign:
-                parts.append(
-                    f"keeping {plural(build.foreign, 'object')} that the plugin did not write"
-                )
-            print(f"{store.uri}{build.folder}/  {', '.join(parts)}")
-            if arguments.delete:
-                cache.delete(build)
-            count, size = count + 1, size + build.size
-    total = f"{plural(count, 'dataset')}, {format_size(size)}, under {store.uri}"
-    if arguments.delete:
-        print(f"deleted {total}")
-    else:
-        print(total + ("; add --delete to delete" if count else ""))
+            try:
+                check_version(path, str(path))
+            except DataError as error:
+                self._refuse(error)
+                continue
+            if self.delete:
+                cache.store.delete([path.name])
+            sizes.append(status.st_size)
+        if self.delete:
+            with contextlib.suppress(OSError):  # not empty
+                folder.rmdir()
+        if sizes:
+            self._total(sizes, plural(len(sizes), "index file"), cache.store.uri)
+
+    def datasets(self, store: Store) -> None:
+        from ..workloads.datasets.cache import DatasetCache
+
+        cache, sizes = DatasetCache(store), []
+        running = cache.running_builds()  # first too, in case one ends while we list
+        builds = list(cache.builds())
+        running |= cache.running_builds()
+        for build in builds:
+            if build.refusal:
+                self._refuse(build.refusal)
+            elif build.address in running:
+                print(f"kept: {store.uri}{build.folder}/ is in use by a running build")
+            elif not self._spares(build.created, build.whole):
+                print(f"{store.uri}{build.folder}/  {_describe(build)}")
+                if self.delete:
+                    cache.delete(build)
+                sizes.append(build.size)
+        if self.delete:
+            cache.delete_stale_locks()
+        self._total(sizes, plural(len(sizes), "dataset"), store.uri)
+
+
+def _describe(build: Build) -> str:
+    parts = [
+        "whole" if build.whole else "unfinished",
+        time.strftime("%Y-%m-%d %H:%M", time.localtime(build.created)),
+        f"{build.spec.get('source') or 'synthetic'} as {build.spec.get('format')}",
+        plural(len(build.names), "object"),
+        format_size(build.size),
+    ]
+    if build.uploads:
+        parts.append(plural(len(build.uploads), "abandoned multipart upload"))
+    if build.foreign:
+        parts.append(f"keeping {plural(build.foreign, 'object')} that the plugin did not write")
+    return ", ".join(parts)

@@ -47,7 +47,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     shared.add_options(
         parser,
         *("--s3-clients", "--s3-workers", "--s3-shard-sizes", "--s3-samples", "--s3-bucket"),
-        *("--s3-prefix", "--s3-latency", "--s3-unsigned", "--s3-max-transfer", *shared.ACCESS),
+        *("--s3-prefix", "--s3-latency", "--s3-unsigned", "--s3-max-transfer", "--s3-prices"),
+        *("--s3-cache-dir", *shared.ACCESS),
     )
 
 

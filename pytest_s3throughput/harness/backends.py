@@ -11,6 +11,8 @@ from ..storage.backends.base import Backend
 from ..storage.backends.moto import MotoBackend
 from ..storage.backends.s3 import S3Backend
 from ..storage.backends.simulated import SimulatedBackend
+from ..storage.backends.stores import FolderStore
+from ..storage.disk import Disk
 from ..storage.location import as_folder
 from .settings import SessionSettings
 
@@ -59,7 +61,11 @@ class BackendPool:
         if kind is BackendKind.MOTO:
             return self._get(kind, MotoBackend)
         if kind is BackendKind.SIMULATED:
-            folder = self._settings.data_dir / "datasets"
-            folder.mkdir(parents=True, exist_ok=True)
-            return self.simulator(folder)
+            disk = Disk.for_data(self._settings.data_dir)
+            folder = disk.folder / "datasets"
+            with disk.writing():
+                folder.mkdir(parents=True, exist_ok=True)
+            backend = self.simulator(folder)
+            backend.store = FolderStore(folder, disk)
+            return backend
         return self.bucket(*self._settings.home_of(client, layout))

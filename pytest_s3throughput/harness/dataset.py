@@ -12,6 +12,7 @@ from ..storage.clients import parse_client
 from ..workloads.datasets.formats import OBJECTS
 from ..workloads.datasets.spec import DEFAULT_BATCH_SIZE
 from .access import DatasetAccess
+from .parsing import parse_workers
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -87,6 +88,7 @@ class S3Dataset:
             shuffle = access.order == "random" or access.staged.format != OBJECTS
         if isinstance(decode, str):
             decode = parse_choice(decode, DECODERS, "decoder")
+        workers = dataloader_arguments.pop("num_workers", self.workers)
         ranks = access.resources.ranks
         config = LoaderConfig(
             client_name=name,
@@ -101,7 +103,7 @@ class S3Dataset:
             ranks=ranks.size if ranks else 1,
             passed_on={
                 "batch_size": _named("batch_size", parse_count, batch_size),
-                "num_workers": self.workers,
+                "num_workers": _named("num_workers", parse_workers, workers),
                 "pin_memory": access.pin_memory,
                 **dataloader_arguments,
             },

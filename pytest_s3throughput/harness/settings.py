@@ -21,7 +21,9 @@ _LOCAL = (BackendKind.MOTO, BackendKind.SIMULATED)
 
 
 def default_data_dir() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "pytest-s3throughput")
+    home = os.path.expanduser("~")  # unchanged, for a user ID that has no home
+    usual = Path("/" if home == "~" else home, ".cache")
+    return Path(os.environ.get("XDG_CACHE_HOME") or usual, "pytest-s3throughput")
 
 
 @dataclass(frozen=True)

@@ -5,28 +5,32 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from ..model.errors import SettingError
 from ..model.labels import BackendKind
-from ..model.units import size_label
+from ..model.units import format_size, size_label
 from ..runtime.progress import Progress
 from ..storage.backends.base import Backend
 from ..storage.backends.simulator.folder import Folder
 from ..storage.backends.stores import FolderStore, Store
+from ..storage.disk import Disk
 from ..storage.location import Location, is_s3_uri, split_uri
 from ..workloads.datasets import layout
 from ..workloads.datasets.cache import CachedDataset, DatasetCache
 from ..workloads.datasets.formats import OBJECTS, load_format
 from ..workloads.datasets.index import Index
+from ..workloads.datasets.index_cache import IndexCache
 from ..workloads.datasets.source import Source, split_pattern
 from ..workloads.datasets.spec import DatasetSpec
 from ..workloads.datasets.synthetic import encoder_version
 from .backends import BackendPool
+from .folders import RunFolders
 from .settings import CaseSpec, SessionSettings
 from .transfers import TransferBudget
 
@@ -34,6 +38,8 @@ if TYPE_CHECKING:
     from ..meter.ranks import RankGroup
 
 _log = logging.getLogger(__name__)
+_MOTO_SPILLS = 5 * 10**6
+"""moto keeps a larger object in a temporary file."""
 
 
 @dataclass
@@ -63,10 +69,12 @@ class DatasetStager:
         self._settings, self._progress = settings, progress
         self._backends, self._transfers, self._ranks = backends, transfers, ranks
         self._staged: dict[object, StagedDataset] = {}
-        self._scratch = tempfile.TemporaryDirectory(prefix="s3throughput-")
+        self.folders = RunFolders(settings)
+        data = Disk.for_data(settings.data_dir)
+        self._indexes = IndexCache(FolderStore(data.folder / "indexes", data))
 
     def close(self) -> None:
-        self._scratch.cleanup()
+        self.folders.close()
 
     def _home(self, case: CaseSpec, spec: DatasetSpec) -> Backend:
         label = size_label(spec.shard_size) if spec.shard_size else OBJECTS
@@ -75,6 +83,7 @@ class DatasetStager:
     def open_source(
         self, text: str, format: str | None, limit: int | None
     ) -> tuple[Source, Backend | None]:
+        self.folders.open()
         if is_s3_uri(text):
             bucket, path = split_uri(text)
             folder, pattern = split_pattern(path)
@@ -87,10 +96,10 @@ class DatasetStager:
 
     def index_of(self, source: Source) -> Index:
         announce = functools.partial(self._transfers.announce_indexing, source.store.uri)
-        cache = FolderStore(self._settings.data_dir / "indexes")
-        return source.index(self._progress, cache, announce)
+        return source.index(self._progress, self._indexes, announce)
 
     def stage(self, case: CaseSpec) -> StagedDataset:
+        self.folders.open()
         spec = self._spec(case)
         key = (
             spec,
@@ -174,11 +183,11 @@ class DatasetStager:
         def build(store: Store) -> Index:
             if isinstance(content, Source):
                 index = self.index_of(content)
-                self._transfers.announce_upload(backend, int(index.sizes.sum()), index.objects)
+                self._before_upload(backend, int(index.sizes.sum()), index.objects)
                 layout.copy(content, index, store, self._progress)
                 return index
             plan = content()
-            self._transfers.announce_upload(backend, plan.size, plan.objects)
+            self._before_upload(backend, plan.size, plan.objects)
             return layout.write(plan, store, self._progress)
 
         cache = DatasetCache(backend.store)
@@ -196,8 +205,21 @@ class DatasetStager:
             lambda: cache.is_intact(cached),
         )
 
+    def _before_upload(self, backend: Backend, size: int, objects: int) -> None:
+        self._transfers.announce_upload(backend, size, objects)
+        if backend.label is not BackendKind.MOTO:
+            return
+        if size / objects > _MOTO_SPILLS:
+            Disk.temporary().require(size, "moto's copy of a dataset")
+        elif size > (memory := psutil.virtual_memory().total):
+            raise SettingError(
+                f"moto keeps a dataset in memory, and this one is {format_size(size)} on a machine "
+                f"with {format_size(memory)}; use fewer samples"
+            )
+
     def _shared(self, index: Index) -> Index:
-        return index.shared_through(Path(tempfile.mkdtemp(dir=self._scratch.name)))
+        with Disk.temporary().writing():
+            return index.shared_through(self.folders.new_folder())
 
 
 def _can_serve(source: Source) -> bool:

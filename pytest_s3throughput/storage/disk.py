@@ -52,9 +52,8 @@ class Disk:
 
     def require(self, size: int, what: str) -> None:
         if (free := self.free()) is not None and size > free:
-            raise self.error(
-                f"no space for {what} of {format_size(size)}, with {format_size(free)} free"
-            )
+            sizes = f"{format_size(size)} needed, {format_size(free)} free"
+            raise self.error(f"No space left on device for {what} ({sizes})")
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
@@ -63,7 +62,7 @@ class Disk:
         except ThroughputError:
             raise
         except Exception as error:
-            if isinstance(error, OSError) and error.errno and self._holds(error.filename):
+            if isinstance(error, OSError) and error.errno and self.holds(error.filename):
                 is_foreign = len(cause := error.strerror or "") > 80  # h5py's is a paragraph
                 raise self.error(os.strerror(error.errno) if is_foreign else cause) from None
             # numpy, SQLite and h5py each have their own way to report a full disk.
@@ -71,7 +70,8 @@ class Disk:
                 raise self.error("No space left on device") from None
             raise
 
-    def _holds(self, name: object) -> bool:
+    def holds(self, name: object) -> bool:
+        """Whether the file that an error names, if any, is on the way to this folder or in it."""
         if not isinstance(name, str | Path):
             return True
         return Path(name).is_relative_to(self.folder) or self.folder.is_relative_to(name)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import random
 import shutil
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...model.errors import StoreError
+from ..disk import Disk
 from ..location import Location
 from . import aws
 
 _names = random.Random()
+_FAULTS_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 
 class Stored(NamedTuple):
@@ -61,6 +63,10 @@ class Store(ABC):
         """Like `write_file`, for a file that the caller no longer needs."""
         self.write_file(name, path)
 
+    def require_room(self, size: int) -> None:
+        """Raises if that many more bytes are known not to fit."""
+        return None
+
     def open_uploads(self, prefix: str = "") -> Iterator[tuple[str, str]]:
         """The name and ID of each multipart upload that was never finished."""
         return iter(())
@@ -70,13 +76,16 @@ class Store(ABC):
 
 
 class FolderStore(Store):
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, disk: Disk | None = None) -> None:
+        self.root, self.disk = root, disk or Disk(root)
         self.uri = os.path.join(root, "")
         self.threads = 2
 
     def under(self, folder: str) -> FolderStore:
-        return FolderStore(self.root / folder)
+        return FolderStore(self.root / folder, self.disk)
+
+    def require_room(self, size: int) -> None:
+        self.disk.require(size, "a dataset")
 
     def list(self, prefix: str = "") -> Iterator[Stored]:
         folder = prefix[: prefix.rfind("/") + 1]
@@ -103,8 +112,10 @@ class FolderStore(Store):
     def read(self, name: str) -> bytes | None:
         try:
             return (self.root / name).read_bytes()
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            raise StoreError(f"cannot read {self.uri}{name}: {error.strerror}") from None
 
     def local_copy(self, name: str) -> contextlib.AbstractContextManager[Path]:
         return contextlib.nullcontext(self.root / name)
@@ -134,13 +145,23 @@ class FolderStore(Store):
             with contextlib.suppress(OSError):
                 os.unlink(partial)
             if isinstance(error, OSError):
-                raise StoreError(f"cannot write {target}: {error.strerror}") from None
+                raise self._failure(target, error) from None
             raise
+
+    def _failure(self, target: str, error: OSError) -> StoreError:
+        if error.errno in _FAULTS_OF_THE_DISK and self.disk.holds(
+            error.filename2 or error.filename
+        ):
+            return self.disk.error(str(error.strerror))
+        return StoreError(f"cannot write {target}: {error}")
 
     def delete(self, names: Iterable[str]) -> None:
         folders: set[Path] = set()
         for name in names:
-            (self.root / name).unlink(missing_ok=True)
+            try:
+                (self.root / name).unlink(missing_ok=True)
+            except OSError as error:
+                raise StoreError(f"cannot delete {self.uri}{name}: {error.strerror}") from None
             folders.update(Path(name).parents[:-1])
         for folder in sorted(folders, reverse=True):
             with contextlib.suppress(OSError):  # not empty
@@ -191,12 +212,15 @@ class BucketStore(Store):
 
     @contextlib.contextmanager
     def local_copy(self, name: str) -> Iterator[Path]:
-        suffix = Path(name).suffix[:16]
-        with tempfile.NamedTemporaryFile(prefix="s3throughput-", suffix=suffix) as file:
-            with aws.explained(f"cannot read {self.uri}{name}"):
-                shutil.copyfileobj(self._s3.get_object(**self._at(name))["Body"], file, 1 << 20)
-            file.flush()
-            yield Path(file.name)
+        disk = Disk.temporary()
+        with disk.scratch("shard") as folder:
+            path = folder / f"copy{Path(name).suffix[:16]}"
+            with disk.writing(), aws.explained(f"cannot read {self.uri}{name}"):
+                reply = self._s3.get_object(**self._at(name))
+                with contextlib.closing(reply["Body"]) as body, open(path, "wb") as file:
+                    disk.require(reply.get("ContentLength", 0), f"a copy of {self.uri}{name}")
+                    shutil.copyfileobj(body, file, 1 << 20)
+            yield path
 
     def write(self, name: str, data: bytes) -> None:
         with aws.explained(f"cannot write {self.uri}{name}"):

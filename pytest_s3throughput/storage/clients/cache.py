@@ -9,9 +9,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
-import shutil
 import sqlite3
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -19,6 +17,9 @@ from pathlib import Path
 from typing import Any
 
 from ...model.traffic import Traffic
+from ...model.units import format_size
+from ...runtime.scratch import Scratch
+from ..disk import Disk
 from .base import Client
 
 DEFAULT_SIZE = 10 * 10**9
@@ -86,7 +87,7 @@ class DiskCache:
 
 class CachedClient(Client):
     cache = "fresh"
-    folder: Path | None = None
+    _scratch: Scratch | None = None
 
     def __init__(self, inner: Client) -> None:
         super().__init__(inner.location)
@@ -96,13 +97,16 @@ class CachedClient(Client):
 
     def start(self) -> None:
         self._inner.start()
-        if self.paths.cache_dir:
-            os.makedirs(self.paths.cache_dir, exist_ok=True)
-        self.folder = Path(tempfile.mkdtemp(prefix="s3throughput-cache-", dir=self.paths.cache_dir))
+        try:
+            self._disk = Disk.for_caches(self.paths.cache_dir)
+            self._scratch = self._disk.scratch("cache")
+        except BaseException:
+            self._inner.stop()
+            raise
 
     def stop(self) -> None:
-        if self.folder:
-            shutil.rmtree(self.folder, ignore_errors=True)
+        if self._scratch:
+            self._scratch.remove()
         self._inner.stop()
 
     def failure(self) -> str | None:
@@ -112,17 +116,30 @@ class CachedClient(Client):
         return self._inner.settings() | {"cache_size": self._limit}
 
     def connect(self, concurrency: int) -> None:
-        assert self.folder
+        assert self._scratch
         self._inner.connect(concurrency)
-        self._cache = DiskCache(self.folder, self._limit)
+        with self._on_disk():
+            self._cache = DiskCache(self._scratch.path, self._limit)
 
     def read(self, key: str, start: int, stop: int) -> bytes:
         name = hashlib.sha256(f"{start} {stop} {key}".encode()).hexdigest()[:32]
-        data = self._cache.get(name)
+        with self._on_disk():
+            data = self._cache.get(name)
         if data is None:
             data = self._inner.read(key, start, stop)
-            self._cache.put(name, data)
+            with self._on_disk():
+                self._cache.put(name, data)
         return data
+
+    @contextlib.contextmanager
+    def _on_disk(self) -> Iterator[None]:
+        """Going on without the cache would measure another pipeline."""
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            cause = getattr(error, "strerror", None) or error
+            bound = f"the disk cache may take {format_size(self._limit)}, by --s3-cache-size"
+            raise self._disk.error(f"{cause} ({bound})") from None
 
     def close(self) -> None:
         self._cache.close()

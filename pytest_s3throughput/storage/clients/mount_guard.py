@@ -5,7 +5,6 @@ Arguments: the parent's PID, then mount-s3's command line.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
 import signal
@@ -14,14 +13,7 @@ import sys
 import time
 from pathlib import Path
 
-
-def remove_home(home: Path) -> None:
-    """Never recurses into the mount: if it were still there, those would be the user's objects."""
-    shutil.rmtree(home / "cache", ignore_errors=True)
-    (home / "log").unlink(missing_ok=True)
-    for folder in (home / "mount", home):
-        with contextlib.suppress(OSError):
-            folder.rmdir()
+from ...runtime.scratch import remove_folder
 
 
 def _unmount(mount: str) -> None:
@@ -46,7 +38,7 @@ def main(parent: int, command: list[str]) -> None:
         daemon.kill()
     _unmount(command[2])
     if os.getppid() != parent:
-        remove_home(Path(command[2]).parent)
+        remove_folder(Path(command[2]).parent)
 
 
 if __name__ == "__main__":

@@ -6,15 +6,15 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 from ...model.errors import SettingError, StoreError
 from ...model.units import redact
+from ...runtime.scratch import Scratch
+from ..disk import Disk
 from .mount import FileClient, filesystem_at
-from .mount_guard import remove_home
 
 PROGRAM = "mount-s3"
 _MOUNT_SECONDS = 30
@@ -24,6 +24,7 @@ class MountpointClient(FileClient):
     """Options are mount-s3's flags: `max_threads=32` is `--max-threads 32`."""
 
     _guard: subprocess.Popen[bytes] | None = None
+    _scratch: Scratch | None = None
     _home: Path | None = None
     _identity: dict[str, Any]
 
@@ -55,10 +56,19 @@ class MountpointClient(FileClient):
     def start(self) -> None:
         if fixed := {"foreground", "read_only", "prefix", "cache"} & self.options.keys():
             raise SettingError(f"the plugin sets {PROGRAM}'s {', '.join(sorted(fixed))} itself")
-        if self.paths.cache_dir:
-            os.makedirs(self.paths.cache_dir, exist_ok=True)
         # Mountpoint empties its cache folder, so it only ever gets one that we made.
-        home = self._home = Path(tempfile.mkdtemp(prefix="s3throughput-", dir=self.paths.cache_dir))
+        disk = Disk.for_caches(self.paths.cache_dir)
+        self._scratch = disk.scratch("mount")
+        self._home = self._scratch.path
+        try:
+            with disk.writing():
+                self._start_guard(self._home, self._scratch.lock)
+            self._await_mount(self._home / "mount")
+        except BaseException:
+            self.stop()
+            raise
+
+    def _start_guard(self, home: Path, lock: int | None) -> None:
         for name in ("mount", "cache"):
             (home / name).mkdir()
         command = [PROGRAM, self.location.bucket, str(home / "mount")]
@@ -72,12 +82,8 @@ class MountpointClient(FileClient):
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
+                pass_fds=[] if lock is None else [lock],  # nobody sweeps until it has unmounted
             )
-        try:
-            self._await_mount(home / "mount")
-        except BaseException:
-            self.stop()
-            raise
 
     def _await_mount(self, mount: Path) -> None:
         deadline = time.monotonic() + _MOUNT_SECONDS
@@ -114,9 +120,9 @@ class MountpointClient(FileClient):
         if self._guard:
             self._guard.terminate()
             self._guard.wait()
-        if self._home:
-            remove_home(self._home)
-        self._guard = self._home = None
+        if self._scratch:
+            self._scratch.remove()
+        self._guard = self._home = self._scratch = None
         vars(self).pop("_identity", None)
 
     def settings(self) -> dict[str, Any]:

@@ -11,14 +11,17 @@ Each build has a folder of its own, so two runs that build at once cannot damage
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import hashlib
 import itertools
 import json
+import os
 import re
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -31,6 +34,8 @@ from .index import Index
 _OWNER = "pytest-s3throughput"
 _BUILD_OBJECT = re.compile(r"([0-9a-f]{20}/[0-9a-f]{8})/(.+)", re.S)
 _SYNTHETIC_NAME = re.compile(r"data/(\d{3}/\d{8}\.(jpg|bin)|shard-\d{6}\.\w+)(\.\w{8}\.partial)?")
+_BOOKKEEPING = re.compile(r"(owner\.json|index\.npz)(\.\w{8}\.partial)?")
+_LOCK = re.compile(r"\.([0-9a-f]{20})\.lock")
 _OBJECTS_CHECKED_IN_BUCKET = 1000
 """One page. An object lost beyond it is named when it is read."""
 
@@ -55,6 +60,12 @@ class Build:
     uploads: list[tuple[str, str]] = field(default_factory=list)
     foreign: int = 0
     """Objects in the build's folder that someone else put there."""
+    refusal: str | None = None
+    """Why it may not be deleted after all: this release cannot read what describes it."""
+
+    @property
+    def address(self) -> str:
+        return self.folder.partition("/")[0]
 
 
 class DatasetCache:
@@ -67,19 +78,46 @@ class DatasetCache:
         with self._one_at_a_time(address):
             return self.find(address) or self._build(address, spec, build)
 
-    def _one_at_a_time(self, address: str) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def _one_at_a_time(self, address: str) -> Iterator[None]:
         """On one machine, waiting for another run's build is quicker than repeating it."""
+        with contextlib.ExitStack() as stack:
+            if isinstance(self.store, FolderStore):
+                with contextlib.suppress(OSError):  # a read-only folder may hold it already
+                    self.store.root.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(FileLock(self.store.root / f".{address}.lock"))
+            yield
+
+    def _locks(self) -> Iterator[tuple[Path, bool]]:
+        """Each lock file, and whether a run holds it. If none does, we do until the next."""
         if not isinstance(self.store, FolderStore):
-            return contextlib.nullcontext()
-        self.store.root.mkdir(parents=True, exist_ok=True)
-        return FileLock(self.store.root / f".{address}.lock")
+            return
+        for path in sorted(self.store.root.glob(".*.lock")):
+            if _LOCK.fullmatch(path.name) and path.is_file() and not path.is_symlink():
+                with contextlib.suppress(OSError), open(path, "rb") as file:
+                    try:
+                        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        yield path, True
+                    else:
+                        yield path, False
+
+    def running_builds(self) -> set[str]:
+        """Their addresses. Only a folder can tell."""
+        return {path.name.split(".")[1] for path, is_held in self._locks() if is_held}
+
+    def delete_stale_locks(self) -> None:
+        for path, is_held in self._locks():
+            if not is_held:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
 
     def find(self, address: str) -> CachedDataset | None:
         manifest = self._json(f"{address}/manifest.json")
         if "build" not in manifest:
             return None
-        manifest = DATASETS.read(manifest, f"{self.store.uri}{address}/manifest.json")
         folder = f"{address}/{manifest['build']}"
+        self._json(f"{folder}/owner.json")  # raises for a later version
         try:
             index = Index.from_bytes(self.store.read(f"{folder}/index.npz") or b"", folder)
         except DataError:
@@ -108,15 +146,15 @@ class DatasetCache:
         try:
             index = build(self.store.under(f"{folder}/data"))
             self.store.write(f"{folder}/index.npz", index.to_bytes())
-            rival = self.find(address)
+            if not (rival := self.find(address)):
+                about |= {"build": name, "samples": len(index), "objects": index.objects}
+                self.store.write(f"{address}/manifest.json", json.dumps(about, indent=1).encode())
         except BaseException:
             self._discard(folder)
             raise
         if rival:
             self._discard(folder)
             return rival
-        about |= {"build": name, "samples": len(index), "objects": index.objects}
-        self.store.write(f"{address}/manifest.json", json.dumps(about, indent=1).encode())
         return CachedDataset(f"{folder}/data/", index)
 
     def _discard(self, folder: str) -> None:
@@ -130,7 +168,9 @@ class DatasetCache:
             content = json.loads(self.store.read(name) or b"{}")
         except ValueError:
             return {}
-        return content if isinstance(content, dict) and content.get("owner") == _OWNER else {}
+        if not isinstance(content, dict) or content.get("owner") != _OWNER:
+            return {}
+        return DATASETS.read(content, self.store.uri + name)
 
     def builds(self, prefix: str = "", uploads: bool = True) -> Iterator[Build]:
         unfinished = list(self.store.open_uploads(prefix)) if uploads else []
@@ -138,20 +178,31 @@ class DatasetCache:
         matches = ((_BUILD_OBJECT.fullmatch(item.name), item) for item in listed)
         found = ((match[1], match[2], item) for match, item in matches if match)
         for folder, items in itertools.groupby(found, key=lambda row: row[0]):
-            if not (owner := self._json(f"{folder}/owner.json")):
+            if not (build := self._described(folder)):
                 continue
-            address, name = folder.split("/")
-            whole = self._json(f"{address}/manifest.json").get("build") == name
-            build = Build(folder, owner["spec"], owner["created"], whole)
             is_ours = self._recogniser(build)
             for _, relative, item in items:
-                if relative in ("owner.json", "index.npz") or is_ours(relative):
+                if _BOOKKEEPING.fullmatch(relative) or is_ours(relative):
                     build.names.append(item.name)
                     build.size += item.size
                 else:
                     build.foreign += 1
             build.uploads = [row for row in unfinished if row[0].startswith(f"{folder}/data/")]
             yield build
+
+    def _described(self, folder: str) -> Build | None:
+        build = Build(folder, {}, 0, whole=False)
+        try:
+            if not (owner := self._json(f"{folder}/owner.json")):
+                return None
+            build.spec, build.created = dict(owner["spec"]), float(owner["created"])
+            manifest = self._json(f"{build.address}/manifest.json")
+            build.whole = f"{build.address}/{manifest.get('build')}" == folder
+        except DataError as error:
+            build.refusal = str(error)
+        except (KeyError, TypeError, ValueError):
+            build.refusal = f"{self.store.uri}{folder}/owner.json is damaged"
+        return build
 
     def _recogniser(self, build: Build) -> Callable[[str], object]:
         with contextlib.suppress(DataError):
@@ -164,7 +215,7 @@ class DatasetCache:
     def delete(self, build: Build) -> None:
         """The manifest goes first and the proof of ownership last, in case we are interrupted."""
         if build.whole:
-            self.store.delete([f"{build.folder.split('/')[0]}/manifest.json"])
+            self.store.delete([f"{build.address}/manifest.json"])
         for name, upload_id in build.uploads:
             self.store.abort_upload(name, upload_id)
         proofs = [f"{build.folder}/index.npz", f"{build.folder}/owner.json"]

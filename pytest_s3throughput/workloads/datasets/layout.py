@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from typing import overload
 
 from ...model.errors import DataError
 from ...runtime.progress import Progress
 from ...runtime.threads import parallel_map, usable_cores
 from ...storage.backends.stores import Store
+from ...storage.disk import Disk
 from . import names
 from .formats import OBJECTS, load_format
 from .formats.base import Entry, Sample, digest
@@ -31,7 +31,7 @@ class Plan:
     format: str
     samples: int
     size: int
-    shards: list[range]
+    shards: Sequence[range]
     """Empty for one object per sample."""
     read: Callable[[range], Iterable[Sample]]
     cheap_to_pick: bool = False
@@ -45,14 +45,28 @@ class Plan:
         return f"shard-{number:06d}.{load_format(self.format).extension}"
 
 
+@dataclass(frozen=True)
+class _EvenShards(Sequence[range]):
+    """Not a list, which for millions of shards would take gigabytes before any limit applies."""
+
+    starts: range
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @overload
+    def __getitem__(self, at: int) -> range: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[range]: ...
+    def __getitem__(self, at: int | slice) -> range | list[range]:
+        if isinstance(at, slice):
+            return [self[number] for number in range(len(self))[at]]
+        return range(self.starts[at], min(self.starts[at] + self.starts.step, self.starts.stop))
+
+
 def plan_synthetic(spec: DatasetSpec) -> Plan:
     assert spec.samples and spec.format
-    everything, step = range(spec.samples), spec.samples_per_shard
-    shards = (
-        [everything[first : first + step] for first in everything[::step]]
-        if spec.shard_size
-        else []
-    )
+    shards = _EvenShards(range(0, spec.samples if spec.shard_size else 0, spec.samples_per_shard))
     synthesizer = Synthesizer(spec.sample_size, spec.seed)
 
     def read(wanted: range) -> Iterable[Sample]:
@@ -78,10 +92,14 @@ def plan_repack(source: Source, index: Index, format: str, shard_size: int | Non
 
 def write_shard(plan: Plan, number: int, store: Store) -> Written:
     name = plan.shard_name(number)
-    with tempfile.TemporaryDirectory(prefix="s3throughput-") as folder:
-        path = Path(folder, name)
+    disk = Disk.temporary()
+    # Beforehand, since HDF5 may crash the process when its disk fills.
+    disk.require(plan.size * len(plan.shards[number]) // plan.samples, "a shard in the making")
+    with disk.scratch("shard") as folder:
+        path = folder / name
         samples = plan.read(plan.shards[number])
-        entries = load_format(plan.format).write(_with_member_keys(samples), path)
+        with disk.writing():
+            entries = load_format(plan.format).write(_with_member_keys(samples), path)
         entries = entries or scan_shard(plan.format, path, name)
         if len(entries) != len(plan.shards[number]):
             raise DataError(
@@ -93,6 +111,7 @@ def write_shard(plan: Plan, number: int, store: Store) -> Written:
 
 
 def write(plan: Plan, store: Store, progress: Progress) -> Index:
+    store.require_room(plan.size)
     if plan.format == OBJECTS:
         written = _write_objects(plan, store)
     else:
@@ -147,6 +166,7 @@ def _with_member_keys(samples: Iterable[Sample]) -> Iterator[Sample]:
 
 def copy(source: Source, index: Index, store: Store, progress: Progress) -> None:
     """A source's objects as they are."""
+    store.require_room(int(index.sizes.sum()))
 
     def copy_one(number: int) -> None:
         with source.store.local_copy(index.name(number)) as path:

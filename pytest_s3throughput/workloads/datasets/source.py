@@ -11,23 +11,23 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from braceexpand import braceexpand
-
-from ...model.errors import DataError, SettingError
+from ...model.errors import DataError, StoreError
 from ...model.units import format_size, plural
 from ...runtime.progress import Progress
 from ...runtime.threads import parallel_map
-from ...storage.backends.stores import FolderStore, Store, Stored
-from . import names
+from ...storage.backends.stores import Store, Stored
+from . import names, patterns
 from .formats import OBJECTS, SHARD_FORMATS, load_format
 from .formats.base import Entry, Remote, Sample, check_size, digest
 from .index import Index, IndexBuilder
+from .index_cache import IndexCache
 
-MAX_PATTERN_NAMES = 1_000_000
 _SHARD_NAME = re.compile(
     "(?:" + "|".join(f"(?P<{name}>{it.pattern})" for name, it in SHARD_FORMATS.items()) + ")$", re.I
 )
 _MINOR_SHARE = 0.1
+_MAX_LABEL_SIZE = 4096
+"""A larger file holds no single number, and is not read."""
 
 
 def split_pattern(path: str) -> tuple[str, str | None]:
@@ -54,7 +54,7 @@ class Source:
         listed = _expand(store, pattern) if pattern else sorted(store.list())
         self.format, self.objects = self._choose(listed, format)
         self._label_files = {
-            names.without_extension(item.name): item.name
+            names.without_extension(item.name): item
             for item in listed
             if names.extension(item.name) in names.LABEL_EXTENSIONS
         }
@@ -118,14 +118,13 @@ class Source:
     def index(
         self,
         progress: Progress,
-        cache: FolderStore | None = None,
+        cache: IndexCache | None = None,
         before_reading: Callable[[int], None] = lambda size: None,
     ) -> Index:
         if self.format == OBJECTS:
             return self._index_objects()
-        name = f"{self.fingerprint}.npz"
-        if cache and (stored := cache.read(name)):
-            return Index.from_bytes(stored, cache.uri + name)
+        if cache and (stored := cache.get(self.fingerprint)) is not None:
+            return stored
         if not self._limit:
             before_reading(self.size)
         builder, done = IndexBuilder(), 0
@@ -145,8 +144,11 @@ class Source:
         if self._limit and len(builder) < self._limit:
             self._note_too_few(len(builder))
         index = builder.finish()
-        if cache:
-            cache.write(name, index.to_bytes())
+        try:
+            if cache:
+                cache.put(self.fingerprint, index)
+        except StoreError as error:
+            progress.say(f"warning: the next run must index {self.store.uri} again: {error}")
         return index
 
     def _scan(self, item: Stored) -> list[Entry]:
@@ -167,8 +169,10 @@ class Source:
         return builder.finish()
 
     def _read_label(self, item: Stored) -> int:
-        name = self._label_files.get(names.without_extension(item.name))
-        label = names.parse_label(self.store.read(name) or b"") if name else None
+        file = self._label_files.get(names.without_extension(item.name))
+        if file is None or file.size > _MAX_LABEL_SIZE:
+            return -1
+        label = names.parse_label(self.store.read(file.name) or b"")
         return -1 if label is None else label
 
     def samples(self, index: Index, wanted: range) -> Iterator[Sample]:
@@ -234,16 +238,15 @@ def _kind(name: str) -> str:
 
 
 def _expand(store: Store, pattern: str) -> list[Stored]:
-    try:
-        wanted = list(itertools.islice(braceexpand(pattern), MAX_PATTERN_NAMES + 1))
-    except ValueError as error:
-        raise SettingError(f"{pattern!r} is not a brace pattern: {error}") from None
-    if len(wanted) > MAX_PATTERN_NAMES:
-        raise SettingError(f"{pattern!r} names more than {MAX_PATTERN_NAMES:,} objects")
+    wanted = patterns.expand(pattern)
     found = {item.name: item for item in store.list(pattern.partition("{")[0])}
     if below := [item for name, item in found.items() if name.startswith(f"{pattern}/")]:
         return below  # Spark names its folders 'table.parquet'
-    if missing := [name for name in wanted if name not in found]:
-        more = f", nor do {len(missing) - 1:,} more of {pattern}" if missing[1:] else ""
-        raise DataError(f"{store.uri}{missing[0]} does not exist{more}")
-    return [found[name] for name in dict.fromkeys(wanted)]
+    chosen: dict[str, Stored] = {}
+    for name in wanted:
+        if name not in found:
+            others = sum(other not in found for other in wanted)
+            more = f", nor do {others:,} more of {pattern}" if others else ""
+            raise DataError(f"{store.uri}{name} does not exist{more}")
+        chosen[name] = found[name]
+    return list(chosen.values())
