@@ -54,9 +54,8 @@ def run(arguments: argparse.Namespace) -> None:
             resources.progress.say(f"warning: {warning}")
         if not arguments.keep_order:
             source.shuffle()
-        plan = plan_repack(
-            source, resources.stager.index_of(source), arguments.format, arguments.shard_size
-        )
+        index = resources.stager.index_of(source, to_repack=True)
+        plan = plan_repack(source, index, arguments.format, arguments.shard_size)
         if backend:
             resources.transfers.announce_upload(backend, plan.size, plan.objects)
         packed = pack(plan, source.fingerprint, destination, resources.progress)

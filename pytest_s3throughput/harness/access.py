@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping
 from concurrent import futures
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..model.errors import MissingClientError, StoreError
 from ..model.labels import BackendKind
+from ..model.metrics import Figures
 from ..model.result import build
 from ..model.setup import Workload
 from ..model.traffic import Served, Traffic
@@ -18,12 +20,15 @@ from ..storage.backends.simulated import SimulatedBackend
 from ..storage.backends.simulator.conditions import Faults
 from ..storage.clients import CACHE_SUFFIX, client_class
 from ..storage.clients.base import Client, LocalPaths
-from ..storage.clients.cache import CachedClient
+from ..storage.clients.cache import DEFAULT_SIZE, CachedClient
+from ..storage.disk import Disk
 from ..storage.location import is_s3_uri
 from ..storage.prices import request_cost
 from ..workloads.datasets.formats import OBJECTS
 from ..workloads.datasets.index import Index
 from ..workloads.reading.context import KnownDataset
+from ..workloads.reading.options import ReadingOptions
+from .epoch_budget import BuiltInLoader, EpochBudget
 from .measurement import Sources
 from .resources import SessionResources
 from .settings import CaseSpec
@@ -47,6 +52,18 @@ class DatasetAccess(KnownDataset):
         self._loaders: list[S3Loader] = []
         if isinstance(self.backend, SimulatedBackend):
             self.backend.set_faults(case.faults or Faults())
+        self._budget = self._open_budget() if self.backend.label is BackendKind.S3 else None
+
+    def _open_budget(self) -> EpochBudget:
+        resources, case = self.resources, self.case
+        ranks = resources.ranks.size if resources.ranks else case.ranks
+        by_sample = self.order == "random"
+        budget = EpochBudget(resources.transfers, self.staged, by_sample, ranks, case.workers)
+        if ranks > 1 and not resources.ranks:  # they are yet to be started
+            with Disk.temporary().writing():
+                resources.transfers.read.lend(resources.stager.folders.open())
+            budget.announce_epoch()
+        return budget
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[DatasetAccess]:
@@ -81,7 +98,8 @@ class DatasetAccess(KnownDataset):
         loader = S3Loader(client, self.staged.index(), config)
         loader.stats_listeners = self.stats_listeners
         self._loaders.append(loader)
-        if self.backend.label is BackendKind.S3:
+        if self._budget:
+            self._budget.loaders.append(BuiltInLoader(loader.batch_size or 1, _room_of(client)))
             self._check(config.client_name, loader)
         return loader
 
@@ -106,7 +124,21 @@ class DatasetAccess(KnownDataset):
         while self._loaders:
             self._loaders.pop().stop()
 
+    def plan_reading(self, options: ReadingOptions, fewest_rounds: int, most_rounds: int) -> None:
+        if self._budget:
+            self._budget.plan(options, fewest_rounds, most_rounds)
+
+    def before_epoch(self, options: ReadingOptions) -> None:
+        if self._budget:
+            self._budget.begin_epoch(options)
+
+    def after_epoch(self, figures: Figures) -> None:
+        if self._budget:
+            self._budget.end_epoch(figures)
+
     def begin_round(self, loader: object, alone: bool) -> None:
+        if self._budget:
+            self._budget.turn_cold()
         if alone:
             self.backend.begin_round()
         for own in self._loaders:
@@ -144,3 +176,12 @@ class DatasetAccess(KnownDataset):
             (*backend.warnings, *self.staged.warnings),
             lambda requests: request_cost(requests, backend.detail, self.resources.settings.prices),
         )
+
+
+def _room_of(client: Client) -> float:
+    """The bytes that its disk cache may hold."""
+    if client.cache != "fresh":
+        return 0
+    return client.paths.cache_size or (
+        DEFAULT_SIZE if isinstance(client, CachedClient) else math.inf
+    )

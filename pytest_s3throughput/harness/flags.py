@@ -22,7 +22,7 @@ OPTIONS = {
     "--s3-data-dir": "where local datasets are kept (default: ~/.cache/pytest-s3throughput)",
     "--s3-cache-dir": "where disk caches are made (default: the temporary folder)",
     "--s3-cache-size": "the bound on each disk cache",
-    "--s3-max-transfer": "the most to upload to, or index from, a real bucket (default: 20GB)",
+    "--s3-max-transfer": "the most that a run reads from S3, or one upload writes (default: 20GB)",
     "--s3-prices": "dollars for 1,000 requests, such as GET=0.0004,PUT=0.005",
     "--throughput-rounds": "run exactly this many rounds",
     "--throughput-max-rounds": "the most rounds that the regression gate may spend (default: 20)",

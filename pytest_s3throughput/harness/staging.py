@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
@@ -42,6 +42,17 @@ _MOTO_SPILLS = 5 * 10**6
 """moto keeps a larger object in a temporary file."""
 
 
+class Extent(NamedTuple):
+    size: int
+    objects: int
+    samples: int | None
+    """None for shards that were never indexed."""
+
+    @classmethod
+    def of(cls, index: Index) -> Extent:
+        return cls(int(index.sizes.sum()), index.objects, len(index))
+
+
 @dataclass
 class StagedDataset:
     """A dataset on a backend, ready to be read."""
@@ -53,8 +64,12 @@ class StagedDataset:
     names: Callable[[], list[str]]
     index: Callable[[], Index]
     """Cached. For a source's shards, the first call reads them."""
+    extent: Callable[[], Extent]
+    """As far as it is known without reading from the store."""
     warnings: list[str]
     is_intact: Callable[[], bool] = lambda: True
+    estimate_samples: Callable[[int], int | None] = lambda most: None
+    """For shards that were never indexed. Cached. Reads one, of at most that many bytes."""
 
 
 class DatasetStager:
@@ -72,8 +87,11 @@ class DatasetStager:
         self.folders = RunFolders(settings)
         data = Disk.for_data(settings.data_dir)
         self._indexes = IndexCache(FolderStore(data.folder / "indexes", data))
+        if ranks and not ranks.rank:
+            transfers.read.borrow()
 
     def close(self) -> None:
+        self._transfers.read.close()
         self.folders.close()
 
     def _home(self, case: CaseSpec, spec: DatasetSpec) -> Backend:
@@ -81,22 +99,22 @@ class DatasetStager:
         return self._backends.home(case.backend(self._settings), case.client, label)
 
     def open_source(
-        self, text: str, format: str | None, limit: int | None
+        self, text: str, format: str | None, limit: int | None, readers: int = 1
     ) -> tuple[Source, Backend | None]:
         self.folders.open()
         if is_s3_uri(text):
             bucket, path = split_uri(text)
             folder, pattern = split_pattern(path)
             backend = self._backends.bucket(bucket, folder, read_only=True)
-            return Source(backend.store, pattern, format, limit), backend
+            account = self._transfers.account(backend, readers)
+            return Source(backend.store, pattern, format, limit, account), backend
         folder, pattern = (text, None) if os.path.isdir(text) else split_pattern(text)
         if not os.path.isdir(folder or "."):
             raise SettingError(f"the source {text} is neither a folder nor an s3:// prefix")
         return Source(FolderStore(Path(folder).resolve()), pattern, format, limit), None
 
-    def index_of(self, source: Source) -> Index:
-        announce = functools.partial(self._transfers.announce_indexing, source.store.uri)
-        return source.index(self._progress, self._indexes, announce)
+    def index_of(self, source: Source, to_repack: bool = False) -> Index:
+        return source.index(self._progress, self._indexes, to_repack)
 
     def stage(self, case: CaseSpec) -> StagedDataset:
         self.folders.open()
@@ -144,8 +162,9 @@ class DatasetStager:
 
     def _stage_source(self, case: CaseSpec, spec: DatasetSpec) -> StagedDataset:
         assert spec.source
+        indexers = self._ranks.size if self._ranks and not spec.repack else 1
         source, backend = self.open_source(
-            spec.source, None if spec.repack else spec.format, spec.samples
+            spec.source, None if spec.repack else spec.format, spec.samples, indexers
         )
         identity = spec.identity() | {"fingerprint": source.fingerprint}
         if spec.repack:
@@ -154,7 +173,7 @@ class DatasetStager:
                 spec,
                 identity,
                 lambda: layout.plan_repack(
-                    source, self.index_of(source), str(spec.format), spec.shard_size
+                    source, self.index_of(source, to_repack=True), str(spec.format), spec.shard_size
                 ),
             )
             return replace(staged, warnings=source.warnings)
@@ -169,8 +188,23 @@ class DatasetStager:
             kept = index().objects if spec.samples else None
             return [item.name for item in source.objects[:kept]]
 
+        def extent() -> Extent:
+            if source.format == OBJECTS:
+                return Extent(source.size, len(source.objects), len(source.objects))
+            if index.cache_info().currsize or self._indexes.has(source.fingerprint):
+                return Extent.of(index())
+            return Extent(source.size, len(source.objects), None)
+
         return StagedDataset(
-            backend, backend.location, source.format, spec, names, index, source.warnings
+            backend,
+            backend.location,
+            source.format,
+            spec,
+            names,
+            index,
+            extent,
+            source.warnings,
+            estimate_samples=functools.cache(source.estimate_samples),
         )
 
     def _from_cache(
@@ -201,6 +235,7 @@ class DatasetStager:
             spec,
             lambda: [index.name(number) for number in range(index.objects)],
             lambda: index,
+            lambda: Extent.of(index),
             content.warnings if isinstance(content, Source) else [],
             lambda: cache.is_intact(cached),
         )

@@ -1,43 +1,117 @@
-"""Prices and caps what is moved to and from a real store."""
+"""Prices and caps what is moved to and from a real store.
+
+The cap holds for each upload, and for all that a run reads: its tests, rounds and ranks together.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import os
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..model.errors import SettingError
 from ..model.labels import BackendKind
 from ..model.units import format_size, plural
 from ..runtime.progress import Progress
 from ..storage.backends.base import Backend
-from ..storage.location import is_s3_uri
-from ..storage.prices import STORAGE_PRICE, request_cost
+from ..storage.prices import EGRESS_PRICE, STORAGE_PRICE, request_cost
+from ..workloads.datasets.reads import ReadAccount
 from .settings import SessionSettings
 
+FEWER_SAMPLES = "use fewer samples (--s3-samples)"
 _UPLOAD_PART = 8 * 2**20
+_TALLY_VARIABLE = "S3THROUGHPUT_READ_TALLY"
 
 
-@dataclass(frozen=True)
+class ReadTally:
+    """The bytes that a run has read. The ranks of `s3_ranks` go on with it, through a file."""
+
+    def __init__(self) -> None:
+        self._total, self._lock = 0, threading.Lock()
+        self._file: Path | None = None
+
+    def lend(self, folder: Path) -> None:
+        """To the processes that this one starts."""
+        if self._file is None:
+            self._file = folder / "read"
+            self._file.write_text(str(self._total))
+            os.environ[_TALLY_VARIABLE] = str(self._file)
+
+    def borrow(self) -> None:
+        """For rank 0 alone: it counts for all ranks, and its refusal stops them all."""
+        if name := os.environ.get(_TALLY_VARIABLE):
+            self._file = Path(name)
+
+    def close(self) -> None:
+        if self._file and os.environ.get(_TALLY_VARIABLE) == str(self._file):
+            del os.environ[_TALLY_VARIABLE]
+
+    @property
+    def total(self) -> int:
+        if self._file:
+            with contextlib.suppress(OSError, ValueError):
+                return int(self._file.read_text())
+        return self._total
+
+    def add(self, size: int) -> None:
+        with self._lock:
+            self._total = self.total + size
+            if self._file:
+                with contextlib.suppress(OSError):
+                    self._file.write_text(str(self._total))
+
+
 class TransferBudget:
-    settings: SessionSettings
-    progress: Progress
+    def __init__(self, settings: SessionSettings, progress: Progress) -> None:
+        self.settings, self.progress, self.read = settings, progress, ReadTally()
+        self._unsettled: list[Callable[[], None]] = []
 
-    def _allow(self, what: str, size: int) -> None:
-        if size > self.settings.max_transfer:
-            raise SettingError(
-                f"{what} {format_size(size)}, above the cap of "
-                f"{format_size(self.settings.max_transfer)}; use fewer samples (--s3-samples), "
-                "or raise --s3-max-transfer"
-            )
+    def charge_later(self, charge: Callable[[], None]) -> None:
+        """For a charge that takes a read to work out, and matters only if the run reads on."""
+        self._unsettled.append(charge)
 
-    def announce_indexing(self, uri: str, size: int) -> None:
-        if is_s3_uri(uri):
-            self._allow(f"indexing {uri} reads", size)
-            self.progress.say(f"reading {format_size(size)} of {uri} once, to index it")
+    def settle(self) -> None:
+        while self._unsettled:
+            self._unsettled.pop()()
+
+    def _refuse(self, problem: str, remedy: str) -> SettingError:
+        return SettingError(
+            f"{problem} the cap of {format_size(self.settings.max_transfer)}; "
+            f"{remedy}, or raise --s3-max-transfer"
+        )
+
+    def allow_reading(self, what: str, size: int, remedy: str = FEWER_SAMPLES) -> None:
+        self.settle()
+        cap, spent = self.settings.max_transfer, self.read.total
+        problem = f"{what} would read " + (format_size(size) if size else "more")
+        if size > cap:
+            raise self._refuse(f"{problem}, above", remedy)
+        if spent + max(size, 1) > cap:
+            problem += f", and this run has read about {format_size(spent)}: together above"
+            raise self._refuse(problem, remedy)
+
+    def price_of_reading(self, backend: Backend, size: int, requests: int) -> str:
+        cost = request_cost({"GET": requests}, backend.detail, self.settings.prices)
+        return (
+            f"{format_size(size)} in about {plural(requests, 'request')}, ${cost:.4f} at S3's "
+            f"prices, plus up to ${size / 1e9 * EGRESS_PRICE:.4f} of egress from outside the "
+            "bucket's region"
+        )
+
+    def account(self, backend: Backend, readers: int) -> ReadAccount:
+        """For a source that each of `readers` processes reads for itself."""
+        is_real = backend.label is BackendKind.S3
+        return _BucketAccount(self, backend, readers) if is_real else ReadAccount()
 
     def announce_upload(self, backend: Backend, size: int, objects: int) -> None:
         if backend.label is not BackendKind.S3:
             return
-        self._allow(f"the upload to {backend.location.uri} would be", size)
+        if size > self.settings.max_transfer:
+            upload = f"the upload to {backend.location.uri} would be {format_size(size)}"
+            raise self._refuse(f"{upload}, above", FEWER_SAMPLES)
         in_parts = size / objects > _UPLOAD_PART
         requests = 3 + (3 * objects + size // _UPLOAD_PART if in_parts else objects)
         cost = request_cost({"PUT": requests}, backend.detail, self.settings.prices)
@@ -46,3 +120,23 @@ class TransferBudget:
             f"{backend.location.uri}: about {requests:,} requests, ${cost:.4f} once and "
             f"${size / 1e9 * STORAGE_PRICE:.4f} a month at S3's prices"
         )
+
+
+@dataclass(frozen=True)
+class _BucketAccount(ReadAccount):
+    budget: TransferBudget
+    backend: Backend
+    readers: int
+
+    def check(self, what: str, size: int) -> None:
+        remedy = "use fewer samples or a narrower source"
+        self.budget.allow_reading(what, size * self.readers, remedy)
+
+    def announce(self, what: str, size: int, requests: int) -> None:
+        self.check(what, size)
+        size, requests = size * self.readers, requests * self.readers
+        price = self.budget.price_of_reading(self.backend, size, requests)
+        self.budget.progress.say(f"{what} reads {price}")
+
+    def charge(self, size: int) -> None:
+        self.budget.read.add(size * self.readers)

@@ -12,6 +12,8 @@ STANDARD_PRICES = {"GET": 0.0004, "PUT": 0.005}
 EXPRESS_PRICES = {"GET": 0.00003, "PUT": 0.00113}
 STORAGE_PRICE = 0.023
 """US dollars for a GB for a month, in S3 Standard."""
+EGRESS_PRICE = 0.09
+"""US dollars for a GB sent to the internet. Another region costs less, and its own nothing."""
 
 
 def parse_prices(value: object) -> dict[str, float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import overload
 
 from ...model.errors import DataError
@@ -36,6 +37,10 @@ class Plan:
     read: Callable[[range], Iterable[Sample]]
     cheap_to_pick: bool = False
     """Whether samples can be made one by one, in any order."""
+    reading: Callable[[Iterable[range]], contextlib.AbstractContextManager[object]] = (
+        contextlib.nullcontext
+    )
+    """Entered around the reading of these ranges. May refuse them."""
 
     @property
     def objects(self) -> int:
@@ -87,7 +92,8 @@ def plan_repack(source: Source, index: Index, format: str, shard_size: int | Non
     if shard_size:
         shards.append(range(first, len(index)))
     size = int(index.lengths.sum())
-    return Plan(format, len(index), size, shards, lambda wanted: source.samples(index, wanted))
+    read, reading = partial(source.samples, index), partial(source.reading, index)
+    return Plan(format, len(index), size, shards, read, reading=reading)
 
 
 def write_shard(plan: Plan, number: int, store: Store) -> Written:
@@ -121,7 +127,7 @@ def write(plan: Plan, store: Store, progress: Progress) -> Index:
             shard_threads(store),
         )
     builder = IndexBuilder()
-    with contextlib.closing(written):
+    with plan.reading(plan.shards or [range(plan.samples)]), contextlib.closing(written):
         for name, size, entries in written:
             builder.add(name, size, entries)
             progress.update(f"writing {len(builder):,} of {plan.samples:,} samples to {store.uri}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from typing import NamedTuple
 
@@ -39,23 +40,23 @@ def pack(plan: Plan, fingerprint: str, destination: Store, progress: Progress) -
     stored = destination.read(RECORD)
     if stored is None and present - {""}:
         raise SettingError(f"{destination.uri} is not empty; pack into a new folder or prefix")
-    if stored is None:
-        destination.write(RECORD, json.dumps(record).encode())
-    elif _read_record(stored, destination.uri + RECORD) != record:
+    if stored is not None and _read_record(stored, destination.uri + RECORD) != record:
         raise SettingError(
             f"{destination.uri} was packed from other data or with other settings; "
             "pack into a new folder or prefix"
         )
     ours = {plan.shard_name(number) for number in range(len(plan.shards))}
-    destination.delete(
-        name for name in present if name.endswith(".partial") and name.rsplit(".", 2)[0] in ours
-    )
+    partial = [n for n in present if n.endswith(".partial") and n.rsplit(".", 2)[0] in ours]
     lacking = [n for n in range(len(plan.shards)) if plan.shard_name(n) not in present]
     shards = parallel_map(
         lambda number: write_shard(plan, number, destination), lacking, shard_threads(destination)
     )
     kept = len(plan.shards) - len(lacking)
-    for done, _ in enumerate(shards, start=kept + 1):
-        progress.update(f"packed {done:,} of {len(plan.shards):,} shards")
+    with plan.reading(plan.shards[number] for number in lacking), contextlib.closing(shards):
+        if stored is None:
+            destination.write(RECORD, json.dumps(record).encode())
+        destination.delete(partial)
+        for done, _ in enumerate(shards, start=kept + 1):
+            progress.update(f"packed {done:,} of {len(plan.shards):,} shards")
     progress.clear()
     return Packed(len(lacking), kept)

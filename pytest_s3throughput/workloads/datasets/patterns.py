@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from braceexpand import braceexpand
 
-from ...model.errors import SettingError
+from ...model.errors import DataError, SettingError
+from ...storage.backends.stores import Store, Stored
 
 MAX_NAMES = 1_000_000
 _MAX_DEPTH = 20
@@ -23,6 +24,21 @@ class _Group:
     earlier: int = 0
     """The names that its alternatives before the last comma give."""
     current: int = 1
+
+
+def matching(store: Store, pattern: str) -> list[Stored]:
+    wanted = expand(pattern)
+    found = {item.name: item for item in store.list(pattern.partition("{")[0])}
+    if below := [item for name, item in found.items() if name.startswith(f"{pattern}/")]:
+        return below  # Spark names its folders 'table.parquet'
+    chosen: dict[str, Stored] = {}
+    for name in wanted:
+        if name not in found:
+            others = sum(other not in found for other in wanted)
+            more = f", nor do {others:,} more of {pattern}" if others else ""
+            raise DataError(f"{store.uri}{name} does not exist{more}")
+        chosen[name] = found[name]
+    return list(chosen.values())
 
 
 def expand(pattern: str) -> Iterator[str]:

@@ -2,25 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import random
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
-from ...model.errors import DataError, StoreError
+from ...model.errors import DataError, StoreError, ThroughputError
 from ...model.units import format_size, plural
 from ...runtime.progress import Progress
 from ...runtime.threads import parallel_map
 from ...storage.backends.stores import Store, Stored
 from . import names, patterns
 from .formats import OBJECTS, SHARD_FORMATS, load_format
-from .formats.base import Entry, Remote, Sample, check_size, digest
+from .formats.base import Entry, Sample, check_size, digest
 from .index import Index, IndexBuilder
 from .index_cache import IndexCache
+from .reads import ReadAccount, SharedCopies, local_shard
 
 _SHARD_NAME = re.compile(
     "(?:" + "|".join(f"(?P<{name}>{it.pattern})" for name, it in SHARD_FORMATS.items()) + ")$", re.I
@@ -48,10 +50,12 @@ class Source:
         pattern: str | None = None,
         format: str | None = None,
         limit: int | None = None,
+        account: ReadAccount | None = None,
     ) -> None:
-        self.store, self._limit = store, limit
+        self.store, self._limit, self._account = store, limit, account or ReadAccount()
+        self._copy: Callable[[str], contextlib.AbstractContextManager[Path]] = self._fetch
         self.warnings: list[str] = []
-        listed = _expand(store, pattern) if pattern else sorted(store.list())
+        listed = patterns.matching(store, pattern) if pattern else sorted(store.list())
         self.format, self.objects = self._choose(listed, format)
         self._label_files = {
             names.without_extension(item.name): item
@@ -116,28 +120,24 @@ class Source:
         return content.hexdigest()[:24]
 
     def index(
-        self,
-        progress: Progress,
-        cache: IndexCache | None = None,
-        before_reading: Callable[[int], None] = lambda size: None,
+        self, progress: Progress, cache: IndexCache | None = None, to_repack: bool = False
     ) -> Index:
+        """`to_repack` refuses at once if there is room under the cap for the index alone."""
         if self.format == OBJECTS:
+            if to_repack and self._label_files:
+                self._account.check(f"repacking {self.store.uri}", self.size)
             return self._index_objects()
         if cache and (stored := cache.get(self.fingerprint)) is not None:
             return stored
-        if not self._limit:
-            before_reading(self.size)
         builder, done = IndexBuilder(), 0
-        scans = parallel_map(self._scan, self.objects, 1 if self._limit else 4)
-        for item, entries in zip(self.objects, scans, strict=True):
-            builder.add(item.name, item.size, entries)
-            done += item.size
-            progress.update(
-                f"indexing {self.store.uri}: {format_size(done)} of {format_size(self.size)}"
-            )
-            if self._limit and len(builder) >= self._limit:
-                break
-        scans.close()
+        scans = self._scan_enough(self._limit) if self._limit else self._scan_all(to_repack)
+        with contextlib.closing(scans):
+            for item, entries in zip(self.objects, scans, strict=False):
+                builder.add(item.name, item.size, entries)
+                done += item.size
+                progress.update(
+                    f"indexing {self.store.uri}: {format_size(done)} of {format_size(self.size)}"
+                )
         progress.clear()
         if not len(builder):
             raise DataError(f"the shards under {self.store.uri} hold no samples")
@@ -151,14 +151,61 @@ class Source:
             progress.say(f"warning: the next run must index {self.store.uri} again: {error}")
         return index
 
+    def _scan_all(self, to_repack: bool) -> Generator[list[Entry], None, None]:
+        if to_repack:
+            self._account.check(f"indexing and then repacking {self.store.uri}", 2 * self.size)
+        self._account.announce(f"indexing {self.store.uri}", self.size, len(self.objects))
+        yield from parallel_map(self._scan, self.objects, 4)
+
+    def _scan_enough(self, limit: int) -> Generator[list[Entry], None, None]:
+        """One shard at a time. The first tells about how many more will be needed."""
+        what, samples, done = f"indexing {limit:,} samples of {self.store.uri}", 0, 0
+        for number, item in enumerate(self.objects):
+            needed = (limit - samples) * done // samples if samples else 0
+            due = max(item.size, min(needed, self.size - done))
+            if number < 2:
+                part = f"{what}, {'after' if number else 'in'} its first shard,"
+                self._account.announce(part, due, -(-due // max(item.size, 1)))
+            else:
+                self._account.check(f"{what}, after {number:,} shards,", due)
+            yield (entries := self._scan(item))
+            samples, done = samples + len(entries), done + item.size
+            if samples >= limit:
+                return
+
+    def estimate_samples(self, most: int) -> int | None:
+        """From one shard of the usual size, unless that is more than `most` bytes."""
+        item = sorted(self.objects, key=lambda one: one.size)[len(self.objects) // 2]
+        if not 0 < item.size <= most:
+            return None
+        try:
+            self._account.announce(f"sizing the samples of {self.store.uri}", item.size, 1)
+            return len(self._scan(item)) * self.size // item.size or None
+        except ThroughputError:  # a user's loader may read what we cannot
+            return None
+
+    @contextlib.contextmanager
+    def _fetch(self, name: str) -> Iterator[Path]:
+        with self.store.local_copy(name) as path:
+            self._account.charge(path.stat().st_size)
+            yield path
+
+    def _read(self, name: str) -> bytes | None:
+        data = self.store.read(name)
+        self._account.charge(len(data or b""))
+        return data
+
     def _scan(self, item: Stored) -> list[Entry]:
-        with self.store.local_copy(item.name) as path:
+        with self._fetch(item.name) as path:
             return scan_shard(self.format, path, item.name, self.store.uri)
 
     def _index_objects(self) -> Index:
         builder = IndexBuilder()
         labels: Iterator[int] = itertools.repeat(-1)
-        if self._label_files:
+        if sizes := [file.size for file in map(self._label_file, self.objects) if file]:
+            self._account.announce(
+                f"indexing the labels of {self.store.uri}", sum(sizes), len(sizes)
+            )
             labels = parallel_map(self._read_label, self.objects, self.store.threads)
         for item, label in zip(self.objects, labels, strict=False):
             if not item.size:
@@ -168,12 +215,29 @@ class Source:
             builder.add(item.name, item.size, [entry])
         return builder.finish()
 
-    def _read_label(self, item: Stored) -> int:
+    def _label_file(self, item: Stored) -> Stored | None:
         file = self._label_files.get(names.without_extension(item.name))
-        if file is None or file.size > _MAX_LABEL_SIZE:
-            return -1
-        label = names.parse_label(self.store.read(file.name) or b"")
+        return file if file and file.size <= _MAX_LABEL_SIZE else None
+
+    def _read_label(self, item: Stored) -> int:
+        file = self._label_file(item)
+        label = names.parse_label(self._read(file.name) or b"") if file else None
         return -1 if label is None else label
+
+    @contextlib.contextmanager
+    def reading(self, index: Index, parts: Iterable[range]) -> Iterator[None]:
+        """Around a call of `samples` for each of `parts`, which share their shards' copies."""
+        uses = [number for part in parts for number in _objects_of(index, part)]
+        if distinct := list(set(uses)):
+            size = int(index.sizes[distinct].sum())
+            self._account.announce(f"repacking {self.store.uri}", size, len(distinct))
+        shards = map(index.name, uses if self.format != OBJECTS else ())
+        with contextlib.closing(SharedCopies(self._fetch, shards)) as copies:
+            self._copy = copies.use
+            try:
+                yield
+            finally:
+                self._copy = self._fetch
 
     def samples(self, index: Index, wanted: range) -> Iterator[Sample]:
         """The samples themselves, for repacking."""
@@ -181,9 +245,9 @@ class Source:
             read = functools.partial(self._read_object, index)
             yield from parallel_map(read, wanted, self.store.threads)
             return
-        for number in range(index.object_of(wanted[0]), index.object_of(wanted[-1]) + 1):
+        for number in _objects_of(index, wanted):
             name, inside = index.name(number), index.samples_of(number)
-            with self.store.local_copy(name) as path:
+            with self._copy(name) as path:
                 shard = local_shard(path, name)
                 contents = load_format(self.format).in_order(shard, map(index.entry, inside))
                 for sample, data in zip(inside, contents, strict=True):
@@ -195,23 +259,14 @@ class Source:
 
     def _read_object(self, index: Index, sample: int) -> Sample:
         name, entry = index.name(sample), index.entry(sample)
-        data = self.store.read(name)
+        data = self._read(name)
         if data is None or len(data) != entry.length:
             raise DataError(f"{self.store.uri}{name} was changed or deleted after it was listed")
         return Sample(entry.key, names.extension(name), data, entry.label)
 
 
-def local_shard(path: Path, name: str) -> Remote:
-    def read(start: int, stop: int) -> bytes:
-        with open(path, "rb") as file:
-            file.seek(start)
-            return file.read(stop - start)
-
-    def stream() -> Iterator[bytes]:
-        with open(path, "rb") as file:
-            yield from iter(lambda: file.read(1 << 20), b"")
-
-    return Remote(name, path.stat().st_size, True, read, stream)
+def _objects_of(index: Index, samples: range) -> range:
+    return range(index.object_of(samples[0]), index.object_of(samples[-1]) + 1)
 
 
 def scan_shard(format: str, path: Path, name: str, folder: str = "") -> list[Entry]:
@@ -235,18 +290,3 @@ def _kind(name: str) -> str:
     if extension in names.LABEL_EXTENSIONS:
         return "labels"
     return "notes" if extension in names.NOTE_EXTENSIONS else "other"
-
-
-def _expand(store: Store, pattern: str) -> list[Stored]:
-    wanted = patterns.expand(pattern)
-    found = {item.name: item for item in store.list(pattern.partition("{")[0])}
-    if below := [item for name, item in found.items() if name.startswith(f"{pattern}/")]:
-        return below  # Spark names its folders 'table.parquet'
-    chosen: dict[str, Stored] = {}
-    for name in wanted:
-        if name not in found:
-            others = sum(other not in found for other in wanted)
-            more = f", nor do {others:,} more of {pattern}" if others else ""
-            raise DataError(f"{store.uri}{name} does not exist{more}")
-        chosen[name] = found[name]
-    return list(chosen.values())
