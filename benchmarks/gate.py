@@ -17,6 +17,7 @@ from pytest_s3throughput.harness.settings import CaseSpec
 from pytest_s3throughput.history.baselines import Baseline, History
 from pytest_s3throughput.model.metrics import RATE
 from pytest_s3throughput.verdict import regression
+from pytest_s3throughput.verdict.regression import Series
 from pytest_s3throughput.verdict.rounds import BASELINE_ROUNDS, MAX_ROUNDS, looks
 from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 from pytest_s3throughput.workloads.datasets.synthetic import Synthesizer
@@ -90,24 +91,26 @@ def cpu_bound(resources: SessionResources) -> tuple[dict[str, list[Trial]], list
 
 
 def sequentially(
-    sides: Callable[[int], tuple[Sequence[float], Sequence[float]]], estimate: Callable[..., Any]
+    sides: Callable[[int], tuple[Sequence[float], Sequence[float]]], paired: bool
 ) -> Trial:
-    for rounds in range(1, MAX_ROUNDS + 1):
-        comparison = regression.judge(estimate(*sides(rounds)), TOLERANCE)
-        if rounds in looks(MAX_ROUNDS) and regression.is_settled(comparison):
+    """The steady rate alone, at its share of the false alarms."""
+    for rounds in looks(MAX_ROUNDS):
+        series = Series("the steady rate", *sides(rounds), paired=paired)
+        comparison, is_settled = regression.judge(series, TOLERANCE, tests=2)
+        if is_settled:
             break
     return Trial(comparison.verdict, *sides(rounds))
 
 
 def replay_against_baseline(recorded: list[float], factor: float) -> Trial:
     old, new = recorded[:BASELINE_ROUNDS], recorded[BASELINE_ROUNDS:]
-    return sequentially(lambda n: (old, [r * factor for r in new[:n]]), regression.between_runs)
+    return sequentially(lambda n: (old, [r * factor for r in new[:n]]), paired=False)
 
 
 def replay_side_by_side(recorded: list[float], factor: float) -> Trial:
     old = [rate for at, rate in enumerate(recorded) if at % 4 in (0, 3)]
     new = [rate * factor for at, rate in enumerate(recorded) if at % 4 in (1, 2)]
-    return sequentially(lambda n: (old[:n], new[:n]), regression.between_pairs)
+    return sequentially(lambda n: (old[:n], new[:n]), paired=True)
 
 
 def row(name: str, trials: list[Trial]) -> list[str]:

@@ -120,3 +120,20 @@ def test_max_regression_applies_to_a_side_by_side_comparison(run):
     )
     outcome.assert_outcomes(passed=1, failed=1)
     outcome.stdout.fnmatch_lines(["regressed: -50.0% *tolerance of 10%"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--benchmark-compare=0099", "--benchmark-compare=0099 names no saved run*"),
+        ("--benchmark-skip --throughput-strict", "nothing was measured: *--benchmark-skip*"),
+        (
+            "--benchmark-disable --benchmark-autosave --throughput-strict",
+            "--benchmark-autosave does nothing under --benchmark-disable*",
+        ),
+    ],
+)
+def test_what_was_asked_for_and_not_done_fails(run, flags, message):
+    outcome = run(CLOCKED, *flags.split(), "--s3-endpoint-url=http://127.0.0.1:1/hunter2?a=hunter3")
+    assert outcome.ret == pytest.ExitCode.TESTS_FAILED and "hunter" not in outcome.stdout.str()
+    outcome.stdout.fnmatch_lines([message])

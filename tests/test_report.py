@@ -9,7 +9,9 @@ from playwright.sync_api import sync_playwright
 
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.history import runs
-from pytest_s3throughput.report import html, markdown
+from pytest_s3throughput.model.result import Comparison
+from pytest_s3throughput.report import formatting, html, markdown, terminal
+from pytest_s3throughput.verdict.comparison import main_figures
 
 SAMPLE = Path(__file__).parent.parent / "fixtures/results-v1.json"
 HOSTILE = "<img src=x onerror=alert(1)>|$x^$</svg>"
@@ -99,6 +101,32 @@ def test_names_stay_text_and_no_credential_gets_out(show):
     assert {
         row.replace(r"\|", "").count("|") for row in outputs[1].splitlines() if row[:1] == "|"
     } == {9}
+
+
+def test_every_field_of_the_markdown_is_escaped():
+    run = run_of(1)
+    seen = Comparison(HOSTILE, HOSTILE)
+    one = replace(run.results[0], outcome=HOSTILE, bottleneck=HOSTILE, comparison=seen)
+    unmeasured = [{"test": "test", "outcome": HOSTILE, "reason": "reason"}]
+    text = markdown.render(replace(run, results=[one], unmeasured=unmeasured))
+    assert text.count("&lt;img") == 6 and "<" not in text and ">|" not in text
+
+
+def test_every_report_gives_both_sides_of_a_verdict(show):
+    run = run_of(1)
+    old = replace(run.results[0], samples_per_second=200, cpu_utilization=0.5, cores=2)
+    old = replace(old, seconds=4, requests_per_sample=1, peak_memory=5e8, time_to_first_batch=0.25)
+    new = replace(old, samples_per_second=100, seconds=8, requests_per_sample=2, peak_memory=None)
+    new = replace(new, comparison=Comparison("unchanged", "", figures=main_figures(old, new)))
+    run = replace(run, results=[new])
+    expected = (
+        "baseline -> now: samples/s 200.0 -> 100.0, round 4 s -> 8 s, CPU per sample 5 ms -> 10 ms,"
+        " requests per sample 1 -> 2, memory 500 MB -> n/a, start-up 250 ms -> 250 ms"
+    )
+    assert expected in markdown.render(run)
+    assert expected in formatting.explain_failure(new, [])
+    assert (f"  {expected}", None) in terminal.summary(run.results)
+    assert expected in show(html.render([run])).locator(".verdicts").inner_text()
 
 
 def test_the_command_draws_a_history(show, tmp_path):

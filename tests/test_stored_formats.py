@@ -8,6 +8,7 @@ import pytest
 
 from pytest_s3throughput import load_results
 from pytest_s3throughput.cli import main
+from pytest_s3throughput.history import runs
 from pytest_s3throughput.model.errors import DataError
 from pytest_s3throughput.model.versions import StoredFormat
 from pytest_s3throughput.runtime.progress import Progress
@@ -38,6 +39,13 @@ def test_baseline_version_1():
     (entry,) = json.loads(path.read_text())["benchmarks"]
     (result,) = load_results(path)
     assert holds(entry["extra_info"]["s3throughput"]["result"], result.to_dict())
+
+
+@pytest.mark.parametrize("name", ["results-v1.json", "baseline-v1.json"])
+def test_results_of_version_1_stay_marked_when_they_are_written_again(name, tmp_path):
+    (tmp_path / "r.json").write_text(runs.dumps(runs.read_run(FIXTURES / name)))
+    assert json.loads((tmp_path / "r.json").read_text())["version"] == 2
+    assert {result.method for result in load_results(tmp_path / "r.json")} == {1}
 
 
 def test_dataset_version_1():

@@ -55,7 +55,8 @@ def against(*arguments, **named):
     ],
 )
 def test_the_gate_judges_any_metric_in_its_own_direction(name, factor, verdict):
-    old, new = (result([100] * 5, {name: value}) for value in (0.5, 0.5 * factor))
+    usual = 500e6 if name == "peak_memory" else 0.5
+    old, new = (result([100] * 5, {name: value}) for value in (usual, usual * factor))
     seen = against([old], new, metric=METRICS[name])
     assert seen.verdict == verdict and name in seen.message
 
@@ -67,7 +68,8 @@ def test_the_gate_judges_any_metric_in_its_own_direction(name, factor, verdict):
         ([70, 71, 72], "regressed"),
         ([140, 141, 142], "improved"),
         ([89, 90, 91], "inconclusive"),
-        ([40], "inconclusive"),
+        ([88], "inconclusive"),
+        ([50], "regressed"),
     ],
 )
 def test_verdicts(rates, verdict):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..history.baselines import History
@@ -43,27 +44,43 @@ class SessionResources:
     def machine(self) -> Machine:
         return describe_machine(self.settings.environment)
 
-    def meter(self, case: CaseSpec, test: str = "", history: History | None = None) -> MeterSession:
+    def meter(
+        self,
+        case: CaseSpec,
+        test: str = "",
+        history: History | None = None,
+        inherited_memory: int | None = None,
+    ) -> MeterSession:
         settings, history, machine = self.settings, history or History(), self.machine
-        if self.ranks:  # one baseline for all
-            history, machine = self.ranks.gather((history, machine), patient=True)[0]
-        flagged = {} if settings.max_regression is None else {RATE: settings.max_regression}
-        on_moto = case.measured and settings.backend == BackendKind.MOTO
+        if self.ranks:  # one baseline, and so one verdict, for all
+            everyone = self.ranks.gather((history, machine, inherited_memory), patient=True)
+            history, machine, _ = everyone[0]
+            inherited_memory = sum(own or 0 for *_, own in everyone)
         config = MeterConfig(
             test=test,
-            thresholds=case.thresholds,
-            tolerances={**flagged, **case.tolerances},
             history=history,
             machine=machine,
-            epochs=case.epochs,
-            rounds=case.rounds,
             forced_rounds=settings.rounds,
             max_rounds=settings.max_rounds,
             headroom=settings.headroom,
-            backend=BackendKind.MOTO if on_moto else BackendKind.NONE,
+            inherited_memory=inherited_memory,
         )
         monitor = Monitor(case.timeout, self.progress, self.ranks, self.backends.pids)
-        return MeterSession(config, monitor)
+        return MeterSession(self.configured(config, case), monitor)
+
+    def configured(self, config: MeterConfig, case: CaseSpec) -> MeterConfig:
+        """With what the test's markers ask for."""
+        settings = self.settings
+        flagged = {} if settings.max_regression is None else {RATE: settings.max_regression}
+        on_moto = case.measured and settings.backend == BackendKind.MOTO
+        return replace(
+            config,
+            thresholds=case.thresholds,
+            tolerances={**flagged, **case.tolerances},
+            epochs=case.epochs,
+            rounds=case.rounds,
+            backend=BackendKind.MOTO if on_moto else BackendKind.NONE,
+        )
 
     def close(self) -> None:
         self.backends.close()

@@ -7,45 +7,25 @@ import functools
 import logging
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-from ..history.baselines import History
 from ..meter.monitor import Monitor
 from ..model.errors import SettingError
 from ..model.labels import BackendKind, Bottleneck
-from ..model.metrics import RATE
 from ..model.result import Comparison, Result
-from ..model.setup import Machine
-from ..verdict import comparison, thresholds
-from ..verdict.comparison import Judgement, Tolerances
-from ..verdict.regression import DEFAULT_TOLERANCE
-from ..verdict.rounds import BASELINE_ROUNDS, MAX_ROUNDS, RoundPolicy, Standing
+from ..verdict import thresholds
+from ..verdict.rounds import BASELINE_ROUNDS, RoundPolicy, Standing
 from ..workloads.reading.context import KnownDataset, ReadingContext
 from ..workloads.reading.loop import Loop
 from ..workloads.reading.options import Loader, ReadingOptions, Step, is_one_shot, parse_options
 from ..workloads.reading.round import Round
+from .gating import Gate, MeterConfig
 from .measurement import Measurement, Sources
 from .watched import Passes, stand_in
 
+__all__ = ["MeterConfig", "MeterSession"]
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class MeterConfig:
-    """The defaults are those of a meter outside pytest."""
-
-    test: str | None = None
-    thresholds: Mapping[str, float] = field(default_factory=dict)
-    tolerances: Tolerances = field(default_factory=dict)
-    history: History = field(default_factory=History)
-    machine: Machine = field(default_factory=Machine)
-    epochs: int = 1
-    rounds: int | None = None
-    forced_rounds: int | None = None
-    max_rounds: int = MAX_ROUNDS
-    headroom: bool = False
-    backend: BackendKind = BackendKind.NONE
 
 
 class MeterSession:
@@ -56,7 +36,10 @@ class MeterSession:
 
     def __init__(self, config: MeterConfig, monitor: Monitor) -> None:
         self.config, self.context = config, ReadingContext(monitor)
-        self._sources = Sources(backend=config.backend)
+        self.refresh: Callable[[], object] = lambda: None
+        """Brings `config` up to date with markers that were added since."""
+        self._gate = Gate()
+        self._sources: Sources | None = None
         self._measurements: dict[str, Measurement] = {}
         self._latest: Measurement | None = None
         self._unnamed = self._unnamed_in_setup = 0
@@ -72,6 +55,7 @@ class MeterSession:
     def run(self, loader: Loader, step: Step | None, given: Mapping[str, object]) -> Result:
         options = self._options(given, [loader], step)
         measurement = self._measurement(options, repeats=not is_one_shot(loader))
+        self._gate.note_loader(measurement, loader, options)
         while self._wants_more(measurement):
             self._drive(measurement, loader, options)
             if is_one_shot(loader):
@@ -82,6 +66,7 @@ class MeterSession:
     def watch(self, loader: Loader, given: Mapping[str, object]) -> Any:
         options = replace(self._options(given, [loader], None), has_step=True)
         measurement = self._measurement(options, repeats=False)
+        self._gate.note_loader(measurement, loader, options)
         if options.name:
             self._named.add(measurement)
         if self.config.headroom:  # not sooner, since another pass would change the training
@@ -110,20 +95,22 @@ class MeterSession:
         options = self._options(given, loaders, step)
         reference = replace(options, name=options.name and f"{options.name} baseline")
         before, after = sides = [self._measurement(one, True) for one in (reference, options)]
-        before.is_reference = True
+        self._gate.pair(before, after)
+        self._gate.note_loader(after, loaders[1], options)
         policy = replace(after.policy, least=1)
-        tolerances = self.config.tolerances or {RATE: DEFAULT_TOLERANCE}
         while after.side_by_side is None:
             # ABBA, so that neither side always has the warmer machine.
             for side, loader in [*zip(sides, loaders, strict=True)][:: (-1) ** len(after.rounds)]:
                 self._drive(side, loader, options)
-            seen = comparison.side_by_side(
-                before.figures(), after.figures(), tolerances, policy.budget
-            )
+            seen = self._gate.judge(after, self.config)
             if not policy.wants_another(len(after.rounds), lambda: seen.standing):  # noqa: B023
                 after.side_by_side = seen.comparison
         self._latest = after
         return after.side_by_side
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._measurements)
 
     @property
     def _is_test(self) -> bool:
@@ -134,6 +121,7 @@ class MeterSession:
     ) -> ReadingOptions:
         if step is not None and not callable(step):
             raise SettingError(f"a step is a function of a batch, not {step!r}")
+        self.refresh()
         defaults: dict[str, Any] = {"epochs": self.config.epochs, "rounds": self.config.rounds}
         options = ReadingOptions(step, step is not None, **defaults | parse_options(given))
         if options.epochs > 1 and any(map(is_one_shot, loaders)):
@@ -144,7 +132,8 @@ class MeterSession:
         return options
 
     def _measurement(self, options: ReadingOptions, repeats: bool) -> Measurement:
-        config, ranks, sources = self.config, self.context.monitor.ranks, self._sources
+        config, ranks = self.config, self.context.monitor.ranks
+        sources = self._sources or Sources(backend=config.backend)
         if (options.rounds or 1) > 1 and not (repeats or self._is_test):
             raise SettingError("outside pytest, rounds= needs run() and a loader that repeats")
         self._unnamed += not options.name
@@ -208,15 +197,9 @@ class MeterSession:
             measurement.headroom = alone.figures()[0].samples_per_second / result.samples_per_second
             self._latest = measurement
 
-    def _judge(self, measurement: Measurement, result: Result | None) -> Judgement:
-        config, budget = self.config, measurement.policy.budget
-        if result is None or measurement.side_by_side or measurement.is_reference:
-            return Judgement(measurement.side_by_side)
-        return config.history.judge(result, config.machine, config.tolerances, budget)
-
     def _wants_more(self, measurement: Measurement) -> bool:
         def standing() -> Standing:
-            seen = self._judge(measurement, measurement.result())
+            seen = self._gate.judge(measurement, self.config)
             _log.debug("%s: %s (%s)", measurement.test, seen.comparison, seen.standing.name)
             return seen.standing
 
@@ -226,12 +209,14 @@ class MeterSession:
 
     def snapshot(self, measurement: Measurement | None = None) -> Result | None:
         measurement = measurement or self._latest
-        if not measurement or not (result := measurement.result()):
+        if not measurement or not (result := self._gate.measured(measurement, self.config)):
             return None
         if measurement.is_reference:
             return result
         checks = thresholds.check(result, self.config.thresholds)
-        return replace(result, checks=checks, comparison=self._judge(measurement, result)[0])
+        seen = self._gate.judge(measurement, self.config, result)
+        warnings = [*result.warnings, *seen.warnings]
+        return replace(result, checks=checks, comparison=seen.comparison, warnings=warnings)
 
     def result(self, measurement: Measurement | None = None) -> Result:
         if (measurement := measurement or self._latest) and measurement.error:
@@ -254,6 +239,7 @@ class MeterSession:
 
     def end_call(self) -> bool:
         """Ends the open loops. Returns whether the test function must be called once more."""
+        self.refresh()
         rounds = dict(self._rounds)
         for one in rounds.values():
             one.close()

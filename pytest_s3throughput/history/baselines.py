@@ -8,9 +8,22 @@ from dataclasses import dataclass, field, replace
 
 from ..model.labels import Verdict
 from ..model.result import Comparison, Result
-from ..model.setup import Machine, changes, series_differences
-from ..verdict.comparison import Judgement, Tolerances, against_baseline
+from ..model.setup import (
+    Machine,
+    changes,
+    hardware_differences,
+    series_differences,
+    workload_differences,
+)
+from ..verdict import comparison
+from ..verdict.comparison import Judgement, Tolerances
+from ..verdict.rounds import FEWEST_ROUNDS
 from .runs import Run
+
+_UNGATED = (
+    "nothing is gated: --benchmark-compare needs max_regression= on the marker, "
+    "or --throughput-max-regression"
+)
 
 
 @dataclass(frozen=True)
@@ -19,14 +32,29 @@ class Baseline:
     machine: Machine
     origin: str
 
+    @property
+    def is_quick(self) -> bool:
+        return len(self.result.rounds) + self.result.warm_rounds < FEWEST_ROUNDS
+
 
 def may_be_baseline(result: Result) -> bool:
     """Not a run that regressed, or that looked as if it had."""
     seen = result.comparison
     if seen is None or seen.baseline is None:
         return True
-    suspect = seen.verdict == Verdict.INCONCLUSIVE and (seen.ratio or 1) < 1 - (seen.tolerance or 0)
-    return seen.verdict != Verdict.REGRESSED and not suspect
+    return seen.verdict != Verdict.REGRESSED and not seen.suspect
+
+
+def _has_regressed(judgement: Judgement) -> bool:
+    return judgement.comparison is not None and judgement.comparison.verdict == Verdict.REGRESSED
+
+
+def _amended(judgement: Judgement, origin: str, if_regressed: str = "") -> Judgement:
+    if not (seen := judgement.comparison) or seen.verdict == Verdict.INCOMPARABLE:
+        return judgement
+    message = seen.message + if_regressed * _has_regressed(judgement)
+    seen = replace(seen, baseline=origin, message=message)
+    return Judgement(seen, judgement.standing, judgement.warnings)
 
 
 @dataclass
@@ -38,41 +66,78 @@ class History:
     tests: dict[str, list[Baseline]] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     collected: Collection[str] = ()
+    missing: str | None = None
+    """Set if a run was asked for by name, and none could be read."""
+    has_other_gate: bool = False
+    """Whether pytest-benchmark's own --benchmark-compare-fail is in force."""
 
     def add(self, runs: Iterable[tuple[str, Run]]) -> None:
         for origin, run in runs:
             for result in run.results:
                 self.tests.setdefault(result.test, []).append(Baseline(result, run.machine, origin))
 
+    def rename(self, old: str, new: str) -> None:
+        """Results that were saved under `old` serve `new`, after its own."""
+        for test in [test for test in self.tests if test == old or test.startswith(f"{old} #")]:
+            saved = self.tests.pop(test)
+            self.tests.setdefault(new + test.removeprefix(old), []).extend(saved)
+
     def judge(
         self, result: Result, machine: Machine, tolerances: Tolerances, budget: int
     ) -> Judgement:
-        if not tolerances or (self.saving and not self.requested):
+        if not self.requested and (self.saving or not tolerances):
             return Judgement(None)
-        usable = [
-            (saved, series_differences(saved.result, saved.machine, result, machine))
-            for saved in self.tests.get(result.test, ())
-            if may_be_baseline(saved.result)
-        ]
-        if not usable:
-            return Judgement(Comparison(Verdict.NEW, self._why_new(result.test)))
-        saved, differences = next((pair for pair in usable if not pair[1]), usable[0])
-        if differences:
-            message = f"{saved.origin} measured something else: {'; '.join(differences)}"
-            return Judgement(Comparison(Verdict.INCOMPARABLE, message))
-        seen, standing = against_baseline(saved.result, result, tolerances, budget)
-        changed = [
-            *changes(saved.machine.versions, machine.versions),
-            *changes(saved.result.settings, result.settings),
-        ]
-        if changed and seen.verdict == Verdict.REGRESSED:
-            note = f". Changed since the baseline: {', '.join(changed)}"
-            seen = replace(seen, message=seen.message + note)
-        return Judgement(replace(seen, baseline=saved.origin), standing)
+        found = self._judge(result, machine, tolerances, budget)
+        if tolerances:
+            return found
+        return Judgement(None, warnings=(*[_UNGATED] * (not self.has_other_gate), *found.warnings))
 
-    def _why_new(self, test: str) -> str:
+    def _judge(
+        self, result: Result, machine: Machine, tolerances: Tolerances, budget: int
+    ) -> Judgement:
+        usable = [one for one in self.tests.get(result.test, ()) if may_be_baseline(one.result)]
+        if not usable:
+            figures = comparison.main_figures(None, result)
+            message = self._why_new(result.test, tolerances)
+            return Judgement(Comparison(Verdict.NEW, message, figures=figures))
+
+        def hardware(saved: Baseline) -> list[str]:
+            return hardware_differences(saved.result, saved.machine, result, machine)
+
+        def why_not(saved: Baseline) -> str:
+            differences = series_differences(saved.result, saved.machine, result, machine)
+            return f"{saved.origin} measured something else: {'; '.join(differences)}"
+
+        def against(saved: Baseline, note: str = "") -> Judgement:
+            changed = [
+                *changes(saved.machine.versions, machine.versions),
+                *changes(saved.result.settings, result.settings),
+            ]
+            note = f". Changed since the baseline: {', '.join(changed)}" * bool(changed) + note
+            if hardware(saved):
+                found = comparison.across_hardware(saved.result, result, tolerances, why_not(saved))
+            else:
+                found = comparison.against_baseline(saved.result, result, tolerances, budget)
+            return _amended(found, saved.origin, note)
+
+        alike = [one for one in usable if not workload_differences(one.result, result)]
+        if not alike:
+            figures = comparison.main_figures(usable[0].result, result)
+            return Judgement(Comparison(Verdict.INCOMPARABLE, why_not(usable[0]), figures=figures))
+        series = [one for one in alike if not hardware(one)] or alike[:1]
+        newest, full = series[0], next((one for one in series if not one.is_quick), series[0])
+        if newest is full:
+            return against(newest)
+        note = (
+            f". {newest.origin} is newer, but it takes {FEWEST_ROUNDS} rounds to replace this one"
+        )
+        both = against(full, note), against(newest)
+        return next(filter(_has_regressed, both), both[0])
+
+    def _why_new(self, test: str, tolerances: Tolerances) -> str:
         if not self.requested:
-            return "max_regression was not evaluated, since --benchmark-compare was not given"
+            names = ", ".join(str(metric.tolerance) for metric in tolerances)
+            return f"{names} was not evaluated, since --benchmark-compare was not given"
         if not self.tests:
             return "no baseline was found; save one with --benchmark-autosave"
         if test in self.tests:

@@ -64,6 +64,10 @@ class Metric:
     """The marker's argument that bounds it."""
     tolerance: str | None = None
     """The marker's argument that bounds its change against a baseline."""
+    noise: float = 0.12
+    """The spread of its logarithm that the gate assumes where there is only one round."""
+    floor: float = 1e-9
+    """Smaller values are all noise, and the gate takes them for this one."""
     counted: str | None = None
     """Its name in words, if it has no noise, so that the gate judges it in one round."""
     is_speed: bool = True
@@ -137,6 +141,9 @@ class Figures:
         ranks=Pool.TOTAL,
         column="memory",
         threshold="max_memory",
+        tolerance="max_memory_regression",
+        noise=0.04,
+        floor=10e6,
         is_speed=False,
         unmeasured="this system does not report it",
     )
@@ -146,6 +153,9 @@ class Figures:
         ranks=Pool.MAX,
         column="start",
         threshold="max_time_to_first_batch",
+        tolerance="max_startup_regression",
+        noise=0.2,
+        floor=0.01,
     )
     requests_per_sample: float | None = _row(
         RATIO,
@@ -191,6 +201,8 @@ METRICS: dict[str, Metric] = {
     row.name: replace(row.metadata[Metric], name=row.name) for row in fields(Figures)
 }
 RATE = METRICS["samples_per_second"]
+MEMORY = METRICS["peak_memory"]
+START_UP = METRICS["time_to_first_batch"]
 COLUMNS = {metric.column: metric for metric in METRICS.values() if metric.column}
 THRESHOLDS = {metric.threshold: metric for metric in METRICS.values() if metric.threshold}
 TOLERANCES = {metric.tolerance: metric for metric in METRICS.values() if metric.tolerance}

@@ -32,9 +32,13 @@ class Comparison:
     Attributes:
         verdict: 'regressed', 'unchanged', 'improved', 'inconclusive', 'incomparable' or 'new'.
         message: The verdict's figures, or its reason.
-        ratio: The candidate's rate over the baseline's.
+        ratio: The candidate's rate over the baseline's: the steady one, unless there is none or
+            only the whole epoch regressed.
         interval: The 90% interval of `ratio`.
         baseline: Where the baseline came from.
+        figures: The baseline's and the candidate's value of each main figure, by name.
+        gated: Whether a tolerance was given, so that the verdict can fail the test.
+        suspect: Whether an estimate lies beyond its tolerance, though it may not be proven.
 
     Example:
         comparison = throughput_meter.compare(old_loader, new_loader)
@@ -48,6 +52,9 @@ class Comparison:
     rounds: int = 0
     tolerance: float | None = None
     baseline: str | None = None
+    figures: dict[str, list[float | None]] = field(default_factory=dict, hash=False)
+    gated: bool = True
+    suspect: bool = False
 
     def __str__(self) -> str:
         return f"{self.verdict}{f' against {self.baseline}' * bool(self.baseline)}: {self.message}"
@@ -93,9 +100,15 @@ class Result(Figures):
     """How the loader and its client were set up."""
     cores: float = 1.0
     memory_limit: int | None = None
+    inherited_memory: int | None = None
+    """The part of `peak_memory` that earlier tests left in the process."""
+    batches_ahead: int | None = None
+    """The most batches that the loader can have read and not delivered, if that is known."""
     link_bandwidth: float | None = None
     cost_per_epoch: float | None = None
     rounds: list[Figures] = field(default_factory=list)
+    warm_rounds: int = 0
+    """Rounds that a cache served, which `rounds` leaves out."""
     epochs: list[Figures] = field(default_factory=list)
     series: list[dict[str, float | None]] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
@@ -109,6 +122,8 @@ class Result(Figures):
     checks: list[Check] = field(default_factory=list)
     comparison: Comparison | None = None
     outcome: str | None = None
+    method: int = 2
+    """The format version whose definitions the figures follow. docs/ci.md has the differences."""
 
     def __repr__(self) -> str:
         return (

@@ -77,16 +77,28 @@ def series_differences(
     before: Result, before_on: Machine, after: Result, after_on: Machine
 ) -> list[str]:
     """Why two results of one test are not points of the same series. Empty if they are."""
+    hardware = hardware_differences(before, before_on, after, after_on)
+    return [*workload_differences(before, after), *hardware]
 
-    def sources(result: Result, machine: Machine) -> dict[str, object]:
-        return {
-            "backend": result.backend,
-            "accelerator": result.accelerator,
-            "environment": machine.environment,
-            **result.workload,
-        }
 
-    return list(changes(sources(before, before_on), sources(after, after_on)))
+def workload_differences(before: Result, after: Result) -> list[str]:
+    """Why nothing of two results of one test can be compared. Empty if something can."""
+    old, new = ({"backend": one.backend, **one.workload} for one in (before, after))
+    return list(changes(old, new))
+
+
+def hardware_differences(
+    before: Result, before_on: Machine, after: Result, after_on: Machine
+) -> list[str]:
+    """Why only their counts can be compared."""
+    labels = [before.accelerator, after.accelerator]
+    if before.method == 1 and "own step" in labels:  # it named a GPU that any earlier test had used
+        labels = [label.partition(" on ")[0] for label in labels]
+    old, new = (
+        {"accelerator": label, "environment": machine.environment}
+        for label, machine in zip(labels, (before_on, after_on), strict=True)
+    )
+    return list(changes(old, new))
 
 
 def changes(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -34,7 +35,17 @@ class StoredFormat:
         return stored | {"version": self.version}
 
 
-RESULTS = StoredFormat()
-BASELINES = StoredFormat()
+def _from_version_1(result: Document) -> Document:
+    """Its figures stay as they were measured, and are marked so that the gate allows for that."""
+    warm = re.search(r"(\d+) of \d+ rounds were served", " ".join(result.get("warnings", ())))
+    marked = result | {"method": 1, "warm_rounds": int(warm[1]) if warm else 0}
+    if seen := result.get("comparison"):
+        is_beyond = (seen.get("ratio") or 1) < 1 - (seen.get("tolerance") or 0)
+        marked["comparison"] = seen | {"suspect": is_beyond and seen["verdict"] != "unchanged"}
+    return marked
+
+
+RESULTS = StoredFormat((lambda old: old | {"results": [*map(_from_version_1, old["results"])]},))
+BASELINES = StoredFormat((lambda old: old | {"result": _from_version_1(old["result"])},))
 DATASETS = StoredFormat()
 PACK_RECORDS = StoredFormat()

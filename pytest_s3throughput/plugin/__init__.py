@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
 from typing import TYPE_CHECKING
 
 import pytest
 
 from . import hookspecs, options
-from .fixtures import _s3_matrix, gpu_trainer, s3_dataset, throughput_meter
+from .fixtures import USED, _s3_matrix, _s3_timer, gpu_trainer, s3_dataset, throughput_meter
 
 if TYPE_CHECKING:
+    from .runner import Runner
     from .session import Session
 
-__all__ = ["_s3_matrix", "gpu_trainer", "s3_dataset", "throughput_meter"]
+__all__ = ["_s3_matrix", "_s3_timer", "gpu_trainer", "s3_dataset", "throughput_meter"]
 
 FIXTURES = frozenset({"s3_dataset", "gpu_trainer", "throughput_meter"})
 MARKERS = {
@@ -49,9 +51,17 @@ def _session(config: pytest.Config) -> Session:
     return session_of(config)
 
 
+def _runner(config: pytest.Config) -> Runner:
+    from .runner import runner_of
+
+    return runner_of(config)
+
+
 def _is_ours(node: pytest.Item) -> bool:
-    return not FIXTURES.isdisjoint(getattr(node, "fixturenames", ())) or any(
-        marker.name in MARKERS for marker in node.iter_markers()
+    return (
+        USED in node.stash
+        or not FIXTURES.isdisjoint(getattr(node, "fixturenames", ()))
+        or any(marker.name in MARKERS for marker in node.iter_markers())
     )
 
 
@@ -68,11 +78,27 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_finish(session: pytest.Session) -> None:
-    plugin = session.config.pluginmanager.get_plugin("s3throughput-session")
-    if plugin and (selected := _session(session.config).selected(session.items)):
-        from .runner import runner_of
+    if ours := [item for item in session.items if _is_ours(item)]:
+        _session(session.config).adopt(ours, [])  # again, for what other hooks have marked
+        if selected := _session(session.config).selected(ours):
+            _runner(session.config).begin(selected)
 
-        runner_of(session.config).begin(selected)
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """Here, and not in the runner, since a test may become ours only while it runs."""
+    if _is_ours(item):
+        _runner(item.config).begin_call(item)
+    try:
+        yield
+    except BaseException:
+        if not _is_ours(item):
+            raise
+        with _runner(item.config).judging(item):
+            raise
+    if _is_ours(item):
+        with _runner(item.config).judging(item):
+            pass
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -14,6 +14,8 @@ from ..history.baselines import History
 from ..history.benchmark_storage import saved_runs
 from ..model.result import Result
 from ..model.setup import Machine
+from ..model.units import redact
+from .privacy import allowed, public_id
 
 
 class Benchmarks:
@@ -22,27 +24,34 @@ class Benchmarks:
         self._collected: set[str] = set()
         self._replayed: list[float] = []
 
+    def adopt(self, item: pytest.Item) -> None:
+        self._collected.add(public_id(item))
+        if "throughput_meter" in getattr(item, "fixturenames", ()):
+            self.prepare(item)
+
     def prepare(self, item: pytest.Item) -> None:
         """A timer of one's own is the only public way to hand pytest-benchmark a time."""
-        self._collected.add(item.nodeid)
-        if "throughput_meter" in getattr(item, "fixturenames", ()):
-            own = item.get_closest_marker("benchmark")
-            chosen = {"group": "throughput (time per sample)", **(own.kwargs if own else {})}
-            timed = pytest.mark.benchmark(**chosen | {"timer": self.seconds_per_sample})
-            item.add_marker(timed, append=False)
-            item.own_markers[1:] = [m for m in item.own_markers[1:] if m.name != "benchmark"]
+        own = item.get_closest_marker("benchmark")
+        chosen = {"group": "throughput (time per sample)", **(own.kwargs if own else {})}
+        timed = pytest.mark.benchmark(**chosen | {"timer": self.seconds_per_sample})
+        item.add_marker(timed, append=False)
+        item.own_markers[1:] = [m for m in item.own_markers[1:] if m.name != "benchmark"]
 
     def seconds_per_sample(self) -> float:
         return self._replayed.pop(0) if self._replayed else time.perf_counter()
 
-    def record(self, benchmark: Any, result: Result, machine: Machine) -> None:
+    def record(self, benchmark: Any, test: str, result: Result, machine: Machine) -> None:
+        """`test` is the public ID."""
         entry = copy.copy(benchmark)  # the fixture gives one entry, and a test may have several
-        suffix = result.test.removeprefix(benchmark.fullname)
-        entry.name, entry.fullname = benchmark.name + suffix, result.test
-        if entry.params and "_s3_matrix" in entry.params:
+        function, param = benchmark.name, benchmark.param
+        if param is not None and function.endswith(f"[{param}]"):
+            start = len(benchmark.fullname) - len(param) - 2
+            function, entry.param = function.partition("[")[0] + test[start:], test[start + 1 : -1]
+        entry.name, entry.fullname = function + result.test.removeprefix(test), result.test
+        if entry.params:
             own = {name: value for name, value in entry.params.items() if name != "_s3_matrix"}
-            entry.params = own | entry.params["_s3_matrix"]
-        entry.extra_info = benchmark.extra_info | {
+            entry.params = allowed(own, test) | entry.params.get("_s3_matrix", {})
+        entry.extra_info = allowed(benchmark.extra_info, test) | {
             runs.BENCHMARK_KEY: runs.benchmark_entry(result, machine)
         }
         self._replayed = [t for one in result.rounds for t in (0.0, 1 / one.samples_per_second)]
@@ -57,7 +66,23 @@ class Benchmarks:
         wanted = option("benchmark_compare", None)
         saving = bool(option("benchmark_save", None) or option("benchmark_autosave", None))
         history = History(bool(wanted), saving, collected=self._collected)
+        history.has_other_gate = bool(option("benchmark_compare_fail", None))
         if wanted:
             storage = self._config.pluginmanager.getplugin("pytest-benchmark").storage
-            history.add(saved_runs(storage, wanted, history.problems))
+            history.add(found := saved_runs(storage, wanted, history.problems))
+            if wanted is not True and not found:
+                history.missing = redact(
+                    f"--benchmark-compare={wanted} names no saved run that can be read, so nothing "
+                    "was compared; `pytest-benchmark list` shows the runs"
+                )
         return history
+
+    @property
+    def ignored(self) -> list[str]:
+        """What was asked of pytest-benchmark, and does not happen while it is disabled."""
+        flags = ("save", "autosave", "json", "compare-fail")
+        asked = [f for f in flags if self._config.getoption(f"--benchmark-{f}", None)]
+        if not (asked and self._config.pluginmanager.getplugin("pytest-benchmark").disabled):
+            return []
+        cause = "--benchmark-disable" if self._config.getoption("benchmark_disable") else "xdist"
+        return [f"--benchmark-{flag} does nothing under {cause}" for flag in asked]

@@ -13,16 +13,26 @@ if TYPE_CHECKING:
     from ..workloads.trainers.base import Trainer
     from .runner import Runner
 
+USED = pytest.StashKey[bool]()
+"""Set on a test that has asked for one of ours, perhaps by `request.getfixturevalue`."""
+
 
 def _runner(request: pytest.FixtureRequest) -> Runner:
     from .runner import runner_of
 
+    request.node.stash[USED] = True
     return runner_of(request.config)
 
 
 @pytest.fixture
 def _s3_matrix() -> None:
     """Stands in for the matrix's parameter in a test that has no matrix."""
+
+
+@pytest.fixture
+def _s3_timer(request: pytest.FixtureRequest) -> None:
+    """Comes before `benchmark`, which reads its timer from a marker."""
+    _runner(request).prepare_benchmark(request.node)
 
 
 @pytest.fixture
@@ -39,7 +49,7 @@ def gpu_trainer(request: pytest.FixtureRequest) -> Iterator[Trainer]:
 
 @pytest.fixture
 def throughput_meter(
-    request: pytest.FixtureRequest, benchmark: Any, _s3_matrix: object
+    request: pytest.FixtureRequest, _s3_timer: None, benchmark: Any, _s3_matrix: object
 ) -> Iterator[ThroughputMeter]:
     """Measures a loader: `run(loader, step)`, `watch(loader)` or `compare(old, new)`."""
     yield from _runner(request).meter(request, benchmark)

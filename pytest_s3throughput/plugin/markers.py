@@ -14,15 +14,17 @@ from ..harness import parsing
 from ..harness.settings import CaseSpec, SessionSettings
 from ..model import units
 from ..model.errors import SettingError
-from ..model.metrics import THRESHOLDS, TOLERANCES
+from ..model.metrics import RATE, THRESHOLDS, TOLERANCES, Better
 from ..storage import clients
 from ..storage.backends.simulator.conditions import Faults
 from ..workloads import trainers
 from ..workloads.datasets import formats
 from ..workloads.datasets.spec import MAX_MEMBER_SIZE, DatasetSpec
 from ..workloads.trainers import TrainerSpec
+from .precedence import levels, strongest
 
 MAX_MATRIX = 2000
+_LIKELY_PERCENT = 10
 Parser = Callable[[Any], Any]
 
 
@@ -58,6 +60,20 @@ def _seed(value: object) -> int:
     return units.parse_count(value, 0)
 
 
+def _growth(value: object) -> float:
+    """Unlike a rate's fall, a growth can pass 100%."""
+    text = value.strip() if isinstance(value, str) else ""
+    try:
+        growth = units.parse_number(text.removesuffix("%") or value)
+    except SettingError:
+        raise SettingError("write a fraction such as 0.25, or '25%'") from None
+    if text.endswith("%"):
+        return growth / 100
+    if growth >= _LIKELY_PERCENT:
+        raise SettingError(f"write '{growth:g}%', or '{growth * 100:g}%' if that is meant")
+    return growth
+
+
 _ARGUMENTS: dict[str, dict[str, Parser]] = {
     "s3_dataset": {
         "samples": parsing.parse_samples,
@@ -86,7 +102,7 @@ _ARGUMENTS: dict[str, dict[str, Parser]] = {
     },
     "throughput": {
         **{name: metric.unit.parse for name, metric in THRESHOLDS.items()},
-        **dict.fromkeys(TOLERANCES, units.parse_share),
+        **{name: units.parse_share if m is RATE else _growth for name, m in TOLERANCES.items()},
         "rounds": units.parse_count,
         "epochs": units.parse_count,
         "timeout": units.parse_duration,
@@ -95,24 +111,40 @@ _ARGUMENTS: dict[str, dict[str, Parser]] = {
 }
 
 
-def _arguments(node: pytest.Item, name: str) -> dict[str, Any]:
-    """A function's marker adds to its class's and its module's, and wins where they differ."""
+def _parsed(marker: pytest.Mark) -> dict[str, Any]:
+    name, given = marker.name, dict(marker.kwargs)
     parsers, parsed = _ARGUMENTS[name], {}
-    for marker in reversed(list(node.iter_markers(name))):
-        given = dict(marker.kwargs)
-        if name == "gpu_trainer" and len(marker.args) == 1 and "model" not in given:
-            given["model"] = marker.args[0]
-        elif marker.args:
-            example = next(iter(parsers))
-            raise SettingError(f"{name}() takes keyword arguments only, such as {example}=")
-        for key, value in given.items():
-            if key not in parsers:
-                raise SettingError(f"{name}(): {units.unknown(key, parsers, 'argument')}")
-            try:
-                parsed[key] = None if value is None else parsers[key](value)
-            except (ValueError, TypeError) as error:
-                raise SettingError(f"{name}({key}={value!r}): {error}") from None
-    return {key: value for key, value in parsed.items() if value is not None}
+    if name == "gpu_trainer" and len(marker.args) == 1 and "model" not in given:
+        given["model"] = marker.args[0]
+    elif marker.args:
+        example = next(iter(parsers))
+        raise SettingError(f"{name}() takes keyword arguments only, such as {example}=")
+    for key, value in given.items():
+        if key not in parsers:
+            raise SettingError(f"{name}(): {units.unknown(key, parsers, 'argument')}")
+        try:
+            parsed[key] = None if value is None else parsers[key](value)
+        except (ValueError, TypeError) as error:
+            raise SettingError(f"{name}({key}={value!r}): {error}") from None
+    return parsed
+
+
+def _arguments(node: pytest.Item, name: str) -> dict[str, Any]:
+    """The closest marker wins. A limit that is added to a node holds beside the node's own."""
+    found: dict[str, Any] = {}
+    for level in levels(node, name):
+        own = {key: value for marker in level.written for key, value in _parsed(marker).items()}
+        for marker in level.added:
+            own |= {key: _tighter(key, own.get(key), new) for key, new in _parsed(marker).items()}
+        found |= own
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _tighter(key: str, old: Any, new: Any) -> Any:
+    if old is None or key not in THRESHOLDS | TOLERANCES:
+        return new
+    is_floor = key in THRESHOLDS and THRESHOLDS[key].better is Better.HIGHER
+    return old if new is None else max(old, new) if is_floor else min(old, new)
 
 
 @dataclass(frozen=True)
@@ -122,7 +154,7 @@ class Markers:
 
     def _axis(self, node: pytest.Item, name: str, parse: Parser, flag: Any) -> tuple[Any, ...]:
         values: tuple[Any, ...] = ()
-        if marker := node.get_closest_marker(name):
+        if marker := strongest(node, name):
             try:
                 if marker.kwargs:
                     raise SettingError("takes values, not keyword arguments")
@@ -134,7 +166,7 @@ class Markers:
     def client(self, value: object) -> str:
         return clients.parse_client(value, self.registered)
 
-    def matrix(self, node: pytest.Item, has_dataset: bool) -> list[Cell]:
+    def _axes(self, node: pytest.Item, has_dataset: bool) -> dict[str, tuple[Any, ...]]:
         settings = self.settings
         axes = {
             "ranks": self._axis(
@@ -149,6 +181,10 @@ class Markers:
         axes = {k: values for k, values in axes.items() if values and (has_dataset or k == "ranks")}
         if (size := math.prod(map(len, axes.values()))) > MAX_MATRIX:
             raise SettingError(f"the matrix has {size:,} cells; the limit is {MAX_MATRIX:,}")
+        return axes
+
+    def matrix(self, node: pytest.Item, has_dataset: bool) -> list[Cell]:
+        axes = self._axes(node, has_dataset)
         names = axes.pop("client", ())
         cells = []
         for turn, values in enumerate(itertools.product(*axes.values())):
@@ -158,11 +194,21 @@ class Markers:
             cells += [Cell(rest, client=name) for name in names[first:] + names[:first]] or [rest]
         return [cell for cell in cells if cell]
 
-    def case(self, item: pytest.Item) -> CaseSpec:
-        cells = self.matrix(item, "s3_dataset" in getattr(item, "fixturenames", ()))
-        cell = getattr(getattr(item, "callspec", None), "params", {}).get("_s3_matrix", {})
-        if len(cells) == 1:  # also a marker that came with one pytest.param
-            cell = cells[0]
+    def _cell(self, item: pytest.Item, has_dataset: bool) -> Cell:
+        """Markers may have come since the matrix was made, with a parameter or from a hook."""
+        made = getattr(getattr(item, "callspec", None), "params", {}).get("_s3_matrix", {})
+        cell = Cell()
+        for axis, values in self._axes(item, has_dataset).items():
+            if values[1:] and (axis not in made or made[axis] not in values):
+                raise SettingError(
+                    f"several values for {axis} came after the test was parametrized; put the "
+                    "marker on the function, and name its fixtures among its arguments"
+                )
+            cell[axis] = made[axis] if values[1:] else values[0]
+        return cell
+
+    def case(self, item: pytest.Item, has_dataset: bool = False) -> CaseSpec:
+        cell = self._cell(item, has_dataset or "s3_dataset" in getattr(item, "fixturenames", ()))
         throughput, dataset, trainer, faults = (
             _arguments(item, name)
             for name in ("throughput", "s3_dataset", "gpu_trainer", "s3_faults")

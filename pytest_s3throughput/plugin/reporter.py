@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 RESULTS = "s3throughput_results"
 """An attribute of the reports of our tests. Plain data, so that xdist carries it."""
+PUBLIC_ID = "s3throughput_id"
+"""Another: the test's ID, without secrets."""
 
 
 def reason_of(report: pytest.TestReport) -> str:
@@ -45,7 +47,8 @@ class Reporter:
                 Result.from_dict(data | {"outcome": report.outcome}) for data in results
             ]
         elif results is not None and not report.passed:
-            entry = {"test": report.nodeid, "outcome": report.outcome, "reason": reason_of(report)}
+            test = getattr(report, PUBLIC_ID, report.nodeid)
+            entry = {"test": test, "outcome": report.outcome, "reason": reason_of(report)}
             self._unmeasured.append(entry)
 
     @functools.cached_property
@@ -104,8 +107,11 @@ class Reporter:
         for reason in dict.fromkeys(skipped):
             out.line(f"{skipped.count(reason)} skipped: {reason}", yellow=True)
         if self._results:
-            for problem in self._benchmarks.history.problems:
+            history = self._benchmarks.history
+            for problem in history.problems:
                 out.line(f"DAMAGED BASELINE: {problem}", red=True, bold=True)
+            for problem in filter(None, [history.missing, *self._benchmarks.ignored]):
+                out.line(f"NOT DONE: {problem}", red=True, bold=True)
             if self._claims:
                 out.section("published findings")
             for claim in self._claims:

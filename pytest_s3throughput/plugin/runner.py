@@ -9,16 +9,16 @@ import signal
 import sys
 import threading
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from ..harness.access import DatasetAccess
 from ..harness.dataset import S3Dataset
+from ..harness.leftovers import memory_in_use
 from ..harness.meter import ThroughputMeter
 from ..harness.resources import SessionResources
-from ..harness.session import MeterSession
 from ..harness.settings import CaseSpec
 from ..harness.trainer import has_cuda, make_trainer, wants_pinned_memory
 from ..history import runs
@@ -34,28 +34,17 @@ from ..verdict.outcome import outcome
 from ..workloads.trainers import TrainerSpec
 from ..workloads.trainers.base import Trainer
 from . import ranks
-from .reporter import RESULTS
+from .privacy import public_id
+from .reporter import PUBLIC_ID, RESULTS, reason_of
 from .session import CASE, Session, session_of
-
-
-@dataclass
-class Wiring:
-    """A test's fixtures, which may be set up in any order."""
-
-    dataset: DatasetAccess | None = None
-    trainer: Trainer | None = None
-    meter: MeterSession | None = None
-    benchmark: object = None
-
-    def connect(self) -> None:
-        if self.meter:
-            self.meter.context.trainer = self.trainer
-            if self.dataset is not None:
-                self.meter.use_dataset(self.dataset, self.dataset.sources())
-
+from .wiring import Wiring, too_late
 
 _WIRING = pytest.StashKey[Wiring]()
 _MEASURED = pytest.StashKey[list[Result]]()
+_INHERITED = pytest.StashKey[int]()
+_HAS_DATASET = pytest.StashKey[bool]()
+_CALLED = pytest.StashKey[bool]()
+_JUDGED = pytest.StashKey[bool]()
 _RUNNER = pytest.StashKey["Runner"]()
 _JUNIT = (*(metric.name for metric in COLUMNS.values()), "bottleneck", "backend", "accelerator")
 
@@ -72,6 +61,7 @@ class Runner:
         self._session, self._settings, self._config = session, session.settings, session.config
         self._progress = Progress()
         self._peers: ranks.Peers | None = None
+        self._memory_at_start: int | None = None
 
     def begin(self, selected: list[pytest.Item]) -> None:
         """Called between collection and the first test, while output is not captured."""
@@ -94,9 +84,21 @@ class Runner:
         return shared
 
     def _case(self, item: pytest.Item) -> CaseSpec:
-        if CASE not in item.stash:  # the fixture was asked for by request.getfixturevalue
-            self._session.adopt([item], [])
-        return item.stash[CASE]
+        """Read anew at each stage, since hooks, fixtures and the test itself may add markers."""
+        old, wiring = item.stash.get(CASE, None), item.stash.get(_WIRING, Wiring())
+        with self._as_outcome():
+            new = self._session.case(item, _HAS_DATASET in item.stash)
+            if old and new != old:
+                wiring.refuse_if_late(old, new, _CALLED in item.stash)
+        item.stash[CASE] = new
+        if new != old:
+            self._admit(item, new)
+            if wiring.meter:
+                wiring.meter.config = self._resources.configured(wiring.meter.config, new)
+        return new
+
+    def prepare_benchmark(self, item: pytest.Item) -> None:
+        self._session.benchmarks.prepare(item)
 
     @contextlib.contextmanager
     def _as_outcome(self) -> Iterator[None]:
@@ -119,6 +121,7 @@ class Runner:
         item.stash[_WIRING] = Wiring()  # pytest keeps items, and should not keep models
 
     def dataset(self, request: pytest.FixtureRequest) -> Iterator[S3Dataset]:
+        request.node.stash[_HAS_DATASET] = True
         case = self._case(request.node)
         pinned = "gpu_trainer" in request.fixturenames and wants_pinned_memory(case.trainer)
         with self._as_outcome():
@@ -137,8 +140,12 @@ class Runner:
 
     def meter(self, request: pytest.FixtureRequest, benchmark: Any) -> Iterator[ThroughputMeter]:
         item, history = request.node, self._session.benchmarks.history
+        case, test = self._case(item), public_id(item)
+        if test != item.nodeid:
+            history.rename(item.nodeid, test)
         with self._as_outcome():
-            meter = self._resources.meter(self._case(item), item.nodeid, history)
+            meter = self._resources.meter(case, test, history, item.stash.get(_INHERITED, None))
+        meter.refresh = functools.partial(self._case, item)
         with contextlib.closing(meter), self._wired(item, meter=meter, benchmark=benchmark):
             yield ThroughputMeter(meter)
         benchmark.skipped = True  # we recorded through copies; spare the "not used" warning
@@ -156,13 +163,27 @@ class Runner:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._memory_at_start is None:
+            self._memory_at_start = memory_in_use()
         if CASE not in item.stash:
             return
-        case = item.stash[CASE]
+        for key in (_CALLED, _JUDGED):  # a plugin may run a test again
+            if key in item.stash:
+                del item.stash[key]
+        case = self._case(item)
         if isinstance(self._progress, StreamProgress):
             self._progress.resume_below()
-        has_dataset = "s3_dataset" in getattr(item, "fixturenames", ())
-        backend = case.backend(self._settings) if has_dataset else self._settings.backend
+        if _is_measurement(item):
+            in_use = memory_in_use(self._resources.backends.pids)
+            item.stash[_INHERITED] = max(0, in_use - self._memory_at_start)
+        self._admit(item, case)
+
+    def _admit(self, item: pytest.Item, case: CaseSpec) -> None:
+        """Skips or fails a test that cannot run here."""
+        named = getattr(item, "fixturenames", ())
+        has_dataset = _HAS_DATASET in item.stash or "s3_dataset" in named
+        with self._as_outcome():
+            backend = case.backend(self._settings) if has_dataset else self._settings.backend
         if self._session.is_xdist_worker and case.measured and backend != BackendKind.MOTO:
             pytest.fail(
                 "measurements do not run under xdist, where tests compete for the machine; "
@@ -195,12 +216,19 @@ class Runner:
             pytest.fail(reason, pytrace=False)
         return True
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
-        if CASE not in item.stash or ranks.delegates(item.stash[CASE]):
-            return (yield)
+    def begin_call(self, item: pytest.Item) -> None:
+        self._case(item)
+        item.stash[_CALLED] = True
         if meter := item.stash.get(_WIRING, Wiring()).meter:
             meter.end_setup()
+
+    @contextlib.contextmanager
+    def judging(self, item: pytest.Item) -> Iterator[None]:
+        """Entered when the test function has ended. Its error, if any, is raised within."""
+        if CASE in item.stash and _CALLED in item.stash and ranks.delegates(item.stash[CASE]):
+            yield
+            return
+        meter = item.stash.get(_WIRING, Wiring()).meter
         with self._as_outcome():
             try:
                 yield
@@ -211,12 +239,25 @@ class Runner:
                     meter.close()
                     item.stash[_MEASURED] = list(meter.results(skip_void=True).values())
                 raise
+            if ranks.delegates(self._case(item)):
+                raise too_late("s3_ranks", "the test had begun in one process")
             self._judge(item, list(meter.results(skip_void=True).values()) if meter else [])
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        yield
+        if _JUDGED in item.stash:
+            with self._as_outcome():
+                if self._session.case(item, _HAS_DATASET in item.stash) != item.stash[CASE]:
+                    raise too_late("that its teardown applies", "the test was judged")
+
     def _judge(self, item: pytest.Item, results: list[Result]) -> None:
-        case, problems = item.stash[CASE], self._session.benchmarks.history.problems
+        case, benchmarks = item.stash[CASE], self._session.benchmarks
         declared = [*case.thresholds, *(str(metric.tolerance) for metric in case.tolerances)]
-        decision = outcome(results, declared, self._settings.strict, problems)
+        problems = [*benchmarks.history.problems, *benchmarks.ignored]
+        strict, missing = self._settings.strict, benchmarks.history.missing
+        decision = outcome(results, declared, strict, problems, missing)
+        item.stash[_JUDGED] = True
         self._record(item, [replace(result, outcome=decision.outcome) for result in results])
         if decision.outcome is Outcome.FAILED:
             explained = [formatting.explain_failure(*failed) for failed in decision.failed]
@@ -224,9 +265,11 @@ class Runner:
 
     def _record(self, item: pytest.Item, results: list[Result]) -> None:
         item.stash[_MEASURED] = results
+        benchmark, test = item.stash.get(_WIRING, Wiring()).benchmark, public_id(item)
+        if results and benchmark is None:
+            pytest.fail("with s3_ranks, name throughput_meter among the arguments", pytrace=False)
         for result in results:
-            benchmark = item.stash[_WIRING].benchmark
-            self._session.benchmarks.record(benchmark, result, self._resources.machine)
+            self._session.benchmarks.record(benchmark, test, result, self._resources.machine)
         if results:
             last = results[-1].to_dict()
             item.user_properties += [(key, last[key]) for key in _JUNIT if last[key] is not None]
@@ -238,12 +281,27 @@ class Runner:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if self._settings.strict and report.skipped and _is_measurement(item):
+            self._refuse_benchmark_skip(report)
         if CASE in item.stash and (
             report.when == "call" or (report.when == "setup" and not report.passed)
         ):
             results = [runs.cleaned(result.to_dict()) for result in item.stash.get(_MEASURED, [])]
-            if results or item.stash[CASE].measured:
+            if results or _is_measurement(item):
                 setattr(report, RESULTS, results)
+                setattr(report, PUBLIC_ID, public_id(item))
             if self._peers:
                 self._peers.end_test(item, report, results)
         return report
+
+    @staticmethod
+    def _refuse_benchmark_skip(report: pytest.TestReport) -> None:
+        if isinstance(report.longrepr, tuple) and "(--benchmark-" in (reason := reason_of(report)):
+            report.outcome = "failed"
+            report.longrepr = f"nothing was measured: {reason} (--throughput-strict)"
+
+
+def _is_measurement(item: pytest.Item) -> bool:
+    return CASE in item.stash and (
+        item.stash[CASE].measured or "throughput_meter" in getattr(item, "fixturenames", ())
+    )

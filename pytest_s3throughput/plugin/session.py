@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -82,6 +83,9 @@ class Session:
             if cells := markers.matrix(metafunc.definition, "s3_dataset" in metafunc.fixturenames):
                 metafunc.parametrize("_s3_matrix", cells, ids=[cell.id for cell in cells])
 
+    def case(self, item: pytest.Item, has_dataset: bool) -> CaseSpec:
+        return Markers(self.settings, self.registered).case(item, has_dataset)
+
     def adopt(self, ours: list[pytest.Item], everything: list[pytest.Item]) -> None:
         markers = Markers(self.settings, self.registered)
         if self.settings.clients:
@@ -91,7 +95,7 @@ class Session:
         for item in ours:
             with _usage(f"{item.nodeid}: "):
                 item.stash[CASE] = markers.case(item)
-            self.benchmarks.prepare(item)
+            self.benchmarks.adopt(item)
         ranks.keep_only_assigned(everything)
 
     @pytest.hookimpl(tryfirst=True)
@@ -125,6 +129,15 @@ class Session:
             parts.append(f"gpu_trainer is {describe_auto()}")
         lines = ["; ".join(parts)] if parts else []
         if self.given:
-            shown = (f"{origin}={value}" for value, origin in self.given.values())
+            shown = (f"{at}={_echo(flag, value)}" for flag, (value, at) in self.given.items())
             lines.append(redact(", ".join(shown)))
         return [f"s3throughput: {line}" for line in lines]
+
+
+def _echo(flag: str, value: object) -> str:
+    """An endpoint's token may lie anywhere after its host."""
+    if flag != "--s3-endpoint-url":
+        return str(value)
+    parts = urlsplit(str(value).strip())
+    has_more = bool(parts.path.strip("/") or parts.query or parts.fragment)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}" + "/..." * has_more

@@ -5,9 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..model.labels import BackendKind, Outcome
-from ..model.result import Result
+from ..model.metrics import BYTES, NUMBER, RATIO, SECONDS
+from ..model.result import Comparison, Result
 from ..model.setup import LoaderSettings, Workload
 from ..model.units import format_size, plural
+
+_COMPARED = {
+    "samples_per_second": ("samples/s", NUMBER),
+    "seconds": ("round", SECONDS),
+    "cpu_seconds_per_sample": ("CPU per sample", SECONDS),
+    "requests_per_sample": ("requests per sample", RATIO),
+    "peak_memory": ("memory", BYTES),
+    "time_to_first_batch": ("start-up", SECONDS),
+}
 
 
 def short_name(test: str) -> str:
@@ -75,9 +85,21 @@ def outcome(result: Result) -> str:
     return "FAILED" if result.outcome == Outcome.FAILED else result.outcome or ""
 
 
+def before_and_after(seen: Comparison | None) -> str:
+    """Empty without a verdict."""
+    parts = [
+        f"{label} "
+        + " -> ".join("n/a" if v is None else (unit.brief or unit.show)(v) for v in pair)
+        for name, (label, unit) in _COMPARED.items()
+        if seen and (pair := seen.figures.get(name))
+    ]
+    return f"baseline -> now: {', '.join(parts)}" if parts else ""
+
+
 def explain_failure(result: Result, problems: Sequence[str]) -> str:
     lines = [
         *problems,
+        *(f"  {text}" for text in [before_and_after(result.comparison)] if text),
         f"  configuration: {configuration(result)}",
         f"  {sources(result)}; cache: {result.cache}",
         f"  bottleneck: {result.bottleneck}",

@@ -67,6 +67,10 @@ def _notes(results: Sequence[Result]) -> Iterator[Line]:
                 label + text,
                 ("red" if seen.verdict == Verdict.REGRESSED else "yellow") if loud else None,
             )
+            if figures := formatting.before_and_after(seen):
+                yield f"  {figures}", None
+            if seen.verdict == Verdict.REGRESSED and not seen.gated:
+                yield "  this fails nothing, since no tolerance was given", None
         if result.headroom is not None:
             yield f"{label}the loader could go {result.headroom:.2g} times as fast", None
         if faults := ", ".join(f"{n} {kind}" for kind, n in (result.faults or {}).items()):

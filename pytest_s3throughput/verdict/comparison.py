@@ -1,91 +1,182 @@
-"""A candidate's rounds against a baseline's, on every metric that is gated."""
+"""A candidate against a baseline, on every metric that is gated."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+import statistics
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..model.labels import BackendKind, Verdict
-from ..model.metrics import METRICS, RATE, Figures, Metric
+from ..model.metrics import MEMORY, RATE, TOLERANCES, Metric
 from ..model.result import Comparison, Result
-from . import regression
-from .rounds import Standing
+from ..model.units import format_size
+from . import counts, regression
+from .regression import DEFAULT_TOLERANCE, Ruling
+from .rounds import FEWEST_ROUNDS, Standing
+from .series import Sides
 
-COUNT_TOLERANCE = 0.05
-_FEWEST_ROUNDS = 3
 Tolerances = Mapping[Metric, float]
-Estimator = Callable[[Sequence[float], Sequence[float]], regression.Estimate]
+_WORST_FIRST = (Verdict.REGRESSED, Verdict.INCONCLUSIVE, Verdict.IMPROVED, Verdict.UNCHANGED)
+_LARGE_GROWTH = 1.25
+_ON_MOTO = "speed is not evaluated on moto"
 
 
 class Judgement(NamedTuple):
     comparison: Comparison | None
     standing: Standing = Standing.FINAL
+    warnings: tuple[str, ...] = ()
 
 
-def _judge(
-    before: Sequence[Figures],
-    after: Sequence[Figures],
-    estimator: Estimator,
-    tolerances: Tolerances,
-    budget: int,
-) -> tuple[Comparison, Standing]:
-    """The worst verdict of any metric, with the figures of the first."""
-    found = []
-    for metric, tolerance in tolerances.items():
-        estimate = estimator([*map(metric.of, before)], [*map(metric.of, after)])
-        seen = regression.judge(estimate, tolerance, budget, metric)
-        found.append(replace(seen, message=f"{metric.name} " * (metric is not RATE) + seen.message))
-    verdicts = [seen.verdict for seen in found]
-    verdict = next((v for v in (Verdict.REGRESSED, Verdict.INCONCLUSIVE) if v in verdicts), None)
-    message = "; ".join(seen.message for seen in found)
-    comparison = replace(found[0], verdict=verdict or verdicts[0], message=message)
-    return comparison, Standing.SETTLED if regression.is_settled(comparison) else Standing.OPEN
+def main_figures(before: Result | None, after: Result) -> dict[str, list[float | None]]:
+    def of(result: Result) -> dict[str, float | None]:
+        cpu, rate, requests = result.cpu_utilization, result.samples_per_second, result.requests
+        per_sample = result.requests_per_sample
+        if per_sample is None and requests is not None:  # a bounded run, read-ahead included
+            per_sample = sum(requests.values()) / max(result.samples, 1)
+        return {
+            "samples_per_second": rate,
+            "seconds": result.seconds,
+            "cpu_seconds_per_sample": cpu * result.cores / rate
+            if cpu is not None and rate
+            else None,
+            "requests_per_sample": per_sample,
+            "peak_memory": result.peak_memory,
+            "time_to_first_batch": result.time_to_first_batch,
+        }
+
+    old = of(before) if before else {}
+    return {name: [old.get(name), value] for name, value in of(after).items()}
 
 
-def side_by_side(
-    before: Sequence[Figures], after: Sequence[Figures], tolerances: Tolerances, budget: int
-) -> Judgement:
-    comparison, standing = _judge(before, after, regression.between_pairs, tolerances, budget)
-    if grown := grown_counts(before, after):
-        comparison = replace(comparison, message=f"{comparison.message}; {grown}")
-    return Judgement(comparison, standing)
+def side_by_side(before: Result, after: Result, tolerances: Tolerances, budget: int) -> Judgement:
+    sides = Sides.aligned(before, after, paired=True)
+    seen, standing = _judge(sides, tolerances or {RATE: DEFAULT_TOLERANCE}, budget)
+    if grown := counts.grown(sides.before, sides.after):
+        seen = replace(seen, message=f"{seen.message}; {grown}")
+    warnings = tuple(_large_growth(sides, tolerances))
+    return Judgement(replace(seen, gated=bool(tolerances)), standing, warnings)
 
 
 def against_baseline(
     before: Result, after: Result, tolerances: Tolerances, budget: int
-) -> tuple[Comparison, Standing]:
-    seen, standing = _judge(
-        before.rounds, after.rounds, regression.between_runs, tolerances, budget
+) -> Judgement:
+    sides = Sides.aligned(before, after)
+    grown, warnings = counts.grown(sides.before, sides.after), [*_large_growth(sides, tolerances)]
+    if grown and RATE not in tolerances:
+        warnings.append(f"{grown}; {RATE.tolerance}= would fail this")
+    if not tolerances:
+        return Judgement(None, warnings=tuple(warnings))
+    seen, standing = _judge(sides, tolerances, budget)
+    if grown and RATE in tolerances:
+        is_worse = seen.verdict == Verdict.REGRESSED and len(after.rounds) >= FEWEST_ROUNDS
+        message = f"{seen.message}; {grown}" if is_worse else grown
+        seen, standing = (
+            replace(seen, verdict=Verdict.REGRESSED, message=message),
+            _of_counts(sides),
+        )
+    elif seen.verdict == Verdict.INCONCLUSIVE:
+        seen = replace(seen, message=seen.message + _too_few_rounds(before, after))
+    return Judgement(seen, standing, tuple(warnings))
+
+
+def across_hardware(before: Result, after: Result, tolerances: Tolerances, why: str) -> Judgement:
+    """Only the counts carry over. `why` says what differs."""
+    sides = Sides.aligned(before, after)
+    grown, figures = counts.grown(sides.before, sides.after), main_figures(sides.before, after)
+    if grown and RATE in tolerances:
+        return Judgement(Comparison(Verdict.REGRESSED, grown, figures=figures), _of_counts(sides))
+    if counts.are_known(before, after):
+        why = f"{grown or 'the counts are as before'}; nothing else was compared, since {why}"
+    return Judgement(Comparison(Verdict.INCOMPARABLE, why, figures=figures))
+
+
+def _of_counts(sides: Sides) -> Standing:
+    """How far a bounded run has read ahead varies, so one round of it is not enough."""
+    return Standing.FINAL if counts.are_whole(sides.before, sides.after) else Standing.SETTLED
+
+
+def _judge(sides: Sides, tolerances: Tolerances, budget: int) -> tuple[Comparison, Standing]:
+    """The worst verdict of any series, with the ratio of the rates."""
+    before, after = sides.before, sides.after
+    on_moto = after.backend == BackendKind.MOTO
+    if is_cached := max(before.warm_rounds * sides.paired, after.warm_rounds) > 1:
+        budget = len(after.rounds)  # no more cold rounds will come
+    gated = {
+        metric: sides.series(metric) for metric in tolerances if not (on_moto and metric.is_speed)
+    }
+    tests = sum(map(len, gated.values()))
+    found = {
+        metric: [regression.judge(one, tolerances[metric], budget, tests) for one in series]
+        for metric, series in gated.items()
+    }
+    rulings = [ruling for some in found.values() for ruling in some]
+    rulings += [
+        Ruling(Comparison(Verdict.INCONCLUSIVE, why), True)
+        for why in _gaps(sides, found, tolerances)
+    ]
+    if len(gated) < len(tolerances):
+        rulings.append(Ruling(Comparison(Verdict.UNCHANGED, _ON_MOTO), True))
+    ranked = sorted(
+        (seen for seen, _ in rulings), key=lambda s: _WORST_FIRST.index(Verdict(s.verdict))
     )
-    if grown := grown_counts(before.rounds, after.rounds):
-        return replace(seen, verdict=Verdict.REGRESSED, message=grown), Standing.FINAL
-    if after.backend == BackendKind.MOTO:
-        message = "the counts are as before; speed is not evaluated on moto"
-        return Comparison(Verdict.UNCHANGED, message), Standing.FINAL
-    if before.steady != after.steady and seen.verdict != Verdict.REGRESSED:
-        message = "only one of the two runs reached a steady state; use more samples"
-        return Comparison(Verdict.INCOMPARABLE, message), Standing.FINAL
-    if seen.verdict == Verdict.INCONCLUSIVE and len(before.rounds) < _FEWEST_ROUNDS:
-        hint = f"; the baseline has too few rounds ({len(before.rounds)}), save it with more"
-        seen = replace(seen, message=seen.message + hint)
-    return seen, standing if before.rounds[1:] else Standing.FINAL
+    verdict = ranked[0].verdict
+    rates = [seen for seen, _ in found.get(RATE) or [regression.judge(sides.series(RATE)[0], 1)]]
+    rate = next((seen for seen in rates if seen.verdict == Verdict.REGRESSED), rates[0])
+    seen = Comparison(
+        verdict,
+        "; ".join(seen.message for seen in ranked),
+        None if on_moto and not sides.paired else rate.ratio,
+        None if on_moto else rate.interval,
+        len(after.rounds),
+        tolerances.get(RATE, ranked[0].tolerance),
+        figures=main_figures(before, after),
+        suspect=any(seen.suspect for seen in ranked),
+    )
+    if is_cached or not tests:
+        return seen, Standing.FINAL
+    if verdict == Verdict.REGRESSED:
+        is_settled = any(sure for one, sure in rulings if one.verdict == verdict)
+    else:
+        is_settled = all(sure for _, sure in rulings)
+    return seen, Standing.SETTLED if is_settled else Standing.OPEN
 
 
-def grown_counts(before: Sequence[Figures], after: Sequence[Figures]) -> str | None:
-    """The least of the new rounds against the most of the old, since retries only add."""
-    findings = []
-    for metric in (metric for metric in METRICS.values() if metric.counted):
-        old, new = ([*map(metric.of, rounds)] for rounds in (before, after))
-        if None in old or None in new or min(new) <= max(old) * (1 + COUNT_TOLERANCE):
+def _gaps(
+    sides: Sides, found: Mapping[Metric, list[Ruling]], tolerances: Tolerances
+) -> Iterator[str]:
+    """What was to be gated, and could not be."""
+    for metric, rulings in found.items():
+        if not rulings:
+            yield f"{metric.name} was not measured on both sides, so {metric.tolerance} has no say"
+    left = sides.before.inherited_memory or 0
+    if found.get(MEMORY) and (extra := left - (sides.after.inherited_memory or 0)) > MEMORY.floor:
+        (series,) = sides.series(MEMORY)
+        old, new = statistics.median(series.before) - extra, statistics.median(series.after)
+        if new > old * (1 + tolerances[MEMORY]):
+            yield (
+                f"earlier tests left {format_size(extra)} more in the baseline's run, which may "
+                "hide a growth of peak_memory; run the same tests on both sides"
+            )
+
+
+def _too_few_rounds(before: Result, after: Result) -> str:
+    if before.warm_rounds or after.warm_rounds:
+        return "; a cache leaves one cold round, so pass a function that makes a fresh loader"
+    if len(before.rounds) < FEWEST_ROUNDS:
+        return f"; the baseline has too few rounds ({len(before.rounds)}), save it with more"
+    return ""
+
+
+def _large_growth(sides: Sides, tolerances: Tolerances) -> Iterator[str]:
+    for name, metric in TOLERANCES.items():
+        is_unreal = metric.is_speed and sides.after.backend == BackendKind.MOTO
+        if metric is RATE or metric in tolerances or is_unreal:
             continue
-        findings.append(f"{metric.counted} grew from {max(old):.3g} to {min(new):.3g}")
-        if metric.name == "requests_per_sample":
-            findings[-1] += f" ({_by_operation(before[0], after[0])})"
-    return "; ".join(findings) or None
-
-
-def _by_operation(before: Figures, after: Figures) -> str:
-    old, new = before.requests or {}, after.requests or {}
-    grown = (name for name in new if new[name] > old.get(name, 0))
-    return ", ".join(f"{name} {old.get(name, 0):,} -> {new[name]:,}" for name in grown)
+        for series in sides.series(metric):
+            old, new = statistics.median(series.before), statistics.median(series.after)
+            factor = max(_LARGE_GROWTH, math.exp(3 * metric.noise))
+            if new > max(old * factor, old + 5 * metric.floor):
+                was, now = (metric.unit.show(metric.of(one)) for one in (sides.before, sides.after))
+                yield f"{metric.name} grew from {was} to {now}; {name}= would gate it"

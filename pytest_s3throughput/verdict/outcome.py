@@ -21,17 +21,26 @@ class Decision(NamedTuple):
 
 def failures(result: Result, strict: bool = False) -> list[str]:
     lines = [check.message for check in result.checks if check.outcome == Outcome.FAILED]
-    if (seen := result.comparison) and seen.verdict == Verdict.REGRESSED:
+    if not (seen := result.comparison) or not seen.gated:
+        return lines
+    if seen.verdict == Verdict.REGRESSED:
         lines.append(str(seen))
-    elif seen and strict and seen.verdict in OPEN_VERDICTS:
+    elif strict and seen.verdict in OPEN_VERDICTS:
         lines.append(f"{seen}{_STRICT}")
     return lines
 
 
 def outcome(
-    results: Sequence[Result], declared: Sequence[str], strict: bool, problems: Sequence[str] = ()
+    results: Sequence[Result],
+    declared: Sequence[str],
+    strict: bool,
+    problems: Sequence[str] = (),
+    missing: str | None = None,
 ) -> Decision:
-    """`declared` are the test's thresholds, and `problems` those of the saved runs."""
+    """`declared` are the test's thresholds, and `problems` those of saving and comparing.
+
+    `missing` tells of a saved run that was asked for by name, and is not there.
+    """
     failed = [(result, lines) for result in results if (lines := failures(result, strict))]
     others = []
     if declared and not results:
@@ -39,6 +48,8 @@ def outcome(
             f"{', '.join(declared)} declared, but nothing was measured; "
             "call throughput_meter.run(), or loop over throughput_meter.watch()"
         )
-    if strict and any(result.comparison for result in results):
+    if missing and results:
+        others.append(missing)
+    if strict and results:
         others += [text + _STRICT for text in problems]
     return Decision(Outcome.FAILED if failed or others else Outcome.PASSED, failed, others)

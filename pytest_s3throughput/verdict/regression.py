@@ -1,4 +1,4 @@
-"""Decides whether one set of rounds is slower than another. docs/ci.md gives the method."""
+"""Decides whether one set of rounds is worse than another. docs/ci.md gives the method."""
 
 from __future__ import annotations
 
@@ -6,19 +6,43 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..model.labels import Verdict
-from ..model.metrics import RATE, Better, Metric
+from ..model.metrics import RATE, Better
 from ..model.result import Comparison
+from ..model.units import plural
 from .rounds import MAX_ROUNDS, looks
 from .statistics import t_quantile
 
 DEFAULT_TOLERANCE = 0.10
+_FINEST_TOLERANCE = 0.005
+"""No number of rounds proves a change of exactly 0."""
 _FALSE_ALARMS = 0.01
 _INTERVAL = 0.90
-_LEAST_DRIFT = 0.02
+_DRIFT = 0.02
+_DRIFT_PER_TOLERANCE = 1 / 4
+"""A fine tolerance vouches for a quiet machine, and could never be met under the full allowance."""
 _DRIFT_PER_NOISE = 1 / 3
 """Two runs differ by more than their rounds suggest, and the more so on a noisy machine."""
+_PRIOR_WEIGHT = 4
+"""The assumed noise counts for this many rounds, beside those of the other side."""
+_PRIOR_FREEDOM = 30
+_GROSS = 5
+"""A change of this many times the assumed noise fails, however wide its interval."""
+
+
+@dataclass(frozen=True)
+class Series:
+    """One figure in each round of both sides."""
+
+    name: str
+    before: Sequence[float]
+    after: Sequence[float]
+    better: Better = Better.HIGHER
+    noise: float = RATE.noise
+    paired: bool = False
+    """Interleaved rounds share their drift, so it cancels."""
 
 
 @dataclass(frozen=True)
@@ -28,60 +52,66 @@ class Estimate:
     change: float
     error: float
     freedom: int
-    rounds: int
 
     def bounds(self, one_sided: float) -> tuple[float, float]:
-        margin = t_quantile(1 - one_sided, self.freedom) * self.error if self.freedom else math.inf
+        margin = t_quantile(1 - one_sided, self.freedom) * self.error
         return self.change - margin, self.change + margin
 
 
-def between_runs(baseline: Sequence[float], candidate: Sequence[float]) -> Estimate:
-    groups = [[math.log(rate) for rate in rates] for rates in (baseline, candidate)]
-    change = statistics.fmean(groups[1]) - statistics.fmean(groups[0])
-    freedom = len(baseline) + len(candidate) - 2
-    if min(len(baseline), len(candidate)) < 2:
-        return Estimate(change, math.inf, 0, len(candidate))
-    variances = [statistics.variance(group) for group in groups]
-    pooled = sum(v * (len(g) - 1) for v, g in zip(variances, groups, strict=True)) / freedom
-    # Each side is taken to be at least as noisy as both together: three rounds can agree by luck.
-    sampling = sum(max(v, pooled) / len(g) for v, g in zip(variances, groups, strict=True))
-    drift = _LEAST_DRIFT**2 + _DRIFT_PER_NOISE**2 * pooled
-    return Estimate(change, math.sqrt(sampling + drift), freedom, len(candidate))
+class Ruling(NamedTuple):
+    comparison: Comparison
+    is_settled: bool
 
 
 def between_pairs(baseline: Sequence[float], candidate: Sequence[float]) -> Estimate:
-    """Interleaved rounds share their drift, so it cancels."""
     changes = [math.log(after / before) for before, after in zip(baseline, candidate, strict=True)]
-    error = statistics.stdev(changes) / math.sqrt(len(changes)) if changes[1:] else math.inf
-    return Estimate(statistics.fmean(changes), error, len(changes) - 1, len(changes))
+    error = statistics.stdev(changes) / math.sqrt(len(changes))
+    return Estimate(statistics.fmean(changes), error, len(changes) - 1)
 
 
-def judge(
-    estimate: Estimate, tolerance: float, budget: int = MAX_ROUNDS, metric: Metric = RATE
-) -> Comparison:
-    low, high = estimate.bounds((1 - _INTERVAL) / 2)
-    sure = estimate.bounds(_FALSE_ALARMS / len(looks(budget)))
-    less, more = math.log(1 - tolerance) if tolerance < 1 else -math.inf, math.log(1 + tolerance)
+def _estimate(series: Series, drift: float) -> Estimate:
+    if series.paired and len(series.before) == len(series.after) > 1:
+        return between_pairs(series.before, series.after)
+    old, new = groups = [[*map(math.log, side)] for side in (series.before, series.after)]
+    change = statistics.fmean(new) - statistics.fmean(old)
+    freedom = len(old) + len(new) - 2
+    variances = [statistics.variance(group) if group[1:] else 0.0 for group in groups]
+    squares = sum(v * (len(g) - 1) for v, g in zip(variances, groups, strict=True))
+    if old[1:] and new[1:]:
+        pooled = squares / freedom
+    else:
+        assumed = (_PRIOR_WEIGHT * series.noise**2 + squares) / (_PRIOR_WEIGHT + freedom)
+        pooled, freedom = max(assumed, *variances), _PRIOR_FREEDOM
+    # Each side is taken to be at least as noisy as both together: three rounds can agree by luck.
+    sampling = sum(max(v, pooled) / len(g) for v, g in zip(variances, groups, strict=True))
+    return Estimate(change, math.sqrt(sampling + drift**2 + _DRIFT_PER_NOISE**2 * pooled), freedom)
+
+
+def judge(series: Series, tolerance: float, budget: int = MAX_ROUNDS, tests: int = 1) -> Ruling:
+    """The chance of a false alarm is divided among the looks, and among `tests` series."""
+    limit = max(tolerance, _FINEST_TOLERANCE)
+    found = _estimate(series, min(_DRIFT, _DRIFT_PER_TOLERANCE * limit))
+    low, high = found.bounds((1 - _INTERVAL) / 2)
+    sure = found.bounds(_FALSE_ALARMS / len(looks(budget)) / tests)
+    less, more = math.log(1 - limit) if limit < 1 else -math.inf, math.log(1 + limit)
     fell, rose = high < less and sure[1] < 0, low > more and sure[0] > 0
-    higher_is_better = metric.better is Better.HIGHER
+    higher_is_better = series.better is Better.HIGHER
+    loss, allowed = (-found.change, -less) if higher_is_better else (found.change, more)
     if fell or rose:
         verdict = Verdict.IMPROVED if rose == higher_is_better else Verdict.REGRESSED
+        is_settled = True
     elif low > less if higher_is_better else high < more:
-        verdict = Verdict.UNCHANGED
+        # One that looks like a gain in speed is worth more rounds, to tell whether it is one.
+        is_gain = higher_is_better and found.change >= math.log(1 + 2 * limit)
+        verdict, is_settled = Verdict.UNCHANGED, not is_gain
     else:
-        verdict = Verdict.INCONCLUSIVE
-    ratio = math.exp(estimate.change)
-    interval = (math.exp(low), math.exp(min(high, 50))) if estimate.freedom else None
-    spread = f"{interval[0] - 1:+.1%} to {interval[1] - 1:+.1%}" if interval else "no interval"
+        is_gross = loss > max(_GROSS * series.noise, allowed + series.noise)
+        verdict, is_settled = Verdict.REGRESSED if is_gross else Verdict.INCONCLUSIVE, False
+    ratio, interval = math.exp(found.change), (math.exp(low), math.exp(min(high, 50)))
+    rounds = len(series.after)
     message = (
-        f"{ratio - 1:+.1%} ({spread}) in {estimate.rounds} round{'s' * (estimate.rounds != 1)}, "
-        f"at a tolerance of {tolerance * 100:g}%"
+        f"{round(ratio, 6) - 1:+.1%} ({interval[0] - 1:+.1%} to {interval[1] - 1:+.1%}) in "
+        f"{plural(rounds, 'round')} for {series.name}, at a tolerance of {tolerance * 100:g}%"
     )
-    return Comparison(verdict, message, ratio, interval, estimate.rounds, tolerance)
-
-
-def is_settled(comparison: Comparison) -> bool:
-    """An 'unchanged' that looks like a gain is worth more rounds, to tell whether it is one."""
-    if comparison.verdict == Verdict.UNCHANGED and comparison.ratio and comparison.tolerance:
-        return comparison.ratio < 1 + 2 * comparison.tolerance
-    return comparison.verdict != Verdict.INCONCLUSIVE
+    seen = Comparison(verdict, message, ratio, interval, rounds, tolerance, suspect=loss > allowed)
+    return Ruling(seen, is_settled)

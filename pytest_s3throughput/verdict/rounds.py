@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+FEWEST_ROUNDS = 3
 BASELINE_ROUNDS = 10
 MAX_ROUNDS = 20
 _LOOKS = (3, 5, 8, 12, 16)
