@@ -6,14 +6,22 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from ..model.errors import SettingError, ThroughputError
-from ..model.units import redact
+from ..model.redaction import conceal, redact
 from . import clean, pack, report, serve, tune
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redact(message))  # argparse echoes the arguments that it rejects
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    for argument in sys.argv[1:] if argv is None else argv:
+        conceal(argument.partition("=")[2] if argument.startswith("--") else argument)
+    parser = _Parser(
         prog="s3throughput", description="Tools for ML data pipelines that read from Amazon S3."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 from ..model import units
 from ..model.errors import SettingError
 from ..model.labels import BackendKind
+from ..model.redaction import conceal, redact
 from ..storage.backends.simulator.conditions import parse_profile
 from ..storage.location import is_s3_uri, split_uri
 from ..storage.prices import parse_prices
@@ -54,8 +56,9 @@ def parse_shard_size(value: object) -> int | None:
 
 def parse_source(value: object) -> str:
     text = os.fspath(value) if isinstance(value, str | os.PathLike) else ""
+    conceal(text)
     if not text or ("://" in text and not is_s3_uri(text)):
-        raise SettingError(f"{value!r} is neither an s3:// prefix nor a folder")
+        raise SettingError(redact(f"{value!r} is neither an s3:// prefix nor a folder"))
     if is_s3_uri(text):
         split_uri(text)
     return os.path.expanduser(text)
@@ -75,10 +78,13 @@ def _prefix(value: object) -> str:
 
 
 def _endpoint(value: object) -> str:
-    parts = urlsplit(str(value).strip())
-    if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
-        raise SettingError("write a URL without credentials, such as http://localhost:9000")
-    return parts.geturl().rstrip("/")
+    text = str(value).strip()
+    with contextlib.suppress(ValueError):  # whose message echoes what follows a colon
+        parts = urlsplit(text)
+        is_http = parts.scheme in ("http", "https")
+        if is_http and parts.hostname and parts.port != 0 and "@" not in text:
+            return parts.geturl().rstrip("/")
+    raise SettingError("write a URL without credentials, such as http://localhost:9000")
 
 
 def _text(value: object) -> str:
@@ -132,8 +138,9 @@ def parse_settings(given: Mapping[str, tuple[object, str]]) -> SessionSettings:
     parsed = {}
     for flag, (value, origin) in given.items():
         name = flag.removeprefix("--s3-").removeprefix("--throughput-").replace("-", "_")
+        conceal(str(value))
         try:
             parsed[name] = _PARSERS.get(name, _text)(value)
         except SettingError as error:
-            raise SettingError(f"{origin}: {error}") from None
+            raise SettingError(redact(f"{origin}: {error}")) from None
     return SessionSettings(**parsed)

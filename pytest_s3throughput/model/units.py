@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 from .errors import SettingError
+from .redaction import redact as redact
 
 _QUANTITY = re.compile(r"\s*(\d[\d_]*\.?\d*(?:e[+-]?\d{1,2})?|\.\d+)\s*([a-zµ%/]*)\s*", re.I)
 _SIZE_UNITS = {"": 1, "b": 1} | {
@@ -169,15 +170,3 @@ def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str
         ).rstrip()
         for row in rows
     ]
-
-
-def redact(text: str) -> str:
-    """Remove what could be a credential: URL user names, signed queries and key IDs."""
-    text = re.sub(r"(?<=://)[^/\s@]+@", "", text)
-    text = re.sub(
-        r"(?i)\b(X-Amz-(?:Signature|Credential|Security-Token)|AWSAccessKeyId|Signature)"
-        r"=[^&\s\"']+",
-        r"\1=REDACTED",
-        text,
-    )
-    return re.sub(r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b", "REDACTED", text)

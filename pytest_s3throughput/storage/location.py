@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..model.errors import SettingError
+from ..model.redaction import conceal, redact
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class Location:
     prefix: str = ""
     """Empty, or ends in a slash."""
     region: str = "us-east-1"
-    endpoint_url: str | None = None
+    endpoint_url: str | None = field(default=None, repr=False)  # its path may be a token
     profile: str | None = None
     unsigned: bool = False
 
@@ -40,5 +41,12 @@ def split_uri(text: str) -> tuple[str, str]:
     """The bucket and the rest of 's3://bucket/rest' or 'bucket/rest'."""
     bucket, _, rest = (text.partition("://")[2] if is_s3_uri(text) else text).partition("/")
     if not re.fullmatch(r"[A-Za-z0-9][\w.-]{1,254}", bucket):
-        raise SettingError(f"{text!r} names no bucket; write 'my-bucket' or 's3://my-bucket/path/'")
+        conceal(text)
+        if "@" in text and re.search("[:@]", bucket):
+            raise SettingError("the address holds credentials; write 's3://my-bucket/path/'")
+        raise SettingError(
+            f"{redact(text)!r} names no bucket; write 'my-bucket' or 's3://my-bucket/path/'"
+        )
+    if re.search(r"(?i)[?&](X-Amz-[\w-]+|Signature|AWSAccessKeyId)=", rest):
+        raise SettingError(f"the address in s3://{bucket} is presigned; drop its query")
     return bucket, rest

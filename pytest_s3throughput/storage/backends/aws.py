@@ -15,7 +15,7 @@ from botocore import UNSIGNED
 from botocore.config import Config
 
 from ...model.errors import StoreError
-from ...model.units import redact
+from ...model.redaction import conceal, redact
 from ..location import Location
 
 _EXPIRED = "the credentials have expired; refresh them (aws sso login, or a new session token)"
@@ -53,12 +53,22 @@ def connect(location: Location, **config: Any) -> Any:
         config["signature_version"] = UNSIGNED
     if location.endpoint_url:
         config["s3"] = {"addressing_style": "path", **config.get("s3", {})}
-    return session(location.profile).client(
-        "s3",
-        region_name=location.region,
-        endpoint_url=location.endpoint_url,
-        config=Config(**config),
-    )
+    try:
+        client = session(location.profile).client(
+            "s3",
+            region_name=location.region,
+            endpoint_url=location.endpoint_url,
+            config=Config(**config),
+        )
+    except ValueError as error:
+        if not str(error).startswith("Invalid endpoint"):
+            raise
+        raise StoreError(
+            "the endpoint is not a valid URL; check --s3-endpoint-url, AWS_ENDPOINT_URL and the "
+            "profile's endpoint_url"
+        ) from None
+    conceal(client.meta.endpoint_url)  # it may come from the environment or a profile
+    return client
 
 
 def error_code(error: Exception) -> str:
@@ -75,7 +85,7 @@ def explained(what: str) -> Iterator[None]:
         raise StoreError(redact(f"{what}: {cause} ({code})")) from None
     except failures.NoCredentialsError:
         raise StoreError(
-            f"{what}: no AWS credentials found; set AWS_PROFILE or --s3-profile"
+            redact(f"{what}: no AWS credentials found; set AWS_PROFILE or --s3-profile")
         ) from None
     except (failures.BotoCoreError, boto3.exceptions.Boto3Error) as error:
         raise StoreError(redact(f"{what}: {error}")) from None

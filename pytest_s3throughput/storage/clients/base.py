@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ...model.redaction import conceal_options
 from ...model.traffic import Traffic
 from ..location import Location
 
@@ -49,6 +50,7 @@ class Client:
     def __init__(self, location: Location, **options: Any) -> None:
         self.location = location
         self.options = options
+        conceal_options(options)
 
     @classmethod
     def missing(cls) -> str | None:
@@ -66,7 +68,7 @@ class Client:
         return None
 
     def settings(self) -> dict[str, Any]:
-        """Recorded with the result. Values under names that suggest a secret are hidden."""
+        """Recorded with the result. Text is hidden unless its name is known to be harmless."""
         return dict(self.options)
 
     def connect(self, concurrency: int) -> None:

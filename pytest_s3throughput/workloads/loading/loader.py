@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader
 from ...meter.torch_internals import shut_down
 from ...model.errors import AuditError, SettingError, StoreError
 from ...model.labels import CacheState
+from ...model.redaction import public_options, redact
 from ...model.setup import LoaderSettings
 from ...model.traffic import Traffic
 from ...model.units import plural
@@ -26,8 +26,6 @@ from . import workers
 from .batches import Assembler
 from .datasets import RandomSamples, RankSampler, Schedule, ShardSamples
 from .reader import Reader
-
-_SECRET = re.compile("secret|token|password|credential|^key$|_key$|key_id|headers|proxies", re.I)
 
 
 @dataclass(frozen=True)
@@ -206,10 +204,10 @@ class S3Loader(DataLoader[Any], ReportsStats):
         try:
             client_settings = self._client.settings()
         except TypeError as error:
-            raise SettingError(f"client_options of {config.client_name}: {error}") from None
+            raise SettingError(redact(f"client_options of {config.client_name}: {error}")) from None
         return LoaderSettings(
             client=config.client_name,
-            client_options=_public(client_settings),
+            client_options=public_options(client_settings),
             workers=self.num_workers,
             batch_size=self.batch_size,
             prefetch_factor=self.prefetch_factor,
@@ -222,12 +220,3 @@ class S3Loader(DataLoader[Any], ReportsStats):
             pin_memory=self.pin_memory,
             busy_workers=busy_workers,
         )
-
-
-def _public(value: Any) -> Any:
-    """Settings as JSON, without what may be a credential."""
-    if isinstance(value, dict):
-        return {
-            str(k): "hidden" if _SECRET.search(str(k)) else _public(v) for k, v in value.items()
-        }
-    return value if isinstance(value, str | int | float | None) else type(value).__name__

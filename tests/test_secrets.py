@@ -1,0 +1,138 @@
+"""No password, signature or token is printed or stored."""
+
+import json
+
+import pytest
+
+from pytest_s3throughput.cli import main
+from pytest_s3throughput.model import redaction
+from pytest_s3throughput.model.errors import StoreError
+from pytest_s3throughput.model.units import redact
+
+from .support.minio import free_port
+
+ADDRESSES = [
+    "s3://me:hunter2@bucket/data",
+    "s3://me:hunter2/hunter2+x@bucket/data",
+    "s3://me:hunter2@hunter2@bucket",
+    "s3://me:hunter2 'hunter2\\@bucket",
+    "s3://bucket/a.tar?X-Amz-Signature=hunter2",
+    "http://me:12/hunter2@127.0.0.1:1",
+    "http://:hunter2@127.0.0.1:1",
+    "https://127.0.0.1:1/a.tar?sig=hunter2&se=1",
+    "https://127.0.0.1:1/hunter2/a.tar",
+]
+
+
+@pytest.fixture(autouse=True)
+def nothing_concealed_yet(monkeypatch):
+    monkeypatch.setattr(redaction, "_concealed", {})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cannot use 'https://me:hun/ter2@hunter2@host/key'",
+        "GET https://host/key?hunter2 failed",
+        "GET https://host/key?a=1&X-Goog-Signature=hunter2, twice",
+        "{'SSECustomerKey': 'hunter2 hunter2', 'size': 1}",
+        "Config(aws_secret_access_key='hunter2') password=hunter2",
+        "Authorization: Bearer hunter2hunter2",
+        "the key hunter2/hunter2/hunter2 is wrong",
+    ],
+)
+def test_secrets_in_messages(text, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2/hunter2/hunter2")
+    assert "ter2" not in redact(text) and redact(redact(text)) == redact(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cannot read s3://bucket/icons/a@2x.png: the session token is not valid",
+        "http://127.0.0.1:9000/bucket/a@2x.png",
+        "s3://bucket/shard-??.tar s3://bucket/a?versionId=3",
+        "test_a.py::test_b[me@host] min_tokens_per_second=5, key='id', signature_version=s3v4",
+    ],
+)
+def test_harmless_text_is_kept(text):
+    assert redact(text) == text
+
+
+@pytest.mark.parametrize("address", [*ADDRESSES, "me:hunter2@bucket/data"])
+def test_the_commands_errors(address, capsys, tmp_path):
+    for arguments in (
+        ["serve", str(tmp_path), f"--typo={address}"],
+        ["serve", str(tmp_path), "--port", address],
+        ["serve", address],
+        [address],
+    ):
+        redaction._concealed.clear()
+        try:
+            assert main(arguments) == 2
+        except SystemExit as exit:
+            assert exit.code == 2
+        printed = capsys.readouterr().err
+        assert "s3throughput" in printed and "hunter2" not in printed
+
+
+@pytest.mark.parametrize("address", ADDRESSES)
+def test_pytests_usage_errors_and_header(address, pytester):
+    pytester.makepyfile(
+        test_marked=f"""
+        import pytest
+        @pytest.mark.s3_dataset(source={address!r})
+        def test_it(s3_dataset): pass
+        """,
+        test_plain="""
+        import pytest
+        @pytest.mark.throughput
+        def test_it(throughput_meter): throughput_meter.run([[0]] * 8)
+        """,
+    )
+    flags = ("--s3-source", "--s3-bucket", "--s3-endpoint-url")
+    for arguments in [["test_marked.py"], *(["test_plain.py", f"{f}={address}"] for f in flags)]:
+        redaction._concealed.clear()
+        outcome = pytester.runpytest_inprocess(*arguments)
+        printed = outcome.stdout.str() + outcome.stderr.str()
+        assert "ERROR: " in printed or "--s3-endpoint-url=https://127.0.0.1:1/REDACTED" in printed
+        assert "hunter2" not in printed
+
+
+@pytest.mark.parametrize("endpoint", ["{}/hunter2", "{}?t=hunter2", "me:hunter2/x@{}"])
+def test_an_endpoint_from_the_environment(rig, monkeypatch, endpoint):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://" + endpoint.format(f"127.0.0.1:{free_port()}"))
+    with pytest.raises(StoreError, match="endpoint") as raised:
+        rig.configure(bucket="any").dataset()
+    assert "hunter2" not in str(raised.value)
+
+
+def test_options_are_recorded_by_an_allow_list():
+    harmless = {
+        "part_size": 8,
+        "profile": None,
+        "metadata_ttl": "indefinite",
+        "version": "mount-s3 1.23.0",
+        "stand_in": "fuse.rclone",
+        "config_kwargs": {"retries": {"mode": "adaptive"}, "signature_version": "s3v4"},
+    }
+    assert redaction.public_options(harmless) == harmless
+    recorded = redaction.public_options(
+        {
+            "s3_additional_kwargs": {"SSECustomerKey": "hunter2", "ServerSideEncryption": "AES256"},
+            "client_kwargs": {"endpoint_url": "https://host:9000/hunter2?t=hunter2"},
+            "proxy_url": "http://me:12/hunter2@host",
+            "unheard_of": "hunter2",
+            "pairs": [("key", "hunter2")],
+            "password": 20002,
+        }
+    )
+    assert "hunter2" not in json.dumps(recorded) and recorded["password"] == "hidden"
+    assert recorded["s3_additional_kwargs"]["ServerSideEncryption"] == "AES256"
+    assert recorded["client_kwargs"] == {"endpoint_url": "https://host:9000"}
+
+
+def test_a_secret_option_is_neither_in_the_result_nor_in_messages(rig):
+    options = {"s3_additional_kwargs": {"SSECustomerKey": "hunter2-" * 4}}
+    result = rig.meter().run(rig.dataset(client="fsspec").loader(8, client_options=options))
+    assert "hunter2" not in json.dumps(result.to_dict()) + redact(f"bad value {'hunter2-' * 4}")
