@@ -26,6 +26,7 @@ from ..storage.location import is_s3_uri
 from ..storage.prices import request_cost
 from ..workloads.datasets.formats import OBJECTS
 from ..workloads.datasets.index import Index
+from ..workloads.loading.leftovers import workers_for
 from ..workloads.reading.context import KnownDataset
 from ..workloads.reading.options import ReadingOptions
 from .epoch_budget import BuiltInLoader, EpochBudget
@@ -68,7 +69,7 @@ class DatasetAccess(KnownDataset):
     @contextlib.contextmanager
     def in_use(self) -> Iterator[DatasetAccess]:
         """Points the environment at the backend, and stops the loaders afterwards."""
-        with self.backend.environment(), contextlib.closing(self):
+        with self.backend.environment(), workers_for(self.backend), contextlib.closing(self):
             yield self
 
     def _client_class(self, name: str) -> type[Client]:

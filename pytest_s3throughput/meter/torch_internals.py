@@ -16,6 +16,14 @@ def shut_down(iterator: Any, at_once: bool = False) -> None:
         iterator._shutdown_workers()
 
 
+def drop_persistent_workers(loader: Any, among: set[Any]) -> None:
+    """If the loader's workers are among these processes, its next epoch starts new ones."""
+    iterator = getattr(loader, "_iterator", None)
+    if among.intersection(getattr(iterator, "_workers", ())):
+        shut_down(iterator)
+        loader._iterator = None
+
+
 def workers_and_prefetch(iterator: Any) -> tuple[int, int] | None:
     workers = getattr(iterator, "_num_workers", None)
     if not isinstance(workers, int):

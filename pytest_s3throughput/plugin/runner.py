@@ -30,6 +30,7 @@ from ..model.result import Result
 from ..model.units import redact
 from ..report import formatting
 from ..runtime.progress import Progress, StreamProgress
+from ..storage.backends.environment import refusals_raised
 from ..verdict.outcome import outcome
 from ..workloads.trainers import TrainerSpec
 from ..workloads.trainers.base import Trainer
@@ -231,9 +232,10 @@ class Runner:
         meter = item.stash.get(_WIRING, Wiring()).meter
         with self._as_outcome():
             try:
-                yield
-                while meter and meter.end_call():
-                    item.runtest()
+                with refusals_raised():
+                    yield
+                    while meter and meter.end_call():
+                        item.runtest()
             except AssertionError:  # the test's own; what it measured is still worth showing
                 if meter:
                     meter.close()

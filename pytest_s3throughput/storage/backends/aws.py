@@ -17,6 +17,7 @@ from botocore.config import Config
 from ...model.errors import StoreError
 from ...model.redaction import conceal, redact
 from ..location import Location
+from . import guard
 
 _EXPIRED = "the credentials have expired; refresh them (aws sso login, or a new session token)"
 _DENIED = "access denied; check the credentials' policy, or choose others with --s3-profile"
@@ -68,6 +69,7 @@ def connect(location: Location, **config: Any) -> Any:
             "profile's endpoint_url"
         ) from None
     conceal(client.meta.endpoint_url)  # it may come from the environment or a profile
+    client.meta.events.register("before-call.s3", guard.exempt)
     return client
 
 

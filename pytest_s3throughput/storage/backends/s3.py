@@ -16,6 +16,7 @@ from . import aws
 from .base import Backend
 from .control import SIMULATOR_NAME
 from .stores import BucketStore
+from .variables import Variables, proxy_variables
 
 _IMPATIENT = {"connect_timeout": 3, "read_timeout": 5, "retries": {"total_max_attempts": 2}}
 
@@ -72,7 +73,7 @@ class S3Backend(Backend):
         )
         self.store = BucketStore(self.location)
 
-    def variables(self) -> dict[str, str | None]:
+    def variables(self) -> Variables:
         location = self.location
         wanted = {
             "AWS_REGION": location.region,
@@ -80,11 +81,11 @@ class S3Backend(Backend):
             "AWS_ENDPOINT_URL_S3": location.endpoint_url,
             "AWS_PROFILE": location.profile,
         }
-        variables: dict[str, str | None] = {name: value for name, value in wanted.items() if value}
+        variables: Variables = {name: value for name, value in wanted.items() if value}
         if location.profile:  # keys in the environment would win over the profile that was named
             keys = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
             variables |= dict.fromkeys(keys)
-        return variables
+        return variables | proxy_variables(location.endpoint_url)
 
 
 def _headers_of(client: Any, bucket: str) -> dict[str, str]:

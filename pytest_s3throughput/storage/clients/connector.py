@@ -9,6 +9,8 @@ from typing import Any
 
 from s3torchconnector import S3ClientConfig, S3IterableDataset
 
+from ..backends.environment import set_variables
+from ..backends.variables import proxy_variables
 from .base import Client
 
 
@@ -45,6 +47,10 @@ class ConnectorClient(Client):
 
     def settings(self) -> dict[str, Any]:
         return asdict(self._config())
+
+    def start(self) -> None:
+        # For a proxy that the test itself has set. The backend's environment undoes this.
+        set_variables(proxy_variables(self.location.endpoint_url))
 
     def connect(self, concurrency: int) -> None:
         self._wanted = _Wanted()

@@ -1,0 +1,135 @@
+"""Points this process, and the workers that it starts, at a backend for the length of a test."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...model.errors import StoreError
+from . import guard
+from .variables import Variables, ambient_endpoints
+
+_FSSPEC_PROTOCOLS = ("s3", "s3a")
+_FSSPEC_ACCESS = frozenset(
+    "endpoint_url key secret token username password profile session "
+    "aws_access_key_id aws_secret_access_key aws_session_token".split()
+)
+
+
+def set_variables(variables: Variables) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+@contextlib.contextmanager
+def applied(variables: Variables) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    # Each new Process copies this, and unpickles it before its target and arguments. It stays
+    # after the test, since a fork server that began in the test would go on with its variables.
+    vars(multiprocessing.current_process())["_config"]["s3throughput"] = _Inheritance()
+    set_variables(variables)
+    _forget_clients()
+    try:
+        yield
+    finally:
+        set_variables(before)
+        _forget_clients()
+
+
+def _forget_clients() -> None:
+    """Both libraries cache the endpoint and credentials that they first saw."""
+    if boto3 := sys.modules.get("boto3"):
+        boto3.DEFAULT_SESSION = None  # type: ignore[attr-defined]
+    if s3fs := sys.modules.get("s3fs"):
+        s3fs.S3FileSystem.clear_instance_cache()
+
+
+@contextlib.contextmanager
+def confined(endpoint_url: str, variables: Variables, report: Path) -> Iterator[None]:
+    """As `applied`, and keeps clients that the variables do not reach from any other store."""
+    from fsspec.config import conf  # loaded once, so it must see the user's own variables
+
+    _forget_clients()
+    own = {guard.address_of(endpoint_url)}
+    ambient = frozenset(map(guard.address_of, ambient_endpoints()))
+    if of_file_systems := _file_system_addresses() - own:
+        gc.collect()  # an earlier test's may be garbage
+        of_file_systems = _file_system_addresses() - own
+    configured = {name: conf[name] for name in _FSSPEC_PROTOCOLS if name in conf}
+    harmless = _without_access(configured)
+    if harmless != configured:  # a new process would read the same files
+        variables = variables | {"FSSPEC_CONFIG_DIR": os.devnull}
+    outer = guard.current()
+    conf.update(harmless)
+    guard.set_current(guard.Guard(endpoint_url, report, ambient, of_file_systems))
+    try:
+        with applied(variables), refusals_raised():
+            yield
+    finally:
+        guard.set_current(outer)
+        conf.update(configured)
+
+
+@contextlib.contextmanager
+def refusals_raised() -> Iterator[None]:
+    """Raises for a request that the guard stopped, whatever the user's code made of the error."""
+    try:
+        yield
+    finally:
+        active = guard.current()
+        refusal = active and active.take_refusal()
+        if refusal and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+            raise StoreError(refusal) from None
+
+
+def _without_access(options: Mapping[str, Any]) -> dict[str, Any]:
+    """fsspec's defaults without the endpoint and credentials. The user's tuning stays."""
+    return {
+        name: _without_access(value) if isinstance(value, dict) else value
+        for name, value in options.items()
+        if name not in _FSSPEC_ACCESS
+    }
+
+
+def _file_system_addresses() -> frozenset[str]:
+    if not (s3fs := sys.modules.get("s3fs")):
+        return frozenset()
+    kinds = [s3fs.S3FileSystem, *s3fs.S3FileSystem.__subclasses__()]
+    states = [vars(found) for found in gc.get_referrers(*kinds) if type(found) in kinds]
+    urls = (
+        state.get("endpoint_url") or state.get("client_kwargs", {}).get("endpoint_url")
+        for state in states
+    )
+    return frozenset(guard.address_of(url) for url in urls if url)
+
+
+class _Inheritance:
+    """Unpickled in a new worker, gives it what a forked one would have had."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _inherit, (dict(os.environ), guard.current())
+
+
+def _inherit(variables: dict[str, str], active: guard.Guard | None) -> _Inheritance:
+    set_variables({name: None for name in os.environ if name not in variables} | variables)
+    _forget_clients()
+    guard.set_current(active)
+    if config := sys.modules.get("fsspec.config"):  # the fork server loaded it in another test
+        fresh: dict[str, Any] = {}
+        config.set_conf_files(variables.get("FSSPEC_CONFIG_DIR", config.default_conf_dir), fresh)
+        config.set_conf_env(fresh)
+        for name in _FSSPEC_PROTOCOLS:
+            config.conf.pop(name, None)
+            if active and name in fresh:
+                fresh[name] = _without_access(fresh[name])
+        config.conf.update(fresh)
+    return _Inheritance()
