@@ -122,6 +122,54 @@ def test_death(throughput_meter):
     assert [(len(result.ranks), result.samples) for result in results] == [(0, 50), (2, 50)]
 
 
+STRAY = """
+@pytest.mark.s3_dataset(samples=4, sample_size="4KB")
+def test_unit(s3_dataset):
+    import torch
+    assert len(s3_dataset.keys) == 4 and not torch.distributed.is_initialized()
+
+@pytest.mark.throughput
+def test_measured(throughput_meter):
+    assert throughput_meter.run([[0]] * 8).samples == 16
+"""
+
+
+@pytest.fixture
+def rank_variables(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", str(free_port()))
+
+
+@pytest.mark.usefixtures("rank_variables")
+def test_stray_variables_do_not_touch_unit_tests(run, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("S3THROUGHPUT_JOIN_TIMEOUT", "unread")
+    run(STRAY, "-k", "test_unit").assert_outcomes(passed=1)
+
+
+@pytest.mark.usefixtures("rank_variables")
+@pytest.mark.parametrize("rank", [pytest.param("0", marks=pytest.mark.slow), "1"])
+def test_a_measured_test_without_peers_names_the_variables(run, monkeypatch, rank):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setenv("S3THROUGHPUT_JOIN_TIMEOUT", "0.2")
+    outcome = run(STRAY, "-m", "throughput")
+    outcome.assert_outcomes(errors=1)
+    outcome.stdout.fnmatch_lines([f"*RANK={rank}, WORLD_SIZE=2*other ranks did not join*Unset*"])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("rank_variables")
+def test_ranks_of_another_launcher_join(run, pytester, monkeypatch):
+    pytester.makepyfile(test_it="import pytest\n" + STRAY)
+    command = [sys.executable, "-m", "pytest", "-m", "throughput"]
+    with subprocess.Popen(command, env=os.environ | {"RANK": "1"}, stdout=subprocess.PIPE) as other:
+        monkeypatch.setenv("RANK", "0")
+        run(None, "-m", "throughput").assert_outcomes(passed=1)
+        assert b"passed" not in other.communicate(timeout=60)[0] and other.returncode == 0
+
+
 @pytest.fixture
 def hosts():
     """Two network namespaces, joined to each other and to nothing else."""

@@ -6,13 +6,18 @@ which meets whichever vote the others come to next, so nobody waits for a rank t
 
 from __future__ import annotations
 
+import contextlib
+import os
+import socket
 import threading
+import time
 from datetime import timedelta
 from enum import IntEnum
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from ..model.errors import MissingPartError, PipelineError
 
@@ -31,12 +36,41 @@ class Vote(IntEnum):
     FAILED = 5
 
 
+def _meet(seconds: float) -> dict[str, Any]:
+    """The arguments of init_process_group, once every rank has come to MASTER_ADDR."""
+    deadline = time.monotonic() + seconds
+    try:
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        while int(os.environ["RANK"]) and not _is_listening(
+            address
+        ):  # torch would retry for longer
+            if time.monotonic() > deadline:
+                raise PipelineError(f"nothing listened on port {address[1]} in {seconds:g} s")
+            time.sleep(0.1)
+        store, rank, size = next(rendezvous("env://", timeout=timedelta(seconds=seconds)))
+    except KeyError as error:
+        raise PipelineError(f"{error.args[0]} is not set") from None
+    except (RuntimeError, ValueError, OverflowError) as error:
+        raise PipelineError(str(error).splitlines()[0].rstrip(".")) from None
+    return {"store": store, "rank": rank, "world_size": size}
+
+
+def _is_listening(address: tuple[str, int]) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection(address, timeout=1):
+        return True
+    return False
+
+
 class RankGroup:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, join_seconds: float | None = None) -> None:
+        """`join_seconds` bounds the wait for ranks that may not exist."""
         self._owns_default_group = not dist.is_initialized()
         if self._owns_default_group:
             backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-            dist.init_process_group(backend, timeout=timedelta(seconds=timeout))
+            met = _meet(join_seconds) if join_seconds else {}
+            if met:
+                met["store"].set_timeout(timedelta(seconds=timeout))
+            dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **met)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._group = dist.new_group(backend="gloo", timeout=_FOREVER)
         self._broken: str | None = None

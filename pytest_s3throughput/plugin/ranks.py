@@ -15,8 +15,9 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from ..harness.settings import CaseSpec
-from ..model.errors import MissingPartError, PipelineError
+from ..model.errors import MissingPartError, PipelineError, SettingError
 from ..model.result import Result
+from ..model.units import parse_duration
 from ..runtime.threads import when_orphaned
 from .reporter import Reporter, reason_of
 
@@ -26,10 +27,24 @@ if TYPE_CHECKING:
 _ASSIGNMENT = "S3THROUGHPUT_ASSIGNMENT"
 """Set for the ranks that we start: the test, the file for its outcome, and their parent."""
 _SECONDS_TO_FOLLOW = 15
+_JOIN_VARIABLE = "S3THROUGHPUT_JOIN_TIMEOUT"
+_JOIN_SECONDS = 30
+_joined: set[Peers] = set()
+"""Global, as torch's process group is."""
+
+
+def _has_rank_variables() -> bool:
+    size = os.environ.get("WORLD_SIZE", "").strip()
+    return size.isdecimal() and int(size) > 1 and {"RANK", "MASTER_ADDR"} <= set(os.environ)
+
+
+def _is_launched() -> bool:
+    """By torchrun or by us. Otherwise the variables may be stray, as in a cluster's shell."""
+    return _has_rank_variables() and bool({"TORCHELASTIC_RUN_ID", _ASSIGNMENT} & set(os.environ))
 
 
 def is_distributed() -> bool:
-    return int(os.environ.get("WORLD_SIZE") or 1) > 1 and {"RANK", "MASTER_ADDR"} <= set(os.environ)
+    return _is_launched() or bool(_joined)
 
 
 def is_first() -> bool:
@@ -65,6 +80,30 @@ def mute_unless_first(config: pytest.Config) -> None:
         config.get_terminal_writer()._file = sink  # noqa: SLF001
 
 
+def _join_seconds() -> float:
+    try:
+        return parse_duration(os.environ.get(_JOIN_VARIABLE) or _JOIN_SECONDS)
+    except SettingError as error:
+        raise pytest.UsageError(f"{_JOIN_VARIABLE}: {error}") from None
+
+
+class _Alone:
+    """Fails the measured tests of a rank without peers, whose figures would pass for the total."""
+
+    def __init__(self, tests: set[str], cause: str) -> None:
+        self._tests, self._cause = tests, cause
+
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if item.nodeid in self._tests and not item.get_closest_marker("s3_ranks"):
+            names = ("RANK", "WORLD_SIZE", "MASTER_ADDR")
+            found = ", ".join(f"{name}={os.environ.get(name)}" for name in names)
+            pytest.fail(
+                f"the environment has {found}, but the other ranks did not join: {self._cause}. "
+                f"Unset these variables to measure alone, or raise {_JOIN_VARIABLE}.",
+                pytrace=False,
+            )
+
+
 class Peers:
     """Gives every rank the same outcome for each of our tests."""
 
@@ -72,18 +111,29 @@ class Peers:
         self.group, self._timeouts = group, timeouts
 
     @classmethod
-    def join(cls, config: pytest.Config, timeouts: dict[str, float]) -> Peers | None:
-        if not is_distributed():
+    def join(cls, config: pytest.Config, cases: dict[str, CaseSpec]) -> Peers | None:
+        measured = {test: case for test, case in cases.items() if case.measured}
+        if not _is_launched() and not (measured and _has_rank_variables()):
             return None
         from ..meter.ranks import RankGroup
 
         if assignment := _assignment():
             when_orphaned(lambda: os._exit(1), assignment["parent"])
-        group = RankGroup(max(60, *timeouts.values()))
+        timeouts = {test: case.timeout for test, case in cases.items()}
+        try:
+            patience = None if _is_launched() else _join_seconds()
+            group = RankGroup(max(60, *timeouts.values()), patience)
+        except PipelineError as error:
+            config.pluginmanager.register(_Alone(set(measured), str(error)))
+            return None
+        peers = cls(group, timeouts)
+        _joined.add(peers)
+        config.add_cleanup(_joined.clear)
         config.add_cleanup(group.close)
+        mute_unless_first(config)
         if any(tests != list(timeouts) for tests in group.gather(list(timeouts))):
             raise pytest.UsageError("the ranks collected different tests, or in a different order")
-        return cls(group, timeouts)
+        return peers
 
     def begin_test(self, test: str) -> None:
         if test in self._timeouts:

@@ -67,9 +67,7 @@ class Runner:
     def begin(self, selected: list[pytest.Item]) -> None:
         """Called between collection and the first test, while output is not captured."""
         ranks.mute_unless_first(self._config)
-        self._peers = ranks.Peers.join(
-            self._config, {i.nodeid: i.stash[CASE].timeout for i in selected}
-        )
+        self._peers = ranks.Peers.join(self._config, {i.nodeid: i.stash[CASE] for i in selected})
         if not self._session.is_xdist_worker and ranks.is_first():
             stream = sys.stdout
             with contextlib.suppress(OSError, ValueError):
