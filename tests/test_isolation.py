@@ -16,6 +16,7 @@ from botocore.awsrequest import AWSResponse
 from s3torchconnector import S3ClientConfig, S3MapDataset
 
 from pytest_s3throughput.model.errors import StoreError
+from pytest_s3throughput.storage.backends import guard
 from pytest_s3throughput.storage.backends.environment import refusals_raised
 
 from .support.rig import read_all
@@ -107,6 +108,16 @@ def test_an_endpoint_that_was_read_before_the_test_is_stopped(rig, stand_in, mon
     with stopped("read it before the test began"):
         get(boto3.client("s3", endpoint_url=stand_in.url))
     assert not stand_in.paths
+
+
+def test_a_server_beyond_loopback_must_be_listed(rig, stand_in, monkeypatch):
+    rig.dataset()
+    endpoint = boto3.client("s3", endpoint_url=stand_in.url)._endpoint
+    with stopped("bucket.store.invalid:443.*was given that endpoint"):  # asked; nothing is sent
+        guard.current().check(endpoint, "GET", "https://bucket.store.invalid/a")
+    with monkeypatch.context() as patch, refusals_raised():
+        patch.setenv("S3THROUGHPUT_ALLOW_ENDPOINTS", "store.invalid")
+        guard.current().check(endpoint, "GET", "https://bucket.store.invalid/a")
 
 
 def test_a_second_local_server_and_a_mock_need_no_setting(rig, stand_in):

@@ -51,6 +51,7 @@ def test_secrets_in_messages(text, monkeypatch):
     [
         "cannot read s3://bucket/icons/a@2x.png: the session token is not valid",
         "http://127.0.0.1:9000/bucket/a@2x.png",
+        "test_text[pad_token=0-secret=False]",
         "s3://bucket/shard-??.tar s3://bucket/a?versionId=3",
         "test_a.py::test_b[me@host] min_tokens_per_second=5, key='id', signature_version=s3v4",
     ],

@@ -21,7 +21,9 @@ _NAME = (
 )
 _NAMED_VALUES = (
     re.compile(rf"(?i)({_NAME}(?:['\"]:\s*|=)b?(['\"]))(?:(?!\2).)+"),
-    re.compile(rf"(?i)({_NAME}=)(?!b?['\"])[^&\s\"',\])]+"),
+    re.compile(
+        rf"(?i)({_NAME}=)(?!b?['\"]|(?:\d{{1,3}}|true|false|none)\b(?![/+@]))[^&\s\"',\])]+"
+    ),
     re.compile(r"(?i)(\b(?:Bearer |x-amz-security-token: ?|-customer-key: ?))[\w.+/=~-]{8,}"),
 )
 _KEY_ID = re.compile(r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b")
