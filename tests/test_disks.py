@@ -16,8 +16,10 @@ import contextlib, os, subprocess, sys, tempfile
 from pathlib import Path
 from pytest_s3throughput.model.errors import StoreError
 from pytest_s3throughput.harness.settings import SessionSettings
+from pytest_s3throughput.workloads.datasets import layout
 from tests.support.rig import Rig, read_all
 
+layout.usable_cores = lambda: 2
 root, url, bucket = Path(sys.argv[1]), *sys.argv[2:]
 
 def attempt(name, asked={}, tmpdir=None, **settings):
@@ -43,7 +45,8 @@ if __name__ == "__main__":
     attempt("filling data", {"samples": 200, "sample_size": 1000}, data_dir=root / "small")
     for format in ("tar", "parquet", "hdf5"):
         attempt(f"full TMPDIR, {format}", large | {"format": format}, "small")
-    attempt("filling TMPDIR", {"samples": 200, "sample_size": 1000, "format": "tar"}, "small")
+    attempt("several at once", large | {"format": "hdf5", "shard_size": 220_000}, "small")
+    attempt("filling TMPDIR", {"samples": 150, "sample_size": 1000, "format": "tar"}, "small")
     attempt("full TMPDIR, copy", {"source": f"s3://{bucket}"}, "small", endpoint_url=url)
     print("left:", [str(path) for path in (root / "small").rglob("*") if path.is_file()
                     and path.suffix != ".lock"])
@@ -84,7 +87,8 @@ FULL = "cannot write in small: No space left on device.*"
         ("full data", f"{FULL}960 KB.*--s3-data-dir"),
         ("filling data", f"{FULL}--s3-data-dir"),
         *((f"full TMPDIR, {what}", f"{FULL}TMPDIR") for what in ("tar", "parquet", "hdf5", "copy")),
-        ("filling TMPDIR", f"{FULL}TMPDIR"),
+        ("several at once", f"{FULL}for the shards in the making.*TMPDIR"),
+        ("filling TMPDIR", "cannot write in small: No space left on device; .*TMPDIR"),
         ("left", r"\[\]"),
     ],
 )

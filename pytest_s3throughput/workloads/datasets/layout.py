@@ -22,6 +22,7 @@ from .spec import DatasetSpec
 from .synthetic import Synthesizer
 
 _MAX_SHARDS_AT_ONCE = 8
+_OVERHEAD_OF_SAMPLE, _OVERHEAD_OF_SHARD = 256, 1 << 16
 Written = tuple[str, int, list[Entry]]
 
 
@@ -96,11 +97,20 @@ def plan_repack(source: Source, index: Index, format: str, shard_size: int | Non
     return Plan(format, len(index), size, shards, read, reading=reading)
 
 
+def _room_for(plan: Plan, shard: range) -> int:
+    return (plan.size // plan.samples + _OVERHEAD_OF_SAMPLE) * len(shard) + _OVERHEAD_OF_SHARD
+
+
+def require_room_for_shards(plan: Plan, numbers: Sequence[int], store: Store) -> None:
+    """Beforehand, since HDF5 crashes the process if its disk fills while it writes."""
+    at_once = [_room_for(plan, plan.shards[number]) for number in numbers[: shard_threads(store)]]
+    Disk.temporary().require(sum(at_once), "the shards in the making")
+
+
 def write_shard(plan: Plan, number: int, store: Store) -> Written:
     name = plan.shard_name(number)
     disk = Disk.temporary()
-    # Beforehand, since HDF5 may crash the process when its disk fills.
-    disk.require(plan.size * len(plan.shards[number]) // plan.samples, "a shard in the making")
+    disk.require(_room_for(plan, plan.shards[number]), "a shard in the making")
     with disk.scratch("shard") as folder:
         path = folder / name
         samples = plan.read(plan.shards[number])
@@ -118,6 +128,7 @@ def write_shard(plan: Plan, number: int, store: Store) -> Written:
 
 def write(plan: Plan, store: Store, progress: Progress) -> Index:
     store.require_room(plan.size)
+    require_room_for_shards(plan, range(len(plan.shards)), store)
     if plan.format == OBJECTS:
         written = _write_objects(plan, store)
     else:

@@ -11,7 +11,7 @@ from ...model.versions import PACK_RECORDS
 from ...runtime.progress import Progress
 from ...runtime.threads import parallel_map
 from ...storage.backends.stores import Store
-from .layout import Plan, shard_threads, write_shard
+from .layout import Plan, require_room_for_shards, shard_threads, write_shard
 
 RECORD = ".s3throughput-pack.json"
 
@@ -51,6 +51,7 @@ def pack(plan: Plan, fingerprint: str, destination: Store, progress: Progress) -
     shards = parallel_map(
         lambda number: write_shard(plan, number, destination), lacking, shard_threads(destination)
     )
+    require_room_for_shards(plan, lacking, destination)
     kept = len(plan.shards) - len(lacking)
     with plan.reading(plan.shards[number] for number in lacking), contextlib.closing(shards):
         if stored is None:
