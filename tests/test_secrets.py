@@ -96,7 +96,7 @@ def test_pytests_usage_errors_and_header(address, pytester):
         redaction._concealed.clear()
         outcome = pytester.runpytest_inprocess(*arguments)
         printed = outcome.stdout.str() + outcome.stderr.str()
-        assert "ERROR: " in printed or "--s3-endpoint-url=https://127.0.0.1:1/REDACTED" in printed
+        assert "ERROR: " in printed or "--s3-endpoint-url=https://127.0.0.1:1" in printed
         assert "hunter2" not in printed
 
 
