@@ -4,6 +4,7 @@ import math
 import random
 from dataclasses import replace
 
+import boto3
 import pytest
 
 from pytest_s3throughput.history.baselines import Baseline, History, may_be_baseline
@@ -14,6 +15,8 @@ from pytest_s3throughput.model.setup import Machine
 from pytest_s3throughput.verdict.comparison import side_by_side
 from pytest_s3throughput.verdict.outcome import failures
 from pytest_s3throughput.verdict.rounds import RoundPolicy, Standing
+
+from .support.rig import Clock
 
 HERE, ELSEWHERE = Machine("2 cores"), Machine("64 cores")
 MB = 10**6
@@ -89,10 +92,34 @@ def test_the_first_rounds_imports_neither_fail_nor_hide_anything(old, new, expec
 def test_a_cache_is_compared_cold_with_cold():
     old = of([one()], warm_rounds=9)
     seen = judged(old, of([one(2)], warm_rounds=2))
-    assert (seen.comparison.verdict, seen.standing) == ("regressed", Standing.FINAL)
+    assert (seen.comparison.verdict, seen.standing) == ("regressed", Standing.SETTLED)
     unseen = of([one(1), *[one(0.1)] * 9])  # no counter shows this one
     assert verdict(unseen, of([one(3), one(0.1), one(0.1)])) == "regressed"
     assert verdict(unseen, of([one(1.1), one(0.1), one(0.1)])) != "regressed"
+
+
+def test_a_cache_is_compared_warm_with_warm(rig):
+    clock = Clock()
+
+    def measured(work, history):
+        dataset, cache = rig.dataset(samples=8), {}
+        s3 = boto3.client("s3")
+
+        def loader():
+            for key in dataset.keys:
+                if key not in cache:
+                    cache[key] = s3.get_object(Bucket=dataset.bucket, Key=key)["Body"].read()
+                    clock.sleep(5)
+                clock.sleep(work)
+                yield [cache[key]]
+
+        return rig.meter(history=history, clock=clock, tolerances={RATE: 0.1}).run(loader)
+
+    saved = Baseline(measured(1, History(saving=True)), rig.resources.machine, "saved")
+    same, slower = (measured(work, History(True, tests={"test": [saved]})) for work in (1, 2))
+    assert (same.comparison.verdict, same.warm_rounds) == ("unchanged", 2)
+    assert slower.comparison.verdict == "regressed"
+    assert "for the warm rounds" in slower.comparison.message.partition(";")[0]
 
 
 def test_a_quick_save_neither_hides_a_full_one_nor_is_ignored():
@@ -184,6 +211,8 @@ def memory(megabytes, left=0, rounds=3):
         (memory(200), memory(900, left=700), "unchanged"),
         (memory(900, left=700), memory(1000, left=700), "regressed"),
         (memory(900, left=700), memory(900), "inconclusive"),
+        (memory(400), memory(600, left=350), "inconclusive"),
+        (memory(400), memory(400, left=350), "unchanged"),
         (memory(None), memory(200), "inconclusive"),
     ],
 )
@@ -230,6 +259,7 @@ def test_a_corrected_figure_is_no_regression_and_hides_none(released):
         return of([one(work + 3, **figures)] * 3, accelerator="own step")
 
     assert verdict(old, new()) == "unchanged"
+    assert "could overstate" in judged(old, new()).comparison.message
     for worse in (new(2), new(requests={"GET": 200}), new(bytes_fetched=2 * 10**5)):
         assert verdict(old, worse) == "regressed"
 

@@ -7,11 +7,13 @@ from dataclasses import dataclass, field, replace
 
 from ..history.baselines import History
 from ..model.labels import BackendKind
+from ..model.pooling import over_epochs
 from ..model.result import Result
 from ..model.setup import LoaderSettings, Machine
 from ..verdict import comparison
 from ..verdict.comparison import Judgement, Tolerances
 from ..verdict.rounds import MAX_ROUNDS
+from ..verdict.warnings import is_warmer
 from ..workloads.reading.options import ReadingOptions
 from .measurement import Measurement
 
@@ -54,11 +56,13 @@ class Gate:
         ahead, settings = self._ahead.get(measurement), LoaderSettings.of(result)
         if settings.client and settings.access == "random":
             ahead = settings.workers * (settings.prefetch_factor or 2)
-        ended = sum(bool(one.epochs) for one in measurement.rounds)
+        ended = [[epoch.figures for epoch in r.epochs] for r in measurement.rounds if r.epochs]
+        warm = [over_epochs(one) for one in ended[1:] if is_warmer(one[0], ended[0][0])]
         return replace(
             result,
             inherited_memory=config.inherited_memory,
-            warm_rounds=max(0, ended - len(result.rounds)),
+            warm_rounds=len(warm),
+            warm_rates=[max(one.samples, 1) / max(one.seconds, 1e-9) for one in warm],
             batches_ahead=ahead,
         )
 

@@ -15,6 +15,7 @@ from ..model.setup import (
     series_differences,
     workload_differences,
 )
+from ..model.units import redact
 from ..verdict import comparison
 from ..verdict.comparison import Judgement, Tolerances
 from ..verdict.rounds import FEWEST_ROUNDS
@@ -95,7 +96,8 @@ class History:
     def _judge(
         self, result: Result, machine: Machine, tolerances: Tolerances, budget: int
     ) -> Judgement:
-        usable = [one for one in self.tests.get(result.test, ()) if may_be_baseline(one.result)]
+        stored = self.tests.get(result.test) or self.tests.get(redact(result.test), [])
+        usable = [one for one in stored if may_be_baseline(one.result)]
         if not usable:
             figures = comparison.main_figures(None, result)
             message = self._why_new(result.test, tolerances)

@@ -109,6 +109,8 @@ class Result(Figures):
     rounds: list[Figures] = field(default_factory=list)
     warm_rounds: int = 0
     """Rounds that a cache served, which `rounds` leaves out."""
+    warm_rates: list[float] = field(default_factory=list)
+    """Their samples a second, over the whole epoch."""
     epochs: list[Figures] = field(default_factory=list)
     series: list[dict[str, float | None]] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)

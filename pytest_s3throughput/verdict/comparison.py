@@ -13,9 +13,9 @@ from ..model.metrics import MEMORY, RATE, TOLERANCES, Metric
 from ..model.result import Comparison, Result
 from ..model.units import format_size
 from . import counts, regression
-from .regression import DEFAULT_TOLERANCE, Ruling
+from .regression import DEFAULT_TOLERANCE, Ruling, Series
 from .rounds import FEWEST_ROUNDS, Standing
-from .series import Sides
+from .series import WARM, Sides
 
 Tolerances = Mapping[Metric, float]
 _WORST_FIRST = (Verdict.REGRESSED, Verdict.INCONCLUSIVE, Verdict.IMPROVED, Verdict.UNCHANGED)
@@ -76,8 +76,13 @@ def against_baseline(
             replace(seen, verdict=Verdict.REGRESSED, message=message),
             _of_counts(sides),
         )
+    elif seen.message == _ON_MOTO and not grown and counts.are_known(before, after):
+        seen = replace(seen, message=f"the counts are as before; {_ON_MOTO}")
     elif seen.verdict == Verdict.INCONCLUSIVE:
         seen = replace(seen, message=seen.message + _too_few_rounds(before, after))
+    if sides.may_be_overstated and sides.before.samples_per_second > 1.1 * after.samples_per_second:
+        note = "; the baseline's steady rate is not used, since format version 1 could overstate it"
+        seen = replace(seen, message=seen.message + note)
     return Judgement(seen, standing, tuple(warnings))
 
 
@@ -99,66 +104,82 @@ def _of_counts(sides: Sides) -> Standing:
 
 def _judge(sides: Sides, tolerances: Tolerances, budget: int) -> tuple[Comparison, Standing]:
     """The worst verdict of any series, with the ratio of the rates."""
-    before, after = sides.before, sides.after
-    on_moto = after.backend == BackendKind.MOTO
-    if is_cached := max(before.warm_rounds * sides.paired, after.warm_rounds) > 1:
-        budget = len(after.rounds)  # no more cold rounds will come
-    gated = {
-        metric: sides.series(metric) for metric in tolerances if not (on_moto and metric.is_speed)
-    }
-    tests = sum(map(len, gated.values()))
-    found = {
-        metric: [regression.judge(one, tolerances[metric], budget, tests) for one in series]
-        for metric, series in gated.items()
-    }
+    on_moto = sides.after.backend == BackendKind.MOTO
+    gated = {m: sides.series(m) for m in tolerances if not (on_moto and m.is_speed)}
+    found = _rulings(sides, gated, tolerances, budget)
     rulings = [ruling for some in found.values() for ruling in some]
     rulings += [
         Ruling(Comparison(Verdict.INCONCLUSIVE, why), True)
-        for why in _gaps(sides, found, tolerances)
+        for why in _gaps(sides, gated, tolerances)
     ]
     if len(gated) < len(tolerances):
         rulings.append(Ruling(Comparison(Verdict.UNCHANGED, _ON_MOTO), True))
-    ranked = sorted(
-        (seen for seen, _ in rulings), key=lambda s: _WORST_FIRST.index(Verdict(s.verdict))
-    )
-    verdict = ranked[0].verdict
+    ranked = [seen for verdict in _WORST_FIRST for seen, _ in rulings if seen.verdict == verdict]
     rates = [seen for seen, _ in found.get(RATE) or [regression.judge(sides.series(RATE)[0], 1)]]
     rate = next((seen for seen in rates if seen.verdict == Verdict.REGRESSED), rates[0])
     seen = Comparison(
-        verdict,
+        ranked[0].verdict,
         "; ".join(seen.message for seen in ranked),
         None if on_moto and not sides.paired else rate.ratio,
         None if on_moto else rate.interval,
-        len(after.rounds),
+        len(sides.after.rounds),
         tolerances.get(RATE, ranked[0].tolerance),
-        figures=main_figures(before, after),
+        figures=main_figures(sides.before, sides.after),
         suspect=any(seen.suspect for seen in ranked),
     )
-    if is_cached or not tests:
+    if not any(gated.values()):
         return seen, Standing.FINAL
-    if verdict == Verdict.REGRESSED:
-        is_settled = any(sure for one, sure in rulings if one.verdict == verdict)
+    if seen.verdict == Verdict.REGRESSED:
+        is_settled = any(sure for one, sure in rulings if one.verdict == seen.verdict)
     else:
         is_settled = all(sure for _, sure in rulings)
     return seen, Standing.SETTLED if is_settled else Standing.OPEN
 
 
+def _rulings(
+    sides: Sides, gated: Mapping[Metric, list[Series]], tolerances: Tolerances, budget: int
+) -> dict[Metric, list[Ruling]]:
+    tests = sum(map(len, gated.values()))
+    is_cached = max(sides.before.warm_rounds * sides.paired, sides.after.warm_rounds) > 1
+    has_warm = any(series.name == WARM for series in gated.get(RATE, ()))
+
+    def rule(series: Series, metric: Metric) -> Ruling:
+        if not is_cached or series.name == WARM:
+            return regression.judge(series, tolerances[metric], budget, tests)
+        # No more cold rounds will come. The warm ones vouch for one that is within the tolerance.
+        seen = regression.judge(series, tolerances[metric], len(series.after), tests).comparison
+        is_vouched = has_warm and metric is RATE and not seen.suspect
+        if is_vouched and seen.verdict == Verdict.INCONCLUSIVE:
+            seen = replace(seen, verdict=Verdict.UNCHANGED)
+        return Ruling(seen, True)
+
+    return {metric: [rule(one, metric) for one in series] for metric, series in gated.items()}
+
+
 def _gaps(
-    sides: Sides, found: Mapping[Metric, list[Ruling]], tolerances: Tolerances
+    sides: Sides, gated: Mapping[Metric, list[Series]], tolerances: Tolerances
 ) -> Iterator[str]:
     """What was to be gated, and could not be."""
-    for metric, rulings in found.items():
-        if not rulings:
+    for metric, series in gated.items():
+        if not series:
             yield f"{metric.name} was not measured on both sides, so {metric.tolerance} has no say"
-    left = sides.before.inherited_memory or 0
-    if found.get(MEMORY) and (extra := left - (sides.after.inherited_memory or 0)) > MEMORY.floor:
-        (series,) = sides.series(MEMORY)
-        old, new = statistics.median(series.before) - extra, statistics.median(series.after)
-        if new > old * (1 + tolerances[MEMORY]):
-            yield (
-                f"earlier tests left {format_size(extra)} more in the baseline's run, which may "
-                "hide a growth of peak_memory; run the same tests on both sides"
-            )
+    if gated.get(MEMORY) and _may_hide_growth(sides, 1 + tolerances[MEMORY]):
+        was, now = (format_size(one.inherited_memory or 0) for one in (sides.before, sides.after))
+        yield (
+            f"earlier tests left {was} in the baseline's run and {now} in this one, which may "
+            "hide a growth of peak_memory; run the same tests on both sides"
+        )
+
+
+def _may_hide_growth(sides: Sides, limit: float) -> bool:
+    """What earlier tests left may be rubbish, or libraries that this test needs too."""
+    old, new = (one.peak_memory or 0 for one in (sides.before, sides.after))
+    was, now = (one.inherited_memory or 0 for one in (sides.before, sides.after))
+    if abs(now - was) <= MEMORY.floor:
+        return False
+    if was > now:
+        return new - now > (old - was) * limit
+    return new - was > (old - was) * limit and (new - now) * limit < old - was
 
 
 def _too_few_rounds(before: Result, after: Result) -> str:

@@ -16,6 +16,9 @@ F = TypeVar("F", bound=Figures)
 _ONE_OFF = 1.15
 """A first round that costs this much more than any other has paid for imports and the like."""
 _CACHED = 1.5
+_LEAST_WARM_SHARE = 0.1
+"""Warm rounds that take less of a cold one's time are mostly noise."""
+WARM = "the warm rounds"
 _SHORTEST_EPOCH = 0.005
 _NOISE_OF_SHORT_EPOCHS = 0.5
 """One pause of the scheduler doubles them."""
@@ -32,11 +35,17 @@ class Sides:
         """With both in the same terms, where they were counted or timed in different ways."""
         if (factor := _recount(before, after)) != 1:
             rounds = [_recounted(one, factor) for one in before.rounds]
-            before = replace(_recounted(before, factor), rounds=rounds)
+            warm = [rate * factor for rate in before.warm_rates]
+            before = replace(_recounted(before, factor), rounds=rounds, warm_rates=warm)
         if before.method < after.method:
             rounds = [replace(one, seconds=_without_last_wait(one)) for one in after.rounds]
             after = replace(after, seconds=_without_last_wait(after), rounds=rounds)
         return cls(before, after, paired)
+
+    @property
+    def may_be_overstated(self) -> bool:
+        """The baseline's steady rate: version 1 trusted the window for a user's own loader."""
+        return self.before.method == 1 and not LoaderSettings.of(self.before).client
 
     def series(self, metric: Metric) -> list[Series]:
         """Empty if a side lacks the figure."""
@@ -48,27 +57,34 @@ class Sides:
         )
         if not (old and new):
             return []
+        name = metric.name
         if metric is MEMORY:
             # What the baseline's earlier tests left may be imports that this test now pays for.
             left = self.after.inherited_memory or 0
             shared = min(self.before.inherited_memory or 0, left)
             rounds = min(len(old), len(new))  # a leak grows with each round
-            old, new = [v - shared for v in old[:rounds]], [v - left for v in new[:rounds]]
+            old = [value - shared for value in old[:rounds]]
+            # The candidate's may be such imports too, so taking them off never shows a gain.
+            new = [max(v - left, min(v - shared, was)) for v, was in zip(new, old, strict=False)]
+            name += " less what earlier tests left" * (left > metric.floor)
         elif metric is START_UP:
             old, new = self._without_one_off(*_discounted(old, new))
         old, new = ([max(value, metric.floor) for value in side] for side in (old, new))
-        return [Series(metric.name, old, new, metric.better, metric.noise, self.paired)]
+        return [Series(name, old, new, metric.better, metric.noise, self.paired)]
 
     def _speed(self) -> list[Series]:
         steady = self._steady_rates()
         found = [*steady, self._whole_epoch(has_steady=bool(steady))]
+        old, new = self.before.warm_rates, self.after.warm_rates
+        if old and new and self.after.samples / max(new) > _LEAST_WARM_SHARE * self.after.seconds:
+            found.append(Series(WARM, old, new, paired=self.paired))
         if max(one.seconds for one in self.after.rounds) < _SHORTEST_EPOCH:
             return [replace(one, noise=_NOISE_OF_SHORT_EPOCHS) for one in found]
         return found
 
     def _steady_rates(self) -> list[Series]:
-        if self.before.method == 1 and not LoaderSettings.of(self.before).client:
-            return []  # that method overstated them for a user's own loader
+        if self.may_be_overstated:
+            return []
         old, new, found = self.before.rounds, self.after.rounds, []
         if old[0].steady and new[0].steady and _starts_cold(old, new):
             was, now = ([side[0].samples_per_second] for side in (old, new))
