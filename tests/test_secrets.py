@@ -78,26 +78,31 @@ def test_the_commands_errors(address, capsys, tmp_path):
 
 
 @pytest.mark.parametrize("address", ADDRESSES)
-def test_pytests_usage_errors_and_header(address, pytester):
+def test_pytests_usage_errors(address, pytester):
     pytester.makepyfile(
-        test_marked=f"""
+        f"""
         import pytest
         @pytest.mark.s3_dataset(source={address!r})
         def test_it(s3_dataset): pass
-        """,
-        test_plain="""
-        import pytest
-        @pytest.mark.throughput
-        def test_it(throughput_meter): throughput_meter.run([[0]] * 8)
-        """,
+        """
     )
-    flags = ("--s3-source", "--s3-bucket", "--s3-endpoint-url")
-    for arguments in [["test_marked.py"], *(["test_plain.py", f"{f}={address}"] for f in flags)]:
+    flags = ["--s3-source", "--s3-bucket"]
+    if not address.startswith("https://"):  # those are valid endpoints
+        flags.append("--s3-endpoint-url")
+    for arguments in [[], *([f"{flag}={address}"] for flag in flags)]:
         redaction._concealed.clear()
         outcome = pytester.runpytest_inprocess(*arguments)
-        printed = outcome.stdout.str() + outcome.stderr.str()
-        assert "ERROR: " in printed or "--s3-endpoint-url=https://127.0.0.1:1" in printed
-        assert "hunter2" not in printed
+        assert outcome.ret == pytest.ExitCode.USAGE_ERROR
+        assert "hunter2" not in outcome.stdout.str() + outcome.stderr.str()
+
+
+def test_the_header(run):
+    outcome = run(
+        "@pytest.mark.throughput\ndef test_it(): pytest.skip()",
+        "--s3-endpoint-url=https://127.0.0.1:1/hunter2?t=hunter2",
+    )
+    outcome.stdout.fnmatch_lines(["s3throughput: --s3-endpoint-url=https://127.0.0.1:1*"])
+    assert "hunter2" not in outcome.stdout.str().partition("test session starts")[2]
 
 
 @pytest.mark.parametrize("endpoint", ["{}/hunter2", "{}?t=hunter2", "me:hunter2/x@{}"])
