@@ -11,7 +11,7 @@ _MAX_READINGS = 4096
 
 
 class Track:
-    """One quantity over time."""
+    """One quantity over time. When it is full, it keeps the higher of each pair of readings."""
 
     def __init__(self) -> None:
         self.times: list[float] = []
@@ -19,7 +19,9 @@ class Track:
 
     def add(self, when: float, value: float) -> None:
         if len(self.times) == _MAX_READINGS:
-            del self.times[1::2], self.values[1::2]
+            for at in range(_MAX_READINGS - 3, 0, -2):
+                lower = at if self.values[at] <= self.values[at + 1] else at + 1
+                del self.times[lower], self.values[lower]
         self.times.append(when)
         self.values.append(value)
 

@@ -56,7 +56,7 @@ class Reader:
             client = copy.deepcopy(self._template.value)
             # Without workers, reads still go to a thread: a timeout cannot interrupt native code.
             threaded = self.concurrency > 1 or os.getpid() == self._owner
-            self._connection = _Connection(self, client, threaded)
+            self._connection = _Connection(self, client, threaded, os.getpid() == self._owner)
         return self._connection
 
     def disconnect(self) -> None:
@@ -70,8 +70,8 @@ class Reader:
 
 
 class _Connection:
-    def __init__(self, reader: Reader, client: Client, threaded: bool) -> None:
-        self.pid = os.getpid()
+    def __init__(self, reader: Reader, client: Client, threaded: bool, beside_step: bool) -> None:
+        self.pid, self._beside_step = os.getpid(), beside_step
         self._reader, self._index, self._client = reader, reader.index, client
         with self._naming(reader.uri):
             client.connect(reader.concurrency)
@@ -80,7 +80,7 @@ class _Connection:
         self._pool = Pool(reader.concurrency) if threaded else None
         self._lock = threading.Lock()
         self.work = Work()
-        self._cpu_mark = time.process_time()
+        self._cpu_mark: float | None = time.process_time()
         self._picker = functools.lru_cache(_OPEN_SHARDS)(self._open_at_random)
 
     def close(self) -> None:
@@ -94,7 +94,8 @@ class _Connection:
         with self._lock:
             work, self.work = self.work, Work()
         now = time.process_time()
-        work.cpu_seconds, self._cpu_mark = now - self._cpu_mark, now
+        work.cpu_seconds = now - (self._cpu_mark or now)
+        self._cpu_mark = None if self._beside_step else now  # the step's time is not ours
         return work, self._client.take_traffic()
 
     @contextlib.contextmanager
@@ -158,6 +159,7 @@ class _Connection:
     def _timed(self, samples: Iterator[Fetched]) -> Iterator[Fetched]:
         """Adds up the time for which the decoding thread waits for reads."""
         while True:
+            self._cpu_mark = self._cpu_mark or time.process_time()
             began = time.perf_counter()
             sample = next(samples, None)
             self.work.read_seconds += time.perf_counter() - began
