@@ -96,6 +96,23 @@ def data_loader(
     )
 
 
+class StallsAt(Sleeper):
+    """For 3 s. Up to 8 batches that are ready hide a part of that."""
+
+    def __init__(self, batch: int) -> None:
+        super().__init__(40 * BATCH, 0)
+        self._first_of_batch = batch * BATCH
+
+    def __getitems__(self, samples: list[int]) -> list[int]:
+        time.sleep(3 * (self._first_of_batch in samples))
+        return samples
+
+
+def ends_late(seconds: float) -> Iterator[range]:
+    yield from generator(40, lambda _: 0.016)
+    time.sleep(seconds)
+
+
 def start_late(seconds: float, worker: int) -> None:
     time.sleep(0 if worker else seconds)
 
@@ -107,6 +124,7 @@ class Known(NamedTuple):
     rate: float
     slow_first_step: float = 0
     too_short: bool = False
+    prefetch: int | None = None
 
 
 def in_series(*rates: float) -> float:
@@ -118,7 +136,10 @@ def cases() -> Iterator[Known]:
     yield Known("generator", even, None, 500)
     yield Known("generator, fast trainer", even, 2000, in_series(500, 2000))
     yield Known("generator, slow trainer", even, 400, in_series(500, 400))
-    yield Known("generator, slow start", lambda: even(start=2), 1000, in_series(500, 1000))
+    late = Known("generator, slow start", lambda: even(start=2), 1000, in_series(500, 1000))
+    yield late._replace(name=f"{late.name}, prefetch=0", prefetch=0)
+    # From outside, the same as one download of 2 s, after which the long run would pause again.
+    yield late._replace(rate=800 / 4.4, too_short=True)
     yield Known("generator, short last batch", lambda: even(last=1), 1000, in_series(500, 1000))
     yield Known(
         "generator, bursts of 20", lambda: generator(110, lambda n: 0.4 * (n % 20 == 0)), None, 400
@@ -161,6 +182,14 @@ def cases() -> Iterator[Known]:
         "thread, all but 3 prefetched", lambda: prefetched(103, 0.016, 100), None, 500, 0, True
     )
 
+    for edge, batch in (("first wave", 3), ("last wave", 38)):
+        stalled = functools.partial(
+            DataLoader, StallsAt(batch), BATCH, num_workers=4, collate_fn=list
+        )
+        yield Known(f"4 workers, stall in the {edge}", stalled, 267, 320 / 3.96, 0, True)
+    stalled = functools.partial(ends_late, 3)
+    yield Known("generator, stall after the last batch", stalled, None, 320 / 3.64, 0, True)
+
 
 def accuracy(resources: SessionResources) -> bool:
     rows, all_met = [["pipeline", "truth/s", "read/s", "error", "GPU truth", "GPU read", ""]], True
@@ -172,12 +201,13 @@ def accuracy(resources: SessionResources) -> bool:
                 time.sleep(0 if number else known.slow_first_step)
                 trainer(batch)
         else:
-            meter.run(known.loader, trainer)
+            meter.run(known.loader, trainer, prefetch=known.prefetch)
         result = meter.result
         error = result.samples_per_second / known.rate - 1
         truth, read = known.trainer and known.rate / known.trainer, result.gpu_utilization
         if known.too_short and not result.steady:
-            met, note = error <= 0.03, f"warns, asks for {result.samples_needed:,} samples"
+            met, needed = error <= 0.03, result.samples_needed
+            note = f"warns, asks for {needed:,} samples" if needed else "names the stall"
         else:
             met = result.steady and abs(error) <= 0.03 and abs((read or 0) - (truth or 0)) <= 0.02
             note = "" if result.steady else "warns"

@@ -4,6 +4,7 @@ import ctypes
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -12,6 +13,8 @@ import torch
 from pytest_s3throughput.harness.trainer import make_trainer as make
 from pytest_s3throughput.meter.nvml import NvmlProbe
 from pytest_s3throughput.workloads.trainers import TrainerSpec
+
+from .support.rig import Clock
 
 SMALL_VIT = {
     "hidden_size": 32,
@@ -84,3 +87,50 @@ def test_without_a_gpu_auto_is_emulated_and_a_real_model_has_no_utilisation(rig)
 def test_presets_and_a_users_step():
     assert make_trainer({"model": "resnet50-h100"}).samples_per_second == 400 / 0.224
     assert make_trainer({"model": len})([1, 2]) == 2
+
+
+class StandInCuda:
+    """Initialised, as an earlier test leaves it. Events pass when the queued work is done."""
+
+    def __init__(self, clock):
+        self.clock, self.free_at, self.allocations = clock, 0.0, 0
+        self.is_initialized, self.current_device = lambda: True, int
+
+    def synchronize(self):
+        self.clock.now = max(self.clock.now, self.free_at)
+
+    def memory_stats(self):
+        return {"allocation.all.allocated": self.allocations}
+
+    def get_device_properties(self, number):
+        return SimpleNamespace(name="stand-in")
+
+    def Event(self, enable_timing):
+        event = SimpleNamespace(synchronize=self.synchronize)
+        event.record = lambda: setattr(event, "at", max(self.clock.now, self.free_at))
+        event.query = lambda: event.at <= self.clock.now
+        event.elapsed_time = lambda later: 1000 * (later.at - event.at)
+        return event
+
+
+@pytest.mark.parametrize("work", ["on the CPU", "queued", "awaited"])
+def test_the_label_follows_what_the_step_did(rig, monkeypatch, work):
+    clock = Clock()
+    cuda = StandInCuda(clock)
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(NvmlProbe, "open", lambda uuid: None)
+
+    def step(batch):
+        if work == "queued":
+            cuda.free_at = clock.now + 0.04
+        else:
+            clock.sleep(0.04)
+            cuda.allocations += work == "awaited"
+
+    loader = (clock.sleep(0.1 if work == "queued" else 0.06) or [0] for _ in range(40))
+    result = rig.meter(clock=clock).run(loader, step)
+    expected = ("own step on stand-in", pytest.approx(0.4))
+    assert (result.accelerator, result.gpu_utilization) == (
+        ("own step", None) if work == "on the CPU" else expected
+    )
+    assert result.data_wait == pytest.approx(0.6)

@@ -27,13 +27,45 @@ def trainer_on(clock, rate):
 
 
 def test_start_up_is_apart_from_the_steady_rate(rig, clock):
-    result = rig.meter(clock=clock).run(paced(clock, [5] + [0.1] * 20), trainer_on(clock, 400))
+    loader = paced(clock, [5] + [0.1] * 20)
+    result = rig.meter(clock=clock).run(loader, trainer_on(clock, 400), prefetch=0)
     assert result.steady and result.samples == 210
     assert result.time_to_first_batch == pytest.approx(5)
     assert result.samples_per_second == pytest.approx(80)
     assert (result.data_wait, result.gpu_utilization) == pytest.approx((0.8, 0.2))
     assert result.gpu_utilization_source == "emulated"
     assert result.wait_max == pytest.approx(0.1)
+
+
+def test_a_start_up_that_may_have_been_a_download_is_charged(rig, clock):
+    result = rig.meter(clock=clock).run(paced(clock, [5] + [0.1] * 20), trainer_on(clock, 400))
+    assert not result.steady and result.samples_per_second == pytest.approx(210 / 7.525)
+    assert result.gpu_utilization == pytest.approx(0.525 / 7.525)
+
+
+@pytest.mark.parametrize("batch", [0, 1, 20, 39, None])
+def test_a_stall_anywhere_shows(rig, clock, batch):
+    def loader():
+        yield from paced(clock, [3 * (number == batch) for number in range(40)])
+        clock.sleep(3 * (batch is None))
+
+    result = rig.meter(clock=clock).run(loader, lambda _: clock.sleep(0.025))
+    assert (result.seconds, result.data_wait) == pytest.approx((4, 0.75))
+    assert result.samples_per_second == pytest.approx(100)
+    (finding,) = result.findings
+    where = {0: "for its first batches", None: "after its last batch"}.get(batch)
+    assert finding.code == result.bottleneck == "stall" and finding.message in result.warnings
+    assert "waited 3 s of a 4 s epoch " + (where or f"for batch {batch + 1} of") in result.evidence
+
+
+def test_rounds_are_all_steady_or_all_whole(rig, clock):
+    start_ups = iter([0.2, 0.9, 0.2])
+    meter = rig.meter(clock=clock, rounds=3)
+    result = meter.run(lambda: paced(clock, [next(start_ups)] + [0.1] * 40))
+    assert [one.steady for one in result.rounds] == [False] * 3
+    assert [one.samples_per_second * one.seconds for one in result.rounds] == pytest.approx(
+        [410] * 3
+    )
 
 
 def test_what_was_not_measured_is_none(rig, clock):

@@ -3,9 +3,11 @@ import subprocess
 import sys
 import time
 
+import boto3
 import pytest
 
 from pytest_s3throughput.meter import limits
+from pytest_s3throughput.meter.probes import Track
 from pytest_s3throughput.meter.resources import (
     CpuProbe,
     MemoryProbe,
@@ -87,3 +89,28 @@ def test_memory_growth_and_the_time_series(rig):
     width = result.series[1]["time"] - result.series[0]["time"]
     for name in ("samples_per_second", "requests_per_second"):
         assert sum(point[name] for point in result.series) * width == pytest.approx(48, abs=3)
+
+
+def test_a_long_track_keeps_its_peaks():
+    for peak in (1, 2, 3, 5000):
+        track = Track()
+        for when in range(20_000):
+            track.add(when, 9 if when == peak else 1)
+        assert len(track.times) <= 4096 and track.within(0, peak + 0.5)[-1] == 9
+
+
+@pytest.mark.parametrize("built_in", [False, True])
+def test_without_workers_the_steps_cpu_is_not_the_loaders(rig, built_in):
+    dataset, s3 = rig.configure("20ms").dataset(client="boto3", samples=24), boto3.client("s3")
+
+    def own():
+        for key in dataset.keys:
+            yield [s3.get_object(Bucket=dataset.bucket, Key=key)["Body"].read()]
+
+    def step(batch):
+        until = time.thread_time() + 0.04
+        while time.thread_time() < until:
+            pass
+
+    result = rig.meter().run(dataset.loader(1, decode=False) if built_in else own, step)
+    assert result.worker_cpu_seconds_per_sample < 0.02 and result.bottleneck != "cpu"

@@ -1,4 +1,7 @@
-"""The steady window, on a model of DataLoader whose true rate is known."""
+"""The steady window, on models of pipelines whose true rate is known."""
+
+import math
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +10,8 @@ from hypothesis import strategies as st
 from pytest_s3throughput.meter.prefetch import Prefetch
 from pytest_s3throughput.meter.timeline import MAX_ROWS, Timeline
 from pytest_s3throughput.meter.window import find_window
+
+from .support.pipelines import Pipeline
 
 BATCH = 10
 HAND_OVER = 0.001
@@ -32,7 +37,7 @@ def simulate(workers, prefetch, batches, loader_rate, step_rate, late_start=0.0,
         line.add(now, arrived, BATCH, backlog=sum(end > arrived for end in done[number:]))
         now = arrived + BATCH / step_rate + first_step * (number == 0)
         line.end(now)
-    return find_window(line, Prefetch(workers, depth, has_backlog=True))
+    return find_window(line, Prefetch(workers, depth, has_backlog=True, is_bounded=True))
 
 
 def test_the_prefetch_trap_is_not_fallen_into():
@@ -70,6 +75,72 @@ def test_a_long_run_is_right(workers, prefetch, step_rate, late_start, first_ste
         workers, prefetch, workers * 20 * (prefetch + 1), 100, step_rate, late_start, first_step
     )
     assert window.steady and window.rate == pytest.approx(min(100, step_rate), rel=0.03)
+
+
+@st.composite
+def shard_pipelines(draw):
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    pipeline = Pipeline(
+        workers=one_of(0, 1, 2, 4, 8),
+        prefetch=one_of(1, 2, 4),
+        shards=draw(st.integers(1, 8)),
+        size=one_of(3, 5, 10, 20),
+        latency=one_of(0, 0.03, 0.3),
+        transfer=one_of(0, 0.002, 0.02, 0.1),
+        decode=one_of(0, 0.003, 0.03, 0.1),
+        step=one_of(0, 0.01, 0.04, 0.1),
+        ahead=one_of(0, 1, 3, math.inf),
+        streams=draw(st.booleans()),
+        start_up=one_of(0, 0.1, 3),
+        first_step=one_of(0, 2),
+        is_wrapped=draw(st.booleans()),
+        sees_store=draw(st.booleans()),
+    )
+    # Only the store can show that a map-style dataset holds a shard.
+    may_be_map_style = pipeline.sees_store and not (pipeline.ahead or pipeline.streams)
+    return replace(pipeline, is_map_style=may_be_map_style and draw(st.booleans()))
+
+
+@settings(max_examples=400)
+@given(shard_pipelines())
+def test_no_rate_is_above_the_truth_and_no_steady_one_far_below(pipeline):
+    window, (lowest, truth) = pipeline.measure(), pipeline.truth()
+    assert window.rate <= 1.03 * truth
+    assert not window.steady or window.rate >= 0.95 * lowest
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        Pipeline(shards=1, decode=0.01, sees_store=False),
+        Pipeline(workers=8, shards=1, step=0.1),
+        Pipeline(workers=8, shards=1, step=0.1, is_map_style=True),
+        Pipeline(workers=2, shards=4, ahead=math.inf, first_step=9, step=0.01, is_wrapped=True),
+    ],
+    ids=["one-shard", "one-shard-each", "behind-an-index", "all-during-the-first-step"],
+)
+def test_work_before_the_window_gives_the_whole_epochs_rate(pipeline):
+    window = pipeline.measure()
+    assert (window.steady, window.start) == (False, 0)
+    assert window.rate <= 1.001 * pipeline.truth()[1]
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        Pipeline(workers=2, shards=6, step=0.01, sees_store=False),
+        Pipeline(workers=2, shards=6, step=0.01, start_up=5),
+        Pipeline(workers=4, shards=20, size=1, transfer=0.002, step=0.1, start_up=5, first_step=5),
+        Pipeline(shards=40, size=1, start_up=5, is_wrapped=True),
+        Pipeline(workers=2, shards=1, size=60, streams=True, start_up=5),
+    ],
+    ids=["cycles", "cycles-after-start-up", "objects-fed", "objects-starved", "one-stream"],
+)
+def test_with_evidence_start_up_stays_out_of_the_rate(pipeline):
+    window = pipeline.measure()
+    assert window.steady and window.rate == pytest.approx(pipeline.truth()[1], rel=0.03)
 
 
 def test_a_million_batches_take_bounded_memory_and_keep_their_percentiles():

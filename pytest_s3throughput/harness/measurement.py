@@ -9,12 +9,13 @@ from ..meter import limits
 from ..model import pooling
 from ..model.labels import BackendKind
 from ..model.metrics import Figures
-from ..model.result import Comparison, Result
+from ..model.result import Comparison, Finding, Result
 from ..model.setup import Workload
 from ..verdict.diagnosis import diagnose
 from ..verdict.rounds import RoundPolicy
 from ..verdict.warnings import is_warmer, warnings_about
 from ..workloads.reading.round import Round
+from ..workloads.record import EpochRecord
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Measurement:
 
     def figures(self) -> list[Figures]:
         """Of each round."""
-        return [pooling.over_epochs([epoch.figures for epoch in r.epochs]) for r in self.rounds]
+        return [pooling.over_epochs(one) for one in _alike([one.epochs for one in self.rounds])]
 
     def result(self) -> Result | None:
         """None until a batch has come."""
@@ -53,7 +54,7 @@ class Measurement:
         if not run:
             return None
         kept = [run[0], *(r for r in run[1:] if not is_warmer(r[0].figures, run[0][0].figures))]
-        by_round = [[epoch.figures for epoch in one] for one in kept]
+        by_round = _alike(kept)
         rounds = [pooling.over_epochs(one) for one in by_round]
         figures, last, sources = pooling.over_rounds(rounds), kept[-1][-1], self.sources
         epochs = [pooling.over_rounds(same) for same in zip(*by_round, strict=False)]
@@ -85,8 +86,40 @@ class Measurement:
             series=[point for epoch in kept[0] for point in epoch.series],
             ranks=list(last.ranks),
             slowest_rank=slowest.rank if slowest else None,
+            findings=_findings(kept),
             headroom=self.headroom,
             comparison=self.side_by_side,
         )
         warnings = list(dict.fromkeys([*warnings, *warnings_about(result, len(run))]))
         return replace(result, **diagnose(result)._asdict(), warnings=warnings)
+
+
+def _alike(rounds: list[list[EpochRecord]]) -> list[list[Figures]]:
+    """An epoch that was too short in one round is given whole in all, so that they compare."""
+    short = {
+        number: epoch.figures.samples_needed
+        for one in rounds
+        for number, epoch in enumerate(one)
+        if epoch.figures.samples_needed
+    }
+    return [
+        [
+            replace(epoch.whole, samples_needed=short[number])
+            if number in short and epoch.figures.steady
+            else epoch.figures
+            for number, epoch in enumerate(one)
+        ]
+        for one in rounds
+    ]
+
+
+def _findings(rounds: list[list[EpochRecord]]) -> list[Finding]:
+    """The first of each code, with how often it came."""
+    epochs = [epoch for one in rounds for epoch in one]
+    first = {found.code: found for epoch in epochs[::-1] for found in epoch.findings[::-1]}
+    findings = []
+    for code, found in first.items():
+        times = sum(any(one.code == code for one in epoch.findings) for epoch in epochs)
+        how_often = f" (in {times} of {len(epochs)} epochs)" * (len(epochs) > 1)
+        findings.append(replace(found, message=found.message + how_often))
+    return findings

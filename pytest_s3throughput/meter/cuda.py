@@ -9,6 +9,9 @@ from typing import Any
 
 from .timeline import Timeline
 
+_EVENT_DELAY = 0.001
+"""An idle device passes an event sooner than this."""
+
 
 def cuda_in_use() -> bool:
     torch = sys.modules.get("torch")
@@ -31,8 +34,9 @@ class DeviceClock:
 
     def __init__(self, line: Timeline, clock: Callable[[], float]) -> None:
         self._cuda = sys.modules["torch"].cuda
-        self._line = line
-        self._steps: deque[tuple[Any, Any, int, int]] = deque()
+        self._line, self._clock = line, clock
+        self._allocated, self._outlasted_host = self._allocations(), False
+        self._steps: deque[tuple[Any, Any, int, int, float]] = deque()
         self._spare: list[Any] = []
         self._cuda.synchronize()
         self._previous = self._mark()
@@ -40,16 +44,25 @@ class DeviceClock:
         self._previous_time = clock()
         self._busy = 0.0
 
+    def _allocations(self) -> int:
+        return int(self._cuda.memory_stats().get("allocation.all.allocated", 0))
+
+    def was_used(self) -> bool:
+        """By these steps. That CUDA is initialised may be an earlier test's doing."""
+        return self._outlasted_host or self._allocations() != self._allocated
+
     def _mark(self) -> Any:
         event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
         event.record()
         return event
 
     def step_begins(self) -> None:
-        self._begin = self._mark()
+        self._begin, self._began = self._mark(), self._clock()
 
     def step_ends(self, samples: int, backlog: int) -> None:
-        self._steps.append((self._begin, self._mark(), samples, backlog))
+        self._steps.append(
+            (self._begin, self._mark(), samples, backlog, self._clock() - self._began)
+        )
         self._collect()
 
     def finish(self) -> None:
@@ -59,10 +72,11 @@ class DeviceClock:
 
     def _collect(self) -> None:
         while self._steps and self._steps[0][1].query():
-            begin, end, samples, backlog = self._steps.popleft()
+            begin, end, samples, backlog, on_host = self._steps.popleft()
             arrived = self._previous_time + max(0, self._previous.elapsed_time(begin)) / 1000
             self._line.add(self._previous_time, arrived, samples, self._busy, backlog)
             step = begin.elapsed_time(end) / 1000
+            self._outlasted_host |= step > on_host + _EVENT_DELAY
             self._spare += [self._previous, begin]
             self._previous, self._previous_time = end, arrived + step
             self._busy += step

@@ -6,8 +6,8 @@ import statistics
 
 from ..model.metrics import Figures
 from .probes import Track
+from .span import Window
 from .trace import Readings, Trace
-from .window import Window
 
 _SHORTEST_CPU_SPAN = 0.2
 """The kernel counts CPU time in ticks of 10 ms."""
@@ -29,6 +29,13 @@ def _cpu_share(readings: Readings, start: float, stop: float) -> float | None:
     return None if used is None else min(1.0, used / readings.cores)
 
 
+def _loader_cpu(trace: Trace, window: Window, share: float) -> float:
+    """For one sample: all of the pipeline's CPU time but the step's."""
+    line, used = trace.line, share * trace.readings.cores * (window.stop - window.start)
+    in_step = trace.step_cpu / max(line.samples - line.delivered[0], 1)
+    return max(0.0, used / max(window.samples, 1) - in_step)
+
+
 def figures_of(trace: Trace, window: Window) -> Figures:
     line, readings, span = trace.line, trace.readings, (window.start, window.stop)
     nvml = readings.nvml if trace.gpu else None
@@ -36,6 +43,7 @@ def figures_of(trace: Trace, window: Window) -> Figures:
     quarter = len(sizes) // 4
     power = nvml.power.within(*span) if nvml else None
     gpu_memory = nvml.memory.within(*trace.span) if nvml else None
+    cpu = _cpu_share(readings, *span) if span[1] - span[0] >= _SHORTEST_CPU_SPAN else None
     return Figures(
         samples=trace.samples,
         seconds=line.ended - line.started,
@@ -49,12 +57,12 @@ def figures_of(trace: Trace, window: Window) -> Figures:
         wait_p50=line.wait_at(0.5),
         wait_p99=line.wait_at(0.99),
         wait_max=line.longest_wait if line.batches > 1 else None,
+        wait_at_end=line.wait_at_end,
         gpu_utilization=gpu_utilization(trace, window)[0],
         gpu_power=statistics.fmean(power) if power else None,
         gpu_memory=int(max(gpu_memory)) if gpu_memory else None,
-        cpu_utilization=(
-            _cpu_share(readings, *span) if span[1] - span[0] >= _SHORTEST_CPU_SPAN else None
-        ),
+        cpu_utilization=cpu,
+        worker_cpu_seconds_per_sample=None if cpu is None else _loader_cpu(trace, window, cpu),
         peak_memory=int(max(readings.memory.within(*trace.span), default=0)) or None,
         memory_growth=(
             int(statistics.median(sizes[-quarter:]) - statistics.median(sizes[:quarter]))

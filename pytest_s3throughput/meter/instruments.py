@@ -10,10 +10,13 @@ from . import limits
 from .cuda import current_gpu
 from .probes import Sampler
 from .resources import CpuProbe, MemoryProbe, ProcessTree, ProportionalMemory, TrafficProbe
+from .timeline import Timeline
 from .trace import Readings
 
 if TYPE_CHECKING:
     from .nvml import NvmlProbe
+
+_IDLE_GPU = 0.05
 
 
 class Instruments:
@@ -40,6 +43,11 @@ class Instruments:
             self._nvml = NvmlProbe.open(uuid)
             if self._nvml:
                 self.sampler.add(self._nvml)
+
+    def gpu_was_busy(self, line: Timeline) -> bool:
+        """The only sign of steps that replay a CUDA graph and then wait for it."""
+        share = self._nvml.utilization(line.started, line.ended) if self._nvml else None
+        return (share or 0) > _IDLE_GPU
 
     def readings(self) -> Readings:
         tracks = self._cpu.seconds, self._memory.size, self._traffic.requests, self._traffic.bytes

@@ -8,10 +8,11 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ..model.traffic import Traffic
+from ..model.traffic import Served, Traffic
 from ..model.units import format_number
 from ..runtime.progress import Progress
 from .instruments import Instruments
+from .service import Service
 from .timeline import Timeline
 from .watchdog import Stalled, Watchdog
 
@@ -45,6 +46,7 @@ class Monitor:
         """`servers` gives the PIDs of processes that are no part of the pipeline."""
         self.clock: Callable[[], float] = time.perf_counter
         self.count_traffic: Callable[[], Traffic | None] = lambda: None
+        self.read_served: Callable[[float], list[Served]] = lambda seconds: []
         self.ranks, self._servers = ranks, servers
         self._timeout, self._progress = timeout, progress or Progress()
         self.active: Activity | None = None
@@ -87,6 +89,14 @@ class Monitor:
         if self.active is activity and before and (now := self.count_traffic()):
             return (activity.traffic or Traffic()) + (now - before)
         return activity.traffic
+
+    def served(self, since: float, traffic: Traffic | None) -> Service | None:
+        if not traffic or not traffic.bytes_fetched:
+            return None
+        points = self.read_served(self.clock() - since)
+        service = Service.of(points, since, self.clock()) if points else None
+        # Bytes that were another loop's prove nothing about this one.
+        return service if service and service.total < 1.1 * traffic.bytes_fetched else None
 
     def end(self, activity: Activity) -> None:
         try:

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import multiprocessing
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .torch_internals import backlog_reader, workers_and_prefetch
+from .torch_internals import backlog_reader, is_map_style, workers_and_prefetch
 
 
 @dataclass(frozen=True)
@@ -17,8 +16,10 @@ class Prefetch:
     depth: int | None = None
     """The most batches that the loader can have ready, if that is known."""
     has_backlog: bool = False
-    in_background: bool = False
-    """Whether it started threads or processes."""
+    is_bounded: bool = False
+    """Whether `depth` is all the work that it does ahead, as with a map-style dataset."""
+    set_up: float = 0.0
+    """Seconds at its start that are known to be no work on data."""
 
 
 class Inner(NamedTuple):
@@ -34,18 +35,21 @@ class PrefetchObserver:
 
     def __init__(self) -> None:
         self._children = set(multiprocessing.active_children())
-        self._threads = threading.active_count()
 
     def observe(
-        self, iterator: object, inner: Inner | None, depth: int | None
+        self, iterator: object, inner: Inner | None, declared: int | None, opening: float
     ) -> tuple[Prefetch, Callable[[], int]]:
-        """Also returns a function that reads the workers' backlog."""
+        """Also returns a function that reads the workers' backlog. `opening` is `iter`'s time."""
         seen = inner.iterator if inner else iterator
-        if (known := workers_and_prefetch(seen)) and (known[0] or not (inner and inner.is_wrapped)):
-            workers = min(known[0], inner.busy_workers) if inner else known[0]
-            backlog = backlog_reader(seen)
-            found = Prefetch(workers, workers * known[1], bool(backlog), bool(workers))
-            return found, backlog or int
-        workers = len(set(multiprocessing.active_children()) - self._children)
-        in_background = bool(workers) or threading.active_count() > self._threads
-        return Prefetch(workers, depth, False, in_background), int
+        known = workers_and_prefetch(seen)
+        if not known or (inner and inner.is_wrapped and not known[0]):
+            workers = len(set(multiprocessing.active_children()) - self._children)
+            return Prefetch(workers, declared, is_bounded=declared is not None), int
+        workers = min(known[0], inner.busy_workers) if inner else known[0]
+        depth = workers * known[1]
+        if declared is not None and declared > depth:
+            return Prefetch(workers, declared, is_bounded=True), int
+        backlog, is_bounded = backlog_reader(seen), declared is not None or is_map_style(seen)
+        # Workers are sent their first task only when all have been started.
+        set_up = opening if workers and seen is iterator else 0.0
+        return Prefetch(workers, depth, bool(backlog), is_bounded, set_up), backlog or int

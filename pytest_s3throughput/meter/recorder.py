@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import multiprocessing
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
@@ -67,7 +68,8 @@ class Recorder:
         self._backlog: Callable[[], int] = int
         self._device: DeviceClock | None = None
         self._deadline: float | None = None
-        self._first_wait = self._rank_wait = 0.0
+        self._opening = self._first_wait = self._last_wait = self._rank_wait = 0.0
+        self._step_began = self._step_cpu = 0.0
         self._owed = 0.0
         """Time in the loader that brought no batch, and counts towards the next one's wait."""
         self._busy_before = (spec.accelerator and spec.accelerator.busy_seconds) or 0.0
@@ -90,7 +92,7 @@ class Recorder:
                 f"a loader is an iterable or a function that returns one, not {loader!r}"
             ) from None
         self.workers = multiprocessing.active_children()
-        self._owed = self._clock() - self.line.started
+        self._owed = self._opening = self._clock() - self.line.started
 
     def __next__(self) -> object:
         clock, monitor, spec = self._clock, self._monitor, self._spec
@@ -113,6 +115,7 @@ class Recorder:
         if not self.batches:
             self._first_batch(clock() - asked)
         if (monitor.ranks and not self._ranks_go_on(batch)) or batch is _END:
+            self._last_wait = clock() - asked
             self._read_the_rest(batch)
             raise StopIteration
         arrived = clock()
@@ -126,7 +129,7 @@ class Recorder:
             self.line.add(asked, arrived, samples, self._busy(), backlog)
         if spec.seconds and self._deadline is None:
             self._deadline = arrived + spec.seconds
-        self._batch = batch
+        self._batch, self._step_began = batch, time.process_time()
         return batch
 
     def _busy(self) -> float:
@@ -141,6 +144,8 @@ class Recorder:
 
     def _end_step(self, now: float) -> bool:
         """Returns whether the loop has reached its bound."""
+        if self.batches > 1:  # the first step may compile
+            self._step_cpu += time.process_time() - self._step_began
         if self._device and self._step:
             self._device.step_ends(*self._step)
         else:
@@ -158,8 +163,9 @@ class Recorder:
     def _first_batch(self, waited: float) -> None:
         self._first_wait = waited
         self.workers = list({*self.workers, *multiprocessing.active_children()})
+        depth = 0 if isinstance(self._loader, list | tuple | range) else self._spec.prefetch
         self._prefetch, self._backlog = self._observer.observe(
-            self.iterator, self._spec.inner(), self._spec.prefetch
+            self.iterator, self._spec.inner(), depth, self._opening
         )
         self._instruments.sampler.read_soon()
 
@@ -198,6 +204,7 @@ class Recorder:
                 self._end_step(self._activity.left_at or self._clock())
             if self._device:
                 self._device.finish()
+            self.line.add_last_wait(self._last_wait)
             if release:
                 self._release()
             self._instruments.sampler.read_all()
@@ -209,6 +216,11 @@ class Recorder:
         return self._trace(self.line, self.samples, self._activity.traffic)
 
     def _trace(self, line: Timeline, samples: int, traffic: Traffic | None) -> Trace:
+        used_gpu = self._device and (
+            self._device.was_used() or self._instruments.gpu_was_busy(line)
+        )
+        if self._device and not used_gpu:
+            line.forget_busy()
         return Trace(
             line=line,
             prefetch=self._prefetch,
@@ -219,5 +231,7 @@ class Recorder:
             time_to_first_batch=self._first_wait,
             rank_wait=self._rank_wait,
             traffic=traffic,
-            gpu=self._instruments.gpu_name if self._device else None,
+            served=self._monitor.served(line.started, traffic),
+            gpu=self._instruments.gpu_name if used_gpu else None,
+            step_cpu=self._step_cpu,
         )

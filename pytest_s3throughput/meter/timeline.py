@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
+import itertools
 import math
 from array import array
 from collections import defaultdict
@@ -26,7 +28,7 @@ class Timeline:
         self.backlog = array("d")
         self.stride = 1
         self.batches = self.samples = 0
-        self.total_wait = self.total_busy = self.longest_wait = 0.0
+        self.total_wait = self.total_busy = self.longest_wait = self.wait_at_end = 0.0
         self._wait_bins: defaultdict[int, int] = defaultdict(int)
 
     def add(
@@ -52,6 +54,26 @@ class Timeline:
 
     def end(self, now: float, busy: float = 0.0) -> None:
         self.ended, self.total_busy = now, busy
+
+    def add_last_wait(self, seconds: float) -> None:
+        """For the loader to say that it has no more."""
+        self.wait_at_end = seconds
+        self.total_wait += seconds
+        self.ended += seconds
+
+    def forget_busy(self) -> None:
+        self.busy, self.total_busy = array("d", [0.0] * len(self.busy)), 0.0
+
+    def waits(self) -> list[float]:
+        """For each row, but 0 for the first."""
+        return [0.0, *(after - before for before, after in itertools.pairwise(self.waited))]
+
+    def samples_by(self, when: float) -> float:
+        """Those of the steps that had ended when the latest batch arrived."""
+        return self.stepped[max(0, bisect.bisect_right(self.arrived, when) - 1)]
+
+    def waited_by(self, when: float) -> float:
+        return self.waited[max(0, bisect.bisect_right(self.arrived, when) - 1)]
 
     def __copy__(self) -> Timeline:
         """Whole even while another thread adds to it, and with its last batch in."""

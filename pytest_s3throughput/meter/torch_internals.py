@@ -31,6 +31,10 @@ def workers_and_prefetch(iterator: Any) -> tuple[int, int] | None:
     return workers, getattr(iterator, "_prefetch_factor", 0) if workers else 0
 
 
+def is_map_style(iterator: Any) -> bool:
+    return getattr(iterator, "_dataset_kind", None) == 0
+
+
 def backlog_reader(iterator: Any) -> Callable[[], int] | None:
     """Reads how many batches workers were asked for and have not finished."""
     try:

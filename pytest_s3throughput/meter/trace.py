@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ..model.traffic import Traffic
 from .prefetch import Prefetch
 from .probes import Track
+from .service import Service
 from .timeline import Timeline
 
 if TYPE_CHECKING:
@@ -38,6 +39,9 @@ class Trace:
     complete: bool
     time_to_first_batch: float
     rank_wait: float
+    step_cpu: float
+    """The seconds of CPU that this process used in its steps, the first aside."""
     traffic: Traffic | None
+    served: Service | None
     gpu: str | None
-    """The CUDA device, if the timeline is on its clock."""
+    """The CUDA device, if the steps used it."""

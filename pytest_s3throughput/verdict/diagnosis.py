@@ -13,6 +13,7 @@ from ..model.units import format_seconds, format_size, plural
 _FED = 0.05
 """Below this data wait, the step sets the pace."""
 _SATURATED = 0.75
+_NOTABLE_EDGES = 0.1
 _LARGE_READ = 2 * 10**6
 """From here on a request at S3's speed spends as long on its bytes as on its first one."""
 
@@ -25,6 +26,10 @@ class Diagnosis(NamedTuple):
 
 def diagnose(result: Result) -> Diagnosis:
     bottleneck, advice = _cause(result)
+    stalled = any(finding.code == Bottleneck.STALL for finding in result.findings)
+    if stalled and bottleneck in (Bottleneck.ACCELERATOR, Bottleneck.UNKNOWN):
+        bottleneck = Bottleneck.STALL
+        advice = "find what the loader does during the long wait, and shorten it or do it earlier"
     return Diagnosis(bottleneck, _evidence(result), advice)
 
 
@@ -33,6 +38,14 @@ def _evidence(result: Result) -> str:
         f"the loop spent {result.data_wait:.0%} waiting for data "
         f"and {1 - result.data_wait:.0%} in the step"
     ]
+    stalls = [found.message for found in result.findings if found.code == Bottleneck.STALL]
+    parts += stalls[:1]
+    edges = result.time_to_first_batch + (result.wait_at_end or 0)
+    if result.steady and not stalls and edges >= _NOTABLE_EDGES * result.seconds > 0:
+        parts.append(
+            f"outside the steady window it waited {format_seconds(edges)} "
+            f"of {format_seconds(result.seconds)}"
+        )
     read, decode = result.read_seconds_per_sample, result.decode_seconds_per_sample
     if read is not None and decode is not None and read + decode:
         parts.append(
@@ -66,8 +79,11 @@ def _cause(result: Result) -> tuple[Bottleneck, str]:
     goal = rate / max(1 - result.data_wait, 1e-6) if has_step else None
     cpu = result.cpu_utilization or 0.0
     read, decode = result.read_seconds_per_sample, result.decode_seconds_per_sample
+    # The time that one worker has for a sample. Without workers, loader and step take turns.
+    pace = (workers / rate) * (1 if settings.workers else result.data_wait)
+    cpu_seconds = result.worker_cpu_seconds_per_sample or 0.0
 
-    if cpu >= _SATURATED:
+    if cpu >= _SATURATED and (settings.workers or cpu_seconds >= _SATURATED * pace):
         return Bottleneck.CPU, _all_cores_advice(result, workers, goal and goal / rate)
     if busy < workers:
         return Bottleneck.IDLE_WORKERS, (
@@ -82,14 +98,12 @@ def _cause(result: Result) -> tuple[Bottleneck, str]:
             "store smaller samples, or cache them if there are several epochs"
         )
     if read is not None and decode is not None:
-        worked, cpu_seconds = read + decode, result.worker_cpu_seconds_per_sample or 0.0
+        worked = read + decode
         if decode > read or cpu_seconds > _SATURATED * worked:
             return Bottleneck.CPU, _spare_cores_advice(result, busy, cpu_seconds or worked, goal)
         return _store_cause(result, read, worked, goal)
 
     # A user's loader: all we have is its CPU time, and what the simulator saw of it.
-    pace = (workers / rate) * (result.data_wait if not settings.workers else 1)
-    cpu_seconds = cpu * result.cores / (rate * ranks)
     if cpu_seconds >= _SATURATED * pace:
         return Bottleneck.CPU, _spare_cores_advice(result, busy, pace, goal)
     if (in_store := result.store_seconds_per_sample or 0) >= pace / 2:

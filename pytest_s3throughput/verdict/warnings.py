@@ -16,11 +16,12 @@ _SUSPECT_SPEEDUP = 1.5
 
 
 def warnings_about(result: Result, rounds_run: int) -> Iterator[str]:
-    if not result.steady:
+    if not result.steady and result.samples_needed:
         yield (
             "too short to reach a steady state, so the rate is a lower bound; "
             f"it needs about {result.samples_needed:,} samples an epoch"
         )
+    yield from (finding.message for finding in result.findings)
     rates = [one.samples_per_second for one in result.rounds]
     if dropped := rounds_run - len(rates):
         yield (

@@ -62,3 +62,6 @@ class ReadingContext:
         self.monitor.count_traffic = lambda: (
             None if self.dataset is None else self.dataset.traffic()
         )
+        self.monitor.read_served = lambda span: (
+            [] if self.dataset is None else self.dataset.served(span)
+        )

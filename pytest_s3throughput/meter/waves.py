@@ -1,0 +1,97 @@
+"""An epoch's waits, wave by wave: those that recur, and those that came once."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+
+from ..model.labels import Bottleneck
+from ..model.result import Finding
+from ..model.units import format_seconds
+from .queueing import TOLERANCE
+from .span import Window, between
+from .timeline import Timeline
+
+_SHORTEST_STALL = 0.4
+"""The tail of S3's latency stays below this."""
+_STALL_SHARE = 0.05
+_MANY_WAVES = 40
+"""From here on, one wave more or less is within the tolerance."""
+
+
+class Waves:
+    """W workers deliver W batches at a time. Wave 0 ends with the last worker's first batch."""
+
+    def __init__(self, line: Timeline, workers: int) -> None:
+        self._line, self._period = line, max(workers, 1)
+        self._row_waits = line.waits()
+        rows = range(0, len(self._row_waits), self._period)
+        self.waits = [sum(self._row_waits[row : row + self._period]) for row in rows]
+        self.waits[0] += line.waited[0]
+        later = self.waits[1:] or [0.0]
+        self.usual_wait, self.longest = statistics.median(later), max(later)
+        ends = line.arrived[self._period - 1 :: self._period]
+        self.duration = statistics.median([b - a for a, b in itertools.pairwise(ends)] or [0.0])
+        middle = (self.usual_wait + self.longest) / 2
+        self.long = [wave for wave, wait in enumerate(self.waits) if wave and wait > middle]
+
+    @property
+    def burst(self) -> float:
+        """How far the longest wait after start-up exceeds the usual one."""
+        return self.longest - self.usual_wait
+
+    def whole_cycles(self) -> Window | None:
+        """From the first long wait to the last, if they come like clockwork from end to end."""
+        gaps = [after - before for before, after in itertools.pairwise(self.long)]
+        if len(gaps) < 2 or self.burst < self.duration * max(0.5, len(self.waits) / 100):
+            return None
+        gap, tail = max(gaps), len(self.waits) - self.long[-1]
+        slack = int(sum(gaps) >= _MANY_WAVES)
+        if min(gaps) < gap - slack or max(self.long[0], tail) > gap + slack:
+            return None
+        waits = [self.waits[wave] for wave in self.long]
+        half = len(waits) // 2
+        drift = abs(statistics.fmean(waits[:half]) - statistics.fmean(waits[-half:]))
+        if drift > TOLERANCE * (statistics.fmean(waits) + gap * self.duration):
+            return None  # the waits were for different amounts of data, or had not settled
+        first, last = ((wave + 1) * self._period - 1 for wave in (self.long[0], self.long[-1]))
+        return between(self._line, first, last) if last < len(self._row_waits) else None
+
+    def cycle_error(self) -> float:
+        """The standard error of a cycle's length, as a share of it."""
+        ends = [self._line.arrived[(wave + 1) * self._period - 1] for wave in self.long]
+        pairs = zip(itertools.pairwise(ends), itertools.pairwise(self.long), strict=True)
+        paces = [(stop - start) / (last - first) for (start, stop), (first, last) in pairs]
+        return statistics.stdev(paces) / statistics.fmean(paces) / math.sqrt(len(paces))
+
+    def stall(self) -> Finding | None:
+        """A long wait that came once, anywhere after the first batch."""
+        line, waits = self._line, list(self.waits)
+        waits[0] = max(0.0, waits[0] - 2 * line.waited[0])  # workers start one after another
+        waits.append(line.wait_at_end / 2 if self._period > 1 else line.wait_at_end)
+        second, longest = sorted([0.0, *waits])[-2:]
+        wave = waits.index(longest)
+        least = max(_SHORTEST_STALL, _STALL_SHARE * (line.ended - line.started), second)
+        if longest - second < max(least, self.duration):
+            return None
+        if wave == len(self.waits):
+            return self._finding(line.wait_at_end, "after its last batch, for the loader to end")
+        rows = range(wave * self._period, min((wave + 1) * self._period, len(self._row_waits)))
+        row = max(rows, key=self._row_waits.__getitem__)
+        where = f"for batch {row * line.stride + 1:,} of {line.batches:,}"
+        return self._finding(self._row_waits[row], where)
+
+    def slow_start(self) -> Finding | None:
+        """A start-up that takes most of the epoch."""
+        line = self._line
+        if self.waits[0] - max(self.duration, self.longest) < max(
+            1, (line.ended - line.started) / 2
+        ):
+            return None
+        return self._finding(self.waits[0], "for its first batches")
+
+    def _finding(self, seconds: float, where: str) -> Finding:
+        epoch = format_seconds(self._line.ended - self._line.started)
+        message = f"the loop waited {format_seconds(seconds)} of a {epoch} epoch {where}"
+        return Finding(Bottleneck.STALL, f"stall: {message}")
