@@ -10,6 +10,7 @@ import pytest
 from .support.rig import tar_bytes, write_files
 from .test_scratch import in_own_mounts
 
+pytestmark = pytest.mark.slow
 # One process tries every case, since importing torch costs more than all of them.
 CASES = """
 import contextlib, os, subprocess, sys, tempfile

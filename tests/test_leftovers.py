@@ -58,7 +58,10 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize(("name", "sweeper"), [("SIGKILL", "clean"), ("SIGHUP", "the next run")])
+@pytest.mark.parametrize(
+    ("name", "sweeper"),
+    [("SIGKILL", "clean"), pytest.param("SIGHUP", "the next run", marks=pytest.mark.slow)],
+)
 def test_a_killed_runs_folders_are_found_wherever_they_lie(rig, clean, tmp_path, name, sweeper):
     other, caches = tmp_path / "other", tmp_path / "caches"
     other.mkdir()
