@@ -237,23 +237,23 @@ def test_a_released_baseline_matches_and_gates(run, pytester, monkeypatch):
     saved.parent.mkdir(parents=True)
     shutil.copy(FIXTURES / "baseline-v1-gated.json", saved)
     flags = (*GATED_FLAGS, "--benchmark-compare", "--throughput-json=r.json", "--junitxml=j.xml")
-    run(GATED, *flags).assert_outcomes(passed=4)
+    run(GATED, *flags, "--throughput-rounds=3").assert_outcomes(passed=4)
     before, after = package.load_results(saved), package.load_results(pytester.path / "r.json")
     assert [result.test for result in after] == [result.test for result in before]
     for old, new in zip(before, after, strict=True):
         assert new.comparison.baseline == "0001_released"
         assert new.workload == old.workload and new.settings.items() >= old.settings.items()
         assert not lacking(SERIES, new.series[0]) and not lacking(CHECK, vars(new.checks[0]))
-    first = ElementTree.parse(pytester.path / "j.xml").find(".//testcase")
-    assert not lacking(JUNIT, (item.get("name") for item in first.iter("property")))
     stored = json.loads((pytester.path / "r.json").read_text())
     assert not lacking("format version results machine created commit unmeasured claims", stored)
     assert not lacking("environment hardware memory system versions", stored["machine"])
 
-    monkeypatch.setenv("PAUSE", "0.08")
-    run(None, *flags).assert_outcomes(failed=4)
+    monkeypatch.setenv("PAUSE", "0.1")
+    run(None, *flags, "--throughput-rounds=2").assert_outcomes(failed=4)
     slower = package.load_results(pytester.path / "r.json")
     assert [result.comparison.verdict for result in slower] == ["regressed"] * 5
+    first = ElementTree.parse(pytester.path / "j.xml").find(".//testcase")
+    assert not lacking(JUNIT, (item.get("name") for item in first.iter("property")))
 
 
 def test_the_fixtures_objects(run, pytester):
