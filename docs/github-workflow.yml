@@ -16,6 +16,7 @@ jobs:
     timeout-minutes: 60
     env:
       PYTEST_S3_BUCKET: my-bucket
+      PYTEST_S3_MAX_TRANSFER: 20GB # all that one run may read; hosted runners pay egress for it
       PYTEST_ADDOPTS: >-
         -m throughput --benchmark-compare --throughput-max-regression=10%
         --throughput-markdown=throughput.md --throughput-html=throughput.html

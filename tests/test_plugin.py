@@ -99,6 +99,8 @@ def test_settings_override_markers(run, pytester, monkeypatch, file, content):
         ("s3_workers(*range(1000))", "--s3-clients=fsspec,boto3,mount", "3,000 cells"),
         ("s3_dataset(source='s3://data/x')", "--s3-shard-sizes=1GB", "needs --s3-bucket"),
         ("s3_dataset(source='s3://data/x')", "--s3-backend=moto", "is a real store"),
+        ("s3_workers(range(10**10))", "-q", "has more than 10,000 values"),
+        ("throughput", "--throughput-max-rounds=1e12", "above the limit"),
         ("throughput", "--s3-backend=s3", "needs --s3-bucket"),
         ("throughput", "--s3-latency=40", "--s3-latency: '40' is not a latency"),
     ],

@@ -122,7 +122,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "max_transfer": units.parse_size,
     "prices": parse_prices,
     "rounds": units.parse_count,
-    "max_rounds": units.parse_count,
+    "max_rounds": lambda value: units.parse_count(value, 1, 1_000_000),
     "max_regression": units.parse_share,
     "headroom": units.parse_switch,
     "strict": units.parse_switch,

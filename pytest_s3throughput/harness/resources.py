@@ -51,6 +51,7 @@ class SessionResources:
         history: History | None = None,
         inherited_memory: int | None = None,
     ) -> MeterSession:
+        self.stager.folders.open()  # a test without a dataset sweeps up, and has workers, too
         settings, history, machine = self.settings, history or History(), self.machine
         if self.ranks:  # one baseline, and so one verdict, for all
             everyone = self.ranks.gather((history, machine, inherited_memory), patient=True)

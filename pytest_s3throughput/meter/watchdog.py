@@ -8,7 +8,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import tempfile
 import threading
 import time
 import traceback
@@ -17,6 +16,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from ..model.units import format_seconds
+from ..runtime.scratch import Scratch
 from .workers import STACK_SIGNAL, STACKS_VARIABLE, shared_memory_hint
 
 _ALARM = signal.SIGUSR2
@@ -71,7 +71,12 @@ class Watchdog:
         self._done = threading.Event()
         self.report: str | None = None
         self._has_raised = False
-        self._stacks = tempfile.NamedTemporaryFile("a+", prefix="s3throughput-")  # noqa: SIM115
+        self._scratch: Scratch | None = None
+        try:
+            self._scratch = Scratch("stacks")
+            self._stacks = open(self._scratch.path / "stacks", "a+")  # noqa: SIM115
+        except OSError:  # a full TMPDIR costs only the workers' stacks
+            self._stacks = open(os.devnull, "a+")  # noqa: SIM115
         os.environ[STACKS_VARIABLE] = self._stacks.name
         faulthandler.register(STACK_SIGNAL, self._stacks)  # forked workers inherit it
         with contextlib.suppress(ValueError):  # only the main thread can be interrupted
@@ -89,6 +94,8 @@ class Watchdog:
         faulthandler.unregister(STACK_SIGNAL)
         os.environ.pop(STACKS_VARIABLE, None)
         self._stacks.close()
+        if self._scratch:
+            self._scratch.remove()
 
     def _can_interrupt(self) -> bool:
         return bool(signal.getsignal(_ALARM) == self._interrupt)
@@ -127,7 +134,8 @@ class Watchdog:
         return "\n".join([*lines, "The test itself, most recent call first:", own.rstrip()])
 
     def _stack_of(self, pid: int) -> str:
-        self._stacks.truncate(0)
+        with contextlib.suppress(OSError):
+            self._stacks.truncate(0)
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, STACK_SIGNAL)
         text = ""

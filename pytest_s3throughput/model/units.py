@@ -17,6 +17,7 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
+_LONGEST_RANGE = 10_000
 _TIME_UNITS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "min": 60.0, "h": 3600.0}
 
 
@@ -116,6 +117,8 @@ def unknown(name: str, known: Iterable[str], what: str) -> SettingError:
 
 def split_list(value: object) -> list[object]:
     """Items separated by commas or white space. '64 MiB' stays one item."""
+    if isinstance(value, range) and value[_LONGEST_RANGE:]:
+        raise SettingError(f"{value!r} has more than {_LONGEST_RANGE:,} values")
     if isinstance(value, list | tuple | range):
         return [item for part in value for item in split_list(part)]
     if not isinstance(value, str):

@@ -7,7 +7,6 @@ import os
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,6 +18,7 @@ from ..model.errors import MissingPartError, PipelineError, SettingError
 from ..model.result import Result
 from ..model.units import parse_duration
 from ..runtime.threads import when_orphaned
+from ..storage.disk import Disk
 from .reporter import Reporter, reason_of
 
 if TYPE_CHECKING:
@@ -166,8 +166,8 @@ def launch(item: pytest.Item, case: CaseSpec) -> tuple[str, str, list[Result]]:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     invocation = item.config.invocation_params
-    with tempfile.TemporaryDirectory(prefix="s3throughput-") as name:
-        folder, processes = Path(name), []
+    with Disk.temporary().scratch("ranks") as folder:
+        processes = []
         assignment = {
             "test": item.nodeid,
             "outcome": str(folder / "outcome"),
