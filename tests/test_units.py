@@ -1,10 +1,7 @@
-import numpy as np
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_s3throughput.meter.counting import count_collated, count_samples
 from pytest_s3throughput.model import units
 from pytest_s3throughput.model.errors import SettingError
 
@@ -68,33 +65,3 @@ def test_credentials_are_redacted():
     assert units.redact(url) == (
         "https://host/key?X-Amz-Credential=REDACTED&X-Amz-Signature=REDACTED REDACTED"
     )
-
-
-@pytest.mark.parametrize(
-    "batch",
-    [
-        torch.zeros(5, 3),
-        np.zeros(5),
-        [b"x"] * 5,
-        [{"image": 1}] * 5,
-        [np.zeros((3, 3))] * 5,
-        [(np.zeros(3), 1)] * 5,
-        (torch.zeros(5, 3), torch.zeros(5)),
-        [torch.zeros(5, 3), torch.zeros(5)],
-        [torch.zeros(5, 3), tuple("abcde")],
-        {"step": 7, "inputs": {"ids": torch.zeros(5, 9)}},
-    ],
-    ids=lambda batch: type(batch).__name__,
-)
-def test_samples_are_counted(batch):
-    assert count_samples(batch) == 5
-
-
-def test_a_dataloaders_like_columns_are_not_taken_for_samples():
-    pairs = [(torch.zeros(3), torch.zeros(3))] * 5
-    assert count_collated(torch.utils.data.default_collate(pairs)) == 5
-
-
-def test_an_uncountable_batch_names_the_fix():
-    with pytest.raises(SettingError, match="pass count="):
-        count_samples(object())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +21,11 @@ class Prefetch:
     """Whether `depth` is all the work that it does ahead, as with a map-style dataset."""
     set_up: float = 0.0
     """Seconds at its start that are known to be no work on data."""
+    has_threads: bool = False
+
+    @property
+    def in_background(self) -> bool:
+        return bool(self.workers or self.depth or self.has_threads)
 
 
 class Inner(NamedTuple):
@@ -35,6 +41,7 @@ class PrefetchObserver:
 
     def __init__(self) -> None:
         self._children = set(multiprocessing.active_children())
+        self._threads = threading.active_count()
 
     def observe(
         self, iterator: object, inner: Inner | None, declared: int | None, opening: float
@@ -44,7 +51,8 @@ class PrefetchObserver:
         known = workers_and_prefetch(seen)
         if not known or (inner and inner.is_wrapped and not known[0]):
             workers = len(set(multiprocessing.active_children()) - self._children)
-            return Prefetch(workers, declared, is_bounded=declared is not None), int
+            is_bounded, has_threads = declared is not None, threading.active_count() > self._threads
+            return Prefetch(workers, declared, is_bounded=is_bounded, has_threads=has_threads), int
         workers = min(known[0], inner.busy_workers) if inner else known[0]
         depth = workers * known[1]
         if declared is not None and declared > depth:

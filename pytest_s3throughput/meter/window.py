@@ -12,9 +12,7 @@ from typing import NamedTuple
 from .prefetch import Prefetch
 from .queueing import TOLERANCE, bridged_seconds, past_the_queue
 from .service import Service
-from .span import Window as Window
-from .span import too_short
-from .span import whole_run as whole_run
+from .span import Window, too_short, whole_run
 from .timeline import Timeline
 from .waves import Waves
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from ..model.labels import BackendKind, Outcome
-from ..model.metrics import THRESHOLDS, Better
+from ..model.metrics import THRESHOLDS, Better, Metric
 from ..model.result import Check, Result
 
 
@@ -23,9 +23,39 @@ def _check(result: Result, name: str, limit: float) -> Check:
     if measured is None:
         message = f"{metric.name} was not measured, {wanted}: {metric.unmeasured}"
         return Check(name, limit, None, Outcome.FAILED, message)
-    passed = measured >= limit if is_floor else measured <= limit
+    worst = _at_worst(result, metric, measured)
+    holds = [value >= limit if is_floor else value <= limit for value in (measured, worst)]
     shown = show(measured)
-    if not passed and shown == show(limit):
+    if not holds[0] and shown == show(limit):
         shown += f" ({measured:.6g})"
-    outcome = Outcome.PASSED if passed else Outcome.FAILED
-    return Check(name, limit, measured, outcome, f"{metric.name} is {shown}, {wanted}")
+    message = f"{metric.name} is {shown}, {wanted}"
+    if holds[0] and not holds[1]:
+        message += (
+            f", but may be {show(worst)}, since the count of samples is in doubt "
+            f"({result.fewest_samples:,} to {result.most_samples:,}); pass count="
+        )
+    return Check(name, limit, measured, Outcome.PASSED if all(holds) else Outcome.FAILED, message)
+
+
+def _at_worst(result: Result, metric: Metric, measured: float) -> float:
+    """The figure by the least favourable of the plausible counts.
+
+    The emulated accelerator sleeps by the count, and too long a sleep may have hidden a wait.
+    """
+    fewer = min(1.0, (result.fewest_samples or result.samples) / max(result.samples, 1))
+    more = max(1.0, (result.most_samples or result.samples) / max(result.samples, 1))
+    slept = result.gpu_utilization or 0.0 if result.gpu_utilization_source == "emulated" else 0.0
+    match metric.name:
+        case "samples_per_second":
+            return measured * fewer
+        case "requests_per_sample":
+            return measured / fewer
+        case "gpu_utilization" if slept:
+            return measured * fewer
+        case "data_wait":
+            return min(1.0, measured + slept * (1 - fewer))
+        case "cpu_utilization":
+            return min(1.0, measured / (1 - slept * (1 - fewer)))
+        case "bytes_per_second":
+            return measured / (1 + slept * (more - 1))
+    return measured

@@ -5,6 +5,7 @@ Flat arrays in files that workers map, so that no worker has a copy of its own.
 
 from __future__ import annotations
 
+import functools
 import io
 import zipfile
 from array import array
@@ -27,8 +28,11 @@ _COLUMNS = {
     "lengths": "q",
     "labels": "q",
     "digests": "Q",
+    "extras": "q",
 }
 _ARRAYS = (*_COLUMNS, "names", "keys")
+_TAR_FRAMING, _TAR_ENDING = 2048, 10240
+"""A header, padding and a label for each sample, and what pads the archive."""
 
 
 class Index:
@@ -48,6 +52,18 @@ class Index:
     def objects(self) -> int:
         return len(self.sizes)
 
+    @functools.cached_property
+    def payload_bytes(self) -> int:
+        return int(self.lengths.sum())
+
+    @functools.cached_property
+    def stored_bytes(self) -> tuple[int, int]:
+        """Of all samples, without and with their other parts. Compressed, if a shard is."""
+        payload = _by_object(self.lengths, self.sample_ends)
+        whole = payload + _by_object(self._arrays["extras"], self.sample_ends)
+        stored = np.minimum(whole, self.sizes)
+        return round((payload * (stored / np.maximum(whole, 1))).sum()), int(stored.sum())
+
     def _text(self, blob: str, ends: str, number: int) -> str:
         start = self._arrays[ends][number - 1] if number else 0
         return self._arrays[blob][start : self._arrays[ends][number]].tobytes().decode()
@@ -66,6 +82,7 @@ class Index:
             int(self.lengths[sample]),
             int(arrays["labels"][sample]),
             int(arrays["digests"][sample]),
+            int(arrays["extras"][sample]),
         )
 
     def samples_of(self, object_number: int) -> range:
@@ -84,7 +101,9 @@ class Index:
     def from_bytes(cls, data: bytes, origin: str) -> Index:
         try:
             with np.load(io.BytesIO(data)) as stored:
-                return cls({name: stored[name] for name in _ARRAYS})
+                arrays = {name: stored[name] for name in _ARRAYS if name != "extras"}
+                extras = stored["extras"] if "extras" in stored else _likely_extras(arrays)
+                return cls(arrays | {"extras": extras})
         except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile) as error:
             raise DataError(f"{origin} is not a whole index: {error}") from None
 
@@ -96,6 +115,20 @@ class Index:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (_mapped, (self._folder,)) if self._folder else (Index, (self._arrays,))
+
+
+def _by_object(values: NDArray[Any], sample_ends: NDArray[Any]) -> NDArray[Any]:
+    totals: NDArray[Any] = np.concatenate([[0], values.cumsum()])[sample_ends]
+    return np.diff(totals, prepend=0)
+
+
+def _likely_extras(arrays: dict[str, NDArray[Any]]) -> NDArray[Any]:
+    """For an index that did not record them: what no framing could explain."""
+    counts = np.diff(arrays["sample_ends"], prepend=0)
+    rest = arrays["sizes"] - _by_object(arrays["lengths"], arrays["sample_ends"])
+    each = rest // np.maximum(counts, 1) - _TAR_FRAMING
+    has_more = rest > 2 * _TAR_FRAMING * counts + _TAR_ENDING  # long names double the framing
+    return np.repeat(np.where(has_more, each, 0), counts)
 
 
 def _mapped(folder: Path) -> Index:
@@ -125,6 +158,7 @@ class IndexBuilder:
             columns["lengths"].append(entry.length)
             columns["labels"].append(entry.label)
             columns["digests"].append(entry.digest)
+            columns["extras"].append(entry.extra)
             folder = entry.key.rpartition("/")[0]
             self._folder_of.append(self._folders.setdefault(folder, len(self._folders)))
         try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -95,4 +96,5 @@ class ShardSamples(IterableDataset[Any]):
                 samples = through_buffer(copies, self._buffer, generator)
             yield from samples
         except ThroughputError as error:
-            yield error
+            # As a batch's worth at least, since drop_last would discard a short one unseen.
+            yield from itertools.repeat(error)

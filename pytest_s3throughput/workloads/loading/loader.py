@@ -139,6 +139,8 @@ class S3Loader(DataLoader[Any], ReportsStats):
                     failure = self._client.failure()
                     raise StoreError(f"{sent.error}\n{failure}") if failure else sent.error
                 np.add.at(current.seen, sent.samples, 1)
+                if not current.work.timed_samples:
+                    current.first_batch_seconds = sent.work.read_seconds + sent.work.decode_seconds
                 current.work.add(sent.work)
                 if sent.traffic is not None:
                     current.traffic = (current.traffic or Traffic()) + sent.traffic

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...model.errors import AuditError, SettingError
-from ...model.units import plural
+from ...meter.counting.counter import Tally
+from ...meter.counting.loaders import Shard
+from ...meter.counting.readings import BY_LOADER
+from ...model.errors import AuditError
 from .context import KnownDataset
-from .options import Key
 
 _SHARDING = (
     "This is what an iterable dataset does when every worker reads it in full. Split it by worker: "
@@ -18,25 +19,11 @@ _SHARDING = (
 )
 
 
-class KeyLog:
-    def __init__(self, key: Key) -> None:
-        self._key = key
-        self.counts: Counter[Hashable] = Counter()
-
-    def add(self, batch: Any, samples: int) -> None:
-        keys: Any = self._key(batch) if callable(self._key) else batch[self._key]
-        keys = keys.tolist() if hasattr(keys, "tolist") else keys
-        keys = [keys] if isinstance(keys, str | bytes | int) else list(keys)
-        if len(keys) != samples:
-            raise SettingError(f"key= gave {plural(len(keys), 'key')} for a batch of {samples}")
-        self.counts.update(keys)
-
-
 @dataclass(frozen=True)
 class Delivery:
     """What one epoch brought."""
 
-    samples: int
+    tally: Tally
     complete: bool
     workers: int
     batch_size: int
@@ -45,52 +32,153 @@ class Delivery:
     resampled: bool = False
     seen: Any = None
     """From a built-in loader: how often it sent each sample."""
+    shard: Shard | None = None
     ranks: int = 1
 
+    @property
+    def samples(self) -> int:
+        return self.tally.samples
 
-def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | None) -> bool:
-    """Checks all ranks together. Returns whether each sample of the dataset is known to be in."""
-    got = replace(
-        shares[0],
-        samples=sum(share.samples for share in shares),
-        complete=all(share.complete for share in shares),
-        keys=shares[0].keys and sum((share.keys or Counter() for share in shares), Counter()),
-        ranks=len(shares),
-    )
+
+class Audited(NamedTuple):
+    reading: str | None = None
+    """The way of counting that the epoch's length bears out."""
+    of_dataset: bool = False
+    """Whether the samples are known to be the dataset's, each once but for padding and dropping."""
+
+
+def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | None) -> Audited:
+    """Checks all ranks together."""
+    got = _together(shares)
     if got.resampled:
-        return False
+        return Audited()
     expected = expect
     if expected is None and got.seen is not None:
         expected = sum(int(share.seen.sum()) for share in shares if share.seen is not None)
     elif expected is None and dataset is not None and (got.complete or got.keys):
         expected = len(dataset)
-    _check(got, expected, int if dataset is None else dataset.twin_keys)
-    return got.complete and expect is None and dataset is not None and got.samples == expected
-
-
-def _check(got: Delivery, expected: int | None, twin_keys: Callable[[], int]) -> None:
-    if got.complete and expected is not None and got.samples > expected:
-        raise AuditError(_too_many(got, expected))
-    cycling = not got.complete and expected is not None and got.samples > expected
+    shards = _shards(shares)
+    due = sum(shard.samples for shard in shards)
+    padding = max(0, due - shards[0].dataset) if shards else 0
+    reading = None
+    if got.complete and expected is not None:
+        reading = _fitting_reading(got, expected, shards)
+        if reading is None and got.samples > expected + padding * (due - padding == expected):
+            raise AuditError(_too_many(got, expected))
     if got.keys is not None:
-        distinct_due = expected if cycling and expected else got.samples
-        if len(got.keys) < distinct_due and len(got.keys) < distinct_due - twin_keys():
-            key, times = got.keys.most_common(1)[0]
-            cause = f" {_SHARDING}" if 1 < times == got.workers else ""
-            raise AuditError(
-                f"samples were duplicated: {got.samples:,} arrived with only {len(got.keys):,} "
-                f"distinct keys, {key!r} {times} times.{cause} "
-                "If that is meant, pass resampled=True."
-            )
-    if not got.complete or expected is None:
-        return
-    may_drop = (got.batch_size - 1) * max(got.workers, 1) * got.ranks
-    if (missing := expected - got.samples) > (may_drop if got.drop_last else 0):
-        remedy = "drop_last=True" if missing <= may_drop else f"expect={got.samples}"
+        twins = int if dataset is None else dataset.twin_keys
+        _check_keys(got, got.keys, expected, padding if got.complete else 0, twins)
+    if got.complete and expected is not None and reading is None:
+        raise AuditError(_too_few(got, expected, shards, None if expect else dataset))
+    return Audited(reading, reading is not None and expect is None and dataset is not None)
+
+
+def _together(shares: list[Delivery]) -> Delivery:
+    tallies = [share.tally for share in shares]
+    texts = dict.fromkeys(text for tally in tallies for text in tally.rivals)
+    tally = Tally(
+        samples=sum(tally.samples for tally in tallies),
+        text=tallies[0].text,
+        rivals={text: sum(tally.by(text) for tally in tallies) for text in texts},
+        is_sure=all(tally.is_sure for tally in tallies),
+    )
+    return replace(
+        shares[0],
+        tally=tally,
+        complete=all(share.complete for share in shares),
+        keys=shares[0].keys and sum((share.keys or Counter() for share in shares), Counter()),
+        ranks=len(shares),
+    )
+
+
+def _shards(shares: list[Delivery]) -> list[Shard]:
+    """Empty unless the ranks' samplers split one dataset among them."""
+    shards = [share.shard for share in shares if share.shard and share.shard.replicas > 1]
+    if len(shards) < len(shares) or len({(s.dataset, s.replicas) for s in shards}) > 1:
+        return []
+    rank, times = Counter(shard.rank for shard in shards).most_common(1)[0]
+    if times > 1 and len(shards) == shards[0].replicas:
         raise AuditError(
-            f"samples are missing: the loader delivered {got.samples:,} of {expected:,}. "
-            f"If that is meant, pass {remedy}."
+            f"samples were duplicated: {times} ranks gave their {shards[0].sampler} rank={rank}, "
+            "so they read the same part of the dataset"
         )
+    return shards if times == 1 else []
+
+
+def _may_drop(got: Delivery) -> int:
+    return (got.batch_size - 1) * max(got.workers, 1) * got.ranks
+
+
+def _fitting_reading(got: Delivery, expected: int, shards: list[Shard]) -> str | None:
+    def fits(samples: int) -> bool:
+        if shards and shards[0].dataset == expected:
+            if samples == sum(shard.samples for shard in shards):
+                return True
+            if shards[0].is_stock:
+                return False
+        return 0 <= expected - samples <= (_may_drop(got) if got.drop_last else 0)
+
+    if fits(got.samples):
+        return got.tally.text
+    for text, samples in got.tally.rivals.items():
+        # Neither of these is evidence: the loader's size adds up even if samples were filtered
+        # out, and a smaller count adds up by chance if every worker delivers everything.
+        hides_loss = text.startswith(BY_LOADER) and (samples > got.samples or text != BY_LOADER)
+        copies = (got.workers, got.ranks, got.workers * got.ranks)
+        hides_copies = any(got.samples == expected * number for number in copies)
+        if fits(samples) and not hides_loss and not hides_copies:
+            return text
+    return None
+
+
+def _check_keys(
+    got: Delivery,
+    keys: Counter[Hashable],
+    expected: int | None,
+    padding: int,
+    twin_keys: Callable[[], int],
+) -> None:
+    is_cycling = not got.complete and expected is not None and got.samples > expected
+    due = expected if is_cycling and expected else got.samples - padding
+    if len(keys) < due and len(keys) < due - twin_keys():
+        key, times = keys.most_common(1)[0]
+        cause = f" {_SHARDING}" if 1 < times == got.workers else ""
+        if got.shard and got.ranks > 1:
+            cause = f" The {got.shard.sampler} needs the same seed and epoch on every rank."
+        raise AuditError(
+            f"samples were duplicated: {got.samples:,} arrived with only {len(keys):,} "
+            f"distinct keys, {key!r} {times} times.{cause} If that is meant, pass resampled=True."
+        )
+
+
+def _miscount(tally: Tally) -> str:
+    counted = tally.describe() if tally.rivals else tally.text
+    return (
+        f"The batches may have been miscounted, as {counted}: "
+        "pass count=, a function that gives the samples in a batch."
+    )
+
+
+def _too_few(
+    got: Delivery, expected: int, shards: list[Shard], dataset: KnownDataset | None
+) -> str:
+    text = f"samples are missing: the loader delivered {got.samples:,} of {expected:,}"
+    if is_sharded := bool(shards) and shards[0].dataset == expected:
+        due = sum(shard.samples for shard in shards)
+        text += f", where its {shards[0].sampler} gives {due:,}"
+        if got.samples > due:  # more than this rank's part
+            return _too_many(got, due)
+        if got.samples == expected:  # to expect as many would change nothing
+            return f"{text} with its padding."
+    # One "sample" for each shard is what an unopened container looks like.
+    is_by_shard = dataset is not None and got.samples == dataset.index().objects < expected
+    may_be_miscounted = bool(got.tally.text) and (not got.tally.is_sure or is_by_shard)
+    may_be_dropped = expected - got.samples <= _may_drop(got) and not got.drop_last
+    if may_be_dropped and not (is_sharded or got.tally.rivals):
+        return f"{text}. If that is meant, pass drop_last=True."
+    if may_be_miscounted:
+        return f"{text}. {_miscount(got.tally)}"
+    return f"{text}. If that is meant, pass expect={got.samples}."
 
 
 def _too_many(got: Delivery, expected: int) -> str:
@@ -99,8 +187,13 @@ def _too_many(got: Delivery, expected: int) -> str:
         f"samples were duplicated: the loader delivered {got.samples:,} of {expected:,}, "
         f"so it looks {factor:.3g} times as fast as it is."
     )
+    doubt = f" {_miscount(got.tally)}" if got.tally.rivals else ""
     if got.ranks > 1 and round(factor) == got.ranks:
-        return f"{text} Each of the {got.ranks} ranks reads the whole dataset; split it by rank."
+        cause = f"Each of the {got.ranks} ranks reads the whole dataset; split it by rank."
+        return f"{text} {cause}{doubt}"
     if round(factor) > 1 and round(factor) in (got.workers, got.workers * got.ranks):
-        return f"{text} It has {got.workers} workers. {_SHARDING}"
+        return f"{text} It has {got.workers} workers. {_SHARDING}{doubt}"
+    if not got.tally.is_sure:
+        text = f"the loader seems to have delivered {got.samples:,} of {expected:,} samples."
+        return f"{text} {_miscount(got.tally)} If they were not, samples were duplicated."
     return f"{text} If that is meant, pass expect={got.samples} or resampled=True."

@@ -2,27 +2,36 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...meter.counting import counter_for
+from ...meter.counting.counter import Tally
+from ...meter.counting.loaders import LoaderFacts, facts_of, length_of
 from ...meter.figures import figures_of, gpu_utilization, series_of
 from ...meter.monitor import Activity
 from ...meter.prefetch import Inner
 from ...meter.recorder import LoopSpec, Recorder
+from ...meter.span import Window, whole_run
 from ...meter.trace import Trace
-from ...meter.window import Window, whole_run
+from ...model.errors import ThroughputError
 from ...model.metrics import Figures
 from ...model.setup import LoaderSettings
+from ...model.traffic import Traffic
 from ..record import EpochRecord
 from ..trainers.base import Trainer
-from .audit import Delivery, KeyLog, audit
+from . import volume
+from .audit import Delivery, audit
+from .contents import Contents
 from .context import ReadingContext
-from .figures import with_traffic, with_work
+from .figures import with_count, with_traffic, with_work
 from .options import Loader, ReadingOptions, is_factory
 from .stats import LoaderStats, ReportsStats
 from .window import window_of
+
+if TYPE_CHECKING:
+    from ..datasets.index import Index
 
 
 class Epoch:
@@ -38,8 +47,11 @@ class Epoch:
         self._stats: LoaderStats | None = None
         """Set if a built-in loader is at work, even inside a wrapper."""
         self._reporter: ReportsStats | None = None
-        self._keys = None if options.key is None else KeyLog(options.key)
-        self._bytes = 0
+        self._facts = LoaderFacts()
+        self._contents = Contents(options, self._facts)
+        self._reading: str | None = None
+        """The way of counting that the audit has borne out."""
+        self._index: Index | None = None
         self._trainer = trainer = options.step if isinstance(options.step, Trainer) else None
         if options.has_step and trainer is None:
             self._trainer = trainer = context.trainer
@@ -64,7 +76,8 @@ class Epoch:
             self._context.monitor.forget_traffic()  # building one of ours may probe the store
         if self._reporter is not None:
             self._reporter.stats_listeners.append(self._hear)
-        self._count = counter_for(loader, self._options.count)
+        self._facts = facts_of(loader)
+        self._contents = Contents(self._options, self._facts)
         self.recorder.open(loader)
 
     def stop(self, release: bool) -> Trace:
@@ -84,35 +97,44 @@ class Epoch:
 
     def _take(self, batch: object) -> int:
         try:
-            samples = self._count(batch)
-            if self._keys:
-                self._keys.add(batch, samples)
-            if self._options.size:
-                self._bytes += self._options.size(batch)
+            return self._contents.add(batch)
         except Exception as error:
             self._on_error(error)
             return 0
-        return samples
+
+    def _tally(self, trace: Trace) -> Tally:
+        tally = self._contents.tally(trace.samples, trace.prefetch.workers)
+        return tally if self._reading is None else tally.settled(self._reading)
+
+    def _batch_size(self, trace: Trace, tally: Tally) -> int:
+        return round(self._contents.largest * tally.samples / trace.samples)
 
     def audit(self, trace: Trace) -> bool:
-        """Returns whether the epoch is known to have held each sample of the dataset."""
+        """Returns whether the epoch's samples are known to be the dataset's."""
         options, dataset, stats = self._options, self._context.dataset, self._stats
-        sampler = getattr(self._loader, "sampler", None)
+        tally, facts = self._tally(trace), self._facts
         own = Delivery(
-            samples=trace.samples,
+            tally=tally,
             complete=self._is_complete(trace),
             workers=trace.prefetch.workers,
-            batch_size=int(trace.line.delivered[0]),
-            keys=self._keys.counts if self._keys else None,
-            drop_last=options.drop_last or bool(getattr(self._loader, "drop_last", False)),
-            resampled=options.resampled or bool(getattr(sampler, "replacement", False)),
+            batch_size=self._batch_size(trace, tally),
+            keys=self._contents.keys,
+            drop_last=options.drop_last or facts.drop_last,
+            resampled=options.resampled or facts.resampled,
             seen=stats and stats.seen,
+            shard=facts.shard,
         )
         ranks = self._context.monitor.ranks
         shares = ranks.gather(own) if ranks else [own]
         if ranks and stats and stats.audit_ranks and all(share.complete for share in shares):
             stats.audit_ranks([share.seen for share in shares])
-        return audit(shares, options.expect, dataset)
+        self._reading, of_dataset = audit(shares, options.expect, dataset)
+        # Indexing a source reads it, which only a local backend, with its counters, does for free.
+        if dataset is not None and (of_dataset or (trace.traffic and not options.size)):
+            with contextlib.suppress(ThroughputError):  # expect= also serves formats unknown here
+                self._index = dataset.index()
+        is_whole = self._reading is not None and options.expect == length_of(self._index)
+        return of_dataset or (is_whole and self._index is not None)
 
     def _is_complete(self, trace: Trace) -> bool:
         if trace.complete:
@@ -120,30 +142,53 @@ class Epoch:
         # Frameworks that know a loader's length never ask it for the batch after the last.
         return not self.recorder.is_cut and self.recorder.batches == length_of(self._loader)
 
+    def _volume(
+        self, samples: int, complete: bool, of_dataset: bool, traffic: Traffic | None
+    ) -> volume.Volume:
+        stats, dataset, index = self._stats, self._context.dataset, self._index
+        if stats and dataset is not None:
+            index, work = dataset.index(), stats.work
+            share = work.bytes_delivered / max(index.payload_bytes, 1)
+            if stats.settings.access == "random":  # it fetches no more of a sample than it uses
+                return volume.measured(round(index.stored_bytes[0] * share), traffic)
+            return volume.of_share(index, share, traffic)
+        if size := stats.work.bytes_delivered if stats else self._contents.bytes:
+            return volume.measured(size, traffic)
+        if index is not None and of_dataset:
+            ranks = self._context.monitor.ranks
+            return volume.of_samples(index, samples, ranks.size if ranks else 1, traffic)
+        return volume.estimated(index, samples, complete, traffic)
+
     def record(self, trace: Trace, origin: float, number: int, is_whole: bool) -> EpochRecord:
-        stats, dataset = self._stats, self._context.dataset
+        stats, tally, complete = self._stats, self._tally(trace), self._is_complete(trace)
         window = window_of(trace, stats)
-        delivered = self._bytes or None
-        if is_whole and dataset is not None and not delivered and not stats:
-            delivered = int(dataset.index().lengths.sum()) * trace.samples // len(dataset)
+        traffic = trace.traffic or (stats.traffic if stats else None)
+        delivered = self._volume(tally.samples, complete, is_whole, traffic)
+        source = gpu_utilization(trace, window)[1]
+        is_emulated, overlaps = source == "emulated", trace.prefetch.in_background
 
         def figures_in(window: Window) -> Figures:
-            figures = figures_of(trace, window)
-            figures = replace(figures, bytes_delivered=delivered, complete=self._is_complete(trace))
+            figures = replace(figures_of(trace, window), complete=complete)
+            figures = with_count(figures, tally, is_emulated, overlaps)
             figures = with_work(figures, stats) if stats else figures
-            return with_traffic(figures, trace.traffic or (stats.traffic if stats else None))
+            return with_traffic(figures, delivered, traffic)
 
-        guessed = LoaderSettings(trace.prefetch.workers, int(trace.line.delivered[0]))
+        series = series_of(trace, origin, number)
+        for point in series if tally.samples != trace.samples else ():
+            if rate := point["samples_per_second"]:
+                point["samples_per_second"] = round(rate * tally.samples / trace.samples, 4)
+        doubts = _doubts(tally, trace.samples if is_emulated and overlaps else tally.samples)
+        guessed = LoaderSettings(trace.prefetch.workers, self._batch_size(trace, tally))
         return EpochRecord(
             figures=figures_in(window),
             whole=figures_in(whole_run(trace.line)),
             findings=window.findings,
-            series=series_of(trace, origin, number),
+            series=series,
             settings=stats.settings if stats else guessed,
             accelerator=self._accelerator(trace),
-            gpu_utilization_source=gpu_utilization(trace, window)[1],
+            gpu_utilization_source=source,
             cores=trace.readings.cores,
-            warnings=stats.warnings if stats else (),
+            warnings=(*(stats.warnings if stats else ()), *doubts),
         )
 
     def _accelerator(self, trace: Trace) -> str:
@@ -155,8 +200,16 @@ class Epoch:
         return "own step" if self._options.has_step else "none"
 
 
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except Exception:  # torch raises TypeError, and other libraries what they like
-        return None
+def _doubts(tally: Tally, slept_for: int) -> tuple[str, ...]:
+    remedy = "pass count=, a function that gives the samples in a batch"
+    if tally.rivals:
+        return (
+            f"the epoch held {tally.describe()} samples; the figures are for the first, and a "
+            f"threshold must hold for each; {remedy}",
+        )
+    if slept_for != tally.samples:
+        return (
+            f"the emulated accelerator computed for {slept_for:,} samples, and the epoch turned "
+            f"out to hold {tally.samples:,}, so the figures may be too low; {remedy}",
+        )
+    return ()

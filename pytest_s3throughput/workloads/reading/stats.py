@@ -40,6 +40,8 @@ class LoaderStats:
     iterator: Any = None
     """torch's own iterator, whose backlog the meter reads."""
     work: Work = field(default_factory=Work)
+    first_batch_seconds: float = 0.0
+    """Of reading and decoding, without the start of its worker."""
     traffic: Traffic | None = None
     """None where the client cannot count."""
     finished: bool = False

@@ -14,5 +14,5 @@ def window_of(trace: Trace, stats: LoaderStats | None) -> Window:
         # A client may have fetched much of a shard before the window opened.
         work, workers = stats.work, stats.settings.busy_workers or 1
         worked = max(work.read_seconds + work.decode_seconds, 1e-9)
-        own = OwnWork(workers * work.timed_samples / worked, trace.time_to_first_batch)
+        own = OwnWork(workers * work.timed_samples / worked, stats.first_batch_seconds)
     return find_window(trace.line, trace.prefetch, trace.served, own)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ...meter.counting import count_samples
+from ...meter.counting.counter import BatchCounter
 
 _MAX_CREDIT = 0.05
 
@@ -49,13 +49,15 @@ class EmulatedTrainer(Trainer):
         self.busy_seconds: float = 0.0
         self._clock, self._sleep = clock, sleep
         self._deadline = self._returned = 0.0
+        self._count = BatchCounter()
+        """For batches that no meter has announced."""
         self.announce(None, None)
 
     def announce(self, samples: int | None, waited: float | None) -> None:
         self._samples, self._waited = samples, waited
 
     def __call__(self, batch: object) -> None:
-        samples = count_samples(batch) if self._samples is None else self._samples
+        samples = self._count(batch) if self._samples is None else self._samples
         duration = samples / self.samples_per_second
         start = now = self._clock()
         if self.busy_seconds:

@@ -30,10 +30,18 @@ class Entry(NamedTuple):
     """-1 if there is none."""
     digest: int
     """0 if it is not known."""
+    extra: int = 0
+    """The bytes of its other parts, such as a second image, a mask or a caption."""
 
 
 def digest(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data) or 1
+
+
+def with_rest_as_extra(entries: list[Entry], path: Path) -> list[Entry]:
+    """For a table with further columns, which are not stored row by row."""
+    rest = max(0, path.stat().st_size - sum(entry.length for entry in entries))
+    return [entry._replace(extra=rest // len(entries)) for entry in entries]
 
 
 def check_size(name: str, size: int) -> None:

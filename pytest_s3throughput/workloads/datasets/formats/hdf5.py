@@ -23,6 +23,7 @@ from .base import (
     as_file,
     choose_field,
     digest,
+    with_rest_as_extra,
 )
 
 
@@ -44,18 +45,21 @@ class HDF5(Format):
             file.create_dataset("label", data=labels, dtype=np.int64)
 
     def scan(self, path: Path) -> Iterator[Entry]:
+        entries = []
         try:
             with h5py.File(path, "r") as file:
                 rows = _rows(file)
+                has_more = sum(name.lower() not in KEY_FIELDS + LABEL_FIELDS for name in file) > 1
                 keys = _beside(file, KEY_FIELDS, len(rows), "")
                 labels = _beside(file, LABEL_FIELDS, len(rows), -1)
                 for number, key, label in zip(range(len(rows)), keys, labels, strict=False):
                     data = rows[number].tobytes()
                     named = key.decode(errors="replace") if isinstance(key, bytes) else str(key)
                     labelled = label if isinstance(label, int) else -1
-                    yield Entry(named, number, len(data), labelled, digest(data))
+                    entries.append(Entry(named, number, len(data), labelled, digest(data)))
         except OSError as error:
             raise DataError(f"it is truncated, damaged or not HDF5: {error}") from None
+        return iter(with_rest_as_extra(entries, path) if has_more else entries)
 
     def in_order(self, shard: Remote, entries: Iterable[Entry]) -> Iterator[bytes]:
         with h5py.File(as_file(shard), "r") as file:

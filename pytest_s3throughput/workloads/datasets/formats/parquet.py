@@ -24,6 +24,7 @@ from .base import (
     as_file,
     choose_field,
     digest,
+    with_rest_as_extra,
 )
 
 ROW_GROUP_SIZE = 1 << 20
@@ -50,6 +51,7 @@ class Parquet(Format):
                 writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
 
     def scan(self, path: Path) -> Iterator[Entry]:
+        entries = []
         try:
             with pq.ParquetFile(path) as file:
                 schema = file.schema_arrow
@@ -57,7 +59,8 @@ class Parquet(Format):
                 integers = [field.name for field in schema if pa.types.is_integer(field.type)]
                 label = choose_field(integers, LABEL_FIELDS)
                 key = choose_field(schema.names, KEY_FIELDS)
-                batches = file.iter_batches(64, columns=[c for c in (column, label, key) if c])
+                used = [name for name in (column, label, key) if name]
+                batches = file.iter_batches(64, columns=used)
                 rows = (row for batch in batches for row in batch.to_pylist())
                 for number, row in enumerate(rows):
                     data = row[column]["bytes"] if isinstance(row[column], dict) else row[column]
@@ -65,9 +68,10 @@ class Parquet(Format):
                         raise DataError(f"row {number} has no {column}")
                     named = "" if row.get(key) is None else str(row[key])
                     labelled = -1 if row.get(label) is None else row[label]
-                    yield Entry(named, number, len(data), labelled, digest(data))
+                    entries.append(Entry(named, number, len(data), labelled, digest(data)))
         except (pa.ArrowException, OSError) as error:
             raise DataError(f"it is truncated, damaged or not Parquet: {error}") from None
+        return iter(with_rest_as_extra(entries, path) if len(schema) > len(used) else entries)
 
     def in_order(self, shard: Remote, entries: Iterable[Entry]) -> Iterator[bytes]:
         file = pq.ParquetFile(as_file(shard), pre_buffer=False)

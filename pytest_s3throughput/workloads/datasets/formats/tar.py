@@ -31,6 +31,7 @@ class _Member(NamedTuple):
 class _Group:
     payload: _Member | None = None
     label: int = -1
+    size: int = 0
 
 
 class Tar(Format):
@@ -73,7 +74,8 @@ class Tar(Format):
         for key, group in groups.items():
             member = group.payload
             if member and (member.is_image or not has_images) and member.is_data == has_data:
-                entries.append(Entry(key, member.offset, member.length, group.label, member.digest))
+                entry = Entry(key, member.offset, member.length, group.label, member.digest)
+                entries.append(entry._replace(extra=group.size - member.length))
             elif group.label >= 0 or (member and member.is_data):
                 lacking = "image" if has_images else "data"
                 raise DataError(f"sample {key} has no {lacking}, unlike the shard's other samples")
@@ -149,6 +151,7 @@ def _add_member(groups: dict[str, _Group], name: str, offset: int, data: bytes) 
         label = names.parse_label(data)
         group.label = -1 if label is None else label
         return
+    group.size += len(data)
     is_image, is_data = extension in names.IMAGE_EXTENSIONS, extension not in names.NOTE_EXTENSIONS
     if group.payload is None or (is_image, is_data) > group.payload[:2]:
         group.payload = _Member(is_image, is_data, offset, len(data), digest(data))

@@ -115,8 +115,10 @@ def _fields(data: bytes, span: _Span) -> Iterator[tuple[int, _Span]]:
 
 def _entry(record: bytes, offset: int) -> Entry:
     first_values: dict[int, dict[str, _Span]] = {_BYTES_LIST: {}, _INT64_LIST: {}}
+    count = 0
     for _, features in _fields(record, (0, len(record))):
         for _, pair in _fields(record, features):
+            count += 1
             parts = dict(_fields(record, pair))
             for kind, values in _fields(record, parts.get(2, (0, 0))):
                 if kind in first_values and (first := next(_fields(record, values), None)):
@@ -129,7 +131,9 @@ def _entry(record: bytes, offset: int) -> Entry:
         key = record[slice(*blobs[name])].decode(errors="replace")
     if name := choose_field(list(numbers), LABEL_FIELDS):
         label = (_read_varint(record, numbers[name][0])[0] + 2**63) % 2**64 - 2**63
-    return Entry(key, offset + start, stop - start, label, digest(record[start:stop]))
+    has_more = count > 1 + bool(choose_field(list(blobs), KEY_FIELDS)) + bool(name)
+    extra = len(record) - (stop - start) if has_more else 0
+    return Entry(key, offset + start, stop - start, label, digest(record[start:stop]), extra)
 
 
 FORMAT = TFRecord()
