@@ -88,6 +88,37 @@ def test_a_stateful_loader_is_saved_and_restored_through_it(meter):
     assert (first.result.samples, second.result.samples) == (4, 8)
 
 
+class Resettable:
+    def __init__(self):
+        self.reset()
+
+    def reset(self):
+        self.batches = iter([[0], [1], [2]])
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self.batches)
+
+
+class Rewinding(Resettable):
+    def __iter__(self):
+        self.reset()
+        return self
+
+
+@pytest.mark.parametrize(("kind", "sizes"), [(Resettable, [3, 3]), (Rewinding, [1, 3, 3])])
+def test_a_loader_that_is_its_own_iterator_gives_every_epoch(meter, kind, sizes):
+    def train(loader):
+        seen = [next(iter(loader)), *loader]
+        loader.reset()
+        return [*seen, *loader]
+
+    assert train(meter.watch(kind())) == train(kind())
+    assert [epoch.samples for epoch in meter.result.epochs] == sizes
+
+
 def test_validation_inside_the_training_loop(meter):
     for number, _ in enumerate(meter.watch([[0] * 8] * 40, name="train"), start=1):
         assert meter.result.samples == meter.snapshot().samples == 8 * number

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..meter.counting.loaders import attribute
 from ..model.result import Result
 from ..workloads.reading.loop import Loop
 from ..workloads.reading.options import Loader, ReadingOptions, is_one_shot
@@ -32,8 +33,20 @@ class Passes:
         return [loop for held in self._handed_out if (loop := held()) and loop.is_open]
 
     def iterate(self) -> Iterator[object] | None:
-        """None where the stand-in is its own iterator."""
-        if is_one_shot(self.loader) or self._own in self._open_loops():
+        """None where the stand-in is its own iterator.
+
+        An iterator whose `__iter__` does any work may rewind there, as many prefetchers do,
+        so it gets a new pass like any loader.
+        """
+        is_open = self._own in self._open_loops()
+        if not is_one_shot(self.loader):
+            if is_open:
+                return None
+        elif (code := attribute(attribute(self.loader, "__iter__"), "__code__")) is None:
+            return None  # a generator or the like, which nothing rewinds
+        elif not code.co_names:  # only `return self`, but it may have been reset at its end
+            if isinstance(self._own, Loop) and not is_open:
+                self._own = None
             return None
         self._own = None
         return self._new_loop()
