@@ -34,12 +34,16 @@ def images(ids, side=8):
     return torch.zeros(len(ids), 3, side, side)
 
 
+def tokens(ids, width=16):
+    return torch.ones(len(ids), width, dtype=torch.long)
+
+
 def sequences(ids):
     return [torch.ones(17 + n * 7 % 11, dtype=torch.long) for n in ids]
 
 
 def lengths(ids):
-    return torch.tensor([len(tokens) for tokens in sequences(ids)])
+    return torch.tensor([len(sequence) for sequence in sequences(ids)])
 
 
 def flattened(ids):
@@ -91,6 +95,14 @@ PLAIN = {
     "namedtuple": lambda ids: Pair(images(ids), ids),
     "encoding": lambda ids: collections.UserDict(input_ids=[[0] * 40 for _ in ids]),
     "metadata": lambda ids: {"step": 7, "mean": np.zeros(3), "in": images(ids), "label": ids},
+    "causal-mask": lambda ids: (tokens(ids), tokens(ids), torch.zeros(16, 16)),
+    "positions": lambda ids: {"input_ids": tokens(ids), "position_ids": torch.arange(16)},
+    "feature-names": lambda ids: {"x": torch.zeros(len(ids), 4), "columns": list("abcd")},
+    "class-weights": lambda ids: {"x": torch.zeros(len(ids), 8), "class_weights": torch.ones(8)},
+    "token-arrays": lambda ids: [np.arange(16) for _ in ids],
+    "clips": lambda ids: [np.zeros((5, 9, 9, 3)) for _ in ids],
+    "mono": lambda ids: [torch.zeros(1, 50 + n) for n in ids],
+    "bags": lambda ids: (torch.tensor(ids), torch.cat(sequences(ids)), lengths(ids).cumsum(0)),
     "arrow": lambda ids: pa.record_batch({"a": ids, "b": ids, "c": ids}),
     "arrow-column": pa.array,
     "pandas": lambda ids: pd.DataFrame({"a": ids, "b": ids}),
@@ -100,6 +112,8 @@ AMBIGUOUS = {
     "views": lambda ids: [images(ids)] * 4,
     "bare-time-major": lambda ids: pad_sequence(sequences(ids)),
     "bare-token-lists": lambda ids: default_collate([{"ids": list(range(40))} for _ in ids]),
+    "python-floats": lambda ids: default_collate([(0.5,) * 5 for _ in ids]),
+    "passages": lambda ids: {"query": tokens(ids), "passages": tokens(ids * 4, 30)},
     "vectors": lambda ids: [np.zeros((20, 20))] * len(ids),
 }
 
@@ -111,6 +125,10 @@ def tally_of(loader):
 
 def hidden(loader):
     return iter(list(loader))
+
+
+def on_device(loader):
+    yield from loader
 
 
 class Stream(IterableDataset):
@@ -154,9 +172,6 @@ def test_a_short_last_batch_shows_which_axis_is_the_batchs():
 
 
 def test_a_wrapper_lends_the_batch_size_of_its_loader():
-    def on_device(loader):
-        yield from loader
-
     loader = DataLoader([(torch.zeros(32), torch.zeros(32))] * 64, 8)
     assert tally_of(hidden(loader)).rivals == {"len(batch)": 16}
     assert (tally_of(on_device(loader)).samples, tally_of(on_device(loader)).rivals) == (64, {})
@@ -170,6 +185,14 @@ def test_batches_that_the_dataset_or_a_sampler_makes():
     )
     tallies = [tally_of(loader) for loader in (columns, whole, listed)]
     assert [(tally.samples, tally.rivals) for tally in tallies] == [(64, {}), (30, {}), (9, {})]
+
+
+def test_a_dataset_that_makes_the_batches_lends_its_batch_size():
+    class Batches(list):
+        batch_size = 8
+
+    tally = tally_of(DataLoader(Batches([(tokens(range(8)),) * 2] * 5), batch_size=None))
+    assert (tally.samples, tally.rivals) == (40, {})
 
 
 @pytest.mark.parametrize("name", ["tuple", "detection", "bytes", "time-major"])
@@ -187,12 +210,46 @@ def test_flattened_items_may_be_samples_or_their_parts():
     assert (tally_of(crops).samples, tally_of(crops).fewest) == (150, 30)
     labelled = DataLoader(range(30), 8, collate_fn=lambda ids: (images(ids * 5), ids))
     assert (tally_of(labelled).samples, tally_of(labelled).rivals) == (30, {})
-    tokens = DataLoader(range(30), 8, collate_fn=lambda ids: torch.cat(sequences(ids)))
-    assert tally_of(tokens).samples == 30
+    joined = DataLoader(range(30), 8, collate_fn=lambda ids: torch.cat(sequences(ids)))
+    assert tally_of(joined).samples == 30
+
+
+def test_a_short_last_batch_of_crops_does_not_end_the_doubt():
+    loader = DataLoader(Stream(20), 8, collate_fn=lambda ids: PLAIN["tuple"](ids * 2))
+    assert tally_of(loader).fewest <= 20
+
+
+def test_channels_are_not_taken_for_the_batch_size():
+    filtered = DataLoader(range(30), 3, collate_fn=lambda ids: images(ids[1:]))
+    unwrapped = DataLoader([(torch.zeros(8, 1, 9, 9), torch.zeros(8, 1))] * 5, collate_fn=min)
+    tallies = [tally_of(loader) for loader in (filtered, unwrapped)]
+    assert [(tally.samples, tally.rivals) for tally in tallies] == [(20, {}), (40, {})]
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        (images([0]), torch.zeros(7, 6)),
+        {"boxes": torch.zeros(7, 4), "img": images([0])},
+        {"input_ids": tokens([0]), "pixel_values": images(range(5))},
+        (torch.tensor([0]), torch.arange(40), torch.tensor([0])),
+    ],
+    ids=["boxes", "boxes-first", "tiles", "bag"],
+)
+def test_the_parts_of_a_lone_sample_are_not_its_count(batch):
+    assert tally_of([batch] * 5).fewest == 5
+
+
+def test_rows_that_the_dataset_has_packed_are_the_samples():
+    rows = {"input_ids": tokens(range(4)), "cu_seqlens": torch.arange(0, 65, 4)}
+    assert (tally_of([rows] * 5).samples, tally_of([rows] * 5).rivals) == (20, {})
+    loader = DataLoader(range(5), collate_fn=lambda _: flattened(range(4)))
+    assert tally_of(loader).samples == tally_of(on_device(loader)).samples == 5
 
 
 def test_a_loader_that_does_not_batch():
     assert tally_of([(torch.zeros(3, 8, 8), 1)] * 10).samples == 10
+    assert tally_of([{"image": np.zeros((9, 9, 3), "uint8"), "key": "a"}] * 10).samples == 10
     assert tally_of([{"tokens": torch.zeros(50), "label": 1}] * 10).fewest == 10
 
 

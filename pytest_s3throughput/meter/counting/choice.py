@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .fields import Column, Fields, fields_of, first_collated, is_image
-from .loaders import LoaderFacts
+from .loaders import LoaderFacts, attribute
 from .packing import packed_count
 from .readings import BY_LOADER, Place, Reading
 
@@ -17,7 +17,9 @@ _PER_SAMPLE = re.compile(
     r"|ids?|(sample|image|doc|input)_ids?"
 )
 _LABEL = re.compile(r"label|target|y|cls|class|__key__")
-_TABLE = re.compile(r"(.*_)?(pos|positions|mean|std|weights?|freqs?|classes|times?|vocab)(_.*)?")
+_TABLE = re.compile(
+    r"(.*_)?(pos|positions?|mean|std|weights?|freqs?|classes|times?|vocab|columns|names)(_.*)?"
+)
 _SIZES = ("batch_size", "num_graphs", "nsentences")
 
 
@@ -39,6 +41,8 @@ def choose(batch: object, facts: LoaderFacts, size: int | None) -> Choice:
         return _with_size(readings, fields, size)
     stated = (n for place, n in fields.scalars if place.name in _SIZES and type(n) is int)
     likely = next(stated, facts.likely_size)
+    if likely == 1 and packed_count(fields):  # the dataset, and not the loader, has packed them
+        return Choice(_with_size(readings, fields, 1).readings[:1])
     matches = [reading for reading in readings if reading.value == likely != 1]
     if matches and matches[0].plausible:
         return Choice([*matches, *_unlikely(r for r in readings if r not in matches)])
@@ -65,7 +69,10 @@ def _with_size(readings: list[Reading], fields: Fields, size: int) -> Choice:
     if not matches and not _agreed(fields.columns):
         others = [reading for column in fields.columns for reading in column.readings]
         matches = [reading for reading in (*others, *fields.containers) if reading.value == size]
-    matches = matches or [r for r in fields.containers if r.plausible and r.value == size]
+    leading = (column.readings[0] for column in fields.columns[:1])
+    matches = matches or [
+        r for r in (*leading, *fields.containers) if r.plausible and r.value == size
+    ]
     if matches:
         return Choice([*_likely(matches[:1]), *_unlikely(matches[1:3])], True)
     by_loader = Reading(BY_LOADER, None, size)
@@ -81,6 +88,8 @@ def _with_size(readings: list[Reading], fields: Fields, size: int) -> Choice:
     # Each item became several rows: its tokens or crops, or the samples of a chunk.
     is_one_sequence = are_tokens and all(len(column.shape) == 1 for column in columns)
     is_joined = is_one_sequence or not _agreed(columns)
+    if size == 1 and len(columns) > 1 and not is_joined:  # it unwraps a batch of the dataset's
+        return Choice([*readings, *_unlikely([by_loader])])
     return Choice([by_loader, *readings] if is_joined else [*readings, by_loader])
 
 
@@ -94,6 +103,7 @@ def _by_fields(fields: Fields) -> list[Reading]:
         return [column.readings[0] for column in fields.columns[:1]]
     if any(len(column.shape) > 1 for column in columns):
         columns.sort(key=_may_be_metadata)
+        columns[1:] = [column for column in columns[1:] if not _is_shared(column, columns[0])]
     readings = _agreed(columns) or _by_weight(columns, fields)
     one = Place().reading("1", lambda _: 1, 1)
     if readings[0].value > 1 and _may_be_one_sample(columns, fields):
@@ -108,12 +118,35 @@ def _may_be_metadata(column: Column) -> bool:
     return is_flat and bool(name) and not _PER_SAMPLE.fullmatch(name) and _are_plain(column)
 
 
+def _is_shared(column: Column, first: Column) -> bool:
+    """Whether it serves all the samples, as a causal mask or the names of the features do."""
+    if len(column.shape) == 2:
+        return column.shape == first.shape[1:2] * 2
+    is_table = _may_be_metadata(column) and bool(_TABLE.fullmatch(column.place.name))
+    return is_table and len(first.shape) > 1
+
+
+def _is_label(column: Column) -> bool:
+    name = column.place.name
+    return bool(_PER_SAMPLE.fullmatch(name) or not name) and len(column.shape) < 3
+
+
+def _is_broadcast(column: Column) -> bool:
+    """Whether its length is 1 in a batch of any size."""
+    if column.readings[0].value > 1:
+        return False
+    if len(column.shape) > 1:
+        return column.shape[1] == 1 or not is_image(column.shape[1:])
+    return not (_is_label(column) and column.holds_integers)
+
+
 def _may_be_one_sample(columns: list[Column], fields: Fields) -> bool:
     """As from a loader that does not batch: an image or a sequence, beside one label."""
     first = columns[0]
     if not first.shape or (len(first.shape) > 1 and any(len(c.shape) < 2 for c in columns)):
         return False
-    if is_image(first.shape) and first.shape[0] == 3:
+    holds_pixels = "uint8" in str(attribute(first.data, "dtype")) and first.shape[-1] == 3
+    if is_image(first.shape) and (first.shape[0] == 3 or holds_pixels):
         return True
     names = [place.name for place, value in fields.scalars if value is not None]
     has_label = any(map(_LABEL.fullmatch, names))
@@ -137,16 +170,17 @@ def _agreed(columns: list[Column]) -> list[Reading]:
         return []
     best = [reading for reading in shared if len({id(c) for c, _ in backers(reading)}) == most]
     if len({reading.value for reading in best}) == 1:
+        first = columns[0].readings[0]
         # A column with one reading stays right when sizes that are equal here come apart.
         column, chosen = min(backers(best[0]), key=lambda pair: len(pair[0].readings))
         if len(column.readings) == 1:
             if len(best) == 1 and best[0].plausible and _may_be_metadata(column):
                 return best
-            name, first = column.place.name, columns[0].readings[0]
-            is_odd = name and not _PER_SAMPLE.fullmatch(name) and column.shape
-            if is_odd and first.value != chosen.value:  # time-major, or a table of positions
-                return [first, chosen] if _TABLE.fullmatch(name) else [chosen, first]
-            return [chosen]
+            # Only labels show that the batch is time-major. Anything else may run along its width.
+            is_odd = not _is_label(column) and first.value != chosen.value
+            return [chosen, first] if is_odd else [chosen]
+        if first.value != chosen.value and len(column.shape) == 2:
+            return [first, chosen]  # or its rows are as many as the first is wide by chance
         if len(best) > 1 or not best[0].plausible:
             others = [reading for reading in column.readings if reading is not chosen]
             return [chosen, *(others if len(best) > 1 else ())]
@@ -155,7 +189,9 @@ def _agreed(columns: list[Column]) -> list[Reading]:
 
 def _by_weight(columns: list[Column], fields: Fields) -> list[Reading]:
     """The columns disagree: some are metadata, or run over boxes, tokens or nodes."""
-    columns = [column for column in columns if column.readings[0].value > 1] or columns
+    # If the inputs are one sample, the longer columns run over its boxes or patches.
+    if columns[0].readings[0].value > 1 or _TABLE.fullmatch(columns[0].place.name):
+        columns = [column for column in columns if not _is_broadcast(column)] or columns
     if agreed := _agreed(columns):
         return agreed
     first = columns[0]
@@ -174,8 +210,7 @@ def _by_weight(columns: list[Column], fields: Fields) -> list[Reading]:
         reading, name = column.readings[0], column.place.name
         if any(r.value == lead.value and r.plausible for r in column.readings):
             continue
-        is_label = bool(_PER_SAMPLE.fullmatch(name) or not name) and len(column.shape) < 3
-        is_fewer = reading.value < lead.value
+        is_label, is_fewer = _is_label(column), reading.value < lead.value
         if are_images:  # only crops, a whole number to each label, would not be the samples
             is_rival = is_label and not has_boxes and lead.value % reading.value == 0
         else:

@@ -48,13 +48,14 @@ class Tally:
 class _Track:
     """A reading, followed through the epoch."""
 
-    __slots__ = ("changes", "last", "plausible", "read", "rises", "surplus", "text")
+    __slots__ = ("changes", "last", "most", "plausible", "read", "rises", "surplus", "text")
 
     def __init__(self, reading: Reading, surplus: int) -> None:
         self.text, self.read, self.plausible = reading.text, reading.read, reading.plausible
         self.surplus = surplus
         """Its total, less the counts that were handed out."""
-        self.last, self.changes, self.rises = reading.value, 0, 0
+        self.last = self.most = reading.value
+        self.changes = self.rises = 0
 
 
 class BatchCounter:
@@ -114,9 +115,9 @@ class BatchCounter:
             elif value != track.last:
                 track.changes += 1
                 track.rises += value > track.last
-                track.last = value
+                track.last, track.most = value, max(value, track.most)
         is_full = size and size == self._facts.size and not self._is_confirmed
-        if is_full and any(it.read and it.plausible and it.last == size for it in tracks):
+        if is_full and any(it.read and it.plausible and it.most == size for it in tracks):
             # A field has the loader's size after all, so the other batches were filtered.
             for track in tracks:
                 if not track.read:
@@ -157,9 +158,10 @@ class BatchCounter:
         best, facts = tracks[0], self._facts
         samples = max(counted + best.surplus, 1)
         rivals = {track.text: counted + track.surplus for track in tracks[1:]}
-        if best.read is None and not (facts.items or facts.listed or facts.drop_last):
-            short = max(workers, 1) * ((facts.size or 1) - 1)
-            rivals[f"{BY_LOADER}, with short last batches"] = max(samples - short, self._batches)
+        by_loader = next((track for track in tracks if track.read is None), None)
+        if by_loader and not (facts.items or facts.listed or facts.drop_last):
+            fewest = counted + by_loader.surplus - max(workers, 1) * ((facts.size or 1) - 1)
+            rivals[f"{BY_LOADER}, with short last batches"] = max(fewest, self._batches)
         for text, change in zip((_EARLIER, f"{_EARLIER} "), self._earlier, strict=True):
             rivals[text] = samples + change
         rivals = {text: max(count, 1) for text, count in rivals.items() if count != samples}

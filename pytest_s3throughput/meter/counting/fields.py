@@ -108,7 +108,9 @@ def _walk(value: Any, place: Place, found: Fields) -> None:
         found.stated.append(stated)
     elif shape := shape_of(value):
         readings = [place.axis(0, shape[0])]
-        if shape[1:] and shape[1] and attribute(value, "columns") is None:  # a table has rows
+        has_rows = is_image(shape[1:]) and shape[1] in _CHANNELS
+        has_rows |= attribute(value, "columns") is not None  # a table
+        if shape[1:] and shape[1] and not has_rows:
             readings.append(place.axis(1, shape[1], plausible=False))
         found.columns.append(Column(place, value, readings, shape))
     elif _is_sequence(value) and not hasattr(value, "_fields"):
@@ -176,7 +178,7 @@ def _walk_sequence(items: Sequence[Any], place: Place, found: Fields) -> None:
     if before == len(found.columns) + len(found.stated) and not is_whole_tuple:
         found.columns.append(Column(place, items, [place.length(count)]))
     else:  # like types in a list, or unlike lengths in a tuple, may yet be samples
-        found.containers.append(place.length(count, is_uniform and count > 2))
+        found.containers.append(place.length(count, is_uniform and count > 2 + is_whole_tuple))
 
 
 def _is_row(item: Any) -> bool:
@@ -220,14 +222,24 @@ def _readings_of_like(items: Sequence[Any], head: list[Any], place: Place) -> li
         is_mapping = isinstance(first, Mapping)
         are_batches = is_mapping and all(len(shape_of(it) or ()) > 1 for it in first.values())
         may_be_views, are_views = 1 < count <= _FEW, are_batches and count == 2
-        may_be_views |= count == 1 and is_mapping and not any(map(_is_scalar, first.values()))
-        may_be_views &= not (is_mapping and any(map(_is_scalar, first.values())))
+        if is_mapping:
+            parts = first.values()
+            may_be_views = count <= _FEW and not any(map(_is_scalar, parts))
+            may_be_views &= any(len(shape_of(part) or ()) > 1 for part in parts)
+        elif place.name and isinstance(first[0], numbers.Number):  # a tokenizer's rows
+            may_be_views = False
     elif len(shape) == 1:
-        may_be_views = _holds_integers(first) or (count <= _FEW and "float" in str(first.dtype))
+        kind = str(first.dtype)
+        # Torch collates a row of Python's numbers into a vector of 64 bits for each.
+        may_be_views = kind.startswith("torch") and (_holds_integers(first) or "64" in kind)
+        may_be_views |= count <= _FEW and (_holds_integers(first) or "float" in kind)
         are_views = is_tuple and count <= _FEW
     else:
         may_be_views = count <= MOST_VIEWS and not (is_image(shape) and inner in _CHANNELS)
-        may_be_views &= not (is_image(shape) and "uint8" in str(attribute(first, "dtype")))
+        kind = str(attribute(first, "dtype"))
+        may_be_views &= not ((is_image(shape) or len(shape) == 2) and "uint8" in kind)
+        if count > _FEW:  # only torch's collation makes so many like columns, and not of mono sound
+            may_be_views &= kind.startswith("torch") and shape[:-1] != (1,)
         are_crops = len(shape) > 3 and (count <= _FEW + 1 or shape_of(head[-1]) != shape)
         are_views = 1 < count <= _FEW or are_crops
         are_views &= not is_image(shape)

@@ -105,6 +105,7 @@ def _of_dataloader(loader: object) -> LoaderFacts:
     size = _number(batcher, "batch_size")
     if size and attribute(outer, "split_batches"):
         size //= outer.num_processes
+    dataset = attribute(loader, "dataset") if outer is None else None  # it makes the batches
     drop_last = bool(attribute(loader, "drop_last") or attribute(batcher, "drop_last"))
     is_stock = type(batcher).__name__ == "BatchSampler"  # others may take batch_size as a wish
     is_in_order = attribute(loader, "in_order") is not False and not _number(loader, "skip_batches")
@@ -112,7 +113,7 @@ def _of_dataloader(loader: object) -> LoaderFacts:
         size=size if is_stock else None,
         items=length_of(sampler) if is_stock and is_in_order and batcher is outer else None,
         listed=outer if isinstance(outer, list | tuple) and is_in_order else (),
-        likely_size=size,
+        likely_size=size or _number(dataset, "batch_size"),
         is_collated=is_collated,
         drop_last=drop_last,
         resampled=bool(attribute(sampler, "replacement")),

@@ -23,16 +23,23 @@ def packed_count(fields: Fields) -> Reading | None:
     names = {column.place.name: column for column in columns}
     for column in columns:
         if len(column.shape) == 1 and _BOUNDS.fullmatch(column.place.name):
-            return _bounds(column)
+            return None if _are_rows(columns[0], column) else _bounds(column)
         if found := _by_sum(column, columns):
             return found
     if "edge_index" in names and (graphs := names.get("batch")) and len(graphs.shape) == 1:
         return graphs.place.reading("int({}.max()) + 1", _graphs, _graphs(graphs.data))
     if (positions := names.get("position_ids")) and positions.shape[:-1] in ((), (1,)):
         is_alone = all(column.shape[:1] == positions.shape[:1] for column in columns)
+        is_alone &= not columns[0].holds_integers or columns[0].shape == positions.shape
         if positions.shape and is_alone and (starts := _starts(positions.data)):
             return positions.place.reading("int(({} == 0).sum())", _starts, starts)
     return None
+
+
+def _are_rows(first: Column, bounds: Column) -> bool:
+    """Whether the bounds lie inside rows of tokens, which are then the samples."""
+    is_matrix = len(first.shape) == 2 and first.holds_integers and bounds.shape[0] > 0
+    return is_matrix and 1 < first.shape[0] < int(bounds.data[-1])
 
 
 def _pair(column: Column) -> Iterator[Column]:
