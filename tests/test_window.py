@@ -143,6 +143,20 @@ def test_with_evidence_start_up_stays_out_of_the_rate(pipeline):
     assert window.steady and window.rate == pytest.approx(pipeline.truth()[1], rel=0.03)
 
 
+def test_a_stall_at_each_edge_shows_but_three_shards_are_none():
+    def findings(waits):
+        line, now = Timeline(0.0), 0.0
+        for wait in waits:
+            line.add(now, now + wait, BATCH)
+            now += wait
+        line.end(now)
+        return [finding.message for finding in find_window(line, Prefetch()).findings]
+
+    (both,) = findings([0.01, 1.5, *[0.01] * 97, 1.2])
+    assert "for batch 2 of 100, and 1.2 s for batch 100 of 100" in both
+    assert not findings([1, *[0.01] * 30] * 3)
+
+
 def test_a_million_batches_take_bounded_memory_and_keep_their_percentiles():
     line = Timeline(0.0)
     for number in range(1_000_000):

@@ -66,21 +66,28 @@ class Waves:
         return statistics.stdev(paces) / statistics.fmean(paces) / math.sqrt(len(paces))
 
     def stall(self) -> Finding | None:
-        """A long wait that came once, anywhere after the first batch."""
+        """A long wait that came once or twice, anywhere after the first batch."""
         line, waits = self._line, list(self.waits)
         waits[0] = max(0.0, waits[0] - 2 * line.waited[0])  # workers start one after another
         waits.append(line.wait_at_end / 2 if self._period > 1 else line.wait_at_end)
-        second, longest = sorted([0.0, *waits])[-2:]
-        wave = waits.index(longest)
-        least = max(_SHORTEST_STALL, _STALL_SHARE * (line.ended - line.started), second)
-        if longest - second < max(least, self.duration):
-            return None
+        order = sorted(range(len(waits)), key=waits.__getitem__, reverse=True)
+        longest, second, third = [*(waits[wave] for wave in order[:3]), 0.0][:3]
+        least = max(_SHORTEST_STALL, _STALL_SHARE * (line.ended - line.started), self.duration)
+        if longest - second >= max(least, second):
+            return self._finding(*self._wait_in(order[0]))
+        # Two that are like the first batch's wait are the loader's rhythm, such as its shards.
+        if second - third >= max(least, third) and second > 2 * line.waited[0]:
+            (seconds, where), (later, where_later) = map(self._wait_in, sorted(order[:2]))
+            return self._finding(seconds, f"{where}, and {format_seconds(later)} {where_later}")
+        return None
+
+    def _wait_in(self, wave: int) -> tuple[float, str]:
+        line = self._line
         if wave == len(self.waits):
-            return self._finding(line.wait_at_end, "after its last batch, for the loader to end")
+            return line.wait_at_end, "after its last batch, for the loader to end"
         rows = range(wave * self._period, min((wave + 1) * self._period, len(self._row_waits)))
         row = max(rows, key=self._row_waits.__getitem__)
-        where = f"for batch {row * line.stride + 1:,} of {line.batches:,}"
-        return self._finding(self._row_waits[row], where)
+        return self._row_waits[row], f"for batch {row * line.stride + 1:,} of {line.batches:,}"
 
     def slow_start(self) -> Finding | None:
         """A start-up that takes most of the epoch."""
