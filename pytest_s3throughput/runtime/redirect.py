@@ -12,8 +12,9 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from .redirection.copies import survey
-from .redirection.places import SITE, Places, in_environment, within
+from .redirection.copies import Sources, read, survey
+from .redirection.places import PINNED, SITE, Places, in_environment, within
+from .redirection.watch import loaded
 from .scratch import MARK
 
 GIT_VARIABLES = frozenset(
@@ -30,6 +31,7 @@ _SITECUSTOMIZE = f"""\
 import sys
 
 if sys.version_info >= (3, 10):
+    sys.dont_write_bytecode = False
     from {_ALIAS} import start
 
     start.install(*{{arguments!a}})
@@ -56,13 +58,19 @@ def environment(tree: Path, base: Path, folder: Path, environ: Mapping[str, str]
         for module in (here / "redirection").glob("*.py"):
             shutil.copyfile(module, site / _ALIAS / module.name)
         (site / "sources").write_bytes(marshal.dumps(_sources(tree), 4))
-        (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(arguments=arguments))
+        settings = (*arguments, environ.get("PYTHONDONTWRITEBYTECODE", "") not in ("", "0"))
+        (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(arguments=settings))
+        _copy_metadata(site)
         places = Places(*arguments)
         for entry in sys.path:  # now, so that it does not count in the base's start-up
             survey(places, entry)
 
     kept = {name: value for name, value in environ.items() if name not in GIT_VARIABLES}
     variables = {name: moved(value, tree, base) for name, value in kept.items()}
+    if "HOME" in environ:  # it holds the user's own site-packages
+        variables["HOME"] = environ["HOME"]
+    # For what .pth files import. After those, the redirect decides where bytecode may go.
+    variables["PYTHONDONTWRITEBYTECODE"] = "1"
     entries = [str(site)]
     for entry in environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else ():
         if ".." in entry.split("/") and Path.cwd().is_relative_to(tree):
@@ -83,6 +91,25 @@ def strays() -> list[str]:
         ]
     found: list[str] = watch.strays()
     return found
+
+
+def outdated(tree: Path) -> list[str]:
+    """In the candidate's process: modules from an installed copy that the working tree has left.
+
+    With one of these, it is the candidate that does not run its own code.
+    """
+    sources = Sources(str(tree.resolve()), _sources(tree))
+    copies: dict[str, str] = {}
+    for folder in {os.path.realpath(entry) for entry in sys.path}:
+        copies |= sources.copies_in(folder)
+    lines = []
+    for name, path in loaded() if copies else ():
+        real = os.path.realpath(path)
+        for copy in (copy for copy in copies if within(real, copy)):
+            source = tree / (copies[copy] + real[len(copy) :])
+            if source.suffix == ".py" and source.is_file() and read(real) != source.read_bytes():
+                lines.append(f"{name} was imported from {path}, which differs from {source}")
+    return lines
 
 
 def moved(text: str, tree: Path, base: Path) -> str:
@@ -110,6 +137,17 @@ def moved(text: str, tree: Path, base: Path) -> str:
                     result, done = result + text[done:last], last
                 break
     return result + text[done:]
+
+
+def _copy_metadata(site: Path) -> None:
+    """So that pytest loads the plugin under an interpreter that lacks it, or has another."""
+    from importlib import metadata
+
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        ours = metadata.distribution(PINNED)
+        (folder := site / f"{PINNED}-{ours.version}.dist-info").mkdir()
+        for name in ("METADATA", "entry_points.txt"):
+            (folder / name).write_text(ours.read_text(name) or "", encoding="utf-8")
 
 
 def _is_shared(path: str, tree: str, base: str) -> bool:

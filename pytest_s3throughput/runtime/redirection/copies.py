@@ -6,7 +6,6 @@ import contextlib
 import marshal
 import os
 from collections import Counter
-from collections.abc import Iterator
 
 from .places import PINNED, Places, within
 
@@ -45,11 +44,17 @@ class Sources:
     def copies_in(self, folder: str) -> dict[str, str]:
         """The packages and modules in an entry of sys.path that are copies, and their sources."""
         projects, found = self._installed_from_tree(folder), {}
-        for name in _listing(folder):
-            if name != PINNED and (name in projects or name in self._parts):
-                for copy in self._packages(os.path.join(folder, name), name in projects):
-                    if source := self._source(copy, projects.get(name)):
-                        found[copy] = source
+        pending = [name for name in _listing(folder) if name != PINNED]
+        while pending:
+            name = pending.pop()
+            path = os.path.join(folder, name)
+            if name not in projects and os.path.basename(name) not in self._parts:
+                continue
+            if name.endswith(".py") or os.path.exists(f"{path}/__init__.py"):
+                if source := self._source(path, projects.get(name)):
+                    found[path] = source
+            elif not os.path.islink(path):  # a namespace package, which other projects may share
+                pending += [f"{name}/{inner}" for inner in _listing(path)]
         return found
 
     def twin(self, path: str) -> str | None:
@@ -62,27 +67,21 @@ class Sources:
         return bool(content.strip()) and content == read(os.path.join(self.tree, name))
 
     def _installed_from_tree(self, folder: str) -> dict[str, str]:
-        """The top-level names that came from a folder of the tree, by their installer's word."""
+        """The files and folders that an installer says it built, each with the project's folder."""
+        built = {}
         if os.path.basename(folder).startswith("__editable__.") and within(folder, self.tree):
-            return dict.fromkeys(_listing(folder), self.tree)  # setuptools' tree of links
-        found = {}
+            built = {tail[1:]: self.tree for tail in files(folder)}  # setuptools' tree of links
         for name in _listing(folder):
             text = name.endswith(".dist-info") and read(f"{folder}/{name}/direct_url.json")
             if text and (project := _project(text)) and within(project, self.tree):
                 for row in os.fsdecode(read(f"{folder}/{name}/RECORD")).splitlines():
-                    path = row.rsplit(",", 2)[0].strip('"')
-                    if path.endswith(".py"):
-                        found[path.split("/")[0]] = project
-        return found
-
-    def _packages(self, path: str, is_ours: bool) -> Iterator[str]:
-        """`path`, or the parts of a namespace package, which other projects may share."""
-        if path.endswith(".py") or os.path.exists(f"{path}/__init__.py"):
-            yield path
-        elif not os.path.islink(path):
-            for name in _listing(path):
-                if is_ours or name in self._parts:
-                    yield from self._packages(f"{path}/{name}", is_ours)
+                    built[row.rsplit(",", 2)[0].strip('"')] = project
+        return {
+            name.rsplit("/", depth)[0]: project
+            for name, project in built.items()
+            for depth in range(name.count("/") + 1)
+            if name.endswith(".py")
+        }
 
     def _source(self, copy: str, project: str | None) -> str | None:
         inner = [name for name in files(copy) if (copy + name).endswith(".py")]
@@ -94,13 +93,11 @@ class Sources:
                 if source and self._may_be(copy, source, project):
                     present[source] += 1
                     equal[source] += self._is_equal(copy + tail, name)
-        name = os.path.basename(copy)
-        ranked = [
-            (equal[s], os.path.basename(s) == name, n, -len(s), s) for s, n in present.items()
-        ]
-        if not ranked:
+        if not present:
             return None
-        matches, is_namesake, _, _, best = max(ranked)
+        namesakes = {s for s in present if os.path.basename(s) == os.path.basename(copy)}
+        best = max(present, key=lambda s: (equal[s] + 1.5 * (s in namesakes), present[s], -len(s)))
+        matches, is_namesake = equal[best], best in namesakes
         if os.path.realpath(copy) == os.path.normpath(f"{self.tree}/{best}") == copy:
             return None  # the source itself
         if project:

@@ -19,13 +19,14 @@ watch: Watch | None = None
 """Set once all is installed."""
 
 
-def install(tree: str, base: str, site: str, pinned: str) -> None:
+def install(tree: str, base: str, site: str, pinned: str, no_bytecode: bool) -> None:
     global watch
+    sys.dont_write_bytecode = True
     places = Places(tree, base, site, pinned)
     _restart_script(places)
     finders.install(places)
     watching = Watch(places)
-    watching.install()
+    watching.install(no_bytecode)
     _pass_on(site)
     _redirect_run_path(places)
     watch = watching
@@ -72,7 +73,8 @@ def _pass_on(site: str) -> None:
     def init(self: Any, *arguments: Any, **options: Any) -> None:
         if options.get("env") is not None:
             variables = {os.fsdecode(name): value for name, value in options["env"].items()}
-            options["env"] = variables | {"PYTHONPATH": with_site(variables.get("PYTHONPATH"))}
+            variables["PYTHONPATH"] = with_site(variables.get("PYTHONPATH"))
+            options["env"] = variables | {"PYTHONDONTWRITEBYTECODE": "1"}
         start(self, *arguments, **options)
 
     init.__wrapped__ = start  # type: ignore[attr-defined]

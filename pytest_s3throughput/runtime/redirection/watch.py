@@ -14,16 +14,29 @@ if TYPE_CHECKING:
     from types import CodeType
 
 
+def loaded() -> list[tuple[str, str]]:
+    """Each module's name and file, read so that a lazy module is not woken."""
+    found = []
+    for name, module in sys.modules.copy().items():
+        try:
+            path = object.__getattribute__(module, "__dict__").get("__file__")
+        except AttributeError:
+            continue
+        if isinstance(path, str):
+            found.append((name, path))
+    return found
+
+
 class Watch:
     def __init__(self, places: Places) -> None:
         self._places = places
         self._file = f"{places.site}/strays"
         self._seen: set[str] = set()
 
-    def install(self) -> None:
+    def install(self, never_writes: bool) -> None:
         """Watches as modules load, since a worker may end without notice."""
         places, original = self._places, SourceFileLoader.get_code
-        never_writes, prefix = sys.dont_write_bytecode, sys.pycache_prefix
+        prefix = sys.pycache_prefix
 
         def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
             path = os.fsdecode(loader.path)
@@ -37,12 +50,11 @@ class Watch:
             try:
                 return original(loader, fullname)
             finally:
-                sys.dont_write_bytecode = True
+                sys.dont_write_bytecode = True  # for pytest, which writes its own
                 if goes_aside:
                     sys.pycache_prefix = prefix
 
         SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
-        sys.dont_write_bytecode = True  # for pytest, which writes its own
         self.scan()
 
     def check(self, name: str, path: str) -> None:
@@ -54,12 +66,8 @@ class Watch:
 
     def scan(self) -> None:
         """Finds what other loaders brought in."""
-        for name, module in sys.modules.copy().items():
-            try:
-                path = object.__getattribute__(module, "__dict__").get("__file__")  # lazy ones stay
-            except AttributeError:
-                continue
-            if isinstance(path, str) and path not in self._seen and os.path.isfile(path):
+        for name, path in loaded():
+            if path not in self._seen and os.path.isfile(path):
                 self.check(name, path)
 
     def strays(self) -> list[str]:
