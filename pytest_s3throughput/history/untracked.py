@@ -104,7 +104,8 @@ class Linker:
 
 
 def _is_environment(folder: Path) -> bool:
-    return any(os.path.exists(folder / name) for name in ("pyvenv.cfg", "conda-meta"))
+    marks = (folder / name for name in ("pyvenv.cfg", "conda-meta"))
+    return folder.name == "site-packages" or any(map(os.path.exists, marks))
 
 
 def _holds_code(folder: Path) -> bool:
@@ -113,10 +114,11 @@ def _holds_code(folder: Path) -> bool:
 
 def stale_extensions(root: Path, linked: list[Path], changes: list[str]) -> list[str]:
     """A warning if both sides will run one build of native code that differs between them."""
-    sources = [name for name in changes if _NATIVE.fullmatch(os.path.basename(name))]
+    built = [path for path in linked if _COMPILED.fullmatch(path.name)]
+    shadowed = {path.parent / f"{path.name.split('.')[0]}.py" for path in built}  # Cython, mypyc
+    sources = [n for n in changes if _NATIVE.fullmatch(os.path.basename(n)) or root / n in shadowed]
     if not sources:
         return []
-    built = [path for path in linked if _COMPILED.fullmatch(path.name)]
     for folder in linked:
         if not _BUILD_FOLDERS.isdisjoint(folder.relative_to(root).parts):
             built += [path for path in folder.rglob("*") if _COMPILED.fullmatch(path.name)]
