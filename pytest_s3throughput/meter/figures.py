@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 
 from ..model.metrics import Figures
+from .contention import Contention
 from .probes import Track
 from .span import Window
 from .trace import Readings, Trace
@@ -36,6 +37,21 @@ def _loader_cpu(trace: Trace, window: Window, share: float) -> float:
     return max(0.0, used / max(window.samples, 1) - in_step)
 
 
+def contention_in(
+    seen: Contention, cores: float, start: float, stop: float
+) -> tuple[float | None, float | None, float | None]:
+    """The shares of the cores that we and that others took, and the share of time that we waited.
+
+    Give it a whole epoch: only at its ends are all of our processes known.
+    """
+    stop = min([stop, *seen.own.times[-1:]])
+    if stop - start < _SHORTEST_CPU_SPAN or (own := seen.own.rate(start, stop)) is None:
+        return None, None, None
+    taken = max(own, *(track.rate(start, stop) or 0 for track in (seen.taken, seen.in_quota)))
+    ours, waited = min(1.0, own / cores), seen.waited.rate(start, stop)
+    return ours, min(1.0, taken / cores) - ours, waited and min(1.0, waited)
+
+
 def figures_of(trace: Trace, window: Window) -> Figures:
     line, readings, span = trace.line, trace.readings, (window.start, window.stop)
     nvml = readings.nvml if trace.gpu else None
@@ -44,6 +60,7 @@ def figures_of(trace: Trace, window: Window) -> Figures:
     power = nvml.power.within(*span) if nvml else None
     gpu_memory = nvml.memory.within(*trace.span) if nvml else None
     cpu = _cpu_share(readings, *span) if span[1] - span[0] >= _SHORTEST_CPU_SPAN else None
+    ours, others, waited = contention_in(readings.contention, readings.cores, *trace.span)
     return Figures(
         samples=trace.samples,
         seconds=line.ended - line.started,
@@ -62,6 +79,9 @@ def figures_of(trace: Trace, window: Window) -> Figures:
         gpu_power=statistics.fmean(power) if power else None,
         gpu_memory=int(max(gpu_memory)) if gpu_memory else None,
         cpu_utilization=cpu,
+        cpu_taken_by_test=ours,
+        cpu_taken_by_others=others,
+        cpu_wait=waited,
         worker_cpu_seconds_per_sample=None if cpu is None else _loader_cpu(trace, window, cpu),
         peak_memory=int(max(readings.memory.within(*trace.span), default=0)) or None,
         memory_growth=(

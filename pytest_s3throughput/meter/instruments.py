@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ..model.traffic import Traffic
 from . import limits
+from .contention import ContentionProbe
 from .cuda import current_gpu
 from .probes import Sampler
 from .resources import CpuProbe, MemoryProbe, ProcessTree, ProportionalMemory, TrafficProbe
@@ -31,7 +32,9 @@ class Instruments:
         exact = ProportionalMemory(tree)
         self._cpu, self._memory = CpuProbe(tree), MemoryProbe(tree, exact)
         self._traffic = TrafficProbe(count_traffic)
-        self.sampler = Sampler([tree, self._cpu, exact, self._memory, self._traffic], clock)
+        self._contention = ContentionProbe(tree, servers, self._cores)
+        probes = tree, self._cpu, self._contention, exact, self._memory, self._traffic
+        self.sampler = Sampler(probes, clock)
         self._nvml: NvmlProbe | None = None
         self.gpu_name: str | None = None
 
@@ -51,7 +54,7 @@ class Instruments:
 
     def readings(self) -> Readings:
         tracks = self._cpu.seconds, self._memory.size, self._traffic.requests, self._traffic.bytes
-        return Readings(self._cores, *tracks, self._nvml)
+        return Readings(self._cores, *tracks, self._nvml, self._contention.seen)
 
     def close(self) -> None:
         self.sampler.stop()

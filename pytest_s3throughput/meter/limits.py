@@ -27,15 +27,31 @@ def _read(path: Path, separator: str | None = None) -> list[str]:
         return []
 
 
-def cores(root: Path = Path("/")) -> float:
-    limits = [float(usable_cores())]
+def _quotas(root: Path) -> Iterator[tuple[float, Path]]:
     for group in _groups(root, "cpu"):
         quota = _read(group / "cpu.max") or (
             _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
         )
         if len(quota) == 2 and quota[0].isdigit():
-            limits.append(int(quota[0]) / int(quota[1]))
-    return min(limits)
+            yield int(quota[0]) / int(quota[1]), group
+
+
+def cores(root: Path = Path("/")) -> float:
+    return min([float(usable_cores()), *(quota for quota, _ in _quotas(root))])
+
+
+def quota_group(root: Path = Path("/")) -> Path | None:
+    """The cgroup whose quota sets `cores`, if one does."""
+    binding = [found for found in _quotas(root) if found[0] < usable_cores()]
+    return min(binding)[1] if binding else None
+
+
+def cpu_used(group: Path) -> float | None:
+    """The seconds that all of its processes have used."""
+    words = _read(group / "cpu.stat")
+    if "usage_usec" in words:
+        return int(words[words.index("usage_usec") + 1]) / 1e6
+    return next((int(value) / 1e9 for value in _read(group / "cpuacct.usage")), None)
 
 
 def memory(root: Path = Path("/")) -> int:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..model.traffic import Traffic
+from .contention import Contention
 from .prefetch import Prefetch
 from .probes import Track
 from .service import Service
@@ -25,6 +26,7 @@ class Readings:
     requests: Track
     bytes_fetched: Track
     nvml: NvmlProbe | None = None
+    contention: Contention = field(default_factory=Contention)
 
 
 @dataclass(frozen=True)

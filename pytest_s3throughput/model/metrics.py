@@ -195,6 +195,11 @@ class Figures:
     worker_cpu_seconds_per_sample: float | None = _row(SECONDS)
     store_seconds_per_sample: float | None = _row(SECONDS)
     bytes_per_read: float | None = _row(BYTES)
+    cpu_taken_by_test: float | None = _row(SHARE, ranks=Pool.PER_HOST)
+    """Unlike `cpu_utilization`, over the whole epoch, and with the local S3 servers."""
+    cpu_taken_by_others: float | None = _row(SHARE)
+    cpu_wait: float | None = _row(SHARE, ranks=Pool.MAX)
+    """The share of the epoch for which the most delayed process was ready, and had no core."""
 
 
 METRICS: dict[str, Metric] = {

@@ -60,7 +60,12 @@ def over_epochs(epochs: Sequence[Figures]) -> Figures:
 
 
 def over_ranks(ranks: Sequence[Figures], hosts: int) -> Figures:
-    return with_ratios(_combine(ranks, lambda m: m.ranks, [1 / hosts] * len(ranks)))
+    total = _combine(ranks, lambda m: m.ranks, [1 / hosts] * len(ranks))
+    if total.cpu_taken_by_test is not None and total.cpu_taken_by_others is not None:
+        # Each rank took the rest of its host's ranks for strangers.
+        siblings = total.cpu_taken_by_test * (1 - hosts / len(ranks))
+        total = replace(total, cpu_taken_by_others=max(0.0, total.cpu_taken_by_others - siblings))
+    return with_ratios(total)
 
 
 def over_rounds(rounds: Sequence[Figures]) -> Figures:
