@@ -6,10 +6,12 @@ import contextlib
 import platform
 import re
 import subprocess
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 from ..meter import limits
+from ..meter.reference import reference_seconds
 from ..model.setup import Machine
 
 _LIBRARIES = (
@@ -36,3 +38,8 @@ def describe_machine(environment: str | None) -> Machine:
     hardware = f"{limits.cores():g} cores of {_processor()}"
     system = f"{platform.system()} {platform.machine()}"
     return Machine(environment or hardware, hardware, limits.memory(), system, versions)
+
+
+def with_reference(machine: Machine) -> Machine:
+    """Times the reference workload, unless that has been done."""
+    return replace(machine, reference_seconds=machine.reference_seconds or reference_seconds())

@@ -15,7 +15,7 @@ from ..model.setup import Machine
 from ..runtime.progress import Progress
 from ..storage.clients.base import Client
 from .backends import BackendPool
-from .machine import describe_machine
+from .machine import describe_machine, with_reference
 from .session import MeterConfig, MeterSession
 from .settings import CaseSpec, SessionSettings
 from .staging import DatasetStager
@@ -52,6 +52,8 @@ class SessionResources:
         inherited_memory: int | None = None,
     ) -> MeterSession:
         self.stager.folders.open()  # a test without a dataset sweeps up, and has workers, too
+        if history and (history.saving or history.requested):
+            self.machine = with_reference(self.machine)
         settings, history, machine = self.settings, history or History(), self.machine
         if self.ranks:  # one baseline, and so one verdict, for all
             everyone = self.ranks.gather((history, machine, inherited_memory), patient=True)

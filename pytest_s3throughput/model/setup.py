@@ -71,6 +71,8 @@ class Machine:
     memory: int | None = None
     system: str = ""
     versions: dict[str, str] = field(default_factory=dict)
+    reference_seconds: float | None = None
+    """The CPU time of a fixed workload, in a run that saves or compares. Never matched on."""
 
 
 def series_differences(
