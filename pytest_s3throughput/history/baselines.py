@@ -16,8 +16,9 @@ from ..model.setup import (
     workload_differences,
 )
 from ..model.units import redact
-from ..verdict import comparison
+from ..verdict import blame, comparison
 from ..verdict.comparison import Judgement, Tolerances
+from ..verdict.machine import MachineChange
 from ..verdict.rounds import FEWEST_ROUNDS
 from .runs import Run
 
@@ -86,9 +87,11 @@ class History:
     def judge(
         self, result: Result, machine: Machine, tolerances: Tolerances, budget: int
     ) -> Judgement:
+        on_saving = blame.warnings_on_saving(result) if self.saving else ()
         if not self.requested and (self.saving or not tolerances):
-            return Judgement(None)
+            return Judgement(None, warnings=on_saving)
         found = self._judge(result, machine, tolerances, budget)
+        found = found._replace(warnings=(*found.warnings, *on_saving))
         if tolerances:
             return found
         return Judgement(None, warnings=(*[_UNGATED] * (not self.has_other_gate), *found.warnings))
@@ -119,7 +122,8 @@ class History:
             if hardware(saved):
                 found = comparison.across_hardware(saved.result, result, tolerances, why_not(saved))
             else:
-                found = comparison.against_baseline(saved.result, result, tolerances, budget)
+                change = MachineChange(saved.result, saved.machine, result, machine)
+                found = blame.judge(change, tolerances, budget)
             return _amended(found, saved.origin, note)
 
         alike = [one for one in usable if not workload_differences(one.result, result)]
