@@ -8,8 +8,10 @@ from dataclasses import replace
 
 import pytest
 
+from pytest_s3throughput.harness.machine import with_reference
 from pytest_s3throughput.history import runs
 from pytest_s3throughput.history.baselines import Baseline, History, may_be_baseline
+from pytest_s3throughput.meter import reference
 from pytest_s3throughput.meter.contention import ContentionProbe
 from pytest_s3throughput.meter.figures import contention_in
 from pytest_s3throughput.meter.resources import ProcessTree
@@ -174,6 +176,14 @@ def test_only_runs_that_save_or_compare_time_the_reference(rig):
     saved = runs.from_benchmarks({"benchmarks": [entry]}, "0001")
     assert saved.machine.reference_seconds == machine.reference_seconds > 0
     assert saved.results[0].rounds == [crowded()]
+
+
+@pytest.mark.parametrize(("times", "kept"), [([0.009, 0.009, 0.006], 0.006), ([0.009] * 9, 0.009)])
+def test_a_slow_spell_is_not_taken_for_a_slower_machine(monkeypatch, times, kept):
+    monkeypatch.setattr(reference, "reference_seconds", iter(times).__next__)
+    monkeypatch.setattr(reference, "_PAUSE", 0)
+    history = History(True, tests={"test": [Baseline(of([one()]), AS_SAVED, "0001")]})
+    assert with_reference(Machine("2 cores"), history).reference_seconds == kept
 
 
 @on_linux

@@ -10,9 +10,11 @@ from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
+from ..history.baselines import History
 from ..meter import limits
-from ..meter.reference import reference_seconds
+from ..meter.reference import settled_reference
 from ..model.setup import Machine
+from ..verdict.machine import NOTICEABLE
 
 _LIBRARIES = (
     "pytest-s3throughput torch s3torchconnector s3fs fsspec boto3 botocore aiobotocore obstore "
@@ -40,6 +42,9 @@ def describe_machine(environment: str | None) -> Machine:
     return Machine(environment or hardware, hardware, limits.memory(), system, versions)
 
 
-def with_reference(machine: Machine) -> Machine:
-    """Times the reference workload, unless that has been done."""
-    return replace(machine, reference_seconds=machine.reference_seconds or reference_seconds())
+def with_reference(machine: Machine, history: History | None) -> Machine:
+    """Times the reference workload, once in a run that saves or compares."""
+    if machine.reference_seconds or not (history and (history.saving or history.requested)):
+        return machine
+    saved = history.reference_seconds(machine)
+    return replace(machine, reference_seconds=settled_reference(saved and saved * NOTICEABLE))

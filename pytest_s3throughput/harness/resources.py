@@ -52,8 +52,7 @@ class SessionResources:
         inherited_memory: int | None = None,
     ) -> MeterSession:
         self.stager.folders.open()  # a test without a dataset sweeps up, and has workers, too
-        if history and (history.saving or history.requested):
-            self.machine = with_reference(self.machine)
+        self.machine = with_reference(self.machine, history)
         settings, history, machine = self.settings, history or History(), self.machine
         if self.ranks:  # one baseline, and so one verdict, for all
             everyone = self.ranks.gather((history, machine, inherited_memory), patient=True)

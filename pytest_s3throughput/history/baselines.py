@@ -84,6 +84,15 @@ class History:
             saved = self.tests.pop(test)
             self.tests.setdefault(new + test.removeprefix(old), []).extend(saved)
 
+    def reference_seconds(self, machine: Machine) -> float | None:
+        """The reference workload's best time beside the newest baselines from such a machine."""
+        times = []
+        for saved in self.tests.values():
+            usable = (one.machine for one in saved if may_be_baseline(one.result))
+            alike = (on.reference_seconds for on in usable if on.environment == machine.environment)
+            times.append(next(alike, None))
+        return min(filter(None, times), default=None)
+
     def judge(
         self, result: Result, machine: Machine, tolerances: Tolerances, budget: int
     ) -> Judgement:

@@ -42,7 +42,7 @@ class _Thread(NamedTuple):
 
 
 class ContentionProbe(Probe):
-    interval = 0.1
+    budget = 0.001
 
     def __init__(
         self,
@@ -62,9 +62,11 @@ class ContentionProbe(Probe):
         if not (cores := _read_cores(self._root, self._cores)):
             return
         seen, own, threads = self.seen, 0.0, {}
-        for pid in {*(member.pid for member in self._tree.members), *self._servers()}:
+        members = {member.pid: member for member in self._tree.members}
+        for pid in {*members, *self._servers()}:
             with contextlib.suppress(psutil.Error, OSError):
-                own += sum(psutil.Process(pid).cpu_times()[:4])  # with its ended children's
+                process = members.get(pid) or psutil.Process(pid)
+                own += sum(process.cpu_times()[:4])  # with its ended children's
                 threads[pid] = _read_threads(self._root, pid)
         seen.own.add(now, max([own, *seen.own.values[-1:]]))
         seen.taken.add(now, cores.busy + cores.stolen - cores.spare)

@@ -7,6 +7,18 @@ import time
 import zlib
 
 _TRIES = 12
+_SECOND_LOOKS, _PAUSE = 8, 0.3
+
+
+def settled_reference(expected: float | None) -> float:
+    """A shared host's cores slow down for a second or two at times, which must excuse nothing."""
+    best = reference_seconds()
+    for _ in range(_SECOND_LOOKS):
+        if expected is None or best <= expected:
+            break
+        time.sleep(_PAUSE)
+        best = min(best, reference_seconds())
+    return best
 
 
 def reference_seconds() -> float:
