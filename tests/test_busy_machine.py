@@ -134,6 +134,10 @@ def test_start_up_is_excused_as_far_as_speed_is(start, expected):
     assert verdict(one(), now, tolerances={START_UP: 0.1}) == expected
 
 
+def test_a_start_up_that_the_machine_stretched_brings_no_warning():
+    assert not judged(one(), one(25, own=0.25, others=0.75, wait=0.8)).warnings
+
+
 def test_the_rounds_after_a_neighbour_has_left_settle_it():
     assert judged(one(), [crowded()] * 6 + [one()] * 2).standing is Standing.OPEN
     seen, standing, _ = judged(one(), [crowded()] * 5 + [one()] * 3)

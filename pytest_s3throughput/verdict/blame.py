@@ -60,7 +60,7 @@ def _judge(change: MachineChange, tolerances: Tolerances, budget: int) -> Judgem
         message = f"{seen.message}. The machine is {how}{text}"
         is_suspect = seen.suspect or seen.verdict == Verdict.REGRESSED
         said = replace(seen, verdict=verdict, message=message, suspect=is_suspect)
-        return Judgement(said, standing, measured.warnings)
+        return Judgement(said, standing, at_best.warnings)
 
     if at_best.comparison.verdict == Verdict.REGRESSED:
         standing = at_best.standing if seen.verdict == Verdict.REGRESSED else measured.standing
@@ -73,7 +73,7 @@ def _judge(change: MachineChange, tolerances: Tolerances, budget: int) -> Judgem
         message = f"{said.message}. Rounds were left out, since the machine was {how}"
         is_suspect = said.suspect or seen.suspect  # a saved run would hold them all
         said = replace(said, message=message, suspect=is_suspect)
-        return Judgement(said, quiet.standing, measured.warnings)
+        return Judgement(said, quiet.standing, at_best.warnings)
     may_leave = bool(busy) and not after.warm_rounds  # with a cache, no cold round will come
     standing = Standing.OPEN if may_leave else at_best.standing
     return saying(f", which may be the cause; {_REMEDY}", Verdict.INCONCLUSIVE, standing)
