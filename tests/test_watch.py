@@ -312,3 +312,11 @@ def test_in_a_test_each_loop_is_judged_in_each_round(run):
             "#val *",
         ]
     )
+
+
+def test_the_iterator_of_a_dataloader_keeps_its_length():
+    assert len(iter(Meter().watch(DataLoader(range(8), 2)))) == 4
+    loop = iter(Meter().watch([[0], [1]]))
+    with pytest.raises(TypeError):
+        len(loop)
+    assert loop and list(loop) == [[0], [1]]

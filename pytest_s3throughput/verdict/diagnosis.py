@@ -61,10 +61,8 @@ def _cause(result: Result) -> tuple[Bottleneck, str]:
     has_step = result.accelerator != "none"
     if has_step and result.data_wait < _FED:
         if result.headroom is None:
-            return (
-                Bottleneck.ACCELERATOR,
-                "the loader keeps up; --throughput-headroom shows by how much",
-            )
+            how = "--throughput-headroom" if "::" in result.test else "run() without a step"
+            return Bottleneck.ACCELERATOR, f"the loader keeps up; {how} shows by how much"
         return (
             Bottleneck.ACCELERATOR,
             f"the loader keeps up, and could go {result.headroom:.2g} times as fast",
@@ -110,7 +108,7 @@ def _cause(result: Result) -> tuple[Bottleneck, str]:
         return _store_cause(result, min(in_store, pace), pace, goal)
     return Bottleneck.UNKNOWN, (
         "neither the CPU nor the store, as far as can be seen, explains the wait; look for locks "
-        "and sleeps, or measure s3_dataset.loader() for comparison"
+        "and sleeps" + ", or measure s3_dataset.loader() for comparison" * ("::" in result.test)
     )
 
 

@@ -63,6 +63,13 @@ class Loop:
         self._refuse_after_stall()
         raise StopIteration
 
+    def __len__(self) -> int:
+        """As a DataLoader's iterator has one. Raises TypeError for any other."""
+        return len(self._epoch and self._epoch.recorder.iterator)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
     def __getattr__(self, name: str) -> Any:
         """The loader's iterator may have more to offer, such as `state_dict`."""
         return getattr(self._epoch and self._epoch.recorder.iterator, name)
