@@ -48,7 +48,8 @@ class DatasetAccess(KnownDataset):
         self._client_class(case.client)
         self.staged = resources.stager.stage(case)
         self.backend = self.staged.backend
-        self.order = case.access or ("random" if self.staged.format == OBJECTS else "sequential")
+        self.has_shards = self.staged.format != OBJECTS
+        self.order = case.access or ("sequential" if self.has_shards else "random")
         self.stats_listeners = []
         self._loaders: list[S3Loader] = []
         if isinstance(self.backend, SimulatedBackend):
@@ -156,6 +157,9 @@ class DatasetAccess(KnownDataset):
 
     def served(self, seconds: float) -> list[Served]:
         return self.backend.served(seconds)
+
+    def reseed(self, number: int) -> None:
+        self.backend.reseed(number)
 
     def index(self) -> Index:
         return self.staged.index()

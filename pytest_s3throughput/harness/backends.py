@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..model.labels import BackendKind
 from ..storage.backends.base import Backend
+from ..storage.backends.control import Server
 from ..storage.backends.moto import MotoBackend
 from ..storage.backends.s3 import S3Backend
 from ..storage.backends.simulated import SimulatedBackend
@@ -23,6 +24,7 @@ class BackendPool:
     def __init__(self, settings: SessionSettings) -> None:
         self._settings = settings
         self._started: dict[object, Backend] = {}
+        self._adopted: Mapping[Path, Server] = {}
 
     def pids(self) -> list[int]:
         return [pid for backend in list(self._started.values()) for pid in backend.pids]
@@ -39,7 +41,23 @@ class BackendPool:
 
     def simulator(self, folder: Path) -> Backend:
         profile = self._settings.latency.limited_to(self._settings.bandwidth)
-        return self._get(folder, lambda: SimulatedBackend(folder, profile))
+        return self._get(
+            folder, lambda: SimulatedBackend(folder, profile, self._adopted.get(folder))
+        )
+
+    def simulators(self) -> dict[Path, Server]:
+        return {
+            folder: backend.server
+            for folder, backend in self._started.items()
+            if isinstance(folder, Path) and isinstance(backend, SimulatedBackend)
+        }
+
+    def adopt(self, simulators: Mapping[Path, Server]) -> None:
+        """Use those of another process."""
+        for folder, own in self.simulators().items():
+            if folder in simulators and simulators[folder].pid != own.pid:
+                self._started.pop(folder).stop()
+        self._adopted = simulators
 
     def bucket(self, name: str, prefix: str, read_only: bool = False) -> Backend:
         settings = self._settings

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+BASE_VARIABLE = "S3THROUGHPUT_BASE"
+"""Set for the process of a base revision: the descriptor of its connection to the candidate."""
 SWITCHES = ("--s3-unsigned", "--throughput-strict", "--throughput-headroom")
 OPTIONS = {
     "--s3-bucket": "run throughput tests against this real bucket",
@@ -27,6 +29,9 @@ OPTIONS = {
     "--throughput-rounds": "run exactly this many rounds",
     "--throughput-max-rounds": "the most rounds that the regression gate may spend (default: 20)",
     "--throughput-max-regression": "fail a test that is slower than its baseline by more than this",
+    "--throughput-against": "measure this git revision beside the working tree, and gate on it",
+    "--throughput-base-python": "the interpreter for that revision (default: this one)",
+    "--throughput-budget": "the most time that comparisons may take in all, such as 5min",
     "--throughput-environment": "a name on which baselines match, in place of the hardware",
     "--throughput-headroom": "where the accelerator is the limit, measure the loader alone too",
     "--throughput-strict": "fail on missing parts, missing baselines and inconclusive comparisons",

@@ -1,21 +1,29 @@
-"""What one meter's results are held to, and their checks and verdicts."""
+"""What one meter's results are held to, how many rounds that takes, and their verdicts."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import gc
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..history.baselines import History
-from ..model.labels import BackendKind
+from ..meter.monitor import Monitor
+from ..meter.slicing import Slicer
+from ..model.labels import BackendKind, Verdict
 from ..model.pooling import over_epochs
 from ..model.result import Result
 from ..model.setup import LoaderSettings, Machine
+from ..model.units import format_seconds
 from ..verdict import comparison
+from ..verdict.budget import Budget
 from ..verdict.comparison import Judgement, Tolerances
-from ..verdict.rounds import MAX_ROUNDS
+from ..verdict.rounds import MAX_ROUNDS, Standing
 from ..verdict.warnings import is_warmer
 from ..workloads.reading.options import ReadingOptions
 from .measurement import Measurement
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -37,23 +45,69 @@ class MeterConfig:
 
 
 class Gate:
-    """Judges anew each time, since a marker may bring a tolerance after the rounds have run."""
+    """Against saved baselines, or a reference loader. Its subclasses compare two revisions.
 
-    def __init__(self) -> None:
+    Judges anew each time, since a marker may bring a tolerance after the rounds have run.
+    """
+
+    def __init__(self, monitor: Monitor, budget: Budget | None = None) -> None:
+        self.monitor, self.budget = monitor, budget
+        self.measurements: dict[str, Measurement] = {}
         self._references: dict[Measurement, Measurement] = {}
-        self._ahead: dict[Measurement, int | None] = {}
+        self._out_of_time: set[Measurement] = set()
 
     def pair(self, reference: Measurement, candidate: Measurement) -> None:
         reference.is_reference, self._references[candidate] = True, reference
 
-    def note_loader(self, of: Measurement, loader: object, options: ReadingOptions) -> None:
-        self._ahead[of] = _batches_ahead(loader) if options.prefetch is None else options.prefetch
+    def is_paired(self, measurement: Measurement) -> bool:
+        return measurement.is_reference or measurement in self._references
+
+    def bounded(self, name: str, options: ReadingOptions) -> ReadingOptions:
+        """The options with which the measurement of that name is to run."""
+        return options
+
+    def wants_round(self, measurement: Measurement, config: MeterConfig, repeats: bool) -> bool:
+        """`repeats` is false where another round takes another call of the test function."""
+
+        def standing() -> Standing:
+            seen = self.judge(measurement, config)
+            _log.debug("%s: %s (%s)", measurement.test, seen.comparison, seen.standing.name)
+            return seen.standing
+
+        policy, spent = measurement.policy, len(measurement.rounds)
+        if measurement.error or not policy.wants_another(spent, standing):
+            return False
+        seconds = measurement.round_seconds * (1 + self.is_paired(measurement))
+        return policy.owes(spent) or self.has_time(measurement, seconds)
+
+    def wants_call(self, called: Sequence[Measurement], config: MeterConfig) -> bool:
+        """Whether to call the test function again, for one of those that its last call measured."""
+        wishes = [self.wants_round(one, config, False) for one in called]
+        return any(wishes)
+
+    def begin_round(
+        self, measurement: Measurement, config: MeterConfig, may_cut: bool
+    ) -> Slicer | None:
+        """Returns the round's slicer, unless it is to be whole."""
+        if not measurement.rounds and (config.history.saving or config.history.requested):
+            level_the_heap()
+        return None
+
+    def before_result(self, measurement: Measurement, config: MeterConfig) -> None:
+        """Called when the user reads a result, and may wait for it."""
+
+    def has_time(self, measurement: Measurement, seconds: float) -> bool:
+        if self.budget and measurement not in self._out_of_time:
+            fits, ranks = self.budget.allows(seconds), self.monitor.ranks
+            if not all(ranks.gather(fits) if ranks else [fits]):
+                self._out_of_time.add(measurement)
+        return measurement not in self._out_of_time
 
     def measured(self, measurement: Measurement, config: MeterConfig) -> Result | None:
         """Its result, with what a later comparison needs to know about it."""
         if not (result := measurement.result()):
             return None
-        ahead, settings = self._ahead.get(measurement), LoaderSettings.of(result)
+        ahead, settings = measurement.batches_ahead, LoaderSettings.of(result)
         if settings.client and settings.access == "random":
             ahead = settings.workers * (settings.prefetch_factor or 2)
         ended = [[epoch.figures for epoch in r.epochs] for r in measurement.rounds if r.epochs]
@@ -69,18 +123,43 @@ class Gate:
     def judge(
         self, measurement: Measurement, config: MeterConfig, result: Result | None = None
     ) -> Judgement:
-        budget = measurement.policy.budget
         if not (result := result or self.measured(measurement, config)):
             return Judgement(None)
+        found = self.compared(measurement, config, result)
+        seen, is_cut = found.comparison, measurement in self._out_of_time
+        if self.budget and is_cut and seen and seen.verdict == Verdict.INCONCLUSIVE:
+            message = f"{seen.message}; {out_of(self.budget)}"
+            return found._replace(comparison=replace(seen, message=message))
+        return found
+
+    def compared(self, measurement: Measurement, config: MeterConfig, result: Result) -> Judgement:
+        most = measurement.policy.budget
         if measurement not in self._references:
-            return config.history.judge(result, config.machine, config.tolerances, budget)
+            return config.history.judge(result, config.machine, config.tolerances, most)
         if before := self.measured(self._references[measurement], config):
-            return comparison.side_by_side(before, result, config.tolerances, budget)
+            return comparison.side_by_side(before, result, config.tolerances, most)
         return Judgement(None)
 
 
-def _batches_ahead(loader: object) -> int | None:
+def level_the_heap() -> None:
+    """Gives two processes that will be compared the same start, whatever each has done so far.
+
+    A forked worker inherits a full collection that is nearly due, which with torch loaded takes
+    0.3 s and 50 MB.
+    """
+    gc.collect()
+
+
+def out_of(budget: Budget) -> str:
+    return (
+        f"--throughput-budget={format_seconds(budget.seconds).replace(' ', '')} left no more time"
+    )
+
+
+def batches_ahead(loader: object, options: ReadingOptions) -> int | None:
     """Known of a DataLoader over a map-style dataset. An iterable one may hold any number."""
+    if options.prefetch is not None:
+        return options.prefetch
     if type(loader).__name__ not in ("DataLoader", "StatefulDataLoader"):
         return None
     if hasattr(getattr(loader, "dataset", ()), "__iter__"):

@@ -11,6 +11,7 @@ from ..model.labels import BackendKind
 from ..model.metrics import Figures
 from ..model.result import Comparison, Finding, Result
 from ..model.setup import Workload
+from ..model.slices import Cadence
 from ..verdict.diagnosis import diagnose
 from ..verdict.rounds import RoundPolicy
 from ..verdict.warnings import is_warmer, warnings_about
@@ -31,10 +32,12 @@ class Sources:
 
 @dataclass(eq=False)
 class Measurement:
+    name: str
     test: str
     sources: Sources
     policy: RoundPolicy
     rounds: list[Round] = field(default_factory=list)
+    batches_ahead: int | None = None
     headroom: float | None = None
     side_by_side: Comparison | None = None
     is_reference: bool = False
@@ -43,6 +46,20 @@ class Measurement:
     @property
     def error(self) -> Exception | None:
         return next((one.error for one in self.rounds if one.error), None)
+
+    @property
+    def round_seconds(self) -> float:
+        """Of the latest round."""
+        return sum(epoch.figures.seconds for one in self.rounds[-1:] for epoch in one.epochs)
+
+    @property
+    def cadence(self) -> Cadence | None:
+        """None unless its rounds can be cut into slices."""
+        epochs = self.rounds[0].epochs if self.rounds else []
+        return epochs[0].cadence if len(epochs) == 1 and not self.sources.workload.faults else None
+
+    def first(self, rounds: int) -> Measurement:
+        return replace(self, rounds=self.rounds[:rounds])
 
     def figures(self) -> list[Figures]:
         """Of each round."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -95,6 +96,19 @@ def _folder(value: object) -> str:
     return os.path.abspath(os.path.expanduser(_text(value)))
 
 
+def _revision(value: object) -> str:
+    if not (text := _text(value)):  # as from a CI variable that is not set
+        raise SettingError("is empty; name a branch or a commit, such as origin/main")
+    return text
+
+
+def _interpreter(value: object) -> str:
+    """Links are not followed, since a virtual environment's interpreter is one."""
+    if not (found := shutil.which(os.path.expanduser(_text(value)))):
+        raise SettingError(f"{value} is no program; name an interpreter, such as .base/bin/python")
+    return os.path.abspath(found)
+
+
 def _file(value: object) -> Path:
     path = Path(_folder(value))
     if path.is_dir():
@@ -124,6 +138,9 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "rounds": units.parse_count,
     "max_rounds": lambda value: units.parse_count(value, 1, 1_000_000),
     "max_regression": units.parse_share,
+    "against": _revision,
+    "base_python": _interpreter,
+    "budget": units.parse_duration,
     "headroom": units.parse_switch,
     "strict": units.parse_switch,
     "scale": one_of("scale", *SCALES),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from ..model.setup import Machine
 from ..runtime.progress import Progress
 from ..storage.clients.base import Client
 from .backends import BackendPool
+from .gating import Gate
 from .machine import describe_machine, with_reference
 from .session import MeterConfig, MeterSession
 from .settings import CaseSpec, SessionSettings
@@ -32,13 +33,19 @@ class SessionResources:
         progress: Progress | None = None,
         clients: Mapping[str, type[Client]] | None = None,
         ranks: RankGroup | None = None,
+        others: Callable[[], Collection[int]] = tuple,
     ) -> None:
+        """`others` gives processes of ours, besides the servers, that belong to no pipeline."""
+        self._others = others
         self.settings, self.progress = settings, progress or Progress()
         self.clients, self.ranks = clients or {}, ranks
         self.checked_clients: set[tuple[str, str]] = set()
         self.backends = BackendPool(settings)
         self.transfers = TransferBudget(settings, self.progress)
         self.stager = DatasetStager(settings, self.backends, self.transfers, self.progress, ranks)
+
+    def bystanders(self) -> list[int]:
+        return [*self.backends.pids(), *self._others()]
 
     @functools.cached_property
     def machine(self) -> Machine:
@@ -50,6 +57,7 @@ class SessionResources:
         test: str = "",
         history: History | None = None,
         inherited_memory: int | None = None,
+        gate: Callable[[Monitor], Gate] = Gate,
     ) -> MeterSession:
         self.stager.folders.open()  # a test without a dataset sweeps up, and has workers, too
         self.machine = with_reference(self.machine, history)
@@ -67,8 +75,8 @@ class SessionResources:
             headroom=settings.headroom,
             inherited_memory=inherited_memory,
         )
-        monitor = Monitor(case.timeout, self.progress, self.ranks, self.backends.pids)
-        return MeterSession(self.configured(config, case), monitor)
+        monitor = Monitor(case.timeout, self.progress, self.ranks, self.bystanders)
+        return MeterSession(self.configured(config, case), monitor, gate(monitor))
 
     def configured(self, config: MeterConfig, case: CaseSpec) -> MeterConfig:
         """With what the test's markers ask for."""

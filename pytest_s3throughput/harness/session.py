@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..meter.monitor import Monitor
+from ..meter.slicing import Slicer
 from ..model.errors import SettingError
 from ..model.labels import BackendKind, Bottleneck
 from ..model.result import Comparison, Result
 from ..verdict import thresholds
-from ..verdict.rounds import BASELINE_ROUNDS, RoundPolicy, Standing
+from ..verdict.rounds import BASELINE_ROUNDS, RoundPolicy
 from ..workloads.reading.context import KnownDataset, ReadingContext
 from ..workloads.reading.loop import Loop
 from ..workloads.reading.options import Loader, ReadingOptions, Step, is_one_shot, parse_options
 from ..workloads.reading.round import Round
-from .gating import Gate, MeterConfig
+from .gating import Gate, MeterConfig, batches_ahead
 from .measurement import Measurement, Sources
 from .watched import Passes, stand_in
 
 __all__ = ["MeterConfig", "MeterSession"]
-_log = logging.getLogger(__name__)
 
 
 class MeterSession:
@@ -34,13 +33,13 @@ class MeterSession:
     Its measurements are found again by their names, or by their order.
     """
 
-    def __init__(self, config: MeterConfig, monitor: Monitor) -> None:
+    def __init__(self, config: MeterConfig, monitor: Monitor, gate: Gate | None = None) -> None:
         self.config, self.context = config, ReadingContext(monitor)
         self.refresh: Callable[[], object] = lambda: None
         """Brings `config` up to date with markers that were added since."""
-        self._gate = Gate()
+        self._gate = gate or Gate(monitor)
         self._sources: Sources | None = None
-        self._measurements: dict[str, Measurement] = {}
+        self._measurements = self._gate.measurements
         self._latest: Measurement | None = None
         self._unnamed = self._unnamed_in_setup = 0
         self._rounds: dict[Measurement, Round] = {}
@@ -48,6 +47,7 @@ class MeterSession:
         self._in_use: weakref.WeakKeyDictionary[Passes, Measurement] = weakref.WeakKeyDictionary()
         self._named: set[Measurement] = set()
         self._afterwards: dict[Measurement, Callable[[], None]] = {}
+        self._is_closed = False
 
     def use_dataset(self, dataset: KnownDataset, sources: Sources) -> None:
         self.context.dataset, self._sources = dataset, sources
@@ -55,9 +55,10 @@ class MeterSession:
     def run(self, loader: Loader, step: Step | None, given: Mapping[str, object]) -> Result:
         options = self._options(given, [loader], step)
         measurement = self._measurement(options, repeats=not is_one_shot(loader))
-        self._gate.note_loader(measurement, loader, options)
-        while self._wants_more(measurement):
-            self._drive(measurement, loader, options)
+        measurement.batches_ahead = batches_ahead(loader, options)
+        while self._gate.wants_round(measurement, self.config, not is_one_shot(loader)):
+            slicer = self._gate.begin_round(measurement, self.config, may_cut=True)
+            self._drive(measurement, loader, options, slicer)
             if is_one_shot(loader):
                 break
         self._measure_headroom(measurement, loader, options)
@@ -66,7 +67,7 @@ class MeterSession:
     def watch(self, loader: Loader, given: Mapping[str, object]) -> Any:
         options = replace(self._options(given, [loader], None), has_step=True)
         measurement = self._measurement(options, repeats=False)
-        self._gate.note_loader(measurement, loader, options)
+        measurement.batches_ahead = batches_ahead(loader, options)
         if options.name:
             self._named.add(measurement)
         if self.config.headroom:  # not sooner, since another pass would change the training
@@ -75,7 +76,9 @@ class MeterSession:
 
         def begin(loader: Loader) -> Loop:
             if measurement not in self._rounds:
-                self._new_round(measurement, self._wants_more(measurement), self._is_test)
+                is_kept = self._gate.wants_round(measurement, self.config, repeats=False)
+                slicer = self._gate.begin_round(measurement, self.config, may_cut=False)
+                self._new_round(measurement, is_kept, slicer, self._is_test)
             return Loop(self._rounds[measurement], loader, options, self._is_alone(measurement))
 
         def wrap(loader: Loader) -> Any:
@@ -96,15 +99,14 @@ class MeterSession:
         reference = replace(options, name=options.name and f"{options.name} baseline")
         before, after = sides = [self._measurement(one, True) for one in (reference, options)]
         self._gate.pair(before, after)
-        self._gate.note_loader(after, loaders[1], options)
-        policy = replace(after.policy, least=1)
+        after.batches_ahead = batches_ahead(loaders[1], options)
+        after.policy = replace(after.policy, least=1)
         while after.side_by_side is None:
             # ABBA, so that neither side always has the warmer machine.
             for side, loader in [*zip(sides, loaders, strict=True)][:: (-1) ** len(after.rounds)]:
                 self._drive(side, loader, options)
-            seen = self._gate.judge(after, self.config)
-            if not policy.wants_another(len(after.rounds), lambda: seen.standing):  # noqa: B023
-                after.side_by_side = seen.comparison
+            if not self._gate.wants_round(after, self.config, repeats=True):
+                after.side_by_side = self._gate.judge(after, self.config).comparison
         self._latest = after
         return after.side_by_side
 
@@ -124,6 +126,7 @@ class MeterSession:
         self.refresh()
         defaults: dict[str, Any] = {"epochs": self.config.epochs, "rounds": self.config.rounds}
         options = ReadingOptions(step, step is not None, **defaults | parse_options(given))
+        options = self._gate.bounded(options.name or str(self._unnamed + 1), options)
         if options.epochs > 1 and any(map(is_one_shot, loaders)):
             raise SettingError(
                 "an iterator or generator gives one epoch; "
@@ -155,6 +158,7 @@ class MeterSession:
                 most = policy.budget if config.tolerances else fewest
                 self.context.dataset.plan_reading(options, fewest, most)
             self._measurements[name] = Measurement(
+                name,
                 config.test or "" if name == "1" else test,
                 replace(sources, workload=workload),
                 policy,
@@ -168,21 +172,30 @@ class MeterSession:
         others = {*self._in_use.values(), *self._named} - {measurement}
         return not others and not self.context.monitor.is_recording
 
-    def _new_round(self, measurement: Measurement, is_kept: bool, raises: bool = True) -> Round:
+    def _new_round(
+        self, measurement: Measurement, is_kept: bool, slicer: Slicer | None, raises: bool = True
+    ) -> Round:
+        """A round in slices serves only the gate, since its pauses would distort the figures."""
         name = measurement.test.rpartition("::")[2] or "measuring"
-        title = f"{name}, round {len(measurement.rounds) + 1}"
+        title = f"{name}, " + ("in slices" if slicer else f"round {len(measurement.rounds) + 1}")
         on_active = functools.partial(setattr, self, "_latest", measurement)
-        one = self._rounds[measurement] = Round(self.context, title, raises, on_active)
-        if is_kept:
+        one = self._rounds[measurement] = Round(self.context, title, raises, on_active, slicer)
+        if is_kept and not slicer:
             measurement.rounds.append(one)
         return one
 
-    def _drive(self, measurement: Measurement, loader: Loader, options: ReadingOptions) -> None:
-        one = self._new_round(measurement, is_kept=True)
+    def _drive(
+        self,
+        measurement: Measurement,
+        loader: Loader,
+        options: ReadingOptions,
+        slicer: Slicer | None = None,
+    ) -> None:
+        one = self._new_round(measurement, True, slicer)
         try:
             Loop(one, loader, options, not self.context.monitor.is_recording).drive()
         except BaseException:
-            measurement.rounds.remove(one)
+            measurement.rounds[:] = [other for other in measurement.rounds if other is not one]
             raise
 
     def _measure_headroom(
@@ -196,16 +209,6 @@ class MeterSession:
             del self._rounds[alone]
             measurement.headroom = alone.figures()[0].samples_per_second / result.samples_per_second
             self._latest = measurement
-
-    def _wants_more(self, measurement: Measurement) -> bool:
-        def standing() -> Standing:
-            seen = self._gate.judge(measurement, self.config)
-            _log.debug("%s: %s (%s)", measurement.test, seen.comparison, seen.standing.name)
-            return seen.standing
-
-        if measurement.side_by_side or measurement.is_reference or measurement.error:
-            return False
-        return measurement.policy.wants_another(len(measurement.rounds), standing)
 
     def snapshot(self, measurement: Measurement | None = None) -> Result | None:
         measurement = measurement or self._latest
@@ -223,6 +226,8 @@ class MeterSession:
             for one in measurement.rounds:
                 one.error_is_news = False
             raise measurement.error
+        if measurement and not self._is_closed:
+            self._gate.before_result(measurement, self.config)
         if not (result := self.snapshot(measurement)):
             raise SettingError("nothing was measured yet; call run(), or loop over watch()")
         return result
@@ -250,9 +255,11 @@ class MeterSession:
         for state in (self._rounds, self._in_use, self._named):
             state.clear()
         self._unnamed = self._unnamed_in_setup
-        return any(one.epochs and self._wants_more(of) for of, one in rounds.items())
+        called = [of for of, one in rounds.items() if one.epochs and not self._gate.is_paired(of)]
+        return self._gate.wants_call(called, self.config)
 
     def close(self) -> None:
+        self._is_closed = True
         for one in self._rounds.values():
             with contextlib.suppress(Exception):  # the test has failed already
                 one.close(settle=False)

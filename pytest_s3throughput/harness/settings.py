@@ -51,6 +51,9 @@ class SessionSettings:
     rounds: int | None = None
     max_rounds: int = MAX_ROUNDS
     max_regression: float | None = None
+    against: str | None = None
+    base_python: str | None = None
+    budget: float | None = None
     environment: str | None = None
     headroom: bool = False
     strict: bool = False
@@ -63,6 +66,8 @@ class SessionSettings:
         if self.backend in _LOCAL and (self.bucket or is_s3_uri(self.source)):
             named = "--s3-bucket" if self.bucket else "an s3:// source"
             raise SettingError(f"--s3-backend={self.backend} contradicts {named}; drop one")
+        if self.base_python and not self.against:
+            raise SettingError("--throughput-base-python needs --throughput-against")
 
     def home_of(self, client: str, dataset: str) -> tuple[str, str]:
         """The bucket and prefix to write under. The bucket may be one per client or dataset."""

@@ -27,22 +27,23 @@ _TALLY_VARIABLE = "S3THROUGHPUT_READ_TALLY"
 
 
 class ReadTally:
-    """The bytes that a run has read. The ranks of `s3_ranks` go on with it, through a file."""
+    """The bytes that a run has read. Its ranks and its base go on with it, through a file."""
 
     def __init__(self) -> None:
         self._total, self._lock = 0, threading.Lock()
         self._file: Path | None = None
 
-    def lend(self, folder: Path) -> None:
+    def lend(self, folder: Path) -> Path:
         """To the processes that this one starts."""
         if self._file is None:
             self._file = folder / "read"
             self._file.write_text(str(self._total))
             os.environ[_TALLY_VARIABLE] = str(self._file)
+        return self._file
 
-    def borrow(self) -> None:
+    def borrow(self, file: Path | None = None) -> None:
         """For rank 0 alone: it counts for all ranks, and its refusal stops them all."""
-        if name := os.environ.get(_TALLY_VARIABLE):
+        if name := file or os.environ.get(_TALLY_VARIABLE):
             self._file = Path(name)
 
     def close(self) -> None:

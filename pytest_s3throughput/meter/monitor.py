@@ -47,6 +47,7 @@ class Monitor:
         self.clock: Callable[[], float] = time.perf_counter
         self.count_traffic: Callable[[], Traffic | None] = lambda: None
         self.read_served: Callable[[float], list[Served]] = lambda seconds: []
+        self.reseed: Callable[[int], None] = lambda number: None
         self.ranks, self._servers = ranks, servers
         self._timeout, self._progress = timeout, progress or Progress()
         self.active: Activity | None = None

@@ -21,11 +21,12 @@ class Prefetch:
     """Whether `depth` is all the work that it does ahead, as with a map-style dataset."""
     set_up: float = 0.0
     """Seconds at its start that are known to be no work on data."""
-    has_threads: bool = False
+    has_helpers: bool = False
+    """Whether there are threads or processes that may be the loader's."""
 
     @property
     def in_background(self) -> bool:
-        return bool(self.workers or self.depth or self.has_threads)
+        return bool(self.workers or self.depth or self.has_helpers)
 
 
 class Inner(NamedTuple):
@@ -51,8 +52,9 @@ class PrefetchObserver:
         known = workers_and_prefetch(seen)
         if not known or (inner and inner.is_wrapped and not known[0]):
             workers = len(set(multiprocessing.active_children()) - self._children)
-            is_bounded, has_threads = declared is not None, threading.active_count() > self._threads
-            return Prefetch(workers, declared, is_bounded=is_bounded, has_threads=has_threads), int
+            has_helpers = bool(self._children) or threading.active_count() > self._threads
+            is_bounded = declared is not None
+            return Prefetch(workers, declared, is_bounded=is_bounded, has_helpers=has_helpers), int
         workers = min(known[0], inner.busy_workers) if inner else known[0]
         depth = workers * known[1]
         if declared is not None and declared > depth:

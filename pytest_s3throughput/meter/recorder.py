@@ -14,6 +14,7 @@ from ..model.traffic import Traffic
 from .cuda import DeviceClock, cuda_in_use
 from .monitor import Activity, Monitor
 from .prefetch import Inner, Prefetch, PrefetchObserver
+from .slicing import Slicer
 from .timeline import Timeline
 from .torch_internals import shut_down
 from .trace import Trace
@@ -41,6 +42,7 @@ class LoopSpec:
     accelerator: Accelerator | None = None
     accelerator_is_step: bool = False
     may_use_gpu: bool = False
+    slicer: Slicer | None = None
 
 
 class Recorder:
@@ -55,6 +57,9 @@ class Recorder:
         self._activity = activity
         monitor.begin(self._activity)
         self._instruments = monitor.instruments
+        self._observer = PrefetchObserver()  # a function that makes a loader may start workers
+        if spec.slicer:
+            spec.slicer.begin()
         self.line = self._activity.line = Timeline(self._clock())
         self.samples = self.batches = 0
         self.complete = self.failed = self.is_cut = False
@@ -81,7 +86,7 @@ class Recorder:
 
     def open(self, loader: Iterable[object]) -> None:
         """At once, since a DataLoader draws its seeds when its iterator is made."""
-        self._loader, self._observer = loader, PrefetchObserver()
+        self._loader = loader
         self._use_device_clock()
         try:
             self.iterator = iter(loader)
@@ -105,6 +110,9 @@ class Recorder:
             monitor.switch_to(self._activity)
         monitor.check()
         asked = clock() - self._owed
+        if spec.slicer and not spec.slicer.before_batch(self.line, self._backlog):
+            self.is_cut = True
+            raise StopIteration
         self._batch = None  # freeing a batch takes time, and is the loader's doing
         try:
             batch = next(self.iterator, _END)
@@ -205,6 +213,8 @@ class Recorder:
             if self._device:
                 self._device.finish()
             self.line.add_last_wait(self._last_wait)
+            if self._spec.slicer:
+                self._spec.slicer.end(self.line)
             if release:
                 self._release()
             self._instruments.sampler.read_all()

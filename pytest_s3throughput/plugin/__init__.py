@@ -41,7 +41,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     for name, description in MARKERS.items():
         config.addinivalue_line("markers", name + description)
-    if options.given(config) or options.selects_throughput(config):
+    if options.given(config) or options.selects_throughput(config) or options.is_base():
         _session(config)
 
 

@@ -19,8 +19,8 @@ from .privacy import allowed, public_id
 
 
 class Benchmarks:
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
+    def __init__(self, config: pytest.Config, has_base: bool, is_base: bool) -> None:
+        self._config, self._has_base, self._is_base = config, has_base, is_base
         self._collected: set[str] = set()
         self._replayed: list[float] = []
 
@@ -63,7 +63,9 @@ class Benchmarks:
     @functools.cached_property
     def history(self) -> History:
         option = self._config.getoption
-        wanted = option("benchmark_compare", None)
+        if self._is_base:
+            return History()
+        wanted = not self._has_base and option("benchmark_compare", None)
         saving = bool(option("benchmark_save", None) or option("benchmark_autosave", None))
         history = History(bool(wanted), saving, collected=self._collected)
         history.has_other_gate = bool(option("benchmark_compare_fail", None))
@@ -79,10 +81,13 @@ class Benchmarks:
 
     @property
     def ignored(self) -> list[str]:
-        """What was asked of pytest-benchmark, and does not happen while it is disabled."""
+        """What was asked of pytest-benchmark, and does not happen."""
+        option, ignored = self._config.getoption, []
+        if self._has_base and option("benchmark_compare", None):
+            ignored.append("--benchmark-compare gates nothing beside --throughput-against")
         flags = ("save", "autosave", "json", "compare-fail")
-        asked = [f for f in flags if self._config.getoption(f"--benchmark-{f}", None)]
-        if not (asked and self._config.pluginmanager.getplugin("pytest-benchmark").disabled):
-            return []
-        cause = "--benchmark-disable" if self._config.getoption("benchmark_disable") else "xdist"
-        return [f"--benchmark-{flag} does nothing under {cause}" for flag in asked]
+        asked = [flag for flag in flags if option(f"--benchmark-{flag}", None)]
+        if asked and self._config.pluginmanager.getplugin("pytest-benchmark").disabled:
+            cause = "--benchmark-disable" if option("benchmark_disable") else "xdist"
+            ignored += [f"--benchmark-{flag} does nothing under {cause}" for flag in asked]
+        return ignored

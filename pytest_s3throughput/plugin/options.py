@@ -7,7 +7,7 @@ import re
 
 import pytest
 
-from ..harness.flags import OPTIONS, SWITCHES, ini_name, variable_name
+from ..harness.flags import BASE_VARIABLE, OPTIONS, SWITCHES, ini_name, variable_name
 
 
 def declare(parser: pytest.Parser) -> None:
@@ -22,6 +22,10 @@ def declare(parser: pytest.Parser) -> None:
 
 def selects_throughput(config: pytest.Config) -> bool:
     return "throughput" in config.getoption("markexpr", "").replace("not throughput", "")
+
+
+def is_base() -> bool:
+    return BASE_VARIABLE in os.environ
 
 
 def _from_ini(config: pytest.Config, name: str) -> object:

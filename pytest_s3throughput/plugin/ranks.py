@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,14 +34,14 @@ _joined: set[Peers] = set()
 """Global, as torch's process group is."""
 
 
-def _has_rank_variables() -> bool:
+def has_rank_variables() -> bool:
     size = os.environ.get("WORLD_SIZE", "").strip()
     return size.isdecimal() and int(size) > 1 and {"RANK", "MASTER_ADDR"} <= set(os.environ)
 
 
 def _is_launched() -> bool:
     """By torchrun or by us. Otherwise the variables may be stray, as in a cluster's shell."""
-    return _has_rank_variables() and bool({"TORCHELASTIC_RUN_ID", _ASSIGNMENT} & set(os.environ))
+    return has_rank_variables() and bool({"TORCHELASTIC_RUN_ID", _ASSIGNMENT} & set(os.environ))
 
 
 def is_distributed() -> bool:
@@ -113,7 +114,7 @@ class Peers:
     @classmethod
     def join(cls, config: pytest.Config, cases: dict[str, CaseSpec]) -> Peers | None:
         measured = {test: case for test, case in cases.items() if case.measured}
-        if not _is_launched() and not (measured and _has_rank_variables()):
+        if not _is_launched() and not (measured and has_rank_variables()):
             return None
         from ..meter.ranks import RankGroup
 
@@ -160,11 +161,26 @@ class Peers:
             Path(assignment["outcome"]).write_text(json.dumps([report.outcome, reason, results]))
 
 
-def launch(item: pytest.Item, case: CaseSpec) -> tuple[str, str, list[Result]]:
-    """Runs the same pytest command on each rank, for this test alone."""
+def _free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return int(probe.getsockname()[1])
+
+
+def for_another_group(variables: Mapping[str, str], group: RankGroup | None) -> dict[str, str]:
+    """For a process that has this one's rank in a group of its own, or else no rank."""
+    kept = {name: value for name, value in variables.items() if name != _ASSIGNMENT}
+    if group is None:
+        return kept | {"WORLD_SIZE": "1"} if has_rank_variables() else kept
+    port = str(group.gather(_free_port(), patient=True)[0])
+    own_store = {"TORCHELASTIC_RUN_ID": "base", "TORCHELASTIC_USE_AGENT_STORE": "False"}
+    return kept | own_store | {"MASTER_PORT": port}
+
+
+def launch(
+    item: pytest.Item, case: CaseSpec, extra: Sequence[str] = ()
+) -> tuple[str, str, list[Result]]:
+    """Runs the same pytest command on each rank, for this test alone."""
     invocation = item.config.invocation_params
     with Disk.temporary().scratch("ranks") as folder:
         processes = []
@@ -179,12 +195,13 @@ def launch(item: pytest.Item, case: CaseSpec) -> tuple[str, str, list[Result]]:
             **os.environ,
             _ASSIGNMENT: json.dumps(assignment),
             "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(port),
+            "MASTER_PORT": str(_free_port()),
             "WORLD_SIZE": str(case.ranks),
         }
         try:
             for rank in range(case.ranks):
                 own = [f"--basetemp={folder}/tmp{rank}", "-o", f"cache_dir={folder}/cache{rank}"]
+                own += extra
                 with open(folder / f"log{rank}", "wb") as log:
                     processes.append(
                         subprocess.Popen(

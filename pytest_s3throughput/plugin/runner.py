@@ -35,6 +35,7 @@ from ..verdict.outcome import outcome
 from ..workloads.trainers import TrainerSpec
 from ..workloads.trainers.base import Trainer
 from . import ranks
+from .comparisons import Comparisons
 from .privacy import public_id
 from .reporter import PUBLIC_ID, RESULTS, reason_of
 from .session import CASE, Session, session_of
@@ -63,10 +64,12 @@ class Runner:
         self._progress = Progress()
         self._peers: ranks.Peers | None = None
         self._memory_at_start: int | None = None
+        self._comparisons = Comparisons(session)
 
     def begin(self, selected: list[pytest.Item]) -> None:
         """Called between collection and the first test, while output is not captured."""
         ranks.mute_unless_first(self._config)
+        self._comparisons.expect(selected)
         self._peers = ranks.Peers.join(self._config, {i.nodeid: i.stash[CASE] for i in selected})
         if not self._session.is_xdist_worker and ranks.is_first():
             stream = sys.stdout
@@ -77,8 +80,9 @@ class Runner:
 
     @functools.cached_property
     def _resources(self) -> SessionResources:
-        group = self._peers.group if self._peers else None
-        shared = SessionResources(self._settings, self._progress, self._session.registered, group)
+        group, others = self._peers.group if self._peers else None, self._comparisons.pids
+        clients = self._session.registered
+        shared = SessionResources(self._settings, self._progress, clients, group, others)
         self._config.add_cleanup(shared.close)
         return shared
 
@@ -143,7 +147,9 @@ class Runner:
         if test != item.nodeid:
             history.rename(item.nodeid, test)
         with self._as_outcome():
-            meter = self._resources.meter(case, test, history, item.stash.get(_INHERITED, None))
+            gate = self._comparisons.gate(item, self._resources)
+            inherited = item.stash.get(_INHERITED, None)
+            meter = self._resources.meter(case, test, history, inherited, gate)
         meter.refresh = functools.partial(self._case, item)
         with contextlib.closing(meter), self._wired(item, meter=meter, benchmark=benchmark):
             yield ThroughputMeter(meter)
@@ -162,8 +168,11 @@ class Runner:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if CASE in item.stash:
+            with self._as_outcome():
+                self._comparisons.before_setup(item, self._resources)
         if self._memory_at_start is None:
-            self._memory_at_start = memory_in_use()
+            self._memory_at_start = memory_in_use(self._comparisons.pids)
         if CASE not in item.stash:
             return
         for key in (_CALLED, _JUDGED):  # a plugin may run a test again
@@ -173,7 +182,7 @@ class Runner:
         if isinstance(self._progress, StreamProgress):
             self._progress.resume_below()
         if _is_measurement(item):
-            in_use = memory_in_use(self._resources.backends.pids)
+            in_use = memory_in_use(self._resources.bystanders)
             item.stash[_INHERITED] = max(0, in_use - self._memory_at_start)
         self._admit(item, case)
 
@@ -207,7 +216,8 @@ class Runner:
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
         if CASE not in pyfuncitem.stash or not ranks.delegates(pyfuncitem.stash[CASE]):
             return None
-        ended, reason, results = ranks.launch(pyfuncitem, pyfuncitem.stash[CASE])
+        extra = self._comparisons.arguments_for_ranks()
+        ended, reason, results = ranks.launch(pyfuncitem, pyfuncitem.stash[CASE], extra)
         self._record(pyfuncitem, results)
         if ended == Outcome.SKIPPED:
             pytest.skip(reason)

@@ -14,6 +14,7 @@ from ..harness.settings import CaseSpec
 from ..model.errors import MissingPartError, SettingError
 from ..model.labels import BackendKind
 from ..model.units import redact
+from ..verdict.budget import Budget
 from . import options, ranks
 from .benchmarks import Benchmarks
 from .markers import Markers
@@ -21,6 +22,8 @@ from .reporter import Reporter
 
 if TYPE_CHECKING:
     from ..storage.clients.base import Client
+    from .against import Against
+    from .base_side import BaseSide
 
 CASE = pytest.StashKey[CaseSpec]()
 _SESSION = pytest.StashKey["Session"]()
@@ -43,15 +46,31 @@ def _usage(where: str = "") -> Iterator[None]:
 class Session:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
-        self.given = options.given(config)
+        self.base_side: BaseSide | None = None
+        self.against: Against | None = None
+        if options.is_base():
+            from . import base_side
+
+            self.base_side = base_side.BaseSide()
+            config.pluginmanager.register(self.base_side, "s3throughput-base")
+        self.given = {} if self.base_side else options.given(config)
         with _usage():
-            self.settings = parse_settings(self.given)
+            self.settings = (
+                self.base_side.settings if self.base_side else parse_settings(self.given)
+            )
             if self.settings.html:
                 from ..report.html import require_extra
 
                 require_extra()
         self.is_xdist_worker = hasattr(config, "workerinput")
-        self.benchmarks = Benchmarks(config)
+        self.budget = Budget(self.settings.budget) if self.settings.budget else None
+        if self.settings.against and not self.is_xdist_worker:
+            from . import against
+
+            with _usage():
+                self.against = against.Against(config, self.settings, self.budget)
+            config.pluginmanager.register(self.against, "s3throughput-against")
+        self.benchmarks = Benchmarks(config, bool(self.settings.against), bool(self.base_side))
         self.reporter = Reporter(config, self.settings, self.benchmarks)
         config.pluginmanager.register(self, "s3throughput-session")
         if not self.is_xdist_worker:
@@ -84,7 +103,8 @@ class Session:
                 metafunc.parametrize("_s3_matrix", cells, ids=[cell.id for cell in cells])
 
     def case(self, item: pytest.Item, has_dataset: bool) -> CaseSpec:
-        return Markers(self.settings, self.registered).case(item, has_dataset)
+        case = Markers(self.settings, self.registered).case(item, has_dataset)
+        return self.base_side.case(case) if self.base_side else case
 
     def adopt(self, ours: list[pytest.Item], everything: list[pytest.Item]) -> None:
         markers = Markers(self.settings, self.registered)
@@ -127,6 +147,8 @@ class Session:
             parts[0] += f" ({self.settings.latency.name} latency)"
         if any(case.trainer.is_automatic for case in having("gpu_trainer")):
             parts.append(f"gpu_trainer is {describe_auto()}")
+        if self.against:
+            parts.append(f"against {self.against.revision.label}")
         lines = ["; ".join(parts)] if parts else []
         if self.given:
             shown = (f"{at}={_echo(flag, value)}" for flag, (value, at) in self.given.items())

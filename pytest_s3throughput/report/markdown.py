@@ -8,6 +8,7 @@ from collections import Counter
 from ..history.runs import Run
 from ..model.labels import Outcome
 from ..model.metrics import COLUMNS
+from ..model.result import Comparison
 from ..model.units import redact
 from ..verdict.outcome import failures
 from . import formatting
@@ -17,6 +18,10 @@ def _text(text: str) -> str:
     """Names stay text: no markup, no table break, and no @mention."""
     escaped = re.sub(r"([\\`*_\[\]|~#$])", r"\\\1", " ".join(redact(str(text)).split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace("@", "@&#8203;")
+
+
+def _verdict(seen: Comparison) -> str:
+    return f"**{_text(seen.verdict)}**{_text(str(seen)).removeprefix(_text(seen.verdict))}"
 
 
 def render(run: Run) -> str:
@@ -42,7 +47,7 @@ def render(run: Run) -> str:
             _text(formatting.outcome(result)),
             *(COLUMNS[column].cell(result) for column in shown),
         ]
-        verdict = f"**{_text(seen.verdict)}**: {_text(seen.message)}" if seen else "-"
+        verdict = _verdict(seen) if seen else "-"
         cells += [_text(result.bottleneck), verdict]
         lines.append(f"| {' | '.join(cells)} |")
         if problems := failures(result):

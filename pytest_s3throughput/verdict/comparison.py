@@ -18,7 +18,7 @@ from .rounds import FEWEST_ROUNDS, Standing
 from .series import WARM, Sides
 
 Tolerances = Mapping[Metric, float]
-_WORST_FIRST = (Verdict.REGRESSED, Verdict.INCONCLUSIVE, Verdict.IMPROVED, Verdict.UNCHANGED)
+WORST_FIRST = (Verdict.REGRESSED, Verdict.INCONCLUSIVE, Verdict.IMPROVED, Verdict.UNCHANGED)
 _LARGE_GROWTH = 1.25
 _ON_MOTO = "speed is not evaluated on moto"
 
@@ -60,9 +60,9 @@ def side_by_side(before: Result, after: Result, tolerances: Tolerances, budget: 
 
 
 def against_baseline(
-    before: Result, after: Result, tolerances: Tolerances, budget: int
+    before: Result, after: Result, tolerances: Tolerances, budget: int, paired: bool = False
 ) -> Judgement:
-    sides = Sides.aligned(before, after)
+    sides = Sides.aligned(before, after, paired)
     grown, warnings = counts.grown(sides.before, sides.after), [*_large_growth(sides, tolerances)]
     if grown and RATE not in tolerances:
         warnings.append(f"{grown}; {RATE.tolerance}= would fail this")
@@ -79,7 +79,7 @@ def against_baseline(
     elif seen.message == _ON_MOTO and not grown and counts.are_known(before, after):
         seen = replace(seen, message=f"the counts are as before; {_ON_MOTO}")
     elif seen.verdict == Verdict.INCONCLUSIVE:
-        seen = replace(seen, message=seen.message + _too_few_rounds(before, after))
+        seen = replace(seen, message=seen.message + _too_few_rounds(sides))
     if sides.may_be_overstated and sides.before.samples_per_second > 1.1 * after.samples_per_second:
         note = "; the baseline's steady rate is not used, since format version 1 could overstate it"
         seen = replace(seen, message=seen.message + note)
@@ -114,7 +114,7 @@ def _judge(sides: Sides, tolerances: Tolerances, budget: int) -> tuple[Compariso
     ]
     if len(gated) < len(tolerances):
         rulings.append(Ruling(Comparison(Verdict.UNCHANGED, _ON_MOTO), True))
-    ranked = [seen for verdict in _WORST_FIRST for seen, _ in rulings if seen.verdict == verdict]
+    ranked = [seen for verdict in WORST_FIRST for seen, _ in rulings if seen.verdict == verdict]
     rates = [seen for seen, _ in found.get(RATE) or [regression.judge(sides.series(RATE)[0], 1)]]
     rate = next((seen for seen in rates if seen.verdict == Verdict.REGRESSED), rates[0])
     seen = Comparison(
@@ -182,11 +182,11 @@ def _may_hide_growth(sides: Sides, limit: float) -> bool:
     return new - was > (old - was) * limit and (new - now) * limit < old - was
 
 
-def _too_few_rounds(before: Result, after: Result) -> str:
-    if before.warm_rounds or after.warm_rounds:
+def _too_few_rounds(sides: Sides) -> str:
+    if sides.before.warm_rounds or sides.after.warm_rounds:
         return "; a cache leaves one cold round, so pass a function that makes a fresh loader"
-    if len(before.rounds) < FEWEST_ROUNDS:
-        return f"; the baseline has too few rounds ({len(before.rounds)}), save it with more"
+    if (rounds := len(sides.before.rounds)) < FEWEST_ROUNDS and not sides.paired:
+        return f"; the baseline has too few rounds ({rounds}), save it with more"
     return ""
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ..model.labels import Verdict
@@ -18,7 +18,7 @@ from .statistics import t_quantile
 DEFAULT_TOLERANCE = 0.10
 _FINEST_TOLERANCE = 0.005
 """No number of rounds proves a change of exactly 0."""
-_FALSE_ALARMS = 0.01
+FALSE_ALARMS = 0.01
 _INTERVAL = 0.90
 _DRIFT = 0.02
 _DRIFT_PER_TOLERANCE = 1 / 4
@@ -30,6 +30,8 @@ _PRIOR_WEIGHT = 4
 _PRIOR_FREEDOM = 30
 _GROSS = 5
 """A change of this many times the assumed noise fails, however wide its interval."""
+_PLAIN = 0.3
+"""At a tolerance of 10%, a loss this far beyond it is 1.5 times the time."""
 
 
 @dataclass(frozen=True)
@@ -87,15 +89,48 @@ def _estimate(series: Series, drift: float) -> Estimate:
     return Estimate(change, math.sqrt(sampling + drift**2 + _DRIFT_PER_NOISE**2 * pooled), freedom)
 
 
+def drift_at(tolerance: float) -> float:
+    return min(_DRIFT, _DRIFT_PER_TOLERANCE * max(tolerance, _FINEST_TOLERANCE))
+
+
+def _allowed_loss(tolerance: float) -> float:
+    """The logarithm of the growth in time that a fall of the rate by `tolerance` comes to."""
+    return -math.log(1 - tolerance) if tolerance < 1 else math.inf
+
+
+def plain_loss(ratios: Sequence[float], basis: str, tolerance: float) -> Ruling | None:
+    """For too few pairs to know their spread: a neighbour does not hit one side so hard twice."""
+    changes = [*map(math.log, ratios)]
+    if len(changes) < 2 or -max(changes) < _allowed_loss(tolerance) + _PLAIN:
+        return None
+    error = RATE.noise / math.sqrt(len(changes))
+    found = Estimate(statistics.fmean(changes), error, _PRIOR_FREEDOM)
+    return rule(found, basis, tolerance, FALSE_ALARMS)
+
+
 def judge(series: Series, tolerance: float, budget: int = MAX_ROUNDS, tests: int = 1) -> Ruling:
     """The chance of a false alarm is divided among the looks, and among `tests` series."""
+    found, rounds = _estimate(series, drift_at(tolerance)), len(series.after)
+    basis = f"{plural(rounds, 'round')} for {series.name}"
+    chance = FALSE_ALARMS / len(looks(budget)) / tests
+    seen, is_settled = rule(found, basis, tolerance, chance, series.better, series.noise)
+    return Ruling(replace(seen, rounds=rounds), is_settled)
+
+
+def rule(
+    found: Estimate,
+    basis: str,
+    tolerance: float,
+    chance: float,
+    better: Better = Better.HIGHER,
+    noise: float = RATE.noise,
+) -> Ruling:
+    """A change must be significant at `chance`, and its interval beyond the tolerance."""
     limit = max(tolerance, _FINEST_TOLERANCE)
-    found = _estimate(series, min(_DRIFT, _DRIFT_PER_TOLERANCE * limit))
-    low, high = found.bounds((1 - _INTERVAL) / 2)
-    sure = found.bounds(_FALSE_ALARMS / len(looks(budget)) / tests)
-    less, more = math.log(1 - limit) if limit < 1 else -math.inf, math.log(1 + limit)
+    (low, high), sure = found.bounds((1 - _INTERVAL) / 2), found.bounds(chance)
+    less, more = -_allowed_loss(limit), math.log(1 + limit)
     fell, rose = high < less and sure[1] < 0, low > more and sure[0] > 0
-    higher_is_better = series.better is Better.HIGHER
+    higher_is_better = better is Better.HIGHER
     loss, allowed = (-found.change, -less) if higher_is_better else (found.change, more)
     if fell or rose:
         verdict = Verdict.IMPROVED if rose == higher_is_better else Verdict.REGRESSED
@@ -105,13 +140,12 @@ def judge(series: Series, tolerance: float, budget: int = MAX_ROUNDS, tests: int
         is_gain = higher_is_better and found.change >= math.log(1 + 2 * limit)
         verdict, is_settled = Verdict.UNCHANGED, not is_gain
     else:
-        is_gross = loss > max(_GROSS * series.noise, allowed + series.noise)
+        is_gross = loss > max(_GROSS * noise, allowed + noise)
         verdict, is_settled = Verdict.REGRESSED if is_gross else Verdict.INCONCLUSIVE, False
     ratio, interval = math.exp(found.change), (math.exp(low), math.exp(min(high, 50)))
-    rounds = len(series.after)
     message = (
         f"{round(ratio, 6) - 1:+.1%} ({interval[0] - 1:+.1%} to {interval[1] - 1:+.1%}) in "
-        f"{plural(rounds, 'round')} for {series.name}, at a tolerance of {tolerance * 100:g}%"
+        f"{basis}, at a tolerance of {tolerance * 100:g}%"
     )
-    seen = Comparison(verdict, message, ratio, interval, rounds, tolerance, suspect=loss > allowed)
+    seen = Comparison(verdict, message, ratio, interval, 0, tolerance, suspect=loss > allowed)
     return Ruling(seen, is_settled)

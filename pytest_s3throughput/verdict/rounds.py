@@ -38,6 +38,10 @@ class RoundPolicy:
     def budget(self) -> int:
         return self.fixed or self.most
 
+    def owes(self, spent: int) -> bool:
+        """Whether another round is due, whatever a comparison needs."""
+        return spent < min(self.fixed or self.least, self.budget)
+
     def wants_another(self, spent: int, standing: Callable[[], Standing]) -> bool:
         if self.fixed or spent >= self.most or spent < self.least:
             return spent < self.budget

@@ -11,6 +11,7 @@ from ..model import pooling
 from ..model.metrics import Figures
 from ..model.result import Finding, Rank
 from ..model.setup import LoaderSettings
+from ..model.slices import Cadence
 
 if TYPE_CHECKING:
     from ..meter.ranks import RankGroup
@@ -29,6 +30,7 @@ class EpochRecord:
     cores: float
     warnings: tuple[str, ...] = ()
     ranks: tuple[Rank, ...] = ()
+    cadence: Cadence | None = None
 
 
 def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochRecord:
@@ -53,4 +55,5 @@ def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochReco
         findings=tuple(finding for part in parts for finding in part.findings),
         warnings=tuple(warning for part in parts for warning in part.warnings),
         ranks=ranks,
+        cadence=None,
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from ...model.labels import BackendKind
 from ...model.traffic import Served, Traffic
 from ..location import Location
-from .control import ServerProcess
+from .control import Server
 from .environment import applied, confined
 from .stores import Store
 from .variables import Variables, local_variables
@@ -43,6 +43,9 @@ class Backend:
     def begin_round(self) -> None:
         pass
 
+    def reseed(self, number: int) -> None:
+        """The same number gives the same latencies from here on. Only the simulator can."""
+
     def stop(self) -> None:
         pass
 
@@ -52,7 +55,7 @@ class Backend:
 
 
 class LocalBackend(Backend):
-    def __init__(self, server: ServerProcess, bucket: str) -> None:
+    def __init__(self, server: Server, bucket: str) -> None:
         self.server = server
         self.pids = (server.pid,)
         self.location = Location(bucket, endpoint_url=server.endpoint_url)

@@ -36,7 +36,39 @@ def announce(port: int) -> None:
     print(port, flush=True)
 
 
-class ServerProcess:
+class Server:
+    """One that another process has started, and will stop."""
+
+    def __init__(self, pid: int, port: int) -> None:
+        self.pid, self._port = pid, port
+        self.endpoint_url = f"http://127.0.0.1:{port}"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Server, (self.pid, self._port)
+
+    @property
+    def alive(self) -> bool:
+        return True
+
+    def call(self, path: str, body: object = None) -> Any:
+        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=30)
+        try:
+            connection.request("POST", path, json.dumps(body).encode())
+            return json.load(connection.getresponse())
+        except (OSError, http.client.HTTPException) as error:
+            raise StoreError(f"the local S3 server (pid {self.pid}) is gone: {error}") from None
+        finally:
+            connection.close()
+
+    def traffic(self) -> Traffic:
+        counts = self.call(TRAFFIC_PATH)
+        return Traffic(**counts | {name: Counter(counts[name]) for name in ("requests", "faults")})
+
+    def stop(self) -> None:
+        pass
+
+
+class ServerProcess(Server):
     def __init__(self, module: str, *arguments: str) -> None:
         # The user's AWS set-up is none of a local server's business, and can break moto.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("AWS_")}
@@ -56,27 +88,11 @@ class ServerProcess:
                 self.stop()
                 log.seek(0)
                 raise StoreError(f"{module} did not start:\n{log.read().decode(errors='replace')}")
-        self.pid = self._process.pid
-        self._port = int(line)
-        self.endpoint_url = f"http://127.0.0.1:{self._port}"
+        super().__init__(self._process.pid, int(line))
 
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
-
-    def call(self, path: str, body: object = None) -> Any:
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=30)
-        try:
-            connection.request("POST", path, json.dumps(body).encode())
-            return json.load(connection.getresponse())
-        except (OSError, http.client.HTTPException) as error:
-            raise StoreError(f"the local S3 server (pid {self.pid}) is gone: {error}") from None
-        finally:
-            connection.close()
-
-    def traffic(self) -> Traffic:
-        counts = self.call(TRAFFIC_PATH)
-        return Traffic(**counts | {name: Counter(counts[name]) for name in ("requests", "faults")})
 
     def stop(self) -> None:
         self._process.kill()

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...model.labels import BackendKind
 from ...model.traffic import Served
 from .base import LocalBackend
-from .control import CONDITIONS_PATH, SERVED_PATH, ServerProcess
+from .control import CONDITIONS_PATH, SERVED_PATH, Server, ServerProcess
 from .simulator.conditions import Faults, Profile
 from .stores import FolderStore
 
@@ -16,9 +16,10 @@ from .stores import FolderStore
 class SimulatedBackend(LocalBackend):
     label = BackendKind.SIMULATED
 
-    def __init__(self, folder: Path, profile: Profile) -> None:
+    def __init__(self, folder: Path, profile: Profile, server: Server | None = None) -> None:
         bucket = "s3throughput"
-        super().__init__(ServerProcess(f"{__package__}.simulator", bucket, str(folder)), bucket)
+        server = server or ServerProcess(f"{__package__}.simulator", bucket, str(folder))
+        super().__init__(server, bucket)
         self.store = FolderStore(folder)
         self.detail = profile.name
         self.link_bandwidth = profile.total_bandwidth
@@ -33,6 +34,9 @@ class SimulatedBackend(LocalBackend):
         return [Served(*point) for point in self.server.call(SERVED_PATH, seconds)]
 
     def begin_round(self) -> None:
-        conditions = {"profile": asdict(self._profile), "faults": asdict(self._faults)}
-        self.server.call(CONDITIONS_PATH, conditions | {"round": self._round})
+        self.reseed(self._round)
         self._round += 1
+
+    def reseed(self, number: int) -> None:
+        conditions = {"profile": asdict(self._profile), "faults": asdict(self._faults)}
+        self.server.call(CONDITIONS_PATH, conditions | {"round": number})

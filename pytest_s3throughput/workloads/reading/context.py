@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 class KnownDataset(ReportsStats, ABC):
     """The dataset of the test, against which deliveries are audited."""
 
+    has_shards: bool
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -40,6 +42,9 @@ class KnownDataset(ReportsStats, ABC):
 
     @abstractmethod
     def served(self, seconds: float) -> list[Served]: ...
+
+    @abstractmethod
+    def reseed(self, number: int) -> None: ...
 
     def plan_reading(self, options: ReadingOptions, fewest_rounds: int, most_rounds: int) -> None:
         """Called once for each measurement, before it reads."""
@@ -64,4 +69,7 @@ class ReadingContext:
         )
         self.monitor.read_served = lambda span: (
             [] if self.dataset is None else self.dataset.served(span)
+        )
+        self.monitor.reseed = lambda number: (
+            None if self.dataset is None else self.dataset.reseed(number)
         )

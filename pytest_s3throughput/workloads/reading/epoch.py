@@ -13,6 +13,7 @@ from ...meter.figures import figures_of, gpu_utilization, series_of
 from ...meter.monitor import Activity
 from ...meter.prefetch import Inner
 from ...meter.recorder import LoopSpec, Recorder
+from ...meter.slicing import Slicer, cadence_of
 from ...meter.span import Window, whole_run
 from ...meter.trace import Trace
 from ...model.errors import ThroughputError
@@ -41,6 +42,7 @@ class Epoch:
         context: ReadingContext,
         activity: Activity,
         on_error: Callable[[Exception], None],
+        slicer: Slicer | None = None,
     ) -> None:
         self._options, self._context, self._on_error = options, context, on_error
         self._loader: Any = None
@@ -64,6 +66,7 @@ class Epoch:
             accelerator=trainer,
             accelerator_is_step=trainer is options.step,
             may_use_gpu=trainer.uses_cuda if trainer else options.has_step,
+            slicer=slicer,
         )
         self.recorder = Recorder(spec, context.monitor, activity)
 
@@ -177,6 +180,7 @@ class Epoch:
         for point in series if tally.samples != trace.samples else ():
             if rate := point["samples_per_second"]:
                 point["samples_per_second"] = round(rate * tally.samples / trace.samples, 4)
+        dataset = self._context.dataset
         doubts = _doubts(tally, trace.samples if is_emulated and overlaps else tally.samples)
         guessed = LoaderSettings(trace.prefetch.workers, self._batch_size(trace, tally))
         return EpochRecord(
@@ -189,6 +193,7 @@ class Epoch:
             gpu_utilization_source=source,
             cores=trace.readings.cores,
             warnings=(*(stats.warnings if stats else ()), *doubts),
+            cadence=cadence_of(trace, tally.samples, dataset is not None and dataset.has_shards),
         )
 
     def _accelerator(self, trace: Trace) -> str:

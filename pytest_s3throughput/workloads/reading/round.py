@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from ...meter import workers
 from ...meter.monitor import Activity
+from ...meter.slicing import Slicer
 from ...meter.trace import Trace
 from ...model.errors import AuditError
 from ..record import EpochRecord, over_ranks
@@ -30,9 +31,10 @@ class Round:
         title: str,
         raises: bool = True,
         on_active: Callable[[], None] = lambda: None,
+        slicer: Slicer | None = None,
     ) -> None:
         self._context, self._title, self._raises = context, title, raises
-        self._on_active = on_active
+        self._on_active, self._slicer = on_active, slicer
         self.epochs: list[EpochRecord] = []
         self.open: list[Epoch] = []
         self._unsettled: list[tuple[Epoch, Trace]] = []
@@ -52,6 +54,9 @@ class Round:
 
     def begin_epoch(self, loader: Loader, options: ReadingOptions, alone: bool) -> Epoch:
         dataset, monitor = self._context.dataset, self._context.monitor
+        slicer, self._slicer = self._slicer, None
+        if slicer and options.seconds:  # which the pauses would use up
+            options = replace(options, seconds=None, batches=slicer.plan.cadence.batches)
         if dataset is not None:
             dataset.before_epoch(options)
         if self._origin is None:
@@ -63,7 +68,8 @@ class Round:
         number = len(self.epochs) + len(self.open) + 1
         title = self._title + f", epoch {number}" * (number > 1 or options.epochs > 1)
         _log.debug("%s: begins", title)
-        self.open.append(Epoch(options, self._context, Activity(title, self._on_active), self.fail))
+        activity = Activity(title, self._on_active)
+        self.open.append(Epoch(options, self._context, activity, self.fail, slicer))
         return self.open[-1]
 
     def end_epoch(self, epoch: Epoch, is_asked_for: bool = False, release: bool = True) -> None:

@@ -1,0 +1,72 @@
+"""What the two sides say to each other. Both run the same copy of this package."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ...model.labels import Verdict
+from ...model.result import Result
+from ...model.slices import Cadence, Slice, SlicePlan
+from ...storage.backends.control import Server
+from ..settings import CaseSpec, SessionSettings
+
+
+@dataclass(frozen=True)
+class Greeting:
+    settings: SessionSettings
+    parent: int
+    folder: Path
+    """With the checkout in it. The base removes it if the candidate is killed."""
+
+
+class Bounds(NamedTuple):
+    epochs: int
+    batches: int | None
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Have this many whole rounds of a measurement; with a plan, that many slices of a round."""
+
+    name: str
+    count: int
+    plan: SlicePlan | None = None
+    bounds: Mapping[str, Bounds] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class BaseTest:
+    path: Path
+    name: str
+    """The node ID after its file."""
+    case: CaseSpec
+    """The candidate's, so that both sides have the same data, faults and trainer."""
+    source: str
+
+
+@dataclass(frozen=True)
+class Start:
+    test: BaseTest
+    goal: Goal
+    simulators: Mapping[Path, Server]
+    tally: Path | None
+    """Of the bytes that the run has read from a real store."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    result: Result | None = None
+    cadence: Cadence | None = None
+    slices: tuple[Slice, ...] = ()
+    problem: str | None = None
+    """Why the base can do no more for this goal."""
+    verdict: Verdict = Verdict.INCOMPARABLE
+    """What the problem comes to, if the base has measured nothing."""
+    is_over: bool = False
+    """Whether the base has left the test."""
+    has_changed: bool = False
+    strays: tuple[str, ...] = ()

@@ -1,0 +1,196 @@
+"""--throughput-against in the user's own pytest, which is the candidate."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import time
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import pytest
+
+from ..harness.gating import out_of
+from ..harness.revision.leader import Base, Leader
+from ..harness.revision.messages import BaseTest, Goal, Reply, Start
+from ..harness.revision.process import BaseDied, BaseProcess, Invocation
+from ..harness.settings import CaseSpec, SessionSettings
+from ..history import revisions
+from ..meter.monitor import Monitor
+from ..model.errors import SettingError
+from ..model.labels import BackendKind, Verdict
+from ..runtime import redirect
+from ..verdict.budget import Budget
+from . import ranks
+
+if TYPE_CHECKING:
+    from ..harness.resources import SessionResources
+    from ..meter.ranks import RankGroup
+
+_SECONDS_TO_COLLECT = 600
+_SLOWEST = 20
+"""A base that takes this many times as long as the test so far, beyond its timeout, hangs."""
+
+
+def source_of(item: pytest.Item) -> str:
+    try:
+        return inspect.getsource(item.function)  # type: ignore[attr-defined]
+    except (AttributeError, OSError, TypeError):
+        return ""
+
+
+class Against:
+    def __init__(
+        self, config: pytest.Config, settings: SessionSettings, budget: Budget | None
+    ) -> None:
+        self._settings, self._budget, asked = settings, budget, config.invocation_params
+        self.revision = _resolve(str(settings.against), config.rootpath, asked.dir)
+        self._process = BaseProcess(self.revision, settings)
+        arguments = [*map(str, asked.args)]
+        self._invocation = Invocation(arguments, asked.dir, config.rootpath, dict(os.environ))
+        self._cannot_start: str | None = None
+        self._is_in_test = False
+        self._over: Reply | None = None
+        self._began = time.monotonic()
+        config.add_cleanup(self._process.close)
+
+    def pids(self) -> list[int]:
+        return self._process.pids
+
+    @functools.cached_property
+    def _notes(self) -> list[str]:
+        notes, label = [], self.revision.label
+        if not self._settings.base_python and (files := self.revision.changed_lock_files()):
+            notes.append(
+                f"dependencies differ from those of {label} ({', '.join(files[:5])}), but both "
+                "sides ran with the installed ones; name an interpreter that has the base's with "
+                "--throughput-base-python"
+            )
+        elif not self._settings.base_python and self.revision.is_working_tree():
+            notes.append(f"the working tree does not differ from {label}")
+        return notes
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        if not (session.config.option.collectonly or ranks.has_rank_variables()):
+            try:
+                self._process.start(self._invocation)
+            except SettingError as error:
+                raise pytest.UsageError(f"--throughput-against: {error}") from None
+
+    def get_ready(self, group: RankGroup | None) -> None:
+        """Before a test measures anything, which a base that still collects would disturb."""
+        process, budget = self._process, self._budget
+        is_spent = bool(budget and budget.left <= 0)
+        if group:  # the base's ranks start together, or not at all
+            states = group.gather((process.is_running, is_spent), patient=True)
+            is_spent = any(spent for _, spent in states)
+            if not all(is_running for is_running, _ in states):
+                process.stop()
+        if is_spent or self._cannot_start:
+            process.stop()
+            return
+        if not process.is_running:
+            variables = ranks.for_another_group(self._invocation.environment, group)
+            process.start(replace(self._invocation, environment=variables))
+        try:
+            process.wait_until_ready(min(_SECONDS_TO_COLLECT, budget.left if budget else 1e9))
+        except TimeoutError:
+            if not (budget and budget.left <= 0):
+                self._cannot_start = f"it collected for more than {_SECONDS_TO_COLLECT} s"
+        except BaseDied as error:
+            if python := self._settings.base_python:
+                raise SettingError(
+                    f"the base cannot run under {python}, which needs pytest-s3throughput and the "
+                    f"base's dependencies; {error}"
+                ) from None
+            self._cannot_start = str(error)
+            process.close()
+
+    def gate(
+        self,
+        item: pytest.Item,
+        case: Callable[[], CaseSpec],
+        resources: SessionResources,
+        monitor: Monitor,
+    ) -> Leader:
+        def ask(goal: Goal) -> Reply:
+            return self._ask(item, case(), resources, goal)
+
+        self._over, self._began = None, time.monotonic()
+        warnings = [*self._notes, *self._process.warnings]
+        return Leader(monitor, self._budget, Base(self.revision.label, ask, warnings))
+
+    def _ask(
+        self, item: pytest.Item, case: CaseSpec, resources: SessionResources, goal: Goal
+    ) -> Reply:
+        process, budget = self._process, self._budget
+        if self._over:
+            return self._over
+        if not self._is_in_test and (outdated := redirect.outdated(self.revision.root)):
+            raise SettingError(
+                f"the working tree's code is not what runs here: {outdated[0]}. Install the "
+                "project again, or with `pip install -e`"
+            )
+        if not self._is_in_test and not self.revision.has(item.path):
+            return Reply(problem="the base has no such test", verdict=Verdict.NEW)
+        if self._cannot_start:
+            return Reply(problem=f"the base cannot run, since {self._cannot_start}")
+        patience = case.timeout + _SLOWEST * (time.monotonic() - self._began)
+        try:
+            if not process.is_running or (budget and budget.left <= 0):
+                raise TimeoutError
+            message = goal if self._is_in_test else self._start(item, case, resources, goal)
+            self._is_in_test = True
+            reply = process.ask(message, min(patience, budget.left if budget else patience))
+        except BaseDied as error:
+            reply = Reply(problem=f"the test fails in the base: {error}", is_over=True)
+        except TimeoutError:
+            is_spent = budget and (budget.left <= 0 or not self._is_in_test)
+            if budget and is_spent:
+                return Reply(problem=out_of(budget), verdict=Verdict.INCONCLUSIVE)
+            reply = Reply(problem=f"the base gave no answer in {patience:.0f} s", is_over=True)
+        reply = replace(reply, problem=reply.problem and process.as_in_tree(reply.problem))
+        if reply.is_over:
+            self._is_in_test, self._over = False, replace(reply, result=None, slices=())
+        return reply
+
+    def _start(
+        self, item: pytest.Item, case: CaseSpec, resources: SessionResources, goal: Goal
+    ) -> Start:
+        dataset = case.dataset
+        if dataset.source and "://" not in dataset.source:
+            dataset = replace(dataset, source=os.path.abspath(dataset.source))
+        case = replace(case, dataset=dataset, thresholds={}, tolerances={})
+        path, name = Path(self._process.moved(item.path)), item.nodeid.partition("::")[2]
+        is_priced = case.backend(self._settings) is BackendKind.S3 and ranks.is_first()
+        tally = (
+            resources.transfers.read.lend(resources.stager.folders.open()) if is_priced else None
+        )
+        test = BaseTest(path, name, case, source_of(item))
+        return Start(test, goal, resources.backends.simulators(), tally)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_teardown(self) -> Generator[None, None, None]:
+        is_in_test, self._is_in_test = self._is_in_test, False
+        if is_in_test and self._process.is_running:
+            self._process.release()
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        for _ in range(1 + self._is_in_test):  # its fixtures may have something to clean up
+            if self._process.is_ready:
+                self._process.release()
+        self._process.close()
+
+
+def _resolve(ref: str, root: Path, current: Path) -> revisions.Revision:
+    """pytest's root folder lies above the repository if a configuration file there was found."""
+    try:
+        return revisions.resolve(ref, current if current.is_relative_to(root) else root)
+    except SettingError as error:
+        raise SettingError(f"--throughput-against: {error}") from None

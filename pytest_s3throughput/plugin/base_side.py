@@ -1,0 +1,139 @@
+"""The pytest of the base revision, which runs the tests that the candidate names."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import NoReturn
+
+import pytest
+
+from ..harness import folders
+from ..harness.flags import BASE_VARIABLE
+from ..harness.resources import SessionResources
+from ..harness.revision.follower import Follower
+from ..harness.revision.messages import Goal, Greeting, Reply, Start
+from ..harness.settings import CaseSpec
+from ..meter.monitor import Monitor
+from ..model.labels import Verdict
+from ..runtime import redirect, scratch
+from ..runtime.threads import when_orphaned
+from .against import source_of
+from .reporter import reason_of
+
+_LONGEST_REASON = 400
+
+
+class BaseSide:
+    def __init__(self) -> None:
+        self._connection = Connection(int(os.environ.pop(BASE_VARIABLE)))
+        os.set_inheritable(self._connection.fileno(), False)
+        self._greeting: Greeting = self._connection.recv()
+        self.settings = self._greeting.settings
+        when_orphaned(self._vanish, self._greeting.parent)
+        self._start: Start | None = None
+        self._follower: Follower | None = None
+        self._uncollected: dict[Path, str] = {}
+        self._problem: str | None = None
+        self._has_changed = False
+
+    def _vanish(self) -> NoReturn:
+        """The candidate was killed, and could remove nothing."""
+        folder = self._greeting.folder
+        if os.fork() == 0:  # nothing must write to the folder while it is removed
+            group = os.getpgrp()
+            os.setsid()
+            os.killpg(group, signal.SIGKILL)
+            try:
+                any(scratch.remove_folder(folder) for _ in range(3))
+                scratch.sweep(folder.parent)
+                folders.sweep(self.settings)
+            finally:
+                os._exit(0)
+        while True:
+            signal.pause()
+
+    def case(self, own: CaseSpec) -> CaseSpec:
+        return self._start.test.case if self._start else own
+
+    def use(self, resources: SessionResources) -> None:
+        if start := self._start:
+            resources.backends.adopt(start.simulators)
+            resources.transfers.read.borrow(start.tally)
+
+    def gate(self, monitor: Monitor) -> Follower:
+        assert self._start
+        self._follower = Follower(monitor, self._start.goal, self._exchange)
+        return self._follower
+
+    def _exchange(self, reply: Reply) -> Goal | None:
+        strays = tuple(redirect.strays())
+        try:
+            self._connection.send(replace(reply, has_changed=self._has_changed, strays=strays))
+            message: Goal | None = self._connection.recv()
+        except (EOFError, OSError):
+            self._vanish()
+        return message
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> bool | None:
+        """Of the files and tests that were named, the base may lack some."""
+        config = session.config
+        config.option.maxfail, config.option.usepdb, config.option.trace = 0, False, False
+        if config.option.pyargs:
+            return None
+        paths = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
+        config.args[:] = [path for path in paths if os.path.exists(path)]
+        return None if config.args else True
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            lines = report.longreprtext.splitlines() if report.failed else [reason_of(report)]
+            errors = [line[1:].strip() for line in lines if line.startswith("E ")]
+            self._uncollected[Path(report.fspath)] = " ".join(errors[-2:] or lines[-1:])
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not report.passed and not self._problem:
+            ended = "fails" if report.failed else "is skipped"
+            reason = " ".join(reason_of(report).split())[:_LONGEST_REASON]
+            self._problem = f"the test {ended} in the base: {reason}"
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
+        """Never returns, so that no plugin writes a report for this side."""
+        reply = Reply()
+        while isinstance(start := self._exchange(reply), Start):
+            reply = replace(self._run(session, start), is_over=True)
+        with contextlib.suppress(Exception):
+            _tear_down(session, None)
+        self._exchange(Reply())
+        os._exit(0)
+
+    def _run(self, session: pytest.Session, start: Start) -> Reply:
+        wanted, items = (start.test.path, start.test.name), session.items
+        self._start, self._follower, self._problem, self._has_changed = start, None, None, False
+        for item, following in zip(items, [*items[1:], None], strict=False):
+            if (item.path, item.nodeid.partition("::")[2]) == wanted:
+                self._has_changed = source_of(item) != start.test.source
+                _tear_down(session, item)  # the candidate may have passed over the one before
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
+                return self._last_reply()
+        for path, why in self._uncollected.items():
+            if start.test.path.is_relative_to(session.config.rootpath / path):
+                return Reply(problem=f"the base cannot collect the test: {why}")
+        return Reply(problem="the base has no such test", verdict=Verdict.NEW)
+
+    def _last_reply(self) -> Reply:
+        if self._problem and self._follower:
+            return replace(self._follower.last_reply(), problem=self._problem)
+        if self._problem:
+            return Reply(problem=self._problem)
+        return Reply(problem="the base's test measures nothing", verdict=Verdict.NEW)
+
+
+def _tear_down(session: pytest.Session, up_to: pytest.Item | None) -> None:
+    session._setupstate.teardown_exact(up_to)  # noqa: SLF001

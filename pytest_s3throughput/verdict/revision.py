@@ -1,0 +1,82 @@
+"""The working tree against a base revision: whole rounds, and slices where there are any."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..model.labels import BackendKind, Verdict
+from ..model.metrics import RATE
+from ..model.result import Comparison, Result
+from ..model.setup import workload_differences
+from ..model.units import format_number
+from . import comparison, counts
+from .comparison import WORST_FIRST, Judgement, Tolerances
+from .regression import Ruling, plain_loss
+from .rounds import FEWEST_ROUNDS, Standing
+from .series import Sides
+from .slices import SlicedRounds, whole_ratios
+
+
+def wants_slices(before: Result, after: Result, slices: SlicedRounds, limits: Tolerances) -> bool:
+    """Whether more of them could change the verdict."""
+    if after.backend == BackendKind.MOTO or workload_differences(before, after):
+        return False
+    sides = Sides.aligned(before, after)
+    if sides.before is not before or counts.grown(before, after):  # a count is in doubt, or grew
+        return False
+    if slices.is_exhausted or not slices.are_sound(before, after):
+        return False
+    rulings = slices.judge(before, after, limits[RATE])
+    has_failed = any(_has_failed(one) and one.is_settled for one in rulings)
+    return not (has_failed or (rulings and all(sure for _, sure in rulings)))
+
+
+def against_revision(
+    before: Result, after: Result, slices: SlicedRounds, tolerances: Tolerances, budget: int
+) -> Judgement:
+    if differences := workload_differences(before, after):
+        why = f"the base measured something else: {'; '.join(differences)}"
+        figures = comparison.main_figures(before, after)
+        return Judgement(Comparison(Verdict.INCOMPARABLE, why, figures=figures))
+    found = comparison.against_baseline(before, after, tolerances, budget, paired=True)
+    whole, limit = found.comparison, tolerances[RATE]
+    assert whole
+    if after.backend == BackendKind.MOTO or counts.grown(before, after):
+        return found
+    rulings = slices.judge(before, after, limit) if slices.are_sound(before, after) else []
+    figures = whole.figures | (slices.figures(before, after) if rulings else {})
+    # Slices never overrule a failure of the whole rounds; only more of those can.
+    if whole.verdict == Verdict.REGRESSED and not any(map(_has_failed, rulings)):
+        rulings, figures = [], whole.figures
+    if not rulings and len(ratios := whole_ratios(before, after)) < FEWEST_ROUNDS:
+        rulings = [*filter(None, [plain_loss(ratios, "2 rounds for the whole epoch", limit)])]
+    if rulings:
+        others = {metric: one for metric, one in tolerances.items() if metric is not RATE}
+        rest = comparison.against_baseline(before, after, others, budget, paired=True)
+        found = _merged(rulings, rest, replace(whole, figures=figures))
+    old, new = (format_number(rate or 0) for rate in figures["samples_per_second"])
+    seen = found.comparison or whole
+    message = f"{old} -> {new} samples/s, {seen.message}"
+    return found._replace(comparison=replace(seen, message=message))
+
+
+def _has_failed(ruling: Ruling) -> bool:
+    return ruling.comparison.verdict == Verdict.REGRESSED
+
+
+def _merged(rulings: list[Ruling], rest: Judgement, whole: Comparison) -> Judgement:
+    """`rest` is the whole rounds' verdict on memory and start-up."""
+    rates = [seen for seen, _ in rulings]
+    every = [*rates, *filter(None, [rest.comparison])]
+    ranked = [seen for verdict in WORST_FIRST for seen in every if seen.verdict == verdict]
+    rate = next((seen for seen in rates if seen.verdict == Verdict.REGRESSED), rates[0])
+    seen = replace(
+        whole,
+        verdict=ranked[0].verdict,
+        message="; ".join(one.message for one in ranked),
+        ratio=rate.ratio,
+        interval=rate.interval,
+        suspect=any(one.suspect for one in ranked),
+    )
+    has_failed = rate.verdict == Verdict.REGRESSED
+    return Judgement(seen, Standing.FINAL if has_failed else rest.standing, rest.warnings)
