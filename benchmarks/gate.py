@@ -1,141 +1,232 @@
-"""False alarms and catches of the regression gate, beside --benchmark-compare-fail."""
+"""False alarms, catches and times of both gates, live, beside a noisy neighbour.
+
+Real pytest processes run in a git repository with a team's kind of loader. Against main, each has
+four tests. All of it takes about an hour; `--share` runs a part.
+"""
 
 from __future__ import annotations
 
-import functools
+import argparse
+import contextlib
+import multiprocessing
+import os
+import random
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
 
-from pytest_benchmark.utils import parse_compare_fail
+from pytest_s3throughput import load_results
+from pytest_s3throughput.harness.machine import describe_machine
 
-from pytest_s3throughput import Result
-from pytest_s3throughput.harness.resources import SessionResources
-from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.history.baselines import Baseline, History
-from pytest_s3throughput.model.metrics import RATE
-from pytest_s3throughput.verdict import regression
-from pytest_s3throughput.verdict.regression import Series
-from pytest_s3throughput.verdict.rounds import BASELINE_ROUNDS, MAX_ROUNDS, looks
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
-from pytest_s3throughput.workloads.datasets.synthetic import Synthesizer
-from pytest_s3throughput.workloads.loading.decode import decode_pillow
+from .rig import show
 
-from .rig import dataset_on, meter_on, session_resources, show
+LOADER = """
+import io
+import time
 
-TOLERANCE, SLOWED = 0.10, 0.75
-LIVE, REPLAYED, RECORDED = 20, 200, 440
+import boto3
+import numpy as np
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+
+EXTRA = {extra}
+
+
+class Photos(Dataset):
+    def __init__(self, bucket, keys, extra):
+        self.bucket, self.keys, self.extra, self.s3 = bucket, keys, extra, None
+
+    def __len__(self):
+        return len(self.keys)
+
+    def __getitem__(self, number):
+        began = {clock}()
+        self.s3 = self.s3 or boto3.client("s3")
+        body = self.s3.get_object(Bucket=self.bucket, Key=self.keys[number])["Body"].read()
+        image = Image.open(io.BytesIO(body)).convert("RGB").resize((224, 224), Image.BILINEAR)
+        pixels = np.array(image)
+        done = {clock}() + self.extra * ({clock}() - began)
+        while {clock}() < done:
+            {idle}
+        return pixels
+
+
+def make_loader(bucket, keys, test):
+    return DataLoader(Photos(bucket, keys, EXTRA[test]), 4, shuffle=True, num_workers={workers})
+"""
+TEST = """
+import pytest
+from team.data import make_loader
+
+
+@pytest.mark.parametrize("test", range(4))
+@pytest.mark.s3_dataset(samples={samples})
+@pytest.mark.throughput(max_regression=0.10)
+def test_loader(s3_dataset, throughput_meter, test):
+    throughput_meter.run(make_loader(s3_dataset.bucket, s3_dataset.keys, test))
+"""
+
+
+class Pipeline(NamedTuple):
+    """A slowed one spends its extra time as it spends the rest: computing, or waiting."""
+
+    latency: str
+    workers: int
+    samples: int
+    clock: str
+    idle: str
+
+
+PIPELINES = {
+    "CPU-bound": Pipeline("none", 2, 320, "time.thread_time", "pass"),
+    "latency-bound": Pipeline("standard", 4, 192, "time.perf_counter", "time.sleep(0.0002)"),
+}
+CHANGES = {"unchanged": 0.0, "25% slower": 1 / 3, "twice as slow": 1.0}
+
+
+class Gate(NamedTuple):
+    flag: str
+    tests: int
+    """In each process."""
+    comparisons: tuple[int, int, int]
+    """Of each change, for each pipeline."""
+
+
+GATES = {
+    "against main": Gate("--throughput-against=main", 4, (50, 20, 6)),
+    "saved baseline": Gate("--benchmark-compare", 1, (8, 4, 0)),
+}
 
 
 class Trial(NamedTuple):
     verdict: str
-    baseline: Sequence[float]
-    candidate: Sequence[float]
-
-    def fails_plain_rule(self) -> bool:
-        old, new = (
-            {"median": statistics.median(1 / rate for rate in side)}
-            for side in (self.baseline, self.candidate)
-        )
-        return bool(parse_compare_fail("median:10%").fails(new, old))
+    ratio: float
+    seconds: float
+    """Of the test, from its set-up to its teardown."""
+    overhead: float
+    """Of its process, outside any test."""
 
 
-def rates(result: Result) -> list[float]:
-    return [one.samples_per_second for one in result.rounds]
+def be_a_neighbour(seed: int) -> None:
+    chance = random.Random(seed)
+    while True:
+        share, until = chance.random(), time.monotonic() + chance.uniform(2, 15)
+        while time.monotonic() < until:
+            began, due = time.monotonic(), time.process_time() + 0.02 * share
+            while time.process_time() < due:
+                pass
+            time.sleep(max(0.0, began + 0.02 - time.monotonic()))
 
 
-def slowed(loader: Iterable[Any]) -> Iterator[Any]:
-    """Each batch takes a third longer, which lowers the rate by a quarter."""
-    began = time.perf_counter()
-    for batch in loader:
-        time.sleep((time.perf_counter() - began) * (1 / SLOWED - 1))
-        yield batch
-        began = time.perf_counter()
+@contextlib.contextmanager
+def neighbour(seed: int) -> Iterator[None]:
+    process = multiprocessing.Process(target=be_a_neighbour, args=(seed,), daemon=True)
+    process.start()
+    try:
+        yield
+    finally:
+        process.kill()
 
 
-def latency_bound(resources: SessionResources) -> tuple[dict[str, list[Trial]], list[float]]:
-    trials: dict[str, list[Trial]] = {"unchanged": [], "25% slower": []}
-    with dataset_on(resources, CaseSpec(dataset=DatasetSpec(samples=24))) as dataset:
-        loader = dataset.loader(2, decode=False)
-        for _ in range(LIVE):
-            saved = meter_on(resources, dataset, history=History(saving=True)).run(loader)
-            history = History(True, tests={"": [Baseline(saved, resources.machine, "baseline")]})
-            for kind, candidate in zip(trials, (loader, lambda: slowed(loader)), strict=True):
-                result = meter_on(
-                    resources, dataset, history=history, tolerances={RATE: TOLERANCE}
-                ).run(candidate)
-                assert result.comparison
-                trials[kind].append(Trial(result.comparison.verdict, rates(saved), rates(result)))
-        return trials, rates(meter_on(resources, dataset).run(loader, rounds=RECORDED))
+class Project:
+    def __init__(self, folder: Path, pipeline: Pipeline) -> None:
+        self.folder, self._pipeline = folder, pipeline
+        (folder / "src/team").mkdir(parents=True)
+        (folder / "src/team/__init__.py").touch()
+        (folder / ".gitignore").write_text("__pycache__\n.benchmarks\n.pytest_cache\nreport.*\n")
+        (folder / "test_loader.py").write_text(TEST.format(samples=pipeline.samples))
+        self._write([0] * 4)
+        git = ["git", "-C", str(folder), "-c", "user.name=CI", "-c", "user.email=ci@example.com"]
+        for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "Add the loader"]):
+            subprocess.run([*git, *command], check=True, capture_output=True)
+
+    def _write(self, extra: Sequence[float]) -> None:
+        source = LOADER.format(extra=extra, **self._pipeline._asdict())
+        (self.folder / "src/team/data.py").write_text(source)
+
+    def pytest(self, flag: str, changes: Sequence[str]) -> list[Trial]:
+        """Runs one test for each change."""
+        self._write([CHANGES[change] for change in changes])
+        command = [sys.executable, "-m", "pytest", flag, f"--s3-latency={self._pipeline.latency}"]
+        command += ["--throughput-json=report.json", "--junitxml=report.xml"]
+        command += [f"test_loader.py::test_loader[{number}]" for number in range(len(changes))]
+        paths = [str(self.folder / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        variables, began = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}, time.monotonic()
+        done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True)
+        overhead = time.monotonic() - began
+        results = load_results(self.folder / "report.json")
+        cases = list(ElementTree.parse(self.folder / "report.xml").iter("testcase"))
+        if done.returncode not in (0, 1) or len(results) != len(changes):
+            raise RuntimeError((done.stdout + done.stderr).decode())
+        seconds = [float(case.attrib["time"]) for case in cases]
+        trials = []
+        for change, result, taken in zip(changes, results, seconds, strict=True):
+            print(self.folder.name, change, f"{taken:.1f} s", result.comparison, file=sys.stderr)
+            if seen := result.comparison:
+                assert (result.outcome == "failed") == (seen.verdict == "regressed")
+                trials.append(Trial(seen.verdict, seen.ratio or 1, taken, overhead - sum(seconds)))
+        return trials
 
 
-def cpu_bound(resources: SessionResources) -> tuple[dict[str, list[Trial]], list[float]]:
-    image = Synthesizer(115_000, 0).sample(0).data
-
-    def decoding(images: int) -> Iterator[range]:
-        for _ in range(10):
-            for _ in range(images):
-                decode_pillow(image)
-            yield range(1)
-
-    trials: dict[str, list[Trial]] = {"unchanged": [], "25% slower": []}
-    usual = functools.partial(decoding, 3)
-    for _ in range(LIVE):
-        for kind, images in zip(trials, (3, 4), strict=True):
-            meter = meter_on(resources, tolerances={RATE: TOLERANCE})
-            verdict = meter.compare(usual, functools.partial(decoding, images)).verdict
-            trials[kind].append(Trial(verdict, *map(rates, meter.results.values())))
-    return trials, rates(meter_on(resources).run(usual, rounds=RECORDED))
+def plan(share: float, chance: random.Random) -> Iterator[tuple[str, str, list[str]]]:
+    """The gate, the pipeline and the changes of each process."""
+    for name, gate in GATES.items():
+        processes = []
+        for pipeline in PIPELINES:
+            counts = zip(CHANGES, gate.comparisons, strict=True)
+            changes = [change for change, count in counts for _ in range(round(count * share))]
+            chance.shuffle(changes)
+            starts = range(0, len(changes), gate.tests)
+            processes += [(name, pipeline, changes[at : at + gate.tests]) for at in starts]
+        yield from chance.sample(processes, len(processes))
 
 
-def sequentially(
-    sides: Callable[[int], tuple[Sequence[float], Sequence[float]]], paired: bool
-) -> Trial:
-    """The steady rate alone, at its share of the false alarms."""
-    for rounds in looks(MAX_ROUNDS):
-        series = Series("the steady rate", *sides(rounds), paired=paired)
-        comparison, is_settled = regression.judge(series, TOLERANCE, tests=2)
-        if is_settled:
-            break
-    return Trial(comparison.verdict, *sides(rounds))
-
-
-def replay_against_baseline(recorded: list[float], factor: float) -> Trial:
-    old, new = recorded[:BASELINE_ROUNDS], recorded[BASELINE_ROUNDS:]
-    return sequentially(lambda n: (old, [r * factor for r in new[:n]]), paired=False)
-
-
-def replay_side_by_side(recorded: list[float], factor: float) -> Trial:
-    old = [rate for at, rate in enumerate(recorded) if at % 4 in (0, 3)]
-    new = [rate * factor for at, rate in enumerate(recorded) if at % 4 in (1, 2)]
-    return sequentially(lambda n: (old[:n], new[:n]), paired=True)
-
-
-def row(name: str, trials: list[Trial]) -> list[str]:
-    verdicts = Counter(trial.verdict for trial in trials)
+def row(name: tuple[str, ...], trials: list[Trial]) -> list[str]:
+    verdicts, seconds = Counter(one.verdict for one in trials), [one.seconds for one in trials]
+    times = statistics.median(seconds), max(seconds), statistics.median(t.overhead for t in trials)
     return [
-        name,
-        str(len(trials)),
-        str(verdicts["regressed"]),
-        str(verdicts["inconclusive"]),
-        f"{statistics.fmean(len(trial.candidate) for trial in trials):.1f}",
-        str(sum(trial.fails_plain_rule() for trial in trials)),
+        ", ".join(name),
+        *map(str, (len(trials), verdicts["regressed"], verdicts["inconclusive"])),
+        f"{statistics.median(trial.ratio for trial in trials) - 1:+.1%}",
+        *map("{:.1f}".format, times),
     ]
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--share", type=float, default=1, help="of the comparisons")
+    parser.add_argument("--seed", type=int, default=0)
+    asked = parser.parse_args()
+    processes = list(plan(asked.share, random.Random(asked.seed)))
+    print(describe_machine(None).hardware, flush=True)
+    trials: dict[tuple[str, str, str], list[Trial]] = defaultdict(list)
+    with tempfile.TemporaryDirectory() as name:
+        projects = {kind: Project(Path(name, kind), one) for kind, one in PIPELINES.items()}
+        for kind in {kind for gate, kind, _ in processes if gate == "saved baseline"}:
+            projects[kind].pytest("--benchmark-autosave", ["unchanged"])  # on a quiet day
+        with neighbour(asked.seed), contextlib.suppress(KeyboardInterrupt):
+            for gate, kind, changes in processes:
+                found = projects[kind].pytest(GATES[gate].flag, changes)
+                for change, trial in zip(changes, found, strict=True):
+                    trials[gate, kind, change].append(trial)
+    heading = [
+        "comparisons",
+        "regressed",
+        "inconclusive",
+        "change",
+        "median s",
+        "most s",
+        "start s",
+    ]
+    show([["", *heading], *(row(*item) for item in sorted(trials.items()))])
+
+
 if __name__ == "__main__":
-    with session_resources("express") as resources:
-        for title, measure, replay in (
-            ("latency-bound, against a baseline", latency_bound, replay_against_baseline),
-            ("CPU-bound, side by side", cpu_bound, replay_side_by_side),
-        ):
-            live, recorded = measure(resources)
-            noise = statistics.stdev(recorded) / statistics.fmean(recorded)
-            print(f"{title}: recorded rounds vary by {noise:.1%}")
-            rows = [["", "comparisons", "failed", "inconclusive", "rounds", "median:10% failed"]]
-            for (kind, trials), factor in zip(live.items(), (1, SLOWED), strict=True):
-                replayed = [replay(recorded[2 * start :], factor) for start in range(REPLAYED)]
-                rows += [row(f"{kind}, live", trials), row(f"{kind}, replayed", replayed)]
-            show(rows)
+    main()
