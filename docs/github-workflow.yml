@@ -1,31 +1,75 @@
 name: throughput
 on:
-  push:
-    branches: [main]
   pull_request:
+    types: [opened, synchronize, reopened, labeled, unlabeled]
+  schedule:
+    - cron: "17 3 * * *"
 
-permissions:
-  contents: read
-  id-token: write
+env:
+  PYTEST_ADDOPTS: -m throughput
 
 jobs:
-  throughput:
-    # A pull request from a fork gets no OIDC token.
-    if: github.event_name == 'push' || github.event.pull_request.head.repo.full_name == github.repository
+  # On the simulator. It needs no secret, so it runs for forks too.
+  pull-request:
+    if: github.event_name == 'pull_request'
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    permissions:
+      contents: read
+      pull-requests: write
+    env:
+      ACCEPTED: ${{ contains(github.event.pull_request.labels.*.name, 'slowdown-accepted') }}
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # for the merge base
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install -r requirements.txt # with pytest-s3throughput[html] in it
+      - name: Compare with the base
+        continue-on-error: ${{ env.ACCEPTED == 'true' }}
+        run: >-
+          pytest --throughput-against="origin/$GITHUB_BASE_REF" --throughput-budget=15min
+          --throughput-markdown=throughput.md --throughput-html=throughput.html
+      - name: Thresholds and audits hold for an accepted slowdown too
+        if: env.ACCEPTED == 'true'
+        run: pytest
+      - name: Summarise
+        if: ${{ !cancelled() && hashFiles('throughput.md') != '' }}
+        run: cat throughput.md >> "$GITHUB_STEP_SUMMARY"
+      - name: Comment
+        if: >-
+          !cancelled() && hashFiles('throughput.md') != '' &&
+          github.event.pull_request.head.repo.full_name == github.repository
+        continue-on-error: true # Dependabot's token cannot write either
+        env:
+          GH_TOKEN: ${{ github.token }}
+          NUMBER: ${{ github.event.pull_request.number }}
+        run: gh pr comment "$NUMBER" --body-file throughput.md --edit-last --create-if-none
+      - uses: actions/upload-artifact@v4
+        if: ${{ !cancelled() }}
+        with:
+          name: throughput-report
+          path: throughput.html
+
+  # On a real bucket, against the last saved run.
+  nightly:
+    if: github.event_name == 'schedule'
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    permissions:
+      contents: read
+      id-token: write
     env:
       PYTEST_S3_BUCKET: my-bucket
       PYTEST_S3_MAX_TRANSFER: 20GB # all that one run may read; hosted runners pay egress for it
-      PYTEST_ADDOPTS: >-
-        -m throughput --benchmark-compare --throughput-max-regression=10%
-        --throughput-markdown=throughput.md --throughput-html=throughput.html
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: pip install -r requirements.txt # with pytest-s3throughput[html] in it
+      - run: pip install -r requirements.txt
       - uses: aws-actions/configure-aws-credentials@v4
         with:
           role-to-assume: arn:aws:iam::111122223333:role/throughput-tests
@@ -35,23 +79,13 @@ jobs:
           path: .benchmarks
           key: throughput-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: throughput-
-
-      - name: Compare with main
-        if: github.event_name == 'pull_request'
-        run: pytest
-      - name: Compare, and save a baseline
-        if: github.event_name == 'push'
-        run: pytest --benchmark-autosave
-
+      - run: >-
+          pytest --benchmark-compare --benchmark-autosave --throughput-max-regression=10%
+          --throughput-markdown=throughput.md
       - uses: actions/cache/save@v4
-        if: ${{ !cancelled() && github.event_name == 'push' }}
+        if: ${{ !cancelled() }}
         with:
           path: .benchmarks
           key: throughput-${{ github.run_id }}-${{ github.run_attempt }}
-      - if: ${{ !cancelled() }}
+      - if: ${{ !cancelled() && hashFiles('throughput.md') != '' }}
         run: cat throughput.md >> "$GITHUB_STEP_SUMMARY"
-      - uses: actions/upload-artifact@v4
-        if: ${{ !cancelled() }}
-        with:
-          name: throughput-report
-          path: throughput.html
