@@ -152,6 +152,7 @@ def test_error_rates_under_modelled_noise():
         ({"opening": 4}, "regressed", 8),
         ({"first": 13}, "unchanged", 8),  # a neighbour, which it takes a full round to show
         ({"cost": lambda at: 4 if at == 9 else 1}, "regressed", 8),  # a stall at the end
+        ({"cost": lambda at: 4 if at == 4 else 1}, "regressed", 16),  # one in each epoch's middle
         ({"cost": lambda at: 1.3 if at < 5 else 0.7}, "unchanged", None),  # work that moved
     ],
 )

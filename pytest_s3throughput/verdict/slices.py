@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -112,7 +113,7 @@ class SlicedRounds:
             ratios = [first, *(_cost([old]) / _cost([new]) for old, new in steady)]
             return [*filter(None, [plain_loss(ratios, f"a round and {basis}", tolerance)])]
         estimates = {
-            "the steady rate": _gain(steady),
+            "the steady rate": self._steady(),
             "the whole epoch": self._whole(before, after),
         }
         if _has_more_cpu(steady, tolerance, chance):
@@ -130,6 +131,22 @@ class SlicedRounds:
                 seen, is_settled = replace(seen, verdict=Verdict.INCONCLUSIVE), False
             rulings.append(Ruling(seen, is_settled))
         return rulings
+
+    def _steady(self) -> Estimate:
+        """A wait that comes at the same place in each epoch is no noise, once it has come twice."""
+        steady = self.pairs(Part.STEADY)
+        found, places = _gain(steady), defaultdict(list)
+        residuals = iter(_residuals(steady))
+        for old, new in self.rounds:
+            for place, pair in enumerate(zip(old, new, strict=False)):
+                if pair[0].part is Part.STEADY is pair[1].part:
+                    places[place].append(next(residuals))
+        freedom, visits = len(steady) - len(places), {*map(len, places.values())}
+        if len(visits) > 1 or freedom < _LOOKS[0] or not self.pairs(Part.CLOSING):
+            return found
+        within = statistics.fmean(map(statistics.variance, places.values()))
+        error = math.sqrt(within / len(steady))
+        return Estimate(found.change, error, freedom) if 2 * error < found.error else found
 
     def _parts(self, side: int, whole: Result) -> dict[Part, float]:
         """The seconds that an epoch spends in each."""
@@ -160,7 +177,7 @@ class SlicedRounds:
 
     def _variances(self, before: Result, after: Result) -> dict[Part, float]:
         epochs, variances = self._epochs(before, after), {}
-        usual = statistics.variance(_residuals(self.pairs(Part.STEADY)))
+        usual = self._steady().error ** 2 * len(self.pairs(Part.STEADY))
         for part in epochs[0]:
             own, spread = _residuals(self.pairs(part)), usual
             if part is not Part.STEADY:  # a few pairs can agree by luck
@@ -172,7 +189,7 @@ class SlicedRounds:
     def _whole(self, before: Result, after: Result) -> Estimate:
         old, new = (sum(one.values()) for one in self._epochs(before, after))
         error = math.sqrt(sum(self._variances(before, after).values()))
-        return Estimate(math.log(old / new), error, len(self.pairs(Part.STEADY)) - 1)
+        return Estimate(math.log(old / new), error, self._steady().freedom)
 
 
 def _seconds(one: Slice) -> float:
