@@ -28,17 +28,20 @@ def holds(stored, loaded):
     return stored == loaded
 
 
-def test_results_version_1():
-    path = FIXTURES / "results-v1.json"
+@pytest.mark.parametrize("version", [1, 2])
+def test_results(version):
+    path = FIXTURES / f"results-v{version}.json"
     loaded = [result.to_dict() for result in load_results(path)]
     assert loaded and holds(json.loads(path.read_text())["results"], loaded)
 
 
-def test_baseline_version_1():
-    path = FIXTURES / "baseline-v1.json"
+@pytest.mark.parametrize("version", [1, 2])
+def test_baseline(version):
+    path = FIXTURES / f"baseline-v{version}.json"
     (entry,) = json.loads(path.read_text())["benchmarks"]
     (result,) = load_results(path)
     assert holds(entry["extra_info"]["s3throughput"]["result"], result.to_dict())
+    assert result.method == version
 
 
 @pytest.mark.parametrize("name", ["results-v1.json", "baseline-v1.json"])
