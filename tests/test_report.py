@@ -136,3 +136,26 @@ def test_the_command_draws_a_history(show, tmp_path):
     assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path / "r.html")]) == 0
     history = show((tmp_path / "r.html").read_text()).locator("figure", has_text="History")
     assert all(commit in history.text_content() for commit in ("1111111", "3333333"))
+
+
+def test_the_command_shows_the_tests_of_every_file(tmp_path):
+    old = replace(run_of(3), created="2026-01-01", commit="a" * 40)
+    again = replace(old.results[0], samples_per_second=777)
+    for name, run in {
+        "a": old,
+        "b": replace(old, created="2026-01-02", commit="b" * 40, results=[again]),
+    }.items():
+        runs.write_text(tmp_path / f"runs/{name}.json", runs.dumps(run))
+    page = tmp_path / "r.md"
+    assert main(["report", *map(str, tmp_path.glob("runs/*")), "-o", str(page)]) == 0
+    assert page.read_text().count("| test\\_it") == 3 and "777" in page.read_text()
+    assert page.read_text().count("from an earlier run, at commit aaaaaaa") == 2
+    assert main(["report", str(tmp_path / "runs"), "-o", str(page)]) == 0
+    assert page.read_text().count("| test\\_it") == 1
+
+
+def test_a_long_name_does_not_push_the_verdict_out_of_sight(show):
+    run = run_of(2, "s3torchconnector+cache-" * 4)
+    results = [replace(one, comparison=Comparison("incomparable", "")) for one in run.results]
+    table = show(html.render([replace(run, results=results)]), 1200).locator(".scroll")
+    assert table.evaluate("box => box.scrollWidth <= box.clientWidth")

@@ -6,7 +6,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..history.runs import read_run, write_text
+from ..history.runs import combined, read_run, write_text
 from ..model.errors import DataError, SettingError
 from ..model.units import plural
 from ..report import markdown
@@ -30,7 +30,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    runs, output = [], arguments.output
+    runs, named, output = [], [], arguments.output
     for path in arguments.paths:
         for file in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
             if file.resolve() == output.resolve():
@@ -39,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
                 )
             try:
                 runs.append(read_run(file))
+                named += runs[-1:] * (file == path)
             except DataError as error:
                 if file == path:
                     raise
@@ -46,6 +47,9 @@ def run(arguments: argparse.Namespace) -> None:
     runs = sorted((r for r in runs if r.results or r.unmeasured), key=lambda run: run.created)
     if not runs:
         raise DataError(f"no throughput results in {', '.join(map(str, arguments.paths))}")
+    # A folder is a history, whose old commits may have tests that are gone.
+    current = [run for run in runs if run.commit == runs[-1].commit or run in named]
+    runs[-1] = combined(current)
     if output.suffix == ".md":
         write_text(output, markdown.render(runs[-1]))
     else:
@@ -53,4 +57,4 @@ def run(arguments: argparse.Namespace) -> None:
 
         write_text(output, html.render(runs))
     results = plural(len(runs[-1].results), "result")
-    print(f"wrote {output}: {results} from the latest of {plural(len(runs), 'run')}")
+    print(f"wrote {output}: {results} from {plural(len(runs), 'run')}")

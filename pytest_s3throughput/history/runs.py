@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,31 @@ class Run:
     """Tests that were skipped, or failed before they had a result: test, outcome and reason."""
     claims: list[dict[str, str]] = field(default_factory=list)
     """What the study found: claim, verdict and figures."""
+
+
+def combined(runs: Sequence[Run]) -> Run:
+    """The last run, with the tests that only earlier ones have. Each test as it was last run."""
+    last = runs[-1]
+    results, unmeasured = list(last.results), list(last.unmeasured)
+    for run in runs[-2::-1]:
+        known = {(result.test, result.backend) for result in results}
+        tried = {test["test"] for test in unmeasured}
+        differences = [
+            *[f"on {run.machine.hardware}"] * (run.machine.hardware != last.machine.hardware),
+            *[f"at commit {str(run.commit)[:7]}"] * (run.commit != last.commit),
+        ]
+        notes = [f"from an earlier run, {' and '.join(differences)}"] * bool(differences)
+        unmeasured += [
+            test
+            for test in run.unmeasured
+            if test["test"] not in tried | {name for name, _ in known}
+        ]
+        results += [
+            replace(result, warnings=[*result.warnings, *notes])
+            for result in run.results
+            if (result.test, result.backend) not in known and result.test not in tried
+        ]
+    return replace(last, results=results, unmeasured=unmeasured)
 
 
 def cleaned(value: Any) -> Any:
