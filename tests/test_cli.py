@@ -120,6 +120,15 @@ def test_the_test_that_tune_prints_passes(command, run, tmp_path):
     run(output[output.index("import pytest") :]).assert_outcomes(passed=1)
 
 
+def test_tune_takes_no_lower_bound_for_a_miss_and_names_its_own_flag(command, tmp_path):
+    source = write_files(tmp_path, {f"{n}.jpg": b"no image" * 200 for n in range(4)})
+    flags = "--rate=1e9", "--s3-latency=none", "--budget=1ms", "--s3-workers=1"
+    code, output = command("tune", source, *flags)
+    assert code and "pass --no-decode" in output and "decode=False" not in output
+    code, output = command("tune", source, *flags, "--no-decode")
+    assert code == 1 and "only a lower bound" in output and "was not reached" not in output
+
+
 SPACE = {
     "client": ("slow", "fast"),
     "workers": (1, 2, 4, 8),

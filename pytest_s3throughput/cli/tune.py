@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 from typing import TYPE_CHECKING
 
 from ..harness.parsing import parse_source
-from ..model.errors import SettingError
+from ..model.errors import DataError, SettingError
 from ..model.metrics import RATE
 from ..model.units import parse_count, parse_duration, parse_rate, size_label
 from ..report import formatting
@@ -43,6 +44,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--batch-size", type=shared.checked(parse_count), default=128, help="default: 128"
+    )
+    parser.add_argument(
+        "--no-decode", action="store_true", help="deliver bytes, for data that are no images"
     )
     shared.add_options(
         parser,
@@ -83,10 +87,14 @@ def run(arguments: argparse.Namespace) -> int:
             raise SettingError("trying shard sizes on an s3:// source needs --s3-bucket")
         dataset = DatasetSpec(resources.settings.samples or _SAMPLES, source=arguments.source)
         trainer = TrainerSpec(arguments.trainer or "none")
-        trials = Trials(resources, dataset, trainer, arguments.batch_size)
+        trials = Trials(resources, dataset, trainer, arguments.batch_size, not arguments.no_decode)
 
         def score(config: TrialConfig) -> float:
-            value = trials.score(config)
+            try:
+                value = trials.score(config)
+            except (DataError, SettingError) as error:  # its advice is for those who write a test
+                flag = re.sub(r"decode=False( or a function)?", "--no-decode", str(error))
+                raise type(error)(flag) from None
             result = trials.results[config]
             wait = f", {result.data_wait:.0%} waiting" if arguments.trainer else ""
             print(f"{RATE.cell(result):>8} samples/s{wait}  {config}", flush=True)
@@ -104,6 +112,13 @@ def run(arguments: argparse.Namespace) -> int:
     for warning in result.warnings:
         print(f"warning: {warning}")
     figures = f"{RATE.cell(result)} samples/s in a fresh run"
+    if fresh < goal and not result.steady:
+        needed = f" to {result.samples_needed:,} or more" if result.samples_needed else ""
+        print(
+            f"It is not known whether the target can be reached. The best: {config}, at {figures}."
+        )
+        print(f"That is only a lower bound; give it more data, and raise --s3-samples{needed}.")
+        return 1
     if fresh < goal:
         print(f"The target was not reached. The closest: {config}, at {figures}.")
         print(f"bottleneck: {result.bottleneck}; {result.advice}")
@@ -126,6 +141,7 @@ def guard_test(config: TrialConfig, dataset: DatasetSpec, arguments: argparse.Na
         markers += [f'gpu_trainer(model="{arguments.trainer}")', "throughput(max_data_wait=0.05)"]
     else:
         markers.append(f"throughput(min_samples_per_second={arguments.rate:g})")
+    decode = ", decode=False" * arguments.no_decode
     trainer = "gpu_trainer, " if arguments.trainer else ""
     return "\n".join(
         [
@@ -133,7 +149,7 @@ def guard_test(config: TrialConfig, dataset: DatasetSpec, arguments: argparse.Na
             *(f"@pytest.mark.{marker}" for marker in markers),
             f"def test_loader_keeps_up(s3_dataset, {trainer}throughput_meter):",
             f"    loader = s3_dataset.loader({arguments.batch_size}, "
-            f"concurrency={config.concurrency}, prefetch_factor={config.prefetch})",
+            f"concurrency={config.concurrency}, prefetch_factor={config.prefetch}{decode})",
             f"    throughput_meter.run(loader{', gpu_trainer' if trainer else ''})",
         ]
     )

@@ -135,6 +135,7 @@ class Trials:
     dataset: DatasetSpec
     trainer: TrainerSpec
     batch_size: int
+    decode: bool = True
     results: dict[TrialConfig, Result] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -156,7 +157,7 @@ class Trials:
             meter.use_dataset(data, data.sources())
             meter.context.trainer = self._step
             loader = S3Dataset(data).loader(
-                self.batch_size, config.concurrency, prefetch_factor=config.prefetch
+                self.batch_size, config.concurrency, self.decode, prefetch_factor=config.prefetch
             )
             self._feed(meter.watch(loader, {}), (config.prefetch + 3) * config.workers + 2)
             result = self.results[config] = meter.result()
