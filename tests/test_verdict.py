@@ -6,6 +6,7 @@ from scipy import stats
 
 from pytest_s3throughput.history.baselines import Baseline, History
 from pytest_s3throughput.model.metrics import METRICS, RATE, THRESHOLDS
+from pytest_s3throughput.model.result import Rank
 from pytest_s3throughput.model.setup import Machine
 from pytest_s3throughput.verdict import thresholds
 from pytest_s3throughput.verdict.diagnosis import diagnose
@@ -140,6 +141,9 @@ def test_a_quarter_slower_is_caught():
 
 
 READING = {"read_seconds_per_sample": 0.029, "decode_seconds_per_sample": 0.003}
+OWN = {"store_seconds_per_sample": 0.029}
+LARGE = {"bytes_per_read": 8e6, "bytes_delivered": 2e9}
+RANKS = [Rank(0, "a", 500, 15, 0.1, 0.1, None), Rank(1, "b", 500, 15, 0.1, 0.9, None)]
 DECODING = {"read_seconds_per_sample": 0.001, "decode_seconds_per_sample": 0.02}
 
 
@@ -147,13 +151,21 @@ DECODING = {"read_seconds_per_sample": 0.001, "decode_seconds_per_sample": 0.02}
     ("figures", "bottleneck", "advice"),
     [
         (READING, "latency", "each worker waits 29 ms a sample; about 5 workers"),
-        (READING | {"bytes_per_read": 8e6, "bytes_delivered": 2e9}, "bandwidth", "concurrency=4"),
+        (READING | LARGE | {"settings": {"client": "boto3"}}, "bandwidth", "concurrency=4"),
+        (OWN | LARGE, "bandwidth", "or parallel ranged reads"),
+        (OWN | {"requests": {"GET": 1000, "HEAD": 1000}}, "latency", "1,000 HEAD requests beside"),
+        (OWN | {"requests": {"GET": 1000, "LIST": 900}}, "latency", "list once"),
+        (OWN | {"requests": {"GET": 1000, "LIST": 2}}, "latency", "about 5 workers"),
+        (OWN | {"read_amplification": 8}, "latency", "fetched 8 times the bytes"),
+        (OWN | {"workload": {"format": "tar"}}, "latency", "fewer and larger reads"),
+        (OWN | {"data_wait": 0.9999}, "latency", "more workers, several requests at a time"),
+        (OWN | {"ranks": RANKS, "slowest_rank": 1}, "straggler", "the step of rank 1 on b"),
         (READING | {"link_bandwidth": 4e6, "bytes_fetched": 115e6}, "bandwidth", "link is full"),
         (DECODING, "cpu", "try 4 workers"),
         (READING | {"cpu_utilization": 0.95}, "cpu", "all cores are busy"),
         (READING | {"settings": {"workers": 8, "busy_workers": 1}}, "idle-workers", "1 of 8"),
         (READING | {"data_wait": 0.01, "headroom": 2.5}, "accelerator", "2.5 times"),
-        ({"store_seconds_per_sample": 0.029}, "latency", "waits 29 ms"),
+        (OWN, "latency", "waits 29 ms"),
         ({}, "unknown", "locks and sleeps"),
     ],
 )
@@ -166,3 +178,4 @@ def test_diagnosis(figures, bottleneck, advice):
     }
     found = diagnose(result([31], **starved | figures))
     assert found.bottleneck == bottleneck and advice in found.advice
+    assert "concurrency=" not in found.advice or "client" in figures["settings"]

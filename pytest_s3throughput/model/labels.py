@@ -30,6 +30,7 @@ class Bottleneck(Label):
     BANDWIDTH = "bandwidth"
     LATENCY = "latency"
     STALL = "stall"
+    STRAGGLER = "straggler"
     UNKNOWN = "unknown"
 
 

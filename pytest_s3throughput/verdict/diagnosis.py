@@ -6,14 +6,18 @@ import math
 from typing import NamedTuple
 
 from ..model.labels import Bottleneck
-from ..model.result import Result
-from ..model.setup import LoaderSettings
+from ..model.result import Rank, Result
+from ..model.setup import LoaderSettings, Workload
 from ..model.units import format_seconds, format_size, plural
 
 _FED = 0.05
 """Below this data wait, the step sets the pace."""
 _SATURATED = 0.75
 _NOTABLE_EDGES = 0.1
+_MOST_WORKERS = 256
+"""A step that more would take to feed is no real one, such as an empty loop."""
+_WASTE = 1.5
+_STRAGGLER = 0.2
 _LARGE_READ = 2 * 10**6
 """From here on a request at S3's speed spends as long on its bytes as on its first one."""
 
@@ -25,12 +29,25 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(result: Result) -> Diagnosis:
+    if slow := straggler(result):
+        part = "loader" if slow.own_wait > slow.own_step else "step"
+        advice = (
+            f"find what slows the {part} of rank {slow.rank} on {slow.host}; the others wait for it"
+        )
+        return Diagnosis(Bottleneck.STRAGGLER, _evidence(result), advice)
     bottleneck, advice = _cause(result)
     stalled = any(finding.code == Bottleneck.STALL for finding in result.findings)
     if stalled and bottleneck in (Bottleneck.ACCELERATOR, Bottleneck.UNKNOWN):
         bottleneck = Bottleneck.STALL
         advice = "find what the loader does during the long wait, and shorten it or do it earlier"
     return Diagnosis(bottleneck, _evidence(result), advice)
+
+
+def straggler(result: Result) -> Rank | None:
+    busy = [rank.own_wait + rank.own_step for rank in result.ranks]
+    if result.slowest_rank is None or max(busy) - min(busy) <= _STRAGGLER:
+        return None
+    return result.ranks[result.slowest_rank]
 
 
 def _evidence(result: Result) -> str:
@@ -119,27 +136,59 @@ def _needed(seconds_per_sample: float, goal: float) -> int:
 def _store_cause(
     result: Result, read: float, worked: float, goal: float | None
 ) -> tuple[Bottleneck, str]:
-    settings = LoaderSettings.of(result)
-    concurrency = settings.concurrency
-    more = f"about {plural(_needed(worked, goal), 'worker')}" if goal else "more workers"
-    outcome = "would feed this GPU" if goal else "would raise the rate"
-    if (result.bytes_per_read or 0) >= _LARGE_READ:
+    """Names only what this loader can change: `concurrency=` and `access=` are the built-in's."""
+    settings, format = LoaderSettings.of(result), Workload.of(result).format
+    is_large = (result.bytes_per_read or 0) >= _LARGE_READ
+    if waste := _wasted_requests(result):
+        return Bottleneck.BANDWIDTH if is_large else Bottleneck.LATENCY, waste
+    more, outcome = "more workers", "would raise the rate"
+    if goal and (needed := _needed(worked, goal)) <= _MOST_WORKERS:
+        fed = "feed this GPU" if result.gpu_utilization is not None else "keep the step fed"
+        more, outcome = f"about {plural(needed, 'worker')}", f"would {fed}"
+    if is_large:
         speed = (result.bytes_delivered or 0) / result.samples / read
         each = f"reads {format_size(speed)}/s" if speed else "waits on long transfers"
-        return Bottleneck.BANDWIDTH, (
-            f"each worker {each}; {more}, or concurrency={4 * concurrency} for more connections, "
-            f"{outcome}"
+        how = (
+            f"concurrency={4 * settings.concurrency}"
+            if settings.client
+            else "parallel ranged reads"
         )
-    if settings.format in (None, "objects"):
+        return Bottleneck.BANDWIDTH, (
+            f"each worker {each}; {more}, or {how} for more connections, {outcome}"
+        )
+    if (settings.format or format) in (None, "objects"):
         layout = "shards of 100 MB to 1 GB"
-    elif settings.access == "random":
-        layout = "access='sequential'"
+    elif not settings.client:
+        layout = "fewer and larger reads, such as each shard from start to end"
     else:
-        layout = "larger shards"
+        layout = "access='sequential'" if settings.access == "random" else "larger shards"
+    at_once = "several requests at a time in each"
+    at_once = f"concurrency={8 * settings.concurrency}" if settings.client else at_once
     return Bottleneck.LATENCY, (
-        f"each worker waits {format_seconds(read)} a sample; {more}, "
-        f"concurrency={8 * concurrency}, or {layout}, {outcome}"
+        f"each worker waits {format_seconds(read)} a sample; "
+        f"{more}, {at_once}, or {layout}, {outcome}"
     )
+
+
+def _wasted_requests(result: Result) -> str | None:
+    """More workers would only multiply these."""
+    if LoaderSettings.of(result).client:
+        return None
+    requests = dict(result.requests or {})
+    gets = requests.pop("GET", 0)
+    kind = max(requests, key=requests.__getitem__, default=None)
+    if kind and requests[kind] >= max((_WASTE - 1) * gets, result.samples / 4):
+        remedy = "list once, and keep the keys" if kind == "LIST" else "a GET gives the size too"
+        return (
+            f"it sent {plural(requests[kind], f'{kind} request')} beside {plural(gets, 'GET')}, "
+            f"and those fetch no data; drop them ({remedy})"
+        )
+    if (result.read_amplification or 0) >= _WASTE:
+        return (
+            f"it fetched {result.read_amplification:.3g} times the bytes that it delivered; lower "
+            "the client's read-ahead or block size, and fetch nothing twice"
+        )
+    return None
 
 
 def _spare_cores_advice(result: Result, workers: int, seconds: float, goal: float | None) -> str:
@@ -159,7 +208,7 @@ def _all_cores_advice(result: Result, workers: int, shortfall: float | None) -> 
     settings, tips = LoaderSettings.of(result), []
     if settings.decode == "pillow":
         tips.append("decode='turbo'")
-    if settings.format == "objects":
+    if (settings.format or Workload.of(result).format) == "objects":
         tips.append("shards, which cost less CPU than a request for each sample")
     elif workers > 2 * result.cores:
         tips.append(f"one worker a core, not {workers}")

@@ -9,9 +9,9 @@ from ..model.labels import CacheState
 from ..model.metrics import Figures
 from ..model.result import Result
 from ..model.units import format_size
+from .diagnosis import straggler
 
 _NOISY = 0.15
-_STRAGGLER = 0.2
 _SUSPECT_SPEEDUP = 1.5
 
 
@@ -43,17 +43,15 @@ def warnings_about(result: Result, rounds_run: int) -> Iterator[str]:
     if peak and limit and peak > 0.9 * limit:
         yield (
             f"memory peaked at {format_size(peak)} of {format_size(limit)}; "
-            "use fewer workers, or streaming=True"
+            "use fewer workers" + ", or streaming=True" * bool(result.settings.get("client"))
         )
-    if result.slowest_rank is not None:
-        busy = [rank.own_wait + rank.own_step for rank in result.ranks]
-        if max(busy) - min(busy) > _STRAGGLER:
-            slow = result.ranks[result.slowest_rank]
-            yield (
-                f"rank {slow.rank} on {slow.host} holds the others up: it spends "
-                f"{slow.own_wait:.0%} of the time on its loader and {slow.own_step:.0%} on its "
-                f"step, while another rank waits {1 - min(busy):.0%} of the time for the rest"
-            )
+    if slow := straggler(result):
+        least = min(rank.own_wait + rank.own_step for rank in result.ranks)
+        yield (
+            f"rank {slow.rank} on {slow.host} holds the others up: it spends "
+            f"{slow.own_wait:.0%} of the time on its loader and {slow.own_step:.0%} on its "
+            f"step, while another rank waits {1 - least:.0%} of the time for the rest"
+        )
 
 
 def is_warmer(later: Figures, first: Figures) -> bool:
