@@ -93,3 +93,21 @@ def test_a_users_requests_are_counted_and_a_warm_round_is_not_passed_off_as_cold
     assert result.cost_per_epoch == pytest.approx(96 / 1000 * 0.0004)
     assert (result.cache, len(result.rounds)) == ("cold", 1)
     assert any("2 of 3 rounds were served from a warm cache" in w for w in result.warnings)
+
+
+def test_lost_samples_are_named_by_key_and_shard(rig):
+    dataset = rig.dataset()
+    batches = [[f"s3://{dataset.bucket}/{key}"] for key in dataset.keys]
+    name = dataset.keys[7].removeprefix(dataset.prefix)
+    with pytest.raises(AuditError, match=rf"47 of 48.*Lost: '{name}'\.$"):
+        rig.meter().run(batches[:7] + batches[8:], key=list)
+    with pytest.raises(AuditError, match=r"expect=40\.$"):  # keys that say nothing of the dataset
+        rig.meter().run([[number] for number in range(40)], key=list)
+
+    rig.dataset(shard_size=50_000)
+    index = rig.access.index()
+    second = index.samples_of(1)
+    kept = [[index.key(number)] for number in range(48) if number not in second]
+    expected = rf"and {len(second) - 3} more; {len(second)} of {len(second)} in {index.name(1)}"
+    with pytest.raises(AuditError, match=rf"Lost: '{index.key(second[0])}', .*{expected}"):
+        rig.meter().run(kept, key=list)

@@ -12,6 +12,7 @@ from ...meter.counting.loaders import Shard
 from ...meter.counting.readings import BY_LOADER
 from ...model.errors import AuditError
 from .context import KnownDataset
+from .lost import name_lost
 
 _SHARDING = (
     "This is what an iterable dataset does when every worker reads it in full. Split it by worker: "
@@ -69,7 +70,9 @@ def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | No
         twins = int if dataset is None else dataset.twin_keys
         _check_keys(got, got.keys, expected, padding if got.complete else 0, twins)
     if got.complete and expected is not None and reading is None:
-        raise AuditError(_too_few(got, expected, shards, None if expect else dataset))
+        whole = None if expect else dataset
+        lost = name_lost(got.keys, whole.index()) if got.keys and whole is not None else ""
+        raise AuditError(_too_few(got, expected, shards, whole) + lost)
     return Audited(reading, reading is not None and expect is None and dataset is not None)
 
 
