@@ -171,3 +171,18 @@ def test_side_by_side(rig, clock, cost, verdict):
     assert (comparison.verdict, comparison.ratio) == (verdict, pytest.approx(0.1 / cost))
     assert comparison.interval[0] <= comparison.ratio <= comparison.interval[1]
     assert "".join(order) == "ABBAAB"
+
+
+def test_a_start_that_is_charged_comes_with_the_way_to_vouch_for_it(rig):
+    clock = Clock()
+
+    def loader():
+        clock.sleep(0.9)
+        for _ in range(20):
+            clock.sleep(0.1)
+            yield [0]
+
+    (warning,) = rig.meter(clock=clock).run(loader).warnings
+    assert "lower bound" in warning and "prefetch=" in warning
+    vouched = rig.meter(clock=clock).run(loader, prefetch=0)
+    assert vouched.samples_per_second == pytest.approx(10) and not vouched.warnings

@@ -11,15 +11,13 @@ from ..history.baselines import History
 from ..meter.monitor import Monitor
 from ..meter.slicing import Slicer
 from ..model.labels import BackendKind, Verdict
-from ..model.pooling import over_epochs
 from ..model.result import Result
-from ..model.setup import LoaderSettings, Machine
+from ..model.setup import Machine
 from ..model.units import format_seconds
 from ..verdict import comparison
 from ..verdict.budget import Budget
 from ..verdict.comparison import Judgement, Tolerances
 from ..verdict.rounds import MAX_ROUNDS, Standing
-from ..verdict.warnings import is_warmer
 from ..workloads.reading.options import ReadingOptions
 from .measurement import Measurement
 
@@ -104,21 +102,8 @@ class Gate:
         return measurement not in self._out_of_time
 
     def measured(self, measurement: Measurement, config: MeterConfig) -> Result | None:
-        """Its result, with what a later comparison needs to know about it."""
-        if not (result := measurement.result()):
-            return None
-        ahead, settings = measurement.batches_ahead, LoaderSettings.of(result)
-        if settings.client and settings.access == "random":
-            ahead = settings.workers * (settings.prefetch_factor or 2)
-        ended = [[epoch.figures for epoch in r.epochs] for r in measurement.rounds if r.epochs]
-        warm = [over_epochs(one) for one in ended[1:] if is_warmer(one[0], ended[0][0])]
-        return replace(
-            result,
-            inherited_memory=config.inherited_memory,
-            warm_rounds=len(warm),
-            warm_rates=[max(one.samples, 1) / max(one.seconds, 1e-9) for one in warm],
-            batches_ahead=ahead,
-        )
+        result = measurement.result()
+        return result and replace(result, inherited_memory=config.inherited_memory)
 
     def judge(
         self, measurement: Measurement, config: MeterConfig, result: Result | None = None

@@ -81,6 +81,11 @@ class Measurement:
             workload = replace(workload, client=f"stand-in ({stand_in})")
             settings = replace(settings, client=workload.client)
             warnings += [f"the mount-s3 on PATH is not Mountpoint: its file system is {stand_in}"]
+        ahead = self.batches_ahead
+        if settings.client and settings.access == "random":
+            ahead = settings.workers * (settings.prefetch_factor or 2)
+        ended = [[epoch.figures for epoch in one.epochs] for one in self.rounds if one.epochs]
+        warm = [pooling.over_epochs(one) for one in ended[1:] if is_warmer(one[0], ended[0][0])]
         slowest = max(last.ranks, key=lambda rank: rank.own_wait + rank.own_step, default=None)
         result = Result(
             **vars(figures),
@@ -99,6 +104,9 @@ class Measurement:
                 else None
             ),
             rounds=rounds,
+            warm_rounds=len(warm),
+            warm_rates=[max(one.samples, 1) / max(one.seconds, 1e-9) for one in warm],
+            batches_ahead=ahead,
             epochs=epochs,
             series=[point for epoch in kept[0] for point in epoch.series],
             ranks=list(last.ranks),

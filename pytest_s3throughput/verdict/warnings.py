@@ -12,15 +12,19 @@ from ..model.units import format_size
 from .diagnosis import straggler
 
 _NOISY = 0.15
+_SLOW_START = 0.25
 _SUSPECT_SPEEDUP = 1.5
 
 
 def warnings_about(result: Result, rounds_run: int) -> Iterator[str]:
     if not result.steady and result.samples_needed:
+        is_charged = result.batches_ahead is None and not result.settings.get("client")
+        has_slow_start = result.time_to_first_batch > _SLOW_START * result.seconds
+        vouch = ". If its start-up is no work on data, say so with prefetch=, the batches it holds"
         yield (
             "too short to reach a steady state, so the rate is a lower bound; "
             f"it needs about {result.samples_needed:,} samples an epoch"
-        )
+        ) + vouch * (is_charged and has_slow_start)
     yield from (finding.message for finding in result.findings)
     rates = [one.samples_per_second for one in result.rounds]
     if dropped := rounds_run - len(rates):
