@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -133,13 +134,13 @@ class Project:
         self.write(files or {})
         return commit(self.root, {})
 
-    def start(self, *command):
+    def start(self, *command, cwd=None):
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        return subprocess.Popen(command, cwd=self.folder, env=self.variables, **output)
+        return subprocess.Popen(command, cwd=cwd or self.folder, env=self.variables, **output)
 
-    def run(self, *flags, against="main"):
+    def run(self, *flags, against="main", command=PYTEST, cwd=None):
         flags = f"--throughput-against={against}", f"--throughput-json={self.out}/r.json", *flags
-        process = self.start(*PYTEST, *flags)
+        process = self.start(*command, *flags, cwd=cwd)
         self.said = process.communicate(timeout=200)[0]
         print(self.said)
         return process.returncode
@@ -149,7 +150,7 @@ class Project:
         return {r.test.partition("::")[2]: r for r in load_results(self.out / "r.json")}
 
     def verdicts(self):
-        return {name: result.comparison.verdict for name, result in self.results.items()}
+        return {name: r.comparison.verdict for name, r in self.results.items() if r.comparison}
 
 
 @pytest.fixture
@@ -216,6 +217,122 @@ def test_every_kind_of_test_and_every_report(project):
     assert f"REGRESSED against {label}: 1,000 -> 746.3 samples/s, -25.4%" in project.said
     for name in ("j.xml", "r.md", "r.html"):
         assert f"regressed against {label}" in (out / name).read_text().replace("**", "")
+
+
+SECRET = "0123456789abcdefghijklmnopqrstuvwxyzABCD"
+AWKWARD = (
+    HEAD
+    + """
+    import logging, sys, queue_of_ours
+    SHARED = [0.01]
+
+    def test_asserts_after_a_loop(meter):
+        list(meter.watch(batches()))
+        assert meter.result.comparison.verdict != "improved"
+
+    def test_asserts_between_runs(meter):
+        assert meter.run(lambda: batches(0.01)).comparison.verdict == "unchanged"
+        meter.run(batches)
+
+    def test_variable_set_on_import(meter):
+        logging.warning("at %s", team.COST)
+        meter.run(lambda: batches(float(os.environ["COST"])))
+
+    @pytest.mark.parametrize("how", ["run", "watch"])
+    def test_undoes_after_measuring(meter, how):
+        cost, SHARED[0] = SHARED[0], 0.005
+        meter.run(lambda: batches(cost)) if how == "run" else list(meter.watch(batches(cost)))
+        SHARED[0] = cost
+
+    def test_after_those(meter):
+        meter.run(lambda: batches(SHARED[0]))
+
+    @pytest.mark.parametrize("path", [__file__], ids=lambda path: path)
+    def test_path(meter, path):
+        meter.run(batches)
+
+    @(pytest.mark.unselected if team.BROKEN else pytest.mark.throughput)
+    def test_newly_selected(meter):
+        meter.run(batches)
+
+    @pytest.mark.gpu_trainer(model=lambda batch: None)
+    def test_model_that_cannot_be_pickled(meter):
+        meter.run(batches)
+
+    def test_compare(meter):
+        meter.compare(batches, batches)
+
+    def test_secret(meter):
+        if team.BROKEN:
+            raise OSError("x" * 360 + " " + os.environ["AWS_SECRET_ACCESS_KEY"])
+        meter.run(batches)
+
+    def test_exits(meter):
+        if team.BROKEN:
+            pytest.exit("no licence")
+        meter.run(batches)
+
+    def test_traced(meter, request):
+        if not team.BROKEN:
+            sys.setprofile(lambda *_: None)
+            request.addfinalizer(lambda: sys.setprofile(None))
+        meter.run(lambda: batches(0.01))
+"""
+)
+
+
+@pytest.mark.slow
+def test_the_base_starts_and_runs_as_the_candidate_does(project):
+    """From outside the repository, and by the script, which has no folder on `sys.path`."""
+    sets = "    import os; os.environ.setdefault('COST', str(COST))"
+    outside = project.root.parent
+    write(outside, {"queue_of_ours.py": "raise ImportError('from the current folder')"})
+    project.commit(
+        {
+            "pytest.ini": "[pytest]\nmarkers = unselected",
+            "src/queue_of_ours.py": "",
+            "src/team.py": library(broken=True) + sets,
+            "test_it.py": AWKWARD,
+        }
+    )
+    project.write({"src/team.py": library(0.0134) + sets})
+    project.variables["AWS_SECRET_ACCESS_KEY"] = SECRET
+    script = [Path(sys.executable).with_name("pytest"), *PYTEST[3:]]
+    flags = "-m", "not unselected", "--strict-config", f"--log-file={outside}/log"
+    assert project.run("repo/services/loader", *flags, command=script, cwd=outside) == 1
+    assert project.verdicts() == {
+        "test_asserts_after_a_loop": "regressed",
+        "test_asserts_between_runs": "unchanged",
+        "test_asserts_between_runs #2": "regressed",
+        "test_variable_set_on_import": "regressed",
+        "test_undoes_after_measuring[run]": "unchanged",
+        "test_undoes_after_measuring[watch]": "unchanged",
+        "test_after_those": "unchanged",
+        f"test_path[{project.folder}/test_it.py]": "regressed",
+        "test_newly_selected": "regressed",
+        "test_model_that_cannot_be_pickled": "regressed",
+        "test_compare #2": "unchanged",
+        "test_secret": "incomparable",
+        "test_exits": "incomparable",
+        "test_traced": "unchanged",
+    }
+    assert SECRET[:10] not in project.said and "no licence" in project.said
+    assert project.said.count("slowed only one side") == 1
+    assert project.said.count("and neither to main") == 1
+    assert re.findall(r"at (\S+)", (outside / "log").read_text()) == ["0.0134"]
+
+
+@pytest.mark.slow
+def test_a_comparison_that_did_not_happen_is_loud(project):
+    project.commit({"test_plain.py": "def test_plain(): pass"})
+    loud = "nothing was compared with main"
+    assert project.run("test_plain.py", f"--throughput-markdown={project.out}/r.md") == 0
+    assert f"NOT DONE: {loud}" in project.said and loud in (project.out / "r.md").read_text()
+    assert project.run("--benchmark-skip", "-kplain", "--no-summary", "--throughput-strict") == 1
+    assert f"NOT DONE: {loud}" in project.said
+    assert project.run("-n1", "--s3-backend=moto", command=PYTEST[:-1]) == 1
+    assert "do not run under xdist" in project.said
+    assert not list(project.temporary.glob("s3throughput-*"))
 
 
 def test_both_sides_read_one_folder_through_one_simulator(project):
@@ -293,8 +410,14 @@ def test_a_revision_that_cannot_be_had_is_a_usage_error(project, monkeypatch):
 HANGS = (
     HEAD
     + """
+    @pytest.fixture(scope="session")
+    def held():
+        yield
+        if team.BROKEN:
+            open(os.environ["SEEN"] + "-released", "w").close()
+
     @pytest.mark.parametrize("number", range(2))
-    def test_it(meter, number):
+    def test_it(meter, held, number):
         if team.BROKEN:
             open(os.environ["SEEN"], "w").close()
             time.sleep(100)
@@ -303,8 +426,16 @@ HANGS = (
 )
 
 
-def hanging(project):
-    project.commit({"test_it.py": HANGS, "src/team.py": library(broken=True)})
+HANGS_ON_IMPORT = """
+    import os, time
+    open(os.environ["SEEN"], "w").close()
+    time.sleep(100)
+"""
+
+
+def hanging(project, on_import=False):
+    broken = HANGS_ON_IMPORT if on_import else library(broken=True)
+    project.commit({"test_it.py": HANGS, "src/team.py": broken})
     project.write({"src/team.py": library()})
     project.variables["SEEN"] = str(seen := project.root.parent / "seen")
     return seen
@@ -318,19 +449,28 @@ def test_the_budget_ends_a_comparison_and_the_rest_are_inconclusive(project):
         assert result.samples == 2000 and "--throughput-budget" in result.comparison.message
 
 
-@pytest.mark.parametrize("kind", [signal.SIGKILL, signal.SIGTERM], ids=lambda kind: kind.name)
-def test_nothing_remains_after_a_kill(project, kind):
-    seen = hanging(project)
+@pytest.mark.parametrize(
+    "kind, on_import", [("SIGKILL", False), ("SIGTERM", False), ("SIGHUP", True)]
+)
+def test_nothing_remains_after_a_kill(project, kind, on_import):
+    seen = hanging(project, on_import)
     with untouched(project.root):
         process = project.start(*PYTEST, "--throughput-against=main")
         wait_until(seen.exists, 60)
         children = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(kind)
+        process.send_signal(signal.Signals[kind])
         process.communicate()
         wait_until(lambda: not contents(project.temporary), 20)
-    assert children and not [
-        one for one in children if one.is_running() and one.status() != "zombie"
-    ]
+    assert children
+    wait_until(lambda: not any(map(is_alive, children)), 5)
+    assert seen.with_name("seen-released").exists() == (kind == "SIGTERM")
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def test_git_bisect_finds_the_guilty_commit(project):

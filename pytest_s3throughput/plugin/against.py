@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import os
 import time
 from collections.abc import Callable, Generator
@@ -14,9 +15,10 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ..harness.gating import out_of
+from ..harness.revision.invocation import Invocation
 from ..harness.revision.leader import Base, Leader
-from ..harness.revision.messages import BaseTest, Goal, Reply, Start
-from ..harness.revision.process import BaseDied, BaseProcess, Invocation
+from ..harness.revision.messages import OWN_MODEL, BaseTest, Goal, Reply, Start
+from ..harness.revision.process import BaseDied, BaseProcess
 from ..harness.settings import CaseSpec, SessionSettings
 from ..history import revisions
 from ..meter.monitor import Monitor
@@ -49,8 +51,10 @@ class Against:
         self._settings, self._budget, asked = settings, budget, config.invocation_params
         self.revision = _resolve(str(settings.against), config.rootpath, asked.dir)
         self._process = BaseProcess(self.revision, settings)
-        arguments = [*map(str, asked.args)]
-        self._invocation = Invocation(arguments, asked.dir, config.rootpath, dict(os.environ))
+        has_cache = config.pluginmanager.has_plugin("cacheprovider")
+        self._invocation = Invocation(
+            [*map(str, asked.args)], [*config.args], asked.dir, config.rootpath, has_cache
+        )
         self._cannot_start: str | None = None
         self._is_in_test = False
         self._over: Reply | None = None
@@ -75,7 +79,9 @@ class Against:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
-        if not (session.config.option.collectonly or ranks.has_rank_variables()):
+        config = session.config
+        runs_no_test = config.option.collectonly or config.pluginmanager.has_plugin("dsession")
+        if not (runs_no_test or ranks.has_rank_variables()):
             try:
                 self._process.start(self._invocation)
             except SettingError as error:
@@ -164,7 +170,10 @@ class Against:
         dataset = case.dataset
         if dataset.source and "://" not in dataset.source:
             dataset = replace(dataset, source=os.path.abspath(dataset.source))
-        case = replace(case, dataset=dataset, thresholds={}, tolerances={})
+        trainer = case.trainer
+        if callable(trainer.model):  # code, of which the base has its own
+            trainer = replace(trainer, model=OWN_MODEL)
+        case = replace(case, dataset=dataset, trainer=trainer, thresholds={}, tolerances={})
         path, name = Path(self._process.moved(item.path)), item.nodeid.partition("::")[2]
         is_priced = case.backend(self._settings) is BackendKind.S3 and ranks.is_first()
         tally = (
@@ -177,14 +186,13 @@ class Against:
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
         is_in_test, self._is_in_test = self._is_in_test, False
         if is_in_test and self._process.is_running:
-            self._process.release()
+            self._process.release(self._budget.left if self._budget else math.inf)
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        for _ in range(1 + self._is_in_test):  # its fixtures may have something to clean up
-            if self._process.is_ready:
-                self._process.release()
+        if self._process.is_ready and not self._is_in_test:  # else the run was interrupted
+            self._process.release()
         self._process.close()
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
+import traceback
+from collections.abc import Generator
 from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -15,11 +17,12 @@ import pytest
 from ..harness import folders
 from ..harness.flags import BASE_VARIABLE
 from ..harness.resources import SessionResources
-from ..harness.revision.follower import Follower
-from ..harness.revision.messages import Goal, Greeting, Reply, Start
+from ..harness.revision.follower import Follower, Released
+from ..harness.revision.messages import OWN_MODEL, Goal, Greeting, Reply, Start, is_traced
 from ..harness.settings import CaseSpec
 from ..meter.monitor import Monitor
 from ..model.labels import Verdict
+from ..model.units import redact
 from ..runtime import redirect, scratch
 from ..runtime.threads import when_orphaned
 from .against import source_of
@@ -29,7 +32,7 @@ _LONGEST_REASON = 400
 
 
 class BaseSide:
-    def __init__(self) -> None:
+    def __init__(self, config: pytest.Config) -> None:
         self._connection = Connection(int(os.environ.pop(BASE_VARIABLE)))
         os.set_inheritable(self._connection.fileno(), False)
         self._greeting: Greeting = self._connection.recv()
@@ -40,6 +43,9 @@ class BaseSide:
         self._uncollected: dict[Path, str] = {}
         self._problem: str | None = None
         self._has_changed = False
+        has_logging = config.pluginmanager.has_plugin("logging")
+        if has_logging and (config.option.log_file or config.getini("log_file")):
+            config.option.log_file = str(self._greeting.folder / "pytest.log")  # not the user's
 
     def _vanish(self) -> NoReturn:
         """The candidate was killed, and could remove nothing."""
@@ -58,7 +64,8 @@ class BaseSide:
             signal.pause()
 
     def case(self, own: CaseSpec) -> CaseSpec:
-        return self._start.test.case if self._start else own
+        case = self._start.test.case if self._start else own
+        return replace(case, trainer=own.trainer) if case.trainer.model == OWN_MODEL else case
 
     def use(self, resources: SessionResources) -> None:
         if start := self._start:
@@ -67,13 +74,15 @@ class BaseSide:
 
     def gate(self, monitor: Monitor) -> Follower:
         assert self._start
+        if self._follower:  # a plugin runs the test again, whose rounds would not be the same ones
+            raise Released("the comparison is over")
         self._follower = Follower(monitor, self._start.goal, self._exchange)
         return self._follower
 
     def _exchange(self, reply: Reply) -> Goal | None:
-        strays = tuple(redirect.strays())
+        reply = replace(reply, strays=tuple(redirect.strays()), is_traced=is_traced())
         try:
-            self._connection.send(replace(reply, has_changed=self._has_changed, strays=strays))
+            self._connection.send(replace(reply, has_changed=self._has_changed))
             message: Goal | None = self._connection.recv()
         except (EOFError, OSError):
             self._vanish()
@@ -90,40 +99,56 @@ class BaseSide:
         config.args[:] = [path for path in paths if os.path.exists(path)]
         return None if config.args else True
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        """The candidate selects. Markers, a cache or a split into groups may differ here."""
+        collected = [*items]
+        yield
+        items[:] = dict.fromkeys([*items, *collected])
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
             lines = report.longreprtext.splitlines() if report.failed else [reason_of(report)]
             errors = [line[1:].strip() for line in lines if line.startswith("E ")]
-            self._uncollected[Path(report.fspath)] = " ".join(errors[-2:] or lines[-1:])
+            self._uncollected[Path(report.fspath)] = _brief(" ".join(errors[-2:] or lines[-1:]))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if not report.passed and not self._problem:
             ended = "fails" if report.failed else "is skipped"
-            reason = " ".join(reason_of(report).split())[:_LONGEST_REASON]
-            self._problem = f"the test {ended} in the base: {reason}"
+            self._problem = f"the test {ended} in the base: {_brief(reason_of(report))}"
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
         """Never returns, so that no plugin writes a report for this side."""
-        reply = Reply()
-        while isinstance(start := self._exchange(reply), Start):
-            reply = replace(self._run(session, start), is_over=True)
-        with contextlib.suppress(Exception):
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # how the candidate interrupts us
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            reply = Reply()
+            while isinstance(start := self._exchange(reply), Start):
+                reply = replace(self._run(session, start), is_over=True)
             _tear_down(session, None)
-        self._exchange(Reply())
-        os._exit(0)
+            self._exchange(Reply())
+        except BaseException as error:
+            os.write(2, f"\n{_brief(''.join(traceback.format_exception_only(error)))}".encode())
+            _tear_down(session, None)
+        finally:
+            os._exit(1)
 
     def _run(self, session: pytest.Session, start: Start) -> Reply:
-        wanted, items = (start.test.path, start.test.name), session.items
+        test, items = start.test, session.items
+        checkout, tree = str(self._greeting.checkout), str(self._greeting.tree)
         self._start, self._follower, self._problem, self._has_changed = start, None, None, False
         for item, following in zip(items, [*items[1:], None], strict=False):
-            if (item.path, item.nodeid.partition("::")[2]) == wanted:
-                self._has_changed = source_of(item) != start.test.source
+            name = item.nodeid.partition("::")[2]  # a parameter may be a path
+            if item.path == test.path and test.name in (name, name.replace(checkout, tree)):
+                self._has_changed = source_of(item) != test.source
                 _tear_down(session, item)  # the candidate may have passed over the one before
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
                 return self._last_reply()
         for path, why in self._uncollected.items():
-            if start.test.path.is_relative_to(session.config.rootpath / path):
+            if test.path.is_relative_to(session.config.rootpath / path):
                 return Reply(problem=f"the base cannot collect the test: {why}")
         return Reply(problem="the base has no such test", verdict=Verdict.NEW)
 
@@ -135,5 +160,12 @@ class BaseSide:
         return Reply(problem="the base's test measures nothing", verdict=Verdict.NEW)
 
 
+def _brief(text: str) -> str:
+    """Redacted first, since a secret that is cut in two is no longer recognised."""
+    return " ".join(redact(text).split())[:_LONGEST_REASON]
+
+
 def _tear_down(session: pytest.Session, up_to: pytest.Item | None) -> None:
-    session._setupstate.teardown_exact(up_to)  # noqa: SLF001
+    """A fixture that fails here has served its test already."""
+    with contextlib.suppress(Exception, pytest.fail.Exception):
+        session._setupstate.teardown_exact(up_to)  # noqa: SLF001

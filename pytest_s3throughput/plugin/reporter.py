@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Generator
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
@@ -11,7 +12,9 @@ import pytest
 
 from ..harness.settings import SessionSettings
 from ..history import runs
+from ..model.labels import OPEN_VERDICTS
 from ..model.result import Result
+from ..model.units import redact
 from ..report import markdown, terminal
 from .benchmarks import Benchmarks
 
@@ -58,8 +61,27 @@ class Reporter:
         )
         return [claim for claims in found for claim in claims]
 
+    @property
+    def _not_compared(self) -> str | None:
+        """Why a run that was given a revision to compare with has no verdict on it."""
+        seen = [result.comparison for result in self._results]
+        if not self._settings.against or self._config.option.collectonly:
+            return None
+        if any(one and one.baseline for one in seen):
+            return None
+        return redact(
+            f"nothing was compared with {self._settings.against}, since no test that ran measured "
+            "a loader with run() or watch(); check -m, -k and the skips"
+        )
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         settings = self._settings
+        if reason := self._not_compared:
+            entry = {"test": "--throughput-against", "outcome": "not done", "reason": reason}
+            self._unmeasured.append(entry)
+            # An ini file's key also reaches the runs that are not about throughput.
+            if settings.strict and self._config.getoption("throughput_against"):
+                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         if (
             not (settings.json or settings.html or settings.markdown)
             or session.config.option.collectonly
@@ -117,8 +139,20 @@ class Reporter:
             for claim in self._claims:
                 out.line(f"{claim['verdict'].upper()}: {claim['claim']}", bold=True)
                 out.line(f"    {claim['figures']}")
+        if why := self._not_compared:
+            out.line(f"NOT DONE: {why}", red=True, bold=True)
         for line in self._written:
             out.line(line)
+
+    def pytest_unconfigure(self) -> None:
+        """Without a summary, a gate that did not gate would look like one that passed."""
+        if not self._settings.against or not self._config.getoption("no_summary", True):
+            return
+        for result in self._results:
+            if result.comparison and result.comparison.verdict in OPEN_VERDICTS:
+                print(redact(f"{result.test}: {result.comparison}"), file=sys.stderr)
+        if reason := self._not_compared:
+            print(f"NOT DONE: {reason}", file=sys.stderr)
 
 
 def _html(run: runs.Run) -> str:

@@ -192,7 +192,8 @@ class Runner:
         has_dataset = _HAS_DATASET in item.stash or "s3_dataset" in named
         with self._as_outcome():
             backend = case.backend(self._settings) if has_dataset else self._settings.backend
-        if self._session.is_xdist_worker and case.measured and backend != BackendKind.MOTO:
+        needs_machine = backend != BackendKind.MOTO or self._settings.against
+        if self._session.is_xdist_worker and case.measured and needs_machine:
             pytest.fail(
                 "measurements do not run under xdist, where tests compete for the machine; "
                 "pass -n 0, or deselect them with -m 'not throughput'",

@@ -51,7 +51,7 @@ class Session:
         if options.is_base():
             from . import base_side
 
-            self.base_side = base_side.BaseSide()
+            self.base_side = base_side.BaseSide(config)
             config.pluginmanager.register(self.base_side, "s3throughput-base")
         self.given = {} if self.base_side else options.given(config)
         with _usage():
@@ -127,7 +127,7 @@ class Session:
         """Those of our tests that are about to run."""
         selected = [item for item in items if CASE in item.stash]
         for item in selected:
-            if "s3_dataset" in getattr(item, "fixturenames", ()):
+            if "s3_dataset" in getattr(item, "fixturenames", ()) and not self.base_side:
                 with _usage(f"{item.nodeid}: "):
                     item.stash[CASE].backend(self.settings)
         return [] if self.config.getoption("collectonly") else selected

@@ -5,5 +5,5 @@ candidate: Leader, BaseProcess              base: Follower
            <-- Reply ---------------------
            -- Goal (rounds, or slices) -->  goes on, calling the test again if need be
            <-- Reply ---------------------
-           -- None ---------------------->  tears the test down
+           -- None ---------------------->  lets the test end, and tears it down
 """

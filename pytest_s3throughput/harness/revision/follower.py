@@ -9,9 +9,9 @@ from ...meter.monitor import Monitor
 from ...meter.slicing import Slicer
 from ...model.errors import MissingPartError
 from ...model.labels import Verdict
-from ...model.result import Result
+from ...model.result import Comparison, Result
 from ...model.slices import SlicePlan
-from ...verdict.comparison import Judgement
+from ...verdict.comparison import Judgement, main_figures
 from ...workloads.reading.options import ReadingOptions
 from ..gating import Gate, MeterConfig, level_the_heap
 from ..measurement import Measurement
@@ -19,11 +19,14 @@ from .messages import Goal, Reply
 
 
 class Released(MissingPartError):
-    """Ends the base's test as a skip, wherever it is waiting."""
+    """Ends the base's test as a skip, where it would begin a measurement that nobody wants."""
 
 
 class Follower(Gate):
-    """`exchange` sends a reply, and waits for the next goal."""
+    """`exchange` sends a reply, and waits for the next goal.
+
+    Without one the test runs on to its end, since it may have something to undo for later tests.
+    """
 
     def __init__(
         self, monitor: Monitor, goal: Goal, exchange: Callable[[Reply], Goal | None]
@@ -46,8 +49,11 @@ class Follower(Gate):
         return replace(options, **bounds._asdict()) if bounds else options
 
     def compared(self, measurement: Measurement, config: MeterConfig, result: Result) -> Judgement:
-        is_paired = self.is_paired(measurement)
-        return super().compared(measurement, config, result) if is_paired else Judgement(None)
+        if self.is_paired(measurement):
+            return super().compared(measurement, config, result)
+        # The test may assert on its comparison, and must get past that here too.
+        same, figures = "this is the base", main_figures(result, result)
+        return Judgement(Comparison(Verdict.UNCHANGED, same, 1.0, (1.0, 1.0), figures=figures))
 
     def wants_round(self, measurement: Measurement, config: MeterConfig, repeats: bool) -> bool:
         self._config = config
@@ -57,7 +63,8 @@ class Follower(Gate):
             return True
         if not self.monitor.is_recording:
             self._answer_what_is_done()
-        is_wanted = self.goal.name == measurement.name and not self._reply_to(self.goal)
+        goal = self._goal
+        is_wanted = goal is not None and goal.name == measurement.name and not self._reply_to(goal)
         return is_wanted or not measurement.rounds
 
     def wants_call(self, called: Sequence[Measurement], config: MeterConfig) -> bool:
@@ -81,20 +88,21 @@ class Follower(Gate):
     ) -> Slicer | None:
         if not measurement.rounds:
             level_the_heap()
-        goal = self.goal
+        if not (goal := self._goal):
+            return None
         key = goal.name, goal.plan
         if not goal.plan or goal.name != measurement.name or key in self._slicers:
             return None
 
         def pause() -> bool:
             self._answer_what_is_done()
-            return (self.goal.name, self.goal.plan) == key
+            return self._goal is not None and (self._goal.name, self._goal.plan) == key
 
         self._slicers[key] = Slicer(goal.plan, self.monitor, pause, may_cut)
         return self._slicers[key]
 
     def _answer_what_is_done(self) -> None:
-        while reply := self._reply_to(self.goal):
+        while self._goal and (reply := self._reply_to(self._goal)):
             self._goal = self._exchange(reply)
 
     def _reply_to(self, goal: Goal) -> Reply | None:

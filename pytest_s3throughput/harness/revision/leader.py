@@ -22,10 +22,15 @@ from ...verdict.comparison import Judgement, Tolerances
 from ...verdict.regression import DEFAULT_TOLERANCE
 from ..gating import Gate, MeterConfig, level_the_heap
 from ..measurement import Measurement
-from .messages import Bounds, Goal, Reply
+from .messages import Bounds, Goal, Reply, is_traced
 
 _log = logging.getLogger(__name__)
 _CHANGED = "the test has changed since the base: each side ran its own, on the same data"
+_TRACED = (
+    "a coverage tool, profiler or debugger slowed only one side; run pytest without it, or load "
+    "it as a plugin, such as pytest-cov"
+)
+_PAIRED = "compare() holds one of its loaders to the other, and neither to {}; run() would"
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,8 @@ class Leader(Gate):
 
     def __init__(self, monitor: Monitor, budget: Budget | None, base: Base) -> None:
         super().__init__(monitor, budget)
-        self._base, self._began, self._has_changed = base, time.monotonic(), False
+        self._base, self._began = base, time.monotonic()
+        self._has_changed = self._is_one_traced = False
         self._trials: defaultdict[Measurement, _Trial] = defaultdict(_Trial)
 
     def wants_round(self, measurement: Measurement, config: MeterConfig, repeats: bool) -> bool:
@@ -185,15 +191,18 @@ class Leader(Gate):
                 f"code: {'; '.join(reply.strays[:3])}"
             )
         self._has_changed |= reply.has_changed
+        self._is_one_traced |= bool(reply.result) and reply.is_traced != is_traced()
         if reply.problem:
             self._trials[measurement].stopped = reply
         return reply
 
     def compared(self, measurement: Measurement, config: MeterConfig, result: Result) -> Judgement:
         if self.is_paired(measurement):
-            return super().compared(measurement, config, result)
+            own = super().compared(measurement, config, result)
+            return own._replace(warnings=(*own.warnings, _PAIRED.format(self._base.label)))
         trial, label = self._trials[measurement], self._base.label
         warnings = (*self._base.warnings, *[_CHANGED] * self._has_changed)
+        warnings += (_TRACED,) * self._is_one_traced
         rounds = max((n for n in trial.results if n <= len(measurement.rounds)), default=0)
         if not rounds:
             if not (reply := trial.stopped):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,6 +14,9 @@ from ...model.slices import Cadence, Slice, SlicePlan
 from ...storage.backends.control import Server
 from ..settings import CaseSpec, SessionSettings
 
+OWN_MODEL = "own"
+"""In a case, in place of a model that is a function."""
+
 
 @dataclass(frozen=True)
 class Greeting:
@@ -20,6 +24,8 @@ class Greeting:
     parent: int
     folder: Path
     """With the checkout in it. The base removes it if the candidate is killed."""
+    checkout: Path
+    tree: Path
 
 
 class Bounds(NamedTuple):
@@ -70,3 +76,11 @@ class Reply:
     """Whether the base has left the test."""
     has_changed: bool = False
     strays: tuple[str, ...] = ()
+    is_traced: bool = False
+
+
+def is_traced() -> bool:
+    """Whether a debugger, a profiler or a coverage tool slows this process down."""
+    monitoring = getattr(sys, "monitoring", None)
+    has_tool = monitoring and any(map(monitoring.get_tool, range(6)))
+    return bool(sys.gettrace() or sys.getprofile() or has_tool)

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -25,21 +25,16 @@ from ...runtime.scratch import Scratch
 from ...storage.disk import Disk
 from ..flags import BASE_VARIABLE
 from ..settings import SessionSettings
+from .invocation import Invocation
+from .janitor import Janitor
 from .messages import Goal, Greeting, Reply, Start
 
 _log = logging.getLogger(__name__)
 _LAST_LINES = 6
-_SECONDS_TO_LEAVE = 30
-
-
-@dataclass(frozen=True)
-class Invocation:
-    """Of the candidate's pytest."""
-
-    arguments: Sequence[str]
-    folder: Path
-    root: Path
-    environment: Mapping[str, str]
+_LONGEST_QUOTE = 600
+_UP_TO_THE_TESTS = re.compile(r".*\bcollected \d+ items?( / \d+ (de)?selected)* ?")
+_SECONDS_TO_LEAVE = 30.0
+_SECONDS_TO_CLEAN_UP = 5.0
 
 
 class BaseDied(PipelineError):
@@ -50,11 +45,16 @@ class BaseProcess:
     def __init__(self, revision: revisions.Revision, settings: SessionSettings) -> None:
         self.revision, self._settings = revision, settings
         self.warnings: list[str] = []
-        self.pids: list[int] = []
-        """With its workers, as of its last reply. They stand still until the next."""
+        self._pids: list[int] = []
         self._scratch: Scratch | None = None
+        self._janitor: Janitor | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._is_ready = False
+
+    @property
+    def pids(self) -> list[int]:
+        """With its workers, as of its last reply. They stand still until the next."""
+        return [*self._pids, self._janitor.pid] if self._janitor else self._pids
 
     @property
     def is_running(self) -> bool:
@@ -70,9 +70,14 @@ class BaseProcess:
         self._scratch = self._scratch or Disk.temporary().scratch("base")
         checkout = self._scratch.path.resolve() / "tree" / (self.revision.root.name or "root")
         if is_new:
-            with Disk.temporary().writing():
-                checkout.parent.mkdir()
-                self.warnings = revisions.check_out(self.revision, checkout)
+            try:
+                self._janitor = Janitor(self._scratch.path)
+                with Disk.temporary().writing():
+                    checkout.parent.mkdir()
+                    self.warnings = revisions.check_out(self.revision, checkout)
+            except BaseException:
+                self.close()  # or the next test would take half a checkout for the base
+                raise
         return checkout
 
     def moved(self, path: str | Path) -> str:
@@ -84,12 +89,12 @@ class BaseProcess:
         folder = checkout.parent.parent
         for name in (self.moved(invocation.folder), self.moved(invocation.root), folder / "tmp"):
             os.makedirs(name, exist_ok=True)
-        arguments = [*map(self.moved, invocation.arguments)]
+        arguments = [*map(self.moved, invocation.anchored_arguments(self.revision.root))]
         end = arguments.index("--") if "--" in arguments else len(arguments)
         arguments[end:end] = [
             f"--rootdir={self.moved(invocation.root)}",
             f"--basetemp={folder}/pytest",
-            f"-ocache_dir={folder}/cache",
+            *[f"-ocache_dir={folder}/cache"] * invocation.has_cache,
         ]
         python = self._settings.base_python or sys.executable
         ours, theirs = socket.socketpair()
@@ -101,7 +106,7 @@ class BaseProcess:
         with theirs, open(self._log, "wb") as log:
             try:
                 self._process = subprocess.Popen(
-                    [python, "-m", "pytest", *arguments],
+                    [python, *invocation.launcher, *arguments],
                     cwd=self.moved(invocation.folder),
                     env=variables,
                     stdin=subprocess.DEVNULL,
@@ -114,9 +119,12 @@ class BaseProcess:
                 )
             except OSError as error:
                 raise SettingError(f"cannot run {python}: {error.strerror}") from None
-        self.pids, self._is_ready = [self._process.pid], False
-        quiet = replace(self._settings, json=None, html=None, markdown=None, budget=None)
-        self._send(Greeting(replace(quiet, against=None, base_python=None), os.getpid(), folder))
+        self._pids, self._is_ready = [self._process.pid], False
+        assert self._janitor
+        self._janitor.watch(self._process.pid)
+        quiet = replace(self._settings, json=None, html=None, markdown=None, headroom=False)
+        ungated = replace(quiet, against=None, base_python=None, budget=None, strict=False)
+        self._send(Greeting(ungated, os.getpid(), folder, checkout, self.revision.root))
         _log.debug("the base runs in %s as process %d", checkout, self._process.pid)
 
     def wait_until_ready(self, seconds: float) -> None:
@@ -129,11 +137,11 @@ class BaseProcess:
         self._send(message)
         return self._receive(seconds)
 
-    def release(self) -> None:
+    def release(self, seconds: float = _SECONDS_TO_LEAVE) -> None:
         """Ends the base's test, or between tests its session."""
         with contextlib.suppress(BaseDied, TimeoutError):
             self._send(None)
-            self._receive(_SECONDS_TO_LEAVE)
+            self._receive(min(max(seconds, _SECONDS_TO_CLEAN_UP), _SECONDS_TO_LEAVE))
 
     def _send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # `_receive` finds out why
@@ -154,13 +162,15 @@ class BaseProcess:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(2)
             self.stop()
-            lines = [line.strip() for line in self._log.read_text(errors="replace").splitlines()]
-            said = self.as_in_tree(" ".join([*filter(None, lines)][-_LAST_LINES:]))
+            lines = map(str.strip, self._log.read_text(errors="replace").splitlines())
+            text = " ".join([*filter(None, lines)][-_LAST_LINES:])
+            said = self.as_in_tree(_UP_TO_THE_TESTS.sub("", text))
+            said = said if len(said) <= _LONGEST_QUOTE else f"...{said[-_LONGEST_QUOTE:]}"
             raise BaseDied(f"its pytest ended with status {process.returncode}: {said}") from None
         except BaseException:
             self.stop()
             raise
-        self.pids = [process.pid, *(one.pid for one in self._descendants())]
+        self._pids = [process.pid, *(one.pid for one in self._descendants())]
         return reply
 
     def as_in_tree(self, text: str) -> str:
@@ -169,19 +179,31 @@ class BaseProcess:
 
     def _descendants(self) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error):
-            return psutil.Process(self.pids[0]).children(recursive=True)
+            return psutil.Process(self._pids[0]).children(recursive=True)
         return []
 
     def stop(self) -> None:
-        if process := self._process:
+        if not (process := self._process):
+            return
+        try:
+            if self._is_ready:  # its fixtures may hold what no kill takes away
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(_SECONDS_TO_CLEAN_UP)
+        finally:
             with contextlib.suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             self._connection.close()
-            self._process, self.pids = None, []
+            self._process, self._pids = None, []
+            if self._janitor:
+                self._janitor.watch(None)
 
     def close(self) -> None:
         self.stop()
         if self._scratch:
             self._scratch.remove()
             self._scratch = None
+        if self._janitor:
+            self._janitor.dismiss()
+            self._janitor = None
