@@ -4,7 +4,7 @@ from __future__ import annotations
 
 BASE_VARIABLE = "S3THROUGHPUT_BASE"
 """Set for the process of a base revision: the descriptor of its connection to the candidate."""
-SWITCHES = ("--s3-unsigned", "--throughput-strict", "--throughput-headroom")
+SWITCHES = ("--s3-unsigned", "--throughput-strict", "--throughput-headroom", "--throughput-profile")
 OPTIONS = {
     "--s3-bucket": "run throughput tests against this real bucket",
     "--s3-prefix": "the prefix under which the plugin may write (default: s3throughput)",
@@ -33,7 +33,8 @@ OPTIONS = {
     "--throughput-base-python": "the interpreter for that revision (default: this one)",
     "--throughput-budget": "the most time that comparisons may take in all, such as 5min",
     "--throughput-environment": "a name on which baselines match, in place of the hardware",
-    "--throughput-headroom": "where the accelerator is the limit, measure the loader alone too",
+    "--throughput-headroom": "also measure the loader alone, or with no latency and more workers",
+    "--throughput-profile": "profile every loader, and not only to explain a failure",
     "--throughput-strict": "fail on missing parts, missing baselines and inconclusive comparisons",
     "--throughput-scale": "the size of the shipped study: quick, laptop or full",
     "--throughput-json": "write the results to this file",

@@ -142,6 +142,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "base_python": _interpreter,
     "budget": units.parse_duration,
     "headroom": units.parse_switch,
+    "profile_always": units.parse_switch,
     "strict": units.parse_switch,
     "scale": one_of("scale", *SCALES),
     "json": _file,
@@ -155,6 +156,7 @@ def parse_settings(given: Mapping[str, tuple[object, str]]) -> SessionSettings:
     parsed = {}
     for flag, (value, origin) in given.items():
         name = flag.removeprefix("--s3-").removeprefix("--throughput-").replace("-", "_")
+        name = "profile_always" if flag == "--throughput-profile" else name  # unlike --s3-profile
         conceal(str(value))
         try:
             parsed[name] = _PARSERS.get(name, _text)(value)

@@ -56,6 +56,7 @@ class SessionSettings:
     budget: float | None = None
     environment: str | None = None
     headroom: bool = False
+    profile_always: bool = False
     strict: bool = False
     scale: str = "quick"
     json: Path | None = None
@@ -98,6 +99,8 @@ class CaseSpec:
     epochs: int = 1
     timeout: float = 300.0
     requires: tuple[str, ...] = ()
+    profile: bool | None = None
+    forbid: tuple[str, ...] = ()
 
     def backend(self, settings: SessionSettings) -> BackendKind:
         """Raises if the case cannot run as it is written."""

@@ -31,6 +31,7 @@ class Bottleneck(Label):
     LATENCY = "latency"
     STALL = "stall"
     STRAGGLER = "straggler"
+    WAITING = "waiting"
     UNKNOWN = "unknown"
 
 
@@ -51,3 +52,28 @@ class Outcome(Label):
     FAILED = "failed"
     SKIPPED = "skipped"
     NOT_EVALUATED = "not evaluated"
+
+
+class TimeKind(Label):
+    COMPUTING = "computing"
+    S3 = "waiting on S3"
+    WAITING = "waiting"
+
+
+class Code(Label):
+    """Of a finding."""
+
+    HEAD_BEFORE_GET = "head-before-get"
+    REPEATED_GET = "repeated-get"
+    SLOW_LISTING = "slow-listing"
+    READ_AHEAD_WASTE = "read-ahead-waste"
+    CLIENT_PER_SAMPLE = "client-per-sample"
+    SHARED_CONNECTION = "connection-shared-across-fork"
+    IDLE_WORKERS = "idle-workers"
+    STRAGGLER = "straggler"
+    STALL = "stall"
+    MEMORY_LEAK = "memory-leak"
+    SLOWING_EPOCHS = "slowing-epochs"
+    NOT_SHUFFLED = "not-shuffled"
+    SAME_ORDER = "same-order-each-epoch"
+    SAME_SEED = "same-seed-in-workers"

@@ -55,8 +55,14 @@ def _combine(
 
 
 def over_epochs(epochs: Sequence[Figures]) -> Figures:
-    weights = [max(epoch.window_seconds, 1e-9) for epoch in epochs]
-    return with_ratios(_combine(epochs, lambda m: m.epochs, weights)) if epochs[1:] else epochs[0]
+    first, last = epochs[0], epochs[-1]
+    if not epochs[1:]:
+        return first
+    pooled = _combine(epochs, lambda m: m.epochs, [max(e.window_seconds, 1e-9) for e in epochs])
+    if first.peak_memory and last.peak_memory:  # what is kept between epochs lies in no window
+        growth = (first.memory_growth or 0) + last.peak_memory - first.peak_memory
+        pooled = replace(pooled, memory_growth=growth)
+    return with_ratios(pooled)
 
 
 def over_ranks(ranks: Sequence[Figures], hosts: int) -> Figures:

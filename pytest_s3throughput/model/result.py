@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar
 
-from .labels import BackendKind, Bottleneck, Label
+from .labels import BackendKind, Bottleneck, Code, Label
 from .metrics import COLUMNS, Figures
+from .profile import Change, Hotspot, Line, Stack
+from .traffic import Request
 from .units import format_seconds, plural, table
 
 T = TypeVar("T")
@@ -39,6 +41,8 @@ class Comparison:
         figures: The baseline's and the candidate's value of each main figure, by name.
         gated: Whether a tolerance was given, so that the verdict can fail the test.
         suspect: Whether an estimate lies beyond its tolerance, though it may not be proven.
+        changes: Each function's time on both sides, ranked by growth, if both have a profile.
+        stacks: The baseline's, for its flame graph.
 
     Example:
         comparison = throughput_meter.compare(old_loader, new_loader)
@@ -55,6 +59,8 @@ class Comparison:
     figures: dict[str, list[float | None]] = field(default_factory=dict, hash=False)
     gated: bool = True
     suspect: bool = False
+    changes: list[Change] = field(default_factory=list, hash=False, repr=False)
+    stacks: list[Stack] = field(default_factory=list, hash=False, repr=False)
 
     def __str__(self) -> str:
         return f"{self.verdict}{f' against {self.baseline}' * bool(self.baseline)}: {self.message}"
@@ -66,6 +72,14 @@ class Finding:
 
     code: str
     message: str
+    """The code, the evidence and the fix."""
+    fix: str = ""
+    is_new: bool = False
+    """Whether there is a baseline, and it lacks this finding."""
+
+    @classmethod
+    def of(cls, code: Code, evidence: str, fix: str) -> Finding:
+        return cls(code, f"{code}: {evidence}; {fix}", fix)
 
 
 @dataclass(frozen=True)
@@ -119,6 +133,15 @@ class Result(Figures):
     evidence: str = ""
     advice: str = ""
     headroom: float | None = None
+    what_ifs: dict[str, float] = field(default_factory=dict)
+    """Measured samples a second, by what was changed."""
+    hotspots: list[Hotspot] = field(default_factory=list)
+    """Empty unless a round was profiled."""
+    stacks: list[Stack] = field(default_factory=list)
+    core_wait_per_sample: float | None = None
+    """Seconds for which the profiled threads were ready and had no core. No hotspot has them."""
+    request_log: list[Request] = field(default_factory=list)
+    """The first requests of the first epoch."""
     warnings: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     checks: list[Check] = field(default_factory=list)
@@ -147,6 +170,11 @@ class Result(Figures):
             f"backend: {self.backend}; accelerator: {self.accelerator}; cache: {self.cache}",
             self.advice and f"bottleneck: {self.bottleneck}; {self.advice}",
             self.evidence and f"evidence: {self.evidence}",
+            *(
+                f"{format_seconds(one.seconds_per_sample)} a sample in {one.function} "
+                f"({one.place}), {one.kind}"
+                for one in self.hotspots[:3]
+            ),
             *(f"warning: {warning}" for warning in self.warnings),
         ]
         return "\n".join(filter(None, lines))
@@ -161,16 +189,27 @@ class Result(Figures):
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Result:
         """The inverse of `to_dict`."""
-        lists = {"rounds": Figures, "epochs": Figures, "ranks": Rank, "checks": Check}
-        lists["findings"] = Finding
-        nested: dict[str, Any] = {
-            name: [build(kind, item) for item in data.get(name, ())] for name, kind in lists.items()
-        }
-        if comparison := data.get("comparison"):
-            interval = comparison.get("interval")
-            comparison = comparison | {"interval": interval and tuple(interval)}
-            nested["comparison"] = build(Comparison, comparison)
-        return build(cls, data | nested)
+        return _nested(cls, data)
+
+
+_LISTS: dict[type, dict[str, type]] = {
+    Result: {"rounds": Figures, "epochs": Figures, "ranks": Rank, "checks": Check}
+    | {"findings": Finding, "hotspots": Hotspot, "stacks": Stack, "request_log": Request},
+    Comparison: {"changes": Change, "stacks": Stack},
+    Hotspot: {"lines": Line},
+    Change: {"lines": Line},
+}
+
+
+def _nested(kind: type[T], data: dict[str, Any]) -> T:
+    parts: dict[str, object] = {
+        name: [_nested(inner, item) for item in data.get(name, ())]
+        for name, inner in _LISTS.get(kind, {}).items()
+    }
+    if seen := data.get("comparison"):
+        interval = seen.get("interval")
+        parts["comparison"] = _nested(Comparison, seen | {"interval": interval and tuple(interval)})
+    return build(kind, data | parts)
 
 
 def _plain(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -39,7 +39,7 @@ class Workload:
 
 @dataclass(frozen=True)
 class LoaderSettings:
-    """Of a user's loader, only the first two are known."""
+    """Of a user's loader, only the first two are known, and `busy_workers` if some are idle."""
 
     workers: int = 0
     batch_size: int | None = None
@@ -60,7 +60,8 @@ class LoaderSettings:
         return build(cls, result.settings)
 
     def to_dict(self) -> dict[str, object]:
-        return dict(list(vars(self).items())[: None if self.client else 2])
+        known = ["workers", "batch_size", *["busy_workers"] * (self.busy_workers is not None)]
+        return {name: value for name, value in vars(self).items() if self.client or name in known}
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,25 @@ class Served(NamedTuple):
     sent: int
 
 
+@dataclass(frozen=True)
+class Request:
+    """One attempt. Its times are seconds since its epoch began."""
+
+    operation: str
+    key: str
+    """The prefix, for a listing."""
+    start: float
+    end: float
+    connection: int | None = None
+    """Numbered in order of first use."""
+    offset: int | None = None
+    """None unless it asked for a range."""
+    size: int = 0
+    """Of the object's bytes in the reply."""
+    status: int = 200
+    """0 without a reply."""
+
+
 @dataclass
 class Traffic:
     """Requests and bytes, counted by a server or a client."""
