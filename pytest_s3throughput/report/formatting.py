@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from ..model.labels import BackendKind, Outcome
 from ..model.metrics import BYTES, NUMBER, RATIO, SECONDS
 from ..model.result import Comparison, Result
 from ..model.setup import LoaderSettings, Workload
-from ..model.units import format_size, plural
+from ..model.units import format_number, format_size, plural
+from .hotspots import breakdown
+from .text import printable
 
 _COMPARED = {
     "samples_per_second": ("samples/s", NUMBER),
@@ -96,14 +99,69 @@ def before_and_after(seen: Comparison | None) -> str:
     return f"baseline -> now: {', '.join(parts)}" if parts else ""
 
 
-def explain_failure(result: Result, problems: Sequence[str]) -> str:
+def what_ifs(result: Result) -> str:
+    """Empty if none was measured."""
+    parts = [
+        f"with {printable(change)}: {f'{rate:,.0f}' if rate >= 100 else format_number(rate)}"
+        for change, rate in result.what_ifs.items()
+    ]
+    return "; ".join([f"measured {parts[0]} samples/s", *parts[1:]]) if parts else ""
+
+
+@dataclass(frozen=True)
+class Remarks:
+    """What is wrong with a result, with each finding in just one of the lists."""
+
+    problems: list[str]
+    new: list[str]
+    known: list[str]
+    """Findings that are not new."""
+    others: list[str]
+    """Warnings that are no findings."""
+
+    @classmethod
+    def of(cls, result: Result, problems: Sequence[str] = ()) -> Remarks:
+        problems, new, known = list(problems), [], []
+        for finding in result.findings:
+            text = printable(finding.message)
+            if (forbidden := f"forbidden {finding.message}") in problems:
+                problems[problems.index(forbidden)] = f"forbidden {text}{' (new)' * finding.is_new}"
+            elif finding.is_new:
+                new.append(f"new: {text}")
+            else:
+                known.append(text)
+        found = {finding.message for finding in result.findings}
+        return cls(problems, new, known, [text for text in result.warnings if text not in found])
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.known, *self.others]
+
+
+def _evidence(result: Result) -> str:
+    """It may quote a finding, which has a line of its own."""
+    evidence = result.evidence
+    for finding in result.findings:
+        evidence = evidence.replace(finding.message, f"see the {finding.code} finding")
+    return evidence
+
+
+def explain_failure(result: Result, problems: Sequence[str], with_table: bool = True) -> str:
+    remarks, table = Remarks.of(result, problems), breakdown(result) if with_table else None
+    causes = [
+        *remarks.new,
+        before_and_after(result.comparison),
+        *([*table.lines(), *remarks.known] if table else ()),
+        what_ifs(result),
+    ]
     lines = [
-        *problems,
-        *(f"  {text}" for text in [before_and_after(result.comparison)] if text),
+        *remarks.problems,
+        *(f"  {text}" for text in causes if text),
         f"  configuration: {configuration(result)}",
         f"  {sources(result)}; cache: {result.cache}",
         f"  bottleneck: {result.bottleneck}",
-        f"  evidence: {result.evidence}",
-        f"  next: {result.advice}",
+        f"  evidence: {printable(_evidence(result))}",
+        f"  next: {printable(result.advice)}",
     ]
-    return "\n".join([*lines, *(f"  warning: {warning}" for warning in result.warnings)])
+    warnings = remarks.others if table else remarks.warnings
+    return "\n".join([*lines, *(f"  warning: {warning}" for warning in warnings)])

@@ -8,20 +8,46 @@ from collections import Counter
 from ..history.runs import Run
 from ..model.labels import Outcome
 from ..model.metrics import COLUMNS
-from ..model.result import Comparison
+from ..model.result import Comparison, Result
 from ..model.units import redact
 from ..verdict.outcome import failures
-from . import formatting
+from . import formatting, hotspots
+from .text import printable
+
+_MOST_TABLES = 10
+"""A pull request's comment has a limit on its size."""
 
 
 def _text(text: str) -> str:
     """Names stay text: no markup, no table break, and no @mention."""
-    escaped = re.sub(r"([\\`*_\[\]|~#$])", r"\\\1", " ".join(redact(str(text)).split()))
+    escaped = re.sub(r"([\\`*_\[\]|~#$])", r"\\\1", printable(text))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace("@", "@&#8203;")
 
 
 def _verdict(seen: Comparison) -> str:
     return f"**{_text(seen.verdict)}**{_text(str(seen)).removeprefix(_text(seen.verdict))}"
+
+
+def _table(name: str, times: hotspots.Breakdown) -> list[str]:
+    rows = [
+        ["Function", "Place", *times.columns, "Doing"],
+        ["---", "---", *["--:"] * len(times.columns), "---"],
+        *(map(_text, [row.function, row.place, *row.times, row.doing]) for row in times.rows),
+    ]
+    lines = [f"  | {' | '.join(row)} |" for row in rows]
+    notes = [f"- {name}: {_text(note)}" for note in times.notes]
+    return [f"- {name}: {hotspots.TITLE}", "", *lines, "", *notes]
+
+
+def _notes(name: str, result: Result, times: hotspots.Breakdown | None) -> list[str]:
+    remarks, notes = formatting.Remarks.of(result, failures(result)), []
+    if problems := "; ".join(remarks.problems):
+        notes.append(f"- **{name}**: {_text(problems)}. Next: {_text(result.advice)}.")
+    above = [*remarks.new, formatting.before_and_after(result.comparison)]
+    below = [*remarks.warnings, formatting.what_ifs(result)]
+    notes += [f"- {name}: {_text(text)}" for text in above if text]
+    notes += _table(name, times) if times else []
+    return notes + [f"- {name}: {_text(text)}" for text in below if text]
 
 
 def render(run: Run) -> str:
@@ -39,7 +65,8 @@ def render(run: Run) -> str:
             f"| Test | Outcome | {' | '.join(shown)} | Bottleneck | Against the baseline |"
         )
         lines.append(f"|---|---|{'--:|' * len(shown)}---|---|")
-    notes = []
+    notes, tables = [], 0
+    matrices = {id(r): group for group in formatting.grouped(run.results).values() for r in group}
     for result in sorted(run.results, key=lambda result: result.outcome != Outcome.FAILED):
         name, seen = _text(formatting.short_name(result.test)), result.comparison
         cells = [
@@ -50,13 +77,10 @@ def render(run: Run) -> str:
         verdict = _verdict(seen) if seen else "-"
         cells += [_text(result.bottleneck), verdict]
         lines.append(f"| {' | '.join(cells)} |")
-        if problems := failures(result):
-            notes.append(
-                f"- **{name}**: {_text('; '.join(problems))}. Next: {_text(result.advice)}."
-            )
-        if figures := formatting.before_and_after(seen):
-            notes.append(f"- {name}: {_text(figures)}")
-        notes += [f"- {name}: {_text(warning)}" for warning in result.warnings]
+        is_wanted = tables < _MOST_TABLES and hotspots.is_wanted(result, matrices[id(result)])
+        times = hotspots.breakdown(result) if is_wanted else None
+        tables += bool(times)
+        notes += _notes(name, result, times)
     for test in run.unmeasured:
         name = _text(formatting.short_name(test["test"]))
         notes.append(f"- **{name}** {_text(test['outcome'])}: {_text(test['reason'])}")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..model.labels import OPEN_VERDICTS, Outcome, Verdict
 from ..model.metrics import COLUMNS
 from ..model.result import Result
 from ..model.units import format_number, table
-from . import formatting
+from . import formatting, hotspots
 
 Line = tuple[str, str | None]
 """Text, and its colour."""
@@ -55,7 +56,9 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
 
 def _notes(results: Sequence[Result]) -> Iterator[Line]:
     warned: dict[str, list[str]] = {}
-    for result in results:
+    remarked = [formatting.Remarks.of(result) for result in results]
+    sharers = Counter(text for remarks in remarked for text in remarks.known)
+    for result, remarks in zip(results, remarked, strict=True):
         name = formatting.variant(result)
         label = "" if name == "-" else f"{name}: "
         if seen := result.comparison:
@@ -67,18 +70,31 @@ def _notes(results: Sequence[Result]) -> Iterator[Line]:
                 label + text,
                 ("red" if seen.verdict == Verdict.REGRESSED else "yellow") if loud else None,
             )
+            yield from ((f"  {text}", "yellow") for text in remarks.new)
             if figures := formatting.before_and_after(seen):
                 yield f"  {figures}", None
             if seen.verdict == Verdict.REGRESSED and not seen.gated:
                 yield "  this fails nothing, since no tolerance was given", None
+        else:
+            yield from ((label + text, "yellow") for text in remarks.new)
+        own = []
+        if hotspots.is_wanted(result, results) and (times := hotspots.breakdown(result)):
+            if label and not seen:
+                yield label.rstrip(), None
+            yield from ((f"  {text}", None) for text in times.lines())
+            own = [text for text in remarks.known if sharers[text] == 1]
+            yield from ((f"  {text}", "yellow") for text in own)
+        if measured := formatting.what_ifs(result):
+            yield label + measured, None
         if result.headroom is not None:
             yield f"{label}the loader could go {result.headroom:.2g} times as fast", None
         if faults := ", ".join(f"{n} {kind}" for kind, n in (result.faults or {}).items()):
             yield f"{label}faults served: {faults}", None
         unjudged = [check.name for check in result.checks if check.outcome == Outcome.NOT_EVALUATED]
         notes = [f"not evaluated on moto: {', '.join(unjudged)}"] if unjudged else []
-        for warning in (*result.warnings, *notes):
-            warned.setdefault(warning, []).append(name)
+        for warning in (*remarks.warnings, *notes):
+            if warning not in own:
+                warned.setdefault(warning, []).append(name)
     for warning, names in warned.items():
         which = "" if len(names) == len(results) else f" [{', '.join(names)}]"
         yield f"warning{which}: {warning}", "yellow"
