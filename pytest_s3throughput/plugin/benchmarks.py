@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import os
 import time
 from typing import Any
 
@@ -16,6 +17,12 @@ from ..model.result import Result
 from ..model.setup import Machine
 from ..model.units import redact
 from .privacy import allowed, public_id
+
+Groups = list[tuple[str | None, list[dict[str, Any]]]]
+"""pytest-benchmark's tables: the name and the entries of each."""
+_TABLE_FLAGS = tuple(
+    f"--benchmark-{flag}" for flag in ("columns", "sort", "group-by", "name", "time-unit")
+)
 
 
 class Benchmarks:
@@ -60,6 +67,29 @@ class Benchmarks:
         finally:
             self._replayed = []
 
+    def for_their_table(self, groups: Groups) -> Groups:
+        """Without our entries, which our own table has. Saving does not pass through here."""
+        if self._is_table_wanted or any(
+            _only_they_compare(e) for _, group in groups for e in group
+        ):
+            return groups
+        theirs = (
+            (name, [one for one in entries if runs.BENCHMARK_KEY not in one.get("extra_info", ())])
+            for name, entries in groups
+        )
+        return [(name, entries) for name, entries in theirs if entries]
+
+    @property
+    def _is_table_wanted(self) -> bool:
+        config = self._config
+        # pytest-benchmark gates and draws only while it shows a table.
+        if config.getoption("benchmark_compare_fail") or config.getoption("benchmark_histogram"):
+            return True
+        # The words, since an option's value does not tell a default from a choice.
+        words = [*config.invocation_params.args, *config.getini("addopts")]
+        words += os.environ.get("PYTEST_ADDOPTS", "").split()
+        return any(str(word).startswith(_TABLE_FLAGS) for word in words)
+
     @functools.cached_property
     def history(self) -> History:
         option = self._config.getoption
@@ -91,3 +121,9 @@ class Benchmarks:
             cause = "--benchmark-disable" if option("benchmark_disable") else "xdist"
             ignored += [f"--benchmark-{flag} does nothing under {cause}" for flag in asked]
         return ignored
+
+
+def _only_they_compare(entry: dict[str, Any]) -> bool:
+    """Without a tolerance we give no verdict, and their table is all of --benchmark-compare."""
+    ours = entry.get("extra_info", {}).get(runs.BENCHMARK_KEY)
+    return bool(ours and entry.get("path") and not ours["result"]["comparison"])

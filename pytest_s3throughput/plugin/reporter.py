@@ -16,7 +16,7 @@ from ..model.labels import OPEN_VERDICTS
 from ..model.result import Result
 from ..model.units import redact
 from ..report import markdown, terminal
-from .benchmarks import Benchmarks
+from .benchmarks import Benchmarks, Groups
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
@@ -110,6 +110,10 @@ class Reporter:
                 except OSError as error:
                     self._written.append(f"ERROR: cannot write {path}: {error.strerror}")
                     session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_benchmark_group_stats(self) -> Generator[None, Groups, Groups]:
+        return self._benchmarks.for_their_table((yield))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_terminal_summary(
