@@ -73,6 +73,7 @@ FLAGS = {
     "--throughput-json": "r.json",
     "--throughput-html": "r.html",
     "--throughput-markdown": "r.md",
+    "--throughput-speedscope": "r.speedscope.json",
 }
 ACCESS = "--s3-region --s3-endpoint-url --s3-profile --s3-data-dir"
 COMMANDS = {

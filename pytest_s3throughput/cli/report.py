@@ -9,7 +9,7 @@ from pathlib import Path
 from ..history.runs import combined, read_run, write_text
 from ..model.errors import DataError, SettingError
 from ..model.units import plural
-from ..report import markdown
+from ..report import markdown, speedscope
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=Path,
         default=Path("throughput.html"),
-        help="HTML, or Markdown if it ends in .md (default: throughput.html)",
+        help="HTML; Markdown if it ends in .md, or profiles if in .speedscope.json "
+        "(default: throughput.html)",
     )
 
 
@@ -33,6 +34,8 @@ def run(arguments: argparse.Namespace) -> None:
     runs, named, output = [], [], arguments.output
     for path in arguments.paths:
         for file in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
+            if file != path and file.name.endswith(speedscope.SUFFIX):
+                continue
             if file.resolve() == output.resolve():
                 raise SettingError(
                     f"{output} is an input, and would be lost; choose another --output"
@@ -52,6 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
     runs[-1] = combined(current)
     if output.suffix == ".md":
         write_text(output, markdown.render(runs[-1]))
+    elif output.name.endswith(speedscope.SUFFIX):
+        write_text(output, speedscope.render(runs[-1]))
     else:
         from ..report import html
 

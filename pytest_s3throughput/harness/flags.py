@@ -40,6 +40,7 @@ OPTIONS = {
     "--throughput-json": "write the results to this file",
     "--throughput-html": "write a self-contained report to this file",
     "--throughput-markdown": "write a summary for CI to this file",
+    "--throughput-speedscope": "write the profiles to this file, which speedscope opens",
 }
 
 

@@ -148,6 +148,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "json": _file,
     "html": _file,
     "markdown": _file,
+    "speedscope": _file,
 }
 
 

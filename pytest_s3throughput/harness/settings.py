@@ -62,6 +62,7 @@ class SessionSettings:
     json: Path | None = None
     html: Path | None = None
     markdown: Path | None = None
+    speedscope: Path | None = None
 
     def __post_init__(self) -> None:
         if self.backend in _LOCAL and (self.bucket or is_s3_uri(self.source)):

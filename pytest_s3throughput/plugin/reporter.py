@@ -12,10 +12,11 @@ import pytest
 
 from ..harness.settings import SessionSettings
 from ..history import runs
+from ..model.errors import DataError
 from ..model.labels import OPEN_VERDICTS
 from ..model.result import Result
 from ..model.units import redact
-from ..report import markdown, terminal
+from ..report import markdown, speedscope, terminal
 from .benchmarks import Benchmarks, Groups
 
 if TYPE_CHECKING:
@@ -83,7 +84,7 @@ class Reporter:
             if settings.strict and self._config.getoption("throughput_against"):
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         if (
-            not (settings.json or settings.html or settings.markdown)
+            not (settings.json or settings.html or settings.markdown or settings.speedscope)
             or session.config.option.collectonly
         ):
             return
@@ -102,11 +103,14 @@ class Reporter:
             (settings.json, runs.dumps),
             (settings.markdown, markdown.render),
             (settings.html, _html),
+            (settings.speedscope, speedscope.render),
         ):
             if path:
                 try:
                     runs.write_text(path, render(run))
                     self._written.append(f"wrote {path}")
+                except DataError as error:
+                    self._written.append(f"NOT DONE: {path} was not written: {error}")
                 except OSError as error:
                     self._written.append(f"ERROR: cannot write {path}: {error.strerror}")
                     session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR

@@ -122,7 +122,8 @@ class BaseProcess:
         self._pids, self._is_ready = [self._process.pid], False
         assert self._janitor
         self._janitor.watch(self._process.pid)
-        quiet = replace(self._settings, json=None, html=None, markdown=None, headroom=False)
+        quiet = replace(self._settings, json=None, html=None, markdown=None, speedscope=None)
+        quiet = replace(quiet, headroom=False)
         ungated = replace(quiet, against=None, base_python=None, budget=None, strict=False)
         self._send(Greeting(ungated, os.getpid(), folder, checkout, self.revision.root))
         _log.debug("the base runs in %s as process %d", checkout, self._process.pid)

@@ -1,0 +1,62 @@
+"""Profiles in the file format of https://www.speedscope.app."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+
+from ..history.runs import Run
+from ..model.errors import DataError
+from ..model.profile import Stack
+from .text import printable
+
+SUFFIX = "speedscope.json"
+_SCHEMA = "https://www.speedscope.app/file-format-schema.json"
+
+
+def render(run: Run) -> str:
+    """Raises if no result has a profile, since speedscope opens no file without one."""
+    frames: dict[str, int] = {}
+    profiles = [_profile(name, stacks, frames) for name, stacks in _sides(run)]
+    if not profiles:
+        raise DataError("no result has a profile; run the tests with --throughput-profile")
+    content = {
+        "$schema": _SCHEMA,
+        "exporter": "pytest-s3throughput",
+        "name": "Throughput, in ms a sample",
+        "shared": {"frames": [_frame(text) for text in frames]},
+        "profiles": profiles,
+    }
+    return json.dumps(content, separators=(",", ":")) + "\n"
+
+
+def _sides(run: Run) -> Iterator[tuple[str, Sequence[Stack]]]:
+    for result in run.results:
+        if result.stacks:
+            yield result.test, result.stacks
+        if (seen := result.comparison) and seen.stacks:
+            yield f"{result.test}, baseline {seen.baseline or ''}", seen.stacks
+
+
+def _profile(name: str, stacks: Sequence[Stack], frames: dict[str, int]) -> dict[str, object]:
+    """Adds to `frames`, which the profiles share."""
+    stacks = sorted(stacks, key=lambda stack: (stack.frames, stack.kind))
+    weights = [stack.seconds_per_sample * 1000 for stack in stacks]
+    return {
+        "type": "sampled",
+        "name": printable(name),
+        "unit": "milliseconds",
+        "startValue": 0,
+        "endValue": sum(weights),
+        "samples": [
+            [frames.setdefault(text, len(frames)) for text in (*stack.frames, stack.kind)]
+            for stack in stacks
+        ],
+        "weights": weights,
+    }
+
+
+def _frame(text: str) -> dict[str, str]:
+    whole = printable(text)
+    name, _, file = whole.partition(" (")
+    return {"name": name, "file": file[:-1]} if file.endswith(")") else {"name": whole}
