@@ -10,6 +10,7 @@ from pathlib import Path
 from ...model.labels import BackendKind
 from ...model.traffic import Served, Traffic
 from ..location import Location
+from ..tap import Sent
 from .control import Server
 from .environment import applied, confined
 from .stores import Store
@@ -39,6 +40,14 @@ class Backend:
     def served(self, seconds: float) -> list[Served]:
         """When the bytes of the last `seconds` were served. Only the simulator knows."""
         return []
+
+    def take_log(self) -> list[Sent] | None:
+        """The first requests since the last call, of any client. Only the simulator knows."""
+        return None
+
+    def without_latency(self) -> contextlib.AbstractContextManager[None] | None:
+        """None where there is none, or it cannot be taken away."""
+        return None
 
     def begin_round(self) -> None:
         pass

@@ -23,6 +23,7 @@ SIMULATOR_NAME = "s3throughput-simulator"
 TRAFFIC_PATH = "/_s3throughput/traffic"
 SERVED_PATH = "/_s3throughput/served"
 CONDITIONS_PATH = "/_s3throughput/conditions"
+LOG_PATH = "/_s3throughput/log"
 
 
 def live_as_child(parent: int) -> None:

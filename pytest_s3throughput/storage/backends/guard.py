@@ -21,9 +21,9 @@ from urllib.parse import urlsplit
 
 from ...model.errors import StoreError
 from ...model.redaction import redact
+from ..tap import OWN_REQUEST
 
 ALLOW_VARIABLE = "S3THROUGHPUT_ALLOW_ENDPOINTS"
-_OWN_REQUEST = "s3throughput_own"
 _MADE_EARLIER = (
     "The client or its session was made at import, in an earlier fixture or in another test, and "
     "keeps its endpoint and keys. Make it in the test, or in a fixture that asks for s3_dataset."
@@ -117,7 +117,7 @@ def set_current(guard: Guard | None) -> None:
 
 def exempt(context: dict[str, Any], **_: object) -> None:
     """A `before-call` handler for the plugin's own clients, which are told their backend."""
-    context[_OWN_REQUEST] = True
+    context[OWN_REQUEST] = True
 
 
 @functools.cache
@@ -160,7 +160,7 @@ def _guarding(make_request: Callable[..., object]) -> Callable[..., object]:
             _current
             and not request_dict["url"].startswith(f"{_current.endpoint_url}/")
             and operation_model.service_model.service_name == "s3"
-            and not request_dict["context"].get(_OWN_REQUEST)
+            and not request_dict["context"].get(OWN_REQUEST)
             # Checked only as it is sent, since a mock such as moto's may answer in the process.
             and not isinstance(self.http_session.send, _CheckedSend)
         ):

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+import contextlib
+from collections.abc import Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from ...model.labels import BackendKind
 from ...model.traffic import Served
+from ..tap import Sent
 from .base import LocalBackend
-from .control import CONDITIONS_PATH, SERVED_PATH, Server, ServerProcess
+from .control import CONDITIONS_PATH, LOG_PATH, SERVED_PATH, Server, ServerProcess
 from .simulator.conditions import Faults, Profile
 from .stores import FolderStore
 
@@ -32,6 +35,23 @@ class SimulatedBackend(LocalBackend):
 
     def served(self, seconds: float) -> list[Served]:
         return [Served(*point) for point in self.server.call(SERVED_PATH, seconds)]
+
+    def take_log(self) -> list[Sent]:
+        return [Sent(*row) for row in self.server.call(LOG_PATH)]
+
+    def without_latency(self) -> contextlib.AbstractContextManager[None] | None:
+        quick = replace(self._profile, median=0.0, p99=0.0)
+        return self._with(quick) if self._profile.median else None
+
+    @contextlib.contextmanager
+    def _with(self, profile: Profile) -> Iterator[None]:
+        usual, self._profile = self._profile, profile
+        try:
+            self.reseed(self._round)
+            yield
+        finally:
+            self._profile = usual
+            self.reseed(self._round)
 
     def begin_round(self) -> None:
         self.reseed(self._round)

@@ -39,6 +39,13 @@ def operation(method: str, target: str) -> str:
     return "LIST" if method == "GET" and not has_key else method
 
 
+def subject(target: str) -> str:
+    """The key of a request, or the prefix of a listing."""
+    path, _, query = target.partition("?")
+    key = unquote(path).removeprefix("/").partition("/")[2]
+    return key or dict(parse_qsl(query)).get("prefix", "")
+
+
 def error(status: int, code: str, message: str, **details: object) -> Reply:
     fields = _tags(Code=code, Message=message, **details)
     return _document(f"<Error>{fields}</Error>", status)

@@ -1,11 +1,14 @@
-"""When the simulator's bytes were asked for and sent, in bounded memory."""
+"""What the simulator has served, in bounded memory: its bytes over time, and its requests."""
 
 from __future__ import annotations
 
 import bisect
 import time
+from dataclasses import dataclass, field
 
 from ....model.traffic import Served
+from ...tap import MAX_LOGGED, Sent
+from . import api
 
 _TICK = 0.002
 _MAX_POINTS = 1 << 15
@@ -34,3 +37,36 @@ class ServedLog:
         now = time.perf_counter()
         first = max(0, bisect.bisect_left(self._points, (now - seconds,)) - 1)
         return [Served(now - when, *totals) for when, *totals in self._points[first:]]
+
+
+@dataclass(slots=True)
+class Exchange:
+    operation: str
+    target: str
+    connection: int
+    offset: int | None
+    status: int
+    size: int = 0
+    start: float = field(default_factory=time.monotonic)
+    end: float | None = None
+
+
+class RequestLog:
+    """The first requests since it was last taken."""
+
+    def __init__(self) -> None:
+        self._exchanges: list[Exchange] = []
+
+    def add(self, exchange: Exchange) -> None:
+        if len(self._exchanges) < MAX_LOGGED:
+            self._exchanges.append(exchange)
+
+    def take(self) -> list[Sent]:
+        taken, self._exchanges, now = self._exchanges, [], time.monotonic()
+        return [
+            Sent(
+                *(0, one.operation, api.subject(one.target), one.start, one.end or now),
+                *(one.connection, one.offset, one.size, one.status),
+            )
+            for one in taken
+        ]

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import json
 import os
 import socket
 import struct
+import time
 from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
@@ -21,11 +23,11 @@ import httptools
 import uvloop
 
 from ....model.traffic import Traffic
-from ..control import CONDITIONS_PATH, SERVED_PATH, SIMULATOR_NAME, TRAFFIC_PATH
+from ..control import CONDITIONS_PATH, LOG_PATH, SERVED_PATH, SIMULATOR_NAME, TRAFFIC_PATH
 from . import api
 from .conditions import FaultModel, Faults, Profile
 from .folder import Folder
-from .served import ServedLog
+from .served import Exchange, RequestLog, ServedLog
 
 _CHUNK = 512 * 1024
 _MAX_REQUEST_BODY = 64 * 1024
@@ -35,6 +37,7 @@ class Simulator:
     def __init__(self, buckets: dict[str, str], profile: Profile) -> None:
         self.buckets = {name: Folder(path) for name, path in buckets.items()}
         self.traffic, self.served = Traffic(), ServedLog()
+        self.log, self.connections = RequestLog(), itertools.count()
         self.fault_model = FaultModel(profile, Faults(), 0.0)
 
     def serve(self, port: int, on_ready: Callable[[int], None]) -> None:
@@ -50,6 +53,8 @@ class Simulator:
     def control(self, target: str, body: bytes, now: float) -> api.Reply:
         if target == SERVED_PATH:
             return api.Reply(200, body=json.dumps(self.served.last(json.loads(body))).encode())
+        if target == LOG_PATH:
+            return api.Reply(200, body=json.dumps(self.log.take()).encode())
         if target == CONDITIONS_PATH:
             wanted = json.loads(body)
             profile, faults = Profile(**wanted["profile"]), Faults(**wanted["faults"])
@@ -59,7 +64,7 @@ class Simulator:
 
 class _Connection(asyncio.Protocol):
     def __init__(self, simulator: Simulator) -> None:
-        self._simulator = simulator
+        self._simulator, self._number = simulator, next(simulator.connections)
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._requests: deque[tuple[str, str, dict[str, str], bytes, bool]] = deque()
@@ -113,7 +118,7 @@ class _Connection(asyncio.Protocol):
         try:
             while self._requests:
                 method, target, headers, body, keep_alive = self._requests.popleft()
-                if target in (TRAFFIC_PATH, SERVED_PATH, CONDITIONS_PATH):
+                if target in (TRAFFIC_PATH, SERVED_PATH, CONDITIONS_PATH, LOG_PATH):
                     reply = self._simulator.control(target, body, self._loop.time())
                     self._transport.write(_head(reply) + reply.body)
                 else:
@@ -128,7 +133,7 @@ class _Connection(asyncio.Protocol):
     async def _answer(self, method: str, target: str, headers: dict[str, str]) -> None:
         simulator, began = self._simulator, self._loop.time()
         delay, fault = simulator.fault_model.draw(began)
-        simulator.traffic.requests[api.operation(method, target)] += 1
+        simulator.traffic.requests[operation := api.operation(method, target)] += 1
         if fault == "slow_down":
             reply = api.error(503, "SlowDown", "Please reduce your request rate.")
         elif fault == "errors":
@@ -139,19 +144,28 @@ class _Connection(asyncio.Protocol):
         if fault and (sends_file or fault != "truncations"):
             simulator.traffic.faults[fault] += 1
 
-        if fault == "resets":
-            await self._until(began + delay)
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            self._transport.abort()
-        elif sends_file:
-            simulator.served.add(asked=reply.length)
-            await self._send_file(reply, began + delay, cut_short=fault == "truncations")
-        else:
-            await self._until(began + delay)
-            self._transport.write(_head(reply) + (b"" if method == "HEAD" else reply.body))
+        offset = reply.start if reply.status == 206 else None
+        status = 0 if fault == "resets" or (sends_file and fault == "truncations") else reply.status
+        simulator.log.add(logged := Exchange(operation, target, self._number, offset, status))
+        try:
+            if fault == "resets":
+                await self._until(began + delay)
+                linger = struct.pack("ii", 1, 0)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
+                self._transport.abort()
+            elif sends_file:
+                simulator.served.add(asked=reply.length)
+                await self._send_file(reply, began + delay, fault == "truncations", logged)
+            else:
+                await self._until(began + delay)
+                self._transport.write(_head(reply) + (b"" if method == "HEAD" else reply.body))
+        finally:
+            logged.end = time.monotonic()
         simulator.traffic.seconds += self._loop.time() - began
 
-    async def _send_file(self, reply: api.Reply, due: float, cut_short: bool) -> None:
+    async def _send_file(
+        self, reply: api.Reply, due: float, cut_short: bool, logged: Exchange
+    ) -> None:
         position = reply.start
         stop = position + (reply.length // 2 if cut_short else reply.length)
         head = _head(reply)
@@ -168,6 +182,7 @@ class _Connection(asyncio.Protocol):
                     self._copy(descriptor, position, size)
                 self._simulator.traffic.bytes_fetched += size
                 self._simulator.served.add(sent=size)
+                logged.size += size
                 head, position = b"", position + size
                 if not self._writable.is_set():
                     await self._writable.wait()
