@@ -367,6 +367,51 @@ def test_both_sides_read_one_folder_through_one_simulator(project):
     assert first == second and first.endswith(" 12")
 
 
+PLAIN = """
+    import time
+    from torch.utils.data import DataLoader
+
+    def read(number):
+        time.sleep(0.002)
+
+    def augment(number):
+        time.sleep({cost})
+
+    class Numbers:
+        def __len__(self):
+            return 96
+
+        def __getitem__(self, number):
+            read(number), augment(number)
+            return number
+
+    def loader():
+        return DataLoader(Numbers(), 4, shuffle={shuffle}, num_workers={workers})
+"""
+
+
+def test_a_regression_names_what_grew_and_what_is_new(project):
+    source = """
+        import pytest, plain
+
+        def test_run(throughput_meter):
+            throughput_meter.run(plain.loader())
+
+        def test_watch(throughput_meter):
+            list(throughput_meter.watch(plain.loader()))
+    """
+    before = PLAIN.format(cost=0.001, shuffle=True, workers=2)
+    project.commit({"test_it.py": source, "src/plain.py": before})
+    project.write({"src/plain.py": PLAIN.format(cost=0.015, shuffle=False, workers=1)})
+    assert project.run() == 1 and len(project.results) == 2
+    for result in project.results.values():
+        first = result.comparison.changes[0]
+        assert (first.function, first.file, first.call) == ("augment", "src/plain.py", "time.sleep")
+        assert 0 < first.before < first.seconds_per_sample / 2 and result.comparison.stacks
+        assert "workers 2 -> 1" in result.comparison.message
+        assert [one.is_new for one in result.findings if one.code == "not-shuffled"] == [True]
+
+
 def test_a_base_that_runs_the_working_trees_code_fails_the_test(project):
     source = (
         HEAD

@@ -24,6 +24,7 @@ from ..storage.clients.cache import DEFAULT_SIZE, CachedClient
 from ..storage.disk import Disk
 from ..storage.location import is_s3_uri
 from ..storage.prices import request_cost
+from ..storage.tap import Sent
 from ..workloads.datasets.formats import OBJECTS
 from ..workloads.datasets.index import Index
 from ..workloads.loading.leftovers import workers_for
@@ -160,6 +161,12 @@ class DatasetAccess(KnownDataset):
 
     def reseed(self, number: int) -> None:
         self.backend.reseed(number)
+
+    def take_log(self) -> list[Sent] | None:
+        return self.backend.take_log()
+
+    def without_latency(self) -> contextlib.AbstractContextManager[None] | None:
+        return self.backend.without_latency()
 
     def index(self) -> Index:
         return self.staged.index()

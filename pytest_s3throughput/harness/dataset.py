@@ -109,7 +109,12 @@ class S3Dataset:
             },
         )
         size = _named("cache_size", parse_size, cache_size) if cache_size else None
-        return access.loader(access.client(name, client_options or {}, size), config)
+        loader = access.loader(access.client(name, client_options or {}, size), config)
+        same: dict[str, Any] = {"client": client, "client_options": client_options}
+        same |= {"shuffle": shuffle, "shuffle_buffer": shuffle_buffer, "seed": seed}
+        same |= {"streaming": streaming, "cache_size": cache_size, **dataloader_arguments}
+        loader.remake = functools.partial(self.loader, batch_size, concurrency, decode, **same)
+        return loader
 
 
 def _named(name: str, parse: Callable[..., int], *arguments: object) -> int:

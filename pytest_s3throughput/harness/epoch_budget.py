@@ -1,7 +1,7 @@
 """What a test's epochs read from a real store: priced beforehand, and charged to the run's cap.
 
-Only some clients count their bytes, and a user's loader never does, so most of this is estimated
-from the dataset's stored size and what was delivered.
+Only some clients count their bytes, so much of this is estimated from the dataset's stored size and
+what was delivered.
 """
 
 from __future__ import annotations
@@ -131,8 +131,9 @@ class EpochBudget:
         return extent.size * min(samples, extent.samples) // extent.samples if extent.samples else 0
 
     def _read_by(self, figures: Figures, is_whole: bool) -> int:
-        if figures.bytes_fetched is not None:
-            return figures.bytes_fetched
+        fetched = figures.bytes_fetched
+        if fetched is not None and (self.loaders or figures.cache != CacheState.UNKNOWN):
+            return fetched  # else a user's loader may also have a client that counts nothing
         extent = self._staged.extent()
         samples = extent.samples or (figures.samples if is_whole else None)
         if not samples and not figures.bytes_delivered:
@@ -144,7 +145,7 @@ class EpochBudget:
         # Each reader has at least begun an object, and clients fetch far ahead in a shard.
         is_ranged = self._by_sample and bool(self.loaders)
         begun = 0 if is_ranged else extent.size * min(self._readers, extent.objects)
-        return max(size, begun // extent.objects, figures.bytes_delivered or 0)
+        return max(size, begun // extent.objects, figures.bytes_delivered or 0, fetched or 0)
 
     def _price(self, extent: Extent, size: int) -> str:
         requests = extent.objects * math.ceil(extent.size / extent.objects / BLOCK_SIZE)

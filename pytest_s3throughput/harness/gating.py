@@ -14,10 +14,13 @@ from ..model.labels import BackendKind, Verdict
 from ..model.result import Result
 from ..model.setup import Machine
 from ..model.units import format_seconds
-from ..verdict import comparison
+from ..verdict import comparison, findings, thresholds
 from ..verdict.budget import Budget
+from ..verdict.changes import changes
 from ..verdict.comparison import Judgement, Tolerances
+from ..verdict.outcome import is_slow
 from ..verdict.rounds import MAX_ROUNDS, Standing
+from ..workloads.findings.rounds import blind_spots
 from ..workloads.reading.options import ReadingOptions
 from .measurement import Measurement
 
@@ -38,6 +41,9 @@ class MeterConfig:
     forced_rounds: int | None = None
     max_rounds: int = MAX_ROUNDS
     headroom: bool = False
+    profile: bool | None = None
+    """None: only to explain a failure, or to be saved with a baseline."""
+    forbid: tuple[str, ...] = ()
     backend: BackendKind = BackendKind.NONE
     inherited_memory: int | None = None
 
@@ -91,6 +97,24 @@ class Gate:
             level_the_heap()
         return None
 
+    def wants_profile(self, measurement: Measurement, config: MeterConfig) -> bool:
+        """Whether a round is due that only profiles. Asked when the measuring is done."""
+        if measurement.profiled or measurement.error or config.profile is False:
+            return False
+        if not (result := self.checked(measurement, config)) or config.profile:
+            return bool(result)
+        is_due = config.history.saving or is_slow(result)
+        if not is_due or result.backend == BackendKind.MOTO:
+            return False
+        return config.history.saving or self.has_time(measurement, measurement.round_seconds)
+
+    def is_profile_asked(self, measurement: Measurement) -> bool:
+        """Whether the round that `wants_round` has just granted is only to profile."""
+        return False
+
+    def after_profile(self, measurement: Measurement) -> None:
+        """Called outside any loop, once the measurement has its profile."""
+
     def before_result(self, measurement: Measurement, config: MeterConfig) -> None:
         """Called when the user reads a result, and may wait for it."""
 
@@ -104,6 +128,30 @@ class Gate:
     def measured(self, measurement: Measurement, config: MeterConfig) -> Result | None:
         result = measurement.result()
         return result and replace(result, inherited_memory=config.inherited_memory)
+
+    def checked(self, measurement: Measurement, config: MeterConfig) -> Result | None:
+        """With its thresholds, its forbidden findings and its verdict."""
+        if not (result := self.measured(measurement, config)) or measurement.is_reference:
+            return result
+        judged = self.judge(measurement, config, result)
+        result = replace(result, comparison=judged.comparison)
+        if before := judged.before:
+            result = replace(result, findings=findings.new_first(before, result))
+            if result.comparison and (grown := changes(before.hotspots, result.hotspots)):
+                seen = replace(result.comparison, changes=grown, stacks=before.stacks)
+                result = replace(result, comparison=seen)
+        ended = [one.epochs for one in measurement.rounds if one.epochs]
+        blind = blind_spots(ended) if ended and config.forbid else {}
+        checks = thresholds.check(result, config.thresholds)
+        checks += findings.check(result, config.forbid, blind)
+        new = [one.message for one in result.findings if one.is_new]
+        warnings = (
+            *new,
+            *result.warnings,
+            *judged.warnings,
+            *findings.unchecked(config.forbid, blind),
+        )
+        return replace(result, checks=checks, warnings=list(dict.fromkeys(warnings)))
 
     def judge(
         self, measurement: Measurement, config: MeterConfig, result: Result | None = None
@@ -122,7 +170,8 @@ class Gate:
         if measurement not in self._references:
             return config.history.judge(result, config.machine, config.tolerances, most)
         if before := self.measured(self._references[measurement], config):
-            return comparison.side_by_side(before, result, config.tolerances, most)
+            found = comparison.side_by_side(before, result, config.tolerances, most)
+            return found._replace(before=before)
         return Judgement(None)
 
 

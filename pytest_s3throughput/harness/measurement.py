@@ -9,12 +9,14 @@ from ..meter import limits
 from ..model import pooling
 from ..model.labels import BackendKind
 from ..model.metrics import Figures
-from ..model.result import Comparison, Finding, Result
+from ..model.result import Comparison, Result
 from ..model.setup import Workload
 from ..model.slices import Cadence
-from ..verdict.diagnosis import diagnose
+from ..verdict.diagnosis import diagnose, straggler_finding
 from ..verdict.rounds import RoundPolicy
 from ..verdict.warnings import is_warmer, warnings_about
+from ..workloads.findings.rounds import findings_of
+from ..workloads.profiling.hotspots import Profile
 from ..workloads.reading.round import Round
 from ..workloads.record import EpochRecord
 
@@ -39,6 +41,12 @@ class Measurement:
     rounds: list[Round] = field(default_factory=list)
     batches_ahead: int | None = None
     headroom: float | None = None
+    what_ifs: dict[str, float] | None = None
+    """None until they have been tried."""
+    profiled: Round | None = None
+    """It is among `rounds` only where the loader could not be read once more."""
+    problems: list[str] = field(default_factory=list)
+    """Of the rounds that only explain, and so fail nothing."""
     side_by_side: Comparison | None = None
     is_reference: bool = False
     """The baseline side of a comparison, to which no threshold applies."""
@@ -57,6 +65,11 @@ class Measurement:
         """None unless its rounds can be cut into slices."""
         epochs = self.rounds[0].epochs if self.rounds else []
         return epochs[0].cadence if len(epochs) == 1 and not self.sources.workload.faults else None
+
+    @property
+    def profile(self) -> Profile:
+        epochs = self.profiled.epochs if self.profiled else ()
+        return sum((epoch.profile for epoch in epochs if epoch.profile), Profile())
 
     def first(self, rounds: int) -> Measurement:
         return replace(self, rounds=self.rounds[:rounds])
@@ -87,6 +100,10 @@ class Measurement:
         ended = [[epoch.figures for epoch in one.epochs] for one in self.rounds if one.epochs]
         warm = [pooling.over_epochs(one) for one in ended[1:] if is_warmer(one[0], ended[0][0])]
         slowest = max(last.ranks, key=lambda rank: rank.own_wait + rank.own_step, default=None)
+        profile = self.profile
+        warnings += self.problems
+        if self.profiled and self.profiled.epochs and not profile.seconds:
+            warnings.append("the profile is empty, since the loader took no time that can be seen")
         result = Result(
             **vars(figures),
             test=self.test,
@@ -111,10 +128,18 @@ class Measurement:
             series=[point for epoch in kept[0] for point in epoch.series],
             ranks=list(last.ranks),
             slowest_rank=slowest.rank if slowest else None,
-            findings=_findings(kept),
+            findings=findings_of(kept),
+            request_log=list(kept[0][0].request_log),
+            hotspots=profile.hotspots(),
+            stacks=profile.stacks(),
+            core_wait_per_sample=profile.core_wait / profile.samples if profile.samples else None,
+            what_ifs=dict(self.what_ifs or {}),
             headroom=self.headroom,
             comparison=self.side_by_side,
         )
+        if slow := straggler_finding(result):
+            others = [found for found in result.findings if found.code != slow.code]
+            result = replace(result, findings=[slow, *others])
         warnings = list(dict.fromkeys([*warnings, *warnings_about(result, len(run))]))
         return replace(result, **diagnose(result)._asdict(), warnings=warnings)
 
@@ -136,15 +161,3 @@ def _alike(rounds: list[list[EpochRecord]]) -> list[list[Figures]]:
         ]
         for one in rounds
     ]
-
-
-def _findings(rounds: list[list[EpochRecord]]) -> list[Finding]:
-    """The first of each code, with how often it came."""
-    epochs = [epoch for one in rounds for epoch in one]
-    first = {found.code: found for epoch in epochs[::-1] for found in epoch.findings[::-1]}
-    findings = []
-    for code, found in first.items():
-        times = sum(any(one.code == code for one in epoch.findings) for epoch in epochs)
-        how_often = f" (in {times} of {len(epochs)} epochs)" * (len(epochs) > 1)
-        findings.append(replace(found, message=found.message + how_often))
-    return findings

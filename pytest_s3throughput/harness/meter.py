@@ -20,6 +20,8 @@ class Meter:
     Args:
         timeout: Fail after this long without a batch, in seconds or as text such as "5min".
             Only a meter with a timeout installs signal handlers, and only while a loop is open.
+        profile: Sample the loader's stacks, for `Result.hotspots`. `run` takes a further round
+            for that if the loader repeats; any other loop is profiled as it runs.
 
     Example:
         meter = Meter()
@@ -27,9 +29,9 @@ class Meter:
         print(meter.result)
     """
 
-    def __init__(self, timeout: float | str | None = None) -> None:
+    def __init__(self, timeout: float | str | None = None, profile: bool = False) -> None:
         monitor = Monitor(None if timeout is None else parse_duration(timeout))
-        self._session = MeterSession(MeterConfig(), monitor)
+        self._session = MeterSession(MeterConfig(profile=profile), monitor)
 
     def run(self, loader: Loader, step: Step | None = None, **options: Unpack[Options]) -> Result:
         """Feed every batch to `step`, and return the result.
@@ -48,6 +50,7 @@ class Meter:
             expect: The samples that an epoch must deliver.
             drop_last: The loader may drop its last batches.
             resampled: The loader samples with replacement.
+            ordered: The loader is meant to be in order, as for validation.
             prefetch: The most batches that the loader holds ready, if it is no DataLoader.
 
         Example:

@@ -89,6 +89,8 @@ class SessionResources:
             tolerances={**flagged, **case.tolerances},
             epochs=case.epochs,
             rounds=case.rounds,
+            profile=settings.profile_always or case.profile,
+            forbid=case.forbid,
             backend=BackendKind.MOTO if on_moto else BackendKind.NONE,
         )
 

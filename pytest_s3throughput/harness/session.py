@@ -12,14 +12,15 @@ from typing import Any
 from ..meter.monitor import Monitor
 from ..meter.slicing import Slicer
 from ..model.errors import SettingError
-from ..model.labels import BackendKind, Bottleneck
+from ..model.labels import BackendKind
 from ..model.result import Comparison, Result
-from ..verdict import thresholds
 from ..verdict.rounds import BASELINE_ROUNDS, RoundPolicy
+from ..workloads.inspection.inspector import new_agent
 from ..workloads.reading.context import KnownDataset, ReadingContext
 from ..workloads.reading.loop import Loop
 from ..workloads.reading.options import Loader, ReadingOptions, Step, is_one_shot, parse_options
 from ..workloads.reading.round import Round
+from .driver import NO_PROFILE, Driver
 from .gating import Gate, MeterConfig, batches_ahead
 from .measurement import Measurement, Sources
 from .watched import Passes, stand_in
@@ -38,6 +39,7 @@ class MeterSession:
         self.refresh: Callable[[], object] = lambda: None
         """Brings `config` up to date with markers that were added since."""
         self._gate = gate or Gate(monitor)
+        self._driver = Driver(self.context, functools.partial(setattr, self, "_latest"))
         self._sources: Sources | None = None
         self._measurements = self._gate.measurements
         self._latest: Measurement | None = None
@@ -47,6 +49,9 @@ class MeterSession:
         self._in_use: weakref.WeakKeyDictionary[Passes, Measurement] = weakref.WeakKeyDictionary()
         self._named: set[Measurement] = set()
         self._afterwards: dict[Measurement, Callable[[], None]] = {}
+        self._to_profile: list[Measurement] = []
+        """Those for whose profile alone the test function is being called."""
+        self._agent = new_agent(may_profile=self._is_test or bool(config.profile))
         self._is_closed = False
 
     def use_dataset(self, dataset: KnownDataset, sources: Sources) -> None:
@@ -54,14 +59,22 @@ class MeterSession:
 
     def run(self, loader: Loader, step: Step | None, given: Mapping[str, object]) -> Result:
         options = self._options(given, [loader], step)
-        measurement = self._measurement(options, repeats=not is_one_shot(loader))
+        repeats, gate = not is_one_shot(loader), self._gate
+        measurement = self._measurement(options, repeats)
         measurement.batches_ahead = batches_ahead(loader, options)
-        while self._gate.wants_round(measurement, self.config, not is_one_shot(loader)):
-            slicer = self._gate.begin_round(measurement, self.config, may_cut=True)
-            self._drive(measurement, loader, options, slicer)
-            if is_one_shot(loader):
-                break
-        self._measure_headroom(measurement, loader, options)
+        while gate.wants_round(measurement, self.config, repeats):
+            if gate.is_profile_asked(measurement):
+                self._driver.profile(measurement, loader, options)
+            else:
+                slicer = gate.begin_round(measurement, self.config, may_cut=True)
+                self._drive(measurement, loader, options, slicer)
+            if not repeats:
+                return self.result(measurement)
+        if self._is_profile_due(measurement, repeats):
+            self._driver.profile(measurement, loader, options)
+            gate.after_profile(measurement)
+        if self.config.headroom:
+            self._driver.try_what_ifs(measurement, loader, options)
         return self.result(measurement)
 
     def watch(self, loader: Loader, given: Mapping[str, object]) -> Any:
@@ -71,14 +84,12 @@ class MeterSession:
         if options.name:
             self._named.add(measurement)
         if self.config.headroom:  # not sooner, since another pass would change the training
-            later = functools.partial(self._measure_headroom, measurement, loader, options)
+            later = functools.partial(self._driver.try_what_ifs, measurement, loader, options)
             self._afterwards[measurement] = later
 
         def begin(loader: Loader) -> Loop:
             if measurement not in self._rounds:
-                is_kept = self._gate.wants_round(measurement, self.config, repeats=False)
-                slicer = self._gate.begin_round(measurement, self.config, may_cut=False)
-                self._new_round(measurement, is_kept, slicer, self._is_test)
+                self._rounds[measurement] = self._watched_round(measurement)
             return Loop(self._rounds[measurement], loader, options, self._is_alone(measurement))
 
         def wrap(loader: Loader) -> Any:
@@ -106,7 +117,10 @@ class MeterSession:
             for side, loader in [*zip(sides, loaders, strict=True)][:: (-1) ** len(after.rounds)]:
                 self._drive(side, loader, options)
             if not self._gate.wants_round(after, self.config, repeats=True):
-                after.side_by_side = self._gate.judge(after, self.config).comparison
+                if self._gate.wants_profile(after, self.config):
+                    for side, loader in zip(sides, loaders, strict=True):
+                        self._driver.profile(side, loader, options)
+                after.side_by_side = self.result(after).comparison
         self._latest = after
         return after.side_by_side
 
@@ -173,16 +187,29 @@ class MeterSession:
         return not others and not self.context.monitor.is_recording
 
     def _new_round(
-        self, measurement: Measurement, is_kept: bool, slicer: Slicer | None, raises: bool = True
+        self, measurement: Measurement, slicer: Slicer | None, repeats: bool, raises: bool = True
     ) -> Round:
         """A round in slices serves only the gate, since its pauses would distort the figures."""
-        name = measurement.test.rpartition("::")[2] or "measuring"
-        title = f"{name}, " + ("in slices" if slicer else f"round {len(measurement.rounds) + 1}")
-        on_active = functools.partial(setattr, self, "_latest", measurement)
-        one = self._rounds[measurement] = Round(self.context, title, raises, on_active, slicer)
-        if is_kept and not slicer:
-            measurement.rounds.append(one)
+        purpose = "in slices" if slicer else f"round {len(measurement.rounds) + 1}"
+        profiles = bool(self.config.profile) and not (repeats or slicer or measurement.profiled)
+        one = self._driver.round(
+            measurement, purpose, raises=raises, slicer=slicer, profiles=profiles
+        )
+        self._rounds[measurement] = one
+        measurement.rounds += [one] * (not slicer)
+        measurement.profiled = one if profiles else measurement.profiled
         return one
+
+    def _watched_round(self, measurement: Measurement) -> Round:
+        gate, raises = self._gate, self._is_test
+        is_wanted = gate.wants_round(measurement, self.config, repeats=False)
+        if gate.is_profile_asked(measurement) or self._is_profile_due(measurement, False):
+            measurement.profiled = self._driver.round(measurement, "profile", profiles=True)
+            return measurement.profiled
+        if not is_wanted:
+            return self._driver.round(measurement, "unmeasured", raises=raises)
+        slicer = gate.begin_round(measurement, self.config, may_cut=False)
+        return self._new_round(measurement, slicer, repeats=False, raises=raises)
 
     def _drive(
         self,
@@ -191,35 +218,21 @@ class MeterSession:
         options: ReadingOptions,
         slicer: Slicer | None = None,
     ) -> None:
-        one = self._new_round(measurement, True, slicer)
+        one = self._new_round(measurement, slicer, not is_one_shot(loader))
         try:
-            Loop(one, loader, options, not self.context.monitor.is_recording).drive()
+            self._driver.drive(one, loader, options)
         except BaseException:
             measurement.rounds[:] = [other for other in measurement.rounds if other is not one]
             raise
 
-    def _measure_headroom(
-        self, measurement: Measurement, loader: Loader, options: ReadingOptions
-    ) -> None:
-        wanted = self.config.headroom and measurement.headroom is None and not is_one_shot(loader)
-        result = measurement.result() if wanted else None
-        if result and result.bottleneck == Bottleneck.ACCELERATOR:
-            alone = replace(measurement, rounds=[])
-            self._drive(alone, loader, replace(options, step=None, has_step=False))
-            del self._rounds[alone]
-            measurement.headroom = alone.figures()[0].samples_per_second / result.samples_per_second
-            self._latest = measurement
+    def _is_profile_due(self, measurement: Measurement, repeats: bool) -> bool:
+        if repeats:
+            return self._gate.wants_profile(measurement, self.config)
+        return measurement in self._to_profile and not measurement.profiled
 
     def snapshot(self, measurement: Measurement | None = None) -> Result | None:
         measurement = measurement or self._latest
-        if not measurement or not (result := self._gate.measured(measurement, self.config)):
-            return None
-        if measurement.is_reference:
-            return result
-        checks = thresholds.check(result, self.config.thresholds)
-        seen = self._gate.judge(measurement, self.config, result)
-        warnings = [*result.warnings, *seen.warnings]
-        return replace(result, checks=checks, comparison=seen.comparison, warnings=warnings)
+        return self._gate.checked(measurement, self.config) if measurement else None
 
     def result(self, measurement: Measurement | None = None) -> Result:
         if (measurement := measurement or self._latest) and measurement.error:
@@ -242,8 +255,28 @@ class MeterSession:
     def end_setup(self) -> None:
         self._unnamed_in_setup = self._unnamed
 
-    def end_call(self) -> bool:
-        """Ends the open loops. Returns whether the test function must be called once more."""
+    def finish(self, call_again: Callable[[], object]) -> None:
+        """After the test function's first call: calls it as often as its loops need."""
+        gate, called = self._gate, self._end_call()
+        while gate.wants_call(called, self.config):
+            call_again()
+            called = self._end_call()
+        self._to_profile = [one for one in called if gate.wants_profile(one, self.config)]
+        if self._to_profile:
+            latest = self._latest
+            with self._driver.explaining(self._to_profile, NO_PROFILE):
+                try:
+                    call_again()
+                    self._end_call()
+                finally:
+                    self._latest = latest
+                    self._drop_open_loops()
+        for measurement in self._measurements.values():
+            if measurement.profile.samples:
+                gate.after_profile(measurement)
+
+    def _end_call(self) -> list[Measurement]:
+        """Ends the open loops. Returns the measurements that the call has read for."""
         self.refresh()
         rounds = dict(self._rounds)
         for one in rounds.values():
@@ -255,11 +288,15 @@ class MeterSession:
         for state in (self._rounds, self._in_use, self._named):
             state.clear()
         self._unnamed = self._unnamed_in_setup
-        called = [of for of, one in rounds.items() if one.epochs and not self._gate.is_paired(of)]
-        return self._gate.wants_call(called, self.config)
+        read = [of for of, one in rounds.items() if one.epochs]
+        return [one for one in read if not self._gate.is_paired(one)]
 
     def close(self) -> None:
         self._is_closed = True
+        self._drop_open_loops()
+        self._agent.dismiss()
+
+    def _drop_open_loops(self) -> None:
         for one in self._rounds.values():
             with contextlib.suppress(Exception):  # the test has failed already
                 one.close(settle=False)

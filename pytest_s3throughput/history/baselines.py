@@ -56,7 +56,7 @@ def _amended(judgement: Judgement, origin: str, if_regressed: str = "") -> Judge
         return judgement
     message = seen.message + if_regressed * _has_regressed(judgement)
     seen = replace(seen, baseline=origin, message=message)
-    return Judgement(seen, judgement.standing, judgement.warnings)
+    return judgement._replace(comparison=seen)
 
 
 @dataclass
@@ -103,7 +103,8 @@ class History:
         found = found._replace(warnings=(*found.warnings, *on_saving))
         if tolerances:
             return found
-        return Judgement(None, warnings=(*[_UNGATED] * (not self.has_other_gate), *found.warnings))
+        warnings = (*[_UNGATED] * (not self.has_other_gate), *found.warnings)
+        return Judgement(None, warnings=warnings, before=found.before)
 
     def _judge(
         self, result: Result, machine: Machine, tolerances: Tolerances, budget: int
@@ -133,7 +134,7 @@ class History:
             else:
                 change = MachineChange(saved.result, saved.machine, result, machine)
                 found = blame.judge(change, tolerances, budget)
-            return _amended(found, saved.origin, note)
+            return _amended(found, saved.origin, note)._replace(before=saved.result)
 
         alike = [one for one in usable if not workload_differences(one.result, result)]
         if not alike:

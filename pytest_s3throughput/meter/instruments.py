@@ -54,7 +54,8 @@ class Instruments:
 
     def readings(self) -> Readings:
         tracks = self._cpu.seconds, self._memory.size, self._traffic.requests, self._traffic.bytes
-        return Readings(self._cores, *tracks, self._nvml, self._contention.seen)
+        seen = self._contention.seen
+        return Readings(self._cores, *tracks, self._nvml, seen, self._memory.unshared)
 
     def close(self) -> None:
         self.sampler.stop()

@@ -82,7 +82,7 @@ class MemoryProbe(Probe):
         self._tree, self._exact = tree, exact
         # Queued batches lie in /dev/shm and are mapped by no process. One rank counts for all.
         self._shared_before = None if int(os.environ.get("LOCAL_RANK", 0)) else shared_memory()
-        self.size = Track()
+        self.size, self.unshared = Track(), Track()
 
     def read(self, now: float) -> None:
         total = 0
@@ -90,6 +90,7 @@ class MemoryProbe(Probe):
             if mark := self._exact.marks.get(process.pid):
                 with contextlib.suppress(*_GONE):
                     total += max(0, mark[0] + _private_size(process) - mark[1])
+        self.unshared.add(now, total)
         if self._shared_before and (shared := shared_memory()):
             total += max(0, shared[0] - self._shared_before[0])
         self.size.add(now, total)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +30,20 @@ def workers_and_prefetch(iterator: Any) -> tuple[int, int] | None:
     if not isinstance(workers, int):
         return None
     return workers, getattr(iterator, "_prefetch_factor", 0) if workers else 0
+
+
+def worker_pids(iterator: Any) -> list[int]:
+    if not workers_and_prefetch(iterator):
+        return []
+    return [worker.pid for worker in getattr(iterator, "_workers", ())]
+
+
+def with_workers(loader: Any, count: int) -> Any:
+    """A DataLoader's twin, which shares its dataset and sampler."""
+    twin = copy.copy(loader)
+    twin.num_workers, twin._iterator = count, None
+    twin.check_worker_number_rationality = lambda: None
+    return twin
 
 
 def is_map_style(iterator: Any) -> bool:

@@ -27,6 +27,8 @@ class Readings:
     bytes_fetched: Track
     nvml: NvmlProbe | None = None
     contention: Contention = field(default_factory=Contention)
+    unshared_memory: Track = field(default_factory=Track)
+    """Without the batches that wait in /dev/shm."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import itertools
 import math
 import statistics
 
-from ..model.labels import Bottleneck
+from ..model.labels import Code
 from ..model.result import Finding
 from ..model.units import format_seconds
 from .queueing import TOLERANCE
@@ -101,4 +101,5 @@ class Waves:
     def _finding(self, seconds: float, where: str) -> Finding:
         epoch = format_seconds(self._line.ended - self._line.started)
         message = f"the loop waited {format_seconds(seconds)} of a {epoch} epoch {where}"
-        return Finding(Bottleneck.STALL, f"stall: {message}")
+        fix = "find what the loader does during the long wait, and shorten it or do it earlier"
+        return Finding.of(Code.STALL, message, fix)

@@ -35,6 +35,7 @@ class Hotspot:
     kind: str = TimeKind.COMPUTING
     call: str | None = None
     is_own: bool = True
+    qualname: str = ""
     lines: list[Line] = field(default_factory=list, hash=False)
 
     @property

@@ -174,6 +174,7 @@ class Against:
         if callable(trainer.model):  # code, of which the base has its own
             trainer = replace(trainer, model=OWN_MODEL)
         case = replace(case, dataset=dataset, trainer=trainer, thresholds={}, tolerances={})
+        case = replace(case, forbid=())
         path, name = Path(self._process.moved(item.path)), item.nodeid.partition("::")[2]
         is_priced = case.backend(self._settings) is BackendKind.S3 and ranks.is_first()
         tally = (

@@ -14,9 +14,11 @@ from ..harness import parsing
 from ..harness.settings import CaseSpec, SessionSettings
 from ..model import units
 from ..model.errors import SettingError
+from ..model.labels import Code
 from ..model.metrics import RATE, THRESHOLDS, TOLERANCES, Better
 from ..storage import clients
 from ..storage.backends.simulator.conditions import Faults
+from ..verdict.findings import ALL
 from ..workloads import trainers
 from ..workloads.datasets import formats
 from ..workloads.datasets.spec import MAX_MEMBER_SIZE, DatasetSpec
@@ -74,6 +76,13 @@ def _growth(value: object) -> float:
     return growth
 
 
+def _codes(value: object) -> tuple[str, ...]:
+    """An empty list lifts a module's."""
+    known = [ALL, *(code.value for code in Code)]
+    items = units.split_list(sorted(value) if isinstance(value, set | frozenset) else value)
+    return tuple(units.parse_choice(item, known, "finding") for item in items)
+
+
 _ARGUMENTS: dict[str, dict[str, Parser]] = {
     "s3_dataset": {
         "samples": parsing.parse_samples,
@@ -106,6 +115,8 @@ _ARGUMENTS: dict[str, dict[str, Parser]] = {
         "rounds": units.parse_count,
         "epochs": units.parse_count,
         "timeout": units.parse_duration,
+        "profile": units.parse_switch,
+        "forbid": _codes,
         "requires": parsing.list_of(parsing.one_of("requirement", "s3", "cuda")),
     },
 }
@@ -141,6 +152,8 @@ def _arguments(node: pytest.Item, name: str) -> dict[str, Any]:
 
 
 def _tighter(key: str, old: Any, new: Any) -> Any:
+    if key == "forbid" and old:
+        return (*old, *(new or ()))
     if old is None or key not in THRESHOLDS | TOLERANCES:
         return new
     is_floor = key in THRESHOLDS and THRESHOLDS[key].better is Better.HIGHER

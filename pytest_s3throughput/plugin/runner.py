@@ -32,6 +32,7 @@ from ..report import formatting
 from ..runtime.progress import Progress, StreamProgress
 from ..storage.backends.environment import refusals_raised
 from ..verdict.outcome import outcome
+from ..workloads.profiling.sources import SourceFiles
 from ..workloads.trainers import TrainerSpec
 from ..workloads.trainers.base import Trainer
 from . import ranks
@@ -150,6 +151,7 @@ class Runner:
             gate = self._comparisons.gate(item, self._resources)
             inherited = item.stash.get(_INHERITED, None)
             meter = self._resources.meter(case, test, history, inherited, gate)
+        meter.context.files = SourceFiles(self._config.rootpath)
         meter.refresh = functools.partial(self._case, item)
         with contextlib.closing(meter), self._wired(item, meter=meter, benchmark=benchmark):
             yield ThroughputMeter(meter)
@@ -243,8 +245,8 @@ class Runner:
             try:
                 with refusals_raised():
                     yield
-                    while meter and meter.end_call():
-                        item.runtest()
+                    if meter:
+                        meter.finish(item.runtest)
             except AssertionError:  # the test's own; what it measured is still worth showing
                 if meter:
                     meter.close()
@@ -265,6 +267,7 @@ class Runner:
     def _judge(self, item: pytest.Item, results: list[Result]) -> None:
         case, benchmarks = item.stash[CASE], self._session.benchmarks
         declared = [*case.thresholds, *(str(metric.tolerance) for metric in case.tolerances)]
+        declared += ["forbid"] * bool(case.forbid)
         problems = [*benchmarks.history.problems, *benchmarks.ignored]
         strict, missing = self._settings.strict, benchmarks.history.missing
         decision = outcome(results, declared, strict, problems, missing)

@@ -27,6 +27,8 @@ class Judgement(NamedTuple):
     comparison: Comparison | None
     standing: Standing = Standing.FINAL
     warnings: tuple[str, ...] = ()
+    before: Result | None = None
+    """What it was compared with."""
 
 
 def main_figures(before: Result | None, after: Result) -> dict[str, list[float | None]]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
-from ..model.labels import Bottleneck
-from ..model.result import Rank, Result
+from ..model.labels import Bottleneck, Code, TimeKind
+from ..model.result import Finding, Rank, Result
 from ..model.setup import LoaderSettings, Workload
-from ..model.units import format_seconds, format_size, plural
+from ..model.units import format_number, format_seconds, format_size, plural
 
 _FED = 0.05
 """Below this data wait, the step sets the pace."""
@@ -20,6 +21,15 @@ _WASTE = 1.5
 _STRAGGLER = 0.2
 _LARGE_READ = 2 * 10**6
 """From here on a request at S3's speed spends as long on its bytes as on its first one."""
+_HELPS = 1.1
+_FIRST_TO_FIX = {
+    Code.CLIENT_PER_SAMPLE: Bottleneck.CPU,
+    Code.IDLE_WORKERS: Bottleneck.IDLE_WORKERS,
+    Code.STRAGGLER: Bottleneck.STRAGGLER,
+    **dict.fromkeys((Code.HEAD_BEFORE_GET, Code.SLOW_LISTING), Bottleneck.LATENCY),
+    **dict.fromkeys((Code.REPEATED_GET, Code.READ_AHEAD_WASTE), Bottleneck.BANDWIDTH),
+}
+NO_LATENCY = "no latency"
 
 
 class Diagnosis(NamedTuple):
@@ -29,18 +39,37 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(result: Result) -> Diagnosis:
-    if slow := straggler(result):
-        part = "loader" if slow.own_wait > slow.own_step else "step"
-        advice = (
-            f"find what slows the {part} of rank {slow.rank} on {slow.host}; the others wait for it"
-        )
-        return Diagnosis(Bottleneck.STRAGGLER, _evidence(result), advice)
+    found = {finding.code: finding for finding in result.findings}
+    evidence = _evidence(result)
+    if straggler(result):
+        return Diagnosis(Bottleneck.STRAGGLER, evidence, found[Code.STRAGGLER].fix)
     bottleneck, advice = _cause(result)
-    stalled = any(finding.code == Bottleneck.STALL for finding in result.findings)
-    if stalled and bottleneck in (Bottleneck.ACCELERATOR, Bottleneck.UNKNOWN):
-        bottleneck = Bottleneck.STALL
-        advice = "find what the loader does during the long wait, and shorten it or do it earlier"
-    return Diagnosis(bottleneck, _evidence(result), advice)
+    if Code.STALL in found and bottleneck in (Bottleneck.ACCELERATOR, Bottleneck.UNKNOWN):
+        return Diagnosis(Bottleneck.STALL, evidence, found[Code.STALL].fix)
+    if bottleneck == Bottleneck.ACCELERATOR or LoaderSettings.of(result).client:
+        return Diagnosis(bottleneck, evidence, advice)
+    # More workers would only multiply waste.
+    if code := next((code for code in _FIRST_TO_FIX if code in found), None):
+        is_vague = bottleneck == Bottleneck.UNKNOWN or code in (Code.IDLE_WORKERS, Code.STRAGGLER)
+        return Diagnosis(_FIRST_TO_FIX[code] if is_vague else bottleneck, evidence, found[code].fix)
+    return Diagnosis(bottleneck, evidence, advice)
+
+
+def more_workers(result: Result) -> str:
+    """The name of that what-if."""
+    return plural(2 * LoaderSettings.of(result).workers, "worker")
+
+
+def _gain(result: Result, what_if: str) -> float | None:
+    rate = result.what_ifs.get(what_if)
+    return rate and rate / result.samples_per_second
+
+
+def _tried_workers(result: Result) -> str | None:
+    """In place of an estimate. Empty if they did not help, and None if they were not tried."""
+    if (gain := _gain(result, name := more_workers(result))) is None:
+        return None
+    return f"{name} (measured: {format_number(result.what_ifs[name])} samples/s)" * (gain > _HELPS)
 
 
 def straggler(result: Result) -> Rank | None:
@@ -50,13 +79,48 @@ def straggler(result: Result) -> Rank | None:
     return result.ranks[result.slowest_rank]
 
 
+def straggler_finding(result: Result) -> Finding | None:
+    if not (slow := straggler(result)):
+        return None
+    least = min(rank.own_wait + rank.own_step for rank in result.ranks)
+    part = "loader" if slow.own_wait > slow.own_step else "step"
+    return Finding.of(
+        Code.STRAGGLER,
+        f"rank {slow.rank} on {slow.host} holds the others up: it spends "
+        f"{slow.own_wait:.0%} of the time on its loader and {slow.own_step:.0%} on its "
+        f"step, while another rank waits {1 - least:.0%} of the time for the rest",
+        f"find what slows the {part} of rank {slow.rank} on {slow.host}",
+    )
+
+
+def _by_kind(result: Result) -> Counter[str]:
+    seconds: Counter[str] = Counter()
+    for line in (line for hotspot in result.hotspots for line in hotspot.lines):
+        seconds[line.kind] += line.seconds_per_sample  # type: ignore[assignment]
+    return seconds
+
+
+def _heaviest(result: Result, kind: TimeKind) -> str:
+    """Empty without a profile, or if that time is in no function of the user's."""
+    shares = [
+        (sum(line.seconds_per_sample for line in lines), hotspot, lines[0])
+        for hotspot in result.hotspots
+        if (lines := [line for line in hotspot.lines if line.kind == kind])
+    ]
+    if not shares:
+        return ""
+    seconds, hotspot, line = max(shares, key=lambda share: share[0])
+    place = f"{hotspot.function} ({hotspot.file}:{line.line})"
+    return f"{format_seconds(seconds)} a sample in {place}" * hotspot.is_own
+
+
 def _evidence(result: Result) -> str:
     parts = [
         f"the loop spent {result.data_wait:.0%} waiting for data "
         f"and {1 - result.data_wait:.0%} in the step"
     ]
-    stalls = [found.message for found in result.findings if found.code == Bottleneck.STALL]
-    parts += stalls[:1]
+    stalls = [found.message for found in result.findings if found.code == Code.STALL]
+    parts += stalls
     edges = result.time_to_first_batch + (result.wait_at_end or 0)
     if result.steady and not stalls and edges >= _NOTABLE_EDGES * result.seconds > 0:
         parts.append(
@@ -98,6 +162,13 @@ def _cause(result: Result) -> tuple[Bottleneck, str]:
     pace = (workers / rate) * (1 if settings.workers else result.data_wait)
     cpu_seconds = result.worker_cpu_seconds_per_sample or 0.0
 
+    kinds = _by_kind(result) if not settings.client else Counter()
+    if kinds[TimeKind.WAITING] > max(kinds[TimeKind.COMPUTING], kinds[TimeKind.S3]):
+        where = _heaviest(result, TimeKind.WAITING) or "most of its time"
+        return Bottleneck.WAITING, (
+            f"the loader waits {where}, and not for S3; remove that sleep, lock or call, or make "
+            "it once"
+        )
     if cpu >= _SATURATED and (settings.workers or cpu_seconds >= _SATURATED * pace):
         return Bottleneck.CPU, _all_cores_advice(result, workers, goal and goal / rate)
     if busy < workers:
@@ -118,14 +189,19 @@ def _cause(result: Result) -> tuple[Bottleneck, str]:
             return Bottleneck.CPU, _spare_cores_advice(result, busy, cpu_seconds or worked, goal)
         return _store_cause(result, read, worked, goal)
 
-    # A user's loader: all we have is its CPU time, and what the simulator saw of it.
-    if cpu_seconds >= _SATURATED * pace:
+    # A user's loader: its CPU time, and what the store or a profile saw of it.
+    in_store = max(result.store_seconds_per_sample or 0, kinds[TimeKind.S3])
+    if (gain := _gain(result, NO_LATENCY)) and gain > _HELPS:
+        in_store = max(in_store, pace * (1 - 1 / gain))
+    is_explained = cpu_seconds + in_store >= pace / 2 or bool(kinds)
+    if cpu_seconds >= _SATURATED * pace or (is_explained and cpu_seconds > in_store):
         return Bottleneck.CPU, _spare_cores_advice(result, busy, pace, goal)
-    if (in_store := result.store_seconds_per_sample or 0) >= pace / 2:
+    if is_explained:
         return _store_cause(result, min(in_store, pace), pace, goal)
+    how = "--throughput-profile" if "::" in result.test else "Meter(profile=True)"
     return Bottleneck.UNKNOWN, (
-        "neither the CPU nor the store, as far as can be seen, explains the wait; look for locks "
-        "and sleeps" + ", or measure s3_dataset.loader() for comparison" * ("::" in result.test)
+        f"neither the CPU nor the store, as far as can be seen, explains the wait; {how} names "
+        "the line"
     )
 
 
@@ -145,6 +221,8 @@ def _store_cause(
     if goal and (needed := _needed(worked, goal)) <= _MOST_WORKERS:
         fed = "feed this GPU" if result.gpu_utilization is not None else "keep the step fed"
         more, outcome = f"about {plural(needed, 'worker')}", f"would {fed}"
+    tried = _tried_workers(result)
+    more = f"{more}, " if tried is None else tried and f"{tried}, "
     if is_large:
         speed = (result.bytes_delivered or 0) / result.samples / read
         each = f"reads {format_size(speed)}/s" if speed else "waits on long transfers"
@@ -154,7 +232,7 @@ def _store_cause(
             else "parallel ranged reads"
         )
         return Bottleneck.BANDWIDTH, (
-            f"each worker {each}; {more}, or {how} for more connections, {outcome}"
+            f"each worker {each}; {more and more + 'or '}{how} for more connections, {outcome}"
         )
     if (settings.format or format) in (None, "objects"):
         layout = "shards of 100 MB to 1 GB"
@@ -166,7 +244,7 @@ def _store_cause(
     at_once = f"concurrency={8 * settings.concurrency}" if settings.client else at_once
     return Bottleneck.LATENCY, (
         f"each worker waits {format_seconds(read)} a sample; "
-        f"{more}, {at_once}, or {layout}, {outcome}"
+        f"{more}{at_once}, or {layout}, {outcome}"
     )
 
 
@@ -193,11 +271,16 @@ def _wasted_requests(result: Result) -> str | None:
 
 def _spare_cores_advice(result: Result, workers: int, seconds: float, goal: float | None) -> str:
     cores = math.floor(result.cores)
-    text = f"each worker needs {format_seconds(seconds)} of CPU a sample"
-    if workers >= cores:
-        return f"{text}, and there are no cores to spare; decode more cheaply, or add cores"
-    wanted = min(_needed(seconds, goal), cores) if goal else cores
-    return f"{text} while cores are free; try {max(wanted, workers + 1)} workers, up to one a core"
+    own = min(seconds, result.worker_cpu_seconds_per_sample or seconds)
+    text = f"each worker needs {format_seconds(own)} of CPU a sample"
+    cheaper = f"cut the {at}" if (at := _heaviest(result, TimeKind.COMPUTING)) else ""
+    if (tried := _tried_workers(result)) or (tried is None and workers < cores):
+        wanted = min(_needed(seconds, goal), cores) if goal else cores
+        more = tried or f"{max(wanted, workers + 1)} workers, up to one a core"
+        return f"{text} while cores are free; try {more}" + f", or {cheaper}" * bool(cheaper)
+    return (
+        f"{text}, and there are no cores to spare; {cheaper or 'decode more cheaply'}, or add cores"
+    )
 
 
 def _all_cores_advice(result: Result, workers: int, shortfall: float | None) -> str:
@@ -206,6 +289,8 @@ def _all_cores_advice(result: Result, workers: int, shortfall: float | None) -> 
     if shortfall:
         text += f"; this GPU needs about {math.ceil(used * shortfall)} cores"
     settings, tips = LoaderSettings.of(result), []
+    if heaviest := _heaviest(result, TimeKind.COMPUTING):
+        return f"{text}. Cut the {heaviest}, or add cores"
     if settings.decode == "pillow":
         tips.append("decode='turbo'")
     if (settings.format or Workload.of(result).format) == "objects":

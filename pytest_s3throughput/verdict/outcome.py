@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..model.labels import OPEN_VERDICTS, Outcome, Verdict
+from ..model.metrics import MEMORY
 from ..model.result import Result
+from .findings import FORBID
 
 _STRICT = " (--throughput-strict)"
 
@@ -28,6 +30,13 @@ def failures(result: Result, strict: bool = False) -> list[str]:
     elif strict and seen.verdict in OPEN_VERDICTS:
         lines.append(f"{seen}{_STRICT}")
     return lines
+
+
+def is_slow(result: Result) -> bool:
+    """Whether it fails in a way that a profile may explain."""
+    failed = {check.name for check in result.checks if check.outcome == Outcome.FAILED}
+    has_regressed = result.comparison and result.comparison.verdict == Verdict.REGRESSED
+    return bool(has_regressed or failed - {FORBID, MEMORY.threshold})
 
 
 def outcome(

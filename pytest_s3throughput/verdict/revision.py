@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..model.labels import BackendKind, Verdict
 from ..model.metrics import RATE
 from ..model.result import Comparison, Result
-from ..model.setup import workload_differences
+from ..model.setup import changes, workload_differences
 from ..model.units import format_number
 from . import comparison, counts
 from .comparison import WORST_FIRST, Judgement, Tolerances
@@ -57,6 +57,8 @@ def against_revision(
     old, new = (format_number(rate or 0) for rate in figures["samples_per_second"])
     seen = found.comparison or whole
     message = f"{old} -> {new} samples/s, {seen.message}"
+    if changed := ", ".join(changes(before.settings, after.settings)):
+        message += f"; changed since the base: {changed}"
     return found._replace(comparison=replace(seen, message=message))
 
 

@@ -9,7 +9,6 @@ from ..model.labels import CacheState
 from ..model.metrics import Figures
 from ..model.result import Result
 from ..model.units import format_size
-from .diagnosis import straggler
 
 _NOISY = 0.15
 _SLOW_START = 0.25
@@ -48,13 +47,6 @@ def warnings_about(result: Result, rounds_run: int) -> Iterator[str]:
         yield (
             f"memory peaked at {format_size(peak)} of {format_size(limit)}; "
             "use fewer workers" + ", or streaming=True" * bool(result.settings.get("client"))
-        )
-    if slow := straggler(result):
-        least = min(rank.own_wait + rank.own_step for rank in result.ranks)
-        yield (
-            f"rank {slow.rank} on {slow.host} holds the others up: it spends "
-            f"{slow.own_wait:.0%} of the time on its loader and {slow.own_step:.0%} on its "
-            f"step, while another rank waits {1 - least:.0%} of the time for the rest"
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -12,9 +13,12 @@ from ..model.metrics import Figures
 from ..model.result import Finding, Rank
 from ..model.setup import LoaderSettings
 from ..model.slices import Cadence
+from ..model.traffic import Request
 
 if TYPE_CHECKING:
     from ..meter.ranks import RankGroup
+    from .findings.order import Order
+    from .profiling.hotspots import Profile
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,9 @@ class EpochRecord:
     warnings: tuple[str, ...] = ()
     ranks: tuple[Rank, ...] = ()
     cadence: Cadence | None = None
+    order: Order | None = None
+    request_log: Sequence[Request] = ()
+    profile: Profile | None = None
 
 
 def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochRecord:
@@ -45,11 +52,14 @@ def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochReco
         own_step=1 - line.total_wait / seconds,
         gpu_utilization=figures.gpu_utilization,
     )
-    everyone = group.gather((own, replace(record, series=[])))
+    everyone = group.gather((own, replace(record, series=[], request_log=())))
     ranks, parts = tuple(rank for rank, _ in everyone), [part for _, part in everyone]
     hosts = len({rank.host for rank in ranks})
+    profiles = [part.profile for part in parts if part.profile]
     return replace(
         record,
+        order=parts[0].order,
+        profile=sum(profiles[1:], profiles[0]) if profiles else None,
         figures=pooling.over_ranks([part.figures for part in parts], hosts),
         whole=pooling.over_ranks([part.whole for part in parts], hosts),
         findings=tuple(finding for part in parts for finding in part.findings),

@@ -67,6 +67,13 @@ class Follower(Gate):
         is_wanted = goal is not None and goal.name == measurement.name and not self._reply_to(goal)
         return is_wanted or not measurement.rounds
 
+    def wants_profile(self, measurement: Measurement, config: MeterConfig) -> bool:
+        return False
+
+    def is_profile_asked(self, measurement: Measurement) -> bool:
+        goal = self._goal
+        return bool(goal and goal.profile and goal.name == measurement.name and measurement.rounds)
+
     def wants_call(self, called: Sequence[Measurement], config: MeterConfig) -> bool:
         self._config = config
         while True:
@@ -114,6 +121,8 @@ class Follower(Gate):
         if not wanted or wanted.error or len(wanted.rounds) < goal.count:
             return None
         if any(one.open for one in wanted.rounds[: goal.count]):
+            return None
+        if goal.profile and (not wanted.profiled or wanted.profiled.open):
             return None
         result = self.measured(wanted.first(goal.count), self._config)
         return Reply(result, wanted.cadence) if result else None

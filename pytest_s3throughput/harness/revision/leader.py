@@ -46,6 +46,7 @@ class _Trial:
 
     results: dict[int, Result] = field(default_factory=dict)
     """The base's, by their number of rounds."""
+    profiled: Result | None = None
     cadence: Cadence | None = None
     sliced: slices.SlicedRounds = field(default_factory=slices.SlicedRounds)
     plans: list[SlicePlan] | None = None
@@ -89,6 +90,12 @@ class Leader(Gate):
         if is_due and not (monitor.is_recording or monitor.ranks):  # one rank may read it alone
             self._catch_up(measurement, 1)
             trial.seconds = time.monotonic() - self._began
+
+    def after_profile(self, measurement: Measurement) -> None:
+        trial = self._trials[measurement]
+        if trial.results and not (trial.stopped or trial.profiled):
+            goal = Goal(measurement.name, max(trial.results), profile=True)
+            trial.profiled = self._ask(measurement, goal).result
 
     def _decide(self, measurement: Measurement, config: MeterConfig, may_slice: bool) -> bool:
         trial, policy = self._trials[measurement], measurement.policy
@@ -218,7 +225,9 @@ class Leader(Gate):
         if trial.stopped and found.comparison.verdict == Verdict.INCONCLUSIVE:
             message += f"; {trial.stopped.problem}"
         seen = replace(found.comparison, message=message, baseline=label)
-        return Judgement(seen, found.standing, (*found.warnings, *warnings))
+        if profiled := trial.profiled:
+            before = replace(before, hotspots=profiled.hotspots, stacks=profiled.stacks)
+        return Judgement(seen, found.standing, (*found.warnings, *warnings), before)
 
 
 def _tolerances(config: MeterConfig) -> Tolerances:

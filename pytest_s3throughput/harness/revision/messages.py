@@ -42,6 +42,8 @@ class Goal:
     count: int
     plan: SlicePlan | None = None
     bounds: Mapping[str, Bounds] = field(default_factory=dict)
+    profile: bool = False
+    """Have a profile too."""
 
 
 @dataclass(frozen=True)

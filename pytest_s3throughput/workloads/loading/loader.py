@@ -46,6 +46,9 @@ class LoaderConfig:
 
 
 class S3Loader(DataLoader[Any], ReportsStats):
+    remake: Callable[..., object]
+    """Gives its like, with other arguments."""
+
     def __init__(self, client: Client, index: Index, config: LoaderConfig) -> None:
         options = dict(config.passed_on)
         self._client, self._config, self.stats_listeners = client, config, []
@@ -120,7 +123,7 @@ class S3Loader(DataLoader[Any], ReportsStats):
         current = LoaderStats(
             settings=self._settings(busy_workers=sum(map(bool, shares))),
             cache=self._cache_state(),
-            warnings=tuple(self._warnings(shares)),
+            idle=self._idle(shares),
             seen=np.zeros(len(self._reader.index), np.uint8),
         )
         self._passes_since_start += 1
@@ -192,14 +195,15 @@ class S3Loader(DataLoader[Any], ReportsStats):
         is_warm = self._client.cache == "fresh" and self._passes_since_start
         return CacheState.WARM if is_warm else CacheState.COLD
 
-    def _warnings(self, shares: list[int]) -> Iterator[str]:
-        if idle := shares.count(0):
-            objects, readers = self._reader.index.objects, len(shares) * self._config.ranks
-            cause, remedy = "too few batches", "more samples or smaller batches"
-            if isinstance(self.dataset, ShardSamples):
-                cause = f"{plural(objects, 'shard')} for {plural(readers, 'worker')}"
-                remedy = "smaller shards or more samples"
-            yield f"{idle} of {len(shares)} workers have no work ({cause}); use {remedy}"
+    def _idle(self, shares: list[int]) -> tuple[str, str] | None:
+        if not (idle := shares.count(0)):
+            return None
+        objects, readers = self._reader.index.objects, len(shares) * self._config.ranks
+        cause, remedy = "too few batches", "more samples or smaller batches"
+        if isinstance(self.dataset, ShardSamples):
+            cause = f"{plural(objects, 'shard')} for {plural(readers, 'worker')}"
+            remedy = "smaller shards or more samples"
+        return f"{idle} of {len(shares)} workers have no work ({cause})", f"use {remedy}"
 
     def _settings(self, busy_workers: int) -> LoaderSettings:
         config, decode = self._config, self._config.decode

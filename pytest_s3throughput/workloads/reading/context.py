@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...meter.monitor import Monitor
 from ...model.traffic import Served, Traffic
+from ...storage.tap import Sent
+from ..profiling.sources import SourceFiles
 from ..trainers.base import Trainer
 from .options import ReadingOptions
 from .stats import ReportsStats
 
 if TYPE_CHECKING:
+    from contextlib import AbstractContextManager
+
     from ...model.metrics import Figures
     from ..datasets.index import Index
 
@@ -46,6 +51,12 @@ class KnownDataset(ReportsStats, ABC):
     @abstractmethod
     def reseed(self, number: int) -> None: ...
 
+    @abstractmethod
+    def take_log(self) -> list[Sent] | None: ...
+
+    @abstractmethod
+    def without_latency(self) -> AbstractContextManager[None] | None: ...
+
     def plan_reading(self, options: ReadingOptions, fewest_rounds: int, most_rounds: int) -> None:
         """Called once for each measurement, before it reads."""
 
@@ -62,6 +73,9 @@ class ReadingContext:
     dataset: KnownDataset | None = None
     trainer: Trainer | None = None
     """The test's trainer, which a user's loop or function may call."""
+    files: SourceFiles = field(default_factory=lambda: SourceFiles(Path.cwd()))
+    counted: set[object] = field(default_factory=set)
+    """The subjects of rounds that have been seen to read their data through botocore."""
 
     def __post_init__(self) -> None:
         self.monitor.count_traffic = lambda: (

@@ -27,6 +27,7 @@ from .audit import Delivery, audit
 from .contents import Contents
 from .context import ReadingContext
 from .figures import with_count, with_traffic, with_work
+from .insight import Insight
 from .options import Loader, ReadingOptions, is_factory
 from .stats import LoaderStats, ReportsStats
 from .window import window_of
@@ -42,8 +43,10 @@ class Epoch:
         context: ReadingContext,
         activity: Activity,
         on_error: Callable[[Exception], None],
-        slicer: Slicer | None = None,
+        slicer: Slicer | None,
+        insight: Insight,
     ) -> None:
+        self.insight = insight
         self._options, self._context, self._on_error = options, context, on_error
         self._loader: Any = None
         self._stats: LoaderStats | None = None
@@ -86,7 +89,10 @@ class Epoch:
     def stop(self, release: bool) -> Trace:
         if self._reporter is not None:
             self._reporter.stats_listeners.remove(self._hear)
-        return self.recorder.stop(release)
+        try:
+            return self.recorder.stop(release)
+        finally:
+            self.insight.close()
 
     def _hear(self, stats: LoaderStats) -> None:
         if self.recorder.is_active and not self.recorder.batches:
@@ -99,6 +105,9 @@ class Epoch:
         return Inner(stats.iterator, stats.settings.busy_workers or 0, is_wrapped)
 
     def _take(self, batch: object) -> int:
+        if not self.recorder.batches:
+            iterator = self._stats.iterator if self._stats else self.recorder.iterator
+            self.insight.first_batch(self._loader, iterator)
         try:
             return self._contents.add(batch)
         except Exception as error:
@@ -165,7 +174,8 @@ class Epoch:
     def record(self, trace: Trace, origin: float, number: int, is_whole: bool) -> EpochRecord:
         stats, tally, complete = self._stats, self._tally(trace), self._is_complete(trace)
         window = window_of(trace, stats)
-        traffic = trace.traffic or (stats.traffic if stats else None)
+        own = stats.traffic if stats else self.insight.traffic(self._index, tally.samples)
+        traffic = trace.traffic or own
         delivered = self._volume(tally.samples, complete, is_whole, traffic)
         source = gpu_utilization(trace, window)[1]
         is_emulated, overlaps = source == "emulated", trace.prefetch.in_background
@@ -183,7 +193,7 @@ class Epoch:
         dataset = self._context.dataset
         doubts = _doubts(tally, trace.samples if is_emulated and overlaps else tally.samples)
         guessed = LoaderSettings(trace.prefetch.workers, self._batch_size(trace, tally))
-        return EpochRecord(
+        record = EpochRecord(
             figures=figures_in(window),
             whole=figures_in(whole_run(trace.line)),
             findings=window.findings,
@@ -192,9 +202,15 @@ class Epoch:
             accelerator=self._accelerator(trace),
             gpu_utilization_source=source,
             cores=trace.readings.cores,
-            warnings=(*(stats.warnings if stats else ()), *doubts),
+            warnings=doubts,
             cadence=cadence_of(trace, tally.samples, dataset is not None and dataset.has_shards),
         )
+        keys, options = self._contents.keys, self._options
+        # A bounded run may have gone round an endless loader.
+        has_cycled = not complete and tally.samples > (length_of(self._index) or 0)
+        may_repeat = options.resampled or self._facts.resampled or has_cycled
+        record = self.insight.added_to(record, trace, window, stats, keys, may_repeat)
+        return replace(record, order=None) if options.ordered else record
 
     def _accelerator(self, trace: Trace) -> str:
         trainer = self._trainer

@@ -53,7 +53,7 @@ class Loop:
             except Stalled as stall:
                 self._stalled(stall)
             except Exception as error:
-                if cause := self._cause_of(error):
+                if cause := self._cause_of(error) or self._suspect():
                     error.__notes__ = [*getattr(error, "__notes__", ()), cause]
                 raise
             self._round.end_epoch(epoch, self._is_first or self._options.epochs > 1)
@@ -78,9 +78,14 @@ class Loop:
         recorder = self._epoch and self._epoch.recorder
         return cause_of(error, recorder.workers, recorder.failed) if recorder else None
 
+    def _suspect(self) -> str | None:
+        """A finding that can make a loader fail in any way."""
+        return self._epoch.insight.cause_of_failure() if self._epoch else None
+
     def _stalled(self, stall: Stalled) -> NoReturn:
         self._round.abort()
-        self._round.stall, self._round.error = str(stall), PipelineError(str(stall))
+        text = "\n".join(filter(None, [str(stall), self._suspect()]))
+        self._round.stall, self._round.error = text, PipelineError(text)
         raise self._round.error from None
 
     def _refuse_after_stall(self) -> None:

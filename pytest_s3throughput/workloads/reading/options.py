@@ -28,6 +28,7 @@ class Options(TypedDict, total=False):
     expect: int
     drop_last: bool
     resampled: bool
+    ordered: bool
     prefetch: int
 
 
@@ -47,6 +48,7 @@ class ReadingOptions:
     expect: int | None = None
     drop_last: bool = False
     resampled: bool = False
+    ordered: bool = False
     prefetch: int | None = None
 
 

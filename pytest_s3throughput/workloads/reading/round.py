@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import multiprocessing
 import threading
@@ -17,22 +18,29 @@ from ...model.errors import AuditError
 from ..record import EpochRecord, over_ranks
 from .context import ReadingContext
 from .epoch import Epoch
+from .insight import Insight
 from .options import Loader, ReadingOptions
 
 _log = logging.getLogger(__name__)
 
 
 class Round:
-    """`raises` says whether an error of the measurement may be raised into the loop."""
+    """`subject` is the same for all rounds of one loader.
+
+    `raises` says whether an error of the measurement may be raised into the loop.
+    """
 
     def __init__(
         self,
         context: ReadingContext,
+        subject: object,
         title: str,
         raises: bool = True,
         on_active: Callable[[], None] = lambda: None,
         slicer: Slicer | None = None,
+        profiles: bool = False,
     ) -> None:
+        self._new_insight = functools.partial(Insight, context, subject, not slicer, profiles)
         self._context, self._title, self._raises = context, title, raises
         self._on_active, self._slicer = on_active, slicer
         self.epochs: list[EpochRecord] = []
@@ -68,8 +76,18 @@ class Round:
         number = len(self.epochs) + len(self.open) + 1
         title = self._title + f", epoch {number}" * (number > 1 or options.epochs > 1)
         _log.debug("%s: begins", title)
-        activity = Activity(title, self._on_active)
-        self.open.append(Epoch(options, self._context, activity, self.fail, slicer))
+        insight = self._new_insight()
+
+        def on_active() -> None:
+            self._on_active()
+            insight.activate()
+
+        try:
+            activity = Activity(title, on_active)
+            self.open.append(Epoch(options, self._context, activity, self.fail, slicer, insight))
+        except BaseException:
+            insight.close()
+            raise
         return self.open[-1]
 
     def end_epoch(self, epoch: Epoch, is_asked_for: bool = False, release: bool = True) -> None:
@@ -105,8 +123,14 @@ class Round:
     def _conclude(self, epoch: Epoch, trace: Trace) -> None:
         monitor = self._context.monitor
         with monitor.excused():  # the audit may have to index a source
-            is_whole = epoch.audit(trace)
-        record = epoch.record(trace, self._origin or 0, len(self.epochs) + 1, is_whole)
+            try:
+                is_whole = epoch.audit(trace)
+            except AuditError as error:
+                if cause := epoch.insight.cause_of_failure():
+                    raise AuditError(f"{error}\n{cause}") from None
+                raise
+            record = epoch.record(trace, self._origin or 0, len(self.epochs) + 1, is_whole)
+        record = replace(record, request_log=()) if self.epochs else record
         self.epochs.append(over_ranks(record, trace, monitor.ranks) if monitor.ranks else record)
         if self._context.dataset is not None:
             self._context.dataset.after_epoch(self.epochs[-1].figures)

@@ -34,7 +34,8 @@ class LoaderStats:
 
     settings: LoaderSettings
     cache: CacheState
-    warnings: tuple[str, ...]
+    idle: tuple[str, str] | None
+    """Which workers have no work, and the fix."""
     seen: Any
     """How often each sample arrived, as a numpy array."""
     iterator: Any = None

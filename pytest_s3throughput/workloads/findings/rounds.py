@@ -1,0 +1,58 @@
+"""The findings of a whole measurement, and those that it could not look for."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...model.labels import Code
+from ...model.result import Finding
+from ..record import EpochRecord
+from . import order, trends
+
+Rounds = Sequence[Sequence[EpochRecord]]
+_OF_REQUESTS = (Code.HEAD_BEFORE_GET, Code.REPEATED_GET, Code.SLOW_LISTING, Code.READ_AHEAD_WASTE)
+
+
+def findings_of(rounds: Rounds) -> list[Finding]:
+    """The first of each code, with how often it came."""
+    epochs = [epoch for one in rounds for epoch in one]
+    times = Counter(code for epoch in epochs for code in {one.code for one in epoch.findings})
+    first = {found.code: found for epoch in epochs[::-1] for found in epoch.findings[::-1]}
+    # Memory that stops growing was a cache.
+    leaks = [any(found.code == Code.MEMORY_LEAK for found in one[-1].findings) for one in rounds]
+    if sum(leaks) <= len(leaks) / 2:
+        first.pop(Code.MEMORY_LEAK, None)
+    for code, found in first.items() if epochs[1:] else ():
+        how_often = f" (in {times[code]} of {len(epochs)} epochs)"
+        first[code] = replace(found, message=found.message + how_often)
+    whole = (
+        order.about_orders([epoch.order for epoch in _alike(rounds[0])]),
+        trends.leak_between([epoch.figures for one in rounds for epoch in _alike(one)]),
+        trends.slowing([epoch.figures for epoch in _alike(rounds[0])]),
+    )
+    first |= {found.code: found for found in whole if found}
+    return [first[code] for code in Code if code in first]
+
+
+def _alike(epochs: Sequence[EpochRecord]) -> Sequence[EpochRecord]:
+    """Without a framework's short trial run, or an epoch that is still open."""
+    most = max(epoch.figures.samples for epoch in epochs)
+    return [epoch for epoch in epochs if epoch.figures.samples > most / 2 or epoch.figures.complete]
+
+
+def blind_spots(rounds: Rounds) -> dict[Code, str]:
+    """What each would take."""
+    epochs, spots = rounds[0], {}
+    if not epochs[2:]:
+        spots[Code.SLOWING_EPOCHS] = "epochs=3"
+    if not epochs[1:]:
+        spots[Code.SAME_ORDER] = "epochs=2"
+    if not any(epoch.order for epoch in epochs):
+        how = "your own loader with 16 samples, without ordered=True, and key= or a DataLoader"
+        spots |= dict.fromkeys((Code.NOT_SHUFFLED, Code.SAME_ORDER), how)
+    if not epochs[0].request_log:
+        how = "requests to the simulator, or through botocore"
+        spots |= dict.fromkeys((*_OF_REQUESTS, Code.CLIENT_PER_SAMPLE), how)
+    return spots

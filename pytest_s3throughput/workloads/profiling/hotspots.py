@@ -1,0 +1,218 @@
+"""Charges each stack to the nearest function of the user's own, and ranks the functions."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ...model.labels import TimeKind
+from ...model.profile import Hotspot, Line, Stack
+from ..inspection.inspector import Inspection
+from .sampler import Elders, Frame, Row, Tick
+from .samples import Sample, tally
+from .sources import PACKAGE, SourceFiles
+
+_MOST_HOTSPOTS, _MOST_LINES, _MOST_STACKS = 30, 8, 120
+_FRAMES_ABOVE, _FRAMES_BENEATH = 10, 5
+_S3 = tuple(
+    "botocore aiobotocore boto3 aioboto3 s3transfer s3fs fsspec.asyn s3torchconnector awscrt "
+    "s3torchconnectorclient _mountpoint_s3_client obstore minio smart_open.s3 multistorageclient "
+    f"{PACKAGE}.storage.clients".split()
+)
+_SERVE_A_WAITING_CALLER = ("s3transfer", "fsspec.asyn", "aiobotocore", "aiohttp", "s3fs")
+_CONCURRENCY = ("threading", "queue", "selectors", "concurrent", "multiprocessing", "asyncio")
+_HAND_OVER = ("queue", "concurrent", *(f"multiprocessing.{m}" for m in ("queues", "pool")))
+_HAND_OVER += ("multiprocessing.connection", "multiprocessing.process")
+_NATIVE_HAND_OVER = ("get", "put", "join")
+_PLUMBING = (*_CONCURRENCY, "torch.utils.data", "torchdata.stateful_dataloader", "contextlib")
+_HOOKS = tuple(f"{PACKAGE}.{name}" for name in ("storage.tap", "storage.backends.guard"))
+_HOOKS += (f"{PACKAGE}.workloads.inspection.fetches", f"{PACKAGE}.meter.recorder")
+_HOOKS += (f"{PACKAGE}.workloads.reading.epoch",)
+_METER = tuple(f"{PACKAGE}.{name}" for name in ("meter", "workloads.reading", "runtime.channel"))
+_METER += (f"{PACKAGE}.workloads.inspection",)
+_INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+_NATIVE = Frame("", "<native>", "__next__", "__next__", 0, 0, (None, None))
+
+
+class Function(NamedTuple):
+    name: str
+    qualname: str
+    file: str
+    first_line: int
+    is_own: bool
+
+
+class Charge(NamedTuple):
+    function: Function
+    line: int
+    call: str | None
+    kind: TimeKind
+    frames: tuple[str, ...]
+    depth: int
+    """Of `function` among the frames."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Of any number of epochs and ranks."""
+
+    seconds: Counter[Charge] = field(default_factory=Counter)
+    samples: float = 0.0
+    core_wait: float = 0.0
+
+    def __add__(self, other: Profile) -> Profile:
+        totals = self.samples + other.samples, self.core_wait + other.core_wait
+        return Profile(self.seconds + other.seconds, *totals)
+
+    def hotspots(self) -> list[Hotspot]:
+        lines: defaultdict[Function, Counter[tuple[int, str | None, str]]] = defaultdict(Counter)
+        for charge, seconds in self.seconds.items():
+            lines[charge.function][charge.line, charge.call, charge.kind] += seconds
+        ranked = sorted(lines.items(), key=lambda item: -item[1].total())[:_MOST_HOTSPOTS]
+        return [self._hotspot(*item) for item in ranked]
+
+    def _hotspot(self, of: Function, seconds: Counter[tuple[int, str | None, str]]) -> Hotspot:
+        lines = [Line(*at, time / self.samples) for at, time in seconds.most_common()]
+        kind = max(TimeKind, key=lambda kind: sum(t for at, t in seconds.items() if at[2] == kind))
+        first = next(line for line in lines if line.kind == kind)
+        return Hotspot(
+            function=of.name,
+            qualname=of.qualname,
+            file=of.file,
+            line=first.line,
+            seconds_per_sample=seconds.total() / self.samples,
+            kind=kind,
+            call=first.call,
+            is_own=of.is_own,
+            lines=lines[:_MOST_LINES],
+        )
+
+    def stacks(self) -> list[Stack]:
+        """The light ones end at their function, so that no time is lost."""
+        whole: Counter[tuple[tuple[str, ...], int, TimeKind]] = Counter()
+        for charge, seconds in self.seconds.items():
+            whole[charge.frames, charge.depth, charge.kind] += seconds
+        kept: Counter[tuple[tuple[str, ...], TimeKind]] = Counter()
+        for rank, ((frames, depth, kind), seconds) in enumerate(whole.most_common()):
+            kept[frames if rank < _MOST_STACKS else frames[: depth + 1], kind] += seconds
+        return [
+            Stack(list(frames), kind, seconds / self.samples)
+            for (frames, kind), seconds in kept.most_common(2 * _MOST_STACKS)
+        ]
+
+
+def profile_of(seen: Inspection, files: SourceFiles, batches: int, samples: float) -> Profile:
+    """`samples` are those that the loader made, delivered or not."""
+
+    def is_own(tick: Tick, row: Row) -> bool:
+        if seen.workers and tick.pid in seen.workers:
+            return True
+        is_ours = not seen.workers or (tick.pid == os.getpid() and row.is_main)
+        return is_ours and tick.active == seen.number
+
+    ticks = [note for note in seen.notes if isinstance(note, Tick)]
+    elders = [note for note in seen.notes if isinstance(note, Elders)][:1]
+    earlier = [(note.pid, thread) for note in elders for thread in note.threads]
+    found = tally(ticks, is_own, earlier, batches)
+    is_async = any(getattr(note, "is_async", False) for note in seen.notes)
+    seconds = charged(found.seconds.items(), files, is_async)
+    return Profile(seconds, max(samples, 1), found.core_wait)
+
+
+class _Wait(Enum):
+    HAND_OVER = auto()
+    """For the trainer, or for a thread or worker whose own stacks tell why."""
+    SIGNAL = auto()
+    """For an event, a condition or a semaphore, which may be how it waits for the trainer."""
+    OTHER = auto()
+
+
+def charged(
+    samples: Iterable[tuple[Sample, float]], files: SourceFiles, is_async: bool = False
+) -> Counter[Charge]:
+    """`is_async` says that an event loop's waits are for S3."""
+    kept: Counter[Charge] = Counter()
+    handed_over: Counter[Charge] = Counter()
+    has_workers = False
+    for sample, seconds in samples:
+        is_loop = _within(sample.frames[0].module, _HOOKS)
+        has_workers |= sample.is_main and not is_loop
+        frames = [frame for frame in sample.frames if not _within(frame.module, _HOOKS)]
+        if not seconds or any(_within(frame.module, _METER) for frame in frames):
+            continue
+        charge, wait = _charge(frames or [_NATIVE], sample.is_running, files, is_async)
+        is_library = not (sample.is_main or charge.function.is_own)
+        if is_library and _within(_outermost(frames).module, _SERVE_A_WAITING_CALLER):
+            continue
+        if charge.kind is TimeKind.WAITING:
+            is_idle = wait is _Wait.SIGNAL and not sample.is_starved
+            if is_library or sample.is_bystander or is_idle:
+                continue
+            if wait is _Wait.HAND_OVER:
+                handed_over[charge] += seconds * is_loop  # type: ignore[assignment]
+                continue
+        kept[charge] += seconds  # type: ignore[assignment]
+    # The work was done where no sampler is, and the wait for it is all that there is to show.
+    is_unseen = not has_workers and kept.total() < handed_over.total() / 4
+    return kept + handed_over if is_unseen else kept
+
+
+def _within(module: str, packages: Sequence[str]) -> bool:
+    return any(module == name or module.startswith(f"{name}.") for name in packages)
+
+
+def _outermost(frames: Sequence[Frame]) -> Frame:
+    return next((frame for frame in frames if not _within(frame.module, _PLUMBING)), _NATIVE)
+
+
+def _charge(
+    frames: Sequence[Frame], is_running: bool | None, files: SourceFiles, is_async: bool
+) -> tuple[Charge, _Wait]:
+    own = [at for at, frame in enumerate(frames) if files.is_own(frame.module, frame.file)]
+    package = _outermost(frames).module.partition(".")[0]
+    stand_ins = [at for at, one in enumerate(frames) if _within(one.module, [package])]
+    loaders = [at for at, one in enumerate(frames) if one.module.startswith("torch")]
+    candidates = own or stand_ins or loaders or [len(frames) - 1]
+    frame, beneath = frames[(at := candidates[-1])], frames[candidates[-1] + 1 :]
+    while frames[at].function in _INLINE and at and frames[at - 1].file == frame.file:
+        at -= 1
+
+    call = files.callee(frame.file, frame.line, frame.end)
+    wait = _wait_in(frames, None if beneath else call)
+    modules = [one.module for one in frames] + [call or ""] * (not beneath)
+    is_s3 = any(_within(module, _S3) for module in modules)
+    is_s3 |= is_async and modules[-1] == "selectors" and "asyncio.base_events" in modules
+    if is_running is None:  # without the kernel's word, only the stack tells
+        is_blocked = _within(frames[-1].module, (*_CONCURRENCY, "socket", "ssl"))
+        is_running = not (is_blocked or wait is not _Wait.OTHER or call == "time.sleep")
+    kind = TimeKind.COMPUTING if is_running else TimeKind.S3 if is_s3 else TimeKind.WAITING
+    if beneath and not (call and beneath[0].function.startswith(("_", "<", "wrapper"))):
+        call = f"{beneath[0].module}.{beneath[0].function}"
+
+    holder, first = frames[at], max(min(candidates[0], at), at - _FRAMES_ABOVE)
+    shown = [*frames[first : at + 1], *beneath[:_FRAMES_BENEATH]]
+    names = [f"{one.function} ({files.name(one.file)})" for one in shown]
+    names += [call] if call and not beneath else []
+    about = holder.qualname, files.name(holder.file), holder.first_line, bool(own)
+    function = Function(holder.function, *about)
+    return Charge(function, frame.line, call, kind, tuple(names), at - first), wait
+
+
+def _wait_in(frames: Sequence[Frame], native: str | None) -> _Wait:
+    """By the call that entered the standard library, since a queue waits on a condition too."""
+    entry = None
+    for frame in frames[::-1]:
+        if not _within(frame.module, _CONCURRENCY):
+            break
+        entry = frame
+    if entry is None:
+        is_queue = native and native.rpartition(".")[2] in _NATIVE_HAND_OVER
+        return _Wait.HAND_OVER if is_queue else _Wait.OTHER
+    if _within(entry.module, _HAND_OVER) or entry.function == "join":
+        return _Wait.HAND_OVER
+    is_signal = entry.module in ("threading", "multiprocessing.synchronize")
+    return _Wait.SIGNAL if is_signal else _Wait.OTHER

@@ -1,0 +1,115 @@
+"""What inspecting one epoch adds to its record."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from ...meter.counting.loaders import attribute
+from ...meter.span import Window
+from ...meter.torch_internals import worker_pids
+from ...meter.trace import Trace
+from ...model.labels import Code
+from ...model.result import Finding
+from ...model.traffic import Traffic
+from ...runtime import agent
+from ..findings import order, requests, trends, workers
+from ..inspection.inspector import Inspection, Inspector
+from ..profiling.hotspots import profile_of
+from ..record import EpochRecord
+from .context import ReadingContext
+from .stats import LoaderStats
+
+if TYPE_CHECKING:
+    from ..datasets.index import Index
+
+
+class Insight:
+    """Sees nothing unless it `inspects`, or where the system has no room for a channel."""
+
+    def __init__(
+        self, context: ReadingContext, subject: object, inspects: bool, profiles: bool
+    ) -> None:
+        self._context, self._profiles, self._seen = context, profiles, Inspection()
+        channel, dataset = agent.own_channel() if inspects else None, context.dataset
+        take_log: Callable[[], Any] = (lambda: None) if dataset is None else dataset.take_log
+        self._inspector = channel and Inspector(channel, take_log, profiles)
+        self._workers: list[int] = []
+        self._subject = subject
+        self._seeder: agent.Caller | None = None
+
+    def activate(self) -> None:
+        if self._inspector:
+            self._inspector.activate()
+
+    def first_batch(self, loader: object, iterator: object) -> None:
+        if self._inspector:
+            self._inspector.first_batch = time.monotonic()
+        self._workers = worker_pids(iterator)
+        function = attribute(loader, "worker_init_fn")
+        if code := attribute(function, "__code__"):
+            self._seeder = agent.Caller(function.__module__, code.co_filename, code.co_firstlineno)
+
+    def close(self) -> None:
+        inspector, self._inspector = self._inspector, None
+        if inspector:
+            self._seen = inspector.close(self._workers)
+
+    def traffic(self, index: Index | None, samples: int) -> Traffic | None:
+        """None if the data may have come through another client, which would go uncounted."""
+        traffic, counted = self._seen.traffic, self._context.counted
+        least = index.stored_bytes[0] * min(1, samples / len(index)) if index else 0
+        if traffic.requests["GET"] and traffic.bytes_fetched >= least / 2:
+            counted.add(self._subject)
+        return traffic if self._seen.number and self._subject in counted else None
+
+    def cause_of_failure(self) -> str | None:
+        seen = Inspection(notes=self._inspector.notes_so_far()) if self._inspector else self._seen
+        found = requests.shared_connection(seen, self._context.files)
+        return found.message if found else None
+
+    def added_to(
+        self,
+        record: EpochRecord,
+        trace: Trace,
+        window: Window,
+        stats: LoaderStats | None,
+        keys: Iterable[Hashable] | None,
+        may_repeat: bool,
+    ) -> EpochRecord:
+        """A built-in loader's requests and order are what the test asked for."""
+        seen, files, line = self._seen, self._context.files, trace.line
+        found = [*record.findings]
+        found += [Finding.of(Code.IDLE_WORKERS, *stats.idle)] if stats and stats.idle else []
+        if not seen.number:
+            return replace(record, findings=tuple(found))
+        fetches, settings, seen_order = workers.fetches_of(seen), record.settings, None
+        found += workers.about_seeds(seen, self._seeder, files)
+        if not stats:
+            found += requests.about_requests(seen, record.figures, line.batches, may_repeat, files)
+            found += workers.about_workers(fetches)
+            settings = replace(settings, busy_workers=workers.busy_workers(fetches))
+            seen_order = order.order_of(keys, fetches, seen.requests, settings.workers)
+        start, stop = max(window.start, line.arrived[0]), min(window.stop, line.arrived[-1])
+        sizes = trace.readings.unshared_memory.within(start, stop)
+        found += filter(None, [trends.leak_within(sizes, window.samples)])
+        found += filter(None, [trends.long_steps(line) if seen.was_alone else None])
+        made = record.figures.samples * (1 + _batches_ahead(trace) / line.batches)
+        return replace(
+            record,
+            findings=tuple(found),
+            settings=settings,
+            order=seen_order,
+            request_log=requests.request_log(seen),
+            profile=profile_of(seen, files, line.batches, made) if self._profiles else None,
+        )
+
+
+def _batches_ahead(trace: Trace) -> float:
+    """Those that a loader had made, and not delivered, when its epoch was cut."""
+    prefetch, unfinished = trace.prefetch, trace.line.backlog[-1]
+    if trace.complete or not prefetch.has_backlog:
+        return 0
+    return max(0, (prefetch.depth or 0) - unfinished) + min(prefetch.workers, unfinished)
