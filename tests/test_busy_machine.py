@@ -58,7 +58,7 @@ def verdict(*arguments, **named):
 
 @pytest.mark.parametrize("wait", [0.4, None])
 def test_a_neighbour_is_named_and_the_code_is_not_blamed(wait):
-    seen, standing, _ = judged(one(), crowded(wait=wait))
+    seen, standing, *_ = judged(one(), crowded(wait=wait))
     assert (seen.verdict, standing) == ("inconclusive", Standing.OPEN)
     assert "busier (other processes took 33% of the cores, against 0%)" in seen.message
     assert "--throughput-against" in seen.message and seen.ratio == pytest.approx(2 / 3)
@@ -67,7 +67,7 @@ def test_a_neighbour_is_named_and_the_code_is_not_blamed(wait):
 
 
 def test_a_slower_machine_is_named_and_is_no_change_of_setup():
-    seen, standing, _ = judged(one(), one(100 / 1.5), SLOWER)
+    seen, standing, *_ = judged(one(), one(100 / 1.5), SLOWER)
     assert (seen.verdict, standing) == ("inconclusive", Standing.SETTLED)
     assert "slower (a fixed workload takes 9 ms, against 6 ms)" in seen.message
     assert verdict(one(), crowded(1.5), SLOWER) == "inconclusive"
@@ -78,7 +78,7 @@ def test_a_slower_machine_is_named_and_is_no_change_of_setup():
 
 @pytest.mark.parametrize("work", [1.3, 3])
 def test_more_work_beside_a_neighbour_fails_with_a_word(work):
-    seen, standing, _ = judged(one(), crowded(work))
+    seen, standing, *_ = judged(one(), crowded(work))
     assert (seen.verdict, standing) == ("regressed", Standing.SETTLED)
     assert "busier" in seen.message and "cannot explain" in seen.message
 
@@ -140,7 +140,7 @@ def test_a_start_up_that_the_machine_stretched_brings_no_warning():
 
 def test_the_rounds_after_a_neighbour_has_left_settle_it():
     assert judged(one(), [crowded()] * 6 + [one()] * 2).standing is Standing.OPEN
-    seen, standing, _ = judged(one(), [crowded()] * 5 + [one()] * 3)
+    seen, standing, *_ = judged(one(), [crowded()] * 5 + [one()] * 3)
     assert (seen.verdict, standing) == ("unchanged", Standing.SETTLED)
     assert "in 5 of 8 rounds" in seen.message
     assert not may_be_baseline(replace(of([one()]), comparison=seen))
@@ -149,7 +149,7 @@ def test_the_rounds_after_a_neighbour_has_left_settle_it():
 
 def test_a_baseline_without_these_figures_is_taken_for_quiet():
     old = one(cpu_taken_by_test=None, others=None, wait=None)
-    seen, _, warnings = judged(old, crowded(), saved_on=Machine("2 cores"))
+    seen, _, warnings, _ = judged(old, crowded(), saved_on=Machine("2 cores"))
     assert seen.verdict == "inconclusive" and "an assumed 0%" in seen.message and not warnings
 
 

@@ -166,7 +166,7 @@ DECODING = {"read_seconds_per_sample": 0.001, "decode_seconds_per_sample": 0.02}
         (READING | {"settings": {"workers": 8, "busy_workers": 1}}, "idle-workers", "1 of 8"),
         (READING | {"data_wait": 0.01, "headroom": 2.5}, "accelerator", "2.5 times"),
         (OWN, "latency", "waits 29 ms"),
-        ({}, "unknown", "locks and sleeps"),
+        ({}, "unknown", "--throughput-profile names the line"),
     ],
 )
 def test_diagnosis(figures, bottleneck, advice):

@@ -117,7 +117,7 @@ class MeterSession:
             for side, loader in [*zip(sides, loaders, strict=True)][:: (-1) ** len(after.rounds)]:
                 self._drive(side, loader, options)
             if not self._gate.wants_round(after, self.config, repeats=True):
-                if self._gate.wants_profile(after, self.config):
+                if self.config.profile:  # else its passes are those of the verdict, and no more
                     for side, loader in zip(sides, loaders, strict=True):
                         self._driver.profile(side, loader, options)
                 after.side_by_side = self.result(after).comparison

@@ -41,8 +41,8 @@ class Diagnosis(NamedTuple):
 def diagnose(result: Result) -> Diagnosis:
     found = {finding.code: finding for finding in result.findings}
     evidence = _evidence(result)
-    if straggler(result):
-        return Diagnosis(Bottleneck.STRAGGLER, evidence, found[Code.STRAGGLER].fix)
+    if slow := straggler_finding(result):
+        return Diagnosis(Bottleneck.STRAGGLER, evidence, slow.fix)
     bottleneck, advice = _cause(result)
     if Code.STALL in found and bottleneck in (Bottleneck.ACCELERATOR, Bottleneck.UNKNOWN):
         return Diagnosis(Bottleneck.STALL, evidence, found[Code.STALL].fix)
