@@ -11,6 +11,7 @@ import functools
 import multiprocessing
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing import context, reduction, util
@@ -21,10 +22,15 @@ from .channel import Channel, Slot
 
 Hook = Callable[[], None]
 _KEY = "s3throughput-agent"
+_PACKAGE = __name__.partition(".")[0]
+LOOP = {f"{_PACKAGE}.meter.recorder", f"{_PACKAGE}.workloads.reading.epoch"}
+"""The modules that call the loader."""
 
 # Global, as the patches and the start of a process are.
 _channel: Channel | None = None
 _agents: weakref.WeakSet[Agent] = weakref.WeakSet()
+_thread = threading.local()
+_step_started_us = False
 
 
 class Agent:
@@ -57,6 +63,31 @@ def own_channel() -> Channel | None:
 def listening() -> Channel | None:
     """The channel, while an epoch is open in the process that owns it."""
     return _channel if _channel and _channel.slots[Slot.EPOCH] else None
+
+
+class OfStep(NamedTuple):
+    """A note of the step's doing, or of a process that it started, as a validation does."""
+
+    note: object
+
+
+def runs_a_loop() -> None:
+    """What this thread does outside a loader is from now on the step's."""
+    _thread.has_loop = True
+
+
+def attributed(channel: Channel, note: object) -> object:
+    is_steps = _is_in_step() if channel.owner == os.getpid() else _step_started_us
+    return OfStep(note) if is_steps else note
+
+
+def _is_in_step() -> bool:
+    if not (listening() and getattr(_thread, "has_loop", False)):
+        return False
+    frame: FrameType | None = sys._getframe()  # noqa: SLF001
+    while frame and frame.f_globals.get("__name__") not in LOOP:
+        frame = frame.f_back
+    return frame is None
 
 
 def when_imported(name: str, patch: Callable[[ModuleType], None]) -> None:
@@ -103,6 +134,8 @@ def _hooks() -> tuple[Hook, ...]:
 @functools.cache
 def _follow_forks() -> None:
     def run_hooks(_: object) -> None:
+        global _step_started_us
+        _step_started_us |= _is_in_step()  # this is still the stack that forked
         for hook in _hooks():
             hook()
 
@@ -116,11 +149,12 @@ class _Invitation:
 
     def __reduce__(self) -> tuple[object, ...]:
         if _channel and _agents and context.get_spawning_popen():
-            return _join, (reduction.DupFd(_channel.descriptor), _hooks())
+            is_steps = _step_started_us or _is_in_step()
+            return _join, (reduction.DupFd(_channel.descriptor), _hooks(), is_steps)
         return tuple, ()
 
 
-def _join(descriptor: Any, hooks: tuple[Hook, ...]) -> _Invitation:
-    global _channel
-    _channel = Channel(descriptor.detach())
+def _join(descriptor: Any, hooks: tuple[Hook, ...], is_steps: bool) -> _Invitation:
+    global _channel, _step_started_us
+    _channel, _step_started_us = Channel(descriptor.detach()), is_steps
     return _Invitation(Agent(hooks))

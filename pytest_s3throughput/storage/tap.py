@@ -123,7 +123,8 @@ def _note(
         span = _RANGE.match(parsed.get("ContentRange") or "")
         connection = None if is_async else _local.connection
         reply = span and int(span[1]), size, response.status_code if response else 0
-        note = Sent(os.getpid(), operation, str(key), began, ended, connection, *reply, is_async)
+        sent = Sent(os.getpid(), operation, str(key), began, ended, connection, *reply, is_async)
+        note = agent.attributed(channel, sent)
     slot = Slot.__members__.get(operation, Slot.POST)
     time_taken = Slot.NANOSECONDS, int((ended - began) * 1e9)
     channel.send(note, (slot, 1), (Slot.BYTES, size), (Slot.LOGGED, 1), time_taken)
@@ -159,7 +160,7 @@ def _count_clients(kind: Any) -> None:
             is_another = getattr(_local, "made_in", None) == made_in
             if is_another and channel.slots[Slot.LOGGED] < MAX_LOGGED:
                 note = AnotherClient(os.getpid(), agent.callers(inspect.currentframe()))
-                channel.send(note, (Slot.LOGGED, 1))
+                channel.send(agent.attributed(channel, note), (Slot.LOGGED, 1))
             _local.made_in = made_in
 
     kind.__init__ = counted
@@ -180,7 +181,8 @@ def _follow(kind: Any) -> None:
         mark = vars(self).setdefault(_CONNECTION, (first_pid, next(_numbers)))
         if self.sock is not None and mark[0] != os.getpid():
             vars(self)[_CONNECTION] = os.getpid(), mark[1]  # once is enough
-            channel.send(InheritedConnection(os.getpid(), agent.callers(inspect.currentframe())))
+            note = InheritedConnection(os.getpid(), agent.callers(inspect.currentframe()))
+            channel.send(agent.attributed(channel, note))
         try:
             return send(self, *arguments, **options)
         finally:

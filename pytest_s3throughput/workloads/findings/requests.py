@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from ...model.labels import Code
 from ...model.metrics import Figures
@@ -47,6 +48,8 @@ def about_requests(
     # The log has only the first of a long epoch's requests.
     total = sum((figures.requests or {}).values())
     share = min(1.0, len(seen.requests) / total) if total > MAX_LOGGED / 2 else 1.0
+    if any(one.size for one in seen.others_requests):
+        figures = replace(figures, read_amplification=None)
     found = (
         shared_connection(seen, files),
         _clients(seen, batches * share, files) or _connections(seen, figures.samples * share),

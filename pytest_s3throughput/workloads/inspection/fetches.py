@@ -96,7 +96,7 @@ class _Fetches:
             self._seconds, self._longest = self._seconds + seconds, max(self._longest, seconds)
         if self._generators:
             for drawn in self._generators.after_batch(self._source.seed):
-                channel.send(drawn)
+                channel.send(agent.attributed(channel, drawn))
             self._generators = None if self._generators.is_done else self._generators
         if self._indices < _FIRST_INDICES or not count & (count - 1):
             numbers: tuple[int, ...] = ()
@@ -108,4 +108,5 @@ class _Fetches:
 
     def send(self, channel: Channel, indices: tuple[int, ...], has_ended: bool = False) -> None:
         totals = self._began, self._batches, self._seconds - self._longest
-        channel.send(Fetched(os.getpid(), self._source, self._worker, *totals, indices, has_ended))
+        note = Fetched(os.getpid(), self._source, self._worker, *totals, indices, has_ended)
+        channel.send(agent.attributed(channel, note))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import os
 import threading
 import time
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ...model.traffic import Traffic
 from ...runtime import agent
@@ -44,17 +46,38 @@ class Inspection:
     was_alone: bool = True
     workers: Collection[int] = ()
     """The PIDs of its workers, if it is a DataLoader."""
+    of_step: list[object] = field(default_factory=list)
+    """Notes that are known to be none of this loader's."""
 
     def of(self, kind: type[T]) -> list[T]:
-        """Those that may be this loader's. With workers, the loop's process reads for the step."""
-        found = [note for note in self.notes if isinstance(note, kind)]
-        own = self.workers
-        return [note for note in found if not own or note.pid in own]  # type: ignore[attr-defined]
+        """Those that may be this loader's."""
+        return [note for note in self.notes if isinstance(note, kind) and self._may_own(note)]
 
-    @property
+    def _may_own(self, note: Any) -> bool:
+        """With workers, the loop's process reads for the step, once it has made the loader."""
+        if not self.workers or note.pid in self.workers:
+            return True
+        is_early = isinstance(note, tap.Sent) and note.start < self.first_batch
+        return is_early and self.was_alone and note.pid == os.getpid()
+
+    @functools.cached_property
+    def others_requests(self) -> list[tap.Sent]:
+        """The figures count these too."""
+        sent = [note for note in self.notes if isinstance(note, tap.Sent)]
+        found = [note for note in sent if not self._may_own(note)]
+        return found + [note for note in self.of_step if isinstance(note, tap.Sent)]
+
+    @functools.cached_property
     def requests(self) -> list[tap.Sent]:
         if self.served is not None:
-            return self.served
+            others = defaultdict(list)
+            for sent in self.others_requests:
+                others[sent.key].append(sent)
+            return [
+                one
+                for one in self.served
+                if not any(sent.start <= one.start <= sent.end for sent in others[one.key])
+            ]
         is_known = self.was_alone or self.workers
         return sorted(self.of(tap.Sent), key=lambda sent: sent.start) if is_known else []
 
@@ -84,6 +107,7 @@ class Inspector:
         self.notes: list[object] = []
         self.counts: Counter[Slot] = Counter()
         self.was_alone = not inbox.open
+        agent.runs_a_loop()
         if self.was_alone:
             take_log()
         with inbox.lock:
@@ -130,10 +154,22 @@ class Inspector:
         counts = self.counts
         requests = Counter({slot.name: counts[slot] for slot in tap.OPERATIONS if counts[slot]})
         size, seconds = max(counts[Slot.BYTES], 0), counts[Slot.NANOSECONDS] / 1e9
+        notes, of_step = _told_apart(self.notes, workers)
         return Inspection(
-            *(self.number, self._began, self.first_batch, self.notes),
+            *(self.number, self._began, self.first_batch, notes),
             traffic=Traffic(requests, size, seconds=seconds),
             served=self._take_log() if self.was_alone else None,
             was_alone=self.was_alone,
             workers=workers,
+            of_step=of_step,
         )
+
+
+def _told_apart(notes: list[object], workers: Collection[int]) -> tuple[list[object], list[object]]:
+    """The loader's and the step's. A step may have started workers that are now measured."""
+    own: list[object] = []
+    of_step: list[object] = []
+    for one in notes:
+        note: Any = one.note if isinstance(one, agent.OfStep) else one
+        (own if note is one or note.pid in workers else of_step).append(note)
+    return own, of_step

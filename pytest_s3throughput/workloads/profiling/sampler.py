@@ -31,9 +31,6 @@ _PERIOD_PER_THREAD = 0.0005
 _POLL = 0.05
 _NAME = "s3throughput-stacks"
 _OUR_THREADS = (_NAME, "s3throughput-probes", "s3throughput-watchdog", "s3throughput-orphan")
-_PACKAGE = __name__.partition(".")[0]
-_LOOP = {f"{_PACKAGE}.meter.recorder", f"{_PACKAGE}.workloads.reading.epoch"}
-"""The modules that call the loader."""
 _WORKER = ("multiprocessing.process", "_bootstrap")
 _RESUME = bytes([dis.opmap.get("RESUME", 0), 0])
 
@@ -160,7 +157,8 @@ class _Sampler:
                 start += period
                 due = start + chance.random() * period
             about = os.getpid(), self._number, slots[Slot.ACTIVE], bool(slots[Slot.STARVED])
-            self._channel.send(Tick(*about, start - began, self._new, rows))
+            tick = Tick(*about, start - began, self._new, rows)
+            self._channel.send(agent.attributed(self._channel, tick))
             self._new, last = [], now
             longer = max(_PERIOD, len(rows) * _PERIOD_PER_THREAD) * 2 ** (count // _TICKS)
             due, period = start + (due - start) * longer / period, longer
@@ -206,7 +204,7 @@ class _Sampler:
                 self._codes.append(code)
                 self._new.append(_described(frame, str(module)))
             stack.append(number)
-            if (module, code.co_name) == _WORKER if self._is_worker else module in _LOOP:
+            if (module, code.co_name) == _WORKER if self._is_worker else module in agent.LOOP:
                 return tuple(stack), True
             frame = frame.f_back
         return tuple(stack), False
