@@ -87,10 +87,12 @@ def about_seeds(seen: Inspection, seeder: Caller | None, files: SourceFiles) -> 
         if (count := max(sum(bool(a.marks & b.marks) for b in notes) for a in notes)) > 1:
             alike[notes[0].name + _made_at(notes[0], seeder, files)] = count
     if alike:
+        may_split = any(note.source.is_iterable for note in seen.of(Fetched))
         yield Finding.of(
             Code.SAME_SEED,
             f"{max(alike.values())} workers draw the same numbers from {' and '.join(alike)}",
-            "seed it in each worker from torch.utils.data.get_worker_info().seed",
+            "seed it in each worker from torch.utils.data.get_worker_info().seed"
+            + ", unless the workers split one stream that each must shuffle alike" * may_split,
         )
 
 

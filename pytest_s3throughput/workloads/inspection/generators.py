@@ -13,10 +13,10 @@ import pickle
 import random
 import re
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ...runtime.agent import Caller
@@ -24,8 +24,9 @@ from ...runtime.agent import Caller
 _BATCHES_WATCHED = 6
 _STREAM_BYTES = 1 << 18
 _MARK = re.compile(rb"\x00[\x00-\x0f](.{8})", re.DOTALL)
-_MOST_OBJECTS, _MOST_ITEMS = 300, 32
+_MOST_OBJECTS, _MOST_ITEMS = 1000, 32
 _OPAQUE = ("botocore", "aiobotocore", "boto3", "s3fs", "fsspec", "logging", "threading")
+_CONTAINERS = (list, tuple, dict, OrderedDict, set)
 _PLAIN = (str, bytes, int, float, bool, type(None), type, ModuleType)
 
 
@@ -65,7 +66,8 @@ class GeneratorWatch:
         with contextlib.suppress(Exception):  # a user's object raises what it likes
             if self._batches == 1:
                 self._states = {found: [] for found in _generators(self._roots)}
-            for found, states in list(self._states.items()):
+        for found, states in list(self._states.items()):
+            with contextlib.suppress(Exception):
                 if (state := _state_of(found.generator)) not in states:
                     states.append(state)
                 if len(states) > self._changes_needed:
@@ -112,7 +114,7 @@ def _generators(roots: list[tuple[str, object]]) -> Iterator[_Found]:
 def _parts(
     name: str, owner: object, value: Any, kinds: tuple[type, ...], seen: set[int]
 ) -> Iterator[tuple[str, object, object]]:
-    """Reads only dictionaries, so that no property of the user's runs."""
+    """Reads only dictionaries and slots, so that no property of the user's runs."""
     kind, parts = type(value), []
     if kind in (list, tuple):
         parts = [(f"{name}[{at}]", owner, item) for at, item in enumerate(value[:_MOST_ITEMS])]
@@ -130,12 +132,30 @@ def _parts(
                 parts.append((label, module, cell.cell_contents))
         parts += _in_module(module, kinds, seen)
     elif kind.__module__.partition(".")[0] not in _OPAQUE:
-        with contextlib.suppress(AttributeError):
-            own = object.__getattribute__(value, "__dict__")
-            shared = {key: item for key, item in vars(kind).items() if type(item) in kinds}
-            parts = [(f"{name}.{key}", kind, item) for key, item in (shared | own).items()]
-            parts += _in_module(sys.modules.get(kind.__module__), kinds, seen)
-    return (part for part in parts if not issubclass(type(part[2]), _PLAIN))
+        parts = [(f"{name}.{key}", kind, item) for key, item in _attributes(value, kinds).items()]
+        for base in kind.__mro__[:-1]:
+            parts += _in_module(sys.modules.get(base.__module__), kinds, seen)
+    return (part for part in parts if _may_hold_one(part[2]))
+
+
+def _may_hold_one(value: object) -> bool:
+    """Each torch module has a dozen empty dictionaries, which would use up the search."""
+    return not issubclass(type(value), _PLAIN) and (type(value) not in _CONTAINERS or bool(value))
+
+
+def _attributes(value: object, kinds: tuple[type, ...]) -> dict[str, object]:
+    found: dict[str, object] = {}
+    for base in type(value).__mro__[-2::-1]:
+        has_slots = "__slots__" in vars(base)
+        for key, item in vars(base).items():
+            if type(item) in kinds:
+                found[key] = item
+            elif has_slots and type(item) is MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    found[key] = item.__get__(value)
+    with contextlib.suppress(AttributeError):
+        found |= object.__getattribute__(value, "__dict__")
+    return found
 
 
 def _in_module(
