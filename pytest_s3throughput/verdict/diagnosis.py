@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from ..model.labels import Bottleneck, Code, TimeKind
+from ..model.labels import BackendKind, Bottleneck, Code, TimeKind
 from ..model.result import Finding, Rank, Result
 from ..model.setup import LoaderSettings, Workload
 from ..model.units import format_number, format_seconds, format_size, plural
@@ -22,6 +22,9 @@ _STRAGGLER = 0.2
 _LARGE_READ = 2 * 10**6
 """From here on a request at S3's speed spends as long on its bytes as on its first one."""
 _HELPS = 1.1
+_UNSEEN = 4
+"""Beside so little waiting in a known client, another one does the reading."""
+_PLAIN_WAITS = ("sleep", "acquire", "flock", "lockf")
 _FIRST_TO_FIX = {
     Code.CLIENT_PER_SAMPLE: Bottleneck.CPU,
     Code.IDLE_WORKERS: Bottleneck.IDLE_WORKERS,
@@ -97,7 +100,20 @@ def _by_kind(result: Result) -> Counter[str]:
     seconds: Counter[str] = Counter()
     for line in (line for hotspot in result.hotspots for line in hotspot.lines):
         seconds[line.kind] += line.seconds_per_sample  # type: ignore[assignment]
+    # A wait in curl, plain HTTP or native code is for the store, if the store was that busy.
+    unseen = min(_opaque_waits(result), result.store_seconds_per_sample or 0)
+    if unseen > _UNSEEN * seconds[TimeKind.S3]:
+        seconds.update({TimeKind.S3: unseen, TimeKind.WAITING: -unseen})  # type: ignore[arg-type]
     return seconds
+
+
+def _opaque_waits(result: Result) -> float:
+    return sum(
+        line.seconds_per_sample
+        for hotspot in result.hotspots
+        for line in hotspot.lines
+        if line.kind == TimeKind.WAITING and not (line.call or "").endswith(_PLAIN_WAITS)
+    )
 
 
 def _heaviest(result: Result, kind: TimeKind) -> str:
@@ -165,6 +181,12 @@ def _cause(result: Result) -> tuple[Bottleneck, str]:
     kinds = _by_kind(result) if not settings.client else Counter()
     if kinds[TimeKind.WAITING] > max(kinds[TimeKind.COMPUTING], kinds[TimeKind.S3]):
         where = _heaviest(result, TimeKind.WAITING) or "most of its time"
+        is_uncounted = result.requests is None and result.backend != BackendKind.SIMULATED
+        if is_uncounted and _opaque_waits(result) > kinds[TimeKind.WAITING] / 2:
+            return Bottleneck.WAITING, (
+                f"the loader waits {where}; if that is for a store, read more at a time, and "
+                "otherwise remove that lock or call, or make it once"
+            )
         return Bottleneck.WAITING, (
             f"the loader waits {where}, and not for S3; remove that sleep, lock or call, or make "
             "it once"

@@ -182,7 +182,9 @@ def _charge(
         at -= 1
 
     call = files.callee(frame.file, frame.line, frame.end)
-    wait = _wait_in(frames, None if beneath else call)
+    is_get = bool(call) and f".{call}".endswith(".get")
+    is_lookup = is_get and files.looks_up(frame.file, frame.line, frame.end)
+    wait = _wait_in(frames, None if beneath or is_lookup else call)
     modules = [one.module for one in frames] + [call or ""] * (not beneath)
     is_s3 = any(_within(module, _S3) for module in modules)
     is_s3 |= is_async and modules[-1] == "selectors" and "asyncio.base_events" in modules

@@ -66,8 +66,8 @@ class SourceFiles:
 
     def callee(self, file: str, line: int, end: tuple[int | None, int | None]) -> str | None:
         """Only names, since an argument may be a secret. Native code has no frame to name it."""
-        _, calls, imports = self._parsed(file)
-        node: ast.expr | None = calls.get(end) if end[0] else calls.get((line, None))
+        call, imports = self._call(file, line, end), self._parsed(file)[2]
+        node = call.func if call else None
         names: list[str] = []
         while isinstance(node, ast.Attribute):
             names, node = [node.attr, *names], node.value
@@ -75,8 +75,16 @@ class SourceFiles:
             names.insert(0, imports.get(node.id, node.id))
         return ".".join(names) or None
 
+    def looks_up(self, file: str, line: int, end: tuple[int | None, int | None]) -> bool:
+        """Whether the call is given a key, as a store's `get` is and a queue's is not."""
+        call = self._call(file, line, end)
+        return bool(call and call.args and ast.unparse(call.args[0]) not in ("True", "block"))
 
-_Calls = dict[tuple[int | None, int | None], ast.expr]
+    def _call(self, file: str, line: int, end: tuple[int | None, int | None]) -> ast.Call | None:
+        return self._parsed(file)[1].get(end if end[0] else (line, None))
+
+
+_Calls = dict[tuple[int | None, int | None], ast.Call]
 
 
 def _parse(file: str) -> tuple[ast.AST, _Calls, dict[str, str]]:
@@ -87,8 +95,8 @@ def _parse(file: str) -> tuple[ast.AST, _Calls, dict[str, str]]:
     imports: dict[str, str] = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.Call):
-            calls[node.end_lineno, node.end_col_offset] = node.func
-            calls.setdefault((node.lineno, None), node.func)
+            calls[node.end_lineno, node.end_col_offset] = node
+            calls.setdefault((node.lineno, None), node)
         elif isinstance(node, ast.Import):
             imports |= {one.asname: one.name for one in node.names if one.asname}
         elif isinstance(node, ast.ImportFrom) and node.module:
