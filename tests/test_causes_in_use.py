@@ -1,7 +1,16 @@
 """Profiles and findings on loaders and loops as teams write them."""
 
+import ctypes
+import pathlib
+import random
+import time
+import urllib.request
+
+import boto3
+import numpy as np
 import pytest
-from torch.utils.data import DataLoader, Subset
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from pytest_s3throughput import Meter
 
@@ -54,3 +63,129 @@ def test_a_listing_that_makes_the_loader_is_seen_on_a_real_store(rig, minio):
         return DataLoader(team.Objects(dataset), 4, True, num_workers=1)
 
     assert "slow-listing" in codes(rig.meter().run(loader))
+
+
+@pytest.mark.parametrize("key", [None, lambda batch: batch], ids=["indices", "keys"])
+@pytest.mark.parametrize("sets_epoch", [False, True])
+def test_epochs_that_end_at_different_batches_have_the_same_order(key, sets_epoch):
+    meter, sampler = Meter(), DistributedSampler(range(999), 1, 0)
+    loader = meter.watch(DataLoader(range(999), 4, sampler=sampler, num_workers=2), key=key)
+    for last in (9, 20):
+        sampler.set_epoch(last * sets_epoch)
+        for number, _ in enumerate(loader):
+            if number == last:
+                break
+    assert codes(meter.result) == ["same-order-each-epoch"] * (not sets_epoch)
+
+
+@pytest.mark.parametrize(
+    "key_of",
+    [
+        lambda number: b"%d.jpg" % number,
+        lambda number: (f"shard-{number // 8}", number % 8),
+        lambda number: pathlib.Path(f"{number}.jpg"),
+        lambda number: number ^ 3,  # delivered as they are ready
+    ],
+    ids=["bytes", "tuples", "paths", "overtaken"],
+)
+def test_keys_of_any_kind_show_their_order(key_of):
+    batches = [[key_of(number)] for number in range(200)]
+    assert codes(Meter().run(batches, key=list, count=1)) == ["not-shuffled"]
+    random.Random(0).shuffle(batches)
+    assert codes(Meter().run(batches, key=list, count=1)) == []
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, tuple])
+def test_batches_of_indices_of_any_kind_show_their_order(kind):
+    batches = [kind(range(start, start + 4)) for start in range(0, 64, 4)]
+    assert codes(Meter().run(DataLoader(range(64), batch_sampler=batches))) == ["not-shuffled"]
+
+
+def test_a_dataset_that_picks_its_own_ranges_is_shuffled(rig):
+    dataset, s3 = rig.dataset(samples=1), boto3.client("s3")
+    starts = random.Random(0).sample(range(0, 3200, 100), 32)
+
+    def read(number):
+        span = f"bytes={starts[number]}-{starts[number] + 99}"
+        s3.get_object(Bucket=dataset.bucket, Key=dataset.keys[0], Range=span)["Body"].read()
+
+    assert codes(rig.meter().run(DataLoader(team.Numbers(32, read), 4), expect=32)) == []
+
+
+def test_a_long_key_loses_its_password_before_it_is_cut():
+    keys = [[f"https://someone:{'hunter2' * 9}@example.com/{number}"] for number in range(20)]
+    (found,) = Meter().run(keys, key=list).findings
+    assert "hunter2" not in found.message and "example.com/0" in found.message
+
+
+class Jitter(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.crop = team.Crop()
+
+    def forward(self, number):
+        return self.crop(number)
+
+
+class Slotted:
+    __slots__ = ("chance", "unset")
+
+    def __init__(self):
+        self.chance = random.Random(0)
+
+    def __call__(self, number):
+        self.chance.random()
+
+
+class Base:
+    chance = random.Random(0)
+
+
+class Heir(Base):
+    def __call__(self, number):
+        self.chance.random()
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [torch.nn.Sequential(*(torch.nn.Identity() for _ in range(24)), Jitter()), Slotted(), Heir()],
+    ids=["modules", "slots", "inherited"],
+)
+def test_a_generator_is_found_wherever_a_transform_keeps_it(transform):
+    loader = DataLoader(team.Numbers(32, transform), 2, True, num_workers=2)
+    assert codes(Meter().run(loader)) == ["same-seed-in-workers"]
+
+
+class Database:
+    get = ctypes.CDLL(None).usleep
+
+
+def look_up(number, key=8000):
+    Database.get(key)
+
+
+def test_a_native_get_of_a_key_is_no_wait_on_a_queue():
+    loader = DataLoader(team.Numbers(32, look_up), 4, True, num_workers=1)
+    own = [one for one in Meter(profile=True).run(loader).hotspots if one.is_own]
+    assert (own[0].function, own[0].kind) == ("look_up", "waiting")
+
+
+@pytest.mark.parametrize("pause, bottleneck", [(0, "latency"), (0.15, "waiting")])
+def test_a_wait_in_plain_http_is_for_the_store(rig, pause, bottleneck):
+    dataset, s3 = rig.configure(latency="50ms").dataset(samples=8), boto3.client("s3")
+    places = [{"Bucket": dataset.bucket, "Key": key} for key in dataset.keys]
+    urls = [s3.generate_presigned_url("get_object", place) for place in places]
+
+    def loader():
+        for url in urls:
+            time.sleep(pause)
+            with urllib.request.urlopen(url) as reply:
+                yield [reply.read()]
+
+    assert rig.meter(profile=True).run(loader).bottleneck == bottleneck
+
+
+def test_a_forbidden_code_that_takes_workers_says_so(rig):
+    forbid = ("same-seed-in-workers", "idle-workers", "straggler", "connection-shared-across-fork")
+    warnings = rig.meter(forbid=forbid).run([[0]] * 8).warnings
+    assert {text.split()[0] for text in warnings if "was not looked for" in text} == set(forbid)

@@ -3,27 +3,50 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
+import math
+import os
 import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ...model.labels import Code
 from ...model.result import Finding
+from ...model.units import redact
 from ...storage.tap import Sent
 from ..inspection.fetches import Fetched
 
 _MOST = 4096
 _FEWEST = 16
 _NEAR_THE_START = 128
+_OVERTAKEN = 16
+"""The mean places by which samples move when they are delivered as they are ready."""
 _SAY_SO = "if it is meant to be in order, pass ordered=True"
 
 
 class Order(NamedTuple):
-    fingerprint: int
+    fingerprints: dict[int, int]
+    """Of its beginnings, by their length, since a bounded epoch may end anywhere."""
     first: str
     """A few keys or indices, as text."""
     is_sorted: bool
+    has_keys: bool
+
+    def is_like(self, other: Order) -> bool:
+        both = self.fingerprints.keys() & other.fingerprints.keys()
+        return bool(both) and all(self.fingerprints[at] == other.fingerprints[at] for at in both)
+
+
+def _fingerprints(lanes: Sequence[tuple[Hashable, ...]]) -> dict[int, int]:
+    """The whole is under a negative length."""
+    shortest = min(map(len, lanes))
+    lengths = [1 << power for power in range(shortest.bit_length())]
+    return {-sum(map(len, lanes)): hash(tuple(lanes))} | {
+        length: hash(tuple(lane[:length] for lane in lanes))
+        for length in lengths
+        if length * len(lanes) >= _FEWEST
+    }
 
 
 def order_of(
@@ -34,10 +57,13 @@ def order_of(
 ) -> Order | None:
     if keys is not None:
         first = tuple(itertools.islice(keys, _MOST))
-        shown = f"keys {', '.join(repr(key)[:60] for key in first[:3])}"
-        return (
-            Order(hash(first), shown, _is_sorted(first, workers)) if first[_FEWEST - 1 :] else None
-        )
+        if len(first) < _FEWEST:
+            return None
+        # Once it is cut short, a password may no longer look like one.
+        shown = f"keys {', '.join(redact(repr(key))[:60] for key in first[:3])}"
+        overtaken = min(_OVERTAKEN, len(first) / 20)
+        is_sorted = _is_sorted(first, workers) or _disorder(first) < overtaken
+        return Order(_fingerprints([first]), shown, is_sorted, has_keys=True)
     lanes = [tuple(index for note in notes for index in note.indices) for notes in fetches]
     if sum(map(len, lanes)) < _FEWEST:
         return None
@@ -45,13 +71,19 @@ def order_of(
         len(lane) > 3 and all(a < b for a, b in itertools.pairwise(lane)) for lane in lanes
     )
     # The dataset may map its indices to samples in an order of its own.
-    read = tuple(dict.fromkeys(one.key for one in requests if one.operation == "GET"))
+    gets = (one for one in requests if one.operation == "GET")
+    read = tuple(dict.fromkeys((one.key, one.offset or 0) for one in gets))
     if is_sorted and len(read) >= sum(map(len, lanes)) / 2 and not _is_roughly_sorted(read):
         return None
-    return Order(hash(tuple(lanes)), f"indices {', '.join(map(str, lanes[0][:3]))}", is_sorted)
+    shown = f"indices {', '.join(map(str, lanes[0][:3]))}"
+    return Order(_fingerprints(lanes), shown, is_sorted, has_keys=False)
 
 
 def _natural(key: object) -> object:
+    if isinstance(key, tuple):
+        return [*map(_natural, key)]
+    if isinstance(key, bytes | os.PathLike):
+        key = os.fsdecode(key)
     if not isinstance(key, str):
         return key
     return [
@@ -81,30 +113,39 @@ def _is_sorted(keys: Sequence[Hashable], workers: int) -> bool:
         return False
 
 
-def _is_roughly_sorted(keys: Sequence[str]) -> bool:
+def _disorder(keys: Sequence[Hashable]) -> float:
+    """The mean distance of a key from its sorted place. A shuffle's is a third of their number."""
+    least = math.inf
+    spellings: tuple[Sequence[Any], ...] = keys, [*map(_natural, keys)]
+    for spelled in spellings:
+        with contextlib.suppress(TypeError):
+            ranks = sorted(range(len(keys)), key=spelled.__getitem__)
+            least = min(least, sum(abs(rank - at) for rank, at in enumerate(ranks)) / len(keys))
+    return least
+
+
+def _is_roughly_sorted(keys: Sequence[Hashable]) -> bool:
     """Requests overtake each other."""
-    for order in (str, _natural):
-        ranks = sorted(range(len(keys)), key=lambda at: order(keys[at]))  # type: ignore[arg-type,return-value]
-        if sum(abs(rank - at) for rank, at in enumerate(ranks)) < len(keys) ** 2 / 5:
-            return True
-    return _is_sorted(keys, len(keys))
+    return _disorder(keys) < len(keys) / 5 or _is_sorted(keys, len(keys))
 
 
 def about_orders(orders: Sequence[Order | None]) -> Finding | None:
     """Of the epochs of one round."""
     if not (first := orders[0]):
         return None
+    say_so = _SAY_SO + ", and if the dataset picks its own samples, key=" * (not first.has_keys)
     if all(order and order.is_sorted for order in orders):
+        whose = "their stored order" if first.has_keys else "the dataset's order"
         return Finding.of(
             Code.NOT_SHUFFLED,
-            f"the samples come in their stored order ({first.first}, ...)",
-            f"shuffle them, with shuffle=True or a shuffle of the shards; {_SAY_SO}",
+            f"the samples come in {whose} ({first.first}, ...)",
+            f"shuffle them, with shuffle=True or a shuffle of the shards; {say_so}",
         )
-    if orders[1:] and all(order and order.fingerprint == first.fingerprint for order in orders):
+    if orders[1:] and all(order and order.is_like(first) for order in orders):
         return Finding.of(
             Code.SAME_ORDER,
             f"all {len(orders)} epochs had the same order ({first.first}, ...)",
             "call set_epoch() before each, in a loop over watch(), or put the epoch into the "
-            f"shuffle's seed; {_SAY_SO}",
+            f"shuffle's seed; {say_so}",
         )
     return None

@@ -27,8 +27,10 @@ def findings_of(rounds: Rounds) -> list[Finding]:
     for code, found in first.items() if epochs[1:] else ():
         how_often = f" (in {times[code]} of {len(epochs)} epochs)"
         first[code] = replace(found, message=found.message + how_often)
+    alike = [*map(id, _alike(rounds[0]))]
+    orders = [epoch.order for epoch in rounds[0] if epoch.order or id(epoch) in alike]
     whole = (
-        order.about_orders([epoch.order for epoch in _alike(rounds[0])]),
+        order.about_orders(orders),
         trends.leak_between([epoch.figures for one in rounds for epoch in _alike(one)]),
         trends.slowing([epoch.figures for epoch in _alike(rounds[0])]),
     )
@@ -55,4 +57,11 @@ def blind_spots(rounds: Rounds) -> dict[Code, str]:
     if not epochs[0].request_log:
         how = "requests to the simulator, or through botocore"
         spots |= dict.fromkeys((*_OF_REQUESTS, Code.CLIENT_PER_SAMPLE), how)
+        spots[Code.SHARED_CONNECTION] = "requests through botocore"
+    if max(epoch.settings.workers for epoch in epochs) < 2:
+        spots |= dict.fromkeys((Code.SAME_SEED, Code.IDLE_WORKERS), "a DataLoader with 2 workers")
+        if not epochs[0].ranks:
+            spots[Code.STRAGGLER] = "a DataLoader with 2 workers, or ranks"
+    if sum(map(len, rounds)) < 3 and epochs[-1].figures.seconds < 1:
+        spots[Code.MEMORY_LEAK] = "an epoch of a second, or epochs=3"
     return spots

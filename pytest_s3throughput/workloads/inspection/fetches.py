@@ -84,6 +84,8 @@ class _Fetches:
         workers = about.num_workers if about else 0
         seed = about.seed - about.id if about else id(fetcher)
         self._source = Source(seed, type(fetcher.dataset).__name__, workers, is_iterable)
+        # Without collation, a tuple is one index, such as a shard and a row.
+        self._batch_kinds = (list, range, tuple) if fetcher.auto_collation else (list, range)
         self._batches = self._indices = 0
         self._seconds = self._longest = 0.0
         self._generators = None
@@ -100,8 +102,9 @@ class _Fetches:
             self._generators = None if self._generators.is_done else self._generators
         if self._indices < _FIRST_INDICES or not count & (count - 1):
             numbers: tuple[int, ...] = ()
-            with contextlib.suppress(TypeError):  # a sampler may give anything
-                some = indices[:_FIRST_INDICES] if isinstance(indices, list) else [indices]
+            with contextlib.suppress(Exception):  # a sampler may give anything
+                is_batch = isinstance(indices, self._batch_kinds) or getattr(indices, "ndim", 0)
+                some = indices[:_FIRST_INDICES] if is_batch else [indices]
                 numbers = tuple(map(operator.index, some))
             self._indices += len(numbers) or _FIRST_INDICES
             self.send(channel, numbers)
