@@ -53,6 +53,16 @@ def test_workers_behind_a_wrapper_are_the_loaders_although_they_start_late():
     assert codes(Meter().run(chained)) == ["same-seed-in-workers"]
 
 
+def test_what_persistent_workers_fetch_for_a_pass_that_was_left_is_not_the_next_ones(rig):
+    """As after Lightning's sanity check."""
+    dataset, meter = rig.configure(latency="40ms").dataset(samples=24), rig.meter()
+    how = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 12}
+    loader = DataLoader(team.Objects(dataset), 2, **how)
+    next(iter(loader))
+    result = meter.run(loader)
+    assert codes(result) == ["not-shuffled"] and len(result.request_log) <= 24
+
+
 def test_a_listing_that_makes_the_loader_is_seen_on_a_real_store(rig, minio):
     dataset = rig.on(minio).dataset(samples=16)
 

@@ -52,9 +52,9 @@ class Agent:
 
 def own_channel() -> Channel | None:
     """Made on first use. None if the system has no room for one."""
-    global _channel
+    global _channel, _step_started_us
     if not _channel or _channel.owner != os.getpid():
-        _channel = None
+        _channel, _step_started_us = None, False
         with contextlib.suppress(OSError):
             _channel = Channel()
     return _channel

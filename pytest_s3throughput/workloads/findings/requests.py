@@ -48,7 +48,7 @@ def about_requests(
     # The log has only the first of a long epoch's requests.
     total = sum((figures.requests or {}).values())
     share = min(1.0, len(seen.requests) / total) if total > MAX_LOGGED / 2 else 1.0
-    if any(one.size for one in seen.others_requests):
+    if seen.has_others_bytes:
         figures = replace(figures, read_amplification=None)
     found = (
         shared_connection(seen, files),

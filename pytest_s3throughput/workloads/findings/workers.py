@@ -27,6 +27,8 @@ def fetches_of(seen: Inspection) -> list[list[Fetched]]:
     """Each worker's notes. Empty unless one DataLoader began to fetch for the first batch."""
     passes: defaultdict[Source, dict[int, list[Fetched]]] = defaultdict(dict)
     for note in seen.of(Fetched):
+        if note.began < seen.restarts.get(note.pid, note.began):
+            continue
         notes = passes[note.source].setdefault(note.worker, [])
         if not notes or note.began == notes[0].began:
             notes.append(note)

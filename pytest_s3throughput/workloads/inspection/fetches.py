@@ -45,6 +45,13 @@ class Fetched(NamedTuple):
     has_ended: bool
 
 
+class Restarted(NamedTuple):
+    """A persistent worker has worked off what the last pass had ordered, and begins the next."""
+
+    pid: int
+    at: float
+
+
 @functools.cache
 def install() -> None:
     def patch(module: Any) -> None:
@@ -55,14 +62,23 @@ def install() -> None:
 
 
 def _follow(kind: Any, is_iterable: bool) -> None:
-    original = kind.fetch
+    original, initialise, served = kind.fetch, kind.__init__, set()
+
+    @functools.wraps(initialise)
+    def begin(self: Any, *arguments: object, **options: object) -> None:
+        initialise(self, *arguments, **options)
+        about = sys.modules["torch.utils.data"].get_worker_info()
+        if about and about.dataset is self.dataset:
+            if os.getpid() in served and (channel := agent.listening()):
+                channel.send(agent.attributed(channel, Restarted(os.getpid(), time.monotonic())))
+            served.add(os.getpid())
 
     @functools.wraps(original)
     def fetch(self: Any, indices: object) -> object:
         if not (channel := agent.listening()):
             return original(self, indices)
         state, began = vars(self).get(_STATE), time.monotonic()
-        # A persistent worker keeps the fetcher of a map-style dataset from epoch to epoch.
+        # An iterator of a map-style dataset may be read on in another epoch.
         if not state or not (is_iterable or state.epoch == channel.slots[Slot.EPOCH]):
             state = vars(self)[_STATE] = _Fetches(self, is_iterable, channel, began)
         try:
@@ -73,7 +89,7 @@ def _follow(kind: Any, is_iterable: bool) -> None:
         state.add(channel, indices, time.monotonic() - began)
         return batch
 
-    kind.fetch = fetch
+    kind.__init__, kind.fetch = begin, fetch
 
 
 class _Fetches:

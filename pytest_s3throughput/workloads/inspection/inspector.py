@@ -61,17 +61,33 @@ class Inspection:
         return is_early and self.was_alone and note.pid == os.getpid()
 
     @functools.cached_property
-    def others_requests(self) -> list[tap.Sent]:
-        """The figures count these too."""
+    def restarts(self) -> dict[int, float]:
+        """By persistent worker. Until then it fetched for a pass that had been left."""
+        early = (one for one in self.of(fetches.Restarted) if one.at < self.first_batch)
+        return {one.pid: one.at for one in early}
+
+    @property
+    def has_others_bytes(self) -> bool:
+        """Whether the figures count more than what this pass fetched."""
+        has_leftovers = len(self.requests) < len(self._logged)
+        return has_leftovers or any(one.size for one in self._others_requests)
+
+    @functools.cached_property
+    def _others_requests(self) -> list[tap.Sent]:
         sent = [note for note in self.notes if isinstance(note, tap.Sent)]
         found = [note for note in sent if not self._may_own(note)]
         return found + [note for note in self.of_step if isinstance(note, tap.Sent)]
 
     @functools.cached_property
     def requests(self) -> list[tap.Sent]:
+        since = max(self.restarts.values(), default=-math.inf)
+        return [one for one in self._logged if one.start >= since]
+
+    @functools.cached_property
+    def _logged(self) -> list[tap.Sent]:
         if self.served is not None:
             others = defaultdict(list)
-            for sent in self.others_requests:
+            for sent in self._others_requests:
                 others[sent.key].append(sent)
             return [
                 one
