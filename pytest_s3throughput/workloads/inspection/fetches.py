@@ -119,7 +119,7 @@ class _Fetches:
         if self._indices < _FIRST_INDICES or not count & (count - 1):
             numbers: tuple[int, ...] = ()
             with contextlib.suppress(Exception):  # a sampler may give anything
-                is_batch = isinstance(indices, self._batch_kinds) or getattr(indices, "ndim", 0)
+                is_batch = isinstance(indices, self._batch_kinds) or getattr(indices, "ndim", False)
                 some = indices[:_FIRST_INDICES] if is_batch else [indices]
                 numbers = tuple(map(operator.index, some))
             self._indices += len(numbers) or _FIRST_INDICES
