@@ -63,6 +63,20 @@ def test_what_persistent_workers_fetch_for_a_pass_that_was_left_is_not_the_next_
     assert codes(result) == ["not-shuffled"] and len(result.request_log) <= 24
 
 
+def test_a_loop_that_is_left_open_does_not_get_the_next_ones_requests(rig):
+    """Lightning never asks for the batch after the last."""
+    dataset, meter = rig.dataset(samples=16), rig.meter()
+    how = {"num_workers": 1, "persistent_workers": True}
+    loader, loops = meter.watch(DataLoader(team.Objects(dataset), 4, **how), ordered=True), []
+    for _ in range(2):
+        loops.append(iter(loader))
+        for _ in range(4):
+            next(loops[-1])
+    while loops:
+        loops.pop(0).close()
+    assert codes(meter.result) == []
+
+
 def test_a_listing_that_makes_the_loader_is_seen_on_a_real_store(rig, minio):
     dataset = rig.on(minio).dataset(samples=16)
 

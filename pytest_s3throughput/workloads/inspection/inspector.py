@@ -81,7 +81,10 @@ class Inspection:
     @functools.cached_property
     def requests(self) -> list[tap.Sent]:
         since = max(self.restarts.values(), default=-math.inf)
-        return [one for one in self._logged if one.start >= since]
+        # Frameworks leave a loop open until they have begun the next, on the same workers.
+        later = [one.at for one in self.of(fetches.Restarted) if one.at >= self.first_batch]
+        until = min(later) if later and self.workers else math.inf
+        return [one for one in self._logged if since <= one.start < until]
 
     @functools.cached_property
     def _logged(self) -> list[tap.Sent]:
