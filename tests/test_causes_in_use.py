@@ -13,8 +13,13 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 from pytest_s3throughput import Meter
+from pytest_s3throughput.model.result import Finding
+from pytest_s3throughput.model.setup import LoaderSettings
+from pytest_s3throughput.workloads.findings.rounds import findings_of
+from pytest_s3throughput.workloads.record import EpochRecord
 
 from .support import team
+from .support.results import figures
 
 TIMED = {"stall", "straggler", "slowing-epochs"}
 
@@ -75,6 +80,16 @@ def test_a_loop_that_is_left_open_does_not_get_the_next_ones_requests(rig):
     while loops:
         loops.pop(0).close()
     assert codes(meter.result) == []
+
+
+def test_a_frameworks_trial_run_is_no_stall():
+    def epoch(samples, *found):
+        seen = figures(samples=samples, complete=samples == 64)
+        return EpochRecord(seen, seen, found, [], LoaderSettings(), "none", None, 1)
+
+    stall = Finding.of("stall", "it waited", "do not")
+    assert findings_of([[epoch(4, stall), epoch(64)]]) == []
+    assert findings_of([[epoch(4), epoch(64, stall)]])[0].code == "stall"
 
 
 def test_a_listing_that_makes_the_loader_is_seen_on_a_real_store(rig, minio):

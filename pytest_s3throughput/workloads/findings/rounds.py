@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ...model.labels import Code
@@ -17,7 +17,7 @@ _OF_REQUESTS = (Code.HEAD_BEFORE_GET, Code.REPEATED_GET, Code.SLOW_LISTING, Code
 
 def findings_of(rounds: Rounds) -> list[Finding]:
     """The first of each code, with how often it came."""
-    epochs = [epoch for one in rounds for epoch in one]
+    epochs = [epoch for one in rounds for epoch in _without_trial_stalls(one)]
     times = Counter(code for epoch in epochs for code in {one.code for one in epoch.findings})
     first = {found.code: found for epoch in epochs[::-1] for found in epoch.findings[::-1]}
     # Memory that stops growing was a cache.
@@ -27,7 +27,7 @@ def findings_of(rounds: Rounds) -> list[Finding]:
     for code, found in first.items() if epochs[1:] else ():
         how_often = f" (in {times[code]} of {len(epochs)} epochs)"
         first[code] = replace(found, message=found.message + how_often)
-    alike = [*map(id, _alike(rounds[0]))]
+    alike = {*map(id, _alike(rounds[0]))}
     orders = [epoch.order for epoch in rounds[0] if epoch.order or id(epoch) in alike]
     whole = (
         order.about_orders(orders),
@@ -36,6 +36,14 @@ def findings_of(rounds: Rounds) -> list[Finding]:
     )
     first |= {found.code: found for found in whole if found}
     return [first[code] for code in Code if code in first]
+
+
+def _without_trial_stalls(epochs: Sequence[EpochRecord]) -> Iterator[EpochRecord]:
+    """A trial run of two batches is all start-up."""
+    alike = {*map(id, _alike(epochs))}
+    for epoch in epochs:
+        kept = (one for one in epoch.findings if one.code != Code.STALL or id(epoch) in alike)
+        yield replace(epoch, findings=tuple(kept))
 
 
 def _alike(epochs: Sequence[EpochRecord]) -> Sequence[EpochRecord]:
