@@ -253,6 +253,15 @@ def test_a_checkpoint_is_no_busy_accelerator(long, is_stall):
     assert ("after batch 21" in getattr(trends.long_steps(line), "message", "")) == is_stall
 
 
+def test_what_could_not_be_looked_for_is_said(rig):
+    dataset = rig.dataset(samples=16)
+    meter = rig.meter(forbid=("repeated-get", "same-seed-in-workers"))
+    blind = meter.run(DataLoader(team.Objects(dataset), 2, True), resampled=True)
+    assert sum("was not looked for" in text for text in blind.warnings) == 2
+    seen = meter.run(DataLoader(team.Objects(dataset), 2, True, num_workers=2))
+    assert not any("was not looked for" in text for text in seen.warnings)
+
+
 def test_forbid(run):
     source = """
         import pytest

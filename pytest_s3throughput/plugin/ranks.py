@@ -182,6 +182,7 @@ def launch(
 ) -> tuple[str, str, list[Result]]:
     """Runs the same pytest command on each rank, for this test alone."""
     invocation = item.config.invocation_params
+    has_cache = item.config.pluginmanager.has_plugin("cacheprovider")
     with Disk.temporary().scratch("ranks") as folder:
         processes = []
         assignment = {
@@ -200,8 +201,8 @@ def launch(
         }
         try:
             for rank in range(case.ranks):
-                own = [f"--basetemp={folder}/tmp{rank}", "-o", f"cache_dir={folder}/cache{rank}"]
-                own += extra
+                own = [f"--basetemp={folder}/tmp{rank}", *extra]
+                own += ["-o", f"cache_dir={folder}/cache{rank}"] * has_cache
                 with open(folder / f"log{rank}", "wb") as log:
                     processes.append(
                         subprocess.Popen(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..meter.trace import Trace
 from ..model import pooling
@@ -17,8 +17,22 @@ from ..model.traffic import Request
 
 if TYPE_CHECKING:
     from ..meter.ranks import RankGroup
-    from .findings.order import Order
     from .profiling.hotspots import Profile
+
+
+class Order(NamedTuple):
+    """That of an epoch's samples."""
+
+    fingerprints: dict[int, int]
+    """Of its beginnings, by their length, since a bounded epoch may end anywhere."""
+    first: str
+    """A few keys or indices, as text."""
+    is_sorted: bool
+    has_keys: bool
+
+    def is_like(self, other: Order) -> bool:
+        both = self.fingerprints.keys() & other.fingerprints.keys()
+        return bool(both) and all(self.fingerprints[at] == other.fingerprints[at] for at in both)
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,9 @@ class EpochRecord:
     order: Order | None = None
     request_log: Sequence[Request] = ()
     profile: Profile | None = None
+    has_fetches: bool = False
+    """Whether a DataLoader was seen at work."""
+    may_repeat: bool = False
 
 
 def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochRecord:

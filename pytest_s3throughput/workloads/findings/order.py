@@ -9,13 +9,14 @@ import math
 import os
 import re
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...model.labels import Code
 from ...model.result import Finding
 from ...model.units import redact
 from ...storage.tap import Sent
 from ..inspection.fetches import Fetched
+from ..record import Order
 
 _MOST = 4096
 _FEWEST = 16
@@ -23,19 +24,6 @@ _NEAR_THE_START = 128
 _OVERTAKEN = 16
 """The mean places by which samples move when they are delivered as they are ready."""
 _SAY_SO = "if it is meant to be in order, pass ordered=True"
-
-
-class Order(NamedTuple):
-    fingerprints: dict[int, int]
-    """Of its beginnings, by their length, since a bounded epoch may end anywhere."""
-    first: str
-    """A few keys or indices, as text."""
-    is_sorted: bool
-    has_keys: bool
-
-    def is_like(self, other: Order) -> bool:
-        both = self.fingerprints.keys() & other.fingerprints.keys()
-        return bool(both) and all(self.fingerprints[at] == other.fingerprints[at] for at in both)
 
 
 def _fingerprints(lanes: Sequence[tuple[Hashable, ...]]) -> dict[int, int]:

@@ -66,7 +66,9 @@ def blind_spots(rounds: Rounds) -> dict[Code, str]:
         how = "requests to the simulator, or through botocore"
         spots |= dict.fromkeys((*_OF_REQUESTS, Code.CLIENT_PER_SAMPLE), how)
         spots[Code.SHARED_CONNECTION] = "requests through botocore"
-    if max(epoch.settings.workers for epoch in epochs) < 2:
+    elif all(epoch.may_repeat for epoch in epochs):
+        spots[Code.REPEATED_GET] = "whole epochs, of a loader that is not resampled"
+    if not any(epoch.has_fetches and epoch.settings.workers > 1 for epoch in epochs):
         spots |= dict.fromkeys((Code.SAME_SEED, Code.IDLE_WORKERS), "a DataLoader with 2 workers")
         if not epochs[0].ranks:
             spots[Code.STRAGGLER] = "a DataLoader with 2 workers, or ranks"

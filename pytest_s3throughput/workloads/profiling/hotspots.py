@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,9 +10,8 @@ from typing import NamedTuple
 
 from ...model.labels import TimeKind
 from ...model.profile import Hotspot, Line, Stack
-from ..inspection.inspector import Inspection
-from .sampler import Elders, Frame, Row, Tick
-from .samples import Sample, tally
+from .sampler import Frame
+from .samples import Sample
 from .sources import PACKAGE, SourceFiles
 
 _MOST_HOTSPOTS, _MOST_LINES, _MOST_STACKS = 30, 8, 120
@@ -103,24 +101,6 @@ class Profile:
             Stack(list(frames), kind, seconds / self.samples)
             for (frames, kind), seconds in kept.most_common(2 * _MOST_STACKS)
         ]
-
-
-def profile_of(seen: Inspection, files: SourceFiles, batches: int, samples: float) -> Profile:
-    """`samples` are those that the loader made, delivered or not."""
-
-    def is_own(tick: Tick, row: Row) -> bool:
-        if seen.workers and tick.pid in seen.workers:
-            return True
-        is_ours = not seen.workers or (tick.pid == os.getpid() and row.is_main)
-        return is_ours and tick.active == seen.number
-
-    ticks = [note for note in seen.notes if isinstance(note, Tick)]
-    elders = [note for note in seen.notes if isinstance(note, Elders)][:1]
-    earlier = [(note.pid, thread) for note in elders for thread in note.threads]
-    found = tally(ticks, is_own, earlier, batches)
-    is_async = any(getattr(note, "is_async", False) for note in seen.notes)
-    seconds = charged(found.seconds.items(), files, is_async)
-    return Profile(seconds, max(samples, 1), found.core_wait)
 
 
 class _Wait(Enum):

@@ -17,7 +17,7 @@ from ...model.traffic import Traffic
 from ...runtime import agent
 from ..findings import order, requests, trends, workers
 from ..inspection.inspector import Inspection, Inspector
-from ..profiling.hotspots import profile_of
+from ..inspection.profile import profile_of
 from ..record import EpochRecord
 from .context import ReadingContext
 from .stats import LoaderStats
@@ -102,6 +102,8 @@ class Insight:
             findings=tuple(found),
             settings=settings,
             order=seen_order,
+            has_fetches=bool(fetches),
+            may_repeat=may_repeat,
             request_log=requests.request_log(seen),
             profile=profile_of(seen, files, line.batches, made) if self._profiles else None,
         )
