@@ -72,7 +72,7 @@ class Finding:
 
     code: str
     message: str
-    """The code, the evidence and the fix."""
+    """The evidence and the fix."""
     fix: str = ""
     is_new: bool = False
     """Whether there is a baseline, and it lacks this finding."""

@@ -82,7 +82,7 @@ def _notes(results: Sequence[Result]) -> Iterator[Line]:
             if label and not seen:
                 yield label.rstrip(), None
             yield from ((f"  {text}", None) for text in times.lines())
-            own = [text for text in remarks.known if sharers[text] == 1]
+            own = [text for text in remarks.known if sharers[text] == 1 and seen and seen.changes]
             yield from ((f"  {text}", "yellow") for text in own)
         if measured := formatting.what_ifs(result):
             yield label + measured, None

@@ -87,13 +87,13 @@ def straggler_finding(result: Result) -> Finding | None:
         return None
     least = min(rank.own_wait + rank.own_step for rank in result.ranks)
     part = "loader" if slow.own_wait > slow.own_step else "step"
-    return Finding.of(
-        Code.STRAGGLER,
+    fix = f"find what slows the {part} of rank {slow.rank} on {slow.host}"
+    message = (  # without its code, since users match this warning's first words
         f"rank {slow.rank} on {slow.host} holds the others up: it spends "
         f"{slow.own_wait:.0%} of the time on its loader and {slow.own_step:.0%} on its "
-        f"step, while another rank waits {1 - least:.0%} of the time for the rest",
-        f"find what slows the {part} of rank {slow.rank} on {slow.host}",
+        f"step, while another rank waits {1 - least:.0%} of the time for the rest; {fix}"
     )
+    return Finding(Code.STRAGGLER, message, fix)
 
 
 def _by_kind(result: Result) -> Counter[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 
-from ..model.labels import CacheState
+from ..model.labels import CacheState, Code
 from ..model.metrics import Figures
 from ..model.result import Result
 from ..model.units import format_size
@@ -16,6 +16,7 @@ _SUSPECT_SPEEDUP = 1.5
 
 
 def warnings_about(result: Result, rounds_run: int) -> Iterator[str]:
+    yield from (one.message for one in result.findings if one.code == Code.IDLE_WORKERS)
     if not result.steady and result.samples_needed:
         is_charged = result.batches_ahead is None and not result.settings.get("client")
         has_slow_start = result.time_to_first_batch > _SLOW_START * result.seconds
@@ -24,7 +25,7 @@ def warnings_about(result: Result, rounds_run: int) -> Iterator[str]:
             "too short to reach a steady state, so the rate is a lower bound; "
             f"it needs about {result.samples_needed:,} samples an epoch"
         ) + vouch * (is_charged and has_slow_start)
-    yield from (finding.message for finding in result.findings)
+    yield from (finding.message for finding in result.findings if finding.code != Code.IDLE_WORKERS)
     rates = [one.samples_per_second for one in result.rounds]
     if dropped := rounds_run - len(rates):
         yield (
