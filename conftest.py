@@ -11,6 +11,10 @@ from pathlib import Path
 
 import pytest
 
+# It takes the standard finder's place, and pytester would take it away again after a test.
+with contextlib.suppress(ImportError):
+    import importlib_metadata  # noqa: F401
+
 pytest_plugins = ["pytester"]
 SUPPORT = Path(__file__).parent / "tests" / "support"
 # Importing them would take more than half of each subprocess's start.

@@ -335,6 +335,7 @@ def test_a_comparison_that_did_not_happen_is_loud(project):
     assert not list(project.temporary.glob("s3throughput-*"))
 
 
+@pytest.mark.slow
 def test_both_sides_read_one_folder_through_one_simulator(project):
     source = """
         import os, pytest, team
@@ -390,6 +391,7 @@ PLAIN = """
 """
 
 
+@pytest.mark.slow
 def test_a_regression_names_what_grew_and_what_is_new(project):
     source = """
         import pytest, plain
@@ -428,6 +430,7 @@ def test_a_base_that_runs_the_working_trees_code_fails_the_test(project):
     assert re.search("ran the working tree's code: by_path.*src/team.py", project.said)
 
 
+@pytest.mark.slow
 def test_a_base_that_cannot_start_is_loud_and_its_interpreter_can_be_named(project):
     project.commit({"conftest.py": "\n    import old_dependency" + CONFTEST})
     project.write({"conftest.py": CONFTEST})
@@ -486,6 +489,7 @@ def hanging(project, on_import=False):
     return seen
 
 
+@pytest.mark.slow
 def test_the_budget_ends_a_comparison_and_the_rest_are_inconclusive(project):
     hanging(project)
     assert project.run("--throughput-budget=3s") == 0
@@ -518,6 +522,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_git_bisect_finds_the_guilty_commit(project):
     commits = [
         project.commit({"src/team.py": library(cost) + f"    # {number}"})

@@ -39,7 +39,7 @@ def test_a_validation_in_the_step_reads_nothing_for_the_loader(rig, workers, val
     assert sorted(one.key for one in meter.result.request_log) == dataset.keys[:24]
 
 
-@pytest.mark.parametrize("context", ["fork", "forkserver"])
+@pytest.mark.parametrize("context", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_workers_that_the_step_starts_are_not_the_loaders(context):
     how = {"num_workers": 2, "multiprocessing_context": context}
     meter, held_out = Meter(profile=True), team.Numbers(16, team.Crop(), team.nap)

@@ -113,6 +113,7 @@ def test_serve(tmp_path):
     assert server.returncode == 0
 
 
+@pytest.mark.slow
 def test_the_test_that_tune_prints_passes(command, run, tmp_path):
     source = write_files(tmp_path, FILES)
     code, output = command("tune", source, "--rate=1", "--batch-size=2", "--s3-latency=none")

@@ -31,6 +31,7 @@ def example(word):
     return found
 
 
+@pytest.mark.slow
 def test_examples(run, pytester, tmp_path):
     source = write_files(tmp_path, {f"a/{n}.jpg": image_bytes(n, (900, 900)) for n in range(32)})
     for number, block in enumerate(blocks("python")):
@@ -42,12 +43,14 @@ def test_examples(run, pytester, tmp_path):
     assert outcome.parseoutcomes()["passed"] >= 14
 
 
+@pytest.mark.slow
 def test_the_faults_example(run, pytester):
     run(example("s3_faults"), "--s3-latency=none", *SMALL, "--s3-samples=256")
     results = load_results(pytester.path / "r.json")
     assert results and all(r.samples == 256 and r.faults["slow_down"] for r in results)
 
 
+@pytest.mark.slow
 def test_the_litdata_recipe(run, tmp_path):
     streaming = pytest.importorskip("litdata.streaming")
     cache = streaming.Cache(str(tmp_path), chunk_size=10)

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from pytest_s3throughput import Meter, ThroughputError
 from pytest_s3throughput.meter.timeline import Timeline
 from pytest_s3throughput.workloads.findings import trends
+from pytest_s3throughput.workloads.loading import workers
 
 from .support import team
 from .support.results import figures
@@ -56,6 +57,7 @@ def test_requests_on_the_simulator(rig, fault):
 
 @pytest.mark.parametrize("context", ["fork", "forkserver"])
 def test_requests_to_a_real_store_are_counted_in_the_workers(rig, minio, context):
+    workers.warm_up()  # or the fork server would lack our imports, and slow every later test
     dataset = rig.on(minio).dataset(samples=32)
     how = {"num_workers": 2, "multiprocessing_context": context}
     loader = DataLoader(team.Objects(dataset, "head"), 4, True, **how)
@@ -169,14 +171,14 @@ def test_inspection_draws_no_number_of_the_loaders():
 
 
 @pytest.mark.parametrize("key", [None, lambda batch: batch], ids=["indices", "keys"])
-@pytest.mark.parametrize("workers", [0, 2])
-def test_orders(key, workers):
+@pytest.mark.parametrize("count", [0, 2])
+def test_orders(key, count):
     def codes(ordered=False, **how):
-        loader = DataLoader(range(64), 4, num_workers=workers, **how)
+        loader = DataLoader(range(64), 4, num_workers=count, **how)
         return list(found(Meter().run(loader, epochs=2, key=key, ordered=ordered)))
 
     assert codes() == ["not-shuffled"] and codes(ordered=True) == []
-    assert codes(shuffle=True, persistent_workers=bool(workers)) == []
+    assert codes(shuffle=True, persistent_workers=bool(count)) == []
     assert codes(sampler=DistributedSampler(range(64), 1, 0)) == ["same-order-each-epoch"]
 
 

@@ -60,6 +60,7 @@ def test_lightning(workers, interval):
     }
 
 
+@pytest.mark.slow
 def test_lightning_still_shards_a_watched_loader(tmp_path):
     (tmp_path / "train.py").write_text(
         """

@@ -98,6 +98,7 @@ def test_a_cache_is_compared_cold_with_cold():
     assert verdict(unseen, of([one(1.1), one(0.1), one(0.1)])) != "regressed"
 
 
+@pytest.mark.slow
 def test_a_cache_is_compared_warm_with_warm(rig):
     clock = Clock()
 

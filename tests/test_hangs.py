@@ -76,6 +76,7 @@ def test_the_tests_after_a_users_stalled_or_killed_loader_still_run(run):
     )
 
 
+@pytest.mark.slow
 def test_a_full_dev_shm_is_named(pytester):
     small = [
         "unshare",
@@ -103,6 +104,7 @@ def test_a_full_dev_shm_is_named(pytester):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+@pytest.mark.slow
 def test_no_process_or_mount_outlives_pytest(pytester, stand_in_mount_s3, name):
     pytester.makepyfile(
         """

@@ -176,6 +176,7 @@ def test_afterwards():
 """
 
 
+@pytest.mark.slow
 def test_workers_and_swallowed_errors(run, pytester, stand_in, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", stand_in.url)
     monkeypatch.setenv("STAND_IN", stand_in.url)

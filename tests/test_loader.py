@@ -36,6 +36,7 @@ def test_a_batch(rig, shard_size):
     assert batch["label"].tolist() == [int(key[:3]) for key in batch["key"]]
 
 
+@pytest.mark.slow
 def test_a_sweep_of_workers_in_one_process_delivers_the_same(rig):
     expected = read_all(rig.dataset(samples=256))
     for workers, client in ((1, "fsspec"), (16, "fsspec"), (32, "s3torchconnector")):

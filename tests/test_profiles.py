@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from pytest_s3throughput import Meter, Result, load_results
 from pytest_s3throughput.model.profile import Hotspot, Line
 from pytest_s3throughput.verdict.changes import changes
+from pytest_s3throughput.workloads.loading import workers
 from pytest_s3throughput.workloads.profiling.sampler import Frame, Row, Tick
 from pytest_s3throughput.workloads.profiling.samples import tally
 from pytest_s3throughput.workloads.profiling.sources import SourceFiles
@@ -41,6 +42,7 @@ def named(result):
     ids=["none", "fork", "persistent", "forkserver", "spawn"],
 )
 def test_the_slow_function_comes_first_in_any_kind_of_worker(how):
+    workers.warm_up()  # or the fork server would lack our imports, and slow every later test
     interval = sys.getswitchinterval()
     result = profiled(DataLoader(team.Numbers(160, team.augment, team.tidy), 8, **how))
     first = result.hotspots[0]

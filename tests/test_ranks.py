@@ -72,6 +72,7 @@ def torchrun(*arguments):
     ]
 
 
+@pytest.mark.slow
 def test_under_torchrun(pytester, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     pytester.makepyfile(test_it=HEAD + TOGETHER)
@@ -205,6 +206,7 @@ def hosts():
         yield [["ip", "netns", "exec", name] for name in names]
 
 
+@pytest.mark.slow
 def test_two_hosts_against_one_minio(pytester, program, hosts, tmp_path):
     pytester.makepyfile(
         test_it=HEAD

@@ -232,6 +232,7 @@ def write_source(pytester):
         (pytester.path / f"files/{number}.jpg").write_bytes(bytes(2000))
 
 
+@pytest.mark.slow
 def test_a_released_baseline_matches_and_gates(run, pytester, monkeypatch):
     write_source(pytester)
     saved = pytester.path / ".benchmarks" / get_machine_id() / "0001_released.json"

@@ -22,6 +22,7 @@ def test_scales(run, scale, case):
     assert f"test_4_loader_alone{case}" in outcome.stdout.str()
 
 
+@pytest.mark.slow
 def test_the_study_runs_on_a_users_photographs(run, pytester, photos):
     folder = pytester.mkdir("photos")
     for path in photos[:12]:
