@@ -1,5 +1,6 @@
 """Hotspots of real workers. A thread's CPU time and a sleep's least length hold under any load."""
 
+import contextlib
 import queue
 import sys
 import threading
@@ -13,6 +14,7 @@ from pytest_s3throughput import Meter, Result, load_results
 from pytest_s3throughput.model.profile import Hotspot, Line
 from pytest_s3throughput.verdict.changes import changes
 from pytest_s3throughput.workloads.loading import workers
+from pytest_s3throughput.workloads.profiling.kernel import Threads
 from pytest_s3throughput.workloads.profiling.sampler import Frame, Row, Tick
 from pytest_s3throughput.workloads.profiling.samples import tally
 from pytest_s3throughput.workloads.profiling.sources import SourceFiles
@@ -147,6 +149,14 @@ def test_sampling_only_shares_out_what_the_kernel_counted():
     seconds = {sample.frames[0].function: time for sample, time in found.seconds.items()}
     assert seconds == pytest.approx({"work": 0.6, "wait": 1.2})
     assert found.core_wait == pytest.approx(0.2)
+
+
+def test_a_thread_that_is_found_late_brings_no_earlier_cpu_time():
+    with contextlib.closing(Threads()) as threads:
+        threads.states([], 0.005, 0)
+        team.burn(0.02)
+        (state,) = threads.states([threading.get_native_id()], 0.005, 0).values()
+    assert state.cpu == 0.005
 
 
 def test_changes_follow_a_function_that_has_moved_and_name_what_grew():

@@ -39,7 +39,8 @@ class Threads:
             return {thread: State() for thread in threads}
         found = {}
         for thread, total in _cpu_of(threads).items():
-            cpu = total - self._cpu.get(thread, 0.0 if self._looks else total)
+            # A fork server's worker has a wrong ID until its imports are done.
+            cpu = total - self._cpu[thread] if thread in self._cpu else min(total, elapsed)
             self._cpu[thread], found[thread] = total, State(cpu > 0.8 * elapsed, max(cpu, 0.0))
         awake = [thread for thread, state in found.items() if state.cpu > _WOKE]
         for thread, state in found.items():
