@@ -23,6 +23,7 @@ from pytest_s3throughput.harness.settings import CaseSpec
 from pytest_s3throughput.runtime import agent
 from pytest_s3throughput.verdict.changes import changes
 from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.workloads.loading import workers
 
 from . import planted
 from .gate import neighbour
@@ -46,8 +47,8 @@ def loader_of(
     photos = planted.Photos(dataset.bucket, dataset.keys, fault, log)
     if how == "threads":
         return functools.partial(planted.in_threads, photos)
-    workers = {} if how == "none" else {"num_workers": 2, "multiprocessing_context": how}
-    return DataLoader(photos, 8, **{"shuffle": "sampler" not in more} | workers | more)
+    pool = {} if how == "none" else {"num_workers": 2, "multiprocessing_context": how}
+    return DataLoader(photos, 8, **{"shuffle": "sampler" not in more} | pool | more)
 
 
 def functions(resources: SessionResources, dataset: Dataset) -> None:
@@ -126,6 +127,7 @@ def webdataset(dataset: Dataset) -> Any:
 def hugging_face(dataset: Dataset) -> Any:
     import datasets
 
+    datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # its 5 s at the end are a true stall
     files = [f"s3://{dataset.bucket}/{key}" for key in dataset.keys]
     rows = datasets.load_dataset("parquet", data_files=files, split="train", streaming=True)
     rows = rows.shuffle(seed=0, buffer_size=100)
@@ -135,8 +137,13 @@ def hugging_face(dataset: Dataset) -> Any:
 
 
 def with_s3fs(dataset: Dataset) -> Any:
+    """With more concurrency for each object, s3fs sends a HEAD first."""
+
     def batches() -> Iterator[Any]:
-        files, keys = s3fs.S3FileSystem(), planted.random.sample(dataset.keys, SAMPLES)
+        files, keys = (
+            s3fs.S3FileSystem(max_concurrency=1),
+            planted.random.sample(dataset.keys, SAMPLES),
+        )
         for start in range(0, SAMPLES, 16):
             found = files.cat([f"{dataset.bucket}/{key}" for key in keys[start : start + 16]])
             yield {"id": [*found], "image": [*map(planted.decode, found.values())]}
@@ -208,8 +215,9 @@ def costs(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["quiet", "busy", "costs"])
-    parser.add_argument("--rounds", type=int, default=40, help="for the costs")
+    parser.add_argument("--rounds", type=int, default=30, help="for the costs")
     asked = parser.parse_args()
+    workers.warm_up()  # or a planted loader would start the fork server, without our imports
     for part in ("quiet", "busy"):
         if part in asked.parts:
             busy = neighbour(0) if part == "busy" else contextlib.nullcontext()

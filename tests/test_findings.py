@@ -1,8 +1,10 @@
 """Each finding on a loader that has the fault, and on its healthy twin."""
 
+import gc
 import random
 import statistics
 import time
+import weakref
 
 import boto3
 import obstore
@@ -196,6 +198,18 @@ def test_a_loader_in_the_step_is_not_taken_for_the_watched_one():
         if number == 3:
             list(validation)
     assert not found(meter.result)
+
+
+def test_a_loader_goes_with_its_last_user_and_not_in_a_later_measurement():
+    loader, meter = DataLoader(range(8), num_workers=1, persistent_workers=True), Meter()
+    gc.disable()
+    try:
+        meter.run(loader)
+        left = weakref.ref(loader)
+        del loader
+        assert left() is None
+    finally:
+        gc.enable()
 
 
 def test_workers_without_a_shard():

@@ -225,6 +225,9 @@ class Recorder:
             self._monitor.end(self._activity)
         return self._trace(self.line, self.samples, self._activity.traffic)
 
+    def forget_loader(self) -> None:
+        self._loader = None
+
     def _trace(self, line: Timeline, samples: int, traffic: Traffic | None) -> Trace:
         used_gpu = self._device and (
             self._device.was_used() or self._instruments.gpu_was_busy(line)

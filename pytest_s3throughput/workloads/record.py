@@ -52,6 +52,8 @@ class EpochRecord:
     order: Order | None = None
     request_log: Sequence[Request] = ()
     profile: Profile | None = None
+    memory_left: float | None = None
+    """After its end. A peak varies with what its forked workers happened to copy."""
     has_fetches: bool = False
     """Whether a DataLoader was seen at work."""
     may_repeat: bool = False
@@ -76,6 +78,7 @@ def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochReco
     return replace(
         record,
         order=parts[0].order,
+        memory_left=sum(part.memory_left or 0 for part in parts) or None,
         profile=sum(profiles[1:], profiles[0]) if profiles else None,
         figures=pooling.over_ranks([part.figures for part in parts], hosts),
         whole=pooling.over_ranks([part.whole for part in parts], hosts),

@@ -124,7 +124,7 @@ def _heads(sent: Sequence[Sent], samples: float) -> Finding | None:
         f"{plural(len(needless), 'GET')} each followed a HEAD of the same key, such as "
         f"{needless[0].key!r}, which took {format_seconds(each)}",
         "drop the HEAD, since a GET tells of the size and of a missing key "
-        "(with s3fs, use cat_file or pass size=)",
+        "(with s3fs, pass size= to open, or max_concurrency=1 for cat)",
     )
 
 

@@ -31,7 +31,9 @@ def findings_of(rounds: Rounds) -> list[Finding]:
     orders = [epoch.order for epoch in rounds[0] if epoch.order or id(epoch) in alike]
     whole = (
         order.about_orders(orders),
-        trends.leak_between([epoch.figures for one in rounds for epoch in _alike(one)]),
+        trends.leak_between(
+            [e.memory_left for one in rounds for e in _alike(one) if e.memory_left]
+        ),
         trends.slowing([epoch.figures for epoch in _alike(rounds[0])]),
     )
     first |= {found.code: found for found in whole if found}

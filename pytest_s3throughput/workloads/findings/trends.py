@@ -37,19 +37,18 @@ def leak_within(sizes: Sequence[float], samples: float) -> Finding | None:
     )
 
 
-def leak_between(epochs: Sequence[Figures]) -> Finding | None:
+def leak_between(levels: Sequence[float]) -> Finding | None:
     """The step from the first to the second may be a cache, so it takes three."""
-    peaks = [epoch.peak_memory or 0 for epoch in epochs]
-    rises = [after - before for before, after in itertools.pairwise(peaks[1:])]
-    if not rises or not all(peaks) or peaks[-1] - peaks[0] < _LEAK:
+    rises = [after - before for before, after in itertools.pairwise(levels[1:])]
+    if not rises or levels[-1] - levels[0] < _LEAK:
         return None
-    usual = statistics.median([peaks[1] - peaks[0], *rises])
+    usual = statistics.median([levels[1] - levels[0], *rises])
     if sum(rises) < _LEAK / 2 or min(rises[-3:]) < usual / 2 or usual < sum(rises) / len(rises) / 2:
         return None
     return Finding.of(
         Code.MEMORY_LEAK,
-        f"memory rose by {format_size(usual)} an epoch, from {format_size(peaks[0])} to "
-        f"{format_size(peaks[-1])} in {len(peaks)} epochs",
+        f"memory rose by {format_size(usual)} an epoch, from {format_size(levels[0])} to "
+        f"{format_size(levels[-1])} in {len(levels)} epochs",
         _FIX_LEAK,
     )
 

@@ -94,6 +94,13 @@ class Epoch:
         finally:
             self.insight.close()
 
+    def forget_loader(self) -> None:
+        """An epoch is freed only by the garbage collector, in which a DataLoader with persistent
+        workers takes 5 s for each to end, in the middle of whatever runs then.
+        """
+        self._loader = self._reporter = None
+        self.recorder.forget_loader()
+
     def _hear(self, stats: LoaderStats) -> None:
         if self.recorder.is_active and not self.recorder.batches:
             self._stats = stats

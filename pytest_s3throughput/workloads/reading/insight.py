@@ -102,6 +102,7 @@ class Insight:
             findings=tuple(found),
             settings=settings,
             order=seen_order,
+            memory_left=[None, *trace.readings.memory.values[-1:]][-1],
             has_fetches=bool(fetches),
             may_repeat=may_repeat,
             request_log=requests.request_log(seen),

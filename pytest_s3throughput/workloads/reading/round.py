@@ -130,6 +130,7 @@ class Round:
                     raise AuditError(f"{error}\n{cause}") from None
                 raise
             record = epoch.record(trace, self._origin or 0, len(self.epochs) + 1, is_whole)
+        epoch.forget_loader()
         record = replace(record, request_log=()) if self.epochs else record
         self.epochs.append(over_ranks(record, trace, monitor.ranks) if monitor.ranks else record)
         if self._context.dataset is not None:
