@@ -24,10 +24,10 @@ from ...runtime import agent
 from ...runtime.channel import Channel, Slot
 from .kernel import LATE, SWITCH_INTERVAL, Threads
 
-_PERIOD = 0.005
+_PERIOD = 0.01
 """It doubles after each `_TICKS`, so that a long epoch costs little more than a short one."""
-_TICKS = 800
-_PERIOD_PER_THREAD = 0.0005
+_TICKS = 600
+_PERIOD_PER_THREAD = 0.001
 _POLL = 0.05
 _NAME = "s3throughput-stacks"
 _OUR_THREADS = (_NAME, "s3throughput-probes", "s3throughput-watchdog", "s3throughput-orphan")
