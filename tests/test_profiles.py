@@ -175,6 +175,8 @@ def test_changes_follow_a_function_that_has_moved_and_name_what_grew():
     found = [(one.function, one.before, one.call) for one in changes(before, after)]
     assert found == [("read", 0.03, "s3.head"), ("new", 0, None), ("old", 0.001, None)]
     assert changes([], after) == []
+    many = [hotspot(f"f{n}", "a.py", (1, None, "computing", 1e-5)) for n in range(40)]
+    assert changes(after, [*many, *before])[-1].function == "read"  # a large fall is never cut
 
 
 def test_a_package_that_pip_copied_from_a_folder_is_the_users_own(tmp_path):

@@ -9,7 +9,6 @@ from dataclasses import replace
 
 from ..model.profile import Change, Hotspot
 
-_MOST = 30
 _MATCHES: tuple[Callable[[Hotspot], object], ...] = (
     lambda one: (one.file, one.qualname),
     lambda one: (os.path.basename(one.file), one.qualname),
@@ -29,7 +28,7 @@ def changes(before: Sequence[Hotspot], after: Sequence[Hotspot]) -> list[Change]
                 earlier[at] = left.pop(left.index(twin))
     found = [_change(earlier.get(at), now) for at, now in enumerate(after)]
     found += [_change(old, replace(old, seconds_per_sample=0.0, lines=[])) for old in left]
-    return sorted(found, key=lambda change: -change.growth)[:_MOST]
+    return sorted(found, key=lambda change: -change.growth)
 
 
 def _change(old: Hotspot | None, now: Hotspot) -> Change:
