@@ -16,6 +16,8 @@ from .support.repositories import commit, contents, git, untouched, write
 from .support.rig import image_bytes, write_files
 from .support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 PYTEST = [sys.executable, "-m", "pytest", "-pno:cacheprovider", "-pno:hypothesispytest"]
 PYTEST += ["-pno:anyio", "-pno:huggingface_hub", "-pno:xdist"]
 CONFTEST = """
@@ -281,7 +283,6 @@ AWKWARD = (
 )
 
 
-@pytest.mark.slow
 def test_the_base_starts_and_runs_as_the_candidate_does(project):
     """From outside the repository, and by the script, which has no folder on `sys.path`."""
     sets = "    import os; os.environ.setdefault('COST', str(COST))"
@@ -322,7 +323,6 @@ def test_the_base_starts_and_runs_as_the_candidate_does(project):
     assert re.findall(r"at (\S+)", (outside / "log").read_text()) == ["0.0134"]
 
 
-@pytest.mark.slow
 def test_a_comparison_that_did_not_happen_is_loud(project):
     project.commit({"test_plain.py": "def test_plain(): pass"})
     loud = "nothing was compared with main"
@@ -335,7 +335,6 @@ def test_a_comparison_that_did_not_happen_is_loud(project):
     assert not list(project.temporary.glob("s3throughput-*"))
 
 
-@pytest.mark.slow
 def test_both_sides_read_one_folder_through_one_simulator(project):
     source = """
         import os, pytest, team
@@ -391,7 +390,6 @@ PLAIN = """
 """
 
 
-@pytest.mark.slow
 def test_a_regression_names_what_grew_and_what_is_new(project):
     source = """
         import pytest, plain
@@ -430,7 +428,6 @@ def test_a_base_that_runs_the_working_trees_code_fails_the_test(project):
     assert re.search("ran the working tree's code: by_path.*src/team.py", project.said)
 
 
-@pytest.mark.slow
 def test_a_base_that_cannot_start_is_loud_and_its_interpreter_can_be_named(project):
     project.commit({"conftest.py": "\n    import old_dependency" + CONFTEST})
     project.write({"conftest.py": CONFTEST})
@@ -489,7 +486,6 @@ def hanging(project, on_import=False):
     return seen
 
 
-@pytest.mark.slow
 def test_the_budget_ends_a_comparison_and_the_rest_are_inconclusive(project):
     hanging(project)
     assert project.run("--throughput-budget=3s") == 0
@@ -522,7 +518,6 @@ def is_alive(process):
         return False
 
 
-@pytest.mark.slow
 def test_git_bisect_finds_the_guilty_commit(project):
     commits = [
         project.commit({"src/team.py": library(cost) + f"    # {number}"})
@@ -535,7 +530,6 @@ def test_git_bisect_finds_the_guilty_commit(project):
     assert f"{commits[2]} is the first bad commit" in process.communicate(timeout=200)[0]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["s3_ranks", "torchrun"])
 def test_ranks_have_a_base_of_as_many(project, launcher):
     source = ONE_TEST.replace("    def test_it", "    @pytest.mark.s3_ranks(2)\n    def test_it")

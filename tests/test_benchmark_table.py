@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 BOTH = """
     @pytest.mark.benchmark(group="shared")
     @pytest.mark.throughput(rounds=2)

@@ -21,6 +21,8 @@ from pytest_s3throughput.workloads.record import EpochRecord
 from .support import team
 from .support.results import figures
 
+pytestmark = pytest.mark.slow
+
 TIMED = {"stall", "straggler", "slowing-epochs"}
 
 

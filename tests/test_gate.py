@@ -4,6 +4,8 @@ import pytest
 
 from pytest_s3throughput import load_results
 
+pytestmark = pytest.mark.slow
+
 CLOCKED = """
     import os
 
@@ -45,7 +47,6 @@ def test_from_saving_to_a_regression(run, pytester, monkeypatch):
 @pytest.mark.parametrize(
     "trouble", ["unasked", "missing", "damaged", "renamed", "incomparable", "inconclusive"]
 )
-@pytest.mark.slow
 def test_trouble_is_loud_and_fails_when_strict(run, pytester, monkeypatch, trouble):
     source, flags = CLOCKED, ["--benchmark-compare"]
     if trouble == "unasked":
@@ -74,7 +75,6 @@ def test_trouble_is_loud_and_fails_when_strict(run, pytester, monkeypatch, troub
     run(None, *flags, "--throughput-strict").assert_outcomes(failed=1)
 
 
-@pytest.mark.slow
 def test_an_added_head_is_caught_in_one_round(run, monkeypatch):
     source = """
         import os, boto3

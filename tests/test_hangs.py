@@ -14,6 +14,8 @@ from pytest_s3throughput.model.errors import PipelineError
 
 from .support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_stall_prints_our_workers_stacks(rig):
     def stuck_in_decoding(data):
@@ -76,7 +78,6 @@ def test_the_tests_after_a_users_stalled_or_killed_loader_still_run(run):
     )
 
 
-@pytest.mark.slow
 def test_a_full_dev_shm_is_named(pytester):
     small = [
         "unshare",
@@ -104,7 +105,6 @@ def test_a_full_dev_shm_is_named(pytester):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
-@pytest.mark.slow
 def test_no_process_or_mount_outlives_pytest(pytester, stand_in_mount_s3, name):
     pytester.makepyfile(
         """

@@ -21,6 +21,8 @@ from pytest_s3throughput.storage.backends.environment import refusals_raised
 
 from .support.rig import read_all
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def stand_in():
@@ -176,7 +178,6 @@ def test_afterwards():
 """
 
 
-@pytest.mark.slow
 def test_workers_and_swallowed_errors(run, pytester, stand_in, monkeypatch):
     monkeypatch.setenv("AWS_ENDPOINT_URL", stand_in.url)
     monkeypatch.setenv("STAND_IN", stand_in.url)

@@ -22,6 +22,8 @@ from .test_cli import FILES, command  # noqa: F401
 from .test_real_store import build
 from .test_scratch import abandon
 
+pytestmark = pytest.mark.slow
+
 SHARDS = {f"{n}.tar": tar_bytes({f"{n}.bin": b"sample"}) for n in range(2)}
 RUN = """
 import sys, time

@@ -15,6 +15,8 @@ from pytest_s3throughput.report.waterfall import waterfall_for
 from . import test_report
 from .support.profiles import HEAD, HOSTILE_NAMES, SEED, hostile, matrix, profiled, requests
 
+pytestmark = pytest.mark.slow
+
 browser, show = test_report.browser, test_report.show
 
 

@@ -13,6 +13,8 @@ from pytest_s3throughput import load_results
 from .support.minio import Minio, free_port
 from .support.waiting import wait_until
 
+pytestmark = pytest.mark.slow
+
 HEAD = """
 import os, time, pytest
 
@@ -72,7 +74,6 @@ def torchrun(*arguments):
     ]
 
 
-@pytest.mark.slow
 def test_under_torchrun(pytester, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     pytester.makepyfile(test_it=HEAD + TOGETHER)
@@ -160,7 +161,6 @@ def test_a_measured_test_without_peers_names_the_variables(run, monkeypatch, ran
     outcome.stdout.fnmatch_lines([f"*RANK={rank}, WORLD_SIZE=2*other ranks did not join*Unset*"])
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("rank_variables")
 def test_ranks_of_another_launcher_join(run, pytester, monkeypatch):
     pytester.makepyfile(test_it="import pytest\n" + STRAY)
@@ -206,7 +206,6 @@ def hosts():
         yield [["ip", "netns", "exec", name] for name in names]
 
 
-@pytest.mark.slow
 def test_two_hosts_against_one_minio(pytester, program, hosts, tmp_path):
     pytester.makepyfile(
         test_it=HEAD

@@ -20,6 +20,8 @@ from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 from .support.minio import ACCESS_KEY, SECRET_KEY, Minio, free_port
 from .support.rig import read_all
 
+pytestmark = pytest.mark.slow
+
 PLAN = layout.plan_synthetic(DatasetSpec(samples=20, sample_size=2000, format="objects"))
 
 

@@ -19,6 +19,8 @@ from pytest_s3throughput.runtime.redirect import environment, moved, outdated, s
 
 from .support.repositories import commit, untouched, write
 
+pytestmark = pytest.mark.slow
+
 BASE, CANDIDATE = 'SIDE = "base"\n', 'SIDE = "candidate"\n'
 MODULES = "shop/__init__.py", "shop/load.py", "space/part/__init__.py", "single.py"
 CHECK = """
@@ -160,7 +162,6 @@ def test_the_candidate_learns_that_its_installed_copy_is_old(project, monkeypatc
     assert line.endswith(f"differs from {project.src}/single.py")
 
 
-@pytest.mark.slow
 def test_a_copy_in_an_ignored_folder(project):
     shutil.copytree(project.src, project.tree / "packages.bin")
     project.code(CHECK, PYTHONPATH="packages.bin")
@@ -181,7 +182,6 @@ def test_pytest_with_its_own_hook_and_an_early_plugin(project):
     assert "1 passed" in project.run("-m", "pytest", *options)
 
 
-@pytest.mark.slow
 def test_pytest_with_its_pythonpath_setting(project):
     project.add_pytest()
     assert "1 passed" in project.run("-m", "pytest", "-q", "-o", f"pythonpath='{project.src}'")
@@ -289,7 +289,6 @@ BACKENDS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "options"),
     [

@@ -16,6 +16,8 @@ from pytest_s3throughput.runtime.scratch import Scratch
 
 from .support.repositories import commit, contents, git, untouched, write
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def no_settings(monkeypatch, tmp_path):
@@ -132,7 +134,6 @@ def test_a_partial_clone_is_never_fetched_into(tree, checked_out):
     assert files(checked_out(ours, "origin/main")[0])["app/load.py"] == b"base"
 
 
-@pytest.mark.slow
 def test_a_sparse_checkout_stays_sparse(tree, checked_out):
     git(tree, "config", "uploadpack.allowFilter", "true")
     ours = clone(tree, "--filter=blob:none", "--sparse")
@@ -268,7 +269,6 @@ def test_filters_are_served_from_this_machine(tree, checked_out):
     assert "absent.bin" in warning and "git lfs fetch" in warning
 
 
-@pytest.mark.slow
 def test_submodules_are_at_the_commits_that_the_base_pins(tree, tmp_path, checked_out):
     commit(inner := tmp_path / "inner", {"inner.py": "base"})
     commit(outer := tmp_path / "outer", {"outer.py": "base"})

@@ -11,6 +11,8 @@ from pytest_s3throughput.model.units import redact
 
 from .support.minio import free_port
 
+pytestmark = pytest.mark.slow
+
 ADDRESSES = [
     "s3://me:hunter2@bucket/data",
     "s3://me:hunter2/hunter2+x@bucket/data",

@@ -8,6 +8,8 @@ from pytest_s3throughput.storage.backends.stores import BucketStore
 from .support.rig import image_bytes, read_all, tar_bytes
 from .test_cli import command  # noqa: F401
 
+pytestmark = pytest.mark.slow
+
 SHARDS = {
     f"in/{shard}.tar": tar_bytes({f"{shard}-{n}.bin": bytes([n]) * 4000 for n in range(4)})
     for shard in range(10)
@@ -167,7 +169,6 @@ def test_local_backends_have_no_cap(rig, said):
     assert rig.meter().run(rig.dataset().loader(4)).samples == 48 and not said
 
 
-@pytest.mark.slow
 def test_ranks_share_the_runs_cap(run, minio):
     minio.put({f"{n}.bin": bytes(1000) for n in range(16)})
     outcome = run(
