@@ -83,8 +83,9 @@ def test_only_what_botocore_fetches_is_counted_on_a_real_store(rig, minio):
         return ([files.cat_file(f"{dataset.bucket}/{key}")] for key in dataset.keys)
 
     def mixed():
-        s3.get_object(Bucket=dataset.bucket, Key=dataset.keys[0])["Body"].read()
-        return ([bytes(obstore.get(store, key).bytes())] for key in dataset.keys)
+        for key in dataset.keys[1:]:
+            yield [s3.get_object(Bucket=dataset.bucket, Key=key)["Body"].read()]
+        yield [bytes(obstore.get(store, dataset.keys[0]).bytes())]
 
     def dropped():
         for key in dataset.keys:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..meter.counting.loaders import attribute
+from ..meter.counting.loaders import attribute, is_a
 from ..meter.torch_internals import with_workers
 from ..model.errors import SettingError
 from ..model.labels import Bottleneck
@@ -45,8 +45,8 @@ def what_ifs(
 
 
 def _with(loader: Any, workers: int) -> Any:
-    if remake := getattr(loader, "__dict__", {}).get("remake"):
-        return remake(num_workers=workers)
-    if not any(kind.__name__ == "DataLoader" for kind in type(loader).__mro__):
+    if is_a(loader, "S3Loader"):
+        return loader.remake(num_workers=workers)
+    if not is_a(loader, "DataLoader"):
         raise SettingError("only a DataLoader can be given more workers")
     return with_workers(loader, workers)

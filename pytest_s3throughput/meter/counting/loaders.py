@@ -73,10 +73,11 @@ def facts_of(loader: object) -> LoaderFacts:
 
 
 def _is_dataloader(loader: object) -> bool:
-    return _is_a(loader, "DataLoader", "DataLoaderAdapter")  # the second is accelerate's
+    return is_a(loader, "DataLoader", "DataLoaderAdapter")  # the second is accelerate's
 
 
-def _is_a(value: object, *names: str) -> bool:
+def is_a(value: object, *names: str) -> bool:
+    """By name, so that no library is imported."""
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
@@ -97,9 +98,9 @@ def _of_dataloader(loader: object) -> LoaderFacts:
     sampler, outer = attribute(loader, "sampler"), attribute(loader, "batch_sampler")
     collate = attribute(attribute(loader, "collate_fn"), "__name__")
     is_collated = outer is not None and collate == "default_collate"
-    if outer is None and _is_a(sampler, "BatchSampler"):  # the dataset is asked for whole batches
+    if outer is None and is_a(sampler, "BatchSampler"):  # the dataset is asked for whole batches
         outer = sampler
-    batcher = attribute(outer, "batch_sampler") if _is_a(outer, "BatchSamplerShard") else outer
+    batcher = attribute(outer, "batch_sampler") if is_a(outer, "BatchSamplerShard") else outer
     if (batched := attribute(batcher, "sampler")) is not None:
         sampler = batched
     size = _number(batcher, "batch_size")
@@ -123,10 +124,10 @@ def _of_dataloader(loader: object) -> LoaderFacts:
 
 def _shard(sampler: Any, batches: Any, size: int | None, drop_last: bool) -> Shard | None:
     with contextlib.suppress(AttributeError, TypeError):  # a subclass need not have these
-        if size and _is_a(batches, "BatchSamplerShard") and (batches.even_batches or drop_last):
+        if size and is_a(batches, "BatchSamplerShard") and (batches.even_batches or drop_last):
             place = batches.process_index, batches.num_processes
             return Shard("accelerate's sampler", *place, len(sampler), len(batches) * size)
-        if _is_a(sampler, "DistributedSampler"):
+        if is_a(sampler, "DistributedSampler"):
             own = sampler.num_samples
             own -= own % size if size and drop_last else 0
             place = sampler.rank, sampler.num_replicas

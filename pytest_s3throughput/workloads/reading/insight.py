@@ -21,6 +21,7 @@ from ..inspection.profile import profile_of
 from ..record import EpochRecord
 from .context import ReadingContext
 from .stats import LoaderStats
+from .volume import least_fetched
 
 if TYPE_CHECKING:
     from ..datasets.index import Index
@@ -60,8 +61,8 @@ class Insight:
     def traffic(self, index: Index | None, samples: int) -> Traffic | None:
         """None if the data may have come through another client, which would go uncounted."""
         traffic, counted = self._seen.traffic, self._context.counted
-        least = index.stored_bytes[0] * min(1, samples / len(index)) if index else 0
-        if traffic.requests["GET"] and traffic.bytes_fetched >= least / 2:
+        least = least_fetched(index, samples) if index else 0
+        if traffic.requests["GET"] and traffic.bytes_fetched >= least:
             counted.add(self._subject)
         return traffic if self._seen.number and self._subject in counted else None
 

@@ -23,6 +23,12 @@ class Volume(NamedTuple):
     cache: CacheState = CacheState.UNKNOWN
 
 
+def least_fetched(index: Index, samples: int) -> float:
+    """What a cold loader cannot do without, for that many samples."""
+    left_out = max(0, 1 - samples / len(index))
+    return index.stored_bytes[0] * (1 - left_out) * (0.99 - min(left_out, _SAMPLING))
+
+
 def measured(size: int, traffic: Traffic | None) -> Volume:
     if traffic is None:
         return Volume(size)
