@@ -8,6 +8,7 @@ import functools
 import statistics
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,11 @@ from pytest_s3throughput import Result
 from pytest_s3throughput.harness.resources import SessionResources
 from pytest_s3throughput.harness.settings import CaseSpec
 from pytest_s3throughput.runtime import agent
+from pytest_s3throughput.runtime.channel import Slot
 from pytest_s3throughput.verdict.changes import changes
 from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 from pytest_s3throughput.workloads.loading import workers
+from pytest_s3throughput.workloads.reading.insight import Insight
 
 from . import planted
 from .gate import neighbour
@@ -189,33 +192,57 @@ def healthy(resources: SessionResources) -> None:
     show(rows)
 
 
+def cost_of_checks(resources: SessionResources, dataset: Dataset, rounds: int) -> list[str]:
+    """Whole runs cannot resolve 1%, so the hooks are switched off for every other batch."""
+    times: dict[bool, list[float]] = {False: [], True: []}
+    rules = 0.0
+
+    def timed(method: Any) -> Any:
+        def run(*arguments: Any) -> Any:
+            nonlocal rules
+            began, found = time.perf_counter(), method(*arguments)
+            rules += time.perf_counter() - began
+            return found
+
+        return mock.patch.object(Insight, method.__name__, run)
+
+    for number in range(rounds):
+        batches = iter(meter_on(resources, dataset).watch(loader_of(dataset, how="none")))
+        slots, taken = agent.own_channel().slots, Counter[bool]()
+        epoch = slots[Slot.EPOCH]
+        for batch in range(len(batches)):
+            is_on = (batch + number) % 2 == 0
+            slots[Slot.EPOCH], began = epoch * is_on, time.perf_counter()
+            next(batches)
+            taken[is_on] += (time.perf_counter() - began) * (batch > 1)
+        slots[Slot.EPOCH] = epoch
+        with timed(Insight.close), timed(Insight.added_to):
+            next(batches, None)
+        for is_on, seconds in taken.items():
+            times[is_on].append(seconds)
+    with_rules = [seconds + rules / rounds for seconds in times[True]]
+    return ["checks", ratio(with_rules, times[False], digits=3)]
+
+
 def costs(rounds: int) -> None:
-    """With no latency, so that every cycle counts. The checks at an epoch's end are included."""
+    """With no latency, so that every cycle counts."""
     with session_resources("none") as resources, dataset_on(resources, OBJECTS) as dataset:
 
-        def seconds(profile: bool, inspects: bool = True) -> float:
-            blind = mock.patch.object(agent, "own_channel", lambda: None)
-            with contextlib.nullcontext() if inspects else blind:
-                meter, loader = meter_on(resources, dataset, profile=profile), loader_of(dataset)
-                began = time.perf_counter()
-                for _ in meter.watch(loader):
-                    pass
-                return meter.result.seconds if profile else time.perf_counter() - began
+        def seconds(profile: bool) -> float:
+            meter = meter_on(resources, dataset, profile=profile)
+            for _ in meter.watch(loader_of(dataset)):
+                pass
+            return meter.result.seconds
 
-        runs = {
-            "off": lambda: seconds(False, False),
-            "checks": lambda: seconds(False),
-            "profile": lambda: seconds(True),
-        }
-        times = interleave(runs, rounds)
-    rows = [[name, ratio(times[name], times["off"])] for name in ("checks", "profile")]
-    show([["", "time over none"], *rows])
+        checks = cost_of_checks(resources, dataset, rounds)
+        times = interleave({"off": lambda: seconds(False), "on": lambda: seconds(True)}, rounds)
+    show([["", "time over none"], checks, ["profile", ratio(times["on"], times["off"], digits=3)]])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["quiet", "busy", "costs"])
-    parser.add_argument("--rounds", type=int, default=30, help="for the costs")
+    parser.add_argument("--rounds", type=int, default=50, help="for the costs")
     asked = parser.parse_args()
     workers.warm_up()  # or a planted loader would start the fork server, without our imports
     for part in ("quiet", "busy"):

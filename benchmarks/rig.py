@@ -63,11 +63,11 @@ def interleave(runs: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, 
     return found
 
 
-def ratio(ours: Sequence[float], theirs: Sequence[float]) -> str:
+def ratio(ours: Sequence[float], theirs: Sequence[float], digits: int = 2) -> str:
     """With the 90% interval over paired rounds."""
     estimate = between_pairs(theirs, ours)
     low, high = map(math.exp, estimate.bounds(0.05))
-    return f"{math.exp(estimate.change):.2f} ({low:.2f} to {high:.2f})"
+    return f"{math.exp(estimate.change):.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def show(rows: Sequence[Sequence[str]]) -> None:
