@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ...model.errors import StoreError
-from . import guard
+from . import file_systems, guard
 from .variables import Variables, ambient_endpoints
 
 _FSSPEC_PROTOCOLS = ("s3", "s3a")
@@ -59,11 +58,8 @@ def confined(endpoint_url: str, variables: Variables, report: Path) -> Iterator[
     from fsspec.config import conf  # loaded once, so it must see the user's own variables
 
     _forget_clients()
-    own = {guard.address_of(endpoint_url)}
     ambient = frozenset(map(guard.address_of, ambient_endpoints()))
-    if of_file_systems := _file_system_addresses() - own:
-        gc.collect()  # an earlier test's may be garbage
-        of_file_systems = _file_system_addresses() - own
+    of_file_systems = file_systems.addresses_other_than(guard.address_of(endpoint_url))
     configured = {name: conf[name] for name in _FSSPEC_PROTOCOLS if name in conf}
     harmless = _without_access(configured)
     if harmless != configured:  # a new process would read the same files
@@ -98,18 +94,6 @@ def _without_access(options: Mapping[str, Any]) -> dict[str, Any]:
         for name, value in options.items()
         if name not in _FSSPEC_ACCESS
     }
-
-
-def _file_system_addresses() -> frozenset[str]:
-    if not (s3fs := sys.modules.get("s3fs")):
-        return frozenset()
-    kinds = [s3fs.S3FileSystem, *s3fs.S3FileSystem.__subclasses__()]
-    states = [vars(found) for found in gc.get_referrers(*kinds) if type(found) in kinds]
-    urls = (
-        state.get("endpoint_url") or state.get("client_kwargs", {}).get("endpoint_url")
-        for state in states
-    )
-    return frozenset(guard.address_of(url) for url in urls if url)
 
 
 class _Inheritance:
