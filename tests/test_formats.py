@@ -15,12 +15,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_s3throughput.model.errors import DataError, SettingError, StoreError
-from pytest_s3throughput.workloads.datasets.formats import SHARD_FORMATS, load_format
-from pytest_s3throughput.workloads.datasets.source import local_shard, scan_shard
+from pytest_s3throughput.workloads.datasets.formats import FOR_ANY_SAMPLE, load_format
+from pytest_s3throughput.workloads.datasets.formats.files import local_shard
+from pytest_s3throughput.workloads.datasets.source import scan_shard
 
 from .support.rig import image_bytes, read_all, tar_bytes, write_files
 
-FORMATS = pytest.mark.parametrize("format", SHARD_FORMATS)
+TAR = load_format("tar")
+FORMATS = pytest.mark.parametrize("format", FOR_ANY_SAMPLE)
 SAMPLES = [(f"s{number}", number, image_bytes(number)) for number in range(6)]
 MEMBERS = {
     name: content
@@ -209,7 +211,7 @@ THIRD = WHOLE.index(b"s3.jpg")
             "bad header, or a second archive, after member s2.cls",
         ),
         (WHOLE + WHOLE, "second archive"),
-        (tar_bytes(MEMBERS, mode="w:gz"), r"end its name in \.tar\.gz"),
+        (tar_bytes(MEMBERS, mode="w:gz")[:-9], "gzip stream is truncated"),
         (tar_bytes({k: v for k, v in MEMBERS.items() if k != "s4.jpg"}), "sample s4 has no image"),
         (tar_bytes([*MEMBERS.items(), ("s1.jpg", b"again")]), "member s1.jpg twice"),
         (header_of("a.jpg", 2**32), "limit"),
@@ -218,7 +220,7 @@ THIRD = WHOLE.index(b"s3.jpg")
 )
 def test_damaged_tars_are_named(tmp_path, data, cause):
     with pytest.raises(DataError, match=f"a.tar: .*{cause}"):
-        scan_shard("tar", write_files(tmp_path, {"a.tar": data}) / "a.tar", "a.tar")
+        scan_shard(TAR, write_files(tmp_path, {"a.tar": data}) / "a.tar", "a.tar")
 
 
 def test_a_compressed_tar_cannot_be_read_by_ranges(rig, tmp_path):
@@ -242,13 +244,13 @@ def test_a_tar_is_read_whole_or_refused(tmp_path_factory, samples, dialect, piec
     data = tar_bytes({f"{key}.bin": value for key, value in samples.items()}, dialect)
     path = tmp_path_factory.getbasetemp() / "property.tar"
     path.write_bytes(data)
-    entries = scan_shard("tar", path, path.name)
+    entries = scan_shard(TAR, path, path.name)
     pieces = [data[start : start + piece] for start in range(0, len(data), piece)]
     shard = local_shard(path, path.name)._replace(stream=lambda: iter(pieces))
-    read = map(bytes, load_format("tar").in_order(shard, entries))
+    read = (bytes(data) for data, _ in TAR.in_order(shard, entries, whole=False))
     assert dict(zip((entry.key for entry in entries), read, strict=True)) == samples
     path.write_bytes(data[: int(len(data) * cut)])
     try:
-        assert scan_shard("tar", path, path.name) == entries
+        assert scan_shard(TAR, path, path.name) == entries
     except DataError as error:
         assert path.name in str(error)

@@ -57,14 +57,14 @@ def test_dataset_version_1():
     found = cache.find(build.folder.split("/")[0])
     scanned = Source(cache.store.under(found.folder)).index(Progress())
     assert len(found.index) == 4
-    assert [found.index.entry(n) for n in range(4)] == [scanned.entry(n) for n in range(4)]
+    assert all(found.index.entry(n)[:6] == scanned.entry(n)[:6] for n in range(4))
 
 
 def test_pack_record_version_1(tmp_path, capsys):
     record = json.loads((FIXTURES / "pack-v1.json").read_text())
     (data,) = FIXTURES.glob("dataset-v1/*/*/data")
     source = shutil.copytree(data, tmp_path / "source")
-    record["source"] = Source(FolderStore(source)).fingerprint  # it covers the source's path
+    record["source"] = Source(FolderStore(source)).first_fingerprint  # it covers the path
     FolderStore(tmp_path / "out").write(".s3throughput-pack.json", json.dumps(record).encode())
     assert (
         main(

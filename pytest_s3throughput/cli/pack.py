@@ -9,7 +9,7 @@ from ..harness.parsing import parse_shard_size, parse_source
 from ..model.errors import SettingError
 from ..model.units import format_size, plural
 from ..storage.location import is_s3_uri, split_uri
-from ..workloads.datasets.formats import SHARD_FORMATS
+from ..workloads.datasets.formats import WRITTEN
 from . import shared
 
 
@@ -23,7 +23,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         default="256MB",
         help="default: 256MB",
     )
-    parser.add_argument("--format", choices=list(SHARD_FORMATS), default="tar")
+    parser.add_argument("--format", choices=WRITTEN, default="tar")
     parser.add_argument(
         "--keep-order",
         action="store_true",
@@ -50,15 +50,20 @@ def run(arguments: argparse.Namespace) -> None:
             raise SettingError(
                 f"{destination.uri} lies inside the source, which is never written to"
             )
-        for warning in source.warnings:
-            resources.progress.say(f"warning: {warning}")
         if not arguments.keep_order:
             source.shuffle()
         index = resources.stager.index_of(source, to_repack=True)
+        for warning in (*source.warnings, *index.remarks.warnings()):
+            resources.progress.say(f"warning: {warning}")
+        if clutter := source.clutter:
+            resources.progress.say(
+                f"{plural(len(clutter), 'object')} left out, as hidden or as no data: "
+                + ", ".join(clutter[:3])
+            )
         plan = plan_repack(source, index, arguments.format, arguments.shard_size)
         if backend:
             resources.transfers.announce_upload(backend, plan.size, plan.objects)
-        packed = pack(plan, source.fingerprint, destination, resources.progress)
+        packed = pack(plan, source, index, destination, resources.progress)
     resumed = f" ({packed.kept:,} were already there)" if packed.kept else ""
     print(
         f"packed {plural(plan.samples, 'sample')}, {format_size(plan.size)}, into "

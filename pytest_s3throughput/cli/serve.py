@@ -7,10 +7,10 @@ import contextlib
 import os
 
 from ..model.errors import SettingError
-from ..model.units import parse_byte_rate, parse_count
-from ..storage.backends.simulator.conditions import parse_profile
+from ..model.units import parse_count
+from ..report import formatting
 from ..storage.location import split_uri
-from .shared import checked
+from .shared import add_link_options, checked
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -27,20 +27,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         default=0,
         help="default: any free one",
     )
-    parser.add_argument(
-        "--s3-latency",
-        "--latency",
-        type=checked(parse_profile),
-        default="standard",
-        metavar="LATENCY",
-        help="standard (the default), express, none, or a time such as 40ms",
-    )
-    parser.add_argument(
-        "--s3-bandwidth",
-        type=checked(parse_byte_rate),
-        metavar="BANDWIDTH",
-        help="in total, such as 100MB/s",
-    )
+    add_link_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -57,5 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
             flush=True,
         )
 
+    simulator = Simulator({arguments.bucket: arguments.folder}, profile)
     with contextlib.suppress(KeyboardInterrupt):
-        Simulator({arguments.bucket: arguments.folder}, profile).serve(arguments.port, announce)
+        simulator.serve(arguments.port, announce)
+    print(formatting.served(simulator.traffic))

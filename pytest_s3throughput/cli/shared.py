@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..harness.flags import OPTIONS, SWITCHES, ini_name, variable_name
 from ..model.errors import SettingError
+from ..model.units import parse_byte_rate
 from ..runtime.progress import StreamProgress
+from ..storage.backends.simulator.conditions import parse_profile
 
 if TYPE_CHECKING:
     from ..harness.resources import SessionResources
@@ -26,6 +28,23 @@ def add_options(parser: argparse.ArgumentParser, *flags: str) -> None:
             parser.add_argument(flag, action="store_const", const=True, help=OPTIONS[flag])
         else:
             parser.add_argument(flag, metavar=flag.split("-")[-1].upper(), help=OPTIONS[flag])
+
+
+def add_link_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--s3-latency",
+        "--latency",
+        type=checked(parse_profile),
+        default="standard",
+        metavar="LATENCY",
+        help="standard (the default), express, none, or a time such as 40ms",
+    )
+    parser.add_argument(
+        "--s3-bandwidth",
+        type=checked(parse_byte_rate),
+        metavar="BANDWIDTH",
+        help="in total, such as 100MB/s",
+    )
 
 
 def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:

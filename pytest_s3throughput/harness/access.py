@@ -27,6 +27,7 @@ from ..storage.prices import request_cost
 from ..storage.tap import Sent
 from ..workloads.datasets.formats import OBJECTS
 from ..workloads.datasets.index import Index
+from ..workloads.datasets.outline import Outline
 from ..workloads.loading.leftovers import workers_for
 from ..workloads.reading.context import KnownDataset
 from ..workloads.reading.options import ReadingOptions
@@ -150,8 +151,8 @@ class DatasetAccess(KnownDataset):
             if own is loader:
                 own.start()  # mounting is not the loader's start-up
 
-    def __len__(self) -> int:
-        return len(self.staged.index())
+    def outline(self) -> Outline:
+        return self.staged.outline()
 
     def traffic(self) -> Traffic | None:
         return self.backend.traffic()

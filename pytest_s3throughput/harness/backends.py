@@ -39,10 +39,10 @@ class BackendPool:
             _log.debug("%s backend ready for %s", backend.label, backend.store.uri)
         return self._started[key]
 
-    def simulator(self, folder: Path) -> Backend:
+    def simulator(self, folder: Path, is_source: bool = False) -> Backend:
         profile = self._settings.latency.limited_to(self._settings.bandwidth)
         return self._get(
-            folder, lambda: SimulatedBackend(folder, profile, self._adopted.get(folder))
+            folder, lambda: SimulatedBackend(folder, profile, self._adopted.get(folder), is_source)
         )
 
     def simulators(self) -> dict[Path, Server]:

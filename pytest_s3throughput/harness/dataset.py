@@ -42,7 +42,7 @@ class S3Dataset:
         return f"<S3Dataset {self.uri} on {self._access.backend.label}>"
 
     def __len__(self) -> int:
-        return len(self._access)
+        return len(self._access.outline())
 
     @functools.cached_property
     def keys(self) -> list[str]:
@@ -62,9 +62,10 @@ class S3Dataset:
         seed: int = 0,
         streaming: bool = False,
         cache_size: int | str | None = None,
+        fields: bool = False,
         **dataloader_arguments: Any,
     ) -> DataLoader[Any]:
-        """Return a DataLoader of dicts with `image`, `label` and `key`.
+        """Return a DataLoader of dicts with `image`, `label` and `key`, or `input_ids` and `key`.
 
         Args:
             concurrency: Requests in flight for each worker.
@@ -74,6 +75,7 @@ class S3Dataset:
             shuffle_buffer: Samples to mix across shards.
             streaming: Read shards in ranges, so that memory does not grow with their size.
             cache_size: The bound on a caching client's disk cache.
+            fields: Add `fields`: for each sample, a dict of its captions, masks and the like.
             dataloader_arguments: For DataLoader, such as `prefetch_factor` or `drop_last`.
 
         Example:
@@ -101,6 +103,7 @@ class S3Dataset:
             shuffle_buffer=_named("shuffle_buffer", parse_count, shuffle_buffer, 0),
             rank=ranks.rank if ranks else 0,
             ranks=ranks.size if ranks else 1,
+            fields=bool(fields),
             passed_on={
                 "batch_size": _named("batch_size", parse_count, batch_size),
                 "num_workers": _named("num_workers", parse_workers, workers),
@@ -112,7 +115,8 @@ class S3Dataset:
         loader = access.loader(access.client(name, client_options or {}, size), config)
         same: dict[str, Any] = {"client": client, "client_options": client_options}
         same |= {"shuffle": shuffle, "shuffle_buffer": shuffle_buffer, "seed": seed}
-        same |= {"streaming": streaming, "cache_size": cache_size, **dataloader_arguments}
+        same |= {"streaming": streaming, "cache_size": cache_size, "fields": fields}
+        same |= dataloader_arguments
         loader.remake = functools.partial(self.loader, batch_size, concurrency, decode, **same)
         return loader
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ..model.result import Result
 from ..model.units import redact
 from ..workloads.reading.context import ReadingContext
 from ..workloads.reading.loop import Loop
@@ -37,6 +38,26 @@ class Driver:
         level_the_heap()
         with self.explaining([measurement], NO_PROFILE):
             self.drive(measurement.profiled, loader, options)
+
+    def try_out(
+        self,
+        measurement: Measurement,
+        loader: Loader,
+        options: ReadingOptions,
+        drive: Callable[[Loop], None],
+    ) -> Result:
+        measurement.rounds = [one := self.round(measurement, "trial")]
+        try:
+            drive(loop := Loop(one, loader, options, alone=True))
+            loop.close()
+        except BaseException:
+            one.abort()
+            raise
+        if one.error:
+            raise one.error
+        result = measurement.result()
+        assert result
+        return result
 
     def try_what_ifs(
         self, measurement: Measurement, loader: Loader, options: ReadingOptions

@@ -58,7 +58,7 @@ class EpochBudget:
     def plan(self, options: ReadingOptions, fewest_rounds: int, most_rounds: int) -> None:
         is_bounded = bool(options.batches or options.seconds)
         if not is_bounded and self._staged.spec.samples:
-            self._staged.index()  # only the shards that hold those samples, which it tells us
+            self._staged.outline()  # only the shards that hold those samples, which it tells us
         extent = self._staged.extent()
         epoch = self._least(options, extent)
         each_round = epoch * (1 if self._is_cached(epoch) else options.epochs)

@@ -109,7 +109,7 @@ def _interpreter(value: object) -> str:
     return os.path.abspath(found)
 
 
-def _file(value: object) -> Path:
+def parse_file(value: object) -> Path:
     path = Path(_folder(value))
     if path.is_dir():
         raise SettingError(f"{path} is a folder; name a file")
@@ -145,10 +145,10 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "profile_always": units.parse_switch,
     "strict": units.parse_switch,
     "scale": one_of("scale", *SCALES),
-    "json": _file,
-    "html": _file,
-    "markdown": _file,
-    "speedscope": _file,
+    "json": parse_file,
+    "html": parse_file,
+    "markdown": parse_file,
+    "speedscope": parse_file,
 }
 
 

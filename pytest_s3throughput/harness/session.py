@@ -124,6 +124,23 @@ class MeterSession:
         self._latest = after
         return after.side_by_side
 
+    def try_out(
+        self,
+        loader: Loader,
+        step: Step | None,
+        given: Mapping[str, object],
+        drive: Callable[[Loop], None],
+    ) -> Result:
+        """A round that no threshold judges and no report shows."""
+        options, sources = self._options(given, [loader], step), self._sources or Sources()
+        trial = Measurement("trial", self.config.test or "", sources, RoundPolicy())
+        return self._driver.try_out(trial, loader, options, drive)
+
+    def remark(self, text: str) -> None:
+        """Among the latest result's warnings, since pytest hides what a passing test prints."""
+        if self._latest:
+            self._latest.problems.append(text)
+
     @property
     def has_begun(self) -> bool:
         return bool(self._measurements)
@@ -139,6 +156,7 @@ class MeterSession:
             raise SettingError(f"a step is a function of a batch, not {step!r}")
         self.refresh()
         defaults: dict[str, Any] = {"epochs": self.config.epochs, "rounds": self.config.rounds}
+        defaults["may_have_tokens"] = "min_tokens_per_second" in self.config.thresholds
         options = ReadingOptions(step, step is not None, **defaults | parse_options(given))
         options = self._gate.bounded(options.name or str(self._unnamed + 1), options)
         if options.epochs > 1 and any(map(is_one_shot, loaders)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import os
@@ -12,9 +13,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import psutil
 
-from ..model.errors import SettingError
+from ..model.errors import DataError, MissingPartError, SettingError
 from ..model.labels import BackendKind
 from ..model.units import format_size, size_label
+from ..model.versions import DATASETS
 from ..runtime.progress import Progress
 from ..storage.backends.base import Backend
 from ..storage.backends.simulator.folder import Folder
@@ -23,11 +25,13 @@ from ..storage.disk import Disk
 from ..storage.location import Location, is_s3_uri, split_uri
 from ..workloads.datasets import layout
 from ..workloads.datasets.cache import CachedDataset, DatasetCache
-from ..workloads.datasets.formats import OBJECTS, load_format
+from ..workloads.datasets.formats import FOR_ANY_SAMPLE, OBJECTS, TOKENS, WRITTEN, load_format
+from ..workloads.datasets.formats.tokens import Tokens
 from ..workloads.datasets.index import Index
 from ..workloads.datasets.index_cache import IndexCache
+from ..workloads.datasets.outline import Outline
 from ..workloads.datasets.source import Source, split_pattern
-from ..workloads.datasets.spec import DatasetSpec
+from ..workloads.datasets.spec import DEFAULT_SEQUENCE_LENGTH, DatasetSpec
 from ..workloads.datasets.synthetic import encoder_version
 from .backends import BackendPool
 from .folders import RunFolders
@@ -38,6 +42,8 @@ if TYPE_CHECKING:
     from ..meter.ranks import RankGroup
 
 _log = logging.getLogger(__name__)
+_TOKEN_SHARD = 2**19
+"""128 sequences of the default length, so that small datasets have work for many workers."""
 _MOTO_SPILLS = 5 * 10**6
 """moto keeps a larger object in a temporary file."""
 
@@ -49,7 +55,7 @@ class Extent(NamedTuple):
     """None for shards that were never indexed."""
 
     @classmethod
-    def of(cls, index: Index) -> Extent:
+    def of(cls, index: Outline) -> Extent:
         return cls(int(index.sizes.sum()), index.objects, len(index))
 
 
@@ -64,6 +70,8 @@ class StagedDataset:
     names: Callable[[], list[str]]
     index: Callable[[], Index]
     """Cached. For a source's shards, the first call reads them."""
+    outline: Callable[[], Outline]
+    """Cached. The index, unless the format tells its counts more cheaply."""
     extent: Callable[[], Extent]
     """As far as it is known without reading from the store."""
     warnings: list[str]
@@ -99,7 +107,12 @@ class DatasetStager:
         return self._backends.home(case.backend(self._settings), case.client, label)
 
     def open_source(
-        self, text: str, format: str | None, limit: int | None, readers: int = 1
+        self,
+        text: str,
+        format: str | None,
+        limit: int | None,
+        readers: int = 1,
+        tokens: Tokens | None = None,
     ) -> tuple[Source, Backend | None]:
         self.folders.open()
         if is_s3_uri(text):
@@ -107,11 +120,12 @@ class DatasetStager:
             folder, pattern = split_pattern(path)
             backend = self._backends.bucket(bucket, folder, read_only=True)
             account = self._transfers.account(backend, readers)
-            return Source(backend.store, pattern, format, limit, account), backend
+            return Source(backend.store, pattern, format, limit, account, tokens), backend
         folder, pattern = (text, None) if os.path.isdir(text) else split_pattern(text)
         if not os.path.isdir(folder or "."):
             raise SettingError(f"the source {text} is neither a folder nor an s3:// prefix")
-        return Source(FolderStore(Path(folder).resolve()), pattern, format, limit), None
+        store = FolderStore(Path(folder).resolve())
+        return Source(store, pattern, format, limit, tokens=tokens), None
 
     def index_of(self, source: Source, to_repack: bool = False) -> Index:
         return source.index(self._progress, self._indexes, to_repack)
@@ -142,12 +156,7 @@ class DatasetStager:
         spec = replace(case.dataset, shard_size=case.shard_size, repack=case.relaid)
         if spec.source and not spec.repack:
             return spec
-        if not spec.shard_size and not case.relaid and spec.format not in (None, OBJECTS):
-            spec = replace(spec, shard_size=16 * 10**6)
-        shard_format = "tar" if spec.format in (None, OBJECTS) else spec.format
-        spec = replace(spec, format=shard_format if spec.shard_size else OBJECTS)
-        if spec.shard_size:
-            load_format(str(spec.format))
+        spec = _laid_out(spec)
         ranks = self._ranks.size if self._ranks else case.ranks
         return spec.sized_for(
             max(case.workers, 1) * ranks,
@@ -155,7 +164,7 @@ class DatasetStager:
         )
 
     def _synthesize(self, case: CaseSpec, spec: DatasetSpec) -> StagedDataset:
-        identity = spec.identity() | {"encoder": encoder_version()}
+        identity = spec.identity() | {"encoder": encoder_version(spec.has_tokens)}
         return self._from_cache(
             self._home(case, spec), spec, identity, lambda: layout.plan_synthetic(spec)
         )
@@ -163,10 +172,12 @@ class DatasetStager:
     def _stage_source(self, case: CaseSpec, spec: DatasetSpec) -> StagedDataset:
         assert spec.source
         indexers = self._ranks.size if self._ranks and not spec.repack else 1
+        tokens = Tokens(spec.sequence_length, spec.dtype) if spec.has_tokens else None
         source, backend = self.open_source(
-            spec.source, None if spec.repack else spec.format, spec.samples, indexers
+            spec.source, None if spec.repack else spec.format, spec.samples, indexers, tokens
         )
-        identity = spec.identity() | {"fingerprint": source.fingerprint}
+        # With the version, since an earlier one read some sources' labels wrongly.
+        identity = spec.identity() | {"fingerprint": source.fingerprint, "rules": DATASETS.version}
         if spec.repack:
             staged = self._from_cache(
                 self._home(case, spec),
@@ -178,21 +189,30 @@ class DatasetStager:
             )
             return replace(staged, warnings=source.warnings)
         if case.backend(self._settings) == BackendKind.SIMULATED and _can_serve(source):
-            backend = self._backends.simulator(Path(source.store.uri))
+            backend = self._backends.simulator(Path(source.store.uri), is_source=True)
         if backend is None:
             home = self._home(case, spec)
             return self._from_cache(home, replace(spec, format=source.format), identity, source)
         index = functools.cache(lambda: self._shared(self.index_of(source)))
 
+        @functools.cache
+        def outline() -> Outline:
+            if index.cache_info().currsize or not source.is_counted:
+                return index()
+            return source.outline(self._progress, self._indexes)
+
         def names() -> list[str]:
-            kept = index().objects if spec.samples else None
+            kept = outline().objects if spec.samples else None
             return [item.name for item in source.objects[:kept]]
 
         def extent() -> Extent:
             if source.format == OBJECTS:
                 return Extent(source.size, len(source.objects), len(source.objects))
-            if index.cache_info().currsize or self._indexes.has(source.fingerprint):
-                return Extent.of(index())
+            with contextlib.suppress(MissingPartError, DataError):  # a loader may read it still
+                if outline.cache_info().currsize or source.is_known(self._indexes):
+                    return Extent.of(outline())
+                if index.cache_info().currsize:
+                    return Extent.of(index())
             return Extent(source.size, len(source.objects), None)
 
         return StagedDataset(
@@ -202,6 +222,7 @@ class DatasetStager:
             spec,
             names,
             index,
+            outline,
             extent,
             source.warnings,
             estimate_samples=functools.cache(source.estimate_samples),
@@ -235,6 +256,7 @@ class DatasetStager:
             spec,
             lambda: [index.name(number) for number in range(index.objects)],
             lambda: index,
+            lambda: index,
             lambda: Extent.of(index),
             content.warnings if isinstance(content, Source) else [],
             lambda: cache.is_intact(cached),
@@ -257,7 +279,26 @@ class DatasetStager:
             return index.shared_through(self.folders.new_folder())
 
 
+def _laid_out(spec: DatasetSpec) -> DatasetSpec:
+    """With the format and the shard size that it is to be written in."""
+    format, size = spec.format, spec.shard_size
+    if spec.has_tokens:
+        format = TOKENS
+        if not spec.source:
+            length = spec.sequence_length or DEFAULT_SEQUENCE_LENGTH
+            spec = replace(spec, sequence_length=length, sample_size=2 * length)
+    if not size and not spec.repack and format not in (None, OBJECTS):
+        size = _TOKEN_SHARD if spec.has_tokens else 16 * 10**6
+    if not size:
+        return replace(spec, format=OBJECTS)
+    format = "tar" if format is None or format == OBJECTS else format
+    if format not in (TOKENS, *(known := WRITTEN if spec.source else FOR_ANY_SAMPLE)):
+        raise SettingError(f"{format} is only read, from a source; we write {', '.join(known)}")
+    load_format(format)
+    return replace(spec, format=format, shard_size=size)
+
+
 def _can_serve(source: Source) -> bool:
     """The simulator follows no link out of its folder, so a folder with such links is copied."""
     folder = Folder(source.store.uri)
-    return all(folder.find(item.name) for item in source.objects)
+    return all(folder.find(item.name) for item in source.files())

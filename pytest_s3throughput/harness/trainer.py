@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..workloads.trainers import DEFAULT_RATE, PRESETS, TrainerSpec
-from ..workloads.trainers.base import EmulatedTrainer, Trainer
+from ..workloads.trainers.base import EmulatedTokenTrainer, EmulatedTrainer, Trainer
 
 if TYPE_CHECKING:
     from ..meter.ranks import RankGroup
@@ -45,6 +45,8 @@ def make_trainer(asked: TrainerSpec, ranks: RankGroup | None = None) -> Trainer:
     model, rate = _model(asked), asked.samples_per_second
     if model == "none":
         return Trainer()
+    if asked.tokens_per_second:
+        return EmulatedTokenTrainer(asked.tokens_per_second)
     if model == "emulated":
         return EmulatedTrainer(rate or DEFAULT_RATE)
     if isinstance(model, str) and model in PRESETS:

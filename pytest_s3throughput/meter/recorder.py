@@ -200,6 +200,11 @@ class Recorder:
         elif not getattr(self._loader, "persistent_workers", False):
             shut_down(self.iterator)
 
+    def interrupt(self, stepped: float | None) -> None:
+        self.failed = False
+        if stepped is not None:
+            self._activity.left_at = stepped
+
     def peek(self) -> Trace:
         """The pass so far. Safe from any thread."""
         line = copy.copy(self.line)

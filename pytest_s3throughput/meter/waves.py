@@ -89,12 +89,10 @@ class Waves:
         row = max(rows, key=self._row_waits.__getitem__)
         return self._row_waits[row], f"for batch {row * line.stride + 1:,} of {line.batches:,}"
 
-    def slow_start(self) -> Finding | None:
-        """A start-up that takes most of the epoch."""
-        line = self._line
-        if self.waits[0] - max(self.duration, self.longest) < max(
-            1, (line.ended - line.started) / 2
-        ):
+    def slow_start(self, core_wait: float) -> Finding | None:
+        """A start-up that takes most of the epoch, and would take a second on free cores."""
+        line, seconds = self._line, self.waits[0] - max(self.duration, self.longest)
+        if seconds * (1 - core_wait) < 1 or seconds < (line.ended - line.started) / 2:
             return None
         return self._finding(self.waits[0], "for its first batches")
 

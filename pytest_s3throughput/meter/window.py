@@ -34,15 +34,20 @@ class OwnWork(NamedTuple):
 
 
 def find_window(
-    line: Timeline, prefetch: Prefetch, served: Service | None = None, own: OwnWork | None = None
+    line: Timeline,
+    prefetch: Prefetch,
+    served: Service | None = None,
+    own: OwnWork | None = None,
+    core_wait: float = 0.0,
 ) -> Window:
+    """`core_wait` is the share of the time for which the pipeline had no core."""
     if line.stride > 1:  # so long a run that no wave or queue matters
         prefetch = Prefetch(depth=0, is_bounded=prefetch.is_bounded, set_up=prefetch.set_up)
     waves = Waves(line, prefetch.workers)
     if stall := waves.stall():
         return replace(whole_run(line), findings=(stall,))
     window = _steady_window(line, prefetch, waves, served, own)
-    return replace(window, findings=(found,)) if (found := waves.slow_start()) else window
+    return replace(window, findings=(found,)) if (found := waves.slow_start(core_wait)) else window
 
 
 def _steady_window(

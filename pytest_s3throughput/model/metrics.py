@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple
@@ -60,6 +60,8 @@ class Metric:
     """Whether pooling passes over parts that lack the figure. Otherwise the whole lacks it."""
     column: str | None = None
     """Its heading in reports. A metric with a column is also a JUnit property."""
+    is_optional: bool = False
+    """Whether its column is shown only if a result has the figure."""
     threshold: str | None = None
     """The marker's argument that bounds it."""
     tolerance: str | None = None
@@ -82,7 +84,7 @@ class Metric:
     def cell(self, figures: Figures) -> str:
         if (value := self.of(figures)) is None:
             return "-"
-        is_bound = self.name == "samples_per_second" and not figures.steady
+        is_bound = self.name in ("samples_per_second", "tokens_per_second") and not figures.steady
         return ">=" * is_bound + (self.unit.brief or self.unit.show)(value)
 
 
@@ -111,6 +113,14 @@ class Figures:
     samples_per_second: float = _always(
         **_RATE, column="samples/s", threshold="min_samples_per_second", tolerance="max_regression"
     )
+    tokens_per_second: float | None = _row(
+        **_RATE,
+        column="tokens/s",
+        is_optional=True,
+        threshold="min_tokens_per_second",
+        unmeasured="pass tokens=, the field that holds them or a function of the batch",
+    )
+    padding: float | None = _row(SHARE, column="padding", is_optional=True)
     bytes_per_second: float | None = _row(
         BYTE_RATE,
         **_RATE,
@@ -170,6 +180,7 @@ class Figures:
         threshold="max_read_amplification",
         counted="bytes fetched per byte delivered",
     )
+    tokens: int | None = _row(**_TOTAL)
     steady: bool = _row(default=True, **_ALL)
     complete: bool = _row(default=True, **_ALL)
     cache: str = _row(NUMBER, default=CacheState.UNKNOWN, **dict.fromkeys(_ALL, Pool.SAME))
@@ -211,3 +222,11 @@ START_UP = METRICS["time_to_first_batch"]
 COLUMNS = {metric.column: metric for metric in METRICS.values() if metric.column}
 THRESHOLDS = {metric.threshold: metric for metric in METRICS.values() if metric.threshold}
 TOLERANCES = {metric.tolerance: metric for metric in METRICS.values() if metric.tolerance}
+
+
+def columns_for(results: Sequence[Figures]) -> dict[str, Metric]:
+    return {
+        name: metric
+        for name, metric in COLUMNS.items()
+        if not metric.is_optional or any(metric.of(one) is not None for one in results)
+    }

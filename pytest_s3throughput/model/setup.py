@@ -18,6 +18,8 @@ class Workload:
     sample_size: int | None = None
     seed: int | None = None
     source: str | None = None
+    kind: str | None = None
+    sequence_length: int | None = None
     format: str | None = None
     """None without a dataset."""
     shard_size: int | None = None
@@ -87,7 +89,16 @@ def series_differences(
 def workload_differences(before: Result, after: Result) -> list[str]:
     """Why nothing of two results of one test can be compared. Empty if something can."""
     old, new = ({"backend": one.backend, **one.workload} for one in (before, after))
+    if before.method == 1 and old.get("format") == "objects" and "source" in old:
+        # It took the files of formats that it did not know for objects.
+        old |= {name: new.get(name) for name in ("format", "access") if not _was_known(new)}
     return list(changes(old, new))
+
+
+def _was_known(workload: Mapping[str, object]) -> bool:
+    return workload.get("format") in ("objects", "parquet", "hdf5") or bool(
+        workload.get("shard_size")
+    )
 
 
 def hardware_differences(

@@ -47,5 +47,5 @@ def _from_version_1(result: Document) -> Document:
 
 RESULTS = StoredFormat((lambda old: old | {"results": [*map(_from_version_1, old["results"])]},))
 BASELINES = StoredFormat((lambda old: old | {"result": _from_version_1(old["result"])},))
-DATASETS = StoredFormat()
-PACK_RECORDS = StoredFormat()
+DATASETS = StoredFormat((lambda old: old,))  # version 2 adds arrays to the index
+PACK_RECORDS = StoredFormat((lambda old: old | {"may_lack_fields": True},))

@@ -91,10 +91,14 @@ _ARGUMENTS: dict[str, dict[str, Parser]] = {
         "source": parsing.parse_source,
         "format": parsing.one_of("format", *formats.NAMES),
         "access": parsing.one_of("access", "sequential", "random"),
+        "kind": parsing.one_of("kind", "images", "tokens"),
+        "sequence_length": lambda value: units.parse_count(value, 1, 2**27),
+        "dtype": parsing.one_of("dtype", "uint8", "uint16", "uint32", "int16", "int32", "int64"),
     },
     "gpu_trainer": {
         "model": _model,
         "samples_per_second": units.parse_rate,
+        "tokens_per_second": units.parse_rate,
         "pretrained": str,
         "config": dict,
         "precision": parsing.one_of("precision", "float32", "bfloat16"),
@@ -230,6 +234,8 @@ class Markers:
             item.get_closest_marker("throughput") or item.get_closest_marker("s3_faults")
         )
         _check_combinations(dataset, trainer, cell)
+        if dataset.get("kind") == "tokens" and trainer.get("model", "auto") == "auto":
+            trainer["model"] = "emulated"  # the ViT takes images
         if measured and self.settings.source:
             dataset["source"] = self.settings.source
         if self.settings.samples:
@@ -259,7 +265,16 @@ def _check_combinations(
         raise SettingError(
             "s3_dataset(format='objects') has no shards; drop it, or the shard sizes"
         )
-    if "samples_per_second" in trainer and trainer.get("model", "auto") not in ("auto", "emulated"):
-        raise SettingError("gpu_trainer(): samples_per_second is for model='emulated' only")
+    has_tokens = dataset.get("kind") == "tokens"
+    misplaced = {"sample_size", "format"} if has_tokens else {"sequence_length", "dtype"}
+    for name in sorted(misplaced & dataset.keys()):
+        raise SettingError(f"s3_dataset(): {name} is {'not ' * has_tokens}for kind='tokens'")
+    if "dtype" in dataset and "source" not in dataset:
+        raise SettingError("s3_dataset(): dtype is for a source; synthetic tokens are uint16")
+    rates = sorted(trainer.keys() & {"samples_per_second", "tokens_per_second"})
+    if rates and trainer.get("model", "auto") not in ("auto", "emulated"):
+        raise SettingError(f"gpu_trainer(): {rates[0]} is for model='emulated' only")
+    if rates[1:]:
+        raise SettingError(f"gpu_trainer(): give {' or '.join(rates)}, and not both")
     if trainer.keys() & {"pretrained", "config"} and trainer.get("model") != "vit":
         raise SettingError("gpu_trainer(): pretrained and config need model='vit'")

@@ -9,11 +9,13 @@ from ..model.labels import BackendKind, Outcome
 from ..model.metrics import BYTES, NUMBER, RATIO, SECONDS
 from ..model.result import Comparison, Result
 from ..model.setup import LoaderSettings, Workload
+from ..model.traffic import Traffic
 from ..model.units import format_number, format_size, plural
 from .hotspots import breakdown
 from .text import printable
 
 _COMPARED = {
+    "tokens_per_second": ("tokens/s", NUMBER),
     "samples_per_second": ("samples/s", NUMBER),
     "seconds": ("round", SECONDS),
     "cpu_seconds_per_sample": ("CPU per sample", SECONDS),
@@ -81,6 +83,12 @@ def configuration(result: Result) -> str:
     return ", ".join([*parts, f"{plural(result.samples, 'sample')} a round"])
 
 
+def served(traffic: Traffic) -> str:
+    kinds = ", ".join(f"{count:,} {kind}" for kind, count in traffic.requests.most_common())
+    requests = plural(traffic.requests.total(), "request") + f" ({kinds})" * bool(kinds)
+    return f"served {requests} and {format_size(traffic.bytes_fetched)}"
+
+
 def outcome(result: Result) -> str:
     unjudged = any(check.outcome == Outcome.NOT_EVALUATED for check in result.checks)
     if result.outcome == Outcome.PASSED and unjudged:
@@ -146,6 +154,14 @@ def _evidence(result: Result) -> str:
     return evidence
 
 
+def diagnosis(result: Result) -> list[str]:
+    return [
+        f"bottleneck: {result.bottleneck}",
+        f"evidence: {printable(_evidence(result))}",
+        f"next: {printable(result.advice)}",
+    ]
+
+
 def explain_failure(result: Result, problems: Sequence[str], with_table: bool = True) -> str:
     remarks, table = Remarks.of(result, problems), breakdown(result) if with_table else None
     causes = [
@@ -159,9 +175,7 @@ def explain_failure(result: Result, problems: Sequence[str], with_table: bool = 
         *(f"  {text}" for text in causes if text),
         f"  configuration: {configuration(result)}",
         f"  {sources(result)}; cache: {result.cache}",
-        f"  bottleneck: {result.bottleneck}",
-        f"  evidence: {printable(_evidence(result))}",
-        f"  next: {printable(result.advice)}",
+        *(f"  {text}" for text in diagnosis(result)),
     ]
     warnings = remarks.others if table else remarks.warnings
     return "\n".join([*lines, *(f"  warning: {warning}" for warning in warnings)])

@@ -10,7 +10,7 @@ from dataclasses import replace
 from ..history.runs import Run, cleaned
 from ..model.errors import MissingPartError
 from ..model.labels import Outcome
-from ..model.metrics import COLUMNS, RATE
+from ..model.metrics import RATE, columns_for
 from ..model.result import Result
 from ..model.setup import LoaderSettings
 from ..model.units import plural, redact
@@ -70,6 +70,7 @@ def render(runs: Sequence[Run]) -> str:
             "name": formatting.short_name(family),
             "sources": sources,
             "results": results,
+            "columns": columns_for(results),
             "best": best_of(results),
             "failed": [result for result in results if result.outcome == Outcome.FAILED],
             "noted": [(result, notes) for result in results if (notes := _notes(result))],
@@ -92,7 +93,7 @@ def render(runs: Sequence[Run]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: redact(value) if type(value) is str else value,
     )
-    environment.globals.update(formatting=formatting, columns=COLUMNS, rate=RATE, failures=failures)
+    environment.globals.update(formatting=formatting, rate=RATE, failures=failures)
     environment.globals.update(plural=plural, kinds=flames.COLOURS, hotspots_title=hotspots.TITLE)
     environment.globals.update(is_drawn=lambda result: id(result) in close_ups)
     page = environment.get_template("page.html")

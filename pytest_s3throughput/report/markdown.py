@@ -7,7 +7,7 @@ from collections import Counter
 
 from ..history.runs import Run
 from ..model.labels import Outcome
-from ..model.metrics import COLUMNS
+from ..model.metrics import COLUMNS, columns_for
 from ..model.result import Comparison, Result
 from ..model.units import redact
 from ..verdict.outcome import failures
@@ -59,7 +59,8 @@ def render(run: Run) -> str:
     lines = [f"### Throughput: {counts or 'no results'}", ""]
     if stand_ins := formatting.stand_ins(run.results):
         lines += [f"Measured on stand-ins: {stand_ins}.", ""]
-    shown = ("samples/s", "GPU", "wait", "req/sample")
+    wanted = ("samples/s", "tokens/s", "padding", "GPU", "wait", "req/sample")
+    shown = [name for name in columns_for(run.results) if name in wanted]
     if run.results:
         lines.append(
             f"| Test | Outcome | {' | '.join(shown)} | Bottleneck | Against the baseline |"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..model.labels import OPEN_VERDICTS, Outcome, Verdict
-from ..model.metrics import COLUMNS
+from ..model.metrics import columns_for
 from ..model.result import Result
 from ..model.units import format_number, table
 from . import formatting, hotspots
@@ -26,10 +26,11 @@ def summary(results: Sequence[Result]) -> Iterator[Line]:
 
 
 def _matrix(results: Sequence[Result]) -> Iterator[Line]:
-    rows = [["", *COLUMNS, "bottleneck", ""]]
+    columns = columns_for(results)
+    rows = [["", *columns, "bottleneck", ""]]
     colours: list[str | None] = [None]
     for result in results:
-        cells = [metric.cell(result) for metric in COLUMNS.values()]
+        cells = [metric.cell(result) for metric in columns.values()]
         rows.append(
             [formatting.variant(result), *cells, result.bottleneck, formatting.outcome(result)]
         )
@@ -37,7 +38,7 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
         details = [
             [
                 f"  epoch {number}, {epoch.cache}",
-                *(metric.cell(epoch) for metric in COLUMNS.values()),
+                *(metric.cell(epoch) for metric in columns.values()),
             ]
             for number, epoch in enumerate(result.epochs if result.epochs[1:] else (), start=1)
         ]

@@ -39,6 +39,8 @@ class Slot(IntEnum):
     PUT = 11
     POST = 12
     DELETE = 13
+    SPARSENESS = 14
+    """How many times as long as usual the sampler of stacks pauses; 0 for once."""
 
 
 class Channel:

@@ -37,7 +37,8 @@ def main_figures(before: Result | None, after: Result) -> dict[str, list[float |
         per_sample = result.requests_per_sample
         if per_sample is None and requests is not None:  # a bounded run, read-ahead included
             per_sample = sum(requests.values()) / max(result.samples, 1)
-        return {
+        tokens = {"tokens_per_second": result.tokens_per_second} if result.tokens else {}
+        return tokens | {
             "samples_per_second": rate,
             "seconds": result.seconds,
             "cpu_seconds_per_sample": cpu * result.cores / rate
@@ -91,7 +92,7 @@ def against_baseline(
 def across_hardware(before: Result, after: Result, tolerances: Tolerances, why: str) -> Judgement:
     """Only the counts carry over. `why` says what differs."""
     sides = Sides.aligned(before, after)
-    grown, figures = counts.grown(sides.before, sides.after), main_figures(sides.before, after)
+    grown, figures = counts.grown(sides.before, sides.after), main_figures(*sides.shown)
     if grown and RATE in tolerances:
         return Judgement(Comparison(Verdict.REGRESSED, grown, figures=figures), _of_counts(sides))
     if counts.are_known(before, after):
@@ -126,7 +127,7 @@ def _judge(sides: Sides, tolerances: Tolerances, budget: int) -> tuple[Compariso
         None if on_moto else rate.interval,
         len(sides.after.rounds),
         tolerances.get(RATE, ranked[0].tolerance),
-        figures=main_figures(sides.before, sides.after),
+        figures=main_figures(*sides.shown),
         suspect=any(seen.suspect for seen in ranked),
     )
     if not any(gated.values()):
@@ -143,10 +144,10 @@ def _rulings(
 ) -> dict[Metric, list[Ruling]]:
     tests = sum(map(len, gated.values()))
     is_cached = max(sides.before.warm_rounds * sides.paired, sides.after.warm_rounds) > 1
-    has_warm = any(series.name == WARM for series in gated.get(RATE, ()))
+    has_warm = any(series.name.startswith(WARM) for series in gated.get(RATE, ()))
 
     def rule(series: Series, metric: Metric) -> Ruling:
-        if not is_cached or series.name == WARM:
+        if not is_cached or series.name.startswith(WARM):
             return regression.judge(series, tolerances[metric], budget, tests)
         # No more cold rounds will come. The warm ones vouch for one that is within the tolerance.
         seen = regression.judge(series, tolerances[metric], len(series.after), tests).comparison

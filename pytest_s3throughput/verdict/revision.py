@@ -22,13 +22,22 @@ def wants_slices(before: Result, after: Result, slices: SlicedRounds, limits: To
     if after.backend == BackendKind.MOTO or workload_differences(before, after):
         return False
     sides = Sides.aligned(before, after)
-    if sides.before is not before or counts.grown(before, after):  # a count is in doubt, or grew
+    if sides.before is not before and not sides.by_tokens:  # a count is in doubt
         return False
-    if slices.is_exhausted or not slices.are_sound(before, after):
+    before, after, slices = _in_one_unit(before, after, slices)
+    if counts.grown(before, after) or slices.is_exhausted or not slices.are_sound(before, after):
         return False
     rulings = slices.judge(before, after, limits[RATE])
     has_failed = any(_has_failed(one) and one.is_settled for one in rulings)
     return not (has_failed or (rulings and all(sure for _, sure in rulings)))
+
+
+def _in_one_unit(
+    before: Result, after: Result, slices: SlicedRounds
+) -> tuple[Result, Result, SlicedRounds]:
+    if not (sides := Sides.aligned(before, after)).by_tokens:
+        return before, after, slices
+    return sides.before, sides.after, slices.with_base_scaled(sides.before.samples / before.samples)
 
 
 def against_revision(
@@ -41,10 +50,17 @@ def against_revision(
     found = comparison.against_baseline(before, after, tolerances, budget, paired=True)
     whole, limit = found.comparison, tolerances[RATE]
     assert whole
+    measured, (before, after, slices) = (before, after), _in_one_unit(before, after, slices)
     if after.backend == BackendKind.MOTO or counts.grown(before, after):
         return found
     rulings = slices.judge(before, after, limit) if slices.are_sound(before, after) else []
-    figures = whole.figures | (slices.figures(before, after) if rulings else {})
+    figures, has_tokens = dict(whole.figures), bool(before.tokens and after.tokens)
+    if rulings and has_tokens:
+        each = (after.tokens or 0) / after.samples
+        rates = slices.figures(before, after)["samples_per_second"]
+        figures["tokens_per_second"] = [(rate or 0) * each for rate in rates]
+    elif rulings:
+        figures |= slices.figures(before, after)
     # Slices never overrule a failure of the whole rounds; only more of those can.
     if whole.verdict == Verdict.REGRESSED and not any(map(_has_failed, rulings)):
         rulings, figures = [], whole.figures
@@ -52,11 +68,12 @@ def against_revision(
         rulings = [*filter(None, [plain_loss(ratios, "2 rounds for the whole epoch", limit)])]
     if rulings:
         others = {metric: one for metric, one in tolerances.items() if metric is not RATE}
-        rest = comparison.against_baseline(before, after, others, budget, paired=True)
+        rest = comparison.against_baseline(*measured, others, budget, paired=True)
         found = _merged(rulings, rest, replace(whole, figures=figures))
-    old, new = (format_number(rate or 0) for rate in figures["samples_per_second"])
+    unit = "tokens" if has_tokens else "samples"
+    old, new = (format_number(rate or 0) for rate in figures[f"{unit}_per_second"])
     seen = found.comparison or whole
-    message = f"{old} -> {new} samples/s, {seen.message}"
+    message = f"{old} -> {new} {unit}/s, {seen.message}"
     if changed := ", ".join(changes(before.settings, after.settings)):
         message += f"; changed since the base: {changed}"
     return found._replace(comparison=replace(seen, message=message))

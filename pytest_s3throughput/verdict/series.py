@@ -5,7 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..model.metrics import MEMORY, RATE, START_UP, Better, Figures, Metric
 from ..model.result import Result
@@ -29,10 +29,15 @@ class Sides:
     before: Result
     after: Result
     paired: bool = False
+    by_tokens: tuple[Result, Result] | None = None
+    """Both as they were measured, if they are compared on their tokens."""
 
     @classmethod
     def aligned(cls, before: Result, after: Result, paired: bool = False) -> Sides:
         """With both in the same terms, where they were counted or timed in different ways."""
+        if before.tokens and after.tokens:
+            each = after.tokens / after.samples
+            return cls(_by_tokens(before, each), _by_tokens(after, each), paired, (before, after))
         if (factor := _recount(before, after)) != 1:
             rounds = [_recounted(one, factor) for one in before.rounds]
             warm = [rate * factor for rate in before.warm_rates]
@@ -43,6 +48,10 @@ class Sides:
         return cls(before, after, paired)
 
     @property
+    def shown(self) -> tuple[Result, Result]:
+        return self.by_tokens or (self.before, self.after)
+
+    @property
     def may_be_overstated(self) -> bool:
         """The baseline's steady rate: version 1 trusted the window for a user's own loader."""
         return self.before.method == 1 and not LoaderSettings.of(self.before).client
@@ -50,7 +59,8 @@ class Sides:
     def series(self, metric: Metric) -> list[Series]:
         """Empty if a side lacks the figure."""
         if metric is RATE:
-            return self._speed()
+            unit = " in tokens" * bool(self.by_tokens)
+            return [replace(one, name=one.name + unit) for one in self._speed()]
         old, new = (
             [value for value in map(metric.of, side.rounds) if value is not None]
             for side in (self.before, self.after)
@@ -149,6 +159,20 @@ def _starts_cold(*sides: Sequence[Figures]) -> bool:
 
 def _without_last_wait(figures: Figures) -> float:
     return figures.seconds - (figures.wait_at_end or 0)
+
+
+def _by_tokens(result: Result, each: float) -> Result:
+    """As if every sample held `each` tokens, so that packing them better is no loss."""
+
+    def restated(one: F) -> F:
+        factor = (one.tokens or 0) / max(one.samples, 1) / each or 1
+        rate = (one.tokens_per_second or 0) / each or one.samples_per_second
+        samples: Any = one.samples * factor  # not rounded, since there may be few
+        return replace(_recounted(one, factor), samples=samples, samples_per_second=rate)
+
+    whole = restated(result)
+    warm = [rate * whole.samples / result.samples for rate in result.warm_rates]
+    return replace(whole, rounds=[*map(restated, result.rounds)], warm_rates=warm)
 
 
 def _recount(before: Result, after: Result) -> float:

@@ -63,6 +63,15 @@ class SlicedRounds:
 
     rounds: list[tuple[Sequence[Slice], Sequence[Slice]]] = field(default_factory=list)
 
+    def with_base_scaled(self, factor: float) -> SlicedRounds:
+        """With that many times the samples in each of the base's slices."""
+        return SlicedRounds(
+            [
+                ([replace(o, samples=o.samples * factor) for o in old], new)
+                for old, new in self.rounds
+            ]
+        )
+
     def pairs(self, part: Part) -> list[Pair]:
         if part is Part.CLOSING:
             found = [(old[-1], new[-1]) for old, new in self.rounds if old and new]

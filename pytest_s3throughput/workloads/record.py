@@ -73,6 +73,13 @@ def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochReco
     )
     everyone = group.gather((own, replace(record, series=[], request_log=())))
     ranks, parts = tuple(rank for rank, _ in everyone), [part for _, part in everyone]
+    return combined(record, parts, ranks)
+
+
+def combined(
+    record: EpochRecord, parts: Sequence[EpochRecord], ranks: tuple[Rank, ...]
+) -> EpochRecord:
+    """`record` gives what is not pooled."""
     hosts = len({rank.host for rank in ranks})
     profiles = [part.profile for part in parts if part.profile]
     return replace(

@@ -7,7 +7,7 @@ import http.client
 import json
 import os
 import resource
-import select
+import selectors
 import subprocess
 import sys
 import tempfile
@@ -15,8 +15,9 @@ from collections import Counter
 from typing import Any
 
 from ...model.errors import StoreError
-from ...model.traffic import Traffic
+from ...model.traffic import Served, Traffic
 from ...runtime.threads import when_orphaned
+from ..tap import Sent
 
 SIMULATOR_NAME = "s3throughput-simulator"
 # No bucket's name starts with an underscore.
@@ -65,6 +66,13 @@ class Server:
         counts = self.call(TRAFFIC_PATH)
         return Traffic(**counts | {name: Counter(counts[name]) for name in ("requests", "faults")})
 
+    def served(self, seconds: float) -> list[Served]:
+        """Only of the simulator, as is `take_log`."""
+        return [Served(*point) for point in self.call(SERVED_PATH, seconds)]
+
+    def take_log(self) -> list[Sent]:
+        return [Sent(*row) for row in self.call(LOG_PATH)]
+
     def stop(self) -> None:
         pass
 
@@ -83,8 +91,9 @@ class ServerProcess(Server):
                 stderr=log,
                 start_new_session=True,  # Ctrl-C goes to pytest, which then stops us in order
             )
-            with self._process.stdout as output:  # type: ignore[union-attr]
-                line = output.readline() if select.select([output], [], [], 60)[0] else b""
+            with self._process.stdout as output, selectors.DefaultSelector() as ready:  # type: ignore[union-attr]
+                ready.register(output, selectors.EVENT_READ)
+                line = output.readline() if ready.select(60) else b""
             if not line.strip().isdigit():
                 self.stop()
                 log.seek(0)

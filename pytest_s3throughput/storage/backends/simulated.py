@@ -11,7 +11,8 @@ from ...model.labels import BackendKind
 from ...model.traffic import Served
 from ..tap import Sent
 from .base import LocalBackend
-from .control import CONDITIONS_PATH, LOG_PATH, SERVED_PATH, Server, ServerProcess
+from .control import CONDITIONS_PATH, Server, ServerProcess
+from .simulator.api import ANY_BUCKET
 from .simulator.conditions import Faults, Profile
 from .stores import FolderStore
 
@@ -19,9 +20,12 @@ from .stores import FolderStore
 class SimulatedBackend(LocalBackend):
     label = BackendKind.SIMULATED
 
-    def __init__(self, folder: Path, profile: Profile, server: Server | None = None) -> None:
-        bucket = "s3throughput"
-        server = server or ServerProcess(f"{__package__}.simulator", bucket, str(folder))
+    def __init__(
+        self, folder: Path, profile: Profile, server: Server | None = None, is_source: bool = False
+    ) -> None:
+        """A source is also served under any other bucket's name, which its loader may have."""
+        bucket, others = "s3throughput", [ANY_BUCKET] * is_source
+        server = server or ServerProcess(f"{__package__}.simulator", str(folder), bucket, *others)
         super().__init__(server, bucket)
         self.store = FolderStore(folder)
         self.detail = profile.name
@@ -34,10 +38,10 @@ class SimulatedBackend(LocalBackend):
         self.begin_round()
 
     def served(self, seconds: float) -> list[Served]:
-        return [Served(*point) for point in self.server.call(SERVED_PATH, seconds)]
+        return self.server.served(seconds)
 
     def take_log(self) -> list[Sent]:
-        return [Sent(*row) for row in self.server.call(LOG_PATH)]
+        return self.server.take_log()
 
     def without_latency(self) -> contextlib.AbstractContextManager[None] | None:
         quick = replace(self._profile, median=0.0, p99=0.0)

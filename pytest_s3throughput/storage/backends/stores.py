@@ -47,6 +47,9 @@ class Store(ABC):
         """None if there is no such object."""
 
     @abstractmethod
+    def read_range(self, name: str, start: int, stop: int) -> bytes: ...
+
+    @abstractmethod
     def local_copy(self, name: str) -> contextlib.AbstractContextManager[Path]: ...
 
     @abstractmethod
@@ -114,6 +117,14 @@ class FolderStore(Store):
             return (self.root / name).read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             return None
+        except OSError as error:
+            raise StoreError(f"cannot read {self.uri}{name}: {error.strerror}") from None
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        try:
+            with open(self.root / name, "rb") as file:
+                file.seek(start)
+                return file.read(stop - start)
         except OSError as error:
             raise StoreError(f"cannot read {self.uri}{name}: {error.strerror}") from None
 
@@ -209,6 +220,11 @@ class BucketStore(Store):
                 if denied and all(item.name != name for item in self.list(name)):
                     return None
                 raise
+
+    def read_range(self, name: str, start: int, stop: int) -> bytes:
+        with aws.explained(f"cannot read {self.uri}{name}"):
+            reply = self._s3.get_object(**self._at(name), Range=f"bytes={start}-{stop - 1}")
+            return bytes(reply["Body"].read())
 
     @contextlib.contextmanager
     def local_copy(self, name: str) -> Iterator[Path]:

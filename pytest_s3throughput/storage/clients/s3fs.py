@@ -12,6 +12,13 @@ from .base import Client
 from .boto import count_requests
 
 
+class _Files(s3fs.S3FileSystem):  # type: ignore[misc]
+    def split_path(self, path: str) -> tuple[str, str, None]:
+        """s3fs takes `?versionId=` in a key for the name of a version."""
+        bucket, key, _ = super().split_path(path.replace("?", "\0"))
+        return bucket, key.replace("\0", "?"), None
+
+
 class FsspecClient(Client):
     """Options are those of `s3fs.S3FileSystem`."""
 
@@ -23,7 +30,7 @@ class FsspecClient(Client):
         session.register_component("data_loader", aws.model_loader())
         config = {"max_pool_connections": max(10, concurrency), **options.pop("config_kwargs", {})}
         client = {"region_name": location.region, **options.pop("client_kwargs", {})}
-        self._files = s3fs.S3FileSystem(
+        self._files = _Files(
             **{"anon": location.unsigned, "endpoint_url": location.endpoint_url, **options},
             client_kwargs=client,
             config_kwargs=config,

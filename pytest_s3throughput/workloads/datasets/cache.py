@@ -33,7 +33,9 @@ from .index import Index
 
 _OWNER = "pytest-s3throughput"
 _BUILD_OBJECT = re.compile(r"([0-9a-f]{20}/[0-9a-f]{8})/(.+)", re.S)
-_SYNTHETIC_NAME = re.compile(r"data/(\d{3}/\d{8}\.(jpg|bin)|shard-\d{6}\.\w+)(\.\w{8}\.partial)?")
+_SYNTHETIC_NAME = re.compile(
+    r"data/((\d{3}/)?\d{8}\.(jpg|bin)|shard-\d{6}\.\w+)(\.\w{8}\.partial)?"
+)
 _BOOKKEEPING = re.compile(r"(owner\.json|index\.npz)(\.\w{8}\.partial)?")
 _LOCK = re.compile(r"\.([0-9a-f]{20})\.lock")
 _OBJECTS_CHECKED_IN_BUCKET = 1000
@@ -126,10 +128,7 @@ class DatasetCache:
         return found if self.is_intact(found) else None
 
     def is_intact(self, cached: CachedDataset) -> bool:
-        index = cached.index
-        expected = dict(
-            zip(map(index.name, range(index.objects)), index.sizes.tolist(), strict=True)
-        )
+        expected = dict(cached.index.files())
         limit = None if isinstance(self.store, FolderStore) else _OBJECTS_CHECKED_IN_BUCKET
         listed = list(itertools.islice(self.store.under(cached.folder).list(), limit))
         return len(listed) == min(len(expected), limit or len(expected)) and all(
@@ -207,7 +206,7 @@ class DatasetCache:
     def _recogniser(self, build: Build) -> Callable[[str], object]:
         with contextlib.suppress(DataError):
             index = Index.from_bytes(self.store.read(f"{build.folder}/index.npz") or b"", "")
-            return {f"data/{index.name(number)}" for number in range(index.objects)}.__contains__
+            return {f"data/{name}" for name, _ in index.files()}.__contains__
         if build.spec.get("source"):  # unfinished, so its folder was never shown to anyone
             return lambda relative: relative.startswith("data/")
         return _SYNTHETIC_NAME.fullmatch

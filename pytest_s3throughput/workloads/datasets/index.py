@@ -1,13 +1,13 @@
 """Every sample of a dataset: where it lies, and what it should be.
 
-Flat arrays in files that workers map, so that no worker has a copy of its own.
+Flat arrays in a file that workers map, so that no worker has a copy of its own.
 """
 
 from __future__ import annotations
 
 import functools
-import io
-import zipfile
+import json
+import mmap
 from array import array
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,41 +16,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...model.errors import DataError
-from .formats.base import Entry
+from .formats.base import Entry, Part, Traits
+from .labels import NO_CLASS, classes_of
+from .outline import Arrays, Outline, as_array, encoded_name
+from .remarks import Remarks
 
-_COLUMNS = {
-    "name_ends": "q",
-    "sizes": "q",
-    "sample_ends": "q",
-    "key_ends": "q",
-    "offsets": "q",
-    "lengths": "q",
-    "labels": "q",
-    "digests": "Q",
-    "extras": "q",
-}
-_ARRAYS = (*_COLUMNS, "names", "keys")
+_OF_SAMPLES = ("key_ends", "offsets", "lengths", "labels", "digests")
+_COLUMNS = (
+    *("name_ends", "sizes", "sample_ends", "companion_ends", "companion_sizes"),
+    *(*_OF_SAMPLES, "extras", "part_ends", "traits"),
+)
+_BLOBS = ("names", "companions", "keys", "parts")
+_Layout = dict[str, tuple[str, int, int]]
+"""Each array's type, length and offset."""
 _TAR_FRAMING, _TAR_ENDING = 2048, 10240
 """A header, padding and a label for each sample, and what pads the archive."""
 
 
-class Index:
-    """Objects are numbered from 0, and so are samples, object by object."""
-
-    def __init__(self, arrays: dict[str, NDArray[Any]], folder: Path | None = None) -> None:
-        self._arrays = arrays
-        self._folder = folder
-        self.sizes = arrays["sizes"]
-        self.lengths = arrays["lengths"]
-        self.sample_ends = arrays["sample_ends"]
-
-    def __len__(self) -> int:
-        return len(self.lengths)
-
-    @property
-    def objects(self) -> int:
-        return len(self.sizes)
+class Index(Outline):
+    def __init__(self, arrays: Arrays, mapping: tuple[Path, _Layout] | None = None) -> None:
+        super().__init__(arrays)
+        self._mapping = mapping
+        self.lengths, self.extras = arrays["lengths"], arrays["extras"]
 
     @functools.cached_property
     def payload_bytes(self) -> int:
@@ -58,63 +45,52 @@ class Index:
 
     @functools.cached_property
     def stored_bytes(self) -> tuple[int, int]:
-        """Of all samples, without and with their other parts. Compressed, if a shard is."""
         payload = _by_object(self.lengths, self.sample_ends)
-        whole = payload + _by_object(self._arrays["extras"], self.sample_ends)
-        stored = np.minimum(whole, self.sizes)
+        whole = payload + _by_object(self.extras, self.sample_ends)
+        stored = whole if self._about.get("is_loose") else np.minimum(whole, self.sizes)
         return round((payload * (stored / np.maximum(whole, 1))).sum()), int(stored.sum())
 
-    def _text(self, blob: str, ends: str, number: int) -> str:
-        start = self._arrays[ends][number - 1] if number else 0
-        return self._arrays[blob][start : self._arrays[ends][number]].tobytes().decode()
-
-    def name(self, object_number: int) -> str:
-        return self._text("names", "name_ends", object_number)
+    @functools.cached_property
+    def _traits(self) -> list[Traits]:
+        stored = self._about.get("traits", [Traits()])
+        return [Traits(*rest)._replace(shape=tuple(shape)) for *rest, shape in stored]
 
     def key(self, sample: int) -> str:
-        return self._text("keys", "key_ends", sample)
+        return self._bytes("keys", "key_ends", sample).decode()
 
-    def entry(self, sample: int) -> Entry:
+    def entry(self, sample: int, with_parts: bool = False) -> Entry:
         arrays = self._arrays
+        parts = with_parts and self._bytes("parts", "part_ends", sample)
         return Entry(
             self.key(sample),
             int(arrays["offsets"][sample]),
             int(self.lengths[sample]),
             int(arrays["labels"][sample]),
             int(arrays["digests"][sample]),
-            int(arrays["extras"][sample]),
+            int(self.extras[sample]),
+            self._traits[arrays["traits"][sample]],
+            tuple(Part(*part) for part in json.loads(parts)) if parts else (),
         )
 
-    def samples_of(self, object_number: int) -> range:
-        start = self.sample_ends[object_number - 1] if object_number else 0
-        return range(start, self.sample_ends[object_number])
-
-    def object_of(self, sample: int) -> int:
-        return int(self.sample_ends.searchsorted(sample, side="right"))
-
-    def to_bytes(self) -> bytes:
-        buffer = io.BytesIO()
-        np.savez_compressed(buffer, **self._arrays)  # type: ignore[arg-type]
-        return buffer.getvalue()
-
     @classmethod
-    def from_bytes(cls, data: bytes, origin: str) -> Index:
-        try:
-            with np.load(io.BytesIO(data)) as stored:
-                arrays = {name: stored[name] for name in _ARRAYS if name != "extras"}
-                extras = stored["extras"] if "extras" in stored else _likely_extras(arrays)
-                return cls(arrays | {"extras": extras})
-        except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile) as error:
-            raise DataError(f"{origin} is not a whole index: {error}") from None
+    def completed(cls, stored: Arrays) -> Arrays:
+        arrays = super().completed(stored) | {name: stored[name] for name in (*_OF_SAMPLES, "keys")}
+        if "extras" not in arrays:
+            arrays["extras"] = _likely_extras(arrays)
+        zeros = np.zeros_like(arrays["lengths"])
+        return {"part_ends": zeros, "traits": zeros, "parts": np.zeros(0, np.uint8)} | arrays
 
     def shared_through(self, folder: Path) -> Index:
-        """The same index, which pickles as the path of its files."""
-        for name, values in self._arrays.items():
-            np.save(folder / f"{name}.npy", values)
-        return _mapped(folder)
+        """The same index, which pickles as a path. One file, since each map takes a descriptor."""
+        layout: _Layout = {}
+        with open(path := folder / "index", "wb") as file:
+            for name, values in self._arrays.items():
+                layout[name] = values.dtype.str, len(values), file.tell()
+                file.writelines([np.ascontiguousarray(values).data, bytes(-values.nbytes % 8)])
+        return _mapped(path, layout)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (_mapped, (self._folder,)) if self._folder else (Index, (self._arrays,))
+        return (_mapped, self._mapping) if self._mapping else (Index, (self._arrays,))
 
 
 def _by_object(values: NDArray[Any], sample_ends: NDArray[Any]) -> NDArray[Any]:
@@ -122,7 +98,7 @@ def _by_object(values: NDArray[Any], sample_ends: NDArray[Any]) -> NDArray[Any]:
     return np.diff(totals, prepend=0)
 
 
-def _likely_extras(arrays: dict[str, NDArray[Any]]) -> NDArray[Any]:
+def _likely_extras(arrays: Arrays) -> NDArray[Any]:
     """For an index that did not record them: what no framing could explain."""
     counts = np.diff(arrays["sample_ends"], prepend=0)
     rest = arrays["sizes"] - _by_object(arrays["lengths"], arrays["sample_ends"])
@@ -131,55 +107,82 @@ def _likely_extras(arrays: dict[str, NDArray[Any]]) -> NDArray[Any]:
     return np.repeat(np.where(has_more, each, 0), counts)
 
 
-def _mapped(folder: Path) -> Index:
-    # asarray drops np.memmap's slow indexing and keeps the mapping.
-    arrays = {name: np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS}
-    return Index(arrays, folder)
+def _mapped(path: Path, layout: _Layout) -> Index:
+    with open(path, "rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    arrays = {name: np.frombuffer(data, *place) for name, place in layout.items()}
+    return Index(arrays, (path, layout))
 
 
 class IndexBuilder:
-    def __init__(self) -> None:
-        self._columns: dict[str, array[int]] = {
-            name: array(code) for name, code in _COLUMNS.items()
-        }
-        self._names, self._keys = bytearray(), bytearray()
+    """`is_loose` says that each object is one sample, whose parts are companions."""
+
+    def __init__(self, is_loose: bool = False) -> None:
+        self.remarks, self._is_loose = Remarks(), is_loose
+        self._columns = {name: array("Q" if name == "digests" else "q") for name in _COLUMNS}
+        self._blobs = {name: bytearray() for name in _BLOBS}
+        self._traits: dict[Traits, int] = {}
         self._folders: dict[str, int] = {}
-        self._folder_of = array("q")
+        self._class_names: dict[str, int] = {}
+        self._folder_of, self._class_of = array("q"), array("q")
 
     def __len__(self) -> int:
         return len(self._folder_of)
 
+    def _append(self, blob: str, ends: str, data: bytes) -> None:
+        self._blobs[blob] += data
+        self._columns[ends].append(len(self._blobs[blob]))
+
+    def add_companion(self, name: str, size: int) -> int:
+        """Returns its number."""
+        self._append("companions", "companion_ends", encoded_name(name))
+        self._columns["companion_sizes"].append(size)
+        return len(self._columns["companion_sizes"]) - 1
+
     def add(self, name: str, size: int, entries: Iterable[Entry]) -> None:
         columns = self._columns
         for entry in entries:
-            self._keys += entry.key.encode(errors="replace")
-            columns["key_ends"].append(len(self._keys))
+            self._append("keys", "key_ends", entry.key.encode(errors="replace"))
+            self._append(
+                "parts", "part_ends", json.dumps(entry.parts).encode() if entry.parts else b""
+            )
             columns["offsets"].append(entry.offset)
             columns["lengths"].append(entry.length)
-            columns["labels"].append(entry.label)
             columns["digests"].append(entry.digest)
             columns["extras"].append(entry.extra)
-            folder = entry.key.rpartition("/")[0]
-            self._folder_of.append(self._folders.setdefault(folder, len(self._folders)))
-        try:
-            self._names += name.encode()
-        except UnicodeError:
-            raise DataError(f"{name!r} cannot be an S3 key: its name is not UTF-8") from None
-        columns["name_ends"].append(len(self._names))
+            columns["traits"].append(_number(self._traits, entry.traits))
+            label = entry.label
+            columns["labels"].append(-1 if isinstance(label, str) else label)
+            self._class_of.append(
+                _number(self._class_names, label) if isinstance(label, str) else -1
+            )
+            self._folder_of.append(_number(self._folders, entry.key.rpartition("/")[0]))
+        self._append("names", "name_ends", encoded_name(name))
         columns["sizes"].append(size)
         columns["sample_ends"].append(len(self))
 
     def finish(self) -> Index:
-        arrays = {name: np.array(values, _COLUMNS[name]) for name, values in self._columns.items()}
-        arrays["names"] = np.frombuffer(self._names, np.uint8)
-        arrays["keys"] = np.frombuffer(self._keys, np.uint8)
-        if len(self) and (arrays["labels"] == -1).all():
-            arrays["labels"] = self._labels_from_folders()
-        return Index(arrays)
+        arrays: Arrays = {name: np.array(it, it.typecode) for name, it in self._columns.items()}
+        arrays |= {name: np.frombuffer(blob, np.uint8) for name, blob in self._blobs.items()}
+        arrays["labels"] = self._labels(arrays["labels"])
+        about = {"remarks": vars(self.remarks), "traits": [*self._traits]}
+        return Index(arrays | {"about": as_array(about | {"is_loose": self._is_loose})})
 
-    def _labels_from_folders(self) -> NDArray[np.int64]:
-        """Folder names in order, as torchvision's ImageFolder has it. No folder, no label."""
-        classes = [folder.rpartition("/")[2] for folder in self._folders]
-        numbers = {name: number for number, name in enumerate(sorted(set(classes) - {""}))}
-        by_folder = np.array([numbers.get(name, -1) for name in classes], np.int64)
-        return by_folder[np.array(self._folder_of, np.int64)]
+    def _labels(self, numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Classes that have names are numbered in the order of those."""
+        if self._class_names:
+            first = int(numbers.max(initial=-1)) + 1
+            order = {name: n for n, name in enumerate(sorted(self._class_names), first)}
+            named = np.array(self._class_of, np.int64)
+            return np.where(
+                named < 0, numbers, np.array([*map(order.get, self._class_names)])[named]
+            )
+        if (numbers == -1).all() and NO_CLASS not in self.remarks.notes:
+            return np.array(classes_of(self._folders), np.int64)[
+                np.array(self._folder_of, np.int64)
+            ]
+        return numbers
+
+
+def _number(numbers: dict[Any, int], value: object) -> int:
+    return numbers.setdefault(value, len(numbers))

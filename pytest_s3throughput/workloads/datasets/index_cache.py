@@ -10,13 +10,14 @@ import re
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
 from ...model.errors import DataError, StoreError
 from ...model.versions import DATASETS
 from ...storage.backends.stores import FolderStore
-from .index import Index
+from .outline import Outline
 
+T = TypeVar("T", bound=Outline)
 _NAME = re.compile(r"[0-9a-f]{24}\.npz(\.[0-9a-f]{8}\.partial)?")
 _ABOUT = "about.json"
 """A member of the archive. The first release wrote none."""
@@ -27,22 +28,24 @@ class IndexCache:
         self.store = store
 
     def has(self, fingerprint: str) -> bool:
-        return os.path.isfile(self.store.root / f"{fingerprint}.npz")
+        path = self.store.root / f"{fingerprint}.npz"
+        return os.path.isfile(path) and check_version(path, str(path)) == DATASETS.version
 
-    def get(self, fingerprint: str) -> Index | None:
-        """None also for one that is damaged, since it can be made again."""
+    def get(self, fingerprint: str, kind: type[T]) -> T | None:
+        """None also for one that is damaged, or whose labels follow older rules."""
         name = f"{fingerprint}.npz"
         try:
             stored = self.store.read(name) or b""
         except StoreError:
             return None
-        check_version(io.BytesIO(stored), self.store.uri + name)
+        if check_version(io.BytesIO(stored), self.store.uri + name) < DATASETS.version:
+            return None
         try:
-            return Index.from_bytes(stored, name)
+            return kind.from_bytes(stored, name)
         except DataError:
             return None
 
-    def put(self, fingerprint: str, index: Index) -> None:
+    def put(self, fingerprint: str, index: Outline) -> None:
         buffer = io.BytesIO(index.to_bytes())
         with zipfile.ZipFile(buffer, "a") as archive:
             archive.writestr(_ABOUT, json.dumps({"version": DATASETS.version}))
@@ -56,10 +59,12 @@ class IndexCache:
                     yield path
 
 
-def check_version(file: Path | BinaryIO, origin: str) -> None:
+def check_version(file: Path | BinaryIO, origin: str) -> int:
+    """Raises for a later one."""
     try:
         with zipfile.ZipFile(file) as archive:
             about = dict(json.loads(archive.read(_ABOUT)))
-    except (zipfile.BadZipFile, KeyError, ValueError, TypeError):
-        return
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, OSError):
+        return 1
     DATASETS.read(about, origin)
+    return int(about["version"])

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import overload
+from typing import NamedTuple, overload
 
 from ...model.errors import DataError
 from ...runtime.progress import Progress
@@ -15,15 +15,23 @@ from ...storage.backends.stores import Store
 from ...storage.disk import Disk
 from . import names
 from .formats import OBJECTS, load_format
-from .formats.base import Entry, Sample, digest
+from .formats.base import Entry, Part, Sample, Traits, digest
+from .formats.fields import as_files
 from .index import Index, IndexBuilder
+from .remarks import Remarks
+from .repacking import SourceSamples
 from .source import Source, scan_shard
 from .spec import DatasetSpec
-from .synthetic import Synthesizer
+from .synthetic import Synthesizer, token_sample
 
 _MAX_SHARDS_AT_ONCE = 8
 _OVERHEAD_OF_SAMPLE, _OVERHEAD_OF_SHARD = 256, 1 << 16
-Written = tuple[str, int, list[Entry]]
+
+
+class Written(NamedTuple):
+    name: str
+    size: int
+    entries: list[Entry]
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,7 @@ class Plan:
         contextlib.nullcontext
     )
     """Entered around the reading of these ranges. May refuse them."""
+    remarks: Remarks = field(default_factory=Remarks)
 
     @property
     def objects(self) -> int:
@@ -73,28 +82,41 @@ class _EvenShards(Sequence[range]):
 def plan_synthetic(spec: DatasetSpec) -> Plan:
     assert spec.samples and spec.format
     shards = _EvenShards(range(0, spec.samples if spec.shard_size else 0, spec.samples_per_shard))
-    synthesizer = Synthesizer(spec.sample_size, spec.seed)
+    make: Callable[[int], Sample]
+    if spec.has_tokens:
+        make = partial(token_sample, spec.sequence_length or 0, spec.seed)
+    else:
+        make = Synthesizer(spec.sample_size, spec.seed).sample
 
     def read(wanted: range) -> Iterable[Sample]:
-        if shards and min(len(shards), _MAX_SHARDS_AT_ONCE) < usable_cores():
-            return parallel_map(synthesizer.sample, wanted, usable_cores())
-        return map(synthesizer.sample, wanted)
+        if (
+            shards
+            and not spec.has_tokens
+            and min(len(shards), _MAX_SHARDS_AT_ONCE) < usable_cores()
+        ):
+            return parallel_map(make, wanted, usable_cores())
+        return map(make, wanted)
 
-    return Plan(spec.format, spec.samples, spec.samples * spec.sample_size, shards, read, True)
+    remarks, size = (
+        Remarks(sequence_length=spec.sequence_length or 0),
+        spec.samples * spec.sample_size,
+    )
+    return Plan(spec.format, spec.samples, size, shards, read, True, remarks=remarks)
 
 
 def plan_repack(source: Source, index: Index, format: str, shard_size: int | None) -> Plan:
     shards, first, filled = [], 0, 0
-    for number, length in enumerate(index.lengths.tolist() if shard_size else ()):
+    lengths = index.lengths + index.extras
+    for number, length in enumerate(lengths.tolist() if shard_size else ()):
         if filled and filled + length > (shard_size or 0):
             shards.append(range(first, number))
             first, filled = number, 0
         filled += length
     if shard_size:
         shards.append(range(first, len(index)))
-    size = int(index.lengths.sum())
-    read, reading = partial(source.samples, index), partial(source.reading, index)
-    return Plan(format, len(index), size, shards, read, reading=reading)
+    samples, size = SourceSamples(source, index), int(lengths.sum())
+    remarks = replace(index.remarks, rivals={}, tokens=0)  # those are of the old layout
+    return Plan(format, len(index), size, shards, samples.read, False, samples.reading, remarks)
 
 
 def _room_for(plan: Plan, shard: range) -> int:
@@ -113,17 +135,25 @@ def write_shard(plan: Plan, number: int, store: Store) -> Written:
     disk.require(_room_for(plan, plan.shards[number]), "a shard in the making")
     with disk.scratch("shard") as folder:
         path = folder / name
-        samples = plan.read(plan.shards[number])
+        format, given = load_format(plan.format), list[Traits]()
+
+        def samples() -> Iterator[Sample]:
+            for sample in _with_member_keys(plan.read(plan.shards[number])):
+                given.append(sample.traits)
+                yield sample
+
         with disk.writing():
-            entries = load_format(plan.format).write(_with_member_keys(samples), path)
-        entries = entries or scan_shard(plan.format, path, name)
-        if len(entries) != len(plan.shards[number]):
-            raise DataError(
-                f"{name} was given {len(plan.shards[number])} samples and holds {len(entries)}"
-            )
+            entries = format.write(samples(), path)
+        entries = entries or scan_shard(format, path, name)
+        if len(entries) != len(given):
+            raise DataError(f"{name} was given {len(given)} samples and holds {len(entries)}")
         size = path.stat().st_size
         store.take_file(name, path)
-    return name, size, entries
+    return Written(name, size, [*map(_with_array, entries, given)])
+
+
+def _with_array(entry: Entry, given: Traits) -> Entry:
+    return entry._replace(traits=entry.traits._replace(dtype=given.dtype, shape=given.shape))
 
 
 def write(plan: Plan, store: Store, progress: Progress) -> Index:
@@ -137,13 +167,26 @@ def write(plan: Plan, store: Store, progress: Progress) -> Index:
             range(len(plan.shards)),
             shard_threads(store),
         )
-    builder = IndexBuilder()
+    builder = IndexBuilder(is_loose=plan.format == OBJECTS)
+    builder.remarks.add(plan.remarks)
     with plan.reading(plan.shards or [range(plan.samples)]), contextlib.closing(written):
         for name, size, entries in written:
+            if plan.format == OBJECTS:
+                entries = [_with_companions(entry, builder) for entry in entries]
+            if length := plan.remarks.sequence_length:
+                builder.remarks.add_tokens(len(entries) * length, length)
             builder.add(name, size, entries)
             progress.update(f"writing {len(builder):,} of {plan.samples:,} samples to {store.uri}")
     progress.clear()
     return builder.finish()
+
+
+def _with_companions(entry: Entry, builder: IndexBuilder) -> Entry:
+    numbered = (
+        part._replace(offset=builder.add_companion(f"{entry.key}.{part.name}", part.length))
+        for part in entry.parts
+    )
+    return entry._replace(parts=tuple(numbered))
 
 
 def shard_threads(store: Store) -> int:
@@ -152,9 +195,14 @@ def shard_threads(store: Store) -> int:
 
 def _write_objects(plan: Plan, store: Store) -> Generator[Written, None, None]:
     def upload(sample: Sample) -> Written:
-        name, size = f"{sample.key}.{sample.extension or 'bin'}", len(sample.data)
-        store.write(name, bytes(sample.data))
-        return name, size, [Entry(sample.key, 0, size, sample.label, digest(sample.data))]
+        key, extension, size = sample.key, sample.extension or "bin", len(sample.data)
+        files = as_files(sample, [extension])
+        for name, data in {extension: bytes(sample.data), **files}.items():
+            store.write(f"{key}.{name}", data)
+        parts = tuple(Part(name, 0, len(data), digest(data)) for name, data in files.items())
+        extra, traits = sum(part.length for part in parts), Traits(extension)
+        entry = Entry(key, 0, size, sample.label, digest(sample.data), extra, traits, parts)
+        return Written(f"{key}.{extension}", size, [_with_array(entry, sample.traits)])
 
     def make_and_upload(number: int) -> Written:
         (sample,) = plan.read(range(number, number + 1))
@@ -183,13 +231,14 @@ def _with_member_keys(samples: Iterable[Sample]) -> Iterator[Sample]:
 
 def copy(source: Source, index: Index, store: Store, progress: Progress) -> None:
     """A source's objects as they are."""
-    store.require_room(int(index.sizes.sum()))
+    files = dict(index.files())
+    store.require_room(sum(files.values()))
 
-    def copy_one(number: int) -> None:
-        with source.store.local_copy(index.name(number)) as path:
-            store.write_file(index.name(number), path)
+    def copy_one(name: str) -> None:
+        with source.store.local_copy(name) as path:
+            store.write_file(name, path)
 
-    with contextlib.closing(parallel_map(copy_one, range(index.objects), store.threads)) as copies:
+    with contextlib.closing(parallel_map(copy_one, files, store.threads)) as copies:
         for done, _ in enumerate(copies, start=1):
-            progress.update(f"copying {done:,} of {index.objects:,} objects to {store.uri}")
+            progress.update(f"copying {done:,} of {len(files):,} objects to {store.uri}")
     progress.clear()

@@ -8,8 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from .formats.base import Remote
-
 
 class ReadAccount:
     """Allows anything, as a folder does. A real store's has a price and a cap."""
@@ -52,16 +50,3 @@ class SharedCopies:
     def close(self) -> None:
         while self._open:
             self._open.popitem()[1][1].close()
-
-
-def local_shard(path: Path, name: str) -> Remote:
-    def read(start: int, stop: int) -> bytes:
-        with open(path, "rb") as file:
-            file.seek(start)
-            return file.read(stop - start)
-
-    def stream() -> Iterator[bytes]:
-        with open(path, "rb") as file:
-            yield from iter(lambda: file.read(1 << 20), b"")
-
-    return Remote(name, path.stat().st_size, True, read, stream)

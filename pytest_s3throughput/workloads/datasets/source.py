@@ -5,12 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
-import itertools
 import random
 import re
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from ...model.errors import DataError, StoreError, ThroughputError
 from ...model.units import format_size, plural
@@ -18,27 +17,39 @@ from ...runtime.progress import Progress
 from ...runtime.threads import parallel_map
 from ...storage.backends.stores import Store, Stored
 from . import names, patterns
-from .formats import OBJECTS, SHARD_FORMATS, load_format
-from .formats.base import Entry, Sample, check_size, digest
+from .formats import OBJECTS, TOKENS, load_format
+from .formats.base import Count, Entry, Format
+from .formats.files import Remote, local_shard
+from .formats.tokens import Tokens
 from .index import Index, IndexBuilder
 from .index_cache import IndexCache
-from .reads import ReadAccount, SharedCopies, local_shard
+from .loose import LooseFiles
+from .outline import Outline, outline_of
+from .reads import ReadAccount
+from .remarks import Remarks
+from .selection import SHARD_NAME, select
 
-_SHARD_NAME = re.compile(
-    "(?:" + "|".join(f"(?P<{name}>{it.pattern})" for name, it in SHARD_FORMATS.items()) + ")$", re.I
-)
-_MINOR_SHARE = 0.1
-_MAX_LABEL_SIZE = 4096
-"""A larger file holds no single number, and is not read."""
+T = TypeVar("T", bound=Outline)
 
 
 def split_pattern(path: str) -> tuple[str, str | None]:
     """The folder, and below it a brace pattern or the name of one shard, if there is one."""
     brace = re.search(r"\{[^{}]*(\.\.|,)[^{}]*\}", path)
-    if not brace and not _SHARD_NAME.search(path):
+    if not (brace or SHARD_NAME.search(path) or path.endswith((".bin", ".npy"))):
         return path, None
     cut = path.rfind("/", 0, brace.start() if brace else None) + 1
     return path[:cut], path[cut:]
+
+
+class _Seen(NamedTuple):
+    """In one shard."""
+
+    counted: Count
+    remarks: Remarks
+    entries: list[Entry]
+
+
+_Look = Callable[[Stored], _Seen]
 
 
 class Source:
@@ -51,17 +62,19 @@ class Source:
         format: str | None = None,
         limit: int | None = None,
         account: ReadAccount | None = None,
+        tokens: Tokens | None = None,
     ) -> None:
-        self.store, self._limit, self._account = store, limit, account or ReadAccount()
-        self._copy: Callable[[str], contextlib.AbstractContextManager[Path]] = self._fetch
-        self.warnings: list[str] = []
+        self.store, self._limit, self.account = store, limit, account or ReadAccount()
+        self._tokens = tokens
         listed = patterns.matching(store, pattern) if pattern else sorted(store.list())
-        self.format, self.objects = self._choose(listed, format)
-        self._label_files = {
-            names.without_extension(item.name): item
-            for item in listed
-            if names.extension(item.name) in names.LABEL_EXTENSIONS
-        }
+        self._found = found = select(listed, TOKENS if tokens else format, store.uri, self._peek)
+        self.format, self.objects, self.clutter = found.format, found.objects, found.clutter
+        self.warnings: list[str] = []
+        if found.left_out:
+            self.warnings.append(
+                f"{plural(len(found.left_out), 'object')} under {store.uri} left out, as not of "
+                f"the dataset's kind: {', '.join(found.left_out[:3])}"
+            )
         if self.format == OBJECTS and limit and limit > len(self.objects):
             self._note_too_few(len(self.objects))
         elif self.format == OBJECTS and limit:
@@ -69,107 +82,147 @@ class Source:
             self.objects = [self.objects[n * len(self.objects) // limit] for n in range(limit)]
         self.size = sum(item.size for item in self.objects)
 
+    @property
+    def reader(self) -> Format:
+        return self._tokens or load_format(self.format)
+
     def _note_too_few(self, found: int) -> None:
-        self.warnings.append(
-            f"{self.store.uri} has only {found:,} of the {self._limit:,} samples asked for"
-        )
+        text = f"{self.store.uri} has only {found:,} of the {self._limit:,} samples asked for"
+        self.warnings += [text] * (text not in self.warnings)
 
     def shuffle(self) -> None:
         """Always into the same order, so that packing can resume."""
         random.Random(0).shuffle(self.objects)
 
-    def _choose(self, listed: list[Stored], format: str | None) -> tuple[str, list[Stored]]:
-        kinds: dict[str, list[Stored]] = {}
-        for item in listed:
-            if not names.is_clutter(item.name):
-                kinds.setdefault(_kind(item.name), []).append(item)
-        notes, labels = kinds.pop("notes", []), kinds.pop("labels", [])
-        candidates = list(kinds)
-        if format:  # what was named need not have the usual extension
-            preferred: list[str] = ["images" if format == OBJECTS else format, "other"]
-            candidates = [kind for kind in preferred if kind in kinds][:1]
-        if not candidates and notes and not kinds and format in (None, OBJECTS):
-            return OBJECTS, notes
-        if not candidates:
-            found = plural(len(listed), "object") if listed else "nothing at all"
-            wanted = "samples" if format in (None, OBJECTS) else f"{format} shards"
-            hint = ", only labels" if labels and not kinds else ""
-            raise DataError(f"{self.store.uri} holds no {wanted}: found {found}{hint}")
-        sizes = Counter({kind: sum(item.size for item in kinds[kind]) for kind in candidates})
-        (kind, size), *rest = sizes.most_common()
-        for rival, rival_size in rest:
-            if rival_size > _MINOR_SHARE * size and len(kinds[rival]) > 1:
-                raise DataError(
-                    f"{self.store.uri} holds both {kinds[kind][0].name} and {kinds[rival][0].name}"
-                    ", and more like each; choose with s3_dataset(format=...) or a longer prefix"
-                )
-        if others := [item.name for other in kinds if other != kind for item in kinds[other]]:
-            self.warnings.append(
-                f"{plural(len(others), 'object')} under {self.store.uri} left out, as not of the "
-                f"dataset's kind: {', '.join(others[:3])}"
-            )
-        return format or (kind if kind in SHARD_FORMATS else OBJECTS), kinds[kind]
+    def files(self) -> list[Stored]:
+        """With those that go with the objects."""
+        return [*self.objects, *self._found.beside.values(), *self._found.notes]
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes when any object does."""
-        content = hashlib.sha256(f"{self.store.uri} {self.format} {self._limit}".encode())
-        for item in self.objects:
-            content.update(repr(tuple(item)).encode())
-        content.update(repr(sorted(self._label_files)).encode())
-        return content.hexdigest()[:24]
+        more = [*self._found.beside.values(), *self._found.notes, self._tokens]
+        return _hash(self.first_fingerprint, *map(repr, more))
+
+    @functools.cached_property
+    def first_fingerprint(self) -> str:
+        """As pack records of version 1 have it."""
+        label_files = {
+            names.without_extension(name)
+            for name in (*self._found.beside, *self._found.left_out)
+            if names.extension(name) in names.LABEL_EXTENSIONS
+        }
+        objects = (repr(tuple(item)) for item in self.objects)
+        head = f"{self.store.uri} {self.format} {self._limit}"
+        return _hash(head, *objects, repr(sorted(label_files)))
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether `outline` takes less than `index`."""
+        return self.format != OBJECTS and self.reader.is_counted
+
+    def is_known(self, cache: IndexCache) -> bool:
+        """Whether `outline` would read next to nothing."""
+        if self.is_counted:
+            return self.reader.counts_cheaply or cache.has(_hash(self.fingerprint))
+        return cache.has(self.fingerprint)
+
+    def outline(self, progress: Progress, cache: IndexCache | None = None) -> Outline:
+        def make() -> Outline:
+            remarks, shards = Remarks(doubt=self._found.doubt), []
+            reads = not self.reader.counts_cheaply
+            for item, seen in self._visit(self._count, "counting", reads, progress):
+                remarks.add(seen.remarks, item.name)
+                shards.append((item.name, item.size, seen.counted))
+            return outline_of(shards, remarks)
+
+        return self._kept(make, Outline, _hash(self.fingerprint), progress, cache)
 
     def index(
         self, progress: Progress, cache: IndexCache | None = None, to_repack: bool = False
     ) -> Index:
         """`to_repack` refuses at once if there is room under the cap for the index alone."""
-        if self.format == OBJECTS:
-            if to_repack and self._label_files:
-                self._account.check(f"repacking {self.store.uri}", self.size)
-            return self._index_objects()
-        if cache and (stored := cache.get(self.fingerprint)) is not None:
-            return stored
-        builder, done = IndexBuilder(), 0
-        scans = self._scan_enough(self._limit) if self._limit else self._scan_all(to_repack)
-        with contextlib.closing(scans):
-            for item, entries in zip(self.objects, scans, strict=False):
-                builder.add(item.name, item.size, entries)
+
+        def make() -> Index:
+            if to_repack and not self._limit:
+                self.account.check(f"indexing and then repacking {self.store.uri}", 2 * self.size)
+            builder = self._builder()
+            for item, seen in self._visit(self._scan, "indexing", True, progress):
+                builder.remarks.add(seen.remarks, item.name)
+                builder.add(item.name, item.size, seen.entries)
+            return builder.finish()
+
+        if self.format != OBJECTS:
+            return self._kept(make, Index, self.fingerprint, progress, cache)
+        loose = LooseFiles(self._found, self.store, self.read)
+        if sizes := loose.sizes_of_labels(self.objects):
+            if to_repack:
+                self.account.check(f"repacking {self.store.uri}", self.size)
+            self.account.announce(
+                f"indexing the labels of {self.store.uri}", sum(sizes), len(sizes)
+            )
+        return loose.index(self.objects, self._builder())
+
+    def _builder(self) -> IndexBuilder:
+        builder = IndexBuilder(is_loose=self.format == OBJECTS)
+        builder.remarks.doubt = self._found.doubt
+        for item in self._found.notes:
+            builder.add_companion(item.name, item.size)
+        return builder
+
+    def _kept(
+        self,
+        make: Callable[[], T],
+        kind: type[T],
+        name: str,
+        progress: Progress,
+        cache: IndexCache | None,
+    ) -> T:
+        if (found := cache.get(name, kind) if cache else None) is None:
+            if not len(found := make()):
+                why = "".join(f"; {text}" for text in found.remarks.warnings())
+                raise DataError(f"the shards under {self.store.uri} hold no samples{why}")
+            try:
+                if cache:
+                    cache.put(name, found)
+            except StoreError as error:
+                progress.say(f"warning: the next run must index {self.store.uri} again: {error}")
+        if self._limit and len(found) < self._limit:
+            self._note_too_few(len(found))
+        return found
+
+    def _visit(
+        self, look: _Look, doing: str, reads_all: bool, progress: Progress
+    ) -> Iterator[tuple[Stored, _Seen]]:
+        if self._limit:
+            looks = self._look_at_enough(look, doing, reads_all, self._limit)
+        else:
+            if reads_all:
+                self.account.announce(f"{doing} {self.store.uri}", self.size, len(self.objects))
+            looks = parallel_map(look, self.objects, 4 if reads_all else self.store.threads)
+        done, total = 0, format_size(self.size)
+        with contextlib.closing(looks):
+            for item, seen in zip(self.objects, looks, strict=False):
+                yield item, seen
                 done += item.size
-                progress.update(
-                    f"indexing {self.store.uri}: {format_size(done)} of {format_size(self.size)}"
-                )
+                progress.update(f"{doing} {self.store.uri}: {format_size(done)} of {total}")
         progress.clear()
-        if not len(builder):
-            raise DataError(f"the shards under {self.store.uri} hold no samples")
-        if self._limit and len(builder) < self._limit:
-            self._note_too_few(len(builder))
-        index = builder.finish()
-        try:
-            if cache:
-                cache.put(self.fingerprint, index)
-        except StoreError as error:
-            progress.say(f"warning: the next run must index {self.store.uri} again: {error}")
-        return index
 
-    def _scan_all(self, to_repack: bool) -> Generator[list[Entry], None, None]:
-        if to_repack:
-            self._account.check(f"indexing and then repacking {self.store.uri}", 2 * self.size)
-        self._account.announce(f"indexing {self.store.uri}", self.size, len(self.objects))
-        yield from parallel_map(self._scan, self.objects, 4)
-
-    def _scan_enough(self, limit: int) -> Generator[list[Entry], None, None]:
+    def _look_at_enough(
+        self, look: _Look, doing: str, reads_all: bool, limit: int
+    ) -> Generator[_Seen, None, None]:
         """One shard at a time. The first tells about how many more will be needed."""
-        what, samples, done = f"indexing {limit:,} samples of {self.store.uri}", 0, 0
+        what, samples, done = f"{doing} {limit:,} samples of {self.store.uri}", 0, 0
         for number, item in enumerate(self.objects):
             needed = (limit - samples) * done // samples if samples else 0
             due = max(item.size, min(needed, self.size - done))
-            if number < 2:
+            if reads_all and number < 2:
                 part = f"{what}, {'after' if number else 'in'} its first shard,"
-                self._account.announce(part, due, -(-due // max(item.size, 1)))
-            else:
-                self._account.check(f"{what}, after {number:,} shards,", due)
-            yield (entries := self._scan(item))
-            samples, done = samples + len(entries), done + item.size
+                self.account.announce(part, due, -(-due // max(item.size, 1)))
+            elif reads_all:
+                self.account.check(f"{what}, after {number:,} shards,", due)
+            yield (seen := look(item))
+            samples, done = samples + seen.counted.samples, done + item.size
             if samples >= limit:
                 return
 
@@ -179,114 +232,89 @@ class Source:
         if not 0 < item.size <= most:
             return None
         try:
-            self._account.announce(f"sizing the samples of {self.store.uri}", item.size, 1)
-            return len(self._scan(item)) * self.size // item.size or None
+            self.account.announce(f"sizing the samples of {self.store.uri}", item.size, 1)
+            return self._count(item).counted.samples * self.size // item.size or None
         except ThroughputError:  # a user's loader may read what we cannot
             return None
 
     @contextlib.contextmanager
-    def _fetch(self, name: str) -> Iterator[Path]:
+    def fetch(self, name: str) -> Iterator[Path]:
         with self.store.local_copy(name) as path:
-            self._account.charge(path.stat().st_size)
+            self.account.charge(path.stat().st_size)
             yield path
 
-    def _read(self, name: str) -> bytes | None:
+    def read(self, name: str) -> bytes | None:
         data = self.store.read(name)
-        self._account.charge(len(data or b""))
+        self.account.charge(len(data or b""))
         return data
 
-    def _scan(self, item: Stored) -> list[Entry]:
-        with self._fetch(item.name) as path:
-            return scan_shard(self.format, path, item.name, self.store.uri)
+    def _read_range(self, name: str, start: int, stop: int) -> bytes:
+        self.account.charge(stop - start)
+        return self.store.read_range(name, start, stop) if stop > start else b""
 
-    def _index_objects(self) -> Index:
-        builder = IndexBuilder()
-        labels: Iterator[int] = itertools.repeat(-1)
-        if sizes := [file.size for file in map(self._label_file, self.objects) if file]:
-            self._account.announce(
-                f"indexing the labels of {self.store.uri}", sum(sizes), len(sizes)
+    def _peek(self, item: Stored, most: int) -> bytes:
+        return self._read_range(item.name, 0, min(item.size, most))
+
+    def _scan(self, item: Stored) -> _Seen:
+        with self.fetch(item.name) as path:
+            return self._scan_at(item, path)
+
+    def _scan_at(self, item: Stored, path: Path) -> _Seen:
+        entries = scan_shard(self.reader, path, item.name, self.store.uri, remarks := Remarks())
+        if (listed := self._found.counts.get(item.name, len(entries))) != len(entries):
+            place = self.store.uri + item.name
+            raise DataError(
+                f"{place} holds {len(entries):,} samples, and its index says {listed:,}"
             )
-            labels = parallel_map(self._read_label, self.objects, self.store.threads)
-        for item, label in zip(self.objects, labels, strict=False):
-            if not item.size:
-                raise DataError(f"{self.store.uri}{item.name} is empty")
-            check_size(self.store.uri + item.name, item.size)
-            entry = Entry(names.without_extension(item.name), 0, item.size, label, 0)
-            builder.add(item.name, item.size, [entry])
-        return builder.finish()
+        return _Seen(Count(len(entries), sum(entry.length for entry in entries)), remarks, entries)
 
-    def _label_file(self, item: Stored) -> Stored | None:
-        file = self._label_files.get(names.without_extension(item.name))
-        return file if file and file.size <= _MAX_LABEL_SIZE else None
-
-    def _read_label(self, item: Stored) -> int:
-        file = self._label_file(item)
-        label = names.parse_label(self._read(file.name) or b"") if file else None
-        return -1 if label is None else label
-
-    @contextlib.contextmanager
-    def reading(self, index: Index, parts: Iterable[range]) -> Iterator[None]:
-        """Around a call of `samples` for each of `parts`, which share their shards' copies."""
-        uses = [number for part in parts for number in _objects_of(index, part)]
-        if distinct := list(set(uses)):
-            size = int(index.sizes[distinct].sum())
-            self._account.announce(f"repacking {self.store.uri}", size, len(distinct))
-        shards = map(index.name, uses if self.format != OBJECTS else ())
-        with contextlib.closing(SharedCopies(self._fetch, shards)) as copies:
-            self._copy = copies.use
-            try:
-                yield
-            finally:
-                self._copy = self._fetch
-
-    def samples(self, index: Index, wanted: range) -> Iterator[Sample]:
-        """The samples themselves, for repacking."""
-        if self.format == OBJECTS:
-            read = functools.partial(self._read_object, index)
-            yield from parallel_map(read, wanted, self.store.threads)
-            return
-        for number in _objects_of(index, wanted):
-            name, inside = index.name(number), index.samples_of(number)
-            with self._copy(name) as path:
-                shard = local_shard(path, name)
-                contents = load_format(self.format).in_order(shard, map(index.entry, inside))
-                for sample, data in zip(inside, contents, strict=True):
-                    if sample in wanted:
-                        entry = index.entry(sample)
-                        if digest(data) != entry.digest:
-                            raise DataError(f"{self.store.uri}{name} changed while it was read")
-                        yield Sample(entry.key, names.sniff_extension(data), data, entry.label)
-
-    def _read_object(self, index: Index, sample: int) -> Sample:
-        name, entry = index.name(sample), index.entry(sample)
-        data = self._read(name)
-        if data is None or len(data) != entry.length:
-            raise DataError(f"{self.store.uri}{name} was changed or deleted after it was listed")
-        return Sample(entry.key, names.extension(name), data, entry.label)
+    def _count(self, item: Stored) -> _Seen:
+        remarks, reader = Remarks(), self.reader
+        if (listed := self._found.counts.get(item.name)) is not None:
+            return _Seen(Count(listed, item.size), remarks, [])
+        if not reader.counts_cheaply:
+            with self.fetch(item.name) as path:
+                with _naming(self.store.uri + item.name):
+                    count = reader.count(local_shard(path, item.name), remarks)
+                return _Seen(count, remarks, []) if count else self._scan_at(item, path)
+        read = functools.partial(self._read_range, item.name)
+        with _naming(self.store.uri + item.name):
+            _check_not_empty(item.size)
+            count = reader.count(
+                Remote(item.name, item.size, True, read, lambda: iter(())), remarks
+            )
+        if count is None:
+            self.account.check(f"counting the rows of {self.store.uri}{item.name}", item.size)
+        return _Seen(count, remarks, []) if count else self._scan(item)
 
 
-def _objects_of(index: Index, samples: range) -> range:
-    return range(index.object_of(samples[0]), index.object_of(samples[-1]) + 1)
+def _hash(*parts: str) -> str:
+    content = hashlib.sha256()
+    for part in parts:
+        content.update(part.encode(errors="replace"))
+    return content.hexdigest()[:24]
 
 
-def scan_shard(format: str, path: Path, name: str, folder: str = "") -> list[Entry]:
+@contextlib.contextmanager
+def _naming(place: str) -> Iterator[None]:
     try:
-        if not path.stat().st_size:
-            raise DataError("it is empty")
+        yield
+    except DataError as error:
+        raise DataError(f"cannot read {place}: {error}") from None
+
+
+def _check_not_empty(size: int) -> None:
+    if not size:
+        raise DataError("it is empty")
+
+
+def scan_shard(
+    format: Format, path: Path, name: str, folder: str = "", remarks: Remarks | None = None
+) -> list[Entry]:
+    with _naming(folder + name):
+        if format.extension != "jsonl":  # Spark and others write files without rows
+            _check_not_empty(path.stat().st_size)
         return [
             entry if entry.key else entry._replace(key=f"{name.replace('/', '-')}#{number}")
-            for number, entry in enumerate(load_format(format).scan(path))
+            for number, entry in enumerate(format.scan(path, remarks or Remarks()))
         ]
-    except DataError as error:
-        raise DataError(f"cannot read {folder}{name}: {error}") from None
-
-
-def _kind(name: str) -> str:
-    extension = names.extension(name)
-    if extension in names.IMAGE_EXTENSIONS:
-        return "images"
-    if shard := _SHARD_NAME.search(name):
-        return next(format for format in SHARD_FORMATS if shard[format])
-    if extension in names.LABEL_EXTENSIONS:
-        return "labels"
-    return "notes" if extension in names.NOTE_EXTENSIONS else "other"

@@ -8,6 +8,7 @@ from typing import Any
 
 DEFAULT_SAMPLE_SIZE = 115_000
 DEFAULT_BATCH_SIZE = 128
+DEFAULT_SEQUENCE_LENGTH = 2048
 MAX_SAMPLES = 50_000_000
 MAX_MEMBER_SIZE = 2 * 1024**3
 _BATCHES_PER_WORKER = 4
@@ -25,6 +26,14 @@ class DatasetSpec:
     shard_size: int | None = None
     repack: bool = False
     """Whether a source is laid out anew, by `shard_size`, or read as it is stored."""
+    kind: str = "images"
+    sequence_length: int | None = None
+    dtype: str | None = None
+    """Of a source's `.bin` files."""
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.kind == "tokens"
 
     @property
     def samples_per_shard(self) -> int:
@@ -44,5 +53,6 @@ class DatasetSpec:
         return replace(self, samples=min(wanted, max(limit // self.sample_size, 8)))
 
     def identity(self) -> dict[str, Any]:
-        unused = ("sample_size", "seed", "repack") if self.source else ("source", "repack")
+        unused = ["sample_size", "seed", "repack"] if self.source else ["source", "repack"]
+        unused += [] if self.has_tokens else ["kind", "sequence_length", "dtype"]
         return {name: value for name, value in asdict(self).items() if name not in unused}

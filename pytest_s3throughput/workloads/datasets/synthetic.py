@@ -1,4 +1,4 @@
-"""Seeded samples: JPEGs of noise, the hardest kind to decode for their size."""
+"""Seeded samples: JPEGs of noise, the hardest kind to decode for their size, or tokens."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import math
 import numpy as np
 import simplejpeg
 
-from .formats.base import Sample
+from .formats.base import Sample, Traits
 
 CLASSES = 100
+VOCABULARY = 50_257
+"""GPT-2's."""
 MAX_JPEG_SIZE = 32 * 10**6
 """Larger samples are random bytes: volumes of that size are not stored as one JPEG."""
 _OFFSETS = 1 << 22
@@ -45,5 +47,14 @@ class Synthesizer:
         return Sample(key, "jpg", data, label)
 
 
-def encoder_version() -> str:
-    return str(simplejpeg.__version__)
+def token_sample(length: int, seed: int, number: int) -> Sample:
+    tokens = np.random.default_rng([seed, number]).integers(
+        VOCABULARY, size=length, dtype=np.uint16
+    )
+    traits = Traits("bin", dtype="<u2", shape=(length,))
+    return Sample(f"{number:08d}", "bin", tokens.astype("<u2").tobytes(), -1, None, traits)
+
+
+def encoder_version(has_tokens: bool = False) -> str:
+    """Of the library that decides the samples' bytes."""
+    return str((np if has_tokens else simplejpeg).__version__)

@@ -14,8 +14,9 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from ...model.errors import DataError, PipelineError, ThroughputError
 from ...model.traffic import Traffic
+from ..datasets.formats.base import Traits
 from ..reading.stats import Work
-from .decode import DECODERS, SIDE
+from .decode import DECODERS, SIDE, decode_pixels, decode_tokens
 from .reader import Fetched, Reader
 from .workers import Portable
 
@@ -55,6 +56,7 @@ class Assembler:
     ) -> None:
         self._reader = reader
         self._decode, self._collate = Portable(decode), Portable(collate)
+        self._has_tokens = bool(reader.index.remarks.sequence_length)
 
     def __call__(self, wanted: Pending | list[Fetched | ThroughputError]) -> WorkerBatch:
         try:
@@ -68,16 +70,14 @@ class Assembler:
 
     def _assemble(self, size: int, samples: Iterable[Fetched]) -> WorkerBatch:
         decode = self._decode.value
-        images: Any = _new_images(size) if isinstance(decode, str) else [None] * size
-        function = DECODERS[decode] if isinstance(decode, str) else decode
-        numbers, labels, keys = [], [], []
+        is_image = isinstance(decode, str) and not self._has_tokens
+        values: Any = _new_images(size) if is_image else [None] * size
+        numbers, labels, keys, others = [], [], [], []
         seconds, delivered = 0.0, 0
-        for slot, (number, entry, data) in enumerate(samples):
+        for slot, (number, entry, data, fields) in enumerate(samples):
             began = time.perf_counter()
             try:
-                if not isinstance(decode, str):
-                    data = bytes(data)
-                images[slot] = function(data) if function else data
+                values[slot] = self._decoded(data, entry.traits)
             except Exception as error:
                 cause = error if isinstance(error, DataError) else repr(error)
                 raise DataError(f"cannot decode {self._reader.describe(number)}: {cause}") from None
@@ -86,15 +86,30 @@ class Assembler:
             numbers.append(number)
             labels.append(entry.label)
             keys.append(entry.key)
+            others.append(fields or {})
+        batch: Any = (
+            {"input_ids": values} if self._has_tokens else {"image": values, "label": labels}
+        )
+        batch |= {"key": keys} | ({"fields": others} if self._reader.with_fields else {})
         if collate := self._collate.value:
-            rows = zip(images, labels, keys, strict=True)
-            batch = collate([{"image": i, "label": label, "key": key} for i, label, key in rows])
+            rows = zip(*batch.values(), strict=True)
+            batch = collate([dict(zip(batch, row, strict=True)) for row in rows])
         else:
-            stacked = _stack(images) if callable(decode) else images
-            batch = {"image": stacked, "label": torch.tensor(labels), "key": keys}
+            batch[next(iter(batch))] = _stack(values) if decode and not is_image else values
+            batch |= {} if self._has_tokens else {"label": torch.tensor(labels)}
         work, traffic = self._reader.connection.take()
         work.decode_seconds, work.bytes_delivered, work.timed_samples = seconds, delivered, size
         return WorkerBatch(batch, numbers, work, traffic)
+
+    def _decoded(self, data: bytes, traits: Traits) -> Any:
+        decode = self._decode.value
+        if not isinstance(decode, str):
+            return decode(bytes(data)) if decode else bytes(data)
+        if self._has_tokens:
+            return decode_tokens(data, traits.dtype)
+        if traits.shape[1:]:
+            return decode_pixels(data, traits.dtype, traits.shape)
+        return DECODERS[decode](data)
 
 
 def _stack(values: list[Any]) -> Any:

@@ -42,6 +42,7 @@ class LoaderConfig:
     shuffle_buffer: int = 0
     rank: int = 0
     ranks: int = 1
+    fields: bool = False
     passed_on: dict[str, Any] = field(default_factory=dict)
 
 
@@ -52,7 +53,9 @@ class S3Loader(DataLoader[Any], ReportsStats):
     def __init__(self, client: Client, index: Index, config: LoaderConfig) -> None:
         options = dict(config.passed_on)
         self._client, self._config, self.stats_listeners = client, config, []
-        self._reader = Reader(client, index, config.format, config.concurrency, config.streaming)
+        self._reader = Reader(
+            client, index, config.format, config.concurrency, config.streaming, config.fields
+        )
         self._schedule = Schedule(config.seed, config.rank, config.ranks)
         self._setup = workers.Setup(options.pop("worker_init_fn", None))
         self._started, self._passes_since_start, self._next_epoch = False, 0, 0
@@ -125,6 +128,8 @@ class S3Loader(DataLoader[Any], ReportsStats):
             cache=self._cache_state(),
             idle=self._idle(shares),
             seen=np.zeros(len(self._reader.index), np.uint8),
+            with_fields=self._config.fields,
+            sequence_length=self._reader.index.remarks.sequence_length,
         )
         self._passes_since_start += 1
         with warnings.catch_warnings():

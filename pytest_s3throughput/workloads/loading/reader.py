@@ -19,7 +19,8 @@ from ...model.units import redact
 from ...runtime.threads import Pool
 from ...storage.clients.base import Client
 from ..datasets.formats import OBJECTS, load_format
-from ..datasets.formats.base import Entry, Remote, digest
+from ..datasets.formats.base import Content, Entry, Fields, digest
+from ..datasets.formats.files import Remote
 from ..datasets.index import Index
 from ..reading.stats import Work
 from .workers import Portable
@@ -32,14 +33,22 @@ class Fetched(NamedTuple):
     number: int
     entry: Entry
     data: bytes
+    fields: Fields | None = None
 
 
 class Reader:
     """Plain data until it is first used in a process; then connected, in that process alone."""
 
     def __init__(
-        self, client: Client, index: Index, format: str, concurrency: int, streaming: bool
+        self,
+        client: Client,
+        index: Index,
+        format: str,
+        concurrency: int,
+        streaming: bool,
+        with_fields: bool = False,
     ) -> None:
+        self.with_fields = with_fields
         self._template = Portable(client)
         self.index, self.format = index, format
         self.concurrency, self.streaming = concurrency, streaming
@@ -78,6 +87,7 @@ class _Connection:
         if reader.format != OBJECTS:
             self._format = load_format(reader.format)
         self._pool = Pool(reader.concurrency) if threaded else None
+        self._entry = functools.partial(reader.index.entry, with_parts=reader.with_fields)
         self._lock = threading.Lock()
         self.work = Work()
         self._cpu_mark: float | None = time.process_time()
@@ -167,13 +177,14 @@ class _Connection:
                 return
             yield sample
 
-    def _checked(self, number: int, entry: Entry, data: bytes) -> Fetched:
+    def _checked(self, number: int, entry: Entry, content: Content) -> Fetched:
+        data, fields = content
         if len(data) != entry.length or (entry.digest and digest(data) != entry.digest):
             raise DataError(
                 f"{self._reader.describe(number)} is corrupt: its bytes are not those that were "
                 "written or indexed"
             )
-        return Fetched(number, entry, data)
+        return Fetched(number, entry, data, fields)
 
     def pick(self, samples: Sequence[int]) -> Iterator[Fetched]:
         """Any samples, each by its own requests."""
@@ -181,15 +192,19 @@ class _Connection:
         return self._timed(self._map(self._pick, samples, max(ahead, self._reader.concurrency)))
 
     def _pick(self, number: int) -> Fetched:
-        entry, shard = self._index.entry(number), self._index.object_of(number)
+        entry, shard = self._entry(number), self._index.object_of(number)
         name = self._index.name(shard)
         if self._reader.format == OBJECTS:
-            return self._checked(number, entry, self.read(name, 0, entry.length))
+            data, names = self.read(name, 0, entry.length), self._index.companion
+            fields = {
+                it.name: bytes(self.read(names(it.offset), 0, it.length)) for it in entry.parts
+            }
+            return self._checked(number, entry, (data, fields))
         with self._naming(self._reader.uri + name):
             return self._checked(number, entry, self._picker(shard)(entry))
 
-    def _open_at_random(self, shard: int) -> Callable[[Entry], bytes]:
-        return self._format.at_random(self._shard(shard))
+    def _open_at_random(self, shard: int) -> Callable[[Entry], Content]:
+        return self._format.at_random(self._shard(shard), self._reader.with_fields)
 
     def _shard(self, shard: int) -> Remote:
         name, size = self._index.name(shard), int(self._index.sizes[shard])
@@ -208,11 +223,11 @@ class _Connection:
             remotes = self._in_blocks(remotes, self._format.seeks)
         for shard, remote in zip(shards, remotes, strict=True):
             numbers = self._index.samples_of(shard)
-            entries, wanted = itertools.tee(map(self._index.entry, numbers))
+            entries, wanted = itertools.tee(map(self._entry, numbers))
             with self._naming(self._reader.uri + remote.name):
-                contents = self._format.in_order(remote, wanted)
-                for number, entry, data in zip(numbers, entries, contents, strict=True):
-                    yield self._checked(number, entry, data)
+                contents = self._format.in_order(remote, wanted, self._reader.with_fields)
+                for number, entry, content in zip(numbers, entries, contents, strict=True):
+                    yield self._checked(number, entry, content)
 
     def _in_blocks(self, remotes: list[Remote], seeks: bool) -> list[Remote]:
         """One queue of ranged reads runs through all the shards, so the next is fetched early."""

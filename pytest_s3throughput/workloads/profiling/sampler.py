@@ -30,7 +30,7 @@ _TICKS = 600
 _PERIOD_PER_THREAD = 0.001
 _POLL = 0.05
 _NAME = "s3throughput-stacks"
-_OUR_THREADS = (_NAME, "s3throughput-probes", "s3throughput-watchdog", "s3throughput-orphan")
+_OUR_THREADS = {f"s3throughput-{job}" for job in "stacks probes watchdog orphan script".split()}
 _WORKER = ("multiprocessing.process", "_bootstrap")
 _RESUME = bytes([dis.opmap.get("RESUME", 0), 0])
 
@@ -145,7 +145,8 @@ class _Sampler:
 
     def run(self) -> None:
         chance, slots = random.Random(0), self._channel.slots
-        period, start = _PERIOD, time.monotonic()
+        period = least = _PERIOD * (slots[Slot.SPARSENESS] or 1)
+        start = time.monotonic()
         due, last = start + chance.random() * period, start
         for count in itertools.count():
             time.sleep(max(0.0, due - time.monotonic()))
@@ -160,7 +161,7 @@ class _Sampler:
             tick = Tick(*about, start - began, self._new, rows)
             self._channel.send(agent.attributed(self._channel, tick))
             self._new, last = [], now
-            longer = max(_PERIOD, len(rows) * _PERIOD_PER_THREAD) * 2 ** (count // _TICKS)
+            longer = max(least, len(rows) * _PERIOD_PER_THREAD) * 2 ** (count // _TICKS)
             due, period = start + (due - start) * longer / period, longer
 
     def _rows(self, elapsed: float, late: float) -> list[tuple[object, ...]]:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...meter.counting.counter import Tally
 from ...meter.counting.loaders import Shard
 from ...meter.counting.readings import BY_LOADER
-from ...model.errors import AuditError
+from ...model.errors import AuditError, MissingPartError, ThroughputError
 from .context import KnownDataset
 from .lost import name_lost
 
+if TYPE_CHECKING:
+    from ..datasets.outline import Outline
+
+_IN_PROPORTION = 0.1
 _SHARDING = (
     "This is what an iterable dataset does when every worker reads it in full. Split it by worker: "
     "enable_sharding=True for s3torchconnector, or torch.utils.data.get_worker_info()."
@@ -35,6 +40,10 @@ class Delivery:
     """From a built-in loader: how often it sent each sample."""
     shard: Shard | None = None
     ranks: int = 1
+    is_indexed: bool = False
+    """Whether a sampler hands out the work, so that no two workers can repeat each other."""
+    tokens: int | None = None
+    bytes_fetched: int = 0
 
     @property
     def samples(self) -> int:
@@ -46,6 +55,15 @@ class Audited(NamedTuple):
     """The way of counting that the epoch's length bears out."""
     of_dataset: bool = False
     """Whether the samples are known to be the dataset's, each once but for padding and dropping."""
+    total: int | None = None
+    """The dataset's samples, as this loader cuts them."""
+    doubt: str = ""
+    """Why the count was not audited, although it was to be."""
+
+
+class _Due(NamedTuple):
+    samples: int | None
+    doubt: str = ""
 
 
 def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | None) -> Audited:
@@ -53,12 +71,11 @@ def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | No
     got = _together(shares)
     if got.resampled:
         return Audited()
-    expected = expect
+    expected, doubt, shards = expect, "", _shards(shares)
     if expected is None and got.seen is not None:
         expected = sum(int(share.seen.sum()) for share in shares if share.seen is not None)
     elif expected is None and dataset is not None and (got.complete or got.keys):
-        expected = len(dataset)
-    shards = _shards(shares)
+        expected, doubt = _due(got, dataset, shards)
     due = sum(shard.samples for shard in shards)
     padding = max(0, due - shards[0].dataset) if shards else 0
     reading = None
@@ -71,9 +88,50 @@ def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | No
         _check_keys(got, got.keys, expected, padding if got.complete else 0, twins)
     if got.complete and expected is not None and reading is None:
         whole = None if expect else dataset
-        lost = name_lost(got.keys, whole.index()) if got.keys and whole is not None else ""
-        raise AuditError(_too_few(got, expected, shards, whole) + lost)
-    return Audited(reading, reading is not None and expect is None and dataset is not None)
+        text = _too_few(got, expected, shards, whole.outline() if whole else None)
+        with contextlib.suppress(ThroughputError):  # naming them may take more than the cap allows
+            text += name_lost(got.keys, whole.index()) if got.keys and whole else ""
+        raise AuditError(text)
+    of_dataset = reading is not None and expect is None and dataset is not None
+    return Audited(reading, of_dataset, expected if got.seen is None else None, doubt)
+
+
+def _due(got: Delivery, dataset: KnownDataset, shards: list[Shard]) -> _Due:
+    try:
+        outline = dataset.outline()
+    except MissingPartError as error:
+        return _Due(None, str(error) * got.complete)
+    samples, remarks = len(outline), outline.remarks
+    if not got.complete:
+        return _Due(None if remarks.doubt else samples)
+    workers = 1 if got.is_indexed else max(got.workers, 1)
+    if got.samples in (samples * workers, samples * got.ranks, samples * workers * got.ranks):
+        return _Due(samples)
+    for count in (samples, *remarks.other_counts(samples)):
+        if _fitting_reading(got, count, shards) is not None:
+            return _Due(count)
+    if got.tokens and remarks.tokens:
+        _check_tokens(got, got.tokens, outline)
+        return _Due(got.samples)
+    may_pack = "a loader of tokens may pack or split the dataset's samples" * bool(got.tokens)
+    # Bytes in proportion to the samples show that the loader's samples are ours after all.
+    share = got.samples / samples
+    gaps = (abs(got.bytes_fetched / max(size, 1) - share) for size in outline.stored_bytes)
+    if (doubt := remarks.doubt or may_pack) and min(gaps) > _IN_PROPORTION * share:
+        return _Due(None, doubt)
+    return _Due(samples)
+
+
+def _check_tokens(got: Delivery, tokens: int, outline: Outline) -> None:
+    """However a loader cuts them up, it can gain or lose one a sample, and a sample a file."""
+    total, length = outline.remarks.tokens, tokens / got.samples
+    slack = got.samples + outline.objects * length
+    if not total - slack - got.drop_last * _may_drop(got) * length <= tokens <= total + slack:
+        what = "duplicated" if tokens > total else "lost"
+        raise AuditError(
+            f"tokens were {what}: the loader delivered {tokens:,} of {total:,}. "
+            f"If that is meant, pass expect={got.samples}."
+        )
 
 
 def _together(shares: list[Delivery]) -> Delivery:
@@ -91,6 +149,8 @@ def _together(shares: list[Delivery]) -> Delivery:
         complete=all(share.complete for share in shares),
         keys=shares[0].keys and sum((share.keys or Counter() for share in shares), Counter()),
         ranks=len(shares),
+        tokens=sum(share.tokens or 0 for share in shares) or None,
+        bytes_fetched=sum(share.bytes_fetched for share in shares),
     )
 
 
@@ -162,9 +222,7 @@ def _miscount(tally: Tally) -> str:
     )
 
 
-def _too_few(
-    got: Delivery, expected: int, shards: list[Shard], dataset: KnownDataset | None
-) -> str:
+def _too_few(got: Delivery, expected: int, shards: list[Shard], whole: Outline | None) -> str:
     text = f"samples are missing: the loader delivered {got.samples:,} of {expected:,}"
     if is_sharded := bool(shards) and shards[0].dataset == expected:
         due = sum(shard.samples for shard in shards)
@@ -174,7 +232,7 @@ def _too_few(
         if got.samples == expected:  # to expect as many would change nothing
             return f"{text} with its padding."
     # One "sample" for each shard is what an unopened container looks like.
-    is_by_shard = dataset is not None and got.samples == dataset.index().objects < expected
+    is_by_shard = whole is not None and got.samples == whole.objects < expected
     may_be_miscounted = bool(got.tally.text) and (not got.tally.is_sure or is_by_shard)
     may_be_dropped = expected - got.samples <= _may_drop(got) and not got.drop_last
     if may_be_dropped and not (is_sharded or got.tally.rivals):

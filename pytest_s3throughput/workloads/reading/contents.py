@@ -1,4 +1,4 @@
-"""What the batches of one epoch held: their samples, keys and bytes."""
+"""What the batches of one epoch held: their samples, keys, tokens and bytes."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from ...meter.counting.counter import BatchCounter, Tally, could_hold
 from ...meter.counting.loaders import LoaderFacts
+from ...meter.counting.tokens import TokenCounter
 from ...model.errors import SettingError
 from ...model.units import plural
 from .options import ReadingOptions
@@ -20,6 +21,9 @@ class Contents:
         self._is_by_keys = False
         self.keys: Counter[Hashable] | None = None if options.key is None else Counter()
         self.bytes = self.largest = 0
+        self.tokens = None if options.tokens is None else TokenCounter(options.tokens)
+        self.positions: int | None = None
+        """Of the latest batch: its tokens, with their padding."""
 
     def add(self, batch: Any) -> int:
         """Returns the batch's samples."""
@@ -31,6 +35,8 @@ class Contents:
             samples = self._counter(batch)
         else:
             samples = int(given(batch) if callable(given) else given)
+        if self.tokens:
+            self.positions = self.tokens.add(batch, samples)
         if self._size:
             self.bytes += self._size(batch)
         if samples > self.largest:

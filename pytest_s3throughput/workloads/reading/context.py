@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
     from ...model.metrics import Figures
     from ..datasets.index import Index
+    from ..datasets.outline import Outline
 
 
 class KnownDataset(ReportsStats, ABC):
@@ -28,7 +30,8 @@ class KnownDataset(ReportsStats, ABC):
     has_shards: bool
 
     @abstractmethod
-    def __len__(self) -> int: ...
+    def outline(self) -> Outline:
+        """The first call may read a source's shards."""
 
     @abstractmethod
     def index(self) -> Index:
@@ -78,6 +81,9 @@ class ReadingContext:
     """The subjects of rounds that have been seen to read their data through botocore."""
 
     def __post_init__(self) -> None:
+        self.take_log: Callable[[], list[Sent] | None] = lambda: (
+            None if self.dataset is None else self.dataset.take_log()
+        )
         self.monitor.count_traffic = lambda: (
             None if self.dataset is None else self.dataset.traffic()
         )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...meter.counting.counter import Tally
 from ...meter.counting.loaders import LoaderFacts, facts_of, length_of
+from ...meter.counting.tokens import USUAL_FIELD, TokenCounter, holds_tokens
 from ...meter.figures import figures_of, gpu_utilization, series_of
 from ...meter.monitor import Activity
 from ...meter.prefetch import Inner
@@ -20,20 +21,21 @@ from ...model.errors import ThroughputError
 from ...model.metrics import Figures
 from ...model.setup import LoaderSettings
 from ...model.traffic import Traffic
+from ..datasets.labels import NO_CLASS
 from ..record import EpochRecord
 from ..trainers.base import Trainer
 from . import volume
-from .audit import Delivery, audit
+from .audit import Audited, Delivery, audit
 from .contents import Contents
 from .context import ReadingContext
-from .figures import with_count, with_traffic, with_work
+from .figures import with_count, with_tokens, with_traffic, with_work
 from .insight import Insight
 from .options import Loader, ReadingOptions, is_factory
 from .stats import LoaderStats, ReportsStats
 from .window import window_of
 
 if TYPE_CHECKING:
-    from ..datasets.index import Index
+    from ..datasets.outline import Outline
 
 
 class Epoch:
@@ -54,9 +56,8 @@ class Epoch:
         self._reporter: ReportsStats | None = None
         self._facts = LoaderFacts()
         self._contents = Contents(options, self._facts)
-        self._reading: str | None = None
-        """The way of counting that the audit has borne out."""
-        self._index: Index | None = None
+        self._audited = Audited()
+        self._index: Outline | None = None
         self._trainer = trainer = options.step if isinstance(options.step, Trainer) else None
         if options.has_step and trainer is None:
             self._trainer = trainer = context.trainer
@@ -115,15 +116,26 @@ class Epoch:
         if not self.recorder.batches:
             iterator = self._stats.iterator if self._stats else self.recorder.iterator
             self.insight.first_batch(self._loader, iterator)
+            if self._contents.tokens is None and self._needs_tokens(batch):
+                self._contents.tokens = TokenCounter(USUAL_FIELD)
         try:
-            return self._contents.add(batch)
+            samples = self._contents.add(batch)
         except Exception as error:
             self._on_error(error)
             return 0
+        if self._trainer:
+            self._trainer.positions = self._contents.positions
+        return samples
+
+    def _needs_tokens(self, batch: object) -> bool:
+        if self._trainer and self._trainer.tokens_per_second:
+            return True
+        is_wanted = self._options.may_have_tokens or (self._stats and self._stats.sequence_length)
+        return bool(is_wanted) and holds_tokens(batch)
 
     def _tally(self, trace: Trace) -> Tally:
         tally = self._contents.tally(trace.samples, trace.prefetch.workers)
-        return tally if self._reading is None else tally.settled(self._reading)
+        return tally if (reading := self._audited.reading) is None else tally.settled(reading)
 
     def _batch_size(self, trace: Trace, tally: Tally) -> int:
         return round(self._contents.largest * tally.samples / trace.samples)
@@ -142,18 +154,29 @@ class Epoch:
             resampled=options.resampled or facts.resampled,
             seen=stats and stats.seen,
             shard=facts.shard,
+            is_indexed=facts.items is not None,
+            tokens=self._contents.tokens.so_far().total if self._contents.tokens else None,
+            bytes_fetched=(trace.traffic or self.insight).bytes_fetched,
         )
         ranks = self._context.monitor.ranks
         shares = ranks.gather(own) if ranks else [own]
         if ranks and stats and stats.audit_ranks and all(share.complete for share in shares):
             stats.audit_ranks([share.seen for share in shares])
-        self._reading, of_dataset = audit(shares, options.expect, dataset)
+        self._audited = found = audit(shares, options.expect, dataset)
+        is_known = found.of_dataset or found.doubt or stats
         # Indexing a source reads it, which only a local backend, with its counters, does for free.
-        if dataset is not None and (of_dataset or (trace.traffic and not options.size)):
+        if dataset is not None and (is_known or (trace.traffic and not options.size)):
             with contextlib.suppress(ThroughputError):  # expect= also serves formats unknown here
-                self._index = dataset.index()
-        is_whole = self._reading is not None and options.expect == length_of(self._index)
-        return of_dataset or (is_whole and self._index is not None)
+                self._index = dataset.outline()
+        is_whole = found.reading is not None and options.expect == length_of(self._index)
+        return found.of_dataset or (is_whole and self._index is not None)
+
+    def _in_stored_samples(self, samples: int) -> float:
+        """The loader may cut the dataset up otherwise than its index does."""
+        index, found = self._index, self._audited
+        if index and found.of_dataset and found.total:
+            return samples * len(index) / found.total
+        return len(index) if index and found.doubt else samples
 
     def _is_complete(self, trace: Trace) -> bool:
         if trace.complete:
@@ -166,30 +189,38 @@ class Epoch:
     ) -> volume.Volume:
         stats, dataset, index = self._stats, self._context.dataset, self._index
         if stats and dataset is not None:
-            index, work = dataset.index(), stats.work
-            share = work.bytes_delivered / max(index.payload_bytes, 1)
+            whole = dataset.index()
+            share = stats.work.bytes_delivered / max(whole.payload_bytes, 1)
             if stats.settings.access == "random":  # it fetches no more of a sample than it uses
-                return volume.measured(round(index.stored_bytes[0] * share), traffic)
-            return volume.of_share(index, share, traffic)
+                size = round(whole.stored_bytes[stats.with_fields] * share)
+                return volume.measured(size, traffic)
+            return volume.of_share(whole, share, traffic)
         if size := stats.work.bytes_delivered if stats else self._contents.bytes:
             return volume.measured(size, traffic)
         if index is not None and of_dataset:
-            ranks = self._context.monitor.ranks
-            return volume.of_samples(index, samples, ranks.size if ranks else 1, traffic)
+            ranks, stored = self._context.monitor.ranks, self._in_stored_samples(samples)
+            return volume.of_samples(index, stored, ranks.size if ranks else 1, traffic)
+        if index is not None and self._audited.doubt:
+            return volume.of_unknown_samples(index, traffic)
         return volume.estimated(index, samples, complete, traffic)
 
     def record(self, trace: Trace, origin: float, number: int, is_whole: bool) -> EpochRecord:
         stats, tally, complete = self._stats, self._tally(trace), self._is_complete(trace)
         window = window_of(trace, stats)
-        own = stats.traffic if stats else self.insight.traffic(self._index, tally.samples)
+        stored = self._in_stored_samples(tally.samples)
+        own = stats.traffic if stats else self.insight.traffic(self._index, stored)
         traffic = trace.traffic or own
         delivered = self._volume(tally.samples, complete, is_whole, traffic)
         source = gpu_utilization(trace, window)[1]
-        is_emulated, overlaps = source == "emulated", trace.prefetch.in_background
+        overlaps, tokens = trace.prefetch.in_background, self._contents.tokens
+        is_emulated = source == "emulated" and not (self._trainer or Trainer).tokens_per_second
 
         def figures_in(window: Window) -> Figures:
             figures = replace(figures_of(trace, window), complete=complete)
             figures = with_count(figures, tally, is_emulated, overlaps)
+            figures = (
+                with_tokens(figures, tokens.so_far(), trace.line, window) if tokens else figures
+            )
             figures = with_work(figures, stats) if stats else figures
             return with_traffic(figures, delivered, traffic)
 
@@ -209,7 +240,7 @@ class Epoch:
             accelerator=self._accelerator(trace),
             gpu_utilization_source=source,
             cores=trace.readings.cores,
-            warnings=doubts,
+            warnings=(*doubts, *self._about_the_data()),
             cadence=cadence_of(trace, tally.samples, dataset is not None and dataset.has_shards),
         )
         keys, options = self._contents.keys, self._options
@@ -218,6 +249,14 @@ class Epoch:
         may_repeat = options.resampled or self._facts.resampled or has_cycled
         record = self.insight.added_to(record, trace, window, stats, keys, may_repeat)
         return replace(record, order=None) if options.ordered else record
+
+    def _about_the_data(self) -> list[str]:
+        found = self._index.remarks.warnings() if self._index else []
+        found = [text for text in found if self._stats or not text.startswith(NO_CLASS)]
+        if doubt := self._audited.doubt:
+            remedy = "pass expect=, the samples in an epoch, or key= to find duplicates"
+            found.append(f"the count of samples was not audited, since {doubt}; {remedy}")
+        return found
 
     def _accelerator(self, trace: Trace) -> str:
         trainer = self._trainer

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from ...meter.counting.counter import Tally
+from ...meter.counting.tokens import Tokens
+from ...meter.span import Window
+from ...meter.timeline import Timeline
 from ...model import pooling
 from ...model.labels import CacheState
 from ...model.metrics import Figures
@@ -38,6 +42,16 @@ def with_count(figures: Figures, tally: Tally, is_emulated: bool, overlaps: bool
         window_seconds=figures.window_seconds * stretch,
         samples_needed=figures.samples_needed and round(figures.samples_needed * factor),
     )
+
+
+def with_tokens(figures: Figures, tokens: Tokens, line: Timeline, window: Window) -> Figures:
+    """Long samples may be no slower than short ones, so a window that has them earns nothing."""
+    each = tokens.total / figures.samples
+    if window.steady:
+        inside = tokens.running.rate(line.samples_by(window.start), line.samples_by(window.stop))
+        each *= min(1.0, (inside or math.inf) * tokens.running.times[-1] / max(tokens.total, 1))
+    rate = figures.samples_per_second * each
+    return replace(figures, tokens=tokens.total, tokens_per_second=rate, padding=tokens.padding)
 
 
 def with_work(figures: Figures, stats: LoaderStats) -> Figures:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ...meter.counting.loaders import attribute
 from ...meter.span import Window
@@ -24,7 +24,7 @@ from .stats import LoaderStats
 from .volume import least_fetched
 
 if TYPE_CHECKING:
-    from ..datasets.index import Index
+    from ..datasets.outline import Outline
 
 
 class Insight:
@@ -34,9 +34,8 @@ class Insight:
         self, context: ReadingContext, subject: object, inspects: bool, profiles: bool
     ) -> None:
         self._context, self._profiles, self._seen = context, profiles, Inspection()
-        channel, dataset = agent.own_channel() if inspects else None, context.dataset
-        take_log: Callable[[], Any] = (lambda: None) if dataset is None else dataset.take_log
-        self._inspector = channel and Inspector(channel, take_log, profiles)
+        channel = agent.own_channel() if inspects else None
+        self._inspector = channel and Inspector(channel, context.take_log, profiles)
         self._workers: list[int] = []
         self._subject = subject
         self._seeder: agent.Caller | None = None
@@ -58,7 +57,12 @@ class Insight:
         if inspector:
             self._seen = inspector.close(self._workers)
 
-    def traffic(self, index: Index | None, samples: int) -> Traffic | None:
+    @property
+    def bytes_fetched(self) -> int:
+        """Through botocore."""
+        return self._seen.traffic.bytes_fetched
+
+    def traffic(self, index: Outline | None, samples: float) -> Traffic | None:
         """None if the data may have come through another client, which would go uncounted."""
         traffic, counted = self._seen.traffic, self._context.counted
         least = least_fetched(index, samples) if index else 0

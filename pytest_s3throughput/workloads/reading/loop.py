@@ -97,6 +97,12 @@ class Loop:
         if (epoch := self._epoch) and self.is_open:
             self._round.end_epoch(epoch, release=release)
 
+    def leave(self, stepped: float | None) -> None:
+        """Keeps what the epoch has, even after an error. Its open step ended at `stepped`."""
+        if self._epoch and self.is_open:
+            self._epoch.recorder.interrupt(stepped)
+        self.close(release=False)
+
     def __del__(self) -> None:
         if self._epoch and self._pid == os.getpid() and not sys.is_finalizing():
             self.close(release=False)  # the iterator may live on, in a StatefulDataLoader

@@ -20,6 +20,7 @@ class Options(TypedDict, total=False):
     name: str
     count: Callable[[Any], int] | int
     key: Key
+    tokens: Key
     size: Callable[[Any], int]
     batches: int | None
     seconds: float | str | None
@@ -37,9 +38,12 @@ class ReadingOptions:
     step: Step | None = None
     has_step: bool = False
     """True for a user's own loop too."""
+    may_have_tokens: bool = False
+    """Whether to count them in the usual field, if there is one, without `tokens`."""
     name: str | None = None
     count: Callable[[Any], int] | int | None = None
     key: Key | None = None
+    tokens: Key | None = None
     size: Callable[[Any], int] | None = None
     batches: int | None = None
     seconds: float | None = None
@@ -58,9 +62,16 @@ def _name(value: object) -> str:
     return value
 
 
+def _field(value: object) -> object:
+    if not (callable(value) or type(value) in (str, int)):
+        raise SettingError(f"{value!r} is neither a field nor a function of the batch")
+    return value
+
+
 _PARSERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("batches", "epochs", "rounds", "expect"), parse_count),
     "name": _name,
+    "tokens": _field,
     "count": lambda count: count if callable(count) else parse_count(count),
     "seconds": parse_duration,
     "prefetch": lambda depth: parse_count(depth, 0),

@@ -40,7 +40,8 @@ class Round:
         slicer: Slicer | None = None,
         profiles: bool = False,
     ) -> None:
-        self._new_insight = functools.partial(Insight, context, subject, not slicer, profiles)
+        self._new_insight = functools.partial(Insight, context, subject, not slicer)
+        self.profiles = profiles
         self._context, self._title, self._raises = context, title, raises
         self._on_active, self._slicer = on_active, slicer
         self.epochs: list[EpochRecord] = []
@@ -76,7 +77,7 @@ class Round:
         number = len(self.epochs) + len(self.open) + 1
         title = self._title + f", epoch {number}" * (number > 1 or options.epochs > 1)
         _log.debug("%s: begins", title)
-        insight = self._new_insight()
+        insight = self._new_insight(self.profiles)
 
         def on_active() -> None:
             self._on_active()

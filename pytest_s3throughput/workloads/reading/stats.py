@@ -38,6 +38,9 @@ class LoaderStats:
     """Which workers have no work, and the fix."""
     seen: Any
     """How often each sample arrived, as a numpy array."""
+    with_fields: bool = False
+    sequence_length: int = 0
+    """0 unless its samples are tokens."""
     iterator: Any = None
     """torch's own iterator, whose backlog the meter reads."""
     work: Work = field(default_factory=Work)

@@ -8,7 +8,7 @@ from ...model.labels import CacheState
 from ...model.traffic import Traffic
 
 if TYPE_CHECKING:
-    from ..datasets.index import Index
+    from ..datasets.outline import Outline
 
 _COLD = 0.9
 """A cold epoch fetches at least this share of what it delivers."""
@@ -23,7 +23,7 @@ class Volume(NamedTuple):
     cache: CacheState = CacheState.UNKNOWN
 
 
-def least_fetched(index: Index, samples: int) -> float:
+def least_fetched(index: Outline, samples: float) -> float:
     """What a cold loader cannot do without, for that many samples."""
     left_out = max(0, 1 - samples / len(index))
     return index.stored_bytes[0] * (1 - left_out) * (0.99 - min(left_out, _SAMPLING))
@@ -36,7 +36,7 @@ def measured(size: int, traffic: Traffic | None) -> Volume:
     return Volume(size, cache=CacheState.COLD if is_cold else CacheState.WARM)
 
 
-def of_share(index: Index, share: float, traffic: Traffic | None, slack: float = 0.0) -> Volume:
+def of_share(index: Outline, share: float, traffic: Traffic | None, slack: float = 0.0) -> Volume:
     """For a share of the dataset's samples. A loader may take every part of each, or only one."""
     least, most = (round(size * share) for size in index.stored_bytes)
     if traffic is None:
@@ -51,13 +51,23 @@ def of_share(index: Index, share: float, traffic: Traffic | None, slack: float =
     return Volume(most, cache=CacheState.WARM)
 
 
-def of_samples(index: Index, samples: int, ranks: int, traffic: Traffic | None) -> Volume:
+def of_samples(index: Outline, samples: float, ranks: int, traffic: Traffic | None) -> Volume:
     """For samples that the audit has found to be the dataset's."""
     is_part = ranks == 1 and samples < _COLD * len(index)
     return of_share(index, samples / len(index), traffic, _SAMPLING * is_part)
 
 
-def estimated(index: Index | None, samples: int, complete: bool, traffic: Traffic | None) -> Volume:
+def of_unknown_samples(index: Outline, traffic: Traffic | None) -> Volume:
+    """For a whole epoch whose count could not be audited."""
+    total, fetched = index.stored_bytes[1], traffic.bytes_fetched if traffic else 0
+    if fetched >= _COLD * total:
+        return measured(min(total, fetched), traffic)
+    return Volume(fetched or None, is_exact=False)
+
+
+def estimated(
+    index: Outline | None, samples: int, complete: bool, traffic: Traffic | None
+) -> Volume:
     """For a subset, a bounded run, or samples that are not the index's, such as those in chunks."""
     fetched = traffic.bytes_fetched if traffic else 0
     if index is None or not fetched:

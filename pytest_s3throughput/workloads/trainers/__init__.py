@@ -27,7 +27,8 @@ class TrainerSpec:
     pretrained: str | None = None
     config: dict[str, object] | None = None
     precision: str = "float32"
+    tokens_per_second: float | None = None
 
     @property
     def is_automatic(self) -> bool:
-        return self.model == "auto" and self.samples_per_second is None
+        return self.model == "auto" and not (self.samples_per_second or self.tokens_per_second)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
 
 from ...meter.counting.counter import BatchCounter
+from ...meter.counting.tokens import USUAL_FIELD, TokenCounter
 
 _MAX_CREDIT = 0.05
 
@@ -19,6 +21,10 @@ class Trainer:
     """An emulated accelerator's compute time so far."""
     device: Any = None
     """The torch device of a real model."""
+    tokens_per_second: float | None = None
+    """Of an emulated accelerator that was given in tokens."""
+    positions: int | None = None
+    """From the meter: the coming batch's tokens, with their padding."""
 
     @property
     def uses_cuda(self) -> bool:
@@ -56,9 +62,12 @@ class EmulatedTrainer(Trainer):
     def announce(self, samples: int | None, waited: float | None) -> None:
         self._samples, self._waited = samples, waited
 
-    def __call__(self, batch: object) -> None:
+    def _seconds_for(self, batch: object) -> float:
         samples = self._count(batch) if self._samples is None else self._samples
-        duration = samples / self.samples_per_second
+        return samples / self.samples_per_second
+
+    def __call__(self, batch: object) -> None:
+        duration = self._seconds_for(batch)
         start = now = self._clock()
         if self.busy_seconds:
             # Waking late, and the meter's own work, are not the pipeline's fault: make up for them.
@@ -69,3 +78,19 @@ class EmulatedTrainer(Trainer):
             self._sleep(self._deadline - now)
         self._returned = self._clock()
         self.busy_seconds += duration
+
+
+class EmulatedTokenTrainer(EmulatedTrainer):
+    """Like a real one, it computes on padding too."""
+
+    tokens_per_second: float
+
+    def __init__(self, tokens_per_second: float, **timing: Any) -> None:
+        super().__init__(math.nan, f"{tokens_per_second:,.0f} tokens/s", **timing)
+        self.tokens_per_second = tokens_per_second
+
+    def _seconds_for(self, batch: object) -> float:
+        positions = None if self._samples is None else self.positions
+        if positions is None:
+            positions = TokenCounter(USUAL_FIELD).add(batch, 1)
+        return positions / self.tokens_per_second

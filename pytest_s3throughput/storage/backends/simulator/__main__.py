@@ -1,4 +1,4 @@
-"""The simulator as a child of the plugin. Arguments: the parent's PID, a bucket, its folder."""
+"""The simulator as a child of the plugin. Arguments: the parent's PID, a folder, its buckets."""
 
 import sys
 
@@ -7,6 +7,6 @@ from .conditions import PROFILES
 from .server import Simulator
 
 if __name__ == "__main__":
-    parent, bucket, folder = sys.argv[1:]
+    parent, folder, *buckets = sys.argv[1:]
     live_as_child(int(parent))
-    Simulator({bucket: folder}, PROFILES["none"]).serve(0, announce)
+    Simulator(dict.fromkeys(buckets, folder), PROFILES["none"]).serve(0, announce)

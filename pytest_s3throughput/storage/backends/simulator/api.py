@@ -16,6 +16,7 @@ from xml.sax.saxutils import escape
 
 from .folder import Folder
 
+ANY_BUCKET = "*"
 _XML = '<?xml version="1.0" encoding="UTF-8"?>\n'
 _NAMESPACE = 'xmlns="http://s3.amazonaws.com/doc/2006-03-01/"'
 _RANGE = re.compile(r"bytes=(\d{0,20})-(\d{0,20})")
@@ -60,17 +61,19 @@ def answer(buckets: dict[str, Folder], method: str, target: str, headers: dict[s
     if not _SUBRESOURCES.isdisjoint(query):
         return error(501, "NotImplemented", "The simulator serves objects and listings only.")
     if not bucket:
-        names = "".join(f"<Bucket>{_tags(Name=name)}</Bucket>" for name in buckets)
+        names = "".join(
+            f"<Bucket>{_tags(Name=name)}</Bucket>" for name in buckets if name != ANY_BUCKET
+        )
         return _result("ListAllMyBucketsResult", f"<Buckets>{names}</Buckets>")
-    if bucket not in buckets:
+    if not (folder := buckets.get(bucket) or buckets.get(ANY_BUCKET)):
         return error(404, "NoSuchBucket", "The specified bucket does not exist", BucketName=bucket)
     if key:
-        return _object(buckets[bucket], key, headers)
+        return _object(folder, key, headers)
     if method == "HEAD":
         return Reply(200, {"x-amz-bucket-region": "us-east-1"})
     if "location" in query:
         return _result("LocationConstraint", "")
-    return _listing(buckets[bucket], bucket, query)
+    return _listing(folder, bucket, query)
 
 
 def _etag(status: os.stat_result) -> str:

@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
-import io
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import xxhash
 
-from ....model.errors import DataError
+from ....model.errors import DataError, SettingError
 from ....model.units import format_size
+from ..labels import Label
+from ..remarks import Remarks
 from ..spec import MAX_MEMBER_SIZE
+from .compression import inflated
+from .files import Remote
+
+Fields = dict[str, Any]
+"""All of a sample but its payload, its key and a plain label. Files are bytes."""
+
+
+class Traits(NamedTuple):
+    """Of a payload. Many samples share them."""
+
+    extension: str = ""
+    """Of a file, from its first dot on. Empty if only the content can tell."""
+    column: str = ""
+    """In a table or a record."""
+    compression: str = ""
+    """Of its shard."""
+    dtype: str = ""
+    """With `shape`, if the bytes are those of an array."""
+    shape: tuple[int, ...] = ()
 
 
 class Sample(NamedTuple):
@@ -19,6 +41,18 @@ class Sample(NamedTuple):
     extension: str
     data: bytes
     label: int
+    fields: Fields | None = None
+    traits: Traits = Traits()
+
+
+class Part(NamedTuple):
+    """Bytes of a sample beside its payload."""
+
+    name: str
+    offset: int
+    """Into the shard. For a file of its own, its number among the index's companions."""
+    length: int
+    digest: int = 0
 
 
 class Entry(NamedTuple):
@@ -26,16 +60,35 @@ class Entry(NamedTuple):
     offset: int
     """Bytes into the shard, or rows where the format's own library does the reading."""
     length: int
-    label: int
-    """-1 if there is none."""
+    label: Label
     digest: int
     """0 if it is not known."""
     extra: int = 0
     """The bytes of its other parts, such as a second image, a mask or a caption."""
+    traits: Traits = Traits()
+    parts: tuple[Part, ...] = ()
+
+
+class Count(NamedTuple):
+    samples: int
+    least_bytes: int
+    """What a loader must fetch that takes only the main field."""
+
+
+Content = tuple[bytes, Fields | None]
 
 
 def digest(data: bytes) -> int:
     return xxhash.xxh3_64_intdigest(data) or 1
+
+
+def digest_of(pieces: Iterable[memoryview]) -> tuple[int, int]:
+    """Their length and their digest, without joining them."""
+    state, length = xxhash.xxh3_64(), 0
+    for piece in pieces:
+        state.update(piece)
+        length += len(piece)
+    return length, state.intdigest() or 1
 
 
 def with_rest_as_extra(entries: list[Entry], path: Path) -> list[Entry]:
@@ -46,54 +99,89 @@ def with_rest_as_extra(entries: list[Entry], path: Path) -> list[Entry]:
 
 def check_size(name: str, size: int) -> None:
     if size > MAX_MEMBER_SIZE:
-        raise DataError(f"{name} holds {format_size(size)}; the limit for one sample is 2 GiB")
-
-
-def choose_field(fields: list[str], wanted: tuple[str, ...]) -> str | None:
-    """The first of the usual names that is among `fields`, in any case."""
-    by_name = {field.lower(): field for field in fields}
-    return next((by_name[name] for name in wanted if name in by_name), None)
-
-
-DATA_FIELDS = ("image", "images", "image/encoded", "image_raw", "jpg", "img", "data", "bytes")
-LABEL_FIELDS = ("label", "labels", "image/class/label", "cls", "class", "target")
-KEY_FIELDS = ("key", "keys", "__key__", "image/filename", "filename", "id")
-
-
-class Remote(NamedTuple):
-    """A stored shard, as a client reads it."""
-
-    name: str
-    size: int
-    streaming: bool
-    """Whether memory must stay independent of the shard's size."""
-    read: Callable[[int, int], bytes]
-    stream: Callable[[], Iterator[bytes]]
+        shown = format_size(min(size, 2**63))
+        raise DataError(f"{name} holds {shown}; the limit for one sample is 2 GiB")
 
 
 class Format:
     """The defaults suit a format whose samples lie in the shard as they are."""
 
-    extension: str
+    extension = ""
+    """Of the shards that it writes."""
     seeks = False
     """Whether even reading in order needs to seek, as to a footer."""
+    is_counted = False
+    """Whether it has `count`."""
+    counts_cheaply = False
+    """Whether `count` reads only a few ranges."""
 
     def write(self, samples: Iterable[Sample], path: Path) -> list[Entry] | None:
         """May return what `scan` would, which spares reading the shard back."""
         raise NotImplementedError
 
-    def scan(self, path: Path) -> Iterator[Entry]:
+    def scan(self, path: Path, remarks: Remarks) -> Iterable[Entry]:
         """Check a shard and list its samples, in the order in which they are stored."""
         raise NotImplementedError
 
-    def in_order(self, shard: Remote, entries: Iterable[Entry]) -> Iterator[bytes]:
-        return slices(shard.stream(), entries)
+    def count(self, shard: Remote, remarks: Remarks) -> Count | None:
+        """None where only `scan` can tell."""
+        return None
 
-    def at_random(self, shard: Remote) -> Callable[[Entry], bytes]:
-        return lambda entry: shard.read(entry.offset, entry.offset + entry.length)
+    def fields_of(self, entry: Entry, data: bytes, parts: dict[str, bytes]) -> Fields:
+        return parts
+
+    def in_order(self, shard: Remote, entries: Iterable[Entry], whole: bool) -> Iterator[Content]:
+        """Each payload, and if `whole` its fields."""
+        entries = iter(entries)
+        first = list(itertools.islice(entries, 1))
+        pieces = inflated(shard.stream(), first[0].traits.compression if first else "")
+        if whole:
+            return self._with_parts(pieces, [*first, *entries])
+        return zip(slices(pieces, itertools.chain(first, entries)), itertools.repeat(None))
+
+    def _with_parts(self, pieces: Iterable[bytes], entries: list[Entry]) -> Iterator[Content]:
+        """A sample waits until all its parts have come, since they need not be adjacent."""
+        spans = [(n, span) for n, entry in enumerate(entries) for span in _spans(entry)]
+        spans.sort(key=lambda pair: (pair[1].offset, pair[1].length))
+        arrived: defaultdict[int, dict[Entry | Part, bytes]] = defaultdict(dict)
+        done = 0
+        for (number, span), data in zip(spans, slices(pieces, (s for _, s in spans)), strict=True):
+            arrived[number][span] = bytes(data)
+            while done < len(entries) and len(arrived[done]) > len(entries[done].parts):
+                yield self._whole(entries[done], arrived.pop(done).__getitem__)
+                done += 1
+
+    def _whole(self, entry: Entry, read: Callable[[Entry | Part], bytes]) -> Content:
+        data, parts = read(entry), {part.name: read(part) for part in entry.parts}
+        for span, content in zip(_spans(entry), (data, *parts.values()), strict=True):
+            if span.digest and digest(content) != span.digest:
+                raise DataError(f"sample {entry.key} is not as it was written or indexed")
+        return data, self.fields_of(entry, data, parts)
+
+    def at_random(self, shard: Remote, whole: bool) -> Callable[[Entry], Content]:
+        def read(span: Entry | Part) -> bytes:
+            return shard.read(span.offset, span.offset + span.length)
+
+        def pick(entry: Entry) -> Content:
+            if entry.traits.compression:
+                raise no_ranges(shard, "is compressed")
+            return self._whole(entry, read) if whole else (read(entry), None)
+
+        return pick
 
 
-def slices(pieces: Iterable[bytes], entries: Iterable[Entry]) -> Iterator[bytes]:
+def _spans(entry: Entry) -> list[Entry | Part]:
+    return [entry, *entry.parts]
+
+
+def no_ranges(shard: Remote, why: str) -> SettingError:
+    return SettingError(
+        f"{shard.name} {why}, so it cannot be read by ranges; "
+        "use access='sequential', or repack it with s3_shard_sizes"
+    )
+
+
+def slices(pieces: Iterable[bytes], entries: Iterable[Entry | Part]) -> Iterator[bytes]:
     """Cut samples from a stream. Only one that straddles two pieces is copied."""
     source = iter(pieces)
     piece, start = memoryview(b""), 0
@@ -108,61 +196,8 @@ def slices(pieces: Iterable[bytes], entries: Iterable[Entry]) -> Iterator[bytes]
             start += len(piece)
             following = next(source, None)
             if following is None:
-                raise DataError(f"it ends after {start:,} bytes, before the end of {entry.key}")
+                raise DataError(f"it ends after {start:,} bytes, before the end of {entry[0]}")
             piece = memoryview(following)
         yield parts[0] if len(parts) == 1 else b"".join(parts)  # type: ignore[misc]
     for _ in source:  # the end is where a client reports a damaged transfer
         pass
-
-
-class RangeFile(io.RawIOBase):
-    """A seekable file over ranged reads, of at least `block` bytes each."""
-
-    _BLOCKS_KEPT = 3
-
-    def __init__(self, shard: Remote, block: int = 0) -> None:
-        self._shard, self._block = shard, block
-        self._position = 0
-        self._kept: dict[int, bytes] = {}
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._shard.size)[whence]
-        return self._position
-
-    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        target = memoryview(buffer).cast("B")
-        first = self._position
-        stop = min(first + len(target), self._shard.size)
-        while self._position < stop:
-            data = self._from(self._position, stop)
-            done = self._position - first
-            target[done : done + len(data)] = data
-            self._position += len(data)
-        return self._position - first
-
-    def _from(self, start: int, stop: int) -> memoryview:
-        if not self._block:
-            return memoryview(self._shard.read(start, stop))
-        base = start - start % self._block
-        data = self._kept.pop(base, None)
-        if data is None:
-            data = self._shard.read(base, min(base + self._block, self._shard.size))
-        self._kept[base] = data
-        if len(self._kept) > self._BLOCKS_KEPT:
-            del self._kept[next(iter(self._kept))]
-        return memoryview(data)[start - base : stop - base]
-
-
-def as_file(shard: Remote) -> BinaryIO:
-    """For a library that must seek although it reads every sample."""
-    if shard.streaming:
-        return RangeFile(shard, block=4 << 20)  # type: ignore[return-value]
-    file = io.BytesIO()
-    file.writelines(shard.stream())
-    return file

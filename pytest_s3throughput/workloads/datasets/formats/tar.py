@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
-import gzip
 import posixpath
+import re
+import sys
 import tarfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import Any
 
-from ....model.errors import DataError, SettingError
-from .. import names
-from .base import Entry, Format, Remote, Sample, check_size, digest, slices
+from ....model.errors import DataError
+from .. import grouping, labels, names
+from ..remarks import Remarks
+from .base import Entry, Format, Part, Sample, Traits, check_size, digest, digest_of
+from .compression import HEAD, compression_of, inflated
+from .fields import as_files
+from .files import Forward, local_shard
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _END_MARKER = 2 * tarfile.BLOCKSIZE
-
-
-class _Member(NamedTuple):
-    is_image: bool
-    is_data: bool
-    offset: int
-    length: int
-    digest: int
-
-
-@dataclass
-class _Group:
-    payload: _Member | None = None
-    label: int = -1
-    size: int = 0
+_LONGEST_HEADER = 16 << 20
+_METADATA = re.compile(r"__[^/]*__($|/)")
+"""WebDataset passes over these."""
+_NUMBERED = "tar members that are samples of their own, though WebDataset would join them by name"
 
 
 class Tar(Format):
@@ -41,132 +32,136 @@ class Tar(Format):
         entries = []
         with open(path, "wb") as file:
 
-            def add(name: str, data: bytes) -> int:
-                header = tarfile.TarInfo(name)
+            def add(key: str, field: str, data: bytes) -> Part:
+                header = tarfile.TarInfo(f"{key}.{field}")
                 header.size = len(data)
                 file.write(header.tobuf(tarfile.PAX_FORMAT))
                 offset = file.tell()
                 file.writelines([data, bytes(-len(data) % tarfile.BLOCKSIZE)])
-                return offset
+                return Part(field, offset, len(data), digest(data))
 
-            for key, extension, data, label in samples:
-                offset = add(f"{key}.{extension or 'bin'}", data)
-                entries.append(Entry(key, offset, len(data), label, digest(data)))
-                if label >= 0:
-                    add(f"{key}.cls", str(label).encode())
+            for sample in samples:
+                key, label = sample.key, sample.label
+                own = add(key, sample.extension or "bin", sample.data)
+                files = as_files(sample, [own.name])
+                if label >= 0 and not files.keys() & names.LABEL_EXTENSIONS:
+                    add(key, "cls", str(label).encode())
+                parts = tuple(add(key, *named) for named in files.items())
+                entries.append(_entry(key, own, label, parts, Traits(own.name)))
             file.write(bytes(_END_MARKER))
         return entries
 
-    def scan(self, path: Path) -> Iterator[Entry]:
-        with open(path, "rb") as raw:
-            compressed = raw.read(2) == _GZIP_MAGIC
-            if compressed and not _says_gzip(path.name):
-                raise DataError("it is compressed with gzip; end its name in .tar.gz")
-            raw.seek(0)
-            try:
-                groups = _read_groups(gzip.GzipFile(fileobj=raw) if compressed else raw)  # type: ignore[arg-type]
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                raise DataError(f"its gzip stream is truncated or damaged: {error}") from None
-        payloads = [group.payload for group in groups.values() if group.payload]
-        has_images = any(member.is_image for member in payloads)
-        has_data = any(member.is_data for member in payloads)
+    def scan(self, path: Path, remarks: Remarks) -> list[Entry]:
+        shard = local_shard(path)
+        compression = compression_of(shard.read(0, HEAD))
+        file = Forward(inflated(shard.stream(), compression), _LONGEST_HEADER)
+        members, label_files = _read_members(file, remarks)
+        groups = list(grouping.in_archive(members))
+        payloads = [max(group.members, key=grouping.standing) for group in groups]
+        kind = max((grouping.standing(name)[:3] for name in payloads), default=())
         entries = []
-        for key, group in groups.items():
-            member = group.payload
-            if member and (member.is_image or not has_images) and member.is_data == has_data:
-                entry = Entry(key, member.offset, member.length, group.label, member.digest)
-                entries.append(entry._replace(extra=group.size - member.length))
-            elif group.label >= 0 or (member and member.is_data):
-                lacking = "image" if has_images else "data"
-                raise DataError(f"sample {key} has no {lacking}, unlike the shard's other samples")
-        return iter(sorted(entries, key=lambda entry: entry.offset))
-
-    def in_order(self, shard: Remote, entries: Iterable[Entry]) -> Iterator[bytes]:
-        return slices(
-            _inflated(shard.stream()) if _says_gzip(shard.name) else shard.stream(), entries
-        )
-
-    def at_random(self, shard: Remote) -> Callable[[Entry], bytes]:
-        if _says_gzip(shard.name):
-            raise SettingError(
-                f"{shard.name} is compressed, so it cannot be read by ranges; "
-                "use access='sequential', or repack it with s3_shard_sizes"
+        for group, payload in zip(groups, payloads, strict=True):
+            own = grouping.standing(payload)[:3]
+            if own != kind or not own[0]:
+                _leave_out(group, kind, remarks)
+                continue
+            stored = next((name for name in group.members if name in label_files), None)
+            value = label_files[stored] if stored else None
+            spent = payload, stored if labels.is_plain(value) else None
+            parts = tuple(
+                members[name]._replace(name=group.field(name))
+                for name in group.members
+                if name not in spent
             )
-        return super().at_random(shard)
+            label = labels.label_of(value, remarks, f"member {stored}")
+            traits = Traits(group.field(payload), compression=compression)
+            entries.append(_entry(group.key, members[payload], label, parts, traits))
+        stems = {grouping.stem(name) for name in members}
+        remarks.rival("WebDataset", len(stems) - len(entries))
+        if len(groups) > len(stems):
+            numbered = [group.members[0] for group in groups if group.key not in stems]
+            remarks.note(_NUMBERED, numbered[0], len(numbered))
+        return sorted(entries, key=lambda entry: (entry.offset, entry.length))
 
 
-def _says_gzip(name: str) -> bool:
-    return name.lower().endswith("gz")
+def _entry(
+    key: str, payload: Part, label: labels.Label, parts: tuple[Part, ...], traits: Traits
+) -> Entry:
+    extra = sum(part.length for part in parts)
+    return Entry(key, payload.offset, payload.length, label, payload.digest, extra, traits, parts)
 
 
-def _inflated(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    inflater = zlib.decompressobj(wbits=31)
-    for piece in pieces:
-        while piece:
-            yield inflater.decompress(piece, 1 << 20)
-            piece = inflater.unconsumed_tail
-            if inflater.eof:  # parallel compressors write several streams in a row
-                piece = inflater.unused_data.lstrip(b"\0")
-                inflater = zlib.decompressobj(wbits=31)
-    yield inflater.flush()
+def _leave_out(group: grouping.Group, kind: tuple[bool, ...], remarks: Remarks) -> None:
+    """Notes may stand alone. Anything else that lacks what the others have is a broken sample."""
+    if any(names.extension(name) not in names.NOTE_EXTENSIONS for name in group.members):
+        lacking = "image" if kind[1] else "data"
+        raise DataError(f"sample {group.key} has no {lacking}, unlike the shard's other samples")
+    remarks.note("tar members left out, as of no sample", group.members[0], len(group.members))
 
 
-def _read_groups(file: IO[bytes]) -> dict[str, _Group]:
-    groups: dict[str, _Group] = {}
-    seen: set[str] = set()
-    name = None
+def _read_members(file: Forward, remarks: Remarks) -> tuple[dict[str, Part], dict[str, bytes]]:
+    """Each member's place, and what those that are labels hold."""
+    members: dict[str, Part] = {}
+    label_files: dict[str, bytes] = {}
+    for name, header in _headers(file):
+        if header.isdir():
+            continue
+        if names.is_clutter(name) or _METADATA.match(name):
+            times = not names.is_resource_fork(name)
+            remarks.note("tar members left out, as hidden or as metadata", name, times)
+            continue
+        if not header.isreg() or header.issparse():
+            raise DataError(
+                f"member {name} is a link or a sparse file; "
+                "write the shard with tar --dereference --hard-dereference"
+            )
+        if name in members:
+            raise DataError(f"it holds member {name} twice")
+        check_size(f"member {name}", header.size)
+        file.seek(header.offset_data)
+        pieces: Iterable[memoryview] = file.pieces(header.size)
+        if names.extension(name) in names.LABEL_EXTENSIONS:
+            label_files[name] = b""
+            if header.size <= labels.MAX_FILE_SIZE:
+                label_files[name] = b"".join(pieces)
+                pieces = [memoryview(label_files[name])]
+        members[name] = Part(name, header.offset_data, *digest_of(pieces))
+        if members[name].length < header.size:
+            raise DataError(f"it is truncated inside member {name}")
+    return members, label_files
+
+
+def _headers(file: Any) -> Iterator[tuple[str, tarfile.TarInfo]]:
+    name, position = None, -1
     try:
         with tarfile.open(fileobj=file, mode="r:") as tar:
             for header in tar:
-                name = posixpath.normpath(header.name).lstrip("/")
-                if header.isdir() or names.is_clutter(name):
-                    continue
-                if not header.isreg() or header.issparse():
-                    raise DataError(
-                        f"member {name} is a link or a sparse file; "
-                        "write the shard with tar --dereference --hard-dereference"
-                    )
-                if name in seen:
-                    raise DataError(f"it holds member {name} twice")
-                seen.add(name)
-                check_size(f"member {name}", header.size)
-                file.seek(header.offset_data)
-                data = file.read(header.size)
-                if len(data) < header.size:
-                    raise DataError(f"it is truncated inside member {name}")
-                _add_member(groups, name, header.offset_data, data)
+                if (
+                    header.size < 0 or header.offset <= position
+                ):  # tarfile would go round in circles
+                    raise ValueError("a negative size")
+                name, position = posixpath.normpath(header.name).lstrip("/"), header.offset
+                yield name, header
             end = tar.offset
-    except tarfile.TarError as error:
+    # tarfile lets the errors of its own parsing through.
+    except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
         where = f"truncated or damaged after member {name}" if name else "not a tar file"
         raise DataError(f"it is {where} ({error})") from None
     _check_end(file, end, name)
-    return groups
 
 
-def _add_member(groups: dict[str, _Group], name: str, offset: int, data: bytes) -> None:
-    folder, slash, base = name.rpartition("/")
-    group = groups.setdefault(folder + slash + base.partition(".")[0], _Group())
-    extension = names.extension(name)
-    if extension in names.LABEL_EXTENSIONS:
-        label = names.parse_label(data)
-        group.label = -1 if label is None else label
-        return
-    group.size += len(data)
-    is_image, is_data = extension in names.IMAGE_EXTENSIONS, extension not in names.NOTE_EXTENSIONS
-    if group.payload is None or (is_image, is_data) > group.payload[:2]:
-        group.payload = _Member(is_image, is_data, offset, len(data), digest(data))
-
-
-def _check_end(file: IO[bytes], end: int, last: str | None) -> None:
+def _check_end(file: Forward, end: int, last: str | None) -> None:
     """tarfile takes a bad header, or the end of the file, for the end of the archive."""
     file.seek(end)
-    padding = 0
-    while block := file.read(1 << 20):
-        if block.strip(b"\0"):
-            if len(block) < tarfile.BLOCKSIZE and not padding:
-                break
-            raise DataError(f"it has a bad header, or a second archive, after member {last}")
-        padding += len(block)
+    first = file.read(tarfile.BLOCKSIZE)
+    padding = len(first)
+    is_bad = padding == tarfile.BLOCKSIZE and any(first)
+    for piece in () if is_bad else file.pieces(sys.maxsize):
+        if is_bad := bytes(piece) != bytes(len(piece)):
+            break
+        padding += len(piece)
+    if is_bad:
+        raise DataError(f"it has a bad header, or a second archive, after member {last}")
     if padding < _END_MARKER:
         raise DataError(
             f"it is truncated after member {last}: the end-of-archive marker is missing"

@@ -1,7 +1,9 @@
-"""TFRecord files of tf.train.Example messages, without TensorFlow."""
+"""TFRecord files, without TensorFlow."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,20 +11,16 @@ from pathlib import Path
 import google_crc32c
 
 from ....model.errors import DataError
-from .base import (
-    DATA_FIELDS,
-    KEY_FIELDS,
-    LABEL_FIELDS,
-    Entry,
-    Format,
-    Sample,
-    check_size,
-    choose_field,
-    digest,
-)
+from .. import labels
+from ..remarks import Remarks
+from ..spec import MAX_MEMBER_SIZE
+from . import example
+from .base import Entry, Fields, Format, Part, Sample, Traits, check_size, digest
+from .compression import HEAD, compression_of, inflated
+from .fields import Roles, as_row, choose_payload, key_of
+from .files import Forward, local_shard
 
-_BYTES_LIST, _INT64_LIST = 1, 3
-_Span = tuple[int, int]
+_WHOLE_RECORD = "record"
 
 
 class TFRecord(Format):
@@ -31,37 +29,49 @@ class TFRecord(Format):
     def write(self, samples: Iterable[Sample], path: Path) -> None:
         with open(path, "wb") as file:
             for sample in samples:
-                features = (
-                    _feature("image", _BYTES_LIST, bytes(sample.data))
-                    + _feature("key", _BYTES_LIST, sample.key.encode())
-                    + _feature("label", _INT64_LIST, _varint(sample.label % 2**64))
-                )
-                record = _field(1, features)
+                is_record = sample.extension == _WHOLE_RECORD
+                record = bytes(sample.data) if is_record else example.encoded(as_row(sample))
                 length = struct.pack("<Q", len(record))
                 file.writelines([length, _checksum(length), record, _checksum(record)])
 
-    def scan(self, path: Path) -> Iterator[Entry]:
-        with open(path, "rb") as file:
-            number = 0
-            while header := file.read(12):
-                if len(header) < 12:
-                    raise DataError(f"it is truncated in the header of record {number}")
-                if header[8:] != _checksum(header[:8]):
-                    raise DataError(f"record {number} has a bad header, or the file is compressed")
-                (length,) = struct.unpack("<Q", header[:8])
-                check_size(f"record {number}", length)
-                offset, record, checksum = file.tell(), file.read(length), file.read(4)
-                if len(checksum) < 4:
-                    raise DataError(f"it is truncated inside record {number}")
-                if checksum != _checksum(record):
-                    raise DataError(f"record {number} fails its checksum")
-                try:
-                    yield _entry(record, offset)
-                except (IndexError, ValueError):
-                    raise DataError(
-                        f"record {number} is not a tf.train.Example with a bytes feature"
-                    ) from None
-                number += 1
+    def scan(self, path: Path, remarks: Remarks) -> Iterator[Entry]:
+        shard, compression = local_shard(path), ""
+        if not _is_header(head := shard.read(0, HEAD)):
+            is_zlib = head[:1] == b"\x78" and int.from_bytes(head[:2], "big") % 31 == 0
+            compression = "zlib" if is_zlib else compression_of(head)
+        file = Forward(inflated(shard.stream(), compression), MAX_MEMBER_SIZE)
+        for number in itertools.count():
+            if not (header := file.read(12)):
+                return
+            if len(header) < 12:
+                raise DataError(f"it is truncated in the header of record {number}")
+            if not _is_header(header):
+                raise DataError(f"record {number} has a bad header")
+            (length,) = struct.unpack("<Q", header[:8])
+            check_size(f"record {number}", length)
+            offset, record, checksum = file.tell(), file.read(length), file.read(4)
+            if len(checksum) < 4:
+                raise DataError(f"it is truncated inside record {number}")
+            if checksum != _checksum(record):
+                raise DataError(f"record {number} fails its checksum")
+            # TensorFlow's reader hands on any record, and so do we.
+            entry = Entry("", offset, length, -1, digest(record), 0, Traits(_WHOLE_RECORD))
+            with contextlib.suppress(ValueError):
+                entry = _of_example(record, entry, remarks, f"record {number}")
+            yield entry._replace(traits=entry.traits._replace(compression=compression))
+
+    def fields_of(self, entry: Entry, data: bytes, parts: dict[str, bytes]) -> Fields:
+        if not parts:
+            return {}
+        record, column = parts["before"] + data + parts["after"], entry.traits.column
+        try:
+            features = example.features_of(record)
+            row = {name: example.value_of(record, one) for name, one in features.items()}
+            _, *more = example.blobs_of(record, features[column])
+        except ValueError as error:
+            raise DataError(f"sample {entry.key} is no tf.train.Example: {error}") from None
+        rest = {column: [record[start:stop] for start, stop in more]} if more else {}
+        return Roles.among(row, column).others(row) | rest
 
 
 def _checksum(data: bytes) -> bytes:
@@ -69,71 +79,37 @@ def _checksum(data: bytes) -> bytes:
     return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _varint(number: int) -> bytes:
-    encoded = bytearray()
-    while number > 127:
-        encoded.append(number & 127 | 128)
-        number >>= 7
-    return bytes([*encoded, number])
+def _is_header(header: bytes) -> bool:
+    return header[8:] == _checksum(header[:8])
 
 
-def _field(number: int, content: bytes) -> bytes:
-    return _varint(number << 3 | 2) + _varint(len(content)) + content
-
-
-def _feature(name: str, kind: int, value: bytes) -> bytes:
-    return _field(1, _field(1, name.encode()) + _field(2, _field(kind, _field(1, value))))
-
-
-def _read_varint(data: bytes, position: int) -> tuple[int, int]:
-    number = 0
-    for shift in range(0, 70, 7):
-        byte = data[position]
-        position += 1
-        number |= (byte & 127) << shift
-        if byte < 128:
-            return number, position
-    raise ValueError("overlong varint")
-
-
-def _fields(data: bytes, span: _Span) -> Iterator[tuple[int, _Span]]:
-    """Each field's number and place. protobuf's own parser does not tell where a value lies."""
-    position, stop = span
-    while position < stop:
-        tag, start = _read_varint(data, position)
-        if tag & 7 == 2:
-            length, start = _read_varint(data, start)
-            position = start + length
-        elif tag & 7 == 0:
-            position = _read_varint(data, start)[1]
-        else:
-            position = start + (4 if tag & 7 == 5 else 8)
-        if position > stop:
-            raise ValueError("field beyond its message")
-        yield tag >> 3, (start, position)
-
-
-def _entry(record: bytes, offset: int) -> Entry:
-    first_values: dict[int, dict[str, _Span]] = {_BYTES_LIST: {}, _INT64_LIST: {}}
-    count = 0
-    for _, features in _fields(record, (0, len(record))):
-        for _, pair in _fields(record, features):
-            count += 1
-            parts = dict(_fields(record, pair))
-            for kind, values in _fields(record, parts.get(2, (0, 0))):
-                if kind in first_values and (first := next(_fields(record, values), None)):
-                    first_values[kind][record[slice(*parts.get(1, (0, 0)))].decode()] = first[1]
-    blobs, numbers = first_values[_BYTES_LIST], first_values[_INT64_LIST]
-    largest = max(blobs, key=lambda name: blobs[name][1] - blobs[name][0])
-    start, stop = blobs[choose_field(list(blobs), DATA_FIELDS) or largest]
-    key, label = "", -1
-    if name := choose_field(list(blobs), KEY_FIELDS):
-        key = record[slice(*blobs[name])].decode(errors="replace")
-    if name := choose_field(list(numbers), LABEL_FIELDS):
-        label = (_read_varint(record, numbers[name][0])[0] + 2**63) % 2**64 - 2**63
-    has_more = count > 1 + bool(choose_field(list(blobs), KEY_FIELDS)) + bool(name)
-    extra = len(record) - (stop - start) if has_more else 0
-    return Entry(key, offset + start, stop - start, label, digest(record[start:stop]), extra)
+def _of_example(record: bytes, whole: Entry, remarks: Remarks, place: str) -> Entry:
+    """One without a bytes feature, such as of tokens, stays whole."""
+    features = example.features_of(record)
+    blobs = {
+        name: spans
+        for name, feature in features.items()
+        if (spans := list(itertools.islice(example.blobs_of(record, feature), 2)))
+    }
+    column = choose_payload({name: record[slice(*spans[0])] for name, spans in blobs.items()}, {})
+    roles = Roles.among(features, column)
+    label, key = (name and example.value_of(record, features[name]) for name in roles[1:])
+    whole = whole._replace(key=key_of(key), label=labels.label_of(label, remarks, place))
+    if column is None:
+        return whole
+    (start, stop), *more = blobs[column]
+    data, parts = record[start:stop], []
+    if more or features.keys() - {*roles} or not labels.is_plain(label):
+        for name, at, part in (("before", 0, record[:start]), ("after", stop, record[stop:])):
+            parts.append(Part(name, whole.offset + at, len(part), digest(part)))
+    return whole._replace(
+        offset=whole.offset + start,
+        length=len(data),
+        digest=digest(data),
+        extra=sum(part.length for part in parts),
+        traits=Traits(column=column),
+        parts=tuple(parts),
+    )
 
 
 FORMAT = TFRecord()
