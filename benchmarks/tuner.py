@@ -8,7 +8,7 @@ import math
 import time
 
 from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.harness.tuning import Search, TrialConfig, Trials
+from pytest_s3throughput.harness.tuning.built_in import Search, TrialConfig, Trials
 from pytest_s3throughput.meter import limits
 from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 from pytest_s3throughput.workloads.trainers import TrainerSpec

@@ -8,7 +8,7 @@ import boto3
 import pytest
 
 from pytest_s3throughput.cli import main
-from pytest_s3throughput.harness.tuning import Search, TrialConfig
+from pytest_s3throughput.harness.tuning.built_in import Search, TrialConfig
 from pytest_s3throughput.workloads.datasets import pack
 
 from .support.rig import Clock, image_bytes, read_all, write_files

@@ -1,4 +1,4 @@
-"""Find the cheapest loader settings that keep an accelerator fed, and a test that guards them."""
+"""Find the cheapest settings that keep an accelerator fed, for our loader or for your own."""
 
 from __future__ import annotations
 
@@ -15,20 +15,21 @@ from ..report import formatting
 from ..storage.location import is_s3_uri
 from ..workloads.datasets.spec import DatasetSpec
 from ..workloads.trainers import PRESETS, TrainerSpec
-from . import shared
+from . import shared, tune_own
 
 if TYPE_CHECKING:
     from ..harness.resources import SessionResources
-    from ..harness.tuning import Space, TrialConfig
+    from ..harness.tuning.built_in import Space, TrialConfig
 
 _SAMPLES = 8192
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", type=shared.checked(parse_source), help="a folder or s3:// prefix"
+        "source", nargs="?", type=shared.checked(parse_source), help="a folder or s3:// prefix"
     )
-    target = parser.add_mutually_exclusive_group(required=True)
+    tune_own.declare(parser)
+    target = parser.add_mutually_exclusive_group()
     target.add_argument(
         "--rate", type=shared.checked(parse_rate), help="samples per second to reach"
     )
@@ -75,9 +76,16 @@ def _space(resources: SessionResources, source: str, cores: float) -> Space:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..harness.tuning import FED, Search, Trials
+    from ..harness.tuning.built_in import Search, Trials
+    from ..harness.tuning.trial import FED
     from ..meter import limits
 
+    if arguments.loader:
+        return tune_own.run(arguments)
+    if not arguments.source or not (arguments.rate or arguments.trainer):
+        raise SettingError("name a source with --rate or --trainer, or your own --loader")
+    if arguments.vary or arguments.expect:
+        raise SettingError("--vary and --expect are for your own --loader")
     with shared.resources(arguments) as resources:
         if (
             resources.settings.shard_sizes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..meter.monitor import Monitor
@@ -12,6 +13,9 @@ from .session import MeterConfig, MeterSession
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from .tuning.knobs import Vary
+    from .tuning.own import Tuning
 
 
 class Meter:
@@ -47,6 +51,7 @@ class Meter:
             count: The samples in a batch, or a function of the batch that gives them.
             size: A function that gives a batch's bytes.
             key: The field that holds the samples' keys, or a function; finds duplicates.
+            tokens: The field that holds token IDs, or a function that gives them or their number.
             expect: The samples that an epoch must deliver.
             drop_last: The loader may drop its last batches.
             resampled: The loader samples with replacement.
@@ -126,3 +131,32 @@ class ThroughputMeter(Meter):
             assert throughput_meter.compare(old_loader, new_loader).ratio > 1
         """
         return self._session.compare([baseline, candidate], step, options)
+
+    def tune(
+        self,
+        make_loader: Callable[..., Any],
+        step: Step | None = None,
+        vary: Vary | None = None,
+        budget: float | str = "2min",
+        **options: Unpack[Options],
+    ) -> Tuning:
+        """Search for better arguments of your own loader, confirm them, and print what to change.
+
+        Args:
+            make_loader: The function that makes the loader.
+            step: Without it, or `min_samples_per_second`, the search is for the highest rate.
+            vary: The arguments to vary, each with its values or None. By default the workers, the
+                prefetch and the batch size, of the function or of the DataLoader that it returns.
+            budget: About the most time to take.
+            options: Those of `run`.
+
+        Example:
+            throughput_meter.tune(make_loader, gpu_trainer, vary={"threads": [1, 4, 16]})
+        """
+        from .tuning.own import Tuner
+
+        tuner = Tuner(self._session, make_loader, step, vary, options)
+        tuning = tuner.run(parse_duration(budget), print)
+        print(tuning)
+        self._session.remark("tune: " + "; ".join([tuning.advice, *tuning.lines, *tuning.warnings]))
+        return tuning

@@ -1,4 +1,4 @@
-"""Searches for the cheapest loader settings that reach a target."""
+"""Searches for the built-in loader's cheapest settings that reach a target."""
 
 from __future__ import annotations
 
@@ -8,20 +8,18 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..model.result import Result
-from ..model.units import size_label
-from ..workloads.datasets.spec import DatasetSpec
-from ..workloads.trainers import TrainerSpec
-from .access import DatasetAccess
-from .dataset import S3Dataset
-from .resources import SessionResources
-from .settings import CaseSpec
-from .trainer import make_trainer, wants_pinned_memory
+from ...model.result import Result
+from ...model.units import size_label
+from ...workloads.datasets.spec import DatasetSpec
+from ...workloads.trainers import TrainerSpec
+from ..access import DatasetAccess
+from ..dataset import S3Dataset
+from ..resources import SessionResources
+from ..settings import CaseSpec
+from ..trainer import make_trainer, wants_pinned_memory
+from .trial import feed
 
-FED = 0.95
-"""The share of time in the step from which a trainer counts as fed."""
 _WORTHWHILE = 1.03
-_TRIAL_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -159,15 +157,6 @@ class Trials:
             loader = S3Dataset(data).loader(
                 self.batch_size, config.concurrency, self.decode, prefetch_factor=config.prefetch
             )
-            self._feed(meter.watch(loader, {}), (config.prefetch + 3) * config.workers + 2)
+            feed(meter.watch(loader, {}), self._step, config.workers, config.prefetch)
             result = self.results[config] = meter.result()
         return result.samples_per_second if self._step.label == "none" else 1 - result.data_wait
-
-    def _feed(self, batches: Iterator[Any], fewest: int) -> None:
-        """Until there were enough batches for a steady window, and enough time."""
-        deadline = None
-        for count, batch in enumerate(batches, start=1):
-            self._step(batch)
-            deadline = deadline or time.monotonic() + _TRIAL_SECONDS
-            if count >= fewest and time.monotonic() >= deadline:
-                return
