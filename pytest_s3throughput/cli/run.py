@@ -1,0 +1,192 @@
+"""Measure the DataLoaders of an unchanged training script."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..harness.parsing import parse_file
+from ..history import runs
+from ..model.errors import SettingError
+from ..model.labels import BackendKind
+from ..model.setup import Workload
+from ..model.units import parse_duration, redact
+from ..report import formatting, terminal
+from ..report.text import printable
+from . import shared
+
+if TYPE_CHECKING:
+    from ..harness.script.records import ProcessRecord
+    from ..harness.script.results import Measured
+    from ..storage.backends.base import Backend
+
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+_NO_LOADER = (
+    "no batch of a torch DataLoader was seen. For another kind of loader, or a Python that ignores "
+    "PYTHONPATH, use Meter().watch(loader) in the script"
+)
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
+    parser.add_argument(
+        "--source",
+        metavar="FOLDER",
+        help="serve this folder through the simulator, as the root of whichever bucket is read",
+    )
+    parser.add_argument(
+        "--seconds",
+        type=shared.checked(parse_duration),
+        help="stop the script this long after its first loop began",
+    )
+    parser.add_argument(
+        "--tokens", metavar="FIELD", help="of token IDs (default: input_ids, if any)"
+    )
+    for name, what in (("--json", "the results"), ("--html", "a self-contained report")):
+        file = shared.checked(parse_file)
+        parser.add_argument(name, type=file, metavar="FILE", help=f"write {what} to this file")
+    shared.add_link_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="such as python train.py --lr 3")
+
+
+def _say(text: str = "") -> None:
+    """The standard output is the script's."""
+    print(redact(text), file=sys.stderr)
+
+
+def _check(arguments: argparse.Namespace, command: list[str]) -> None:
+    """Now, and not after the training."""
+    if not command:
+        raise SettingError("name a command, as in: s3throughput run -- python train.py")
+    if arguments.source and not os.path.isdir(arguments.source):
+        raise SettingError(f"--source: {arguments.source} is not a folder")
+    if arguments.html:
+        from ..report.html import require_extra
+
+        require_extra()
+    for path in filter(None, (arguments.json, arguments.html)):
+        nearest = next(one for one in (path, *path.parents) if one.exists())
+        if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
+            raise SettingError(f"cannot write {path}")
+
+
+@contextlib.contextmanager
+def _simulator(arguments: argparse.Namespace) -> Iterator[Backend | None]:
+    if not arguments.source:
+        yield None
+        return
+    from ..storage.backends.simulated import SimulatedBackend
+
+    profile = arguments.s3_latency.limited_to(arguments.s3_bandwidth)
+    backend = SimulatedBackend(Path(arguments.source).resolve(), profile, is_source=True)
+    try:
+        yield backend
+    finally:
+        backend.stop()
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..harness.script.records import Folder, Orders
+    from ..harness.script.supervisor import Supervisor
+    from ..runtime import scratch
+
+    command = arguments.command[arguments.command[:1] == ["--"] :]
+    _check(arguments, command)
+    if not shutil.which(command[0]):
+        exists = os.path.exists(command[0])
+        _say(f"s3throughput: {command[0]}: {'not executable' if exists else 'command not found'}")
+        return _NOT_EXECUTABLE if exists else _NOT_FOUND
+    with scratch.Scratch("run") as path, _simulator(arguments) as backend:
+        scratch.sweep(path.parent)
+        folder = Folder(path)
+        folder.give(Orders(Path.cwd(), getattr(backend, "server", None), arguments.tokens))
+        variables = {**os.environ, **(backend.variables() if backend else {})}
+        kept = {name: value for name, value in variables.items() if value is not None}
+        supervisor = Supervisor(folder, command, kept)
+        code = supervisor.run(arguments.seconds)
+        try:
+            _say(f"\n{' s3throughput ':=^{min(shutil.get_terminal_size().columns, 100)}}")
+            if supervisor.was_stopped:
+                _say("the script was stopped, since its --seconds were up")
+            found = _measured(arguments, _name_of(command), folder.records(), backend)
+            for text in folder.absences() or [_NO_LOADER] * (not found):
+                _say(f"NOT MEASURED: {text}")
+            _show(arguments, found)
+            _write(arguments, _name_of(command), found)
+        except Exception as error:  # the exit code stays the script's
+            _say(f"s3throughput: the report failed: {type(error).__name__}: {error}")
+    return code
+
+
+def _name_of(command: list[str]) -> str:
+    """Not its arguments, which may hold a secret."""
+    module = command[command.index("-m") + 1 :][:1] if "-m" in command[:2] else []
+    scripts = [word for word in command if word.endswith(".py") and not word.startswith("-")]
+    name = os.path.basename([*scripts, *module, command[0]][0])
+    return printable(name).replace("[", "(").replace(" #", "#")
+
+
+def _measured(
+    arguments: argparse.Namespace,
+    script: str,
+    records: list[ProcessRecord],
+    backend: Backend | None,
+) -> list[Measured]:
+    from ..harness.measurement import Sources
+    from ..harness.script.results import measured
+
+    sources = Sources()
+    if backend and (traffic := backend.traffic()):
+        _say(f"the simulator {formatting.served(traffic)}")
+        unread = f"the script read nothing of {arguments.source} through the simulator"
+        warnings = (unread,) * (not traffic.bytes_fetched)
+        workload = Workload(source=Path(arguments.source).resolve().name, store=backend.detail)
+        sources = Sources(workload, BackendKind.SIMULATED, backend.link_bandwidth, warnings)
+    return measured(script, records, sources)
+
+
+def _show(arguments: argparse.Namespace, found: list[Measured]) -> None:
+    from ..harness.script.guard import guard_test
+
+    for text, _ in terminal.summary([one.result for one in found if one.result]):
+        _say(text)
+    for one in found:
+        about, origin = one.loader.about, one.loader.origin
+        place = f", made at {origin.place}" if origin else ""
+        _say(printable(f"#{one.name}: {about.kind} over {about.dataset}{place}"))
+        failure = [printable(f"NOT MEASURED: {one.loader.error}")]
+        for text in formatting.diagnosis(one.result) if one.result else failure:
+            _say(f"  {text}")
+    if (first := next(iter(found), None)) and first.result:
+        _say(f"\nA test that would guard #{first.name}:\n")
+        _say(guard_test(first.loader, first.result, arguments.source, arguments.tokens) + "\n")
+
+
+def _write(arguments: argparse.Namespace, script: str, found: list[Measured]) -> None:
+    if not (arguments.json or arguments.html):
+        return
+    from ..harness.machine import describe_machine
+    from ..report import html
+
+    failed = {f"{script} #{one.name}": one.loader.error for one in found if not one.result}
+    unmeasured = [
+        {"test": test, "outcome": "not measured", "reason": reason}
+        for test, reason in (failed if found else {script: _NO_LOADER}).items()
+    ]
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    results = [one.result for one in found if one.result]
+    whole = runs.Run(results, describe_machine(None), now, None, unmeasured)
+    for path, render in (
+        (arguments.json, runs.dumps),
+        (arguments.html, lambda r: html.render([r])),
+    ):
+        if path:
+            runs.write_text(path, render(whole))
+            _say(f"wrote {path}")

@@ -1,0 +1,235 @@
+"""Records the loops of one of a script's processes, and reports them to the command."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import socket
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from multiprocessing import util
+from pathlib import Path
+from typing import Any
+
+from ...meter.counting.loaders import attribute, length_of
+from ...meter.monitor import Monitor
+from ...model.units import format_seconds
+from ...runtime import agent
+from ...runtime.channel import Slot
+from ...workloads.inspection.inspector import new_agent
+from ...workloads.profiling.sources import SourceFiles
+from ...workloads.reading.context import ReadingContext
+from ...workloads.reading.loop import Loop
+from ...workloads.reading.options import ReadingOptions
+from ...workloads.reading.round import Round
+from ..construction import Site, own_site
+from . import recognition
+from .records import Folder, LoaderRecord, ProcessRecord
+
+_SPARSENESS = 5
+"""Stacks are sampled this many times less often than in a round that only profiles."""
+_PROFILED_SECONDS = 60
+_ALWAYS_MEASURED = 5
+_OVERHEAD = 0.005
+"""After a loader's first epochs, one is measured only while their fixed costs stay under this."""
+_POLL, _PATIENCE = 0.2, 2.0
+_LONG_WAIT = 5.0
+_clock = time.perf_counter
+
+
+@dataclass(eq=False)
+class _Stream:
+    """A loader, or those that a script makes anew for each epoch."""
+
+    record: LoaderRecord
+    round: Round
+    loader: Callable[[], object]
+    open: Pass | None = None
+
+
+class Pass:
+    """One loop of the script's."""
+
+    def __init__(self, observer: Observer, stream: _Stream, loop: Loop, length: int | None) -> None:
+        self._observer, self._stream, self._loop = observer, stream, loop
+        self.left, self._pid = length, os.getpid()
+        self._steps, self._in_steps = 0, 0.0
+        self._handed: float | None = None
+        self.asked: float | None = None
+        """Set while the loop waits."""
+        self._optimizer_steps = observer.optimizer_steps()
+
+    def advance(self) -> None:
+        """Fetches a batch through the meter, unless the measuring has ended."""
+        observer = self._observer
+        if self._stream.open is not self or self._pid != os.getpid():
+            return
+        if observer.is_asked_to_finish:
+            return observer.finish()
+        self.asked, steps = _clock(), observer.optimizer_steps()
+        if self._handed is not None:
+            self._steps, self._in_steps = (
+                self._steps + 1,
+                self._in_steps + self.asked - self._handed,
+            )
+            if steps != self._optimizer_steps and sys.modules["torch"].is_grad_enabled():
+                self._stream.record.trains = True
+        self._optimizer_steps, self._handed = steps, None
+        try:
+            next(self._loop)
+        except StopIteration:
+            return self.leave()
+        self.asked, self._handed, self.left = None, _clock(), self.left and self.left - 1
+
+    def leave(self) -> None:
+        """What follows a script's last batch may be anything, so that step is taken to be usual."""
+        if self._stream.open is not self or self._pid != os.getpid():
+            return
+        self._stream.open, began = None, _clock()
+        is_known = self._handed is not None and self._steps
+        self._loop.leave((self._handed or 0) + self._in_steps / self._steps if is_known else None)
+        self._observer.report()
+        self._observer.spent += _clock() - began
+
+
+class Observer:
+    def __init__(self, folder: str, on_fault: Callable[[Exception], None]) -> None:
+        self._folder, self._on_fault = Folder(Path(folder)), on_fault
+        self._orders = self._folder.orders()
+        self._files = SourceFiles(self._orders.root)
+        self._sites: dict[int, Site] = {}
+        self._streams: list[_Stream] = []
+        self._context: ReadingContext | None = None
+        self._has_stepped, self._steps = False, 0
+        self._writing = threading.RLock()
+        self.is_asked_to_finish = self._is_finished = False
+        self.spent = 0.0
+
+    def note_origin(self, loader: object) -> None:
+        if site := own_site(self._files, inspect.currentframe()):
+            self._sites[id(loader)] = site
+            weakref.finalize(loader, self._sites.pop, id(loader), None).atexit = False
+
+    def _start(self) -> ReadingContext:
+        self._record, self._began = ProcessRecord(*_place(), socket.gethostname()), _clock()
+        server = self._orders.server
+        monitor = Monitor(servers=lambda: [server.pid] if server else [])
+        context = ReadingContext(monitor, files=self._files)
+        if server and self._record.ranks == 1:  # it cannot tell whose requests are whose
+            monitor.count_traffic, monitor.read_served = server.traffic, server.served
+            context.take_log = server.take_log
+        self._agent = new_agent(may_profile=True)
+        if channel := agent.own_channel():
+            channel.slots[Slot.SPARSENESS] = _SPARSENESS
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        # It reads nothing, so that torch.compile has nothing to guard.
+        register_optimizer_step_post_hook(lambda *_: setattr(self, "_has_stepped", True))
+        util.Finalize(None, self._carefully, [self.finish], exitpriority=100)
+        self.report()
+        threading.Thread(target=self._stand_by, name="s3throughput-script", daemon=True).start()
+        return context
+
+    def optimizer_steps(self) -> int:
+        """Changes if there was one since the last call."""
+        if self._has_stepped:
+            self._has_stepped, self._steps = False, self._steps + 1
+        return self._steps
+
+    def begin(self, loader: Any, seconds_in_loader: Callable[[], float]) -> Pass | None:
+        """None for an epoch that is not measured."""
+        if self._is_finished or self.is_asked_to_finish:
+            return None
+        context = self._context = self._context or self._start()
+        stream = self._stream_of(loader, context)
+        for one in self._streams:  # frameworks never ask for the batch after the last
+            if one.open and (one is stream or one.open.left == 0):
+                one.open.leave()
+        began, epochs = _clock(), stream.round.epochs
+        stream.record.passes += 1
+        is_dear = self.spent > _OVERHEAD * (began - self._began)
+        if stream.round.error or (len(epochs) >= _ALWAYS_MEASURED and is_dear):
+            return None
+        stream.round.profiles = sum(epoch.figures.seconds for epoch in epochs) < _PROFILED_SECONDS
+        options = ReadingOptions(has_step=True, may_have_tokens=True, tokens=self._orders.tokens)
+        loop = Loop(stream.round, loader, options, alone=False)
+        stream.open = Pass(self, stream, loop, length_of(loader))
+        self.spent += 3 * (_clock() - began - seconds_in_loader())  # its end costs twice as much
+        return stream.open
+
+    def _stream_of(self, loader: object, context: ReadingContext) -> _Stream:
+        about, dataset = recognition.describe(loader), attribute(loader, "dataset")
+        alike = [one for one in self._streams if one.record.about == about]
+        for stream in sorted(alike, key=lambda one: one.loader() is not loader):
+            last = stream.loader()
+            is_done = not stream.open or stream.open.left == 0
+            if last is loader or (
+                is_done and (last is None or attribute(last, "dataset") is dataset)
+            ):
+                stream.loader = weakref.ref(loader)
+                return stream
+        site = self._sites.get(id(loader)) or self._sites.get(
+            id(attribute(loader, "base_dataloader"))
+        )
+        origin = recognition.origin_of(site, self._files) if site else None
+        record = LoaderRecord(about, origin, recognition.is_in_evaluation())
+        one = Round(context, len(self._streams), about.dataset, raises=False)
+        self._streams.append(_Stream(record, one, weakref.ref(loader)))
+        return self._streams[-1]
+
+    def report(self, is_final: bool = False) -> None:
+        if self._is_finished and not is_final:
+            return
+        loaders = [
+            replace(one.record, epochs=one.round.so_far(), error=str(one.round.error or ""))
+            for one in list(self._streams)
+        ]
+        with self._writing:
+            if is_final or not self._is_finished:
+                self._folder.report(replace(self._record, loaders=loaders, is_final=is_final))
+
+    def finish(self) -> None:
+        with self._writing:
+            if self._is_finished:
+                return
+            self._is_finished = True
+        for stream in self._streams[::-1]:
+            if loop := stream.open:
+                if loop.asked and (waited := _clock() - loop.asked) > _LONG_WAIT:
+                    text = f"at the end, the loop had waited {format_seconds(waited)} for a batch"
+                    stream.record.warnings.append(f"{text}, which the figures lack")
+                self._carefully(loop.leave)
+        self._agent.dismiss()
+        self.report(is_final=True)
+
+    def _carefully(self, function: Callable[[], None]) -> None:
+        try:
+            function()
+        except Exception as error:
+            self._on_fault(error)
+
+    def _stand_by(self) -> None:
+        """Reports now and then, in case the script is killed."""
+        due = _clock() + _PATIENCE
+        while not (self._is_finished or self._folder.is_finished):
+            time.sleep(_POLL)
+            if _clock() > due:
+                began = time.thread_time()
+                self._carefully(self.report)
+                due = _clock() + max(_PATIENCE, 1000 * (time.thread_time() - began))
+        self.is_asked_to_finish = True
+        time.sleep(_PATIENCE)  # the loop's own thread ends it better, between two batches
+        self._carefully(self.finish)
+
+
+def _place() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    group = sys.modules.get("torch.distributed")
+    if group and group.is_available() and group.is_initialized():
+        return group.get_rank(), group.get_world_size()
+    rank, size = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))
+    return (int(rank), int(size)) if rank.isdigit() and size.isdigit() else (0, 1)

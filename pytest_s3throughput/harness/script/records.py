@@ -1,0 +1,113 @@
+"""What the command and the script's processes leave for each other in their folder."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...storage.backends.control import Server
+from ...workloads.record import EpochRecord
+
+
+@dataclass(frozen=True)
+class Orders:
+    root: Path
+    """Files are named from here."""
+    server: Server | None = None
+    tokens: str | None = None
+
+
+@dataclass(frozen=True)
+class Description:
+    """Of a loader, by the names of its types and a few numbers."""
+
+    kind: str
+    dataset: str
+    length: int | None
+    """Of a map-style dataset."""
+    batch_size: int | None
+    workers: int
+    is_shuffled: bool
+    has_gradients: bool
+    """Whether autograd was on when the loop began."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    place: str
+    module: str | None = None
+    function: str | None = None
+    """With `module`, if a test can import the function that made the loader."""
+    needs_arguments: bool = False
+
+
+@dataclass
+class LoaderRecord:
+    about: Description
+    origin: Origin | None
+    is_evaluation: bool
+    """Whether the functions around its loop are named so."""
+    passes: int = 0
+    trains: bool = False
+    """Whether an optimizer stepped between two of its batches."""
+    epochs: list[EpochRecord] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    error: str = ""
+
+
+@dataclass
+class ProcessRecord:
+    rank: int
+    ranks: int
+    host: str
+    loaders: list[LoaderRecord] = field(default_factory=list)
+    is_final: bool = False
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Only its owner can enter it, so that its pickles are ours."""
+
+    path: Path
+
+    def _write(self, name: str, content: object) -> None:
+        partial = self.path / f"{name}.partial"
+        partial.write_bytes(pickle.dumps(content))
+        partial.replace(self.path / name)
+
+    def _read(self, name: str) -> Any:
+        return pickle.loads((self.path / name).read_bytes())
+
+    def give(self, orders: Orders) -> None:
+        self._write("orders", orders)
+
+    def orders(self) -> Orders:
+        found: Orders = self._read("orders")
+        return found
+
+    def ask_to_finish(self) -> None:
+        (self.path / "finish").touch()
+
+    @property
+    def is_finished(self) -> bool:
+        return (self.path / "finish").exists() or not self.path.exists()
+
+    def report(self, record: ProcessRecord) -> None:
+        self._write(f"{os.getpid()}.record", record)
+        if record.is_final:
+            (self.path / f"{os.getpid()}.final").touch()
+
+    def pids(self, suffix: str = "record") -> set[int]:
+        """Of the processes that have begun to measure; or with "final", that have ended it."""
+        return {int(path.stem) for path in self.path.glob(f"*.{suffix}")}
+
+    def records(self) -> list[ProcessRecord]:
+        return [self._read(f"{pid}.record") for pid in sorted(self.pids())]
+
+    def absences(self) -> list[str]:
+        """Why some process could not measure."""
+        path = self.path / "absent"
+        return list(dict.fromkeys(path.read_text().splitlines())) if path.exists() else []

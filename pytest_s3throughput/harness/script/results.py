@@ -1,0 +1,108 @@
+"""From the records of a script's processes to a result for each of its loaders."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from ...meter.monitor import Monitor
+from ...model.result import Rank, Result
+from ...model.units import plural
+from ...verdict.rounds import RoundPolicy
+from ...workloads.reading.context import ReadingContext
+from ...workloads.reading.round import Round
+from ...workloads.record import EpochRecord, combined
+from ..measurement import Measurement, Sources
+from .records import LoaderRecord, ProcessRecord
+
+TRAIN, VALIDATION = "train", "val"
+_KILLED = "the script was killed, so the figures end a little early, and findings may be missing"
+_Parts = list[tuple[ProcessRecord, LoaderRecord]]
+
+
+@dataclass(frozen=True)
+class Measured:
+    name: str
+    loader: LoaderRecord
+    result: Result | None
+
+
+def roles(loaders: Sequence[LoaderRecord]) -> list[str]:
+    """By the optimizer's steps. Without any, by autograd, names and shuffling."""
+    trains = [one.trains for one in loaders]
+    if not any(trains):
+        trains = [one.about.has_gradients and not one.is_evaluation for one in loaders]
+        shuffled = [may and one.about.is_shuffled for may, one in zip(trains, loaders, strict=True)]
+        trains = shuffled if any(shuffled) else trains
+    return [TRAIN if one else VALIDATION for one in trains]
+
+
+def measured(script: str, records: Sequence[ProcessRecord], sources: Sources) -> list[Measured]:
+    """Training first."""
+    ranks = {one.rank: one for one in records if one.ranks > 1}  # a restart replaces a rank
+    groups = [[one] for one in records if one.ranks == 1] + [[ranks[n] for n in sorted(ranks)]]
+    found, taken = [], Counter[str]()
+    for role, parts in sorted((p for one in groups for p in _loaders(one)), key=lambda p: p[0]):
+        taken[role] += 1
+        name = role + f"-{taken[role]}" * (taken[role] > 1)
+        loader = next((one for _, one in parts if one.error), parts[0][1])
+        result = None if loader.error else _result(f"{script} #{name}", role, parts, sources)
+        found.append(Measured(name, loader, result))
+    return found
+
+
+def _loaders(processes: list[ProcessRecord]) -> Iterator[tuple[str, _Parts]]:
+    """Each with its role, on all the ranks that have it."""
+    together: defaultdict[tuple[str, int], _Parts] = defaultdict(list)
+    for process in processes:
+        loaders = [one for one in process.loaders if one.epochs or one.error]
+        seen = Counter[str]()
+        for role, loader in zip(roles(loaders), loaders, strict=True):
+            together[role, seen[role]].append((process, loader))
+            seen[role] += 1
+    return ((role, parts) for (role, _), parts in together.items())
+
+
+def _result(test: str, role: str, parts: _Parts, sources: Sources) -> Result | None:
+    (process, first), loaders = parts[0], [loader for _, loader in parts]
+    epochs = [_over_ranks(parts, same) for same in zip(*(o.epochs for o in loaders), strict=False)]
+    most = max(epoch.figures.samples for epoch in epochs)
+    kept = [one for one in epochs if one.figures.complete or one.figures.samples > most / 2]
+    if role == VALIDATION:
+        kept = [replace(one, order=None) for one in kept]
+    warnings = [*sources.warnings, *(text for one in loaders for text in one.warnings)]
+    if len(kept) < first.passes:
+        why = "short, as a sanity check is" if len(epochs) == first.passes else "short, or skipped"
+        why += " to keep the overhead low" * (len(epochs) < first.passes)
+        warnings.append(f"{len(kept):,} of {first.passes:,} passes are shown; the rest were {why}")
+    if len(parts) < process.ranks:
+        warnings.append(f"the figures are of {len(parts)} of {plural(process.ranks, 'rank')}")
+    warnings += [_KILLED] * any(not one.is_final for one, _ in parts)
+    workload = replace(sources.workload, epochs=len(kept), ranks=len(parts))
+    done = Round(ReadingContext(Monitor()), None, test)
+    done.epochs = kept
+    sources = replace(sources, workload=workload, warnings=tuple(warnings))
+    about = first.about
+    ahead = 2 * about.workers if about.length is not None else None
+    return Measurement(test, test, sources, RoundPolicy(), [done], ahead, profiled=done).result()
+
+
+def _over_ranks(parts: _Parts, epochs: Sequence[EpochRecord]) -> EpochRecord:
+    if not epochs[1:]:
+        return epochs[0]
+    # Ranks wait for each other within their steps, so the shortest is the step itself.
+    step = min(1 - epoch.figures.data_wait for epoch in epochs)
+    ranks = tuple(
+        Rank(
+            it.rank,
+            it.host,
+            own.samples,
+            own.samples_per_second,
+            own.data_wait,
+            step,
+            own.gpu_utilization,
+        )
+        for (it, _), own in zip(parts, (epoch.figures for epoch in epochs), strict=True)
+    )
+    return combined(epochs[0], epochs, ranks)
