@@ -85,6 +85,11 @@ BOTH = (
         meter.run(batches(0.01))
         meter.run(batches)
 
+    def test_better_packed(meter):
+        rows = round(0.1 / team.COST)
+        batch = {"input_ids": [[1] * (70 // rows)] * rows}
+        meter.run(lambda: (batch for _ in batches(0.01)), tokens="input_ids", count=rows)
+
     def test_broken_in_base(meter):
         assert not team.BROKEN, "an old bug"
         meter.run(batches)
@@ -193,6 +198,7 @@ def test_every_kind_of_test_and_every_report(project):
         "test_nested #val": "regressed",
         "test_generator_and_function": "unchanged",
         "test_generator_and_function #2": "regressed",
+        "test_better_packed": "unchanged",
         "test_broken_in_base": "incomparable",
         "test_base_crashes": "incomparable",
         "test_after_a_crash": "unchanged",
@@ -202,10 +208,8 @@ def test_every_kind_of_test_and_every_report(project):
     }
     results, label = project.results, f"main ({base[:7]})"
     passed = {name for name, result in results.items() if result.outcome == "passed"}
-    assert passed == {
-        f"test_{name}"
-        for name in "same faster tolerated broken_in_base base_crashes added it".split()
-    }
+    names = "same faster tolerated better_packed broken_in_base base_crashes added it"
+    assert passed == {f"test_{name}" for name in names.split()}
     slower = results["test_slower"]
     assert slower.comparison.ratio == pytest.approx(1 / 1.34)
     assert slower.samples_per_second == pytest.approx(1000 / 1.34) and len(slower.rounds) == 1

@@ -32,6 +32,11 @@ def wants_slices(before: Result, after: Result, slices: SlicedRounds, limits: To
     return not (has_failed or (rulings and all(sure for _, sure in rulings)))
 
 
+def lacks_only_openings(before: Result, after: Result, slices: SlicedRounds, limit: float) -> bool:
+    before, after, slices = _in_one_unit(before, after, slices)
+    return slices.lacks_only_openings(before, after, limit)
+
+
 def _in_one_unit(
     before: Result, after: Result, slices: SlicedRounds
 ) -> tuple[Result, Result, SlicedRounds]:

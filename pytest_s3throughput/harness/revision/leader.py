@@ -135,7 +135,7 @@ class Leader(Gate):
         assert after
         before, limits = trial.results[1], _tolerances(config)
         return not revision.wants_slices(before, after, trial.sliced, limits) or (
-            cut and trial.sliced.lacks_only_openings(before, after, limits[RATE])
+            cut and revision.lacks_only_openings(before, after, trial.sliced, limits[RATE])
         )
 
     def begin_round(
