@@ -110,6 +110,7 @@ def test_serve(tmp_path):
             )
         finally:
             server.terminate()
+        assert "served 1 request (1 GET)" in server.stdout.read()
     assert server.returncode == 0
 
 

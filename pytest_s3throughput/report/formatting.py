@@ -51,11 +51,14 @@ def grouped(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
     groups: dict[tuple[str, str], list[Result]] = {}
     for result in results:
         groups.setdefault((family(result), sources(result)), []).append(result)
-    return {key: sorted(members, key=_place) for key, members in groups.items()}
+    return {
+        key: sorted(members, key=_place) if any("[" in one.test for one in members) else members
+        for key, members in groups.items()
+    }
 
 
 def _place(result: Result) -> tuple[object, ...]:
-    """Runs are interleaved for fairness, and shown in order for reading."""
+    """A matrix's runs are interleaved for fairness, and shown in order for reading."""
     settings, shard = LoaderSettings.of(result), Workload.of(result).shard_size
     return shard or 0, settings.client or "", settings.workers, len(result.ranks)
 

@@ -44,7 +44,8 @@ def _frames() -> Iterator[FrameType]:
 
 
 def is_in_evaluation() -> bool:
-    return any(_EVALUATION.search(frame.f_code.co_name) for frame in _frames())
+    callers = (frame for frame in _frames() if frame.f_globals is not globals())
+    return any(_EVALUATION.search(frame.f_code.co_name) for frame in callers)
 
 
 def origin_of(site: Site, files: SourceFiles) -> Origin:
