@@ -58,7 +58,10 @@ class Tuning:
 
     @property
     def advice(self) -> str:
-        seen = f"; in turn, the best trial was {self.comparison}" if self.comparison else ""
+        seen, found = "", self.comparison
+        if found and found.ratio and found.interval:
+            seen = f"; in {found.rounds} paired rounds, the best trial ran at {found.ratio:.2f} "
+            seen += "({:.2f} to {:.2f}) times today's rate".format(*found.interval)
         if self.best == self.current:
             return f"keep {shown(self.current)}: nothing was shown to be better{seen}"
         return f"use {shown(self.best)}{seen}"
