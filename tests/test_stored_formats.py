@@ -28,7 +28,7 @@ def holds(stored, loaded):
     return stored == loaded
 
 
-@pytest.mark.parametrize("version", [1, 2, "2-profiled"])
+@pytest.mark.parametrize("version", [1, 2, "2-profiled", "2-tokens"])
 def test_results(version):
     path = FIXTURES / f"results-v{version}.json"
     loaded = [result.to_dict() for result in load_results(path)]
@@ -60,11 +60,22 @@ def test_dataset_version_1():
     assert all(found.index.entry(n)[:6] == scanned.entry(n)[:6] for n in range(4))
 
 
-def test_pack_record_version_1(tmp_path, capsys):
-    record = json.loads((FIXTURES / "pack-v1.json").read_text())
+def test_dataset_version_2():
+    cache = DatasetCache(FolderStore(FIXTURES / "dataset-v2"))
+    (build,) = cache.builds()
+    index = cache.find(build.folder.split("/")[0]).index
+    (shard,) = (path.read_bytes() for path in FIXTURES.glob("dataset-v2/*/*/data/*"))
+    entries = [index.entry(number, with_parts=True) for number in range(len(index))]
+    captions = [(it.label, shard[p.offset :][: p.length]) for it in entries for p in it.parts]
+    assert sorted(captions) == [(0, b"a cat")] * 2 + [(1, b"a dog")] * 2
+
+
+@pytest.mark.parametrize(("version", "fingerprint"), [(1, "first_fingerprint"), (2, "fingerprint")])
+def test_pack_record(tmp_path, capsys, version, fingerprint):
+    record = json.loads((FIXTURES / f"pack-v{version}.json").read_text())
     (data,) = FIXTURES.glob("dataset-v1/*/*/data")
     source = shutil.copytree(data, tmp_path / "source")
-    record["source"] = Source(FolderStore(source)).first_fingerprint  # it covers the path
+    record["source"] = getattr(Source(FolderStore(source)), fingerprint)  # it covers the path
     FolderStore(tmp_path / "out").write(".s3throughput-pack.json", json.dumps(record).encode())
     assert (
         main(
