@@ -1,4 +1,4 @@
-"""The meter on users' loaders that read ahead, on a capped link. Needs the `benchmarks` extra.
+"""The meter on users' loaders that read ahead, on a capped link.
 
 The truth is a long run without the meter, less a short one, so that start-up cancels.
 """

@@ -4,7 +4,6 @@ import importlib.util
 import json
 import re
 import subprocess
-from pathlib import Path
 
 import boto3
 import pytest
@@ -13,22 +12,11 @@ from pytest_s3throughput import load_results
 from pytest_s3throughput.harness.flags import OPTIONS
 
 from .support.minio import ACCESS_KEY, SECRET_KEY
+from .support.recipes import PAGES, RECIPES, ROOT, blocks, example
 from .support.rig import image_bytes, read_all, write_files
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SPECIAL = ("import litdata", "import tensorflow", "s3_faults")
+SPECIAL = (*(recipe.word for recipe in RECIPES), "import tensorflow", "s3_faults")
 SMALL = ("--s3-samples=32", "--s3-workers=1", "--throughput-rounds=1", "--throughput-json=r.json")
-
-
-def blocks(language):
-    pattern = rf"```{language}\n(.*?)```"
-    return [block for page in PAGES for block in re.findall(pattern, page.read_text(), re.S)]
-
-
-def example(word):
-    (found,) = [block for block in blocks("python") if word in block]
-    return found
 
 
 @pytest.mark.slow
@@ -48,18 +36,6 @@ def test_the_faults_example(run, pytester):
     run(example("s3_faults"), "--s3-latency=none", *SMALL, "--s3-samples=256")
     results = load_results(pytester.path / "r.json")
     assert results and all(r.samples == 256 and r.faults["slow_down"] for r in results)
-
-
-@pytest.mark.slow
-def test_the_litdata_recipe(run, tmp_path):
-    streaming = pytest.importorskip("litdata.streaming")
-    cache = streaming.Cache(str(tmp_path), chunk_size=10)
-    for number in range(40):
-        cache[number] = {"image": image_bytes(number), "label": number}
-    cache.done()
-    cache.merge()
-    source = example("import litdata").replace("s3://my-data/litdata/", str(tmp_path))
-    run(source.replace("min_samples_per_second=100", "")).assert_outcomes(passed=1)
 
 
 @pytest.mark.slow

@@ -11,7 +11,8 @@ import webdataset
 
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.model.errors import DataError
-from pytest_s3throughput.workloads.datasets.formats import FOR_ANY_SAMPLE, parquet as our_parquet
+from pytest_s3throughput.workloads.datasets.formats import FOR_ANY_SAMPLE
+from pytest_s3throughput.workloads.datasets.formats import parquet as our_parquet
 
 from .support.files import example, parquet, records
 from .support.rig import image_bytes, tar_bytes, write_files
@@ -89,7 +90,9 @@ def test_a_tables_columns_become_files(pack, tmp_path):
     with tarfile.open(tmp_path / "out/shard-000000.tar") as tar:
         assert {member.name: tar.extractfile(member).read() for member in tar} == {
             **dict.fromkeys(("k.png", "k.views_0.png", "k.views_1.png"), MASK),
-            **{"k.caption.txt": b"a cat", "k.box.json": b"[1, 2]", "k.score.json": b"0.1"},
+            "k.caption.txt": b"a cat",
+            "k.box.json": b"[1, 2]",
+            "k.score.json": b"0.1",
         }
 
 

@@ -15,6 +15,7 @@ NOTE_EXTENSIONS = frozenset(
 CODE_EXTENSIONS = frozenset("py pyc sh ipynb toml cfg ini log lock".split())
 SPLITS = frozenset("train training val valid validation dev eval test testing".split())
 _CLUTTER_STEMS = {"readme", "license", "licence", "_success", "_metadata", "_common_metadata"}
+_CLUTTER_FOLDERS = ("__macosx", "_temporary", "_versions", "_transactions")  # the last are Lance's
 _CLUTTER_NAMES = {"thumbs.db", "desktop.ini"}
 _ANNOTATION = re.compile(
     r"(?<![a-z])(masks?|seg[a-z]*|depth|disparity|normals?|alpha|matte|flow|labels?|target|gt|"
@@ -45,7 +46,7 @@ def is_clutter(name: str) -> bool:
     last = parts[-1]
     return (
         not last
-        or any(part.startswith(".") or part in ("__macosx", "_temporary") for part in parts)
+        or any(part.startswith(".") or part in _CLUTTER_FOLDERS for part in parts)
         or last in _CLUTTER_NAMES
         or last.endswith("_$folder$")
         or last.startswith(("_committed_", "_started_"))

@@ -1,0 +1,125 @@
+"""Runs the recipes of the docs as they are written, on data that their own libraries wrote."""
+
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pytest_s3throughput import load_results
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ROWS, SHARD, SIZE, LINK = 2048, 128, 4096, 2_000_000
+CEILING = LINK / SIZE
+"""The samples that the link carries in a second."""
+LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+"""Ray, for one, listens on every address."""
+
+
+def blocks(language):
+    pattern = rf"```{language}\n(.*?)```"
+    return [block for page in PAGES for block in re.findall(pattern, page.read_text(), re.S)]
+
+
+def example(word):
+    (found,) = [block for block in blocks("python") if word in block]
+    return found
+
+
+def rows():
+    noise = np.random.default_rng(0)
+    return [{"id": number, "data": noise.bytes(SIZE)} for number in range(ROWS)]
+
+
+def parquet(folder):
+    import pyarrow.parquet
+
+    table = pyarrow.Table.from_pylist(rows())
+    for start in range(0, ROWS, SHARD):
+        pyarrow.parquet.write_table(table.slice(start, SHARD), folder / f"{start:04d}.parquet")
+
+
+def lance(folder):
+    import lance
+    import pyarrow
+
+    lance.write_dataset(pyarrow.Table.from_pylist(rows()), folder, max_rows_per_file=SHARD)
+
+
+def mds(folder):
+    from streaming import MDSWriter
+
+    columns = {"id": "int", "data": "bytes"}
+    with MDSWriter(out=str(folder), columns=columns, size_limit=SHARD * SIZE) as writer:
+        for row in rows():
+            writer.write(row)
+
+
+def litdata(folder):
+    from litdata.streaming import Cache
+
+    cache = Cache(str(folder), chunk_size=SHARD)
+    for row in rows():
+        cache[row["id"]] = row
+    cache.done()
+    cache.merge()
+
+
+def objects(folder):
+    for row in rows():
+        (folder / f"{row['id']}.wav").write_bytes(row["data"])
+
+
+def tokens(folder):
+    (folder / "train.bin").write_bytes(b"".join(row["data"] for row in rows()) + bytes(10))
+
+
+class Recipe(NamedTuple):
+    name: str
+    module: str
+    word: str
+    """Found in its example alone."""
+    write: Callable[[Path], None]
+
+
+RECIPES = [
+    Recipe("Hugging Face streaming", "datasets", "import datasets", parquet),
+    Recipe("MosaicML Streaming", "streaming", "import streaming", mds),
+    Recipe("LitData", "litdata", "import litdata", litdata),
+    Recipe("Ray Data", "ray", "import ray", parquet),
+    Recipe("Lance", "lance", "import lance", lance),
+    Recipe("StatefulDataLoader", "torchdata", "import StatefulDataLoader", objects),
+    Recipe("memory-mapped tokens", "numpy", "np.memmap", tokens),
+]
+
+
+def can_isolate():
+    return subprocess.run([*LOOPBACK_ONLY, "true"], capture_output=True).returncode == 0
+
+
+def measure(recipe, folder):
+    """Without its floor on the rate, which a busy machine may miss."""
+    (data := folder / "data").mkdir()
+    source = re.sub(r"s3://my-data/(\w+/)?", f"{data}/", example(recipe.word))
+    (folder / "test_it.py").write_text(re.sub(r"min_\w+_per_second=\w+", "", source))
+    write = f"import sys, pathlib, {__name__} as m; m.{recipe.write.__name__}(pathlib.Path('data'))"
+    options = ["--s3-latency=none", f"--s3-bandwidth={LINK}", "--throughput-json=r.json"]
+    variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder), "RAY_USAGE_STATS_ENABLED": "0"}
+    variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    for arguments in (["-c", write], ["-m", "pytest", f"--s3-data-dir={folder}/kept", *options]):
+        done = subprocess.run(
+            [*LOOPBACK_ONLY, sys.executable, *arguments],
+            cwd=folder,
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+    (result,) = load_results(folder / "r.json")
+    return result
