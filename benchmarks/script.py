@@ -1,27 +1,29 @@
-"""What `s3throughput run` costs a script whose loader fills two cores. The target is 2%."""
+"""What `s3throughput run` costs a script whose loader fills the cores. The target is 2%.
+
+Both run at once, so that they meet the same noise, and their CPU time is compared. That overstates
+the cost, since the sampler goes by the wall clock.
+"""
 
 from __future__ import annotations
 
-import functools
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from .rig import interleave, ratio, show
+from .rig import ratio
 
-ROUNDS = 15
+ROUNDS = 8
 SCRIPT = """
-import io, time, numpy, torch
+import io, os, sys, numpy, torch
 from PIL import Image
 
 Image.effect_noise((400, 400), 30).convert("RGB").save(stored := io.BytesIO(), "JPEG")
 
 class Photos(torch.utils.data.Dataset):
     def __len__(self):
-        return 3200
+        return 1600
 
     def __getitem__(self, number):
         return numpy.array(Image.open(io.BytesIO(stored.getvalue())).resize((32, 32)), "f")
@@ -29,34 +31,36 @@ class Photos(torch.utils.data.Dataset):
 torch.set_num_threads(1)
 model = torch.nn.Linear(3072, 8)
 optimizer = torch.optim.SGD(model.parameters(), 1e-9)
-began = time.perf_counter()
+print(flush=True)
+sys.stdin.readline()
+began = sum(os.times()[:4])
 loader = torch.utils.data.DataLoader(Photos(), 32, shuffle=True, num_workers=2)
 for epoch in range(3):
     for batch in loader:
         model(batch.flatten(1)).sum().backward()
         optimizer.step()
-print(time.perf_counter() - began)
+print(sum(os.times()[:4]) - began)
 """
 
 
-def seconds(command: list[str], folder: str) -> tuple[float, float]:
-    """Of the training, and around it."""
-    began = time.perf_counter()
-    training = float(subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout)
-    return training, time.perf_counter() - began - training
+def cpu_seconds(commands: list[list[str]], folder: str) -> list[float]:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    scripts = [subprocess.Popen(it, cwd=folder, bufsize=0, **pipes) for it in commands]
+    for script in scripts:
+        script.stdout.readline()
+    for script in scripts:
+        script.stdin.write(b"\n")
+    return [float(script.communicate()[0]) for script in scripts]
 
 
 if __name__ == "__main__":
-    alone = [sys.executable, "train.py"]
-    commands = {
-        "alone": alone,
-        "run": [sys.executable, "-m", "pytest_s3throughput.cli", "run", *alone],
-    }
+    plain = [sys.executable, "train.py"]
+    commands = [plain, [sys.executable, "-m", "pytest_s3throughput.cli", "run", *plain]]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "train.py").write_text(SCRIPT)
-        runs = {name: functools.partial(seconds, it, folder) for name, it in commands.items()}
-        found = {name: list(zip(*it, strict=True)) for name, it in interleave(runs, ROUNDS).items()}
-    rows = [["", "training, s", "around it, s"]]
-    rows += [[name, *(f"{statistics.median(t):.2f}" for t in it)] for name, it in found.items()]
-    show(rows)
-    print("training with run, over alone:", ratio(found["run"][0], found["alone"][0], 3))
+        turns = [(-1) ** number for number in range(ROUNDS)]
+        alone, measured = zip(
+            *(cpu_seconds(commands[::n], folder)[::n] for n in turns), strict=True
+        )
+    print(f"CPU time of the training: {statistics.median(alone):.1f} s alone")
+    print("with run, over alone:", ratio(measured, alone, 3))
