@@ -9,6 +9,7 @@ import uuid
 import pytest
 
 from pytest_s3throughput import load_results
+from pytest_s3throughput.meter.process_groups import backend_for
 
 from .support.minio import Minio, free_port
 from .support.waiting import wait_until
@@ -58,6 +59,22 @@ def test_ddp(s3_dataset, gpu_trainer, throughput_meter):
     weights = [None, None]
     torch.distributed.all_gather_object(weights, gpu_trainer.module[1].weight)
     assert torch.equal(*weights)
+
+from torch.distributed import init_process_group
+
+@pytest.fixture
+def own_group():
+    assert torch.distributed.get_pg_count() > 1
+    assert len(torch.distributed.distributed_c10d._world.pg_map) == 1, "the model's is left"
+    init_process_group("gloo")
+    yield
+    torch.distributed.destroy_process_group()
+
+def test_with_a_group_of_its_own(own_group, throughput_meter):
+    assert throughput_meter.run([[0]] * 8, lambda _: torch.distributed.barrier()).samples == 16
+
+def test_after_that_was_destroyed(throughput_meter):
+    assert throughput_meter.run([[0]] * 8, lambda _: torch.distributed.barrier()).samples == 16
 """
 
 
@@ -85,9 +102,10 @@ def test_under_torchrun(pytester, monkeypatch):
         "--throughput-json=r.json",
         "--benchmark-save=x",
         "--throughput-rounds=1",
+        "--throughput-html=r.html",
     )
     outcome = pytester.run(*launcher, *flags, timeout=240)
-    outcome.assert_outcomes(passed=3, failed=3, skipped=1)
+    outcome.assert_outcomes(passed=5, failed=3, skipped=1)
     outcome.stdout.fnmatch_lines(
         [
             "*Each of the 2 ranks reads the whole dataset*",
@@ -99,9 +117,17 @@ def test_under_torchrun(pytester, monkeypatch):
         ]
     )
     assert outcome.stdout.str().count("test session starts") == 1
+    assert "test_straggler" in (pytester.path / "r.html").read_text()
     assert len(list(pytester.path.glob(".benchmarks/*/*.json"))) == 1
     uneven = load_results(pytester.path / "r.json")[0]
     assert [rank.samples for rank in uneven.ranks] == [30, 20] and uneven.requests == {"GET": 5}
+
+
+@pytest.mark.parametrize(
+    ("gpus", "has_nccl"), [("ab", True), ("aa", False), ([None, None], False), (["a", None], False)]
+)
+def test_nccl_is_only_for_ranks_with_a_gpu_each(gpus, has_nccl):
+    assert ("nccl" in backend_for(gpus)) == has_nccl
 
 
 def test_the_marker_starts_ranks_and_names_one_that_dies(run, pytester):

@@ -7,24 +7,19 @@ which meets whichever vote the others come to next, so nobody waits for a rank t
 from __future__ import annotations
 
 import contextlib
-import os
-import socket
 import threading
-import time
-from datetime import timedelta
 from enum import IntEnum
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
-import torch.distributed as dist
-from torch.distributed.rendezvous import rendezvous
 
 from ..model.errors import MissingPartError, PipelineError
+from .process_groups import ProcessGroups
 
 T = TypeVar("T")
 _GRACE = 10
 """Seconds beyond the timeout, in which a stalled rank can say so itself."""
-_FOREVER = timedelta(hours=24)
+_REPORTING = 300
 
 
 class Vote(IntEnum):
@@ -36,49 +31,20 @@ class Vote(IntEnum):
     FAILED = 5
 
 
-def _meet(seconds: float) -> dict[str, Any]:
-    """The arguments of init_process_group, once every rank has come to MASTER_ADDR."""
-    deadline = time.monotonic() + seconds
-    try:
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        while int(os.environ["RANK"]) and not _is_listening(
-            address
-        ):  # torch would retry for longer
-            if time.monotonic() > deadline:
-                raise PipelineError(f"nothing listened on port {address[1]} in {seconds:g} s")
-            time.sleep(0.1)
-        store, rank, size = next(rendezvous("env://", timeout=timedelta(seconds=seconds)))
-    except KeyError as error:
-        raise PipelineError(f"{error.args[0]} is not set") from None
-    except (RuntimeError, ValueError, OverflowError) as error:
-        raise PipelineError(str(error).splitlines()[0].rstrip(".")) from None
-    return {"store": store, "rank": rank, "world_size": size}
-
-
-def _is_listening(address: tuple[str, int]) -> bool:
-    with contextlib.suppress(OSError), socket.create_connection(address, timeout=1):
-        return True
-    return False
-
-
 class RankGroup:
     def __init__(self, timeout: float, join_seconds: float | None = None) -> None:
         """`join_seconds` bounds the wait for ranks that may not exist."""
-        self._owns_default_group = not dist.is_initialized()
-        if self._owns_default_group:
-            backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-            met = _meet(join_seconds) if join_seconds else {}
-            if met:
-                met["store"].set_timeout(timedelta(seconds=timeout))
-            dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **met)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._group = dist.new_group(backend="gloo", timeout=_FOREVER)
+        self._groups = ProcessGroups(timeout, join_seconds or timeout)
+        self.rank, self.size = self._groups.rank, self._groups.size
         self._broken: str | None = None
         self.waiting = False
         self.begin_test(timeout)
 
     def begin_test(self, timeout: float) -> None:
         self._timeout, self._test_over = timeout, False
+        if not self._broken:
+            self._groups.destroy_those_of_models()
+            self._groups.lend_default()
 
     def _vote(self, vote: Vote, reason: str = "", patient: bool = False) -> list[int]:
         if self._broken:
@@ -88,7 +54,7 @@ class RankGroup:
         done = threading.Event()  # unlike torch's own wait, this one lets Ctrl-C through
         self.waiting = True
         try:
-            work = dist.all_reduce(votes, group=self._group, async_op=True)
+            work = self._groups.start_sum(votes)
             work.get_future().add_done_callback(lambda _: done.set())
             if not done.wait(None if patient else self._timeout + _GRACE):
                 raise RuntimeError(f"no answer in {self._timeout + _GRACE:g} s")
@@ -101,7 +67,7 @@ class RankGroup:
         cast: list[int] = votes.tolist()
         if max(cast) >= Vote.PASSED:
             self._test_over = True
-            self._raise_for_others(vote, cast, self._exchange(reason))
+            self._raise_for_others(vote, cast, self._groups.exchange(reason))
         elif min(cast) < max(cast) == Vote.GATHER:
             raise PipelineError(
                 f"rank {cast.index(Vote.GATHER)} left its loop before rank {cast.index(min(cast))}"
@@ -122,18 +88,13 @@ class RankGroup:
         else:
             raise PipelineError(f"rank {rank} ended the test while this one still measures")
 
-    def _exchange(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._group)
-        return values
-
     def all_have_a_batch(self, has_batch: bool) -> bool:
         """The synchronisation of one data-parallel step."""
         return not any(self._vote(Vote.GO_ON if has_batch else Vote.OUT_OF_DATA))
 
     def gather(self, value: T, patient: bool = False) -> list[T]:
         self._vote(Vote.GATHER, patient=patient)
-        return self._exchange(value)
+        return self._groups.exchange(value)
 
     def end_test(self, vote: Vote, reason: str = "") -> None:
         """Raises if another rank ended worse."""
@@ -142,9 +103,12 @@ class RankGroup:
 
     def synchronised(self, module: torch.nn.Module) -> torch.nn.Module:
         self.gather(None)
-        group = dist.new_group(timeout=timedelta(seconds=self._timeout))
+        group = self._groups.for_model(self._timeout)
         return torch.nn.parallel.DistributedDataParallel(module, process_group=group)
 
     def close(self) -> None:
-        if self._owns_default_group and not self._broken:
-            dist.destroy_process_group()
+        """Waits for rank 0's reports, since torchrun kills all as soon as one exits in failure."""
+        with contextlib.suppress(PipelineError):
+            self._timeout = _REPORTING
+            self._vote(Vote.PASSED)
+        self._groups.close(is_whole=not self._broken)

@@ -65,3 +65,10 @@ def backlog_reader(iterator: Any) -> Callable[[], int] | None:
     except (AttributeError, NotImplementedError):  # macOS has no qsize
         return None
     return backlog
+
+
+def default_store() -> Any:
+    """That of a process group which the user has started."""
+    from torch.distributed import distributed_c10d
+
+    return distributed_c10d._get_default_store()
