@@ -100,6 +100,16 @@ def stand_in_mount_s3(fuse, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def real_mount_s3(fuse):
+    return shutil.which("mount-s3") or pytest.skip("needs Mountpoint itself on PATH")
+
+
+@pytest.fixture(params=["stand_in", "real"])
+def mount_s3(request):
+    return request.getfixturevalue(f"{request.param}_mount_s3")
+
+
+@pytest.fixture
 def run(pytester):
     """Writes a test module if one is given, and runs pytest in a process of its own."""
 

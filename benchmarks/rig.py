@@ -14,7 +14,7 @@ from pytest_s3throughput.harness.resources import SessionResources
 from pytest_s3throughput.harness.settings import CaseSpec, SessionSettings
 from pytest_s3throughput.history.baselines import History
 from pytest_s3throughput.model.units import table
-from pytest_s3throughput.storage.backends.simulator.conditions import parse_profile
+from pytest_s3throughput.storage.backends.simulator.profile_file import parse_profile
 from pytest_s3throughput.verdict.regression import between_pairs
 from pytest_s3throughput.workloads.trainers.base import Trainer
 

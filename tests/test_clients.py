@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import shutil
+import re
 import subprocess
 
 import psutil
@@ -13,12 +13,18 @@ from pytest_s3throughput.storage.clients import BUILT_IN
 from pytest_s3throughput.storage.clients.base import LocalPaths
 from pytest_s3throughput.storage.clients.cache import DiskCache
 from pytest_s3throughput.storage.clients.mount import MountClient
+from pytest_s3throughput.storage.location import Location
 
 from .support.rig import contents, read_all, write_files
 from .support.waiting import wait_until
 
 AWKWARD = ["a b.bin", "c+d.bin", "100%25.bin", "e#f.bin", "naïve/日本語.bin", "g&h=i.bin"]
 FILES = {name: name.encode() * 50 for name in AWKWARD} | {"large.bin": os.urandom(9 * 2**20)}
+CLIENTS = [
+    (name, kind)
+    for name in BUILT_IN
+    for kind in (("stand_in", "real") if name.startswith("mount") else [None])
+]
 
 
 def mounts():
@@ -39,10 +45,9 @@ def mounted(program, dataset, folder, prefix=""):
 
 
 @pytest.mark.parametrize("backend", ["moto", "simulated", "minio"])
-@pytest.mark.parametrize("name", [*BUILT_IN, "boto3+cache"])
-def test_contract(rig, request, tmp_path, name, backend):
-    if name.startswith("mount"):
-        program = request.getfixturevalue("stand_in_mount_s3")
+@pytest.mark.parametrize(("name", "kind"), [*CLIENTS, ("boto3+cache", None)])
+def test_contract(rig, request, tmp_path, name, kind, backend):
+    program = kind and request.getfixturevalue(f"{kind}_mount_s3")
     if backend == "minio":
         rig.on(request.getfixturevalue("minio"))
     dataset = rig.dataset(
@@ -57,40 +62,81 @@ def test_contract(rig, request, tmp_path, name, backend):
             client = rig.access.client(name, {}, None)
         client.start()
         stack.callback(client.stop)
+        client.announce((dataset.prefix + file, len(data)) for file, data in FILES.items())
         client.connect(2)
         stack.callback(client.close)
         for file, data in FILES.items():
             key = dataset.prefix + file
             assert client.read(key, 0, len(data)) == data
             assert client.read(key, 3, 17) == data[3:17]
+            assert client.read(key, 20, len(data)) == data[20:]
             assert b"".join(client.stream(key, len(data))) == data
-        with pytest.raises(Exception, match=r"(?i)not exist|not found|no ?such"):
+        with pytest.raises(Exception) as raised:
             client.read(dataset.prefix + "absent.bin", 0, 1)
+        assert re.search("(?i)not exist|not ?found|no ?such", f"{raised.typename} {raised.value}")
 
 
-@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != "mount"])
-def test_every_client_feeds_workers_the_same_samples(rig, request, name):
-    if name.startswith("mount"):
-        request.getfixturevalue("stand_in_mount_s3")
+@pytest.mark.parametrize(("name", "kind"), [one for one in CLIENTS if one[0] != "mount"])
+def test_every_client_feeds_workers_the_same_samples(rig, request, name, kind):
+    if kind:
+        request.getfixturevalue(f"{kind}_mount_s3")
     expected = read_all(rig.dataset())
     dataset = rig.dataset(client=name, workers=2, shard_size=40_000)
     assert read_all(dataset) == read_all(dataset, streaming=True, concurrency=3) == expected
 
 
-@pytest.mark.skipif(not shutil.which("mount-s3"), reason="needs the real Mountpoint")
+@pytest.mark.parametrize("shard_size", [None, 40_000])
+@pytest.mark.parametrize(
+    ("name", "each"),
+    [
+        *((name, ["GET"]) for name in ("s3torchconnector", "s3torchconnector-stock", "fsspec")),
+        ("fsspec-stock", ["HEAD", "GET"]),
+    ],
+)
+def test_the_requests_for_each_object(rig, name, each, shard_size):
+    dataset = rig.dataset(client=name, shard_size=shard_size)
+    result = rig.meter().run(dataset.loader(8, decode=False))
+    assert result.requests == dict.fromkeys(each, len(dataset.keys))
+
+
+def test_a_mount_is_listed_first_so_that_an_object_costs_one_request(rig, mount_s3):
+    result = rig.meter().run(rig.dataset(client="mountpoint").loader(8, decode=False))
+    assert result.requests == {"GET": 48}
+
+
+def test_ranges_in_a_row_share_an_open_file(tmp_path):
+    def open_files():
+        return sum(one.path.startswith(str(tmp_path)) for one in psutil.Process().open_files())
+
+    client = MountClient(Location("bucket"))
+    client.paths = LocalPaths(mount=str(write_files(tmp_path, dict.fromkeys("abc", b"0123456789"))))
+    client.start()
+    client.connect(2)
+    assert [client.read("a", n, n + 2) for n in (0, 2, 6)] == [b"01", b"23", b"67"]
+    assert open_files() == 1
+    assert [client.read(name, 0, 1) for name in "abc"] == [b"0"] * 3 and open_files() == 2
+    client.close()
+    assert not open_files()
+
+
 @pytest.mark.parametrize("name", ["mountpoint", "mountpoint-cache"])
-def test_the_real_mountpoint(rig, minio, name):
+def test_the_real_mountpoint_is_named_with_its_version(rig, minio, real_mount_s3, name):
     result = rig.meter(epochs=2).run(rig.on(minio).dataset(client=name, workers=2).loader(4))
     assert (result.samples, result.settings["client"]) == (96, name)
+    assert result.settings["client_options"]["version"].startswith("mount-s3 1.")
 
 
-def test_mountpoints_life_cycle(rig, stand_in_mount_s3, tmp_path):
+def daemons_now():
+    return [it for it in psutil.Process().children(True) if it.name() in ("rclone", "mount-s3")]
+
+
+def test_mountpoints_life_cycle(rig, mount_s3, tmp_path):
     before, daemons = mounts(), set()
     rig.configure(cache_dir=str(tmp_path / "caches"), cache_size=50 * 2**20)
     loader = rig.dataset(client="mountpoint-cache").loader(4)
 
     def step(batch):
-        daemons.update(p for p in psutil.Process().children(True) if p.name() == "rclone")
+        daemons.update(daemons_now())
 
     result = rig.meter(epochs=2, rounds=2).run(loader, step)
     assert len(daemons) == len(result.rounds) == 2
@@ -99,24 +145,24 @@ def test_mountpoints_life_cycle(rig, stand_in_mount_s3, tmp_path):
         ("warm", 0),
     ]
     assert result.settings["client_options"]["max_cache_size"] == 50
-    assert result.settings["client"] == "stand-in (fuse.rclone)"
-    assert any("is not Mountpoint" in warning for warning in result.warnings)
+    is_stand_in = str(mount_s3).startswith(str(tmp_path))
+    assert (result.settings["client"] == "stand-in (fuse.rclone)") == is_stand_in
+    assert any("is not Mountpoint" in warning for warning in result.warnings) == is_stand_in
     rig.access.close()
     assert mounts() == before and not os.listdir(tmp_path / "caches")
     assert not any(daemon.is_running() for daemon in daemons)
 
 
-def test_a_mount_daemons_death_is_reported_with_its_log(rig, stand_in_mount_s3):
+def test_a_mount_daemons_death_is_reported_with_its_log(rig, mount_s3):
     before = mounts()
 
     def kill_daemon(batch):
-        for process in psutil.Process().children(True):
-            if process.name() == "rclone":
-                process.kill()
+        for process in daemons_now():
+            process.kill()
 
-    with pytest.raises(StoreError, match=r"(?s)mount-s3 has died.*mounting with.*exit status -9"):
+    with pytest.raises(StoreError, match=r"(?s)mount-s3 has died.*mount.*exit status -9"):
         rig.meter().run(rig.dataset(client="mountpoint").loader(4), kill_daemon)
-    with pytest.raises(StoreError, match="unrecognized arguments: --max-thread"):
+    with pytest.raises(StoreError, match="unexpected argument '--max-thread'"):
         list(rig.last.loader(client_options={"max_thread": 3}))
     rig.access.close()
     assert mounts() == before
@@ -129,12 +175,12 @@ def test_without_mountpoint_the_reason_says_how_to_install_it(rig, monkeypatch):
 
 
 @pytest.mark.parametrize("prefix", ["", "s3throughput/"])
-def test_an_existing_mount(rig, minio, stand_in_mount_s3, tmp_path, prefix):
+def test_an_existing_mount(rig, minio, mount_s3, tmp_path, prefix):
     dataset = rig.on(minio, mount=str(tmp_path / "mount")).dataset(client="mount")
-    with mounted(stand_in_mount_s3, dataset, tmp_path / "mount", prefix):
+    with mounted(mount_s3, dataset, tmp_path / "mount", prefix):
         assert read_all(dataset) == read_all(dataset, client="boto3")
         result = rig.meter().run(dataset.loader(4))
-    assert result.settings["client_options"]["filesystem"] == "fuse.rclone"
+    assert result.settings["client_options"]["filesystem"] in ("fuse.rclone", "fuse")
     assert (result.cache, result.requests) == ("unknown", None)
 
 

@@ -16,8 +16,10 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("kind", FAULTS)
-@pytest.mark.parametrize("client", ["s3torchconnector", "fsspec", "boto3", "obstore"])
-def test_each_sample_arrives_intact_or_the_failure_is_named(rig, client, kind):
+@pytest.mark.parametrize("client", ["s3torchconnector", "fsspec", "boto3", "obstore", "mountpoint"])
+def test_each_sample_arrives_intact_or_the_failure_is_named(rig, request, client, kind):
+    if client == "mountpoint":
+        request.getfixturevalue("real_mount_s3")
     expected = {key: data for key, _, data in read_all(rig.dataset(samples=96))}
     dataset, arrived = rig.dataset(samples=96, client=client, faults=FAULTS[kind]), {}
 

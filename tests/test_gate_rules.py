@@ -269,3 +269,21 @@ def test_a_count_that_was_in_doubt_is_compared_by_the_epoch():
     old = of([one(samples=800, fewest_samples=100, most_samples=800)] * 5)
     assert verdict(old, of([one()] * 3)) == "unchanged"
     assert verdict(old, of([one(2)] * 3)) == "regressed"
+
+
+@pytest.mark.parametrize(
+    ("options", "format", "expected"),
+    [
+        ({"filesystem": "fuse"}, "parquet", "unchanged"),
+        ({"filesystem": "fuse"}, "objects", "regressed"),
+        ({}, "parquet", "regressed"),
+    ],
+)
+def test_a_mounts_read_ahead_does_not_trip_the_count_gate(options, format, expected):
+    def side(gets):
+        rounds = [
+            one(work, requests={"GET": gets}, bytes_fetched=gets * MB) for work in (1, 1.01, 1)
+        ]
+        return of(rounds, settings={"client_options": options}, workload={"format": format})
+
+    assert verdict(side(28), side(34)) == expected

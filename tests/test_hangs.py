@@ -105,7 +105,7 @@ def test_a_full_dev_shm_is_named(pytester):
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
-def test_no_process_or_mount_outlives_pytest(pytester, stand_in_mount_s3, name):
+def test_no_process_or_mount_outlives_pytest(pytester, mount_s3, name):
     pytester.makepyfile(
         """
         import pathlib, time, pytest

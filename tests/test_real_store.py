@@ -11,7 +11,8 @@ from botocore.stub import Stubber
 
 from pytest_s3throughput.model.errors import SettingError, StoreError
 from pytest_s3throughput.runtime.progress import Progress
-from pytest_s3throughput.storage.backends.stores import BucketStore, FolderStore
+from pytest_s3throughput.storage.backends.bucket_store import BucketStore
+from pytest_s3throughput.storage.backends.stores import FolderStore
 from pytest_s3throughput.storage.location import Location
 from pytest_s3throughput.workloads.datasets import layout
 from pytest_s3throughput.workloads.datasets.cache import DatasetCache

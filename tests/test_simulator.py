@@ -12,8 +12,8 @@ from pytest_s3throughput.storage.backends.simulator.conditions import (
     FaultModel,
     Faults,
     Profile,
-    parse_profile,
 )
+from pytest_s3throughput.storage.backends.simulator.profile_file import parse_profile
 
 from .support.rig import write_files
 
@@ -57,6 +57,8 @@ def outcome(s3, operation, **arguments):
             for span in ["0-0", "10-19", "290-", "-7", "-999", "0-8388607", "300-400"]
         ),
         {"Key": "empty", "Range": "bytes=0-8388607"},
+        {"Key": "a/1", "PartNumber": 2},
+        {"Key": "a/1", "PartNumber": 1, "Range": "bytes=0-1"},
         {"Key": "a/1", "IfMatch": "current"},
         {"Key": "a/1", "IfMatch": '"stale"'},
         {"Key": "a/1", "IfNoneMatch": "current"},
@@ -67,6 +69,11 @@ def outcome(s3, operation, **arguments):
 def test_objects_as_minio_serves_them(pair, operation, arguments):
     ours, theirs = (outcome(s3, operation, **arguments) for s3 in pair)
     assert ours == theirs
+
+
+def test_an_object_is_its_one_part(pair):
+    status, body, shown, _ = outcome(pair[0], "get_object", Key="a/1", PartNumber=1)
+    assert (status, body, shown[1]) == (206, FILES["a/1"], "bytes 0-299/300")
 
 
 @pytest.mark.parametrize("operation", ["list_objects_v2", "list_objects"])

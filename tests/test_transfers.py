@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_s3throughput.model.errors import AuditError, SettingError
-from pytest_s3throughput.storage.backends.stores import BucketStore
+from pytest_s3throughput.storage.backends.bucket_store import BucketStore
 
 from .support.rig import image_bytes, read_all, tar_bytes
 from .test_cli import command  # noqa: F401

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..model.errors import DataError, SettingError
+from ..model.errors import DataError, SettingError, StoreError
 from ..model.units import format_size, parse_seconds, plural
 from ..runtime import scratch
 from . import shared
@@ -124,7 +124,11 @@ class _Cleaner:
 
         cache, sizes = DatasetCache(store), []
         running = cache.running_builds()  # first too, in case one ends while we list
-        builds = list(cache.builds())
+        try:
+            builds = list(cache.builds())
+        except StoreError as error:  # listing uploads takes a right on the whole bucket
+            builds = list(cache.builds(uploads=False))
+            print(f"warning: abandoned multipart uploads were not looked for: {error}")
         running |= cache.running_builds()
         for build in builds:
             if build.refusal:
@@ -139,6 +143,11 @@ class _Cleaner:
         if self.delete:
             cache.delete_stale_locks()
         self._total(sizes, plural(len(sizes), "dataset"), store.uri)
+        if store.keeps_versions:
+            print(
+                "No space was freed: the bucket keeps old versions, which are billed until a "
+                "lifecycle rule expires them."
+            )
 
 
 def _describe(build: Build) -> str:

@@ -14,12 +14,18 @@ from ..harness.flags import OPTIONS, SWITCHES, ini_name, variable_name
 from ..model.errors import SettingError
 from ..model.units import parse_byte_rate
 from ..runtime.progress import StreamProgress
-from ..storage.backends.simulator.conditions import parse_profile
+from ..storage.backends.simulator.profile_file import parse_profile
 
 if TYPE_CHECKING:
     from ..harness.resources import SessionResources
 
-ACCESS = ("--s3-region", "--s3-endpoint-url", "--s3-profile", "--s3-data-dir")
+ACCESS = (
+    "--s3-region",
+    "--s3-endpoint-url",
+    "--s3-profile",
+    "--s3-requester-pays",
+    "--s3-data-dir",
+)
 
 
 def add_options(parser: argparse.ArgumentParser, *flags: str) -> None:
@@ -37,7 +43,7 @@ def add_link_options(parser: argparse.ArgumentParser) -> None:
         type=checked(parse_profile),
         default="standard",
         metavar="LATENCY",
-        help="standard (the default), express, none, or a time such as 40ms",
+        help="standard (the default), express, none, a time such as 40ms, or a file from probe",
     )
     parser.add_argument(
         "--s3-bandwidth",

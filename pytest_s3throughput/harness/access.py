@@ -178,6 +178,7 @@ class DatasetAccess(KnownDataset):
 
     def sources(self) -> Sources:
         backend, faults, spec = self.backend, self.case.faults, self.staged.spec
+        prices = self.resources.settings.prices
         about = spec.identity() | {"format": self.staged.format, "access": self.order}
         about |= {"store": backend.detail, "faults": faults and vars(faults)}
         if spec.source and not is_s3_uri(spec.source):
@@ -187,7 +188,7 @@ class DatasetAccess(KnownDataset):
             backend.label,
             backend.link_bandwidth,
             (*backend.warnings, *self.staged.warnings),
-            lambda requests: request_cost(requests, backend.detail, self.resources.settings.prices),
+            lambda requests, size: request_cost(requests, backend.detail, prices, read=size),
         )
 
 

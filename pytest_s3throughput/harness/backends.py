@@ -70,6 +70,7 @@ class BackendPool:
                 endpoint_url=settings.endpoint_url,
                 profile=settings.profile,
                 unsigned=settings.unsigned and read_only,
+                requester_pays=settings.requester_pays,
                 read_only=read_only,
             ),
         )

@@ -4,7 +4,13 @@ from __future__ import annotations
 
 BASE_VARIABLE = "S3THROUGHPUT_BASE"
 """Set for the process of a base revision: the descriptor of its connection to the candidate."""
-SWITCHES = ("--s3-unsigned", "--throughput-strict", "--throughput-headroom", "--throughput-profile")
+SWITCHES = (
+    "--s3-unsigned",
+    "--s3-requester-pays",
+    "--throughput-strict",
+    "--throughput-headroom",
+    "--throughput-profile",
+)
 OPTIONS = {
     "--s3-bucket": "run throughput tests against this real bucket",
     "--s3-prefix": "the prefix under which the plugin may write (default: s3throughput)",
@@ -12,13 +18,14 @@ OPTIONS = {
     "--s3-endpoint-url": "the endpoint of an S3-compatible store",
     "--s3-profile": "the AWS profile to use",
     "--s3-unsigned": "read an s3:// source without credentials",
+    "--s3-requester-pays": "agree to pay for the requests to a Requester Pays bucket",
     "--s3-backend": "s3, simulated or moto (default: s3 with a bucket, else simulated)",
     "--s3-source": "read this s3:// prefix or folder instead of synthetic images",
     "--s3-samples": "the number of samples in each dataset",
     "--s3-clients": "the clients to run, such as s3torchconnector,fsspec",
     "--s3-workers": "the worker counts to run, such as 0,4,16",
     "--s3-shard-sizes": "the shard sizes to run, such as none,64MB",
-    "--s3-latency": "the simulator's latency: standard, express, none, or a time such as 40ms",
+    "--s3-latency": "the simulator's latency: standard, express, none, 40ms, or a file from probe",
     "--s3-bandwidth": "the simulator's total bandwidth, such as 100MB/s",
     "--s3-mount": "the folder on which the bucket is mounted, for the mount client",
     "--s3-data-dir": "where local datasets are kept (default: ~/.cache/pytest-s3throughput)",

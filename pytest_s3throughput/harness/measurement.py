@@ -29,7 +29,8 @@ class Sources:
     backend: BackendKind = BackendKind.NONE
     link_bandwidth: float | None = None
     warnings: tuple[str, ...] = ()
-    cost: Callable[[Mapping[str, int]], float] | None = None
+    cost: Callable[[Mapping[str, int], int], float] | None = None
+    """Of requests, and the bytes that they fetched."""
 
 
 @dataclass(eq=False)
@@ -116,7 +117,7 @@ class Measurement:
             memory_limit=limits.memory(),
             link_bandwidth=sources.link_bandwidth,
             cost_per_epoch=(
-                sources.cost(figures.requests) / len(epochs)
+                sources.cost(figures.requests, figures.bytes_fetched or 0) / len(epochs)
                 if sources.cost and figures.requests is not None and figures.complete
                 else None
             ),

@@ -14,7 +14,7 @@ from ..model import units
 from ..model.errors import SettingError
 from ..model.labels import BackendKind
 from ..model.redaction import conceal, redact
-from ..storage.backends.simulator.conditions import parse_profile
+from ..storage.backends.simulator.profile_file import parse_profile
 from ..storage.location import is_s3_uri, split_uri
 from ..storage.prices import parse_prices
 from ..workloads.datasets.spec import MAX_SAMPLES
@@ -121,6 +121,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "prefix": _prefix,
     "endpoint_url": _endpoint,
     "unsigned": units.parse_switch,
+    "requester_pays": units.parse_switch,
     "backend": lambda value: BackendKind(one_of("backend", "s3", "simulated", "moto")(value)),
     "source": parse_source,
     "samples": parse_samples,

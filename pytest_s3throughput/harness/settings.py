@@ -34,6 +34,7 @@ class SessionSettings:
     endpoint_url: str | None = None
     profile: str | None = None
     unsigned: bool = False
+    requester_pays: bool = False
     backend: BackendKind | None = None
     source: str | None = None
     samples: int | None = None
@@ -68,6 +69,8 @@ class SessionSettings:
         if self.backend in _LOCAL and (self.bucket or is_s3_uri(self.source)):
             named = "--s3-bucket" if self.bucket else "an s3:// source"
             raise SettingError(f"--s3-backend={self.backend} contradicts {named}; drop one")
+        if self.requester_pays and self.unsigned:
+            raise SettingError("--s3-requester-pays needs credentials; drop --s3-unsigned")
         if self.base_python and not self.against:
             raise SettingError("--throughput-base-python needs --throughput-against")
 

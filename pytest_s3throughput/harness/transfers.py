@@ -17,7 +17,7 @@ from ..model.labels import BackendKind
 from ..model.units import format_size, plural
 from ..runtime.progress import Progress
 from ..storage.backends.base import Backend
-from ..storage.prices import EGRESS_PRICE, STORAGE_PRICE, request_cost
+from ..storage.prices import EGRESS_PRICE, monthly_cost, request_cost
 from ..workloads.datasets.reads import ReadAccount
 from .settings import SessionSettings
 
@@ -95,7 +95,7 @@ class TransferBudget:
             raise self._refuse(problem, remedy)
 
     def price_of_reading(self, backend: Backend, size: int, requests: int) -> str:
-        cost = request_cost({"GET": requests}, backend.detail, self.settings.prices)
+        cost = request_cost({"GET": requests}, backend.detail, self.settings.prices, read=size)
         return (
             f"{format_size(size)} in about {plural(requests, 'request')}, ${cost:.4f} at S3's "
             f"prices, plus up to ${size / 1e9 * EGRESS_PRICE:.4f} of egress from outside the "
@@ -115,11 +115,11 @@ class TransferBudget:
             raise self._refuse(f"{upload}, above", FEWER_SAMPLES)
         in_parts = size / objects > _UPLOAD_PART
         requests = 3 + (3 * objects + size // _UPLOAD_PART if in_parts else objects)
-        cost = request_cost({"PUT": requests}, backend.detail, self.settings.prices)
+        cost = request_cost({"PUT": requests}, backend.detail, self.settings.prices, written=size)
         self.progress.say(
             f"uploading {format_size(size)} in {plural(objects, 'object')} to "
             f"{backend.location.uri}: about {requests:,} requests, ${cost:.4f} once and "
-            f"${size / 1e9 * STORAGE_PRICE:.4f} a month at S3's prices"
+            f"${monthly_cost(size, backend.detail):.4f} a month at S3's prices"
         )
 
 

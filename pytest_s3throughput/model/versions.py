@@ -49,3 +49,4 @@ RESULTS = StoredFormat((lambda old: old | {"results": [*map(_from_version_1, old
 BASELINES = StoredFormat((lambda old: old | {"result": _from_version_1(old["result"])},))
 DATASETS = StoredFormat((lambda old: old,))  # version 2 adds arrays to the index
 PACK_RECORDS = StoredFormat((lambda old: old | {"may_lack_fields": True},))
+PROFILES = StoredFormat()

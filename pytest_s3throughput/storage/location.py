@@ -8,6 +8,12 @@ from dataclasses import dataclass, field, replace
 from ..model.errors import SettingError
 from ..model.redaction import conceal, redact
 
+_ACCESS_POINT = re.compile(
+    r"arn:[a-z-]+:s3:(?P<region>[a-z0-9-]+):(?P<account>\d{12}):accesspoint[:/](?P<name>[a-z0-9-]+)"
+)
+_ZONE = re.compile(r".*--([a-z]{2})(ne|nw|se|sw|[nsewc])(\d)-[a-z0-9-]*az\d+--x-s3")
+_BEARINGS = {"n": "north", "s": "south", "e": "east", "w": "west", "c": "central"}
+
 
 @dataclass(frozen=True)
 class Location:
@@ -18,6 +24,19 @@ class Location:
     endpoint_url: str | None = field(default=None, repr=False)  # its path may be a token
     profile: str | None = None
     unsigned: bool = False
+    requester_pays: bool = False
+
+    @property
+    def is_express(self) -> bool:
+        return self.bucket.endswith("--x-s3")
+
+    @property
+    def path_style(self) -> bool:
+        return bool(self.endpoint_url) and not self.access_point
+
+    @property
+    def access_point(self) -> re.Match[str] | None:
+        return _ACCESS_POINT.fullmatch(self.bucket)
 
     @property
     def uri(self) -> str:
@@ -25,6 +44,13 @@ class Location:
 
     def under(self, folder: str) -> Location:
         return replace(self, prefix=self.prefix + as_folder(folder))
+
+
+def region_in_name(bucket: str) -> str | None:
+    """An access point's or a directory bucket's. No other region would redirect to it."""
+    if zone := _ZONE.fullmatch(bucket):
+        return f"{zone[1]}-{''.join(map(_BEARINGS.__getitem__, zone[2]))}-{zone[3]}"
+    return point["region"] if (point := _ACCESS_POINT.fullmatch(bucket)) else None
 
 
 def as_folder(prefix: str) -> str:
@@ -39,8 +65,11 @@ def is_s3_uri(text: str | None) -> bool:
 
 def split_uri(text: str) -> tuple[str, str]:
     """The bucket and the rest of 's3://bucket/rest' or 'bucket/rest'."""
-    bucket, _, rest = (text.partition("://")[2] if is_s3_uri(text) else text).partition("/")
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{1,254}", bucket):
+    path = text.partition("://")[2] if is_s3_uri(text) else text
+    if _ACCESS_POINT.match(path):  # AWS takes either form, and clients split at the first slash
+        path = path.replace(":accesspoint/", ":accesspoint:", 1)
+    bucket, _, rest = path.partition("/")
+    if not (re.fullmatch(r"[A-Za-z0-9][\w.-]{1,254}", bucket) or _ACCESS_POINT.fullmatch(bucket)):
         conceal(text)
         if "@" in text and re.search("[:@]", bucket):
             raise SettingError("the address holds credentials; write 's3://my-bucket/path/'")

@@ -1,4 +1,4 @@
-"""Requests and bytes, which have no noise and do not depend on the hardware."""
+"""Requests and bytes, which have no noise, but for a mount's, and do not depend on the hardware."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _BOUNDED_TOLERANCE = 0.25
 """Two bounded runs may read different samples."""
 _BODIES_CUT = 1.5
 """Responses that were cut off count as requests, with few of their bytes."""
+_FIRST_READ = 1 << 20
 _AMPLIFICATION = METRICS["read_amplification"]
 Count = Callable[[Figures], float | None]
 
@@ -23,11 +24,23 @@ def are_whole(before: Result, after: Result) -> bool:
 
 
 def are_known(before: Result, after: Result) -> bool:
-    return before.requests is not None and after.requests is not None
+    are_counted = before.requests is not None and after.requests is not None
+    return are_counted and not _depend_on_timing(before, after)
+
+
+def _depend_on_timing(*sides: Result) -> bool:
+    """How far a mount reads ahead does, in any file that its first request does not cover."""
+    return any(
+        "filesystem" in (LoaderSettings.of(one).client_options or ())
+        and (Workload.of(one).format != "objects" or (_bytes_per_sample(one) or 0) > _FIRST_READ)
+        for one in sides
+    )
 
 
 def grown(before: Result, after: Result) -> str | None:
     """The least of the new rounds against the most of the old, since retries only add."""
+    if _depend_on_timing(before, after):
+        return None
     findings = _of_whole_epochs if are_whole(before, after) else _of_bounded_runs
     return "; ".join(findings(before, after)) or None
 

@@ -1,4 +1,4 @@
-"""Stands in for mount-s3: takes only flags that Mountpoint 1.24 has, and mounts through rclone."""
+"""Stands in for mount-s3: takes only flags that Mountpoint 1.23 has, and mounts through rclone."""
 
 import argparse
 import os
@@ -20,7 +20,10 @@ parser.add_argument("--profile")
 parser.add_argument("--cache")
 parser.add_argument("--max-cache-size", type=int)
 parser.add_argument("--max-threads", type=int)
-arguments = parser.parse_args()
+parser.add_argument("--requester-pays", action="store_true")
+arguments, unknown = parser.parse_known_args()
+if unknown:
+    parser.error(f"unexpected argument '{unknown[0]}' found")
 if arguments.prefix and not arguments.prefix.endswith("/"):
     parser.error("prefix must end in '/'")
 if arguments.max_cache_size and not arguments.cache:
@@ -34,6 +37,8 @@ command += ["--s3-provider=Other", f"--s3-endpoint={arguments.endpoint_url}"]
 command += [f"--s3-region={arguments.region}", "--use-server-modtime"]
 if not arguments.no_sign_request:
     command.append("--s3-env-auth")
+if arguments.requester_pays:
+    command.append("--s3-requester-pays")
 if arguments.cache:
     command += ["--vfs-cache-mode=full", f"--cache-dir={arguments.cache}"]
 os.environ.pop("AWS_CA_BUNDLE", None)  # rclone 1.60 cannot start with it

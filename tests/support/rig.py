@@ -9,7 +9,7 @@ from pytest_s3throughput import S3Dataset, ThroughputMeter
 from pytest_s3throughput.harness.access import DatasetAccess
 from pytest_s3throughput.harness.resources import SessionResources
 from pytest_s3throughput.harness.settings import CaseSpec, SessionSettings
-from pytest_s3throughput.storage.backends.simulator.conditions import parse_profile
+from pytest_s3throughput.storage.backends.simulator.profile_file import parse_profile
 from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 
 CASE_FIELDS = {field.name for field in fields(CaseSpec)}

@@ -5,8 +5,8 @@ from __future__ import annotations
 from ...model.labels import BackendKind
 from . import aws
 from .base import LocalBackend
+from .bucket_store import BucketStore
 from .control import ServerProcess
-from .stores import BucketStore
 
 
 class MotoBackend(LocalBackend):

@@ -44,7 +44,7 @@ class SimulatedBackend(LocalBackend):
         return self.server.take_log()
 
     def without_latency(self) -> contextlib.AbstractContextManager[None] | None:
-        quick = replace(self._profile, median=0.0, p99=0.0)
+        quick = replace(self._profile, median=0.0, p99=0.0, quantiles=())
         return self._with(quick) if self._profile.median else None
 
     @contextlib.contextmanager

@@ -9,15 +9,11 @@ import random
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ...model.errors import StoreError
 from ..disk import Disk
-from ..location import Location
-from . import aws
 
 _names = random.Random()
 _FAULTS_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
@@ -35,6 +31,9 @@ class Store(ABC):
     uri: str
     threads: int
     """How many transfers are worth running at once."""
+
+    keeps_versions = False
+    """Whether something that was deleted through it has stayed as an old version."""
 
     @abstractmethod
     def under(self, folder: str) -> Store: ...
@@ -177,92 +176,3 @@ class FolderStore(Store):
         for folder in sorted(folders, reverse=True):
             with contextlib.suppress(OSError):  # not empty
                 (self.root / folder).rmdir()
-
-
-class BucketStore(Store):
-    def __init__(self, location: Location, client: Any = None) -> None:
-        self.location = location
-        self.uri = location.uri
-        self.threads = 16
-        with aws.explained(self.uri):
-            self._s3 = client or aws.connect(
-                location, max_pool_connections=64, retries={"mode": "standard", "max_attempts": 5}
-            )
-
-    def _at(self, name: str) -> dict[str, str]:
-        return {"Bucket": self.location.bucket, "Key": self.location.prefix + name}
-
-    def pages(self, operation: str, field: str, prefix: str) -> Iterator[dict[str, Any]]:
-        with aws.explained(f"cannot list {self.uri}{prefix}"):
-            paginator = self._s3.get_paginator(operation)
-            for page in paginator.paginate(
-                Bucket=self.location.bucket, Prefix=self.location.prefix + prefix
-            ):
-                for item in page.get(field, ()):
-                    yield item | {"Key": item["Key"][len(self.location.prefix) :]}
-
-    def under(self, folder: str) -> BucketStore:
-        return BucketStore(self.location.under(folder), self._s3)
-
-    def list(self, prefix: str = "") -> Iterator[Stored]:
-        for item in self.pages("list_objects_v2", "Contents", prefix):
-            yield Stored(item["Key"], item["Size"], item.get("ETag", ""))
-
-    def read(self, name: str) -> bytes | None:
-        with aws.explained(f"cannot read {self.uri}{name}"):
-            try:
-                return bytes(self._s3.get_object(**self._at(name))["Body"].read())
-            except self._s3.exceptions.NoSuchKey:
-                return None
-            except self._s3.exceptions.ClientError as error:
-                # S3 calls a missing key denied when the right to list is limited to a prefix.
-                denied = aws.error_code(error) == "AccessDenied"
-                if denied and all(item.name != name for item in self.list(name)):
-                    return None
-                raise
-
-    def read_range(self, name: str, start: int, stop: int) -> bytes:
-        with aws.explained(f"cannot read {self.uri}{name}"):
-            reply = self._s3.get_object(**self._at(name), Range=f"bytes={start}-{stop - 1}")
-            return bytes(reply["Body"].read())
-
-    @contextlib.contextmanager
-    def local_copy(self, name: str) -> Iterator[Path]:
-        disk = Disk.temporary()
-        with disk.scratch("shard") as folder:
-            path = folder / f"copy{Path(name).suffix[:16]}"
-            with disk.writing(), aws.explained(f"cannot read {self.uri}{name}"):
-                reply = self._s3.get_object(**self._at(name))
-                with contextlib.closing(reply["Body"]) as body, open(path, "wb") as file:
-                    disk.require(reply.get("ContentLength", 0), f"a copy of {self.uri}{name}")
-                    shutil.copyfileobj(body, file, 1 << 20)
-            yield path
-
-    def write(self, name: str, data: bytes) -> None:
-        with aws.explained(f"cannot write {self.uri}{name}"):
-            self._s3.put_object(**self._at(name), Body=data)
-
-    def write_file(self, name: str, path: Path) -> None:
-        with aws.explained(f"cannot write {self.uri}{name}"):
-            self._s3.upload_file(str(path), **self._at(name))
-
-    def delete(self, names: Iterable[str]) -> None:
-        keys = ({"Key": self.location.prefix + name} for name in names)
-        while group := list(islice(keys, 1000)):
-            with aws.explained(f"cannot delete under {self.uri}"):
-                reply = self._s3.delete_objects(
-                    Bucket=self.location.bucket, Delete={"Objects": group, "Quiet": True}
-                )
-            for failed in reply.get("Errors", ()):
-                raise StoreError(f"cannot delete {failed['Key']}: {failed['Message']}")
-
-    def open_uploads(self, prefix: str = "") -> Iterator[tuple[str, str]]:
-        # MinIO matches a prefix only against whole keys, so ask for all and filter here.
-        whole_bucket = BucketStore(replace(self.location, prefix=""), self._s3)
-        for item in whole_bucket.pages("list_multipart_uploads", "Uploads", ""):
-            if item["Key"].startswith(self.location.prefix + prefix):
-                yield item["Key"][len(self.location.prefix) :], item["UploadId"]
-
-    def abort_upload(self, name: str, upload_id: str) -> None:
-        with aws.explained(f"cannot abort the upload of {self.uri}{name}"):
-            self._s3.abort_multipart_upload(**self._at(name), UploadId=upload_id)

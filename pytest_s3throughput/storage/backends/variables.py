@@ -13,7 +13,7 @@ Variables = dict[str, str | None]
 """Values to set, or with None to remove."""
 
 _REMOVED = ("AWS_", "FSSPEC_S3", "RCLONE_S3_", "RCLONE_CONFIG_", "DUCKDB_S3_", "MSC_CONFIG")
-_ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "S3_ENDPOINT_URL")
+ENDPOINTS = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "S3_ENDPOINT_URL")
 # Replaced only where set. Removed, they would send their readers to AWS or raise KeyError.
 _OTHER_ENDPOINTS = ("S3_ENDPOINT", "AWS_ENDPOINT", "AWS_S3_ENDPOINT", "MLFLOW_S3_ENDPOINT_URL")
 _OTHER_KEYS = ("S3_ACCESS_KEY", "S3_ACCESS_KEY_ID", "S3_SECRET_KEY", "S3_SECRET_ACCESS_KEY")
@@ -21,13 +21,13 @@ _DUMMY = "testing"
 
 
 def ambient_endpoints() -> list[str]:
-    return [os.environ[name] for name in (*_ENDPOINTS, *_OTHER_ENDPOINTS) if os.environ.get(name)]
+    return [os.environ[name] for name in (*ENDPOINTS, *_OTHER_ENDPOINTS) if os.environ.get(name)]
 
 
 def local_variables(location: Location) -> Variables:
     url = location.endpoint_url or ""
     variables: Variables = {name: None for name in os.environ if name.startswith(_REMOVED)}
-    variables |= dict.fromkeys(_ENDPOINTS, url)
+    variables |= dict.fromkeys(ENDPOINTS, url)
     for name in os.environ.keys() & _OTHER_ENDPOINTS:  # some readers take a bare host
         variables[name] = url if "://" in os.environ[name] else urlsplit(url).netloc
     variables |= dict.fromkeys(os.environ.keys() & _OTHER_KEYS, _DUMMY)

@@ -19,6 +19,8 @@ BUILT_IN = {
     "mount": "mount.MountClient",
     "boto3": "boto.BotoClient",
     "obstore": "obstore.ObstoreClient",
+    "s3torchconnector-stock": "stock.StockConnectorClient",
+    "fsspec-stock": "s3fs.StockFsspecClient",
 }
 DEFAULT = "s3torchconnector"
 CACHE_SUFFIX = "+cache"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,7 +29,8 @@ class Client:
     It is made in the test's process, then copied to each worker before `connect`.
 
     Args:
-        location: Has `bucket`, `prefix`, `region`, `endpoint_url`, `profile` and `unsigned`.
+        location: Has `bucket`, `prefix`, `region`, `endpoint_url`, `profile`, `unsigned` and
+            `requester_pays`.
         options: The loader's `client_options`.
 
     Example:
@@ -45,6 +46,8 @@ class Client:
     """'none', 'fresh' (emptied by `start`) or 'unknown'."""
     counts_traffic = False
     """Whether the client calls `count` for every request that it sends."""
+    reads_ahead = False
+    """Whether `stream` must serve shards even with `concurrency`, since ranges would defeat it."""
     paths = LocalPaths()
 
     def __init__(self, location: Location, **options: Any) -> None:
@@ -59,6 +62,9 @@ class Client:
 
     def start(self) -> None:
         """Called in the test's process before each round."""
+
+    def announce(self, objects: Iterable[tuple[str, int]]) -> None:
+        """Called after `start`, and not timed, with the key and size of each object."""
 
     def stop(self) -> None:
         """Called in the test's process after each round. Undoes `start`."""

@@ -18,7 +18,9 @@ def count_requests(client: Client, events: Any) -> None:
     """Count each attempt that a botocore or aiobotocore client sends, retries too."""
 
     def on_send(event_name: str, **_: Any) -> None:
-        client.count(_OPERATIONS.get(event_name.rpartition(".")[2], "LIST"))
+        name = event_name.rpartition(".")[2]
+        if name != "CreateSession":  # Express's, which comes by the clock and not by the data
+            client.count(_OPERATIONS.get(name, "LIST"))
 
     def on_reply(parsed: dict[str, Any], **_: Any) -> None:
         client.count(size=parsed.get("ContentLength", 0))

@@ -12,7 +12,7 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +103,9 @@ class CachedClient(Client):
         except BaseException:
             self._inner.stop()
             raise
+
+    def announce(self, objects: Iterable[tuple[str, int]]) -> None:
+        self._inner.announce(objects)
 
     def stop(self) -> None:
         if self._scratch:

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 from s3torchconnector import S3ClientConfig, S3IterableDataset
 
+from ...model.errors import SettingError
 from ..backends.environment import set_variables
 from ..backends.variables import proxy_variables
 from .base import Client
 
 
-class _Wanted(threading.local):
+class Wanted(threading.local):
     """The object list of the connector's dataset: the one URI that this thread asks for.
 
     The connector's datasets otherwise hold every URI in every worker.
@@ -36,14 +37,22 @@ class ConnectorClient(Client):
 
     def _config(self) -> Any:
         location = self.location
-        return S3ClientConfig(
-            **{
-                "force_path_style": bool(location.endpoint_url),
-                "unsigned": location.unsigned,
-                "profile": location.profile,
-                **self.options,
-            }
-        )
+        options = {"force_path_style": location.path_style, "unsigned": location.unsigned}
+        if location.requester_pays:
+            if "requester_pays" not in {field.name for field in fields(S3ClientConfig)}:
+                raise SettingError(
+                    "this version of s3torchconnector cannot read a Requester Pays bucket; "
+                    "choose another client with --s3-clients"
+                )
+            options["requester_pays"] = True
+        return S3ClientConfig(**{"profile": location.profile, **options, **self.options})
+
+    def _access(self) -> dict[str, Any]:
+        region, endpoint = self.location.region, self.location.endpoint_url
+        return {"region": region, "endpoint": endpoint, "s3client_config": self._config()}
+
+    def _uri(self, key: str) -> str:
+        return f"s3://{self.location.bucket}/{key}"
 
     def settings(self) -> dict[str, Any]:
         return asdict(self._config())
@@ -53,18 +62,16 @@ class ConnectorClient(Client):
         set_variables(proxy_variables(self.location.endpoint_url))
 
     def connect(self, concurrency: int) -> None:
-        self._wanted = _Wanted()
+        self._wanted = Wanted()
         self._dataset = S3IterableDataset.from_objects(
             self._wanted,
-            region=self.location.region,
-            endpoint=self.location.endpoint_url,
-            s3client_config=self._config(),
             reader_constructor=_bare_reader,  # type: ignore[arg-type]
+            **self._access(),
         )
         self._request("warm-up")  # sends nothing; makes the one client that all threads share
 
     def _request(self, key: str) -> Callable[..., Iterator[bytes]]:
-        self._wanted.uri = f"s3://{self.location.bucket}/{key}"
+        self._wanted.uri = self._uri(key)
         request: Callable[..., Iterator[bytes]] = next(iter(self._dataset))
         return request
 

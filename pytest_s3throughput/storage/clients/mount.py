@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import psutil
 
 from ...model.errors import SettingError, StoreError
+from ...runtime.threads import parallel_map
 from .base import Client
+
+_LISTINGS_AT_ONCE = 16
 
 
 def filesystem_at(path: str) -> Any:
@@ -22,15 +28,50 @@ def filesystem_at(path: str) -> Any:
 
 
 class FileClient(Client):
+    reads_ahead = True
+
     def path(self, key: str) -> str:
         raise NotImplementedError
 
+    def announce(self, objects: Iterable[tuple[str, int]]) -> None:
+        """Lists their folders, as a real loader does first.
+
+        Otherwise Mountpoint looks each name up, by a HEAD and a LIST, one at a time in a folder.
+        """
+        start = len(self.location.prefix)
+        folders = {key[: key.rfind("/") + 1] for key, _ in objects}
+        folders |= {one[: cut.end()] for one in folders for cut in re.finditer("/", one)}
+        inside = {self.location.prefix, *(one for one in folders if len(one) > start)}
+        for _, level in itertools.groupby(sorted(inside, key=_depth), _depth):
+            list(parallel_map(self._list, [*level], _LISTINGS_AT_ONCE))
+
+    def _list(self, folder: str) -> None:
+        with contextlib.suppress(OSError):  # a read will name what is wrong
+            os.listdir(self.path(folder))
+
+    def connect(self, concurrency: int) -> None:
+        self._most_idle, self._lock = concurrency, threading.Lock()
+        self._idle: list[BinaryIO] = []
+        """Closing a file would discard what the mount has read ahead of it."""
+
     def read(self, key: str, start: int, stop: int) -> bytes:
-        with open(self.path(key), "rb") as file:
+        path = self.path(key)
+        with self._lock:
+            before = [one for one in self._idle if one.name == path and one.tell() <= start]
+            if file := max(before, key=lambda one: one.tell(), default=None):
+                self._idle.remove(file)
+        with contextlib.ExitStack() as stack:
+            file = file or open(path, "rb")  # noqa: SIM115 - it may be kept
+            stack.callback(self._close, file)
             file.seek(start)
             data = file.read(stop - start)
-            self.after_reading(file.fileno())
-            return data
+            if stop < os.fstat(file.fileno()).st_size:
+                stack.pop_all()
+                with self._lock:
+                    self._idle.append(file)
+                    if len(self._idle) > self._most_idle:
+                        stack.callback(self._close, self._idle.pop(0))
+        return data
 
     def stream(self, key: str, size: int) -> Iterator[bytes]:
         with open(self.path(key), "rb", buffering=0) as file:
@@ -38,8 +79,21 @@ class FileClient(Client):
                 yield piece
             self.after_reading(file.fileno())
 
+    def close(self) -> None:
+        while self._idle:
+            with contextlib.suppress(OSError):  # the mount may have died
+                self._close(self._idle.pop())
+
+    def _close(self, file: BinaryIO) -> None:
+        with file:
+            self.after_reading(file.fileno())
+
     def after_reading(self, descriptor: int) -> None:
         pass
+
+
+def _depth(folder: str) -> int:
+    return folder.count("/")
 
 
 class MountClient(FileClient):

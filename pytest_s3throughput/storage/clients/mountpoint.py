@@ -48,7 +48,8 @@ class MountpointClient(FileClient):
             "region": location.region,
             "prefix": location.prefix or None,
             "endpoint_url": location.endpoint_url,
-            "force_path_style": bool(location.endpoint_url),
+            "force_path_style": location.path_style,
+            "requester_pays": location.requester_pays,
             "no_sign_request": location.unsigned,
             "profile": None if location.unsigned else location.profile,
         }

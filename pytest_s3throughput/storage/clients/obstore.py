@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any, cast
 
+from ...model.errors import SettingError
 from ..backends import aws
 from .base import Client
+
+_TTL = timedelta(minutes=5, seconds=1)
+"""obstore asks again five minutes early, so each second. Only boto knows the true expiry."""
 
 
 class ObstoreClient(Client):
@@ -25,12 +30,22 @@ class ObstoreClient(Client):
 
         location = self.location
         options: dict[str, Any] = {"region": location.region}
+        if location.endpoint_url and (location.is_express or location.access_point):
+            raise SettingError(
+                "obstore would pass over the endpoint, and ask AWS for this bucket; "
+                "drop the endpoint, or choose another client"
+            )
         if location.endpoint_url:
             options["endpoint"] = location.endpoint_url
         if location.unsigned:
             options["skip_signature"] = True
         else:  # obstore's own chain knows neither profiles nor SSO
-            options["credential_provider"] = Boto3CredentialProvider(aws.session(location.profile))
+            session = aws.session(location.profile)
+            options["credential_provider"] = Boto3CredentialProvider(session, ttl=_TTL)
+        options |= {"s3_express": location.is_express, "request_payer": location.requester_pays}
+        if point := location.access_point:
+            host = "{name}-{account}.s3-accesspoint.{region}.amazonaws.com".format_map(point)
+            options |= {"endpoint": f"https://{host}", "virtual_hosted_style_request": True}
         options |= self.options
         options["client_options"] = {
             "allow_http": str(location.endpoint_url).startswith("http://"),

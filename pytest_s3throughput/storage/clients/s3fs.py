@@ -28,7 +28,10 @@ class FsspecClient(Client):
         location, options = self.location, dict(self.options)
         session = AioSession(profile=location.profile)
         session.register_component("data_loader", aws.model_loader())
-        config = {"max_pool_connections": max(10, concurrency), **options.pop("config_kwargs", {})}
+        config = {"max_pool_connections": max(10, concurrency), **aws.config_for(location)}
+        config |= options.pop("config_kwargs", {})
+        if location.requester_pays:
+            options["requester_pays"] = True
         client = {"region_name": location.region, **options.pop("client_kwargs", {})}
         self._files = _Files(
             **{"anon": location.unsigned, "endpoint_url": location.endpoint_url, **options},
@@ -45,5 +48,25 @@ class FsspecClient(Client):
     def stream(self, key: str, size: int) -> Iterator[bytes]:
         # Knowing the size spares a HEAD. The other clients are not made to send one either.
         with self._files.open(f"{self.location.bucket}/{key}", size=size) as file:
+            file.details = {"name": file.path, "size": size, "type": "file"}
+            while piece := file.read(1 << 20):
+                yield piece
+
+
+class StockFsspecClient(FsspecClient):
+    """`open` and `read`, as fsspec's documentation shows them."""
+
+    reads_ahead = True
+
+    def connect(self, concurrency: int) -> None:
+        super().connect(1)  # its pool keeps the default size
+
+    def read(self, key: str, start: int, stop: int) -> bytes:
+        with self._files.open(f"{self.location.bucket}/{key}", "rb") as file:
+            file.seek(start)
+            return bytes(file.read(stop - start))
+
+    def stream(self, key: str, size: int) -> Iterator[bytes]:
+        with self._files.open(f"{self.location.bucket}/{key}", "rb") as file:
             while piece := file.read(1 << 20):
                 yield piece

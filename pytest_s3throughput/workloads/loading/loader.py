@@ -96,6 +96,8 @@ class S3Loader(DataLoader[Any], ReportsStats):
         if not self._started:
             self._client.start()
             self._started, self._passes_since_start = True, 0
+            prefix = self._client.location.prefix
+            self._client.announce((prefix + name, n) for name, n in self._reader.index.files())
 
     def stop(self) -> None:
         """End the workers, and drop every mount and cache. The next pass starts cold."""

@@ -219,7 +219,8 @@ class _Connection:
 
     def _in_order(self, shards: list[int]) -> Iterator[Fetched]:
         remotes = [self._shard(shard) for shard in shards]
-        if self._reader.streaming or self._reader.concurrency > 1:
+        is_ranged = self._reader.streaming or self._reader.concurrency > 1
+        if is_ranged and not self._client.reads_ahead:
             remotes = self._in_blocks(remotes, self._format.seeks)
         for shard, remote in zip(shards, remotes, strict=True):
             numbers = self._index.samples_of(shard)

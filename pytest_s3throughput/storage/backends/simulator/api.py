@@ -68,7 +68,7 @@ def answer(buckets: dict[str, Folder], method: str, target: str, headers: dict[s
     if not (folder := buckets.get(bucket) or buckets.get(ANY_BUCKET)):
         return error(404, "NoSuchBucket", "The specified bucket does not exist", BucketName=bucket)
     if key:
-        return _object(folder, key, headers)
+        return _object(folder, key, headers, query.get("partNumber"))
     if method == "HEAD":
         return Reply(200, {"x-amz-bucket-region": "us-east-1"})
     if "location" in query:
@@ -85,7 +85,7 @@ def _matches(condition: str, etag: str) -> bool:
     return any(tag.strip(' "') in ("*", etag.strip('"')) for tag in condition.split(","))
 
 
-def _object(folder: Folder, key: str, request: dict[str, str]) -> Reply:
+def _object(folder: Folder, key: str, request: dict[str, str], part: str | None) -> Reply:
     found = folder.find(key)
     if not found:
         return error(404, "NoSuchKey", "The specified key does not exist.", Key=key)
@@ -102,6 +102,8 @@ def _object(folder: Folder, key: str, request: dict[str, str]) -> Reply:
         return error(412, "PreconditionFailed", message, Condition="If-Match")
     if "if-none-match" in request and _matches(request["if-none-match"], etag):
         return Reply(304, headers)
+    if part is not None:
+        return _part(Reply(206, headers, path=path, length=size), part, "range" in request)
     wanted = _RANGE.fullmatch(request.get("range", ""))
     if not wanted or not any(wanted.groups()):
         return Reply(200, headers, path=path, length=size)
@@ -114,6 +116,20 @@ def _object(folder: Folder, key: str, request: dict[str, str]) -> Reply:
         return error(416, "InvalidRange", message, RangeRequested=wanted[0], ActualObjectSize=size)
     headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
     return Reply(206, headers, path=path, start=start, length=stop - start)
+
+
+def _part(whole: Reply, number: str, has_range: bool) -> Reply:
+    """Every object is an upload of one part, as its ETag says."""
+    if has_range:
+        return error(400, "InvalidRequest", "Cannot specify both Range header and partNumber")
+    if not (re.fullmatch("[0-9]{1,5}", number) and 1 <= int(number) <= 10_000):
+        return error(400, "InvalidArgument", "Part number must be an integer from 1 to 10000")
+    if int(number) > 1:
+        return error(416, "InvalidPartNumber", "The requested partnumber is not satisfiable")
+    whole.headers["x-amz-mp-parts-count"] = "1"
+    if whole.length:
+        whole.headers["Content-Range"] = f"bytes 0-{whole.length - 1}/{whole.length}"
+    return whole
 
 
 def _listing(folder: Folder, bucket: str, query: dict[str, str]) -> Reply:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ....model.errors import SettingError
@@ -21,9 +22,17 @@ class Profile:
     p99: float = 0.0
     connection_bandwidth: float | None = None
     total_bandwidth: float | None = None
+    quantiles: Sequence[float] = ()
+    """Of a probed store's time to the first byte, from the least to the most in even steps."""
+    burst: float = 0.0
+    """The bytes that come with the first, as a connection's window lets them."""
 
     def first_byte(self, generator: random.Random) -> float:
-        """A shifted log-normal with the profile's median and 99th percentile."""
+        """By the quantiles, or else a shifted log-normal with the median and 99th percentile."""
+        if self.quantiles[1:]:
+            step, within = divmod(generator.random() * (len(self.quantiles) - 1), 1)
+            low, high = self.quantiles[int(step) : int(step) + 2]
+            return low + within * (high - low)
         if self.p99 <= self.median:
             return self.median
         floor = _FLOOR * self.median
@@ -47,7 +56,7 @@ PROFILES = {
 }
 
 
-def parse_profile(value: object) -> Profile:
+def parse_built_in(value: object) -> Profile:
     text = str(value).strip().lower()
     if text in PROFILES:
         return PROFILES[text]
@@ -57,7 +66,8 @@ def parse_profile(value: object) -> Profile:
         seconds = None
     if seconds is None or (seconds and not text[-1].isalpha()):
         raise SettingError(
-            f"{value!r} is not a latency; write {', '.join(PROFILES)}, or a time such as 40ms"
+            f"{value!r} is not a latency; write {', '.join(PROFILES)}, a time such as 40ms, "
+            "or a file from s3throughput probe"
         )
     return Profile(f"{seconds * 1000:g}ms", seconds, seconds, _ONE_CONNECTION, _NETWORK_CARD)
 
@@ -121,9 +131,13 @@ class FaultModel:
         self._tokens -= 1
         return True
 
-    def arrival(self, size: int, start: float, now: float) -> float:
-        """When `size` bytes that leave at `start` have crossed the connection and the link."""
-        done = start + size / (self.profile.connection_bandwidth or math.inf)
+    def arrival(self, size: int, start: float, now: float, sent: int = 0) -> float:
+        """When `size` bytes that leave at `start` have crossed the connection and the link.
+
+        `sent` are those of the same reply before them.
+        """
+        paced = max(0, size - max(0, self.profile.burst - sent))
+        done = start + paced / (self.profile.connection_bandwidth or math.inf)
         if self.profile.total_bandwidth:
             self._link_free = max(self._link_free, now) + size / self.profile.total_bandwidth
             done = max(done, self._link_free)

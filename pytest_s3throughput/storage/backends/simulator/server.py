@@ -173,7 +173,8 @@ class _Connection(asyncio.Protocol):
         try:
             while head or position < stop:
                 size = min(_CHUNK, stop - position)
-                due = self._simulator.fault_model.arrival(size, due, self._loop.time())
+                model, sent = self._simulator.fault_model, position - reply.start
+                due = model.arrival(size, due, self._loop.time(), sent)
                 await self._until(due)
                 if head and size < _CHUNK:
                     self._transport.write(head + os.pread(descriptor, size, position))
