@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from ..model.errors import SettingError, ThroughputError
 from ..model.redaction import conceal, redact
-from . import clean, pack, report, run, serve, tune
+from . import clean, pack, probe, report, run, serve, tune
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="s3throughput", description="Tools for ML data pipelines that read from Amazon S3."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, pack, clean, serve, report, tune):
+    for module in (run, pack, clean, serve, report, tune, probe):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)

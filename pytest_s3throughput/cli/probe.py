@@ -1,0 +1,65 @@
+"""Measure a real store, read-only, for the simulator to behave like it."""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from ..harness.parsing import parse_file, parse_source
+from ..history import runs
+from ..model.errors import SettingError
+from ..model.units import format_seconds, format_size, plural
+from ..storage.backends.simulator import profile_file
+from ..storage.location import is_s3_uri, split_uri
+from . import shared
+
+_LEAST_BYTES = 10**6
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prefix", type=shared.checked(parse_source), help="s3://BUCKET/PREFIX")
+    parser.add_argument(
+        "-o",
+        "--output",
+        required=True,
+        type=shared.checked(parse_file),
+        metavar="FILE",
+        help="the profile to write, for --s3-latency=FILE",
+    )
+    shared.add_options(parser, *shared.ACCESS, "--s3-unsigned", "--s3-max-transfer", "--s3-prices")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from ..storage.probe import CONNECTIONS, MOST_BYTES, MOST_REQUESTS, Probe
+
+    if not is_s3_uri(arguments.prefix):
+        raise SettingError(f"probe measures an s3:// prefix, not {arguments.prefix}")
+    output = arguments.output
+    if os.path.isfile(output) and os.path.getsize(output):
+        try:
+            profile_file.parse_profile(output.absolute())
+        except SettingError as error:
+            raise SettingError(f"--output would replace another file: {error}") from None
+    with shared.resources(arguments) as resources:
+        if (most := min(MOST_BYTES, resources.settings.max_transfer)) < _LEAST_BYTES:
+            raise SettingError(f"probing needs --s3-max-transfer of {format_size(_LEAST_BYTES)}")
+        backend = resources.backends.bucket(*split_uri(arguments.prefix), read_only=True)
+        price = resources.transfers.price_of_reading(backend, most, MOST_REQUESTS)
+        resources.progress.say(f"probing {backend.location.uri} reads at most {price}")
+        probe = Probe(backend.location, most)
+        found = probe.run(resources.progress.update)
+        resources.progress.clear()
+    text = profile_file.dumps(
+        output.stem, found.quantiles, found.connection, found.total, found.burst
+    )
+    runs.write_text(output, text)
+    profile = profile_file.parse_profile(output.absolute())
+    median, p99 = map(format_seconds, (profile.median, profile.p99))
+    limit = "the link's limit" if found.total else "with no limit in sight"
+    print(f"first byte: {median} at the median, {p99} at p99")
+    print(f"one connection: {format_size(found.connection or 0)}/s")
+    print(f"{CONNECTIONS} connections: {format_size(found.together)}/s, {limit}")
+    print(f"read {format_size(probe.bytes)} in {plural(probe.requests, 'GET')}")
+    for warning in (*backend.warnings, *found.warnings):
+        print(f"warning: {warning}")
+    print(f"wrote {output}, as '{profile.name}'; use it with --s3-latency={output}")
