@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import pytest
 
 mark = pytest.mark
+STOCK = ("s3torchconnector-stock", "fsspec-stock")
+PUBLISHED, TUNED = (*STOCK, "mountpoint"), ("s3torchconnector", "fsspec")
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Scale:
         return self.batches_per_worker and self.batches_per_worker * max(workers, 3)
 
 
-_TWO_CLIENTS = mark.s3_clients("s3torchconnector", "fsspec")
+_TWO_CLIENTS = mark.s3_clients(*STOCK)
 _QUICK_SHARDS = [
     _TWO_CLIENTS,
     mark.s3_workers(2),
@@ -31,6 +33,7 @@ _QUICK_SHARDS = [
 ]
 # Eight workers need eight of the largest shard.
 _LAPTOP_SHARDS = [
+    mark.s3_clients(*PUBLISHED, *TUNED),
     mark.s3_workers(8),
     mark.s3_shard_sizes("4MB", "16MB", "64MB", "256MB"),
     mark.s3_dataset(samples=17_808),
@@ -44,7 +47,7 @@ SCALES = {
         markers={
             1: [_TWO_CLIENTS, mark.s3_workers(1, 8), mark.s3_dataset(samples=768)],
             2: [
-                mark.s3_clients("s3torchconnector", "s3torchconnector+cache"),
+                mark.s3_clients("s3torchconnector-stock", "s3torchconnector+cache"),
                 mark.s3_workers(2),
                 mark.s3_dataset(samples=192),
                 mark.throughput(epochs=2),
@@ -62,13 +65,7 @@ SCALES = {
         markers={
             1: [mark.s3_workers(1, 2, 4, 8, 16, 32), mark.s3_dataset(samples=5120)],
             2: [
-                mark.s3_clients(
-                    "s3torchconnector",
-                    "fsspec",
-                    "mountpoint",
-                    "mountpoint-cache",
-                    "s3torchconnector+cache",
-                ),
+                mark.s3_clients(*PUBLISHED, "mountpoint-cache", *TUNED, "s3torchconnector+cache"),
                 mark.s3_dataset(samples=1280),
             ],
             3: _LAPTOP_SHARDS,

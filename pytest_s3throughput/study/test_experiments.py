@@ -9,13 +9,13 @@ import pytest
 
 from pytest_s3throughput import S3Dataset, ThroughputMeter
 
-from .scales import Scale
+from .scales import PUBLISHED, TUNED, Scale
 
 Trainer = Callable[[Any], Any]
 pytestmark = [
     pytest.mark.throughput,
     pytest.mark.s3_dataset(samples=100_000),
-    pytest.mark.s3_clients("s3torchconnector", "fsspec", "mountpoint", "mountpoint-cache"),
+    pytest.mark.s3_clients(*PUBLISHED, "mountpoint-cache", *TUNED),
 ]
 
 
