@@ -14,7 +14,8 @@ from pathlib import Path
 
 from .rig import ratio
 
-ROUNDS = 8
+RUNS = {"3 epochs of 1,600 samples": (3, 1600, 4), "1 epoch of 24,000": (1, 24_000, 4)}
+"""Epochs, samples and rounds."""
 SCRIPT = """
 import io, os, sys, numpy, torch
 from PIL import Image
@@ -23,7 +24,7 @@ Image.effect_noise((400, 400), 30).convert("RGB").save(stored := io.BytesIO(), "
 
 class Photos(torch.utils.data.Dataset):
     def __len__(self):
-        return 1600
+        return int(sys.argv[2])
 
     def __getitem__(self, number):
         return numpy.array(Image.open(io.BytesIO(stored.getvalue())).resize((32, 32)), "f")
@@ -35,7 +36,7 @@ print(flush=True)
 sys.stdin.readline()
 began = sum(os.times()[:4])
 loader = torch.utils.data.DataLoader(Photos(), 32, shuffle=True, num_workers=2)
-for epoch in range(3):
+for epoch in range(int(sys.argv[1])):
     for batch in loader:
         model(batch.flatten(1)).sum().backward()
         optimizer.step()
@@ -54,13 +55,11 @@ def cpu_seconds(commands: list[list[str]], folder: str) -> list[float]:
 
 
 if __name__ == "__main__":
-    plain = [sys.executable, "train.py"]
-    commands = [plain, [sys.executable, "-m", "pytest_s3throughput.cli", "run", *plain]]
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "train.py").write_text(SCRIPT)
-        turns = [(-1) ** number for number in range(ROUNDS)]
-        alone, measured = zip(
-            *(cpu_seconds(commands[::n], folder)[::n] for n in turns), strict=True
-        )
-    print(f"CPU time of the training: {statistics.median(alone):.1f} s alone")
-    print("with run, over alone:", ratio(measured, alone, 3))
+    for name, (epochs, samples, rounds) in RUNS.items():
+        plain = [sys.executable, "train.py", str(epochs), str(samples)]
+        both = [plain, [sys.executable, "-m", "pytest_s3throughput.cli", "run", *plain]]
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "train.py").write_text(SCRIPT)
+            turns = [(-1) ** number for number in range(rounds)]
+            alone, run = zip(*(cpu_seconds(both[::n], folder)[::n] for n in turns), strict=True)
+        print(f"{name}: {statistics.median(alone):.1f} s alone; with run {ratio(run, alone, 3)}")

@@ -83,7 +83,7 @@ def test_a_lead_is_of_the_stock_client_beyond_the_noise_and_not_of_the_cpu(
         result(
             test="test_experiments.py::test_4_loader_alone[x]",
             settings={"client": client, "workers": 8},
-            samples_per_second=own,
+            rates=[own],
             cpu_utilization=cpu,
             cores=2,
         )

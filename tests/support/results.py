@@ -10,4 +10,4 @@ def figures(rate=100.0, **more):
 def result(rates=(100.0,), counts=None, **more):
     rounds = [figures(rate, **counts or {}) for rate in rates]
     base = {"test": "test_it.py::test_it", "backend": "simulated", "accelerator": "emulated 138/s"}
-    return Result(**vars(rounds[0]) | base | {"rounds": rounds, "epochs": rounds[:1]} | more)
+    return Result(**vars(rounds[0]) | base | more, rounds=rounds, epochs=rounds[:1])
