@@ -143,13 +143,13 @@ class DatasetAccess(KnownDataset):
     def begin_round(self, loader: object, alone: bool) -> None:
         if self._budget:
             self._budget.turn_cold()
-        if alone:
-            self.backend.begin_round()
         for own in self._loaders:
             if alone or (own is loader and not own.open_passes):
                 own.forget_caches()
             if own is loader:
                 own.start()  # mounting is not the loader's start-up
+        if alone:  # only now, or a mount's listing would use up a spike
+            self.backend.begin_round()
 
     def outline(self) -> Outline:
         return self.staged.outline()
