@@ -2,17 +2,21 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import time
 
 import boto3
 import pytest
+import urllib3
+from botocore.awsrequest import AWSResponse
 from s3torchconnector import S3ClientConfig, S3IterableDataset
 
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.model.errors import SettingError, StoreError
 from pytest_s3throughput.storage.backends import aws
+from pytest_s3throughput.storage.backends.s3 import S3Backend
 from pytest_s3throughput.storage.backends.simulated import SimulatedBackend
 from pytest_s3throughput.storage.backends.simulator.conditions import PROFILES
 from pytest_s3throughput.storage.clients.obstore import ObstoreClient
@@ -201,3 +205,16 @@ def test_a_directory_buckets_name_gives_its_region():
         "us-west-2",
         None,
     ]
+
+
+@pytest.mark.parametrize("private", [None, "https://bucket.vpce-1.s3.eu-west-1.vpce.amazonaws.com"])
+def test_on_aws_only_an_endpoint_that_was_configured_is_passed_on(monkeypatch, private):
+    def answer(_, request):
+        body = urllib3.HTTPResponse(io.BytesIO(b"<ListBucketResult/>"), preload_content=False)
+        return AWSResponse(request.url, 200, {"x-amz-bucket-region": "eu-west-1"}, body)
+
+    monkeypatch.setattr("botocore.httpsession.URLLib3Session.send", answer)
+    monkeypatch.setenv("AWS_ENDPOINT_URL_S3", private or "")
+    backend = S3Backend("data")
+    assert (backend.location.endpoint_url, backend.detail) == (private, "eu-west-1")
+    assert backend.variables().get("AWS_ENDPOINT_URL") == private

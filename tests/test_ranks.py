@@ -139,13 +139,20 @@ def test_it(s3_dataset, gpu_trainer, throughput_meter):
     throughput_meter.run(s3_dataset.loader(2), gpu_trainer)
 
 @pytest.mark.s3_ranks(2)
+@pytest.mark.s3_shard_sizes("4MB")
+def test_one_shard(s3_dataset, throughput_meter):
+    throughput_meter.run(s3_dataset.loader(2))
+
+@pytest.mark.s3_ranks(2)
 def test_death(throughput_meter):
     throughput_meter.run([[0]] * 8, lambda batch: RANK and os.kill(os.getpid(), 9))
 """,
         *("--s3-latency=none", "--benchmark-json=b.json"),
     )
-    outcome.assert_outcomes(passed=2, failed=1)
-    outcome.stdout.fnmatch_lines(["rank 1 died with exit status -9*"])
+    outcome.assert_outcomes(passed=2, failed=2)
+    outcome.stdout.fnmatch_lines(
+        ["*no samples on rank *whole shards*", "rank 1 died with exit status -9*"]
+    )
     results = load_results(pytester.path / "b.json")
     assert [(len(result.ranks), result.samples) for result in results] == [(0, 50), (2, 50)]
 

@@ -116,8 +116,12 @@ class Round:
         if self.epochs:
             text += f" in epoch {len(self.epochs) + 1}; is it an exhausted iterator?"
         if is_error:
-            ranks = self._context.monitor.ranks
-            raise AuditError(text + " (each rank needs at least one batch)" * bool(ranks))
+            ranks, dataset = self._context.monitor.ranks, self._context.dataset
+            if ranks:
+                text += f" on rank {ranks.rank}, and each of the {ranks.size} needs a batch"
+            if ranks and dataset is not None and dataset.has_shards:
+                text += "; a rank reads whole shards, so use more of them, or smaller ones"
+            raise AuditError(text)
         if trace.complete and self.epochs:
             self.epochs[-1] = replace(self.epochs[-1], warnings=(*self.epochs[-1].warnings, text))
 
