@@ -1,5 +1,7 @@
 """Tokens: counting them, the emulated accelerator, the gate, and files of token IDs."""
 
+import contextlib
+import re
 import struct
 
 import numpy as np
@@ -14,7 +16,7 @@ from pytest_s3throughput.workloads.trainers.base import EmulatedTokenTrainer
 
 from .support.files import Files, npy
 from .support.rig import Clock, write_files
-from .test_gate_rules import of, one, verdict
+from .test_gate_rules import judged, of, one, verdict
 
 IDS = torch.ones(4, 10, dtype=torch.long)
 MASK = torch.tensor([[1] * n + [0] * (10 - n) for n in (10, 8, 6, 6)])
@@ -33,7 +35,15 @@ def paced(clock, batches, cost=0.1):
         ({"input_ids": IDS, "attention_mask": MASK}, "input_ids", 30, 0.25),
         ({"ids": IDS.numpy(), "attention_mask": MASK.numpy() > 0}, "ids", 30, 0.25),
         ({"ids": IDS.tolist(), "attention_mask": MASK.tolist()}, "ids", 30, 0.25),
-        ({"ids": IDS, "attention_mask": torch.ones(4, 1, 10, 10)}, "ids", 40, None),
+        (
+            {"ids": IDS, "attention_mask": MASK[:, None, None] * torch.ones(10, 10).tril()},
+            "ids",
+            30,
+            0.25,
+        ),
+        ({"ids": IDS, "attention_mask": (1 - MASK) * -1e9}, "ids", 30, 0.25),
+        (MASK, lambda batch: batch.sum(1), 30, None),
+        (MASK, lambda batch: [1, 2, 3, 4], 10, None),
         ({"ids": [[1], [1, 2], [1, 2, 3], []]}, "ids", 6, None),
         ([{"ids": [1] * n} for n in (1, 2, 3, 4)], "ids", 10, None),
         (pa.table({"ids": [[1], [1, 2], [3], [4]]}), "ids", 5, None),
@@ -162,6 +172,28 @@ def test_a_loader_that_cuts_otherwise_is_audited_by_its_tokens(rig, tmp_path, st
             measure()
     else:
         assert measure().tokens == 4000
+
+
+@pytest.mark.parametrize(
+    ("length", "files", "workers", "error"),
+    [(32, [0], 0, "lost"), (128, [0, 1, 0, 1], 0, "duplicated"), (32, [0, 1], 2, None)],
+)
+def test_a_count_that_matches_by_chance_decides_nothing(
+    rig, tmp_path, length, files, workers, error
+):
+    source = {f"{n}.bin": np.arange(100, 1124, dtype="u2").tobytes() for n in range(2)}
+    source = write_files(tmp_path / "in", source)
+    dataset = rig.dataset(source=source, kind="tokens", sequence_length=64)
+    keys = [dataset.keys[number] for number in files]
+    rows = Files(dataset, lambda it: np.frombuffer(it, "u2").astype(int).reshape(-1, length), keys)
+    with pytest.raises(AuditError, match=error) if error else contextlib.nullcontext():
+        result = rig.meter().run(DataLoader(rows, 8, num_workers=workers), tokens=lambda it: it)
+        assert result.tokens == 2048
+
+
+def test_fewer_tokens_in_the_same_time_slow_the_whole_epoch_too():
+    message = judged(rounds(100, 9000, 1), rounds(100, 4500, 1)).comparison.message
+    assert re.search(r"-4\d\.\d% \([^)]*\)[^;]*whole epoch in tokens", message)
 
 
 def test_markers_thresholds_and_reports(run, pytester):

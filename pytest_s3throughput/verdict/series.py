@@ -118,7 +118,7 @@ class Sides:
         least = before.samples if has_steady and before.complete and after.complete else 0
         old, new = (
             [
-                max(start + rest, 1e-9) / max(one.samples, least, 1)
+                max(start / max(one.samples, least, 1) + rest / max(one.samples, 1), 1e-12)
                 for one, start, rest in zip(side.rounds, starts[n], rests[n], strict=True)
             ]
             for n, side in enumerate((before, after))

@@ -58,12 +58,32 @@ def _size(value: Any) -> int:
     return math.prod(shape)
 
 
-def _unmasked(mask: Any) -> Any:
+def _kept(mask: Any) -> Any:
+    """Whether each position is attended to. A mask of floats may be additive, with 0 for those."""
+    kept = mask == mask.max() if "float" in str(mask.dtype) else mask != 0
+    shape = kept.shape
+    return kept.reshape(shape[0], -1, shape[-1]).any(1) if len(shape) > 2 else kept
+
+
+def _attended(mask: Any) -> tuple[Any, int]:
+    """The positions that are attended to, and all of them."""
     if isinstance(mask, numbers.Number):
-        return int(bool(mask))
+        return int(bool(mask)), 1
     if isinstance(mask, list) and mask and isinstance(mask[0], numbers.Number):
-        return len(mask) - mask.count(0)
-    return sum(map(_unmasked, mask)) if _is_ragged(mask) else (mask != 0).sum()
+        return len(mask) - mask.count(0), len(mask)
+    if _is_ragged(mask):
+        rows = [*map(_attended, mask)]
+        return sum(real for real, _ in rows), sum(size for _, size in rows)
+    if not (size := _size(mask)) or not hasattr(mask, "max"):
+        return (size and (mask != 0).numpy().sum()), size  # TensorFlow's
+    kept = _kept(mask)
+    return kept.sum(), _size(kept)
+
+
+def _are_lengths(value: Any, samples: int) -> bool:
+    if isinstance(value, list | tuple):
+        return len(value) == samples and isinstance(value[0], numbers.Number)
+    return shape_of(value) == (samples,) and not _is_ragged(value)
 
 
 def holds_tokens(batch: object) -> bool:
@@ -87,8 +107,9 @@ class TokenCounter:
         if not samples:
             return 0
         value, mask = self._value(batch), field_of(batch, _MASK)
-        slots = 0 if mask is None or len(shape_of(mask) or ()) > 2 else _size(mask)
-        real = _unmasked(mask) if slots else 0
+        real, slots = (0, 0) if mask is None else _attended(mask)
+        if callable(self._field) and _are_lengths(value, samples):
+            value = value.sum() if hasattr(value, "sum") else sum(value)
         if callable(self._field) and (isinstance(value, numbers.Number) or shape_of(value) == ()):
             tokens, positions = value, slots or int(value)
         else:

@@ -104,6 +104,9 @@ def _due(got: Delivery, dataset: KnownDataset, shards: list[Shard]) -> _Due:
     samples, remarks = len(outline), outline.remarks
     if not got.complete:
         return _Due(None if remarks.doubt else samples)
+    # A count can match by chance, if the loader's sequences are half as long, or twice.
+    if got.tokens and remarks.tokens and not _cuts_alike(got, got.tokens, outline):
+        return _by_tokens(got, got.tokens, outline, shards)
     workers = 1 if got.is_indexed else max(got.workers, 1)
     if got.samples in (samples * workers, samples * got.ranks, samples * workers * got.ranks):
         return _Due(samples)
@@ -111,8 +114,7 @@ def _due(got: Delivery, dataset: KnownDataset, shards: list[Shard]) -> _Due:
         if _fitting_reading(got, count, shards) is not None:
             return _Due(count)
     if got.tokens and remarks.tokens:
-        _check_tokens(got, got.tokens, outline)
-        return _Due(got.samples)
+        return _by_tokens(got, got.tokens, outline, shards)
     may_pack = "a loader of tokens may pack or split the dataset's samples" * bool(got.tokens)
     # Bytes in proportion to the samples show that the loader's samples are ours after all.
     share = got.samples / samples
@@ -122,9 +124,14 @@ def _due(got: Delivery, dataset: KnownDataset, shards: list[Shard]) -> _Due:
     return _Due(samples)
 
 
-def _check_tokens(got: Delivery, tokens: int, outline: Outline) -> None:
+def _cuts_alike(got: Delivery, tokens: int, outline: Outline) -> bool:
+    return abs(tokens / got.samples - outline.remarks.sequence_length) <= 1
+
+
+def _by_tokens(got: Delivery, tokens: int, outline: Outline, shards: list[Shard]) -> _Due:
     """However a loader cuts them up, it can gain or lose one a sample, and a sample a file."""
-    total, length = outline.remarks.tokens, tokens / got.samples
+    share = sum(shard.samples for shard in shards) / shards[0].dataset if shards else 1
+    total, length = round(share * outline.remarks.tokens), tokens / got.samples
     slack = got.samples + outline.objects * length
     if not total - slack - got.drop_last * _may_drop(got) * length <= tokens <= total + slack:
         what = "duplicated" if tokens > total else "lost"
@@ -132,6 +139,7 @@ def _check_tokens(got: Delivery, tokens: int, outline: Outline) -> None:
             f"tokens were {what}: the loader delivered {tokens:,} of {total:,}. "
             f"If that is meant, pass expect={got.samples}."
         )
+    return _Due(shards[0].dataset if shards else got.samples)
 
 
 def _together(shares: list[Delivery]) -> Delivery:
