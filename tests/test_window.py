@@ -168,6 +168,18 @@ def test_a_start_that_only_a_neighbour_slowed_is_no_stall(core_wait, is_stall):
     assert bool(window.findings) == is_stall
 
 
+@pytest.mark.parametrize(
+    ("wave", "core_wait", "steady"), [(0.04, 0, 1), (0.04, 0.4, 0), (0.4, 0.4, 1)]
+)
+def test_a_brief_window_is_not_trusted_while_the_loop_lacks_a_core(wave, core_wait, steady):
+    line = Timeline(0.0)
+    for number in range(10):
+        line.add(wave * ((number + 1) // 2), wave * (number // 2 + 1), BATCH)
+    line.end(5 * wave)
+    window = find_window(line, Prefetch(2, 4, is_bounded=True), core_wait=core_wait)
+    assert window.steady == steady
+
+
 def test_a_million_batches_take_bounded_memory_and_keep_their_percentiles():
     line = Timeline(0.0)
     for number in range(1_000_000):

@@ -20,6 +20,8 @@ _MOST_OVER, _MOST_UNDER = 1.02, 0.955
 """A steady rate lies within these multiples of every rate that the evidence allows."""
 _HICCUP = 0.2
 """A busy machine makes any loader pause for this many seconds."""
+_TURN = 0.05
+"""A loop that never has a core may see a batch this late, and so open its window late."""
 _EVIDENCE = 0.25
 """The share of the bytes that the store must have served within the window, to vouch for it."""
 
@@ -47,6 +49,9 @@ def find_window(
     if stall := waves.stall():
         return replace(whole_run(line), findings=(stall,))
     window = _steady_window(line, prefetch, waves, served, own)
+    shortest = _TURN * core_wait / TOLERANCE
+    if window.steady and prefetch.workers and window.seconds < shortest:
+        window = too_short(line, line.batches * max(2, shortest / max(window.seconds, 1e-3)))
     return replace(window, findings=(found,)) if (found := waves.slow_start(core_wait)) else window
 
 
