@@ -52,8 +52,9 @@ LOOP = """
     sys.exit(7)
 """
 ENDLESS = """
-    import pathlib, time, torch
+    import atexit, pathlib, time, torch
 
+    atexit.register(pathlib.Path("unwound").touch)
     for number, batch in enumerate(torch.utils.data.DataLoader(range(10**6), 4, num_workers=1)):
         time.sleep(0.01)
         if number == 20:
@@ -76,6 +77,7 @@ def start(project, script, *options, launcher=(), arguments=()):
         env=os.environ | {"HF_HUB_OFFLINE": "1"},
         text=True,
         start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a job may ignore it
         **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
     )
 
@@ -185,7 +187,7 @@ def test_an_endless_script_is_reported_when_it_is_stopped(project, how, expected
         process.terminate()
     code, _, report = finish(process)
     assert code == expected and epochs(project)["train"][0] >= 80, report
-    assert "seconds=10" in report
+    assert "seconds=10" in report and (project / "unwound").exists() == (how != "SIGTERM")
     wait_until(lambda: not any(it.is_running() and it.status() != "zombie" for it in family))
 
 
@@ -232,6 +234,20 @@ def test_without_an_optimizer_names_and_autograd_tell_the_loaders_apart(project)
     """
     finish(start(project, script))
     assert epochs(project) == {"train": [16], "val": [8], "val-2": [12]}
+
+
+@pytest.mark.slow
+def test_loaders_are_told_apart_by_their_place_and_printed_with_their_arguments(project):
+    script = """
+        from torch.utils.data import DataLoader
+
+        for epoch in range(2):
+            list(DataLoader(range(8), 2, drop_last=True, collate_fn=lambda rows: rows))
+        list(DataLoader(range(8), 2, drop_last=True, collate_fn=lambda rows: rows))
+    """
+    report = finish(start(project, script))[2]
+    assert epochs(project) == {"train": [8, 8], "train-2": [8]}
+    assert "batch_size=2, num_workers=0, drop_last=True, collate_fn=...)" in report
 
 
 def test_without_a_source_the_environment_is_left_alone(project, monkeypatch):

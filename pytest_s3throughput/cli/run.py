@@ -165,7 +165,11 @@ def _show(arguments: argparse.Namespace, found: list[Measured]) -> None:
         for text in formatting.diagnosis(one.result) if one.result else failure:
             _say(f"  {text}")
     if (first := next(iter(found), None)) and first.result:
-        _say(f"\nA test that would guard #{first.name}:\n")
+        is_usual = arguments.s3_latency.name == "standard" and not arguments.s3_bandwidth
+        link = ", given the same --s3-latency and --s3-bandwidth" * bool(
+            arguments.source and not is_usual
+        )
+        _say(f"\nA test that would guard #{first.name}{link}:\n")
         _say(guard_test(first.loader, first.result, arguments.source, arguments.tokens) + "\n")
 
 

@@ -22,9 +22,10 @@ def _loader(record: LoaderRecord) -> tuple[list[str], str]:
     if origin and origin.function:
         call = f"{origin.function}({'...' * origin.needs_arguments})"
         return ["", f"from {origin.module} import {origin.function}"], call
-    options = {"batch_size": about.batch_size, "shuffle": about.is_shuffled or None}
-    named = "".join(f", {name}={value}" for name, value in options.items() if value)
-    call = f"DataLoader({about.dataset}(...){named}, num_workers={about.workers})"
+    shuffles = about.is_shuffled and "sampler=..." not in about.arguments
+    named = [f"batch_size={about.batch_size}", *["shuffle=True"] * shuffles]
+    named += [f"num_workers={about.workers}", *about.arguments]
+    call = f"DataLoader({about.dataset}(...), {', '.join(named)})"
     return ["from torch.utils.data import DataLoader"], call
 
 

@@ -163,19 +163,18 @@ class Observer:
 
     def _stream_of(self, loader: object, context: ReadingContext) -> _Stream:
         about, dataset = recognition.describe(loader), attribute(loader, "dataset")
+        base = attribute(loader, "base_dataloader")
+        site = self._sites.get(id(loader)) or self._sites.get(id(base))
+        origin = recognition.origin_of(site, self._files) if site else None
         alike = [one for one in self._streams if one.record.about == about]
         for stream in sorted(alike, key=lambda one: one.loader() is not loader):
-            last = stream.loader()
+            last, was = stream.loader(), stream.record.origin
             is_done = not stream.open or stream.open.left == 0
-            if last is loader or (
-                is_done and (last is None or attribute(last, "dataset") is dataset)
-            ):
+            is_made_anew = last is None and (was and was.place) == (origin and origin.place)
+            has_its_data = last is not None and attribute(last, "dataset") is dataset
+            if last is loader or (is_done and (is_made_anew or has_its_data)):
                 stream.loader = weakref.ref(loader)
                 return stream
-        site = self._sites.get(id(loader)) or self._sites.get(
-            id(attribute(loader, "base_dataloader"))
-        )
-        origin = recognition.origin_of(site, self._files) if site else None
         record = LoaderRecord(about, origin, recognition.is_in_evaluation())
         one = Round(context, len(self._streams), about.dataset, raises=False)
         self._streams.append(_Stream(record, one, weakref.ref(loader)))

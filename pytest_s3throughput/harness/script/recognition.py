@@ -16,6 +16,10 @@ from ..construction import Site
 from .records import Description, Origin
 
 _EVALUATION = re.compile(r"(^|_)(eval|val$|val_|valid|predict|test$)")
+_USUAL: dict[str, int | None] = {"drop_last": False, "prefetch_factor": 2, "pin_memory": False}
+_USUAL |= {"persistent_workers": False}
+_USUAL |= dict.fromkeys(("sampler", "collate_fn", "worker_init_fn", "multiprocessing_context"))
+_IMPLIED = ("function", "RandomSampler", "SequentialSampler", "_InfiniteConstantSampler")
 
 
 def describe(loader: object) -> Description:
@@ -34,7 +38,18 @@ def describe(loader: object) -> Description:
             "Random" in type(it).__name__ or attribute(it, "shuffle") is True for it in samplers
         ),
         has_gradients=sys.modules["torch"].is_grad_enabled(),
+        arguments=tuple(_other_arguments(loader)),
     )
+
+
+def _other_arguments(loader: object) -> Iterator[str]:
+    for name, usual in _USUAL.items():
+        value = attribute(loader, name)
+        is_torchs = str(attribute(value, "__module__")).startswith("torch.utils.data")
+        if isinstance(value, int):
+            yield from [f"{name}={value}"] * (value != usual)
+        elif value is not None and not (is_torchs and type(value).__name__ in _IMPLIED):
+            yield f"{name}=..."
 
 
 def _frames() -> Iterator[FrameType]:

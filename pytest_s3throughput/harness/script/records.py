@@ -33,6 +33,8 @@ class Description:
     is_shuffled: bool
     has_gradients: bool
     """Whether autograd was on when the loop began."""
+    arguments: tuple[str, ...] = field(default=(), compare=False)
+    """The others that it was given, as source text."""
 
 
 @dataclass(frozen=True)

@@ -108,15 +108,28 @@ class Supervisor:
         self.was_stopped = True
         with contextlib.suppress(psutil.Error):
             family = psutil.Process(self._process.pid).children(recursive=True)
-            self._process.terminate()
-            _until(lambda: self._process.poll() is not None, _ENDING)
-            # A shell or a launcher may pass nothing on, and workers take 5 s to notice.
+            # A shell passes nothing on, and a launcher does for the groups that it has made.
             scripts = [one for one in family if one.pid in self._folder.pids()]
-            _signal_all(scripts, signal.SIGTERM)
-            _until(lambda: not any(_is_running(one.pid) for one in scripts), _ENDING)
+            pids = [self._process.pid, *(one.pid for one in scripts)]
+            # First as Ctrl-C would, so that the script's files are flushed and closed.
+            for number, those in (
+                (signal.SIGINT, _in_our_group(scripts)),
+                (signal.SIGTERM, scripts),
+            ):
+                self._process.send_signal(number)
+                _signal_all(those, number)
+                _until(lambda: not any(map(_is_running, pids)), _ENDING)
             _signal_all(family, signal.SIGKILL)
         self._process.kill()
         self._process.wait()
+
+
+def _in_our_group(processes: Sequence[psutil.Process]) -> list[psutil.Process]:
+    found = []
+    for process in processes:
+        with contextlib.suppress(OSError):
+            found += [process] * (os.getpgid(process.pid) == os.getpgrp())
+    return found
 
 
 def _signal_all(processes: Sequence[psutil.Process], number: int) -> None:
