@@ -114,3 +114,17 @@ def test_it_only_reads_keeps_to_its_bounds_and_stores_no_key(minio, tmp_path, ca
     said = "".join(capsys.readouterr())
     for words in ("at most 5 MB in about 1,000", "under 1 MB", "1 of its requests", "no object"):
         assert words in said
+
+
+def test_an_ini_file_names_a_profile_beside_itself(pytester, run, monkeypatch):
+    (pytester.path / "prod.json").write_text(SAMPLE.read_text())
+    pytester.makeini("[pytest]\ns3_latency = prod.json")
+    monkeypatch.chdir(pytester.mkdir("below"))
+    Path("test_it.py").write_text("""
+import pytest
+@pytest.mark.throughput
+@pytest.mark.s3_dataset(samples=2, sample_size="2KB")
+def test_it(s3_dataset, throughput_meter):
+    assert throughput_meter.run([s3_dataset.keys]).workload["store"].startswith("probed 20ms ")
+""")
+    run().assert_outcomes(passed=1)

@@ -53,5 +53,8 @@ def given(config: pytest.Config) -> dict[str, tuple[object, str]]:
         elif variable and (value := os.environ.get(variable)):
             found[flag] = value, variable
         elif (value := _from_ini(config, name)) not in (None, ""):
+            beside = config.inipath and config.inipath.parent / str(value)
+            if flag == "--s3-latency" and beside and os.path.isfile(beside) and "." in str(value):
+                value = beside  # pytest may have been started in any folder below
             found[flag] = value, f"{config.inipath.name if config.inipath else '-o'} {name}"
     return found
