@@ -15,7 +15,12 @@ from .support.minio import ACCESS_KEY, SECRET_KEY
 from .support.recipes import PAGES, RECIPES, ROOT, blocks, example
 from .support.rig import image_bytes, read_all, write_files
 
-SPECIAL = (*(recipe.word for recipe in RECIPES), "import tensorflow", "s3_faults")
+SPECIAL = (
+    *(recipe.word for recipe in RECIPES),
+    "import tensorflow",
+    "s3_faults",
+    "def test_tokens",
+)
 SMALL = ("--s3-samples=32", "--s3-workers=1", "--throughput-rounds=1", "--throughput-json=r.json")
 
 
@@ -29,6 +34,11 @@ def test_examples(run, pytester, tmp_path):
     outcome = run(None, "--s3-backend=moto", f"--s3-source={source}", *SMALL)
     assert outcome.parseoutcomes().keys() <= {"passed", "warnings"}
     assert outcome.parseoutcomes()["passed"] >= 14
+
+
+@pytest.mark.slow
+def test_the_tokens_example(run):
+    run(example("def test_tokens"), "--s3-backend=moto", *SMALL).assert_outcomes(passed=1)
 
 
 @pytest.mark.slow

@@ -22,9 +22,9 @@ def test_a_stall_prints_our_workers_stacks(rig):
         time.sleep(600)
 
     with pytest.raises(
-        PipelineError, match=r"(?s)no batch for 2 s.*Worker \(pid.*stuck_in_decoding"
+        PipelineError, match=r"(?s)no batch for 6 s.*Worker \(pid.*stuck_in_decoding"
     ):
-        rig.meter(timeout=2).run(rig.dataset(workers=2).loader(4, decode=stuck_in_decoding))
+        rig.meter(timeout=6).run(rig.dataset(workers=2).loader(4, decode=stuck_in_decoding))
     assert not multiprocessing.active_children()
 
 

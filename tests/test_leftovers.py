@@ -14,6 +14,7 @@ import pytest
 from pytest_s3throughput.model.errors import DataError
 from pytest_s3throughput.storage.backends.stores import FolderStore
 from pytest_s3throughput.workloads.datasets.cache import DatasetCache
+from pytest_s3throughput.workloads.datasets.index_cache import check_version
 from pytest_s3throughput.workloads.datasets.pack import RECORD
 
 from .support.rig import read_all, tar_bytes, write_files
@@ -126,8 +127,8 @@ def test_a_dataset_of_a_later_version_is_refused_and_kept(clean, tmp_path, name)
     cache.get({"seed": 0}, build)
     cache.delete_stale_locks()
     (path,) = cache.store.root.rglob(name)
-    path.write_text(json.dumps({"owner": "pytest-s3throughput", "version": 2}))
-    before, message = files_in(cache.store.root), f"{path} has format version 2"
+    path.write_text(json.dumps({"owner": "pytest-s3throughput", "version": 99}))
+    before, message = files_in(cache.store.root), f"{path} has format version 99"
     with pytest.raises(DataError, match=f"{message}.*upgrade"):
         cache.get({"seed": 0}, build)
     cache.get({"seed": 1}, build)
@@ -143,17 +144,18 @@ def test_a_kept_index_is_read_by_its_version(rig, clean, tmp_path):
     for stored in (b"damaged", released := rig.access.index().to_bytes()):
         path.write_bytes(stored)
         assert read_all(rig.configure().dataset(source=source)) == expected
-    assert path.read_bytes() == released
+    assert check_version(path, "") == 2  # the first release's may hold wrong labels
+    path.write_bytes(released)
     with contextlib.closing(zipfile.ZipFile(path, "a")) as archive:
-        archive.writestr("about.json", '{"version": 2}')
-    with pytest.raises(DataError, match=f"{path} has format version 2"):
+        archive.writestr("about.json", '{"version": 99}')
+    with pytest.raises(DataError, match=f"{path} has format version 99"):
         len(rig.configure().dataset(source=source))
     assert "upgrade" in clean("--delete")[1] and path.exists()
 
 
 def test_a_pack_of_a_later_version_is_refused_and_kept(command, tmp_path):  # noqa: F811
-    later = {RECORD: b'{"version": 2}', "shard-000000.tar.01234567.partial": b"theirs"}
+    later = {RECORD: b'{"version": 99}', "shard-000000.tar.01234567.partial": b"theirs"}
     shards = write_files(tmp_path / "shards", later)
     code, output = command("pack", write_files(tmp_path / "loose", FILES), shards)
-    assert code == 1 and f"{RECORD} has format version 2" in output
+    assert code == 1 and f"{RECORD} has format version 99" in output
     assert files_in(shards) == {shards / name: data for name, data in later.items()}

@@ -25,7 +25,9 @@ class JsonLines(Format):
         with open(path, "wb") as file:
             for sample in samples:
                 if sample.traits.column != WHOLE_ROW:
-                    raise SettingError(f"only JSONL can be repacked as JSONL, not {sample.key}")
+                    raise SettingError(
+                        f"only JSONL can be repacked as JSONL; sample {sample.key} is no line of it"
+                    )
                 file.writelines([sample.data, b"\n"])
 
     def scan(self, path: Path, remarks: Remarks) -> Iterator[Entry]:
