@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Served(NamedTuple):
@@ -43,6 +43,13 @@ class Traffic:
     faults: Counter[str] = field(default_factory=Counter)
     seconds: float = 0.0
     """Time for which requests were in flight, summed. Only the simulator knows it."""
+    bytes_written: int = 0
+
+    @classmethod
+    def of(cls, plain: dict[str, Any]) -> Traffic:
+        """From its fields, as JSON has them."""
+        counts: dict[str, Any] = {name: Counter(plain[name]) for name in ("requests", "faults")}
+        return cls(**plain | counts)
 
     def __add__(self, other: Traffic) -> Traffic:
         return Traffic(
@@ -50,6 +57,7 @@ class Traffic:
             self.bytes_fetched + other.bytes_fetched,
             self.faults + other.faults,
             self.seconds + other.seconds,
+            self.bytes_written + other.bytes_written,
         )
 
     def __sub__(self, other: Traffic) -> Traffic:
@@ -58,4 +66,5 @@ class Traffic:
             self.bytes_fetched - other.bytes_fetched,
             self.faults - other.faults,
             self.seconds - other.seconds,
+            self.bytes_written - other.bytes_written,
         )

@@ -11,7 +11,6 @@ import selectors
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from typing import Any
 
 from ...model.errors import StoreError
@@ -25,6 +24,8 @@ TRAFFIC_PATH = "/_s3throughput/traffic"
 SERVED_PATH = "/_s3throughput/served"
 CONDITIONS_PATH = "/_s3throughput/conditions"
 LOG_PATH = "/_s3throughput/log"
+SCRATCH_PATH = "/_s3throughput/scratch"
+CONTROL_PATHS = (TRAFFIC_PATH, SERVED_PATH, CONDITIONS_PATH, LOG_PATH, SCRATCH_PATH)
 
 
 def live_as_child(parent: int) -> None:
@@ -63,8 +64,7 @@ class Server:
             connection.close()
 
     def traffic(self) -> Traffic:
-        counts = self.call(TRAFFIC_PATH)
-        return Traffic(**counts | {name: Counter(counts[name]) for name in ("requests", "faults")})
+        return Traffic.of(self.call(TRAFFIC_PATH))
 
     def served(self, seconds: float) -> list[Served]:
         """Only of the simulator, as is `take_log`."""

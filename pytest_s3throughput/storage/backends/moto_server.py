@@ -6,35 +6,70 @@ import json
 import logging
 import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...model.traffic import Traffic
-from .control import TRAFFIC_PATH, announce, live_as_child
-from .simulator.api import operation
+from .control import SCRATCH_PATH, TRAFFIC_PATH, announce, live_as_child
+from .simulator.api import Target
+from .simulator.replies import error
+from .simulator.scratch_account import CUT_OFF, HOUSEKEEPING, ScratchAccount
+from .simulator.served import Exchange
+
+Application = Callable[..., Iterable[bytes]]
 
 
-def _counting(application: Callable[..., Any]) -> Callable[..., Any]:
-    traffic, lock = Traffic(), threading.Lock()
+class _Counting:
+    def __init__(self, application: Application) -> None:
+        self._application, self._lock = application, threading.Lock()
+        self._traffic = Traffic()
+        self._accounts: dict[str, ScratchAccount] = {}
 
-    def serve(environ: dict[str, Any], start_response: Callable[..., Any]) -> Any:
-        if environ["PATH_INFO"] == TRAFFIC_PATH:
-            start_response("200 OK", [])
-            with lock:
-                return [json.dumps(vars(traffic)).encode()]
-        name = operation(environ["REQUEST_METHOD"], environ["PATH_INFO"])
+    def __call__(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
+        size = int(environ.get("CONTENT_LENGTH") or 0)
+        if environ["PATH_INFO"] in (TRAFFIC_PATH, SCRATCH_PATH):
+            asked = json.loads(environ["wsgi.input"].read(size))
+            start("200 OK", [])
+            with self._lock:
+                return [json.dumps(self._control(asked)).encode()]
+        method, target = environ["REQUEST_METHOD"], Target.of(environ["RAW_URI"])
+        if HOUSEKEEPING in environ.get("HTTP_USER_AGENT", ""):
+            return self._application(environ, start)
+        account = self._accounts.get(target.bucket)
+        logged = Exchange(target.operation(method), target.subject, 0, None, 0)
 
         def count(status: str, headers: list[tuple[str, str]], *rest: Any) -> Any:
-            with lock:
-                traffic.requests[name] += 1
-                if name == "GET" and status.startswith("2"):
+            traffic, logged.status = account.traffic if account else self._traffic, int(status[:3])
+            with self._lock:
+                traffic.requests[logged.operation] += 1
+                if logged.operation == "GET" and logged.status < 300:
                     sizes = (value for key, value in headers if key.lower() == "content-length")
-                    traffic.bytes_fetched += int(next(sizes, 0))
-            return start_response(status, headers, *rest)
+                    logged.size = int(next(sizes, 0))
+                    traffic.bytes_fetched += logged.size
+                elif method == "PUT":
+                    logged.size = int(environ.get("HTTP_X_AMZ_DECODED_CONTENT_LENGTH", size))
+                    traffic.bytes_written += logged.size
+            logged.end = time.monotonic()
+            return start(status, headers, *rest)
 
-        return application(environ, count)
+        if account:
+            with self._lock:
+                account.log.append(logged)
+                is_admitted = account.admits(method, target)
+            if not is_admitted:
+                environ["wsgi.input"].read(size)
+                count("403 Forbidden", [])
+                return [error(403, "AccessDenied", CUT_OFF).body]
+        return self._application(environ, count)
 
-    return serve
+    def _control(self, asked: dict[str, Any] | None) -> object:
+        if asked is None:
+            return vars(self._traffic)
+        if asked.get("folder"):
+            self._accounts[asked["bucket"]] = ScratchAccount()
+        find = self._accounts.pop if "close" in asked else self._accounts.__getitem__
+        return find(asked["bucket"]).control(asked)
 
 
 if __name__ == "__main__":
@@ -43,6 +78,6 @@ if __name__ == "__main__":
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, _counting(create_backend_app("s3")), threaded=True)
+    server = make_server("127.0.0.1", 0, _Counting(create_backend_app("s3")), threaded=True)
     announce(server.server_port)
     server.serve_forever()

@@ -26,6 +26,8 @@ class Profile:
     """Of a probed store's time to the first byte, from the least to the most in even steps."""
     burst: float = 0.0
     """The bytes that come with the first, as a connection's window lets them."""
+    write_factor: float = 1.0
+    """How many times a read's latency it takes to store data."""
 
     def first_byte(self, generator: random.Random) -> float:
         """By the quantiles, or else a shifted log-normal with the median and 99th percentile."""
@@ -49,7 +51,9 @@ class Profile:
 _ONE_CONNECTION = 87.5e6
 _NETWORK_CARD = 25e9 / 8
 PROFILES = {
-    "standard": Profile("standard", 0.028, 0.100, _ONE_CONNECTION, _NETWORK_CARD),
+    "standard": Profile(
+        "standard", 0.028, 0.100, _ONE_CONNECTION, _NETWORK_CARD, write_factor=200 / 28
+    ),
     # No tail or bandwidth is published for Express: it takes Standard's, the tail to scale.
     "express": Profile("express", 0.006, 0.006 * 100 / 28, _ONE_CONNECTION, _NETWORK_CARD),
     "none": Profile("none"),
@@ -105,12 +109,15 @@ class FaultModel:
         # Rounds draw differently, or their spread would hide the tail's effect.
         self._latencies = random.Random(f"latency {faults.seed} {round_number}")
         self._mishaps = random.Random(f"faults {faults.seed} {round_number}")
-        self._began = self._refilled = self._link_free = now
+        self._began = self._refilled = now
+        self._link_free = [now, now]
+        """Down and up."""
         self._tokens = faults.request_limit or 0.0
 
-    def draw(self, now: float) -> tuple[float, str | None]:
+    def draw(self, now: float, stores: bool = False) -> tuple[float, str | None]:
         faults = self.faults
         delay = self.profile.first_byte(self._latencies)
+        delay *= self.profile.write_factor if stores else 1
         if faults.request_limit and not self._take_token(now, faults.request_limit):
             return delay, "slow_down"
         luck = self._mishaps.random()
@@ -131,7 +138,9 @@ class FaultModel:
         self._tokens -= 1
         return True
 
-    def arrival(self, size: int, start: float, now: float, sent: int = 0) -> float:
+    def arrival(
+        self, size: int, start: float, now: float, sent: int = 0, up: bool = False
+    ) -> float:
         """When `size` bytes that leave at `start` have crossed the connection and the link.
 
         `sent` are those of the same reply before them.
@@ -139,6 +148,6 @@ class FaultModel:
         paced = max(0, size - max(0, self.profile.burst - sent))
         done = start + paced / (self.profile.connection_bandwidth or math.inf)
         if self.profile.total_bandwidth:
-            self._link_free = max(self._link_free, now) + size / self.profile.total_bandwidth
-            done = max(done, self._link_free)
+            free = max(self._link_free[up], now) + size / self.profile.total_bandwidth
+            self._link_free[up], done = free, max(done, free)
         return done

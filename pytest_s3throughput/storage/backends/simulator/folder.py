@@ -8,6 +8,8 @@ import stat
 import time
 from collections.abc import Iterator
 
+from .replies import Entry, Segment
+
 
 class Folder:
     def __init__(self, root: str) -> None:
@@ -33,6 +35,14 @@ class Folder:
         except OSError:
             return None
         return (path, status) if stat.S_ISREG(status.st_mode) else None
+
+    def entry(self, key: str) -> Entry | None:
+        if not (found := self.find(key)):
+            return None
+        path, status = found
+        # Shaped like a multipart upload's, so that no client takes it for the MD5 of the content.
+        etag = f'"{status.st_mtime_ns & (2**64 - 1):016x}{status.st_size:016x}-1"'
+        return Entry(status.st_size, etag, status.st_mtime, [Segment(path, 0, status.st_size)])
 
     def walk(self, prefix: str = "", after: str = "", by_folder: bool = False) -> Iterator[str]:
         """Keys in order. With `by_folder`, a folder that holds keys stands for all of them."""

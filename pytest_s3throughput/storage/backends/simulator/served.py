@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from ....model.traffic import Served
 from ...tap import MAX_LOGGED, Sent
-from . import api
 
 _TICK = 0.002
 _MAX_POINTS = 1 << 15
@@ -42,13 +41,17 @@ class ServedLog:
 @dataclass(slots=True)
 class Exchange:
     operation: str
-    target: str
+    subject: str
     connection: int
     offset: int | None
     status: int
     size: int = 0
     start: float = field(default_factory=time.monotonic)
     end: float | None = None
+
+    def as_sent(self, now: float) -> Sent:
+        reply = self.connection, self.offset, self.size, self.status
+        return Sent(0, self.operation, self.subject, self.start, self.end or now, *reply)
 
 
 class RequestLog:
@@ -63,10 +66,4 @@ class RequestLog:
 
     def take(self) -> list[Sent]:
         taken, self._exchanges, now = self._exchanges, [], time.monotonic()
-        return [
-            Sent(
-                *(0, one.operation, api.subject(one.target), one.start, one.end or now),
-                *(one.connection, one.offset, one.size, one.status),
-            )
-            for one in taken
-        ]
+        return [one.as_sent(now) for one in taken]

@@ -1,0 +1,302 @@
+"""A connection of the simulator: llhttp parses, and replies leave at the profile's pace.
+
+A web framework costs over 1 ms of CPU per GET, which on a small machine would slow the pipeline
+that is being measured.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import os
+import socket
+import sqlite3
+import struct
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from http import HTTPStatus
+from typing import Any, cast
+
+import httptools
+
+from ....model.traffic import Traffic
+from .. import control
+from . import api, uploads, writes
+from .body import Body
+from .conditions import PROFILES, FaultModel, Faults
+from .payload import Payload
+from .replies import Refusal, Reply, error, sliced
+from .scratch_account import CUT_OFF, HOUSEKEEPING, ScratchAccount
+from .served import Exchange, ServedLog
+from .state import State
+from .writable import WritableBucket
+
+_CHUNK = 512 * 1024
+_LARGEST_CONTROL = 64 * 1024
+_LAG = 0.004
+"""An upload may make up for this much lost time, since timers and the client are never prompt."""
+_ERRORS = {
+    "slow_down": (503, "SlowDown", "Please reduce your request rate."),
+    "errors": (500, "InternalError", "We encountered an internal error."),
+}
+_PERFECT = FaultModel(PROFILES["none"], Faults(), 0.0)
+
+
+@dataclass(slots=True)
+class _Request:
+    method: str
+    url: str
+    headers: dict[str, str]
+    keep_alive: bool
+    body: Body | None
+
+
+@dataclass(slots=True)
+class _Terms:
+    """What one request meets, and where it is counted."""
+
+    model: FaultModel
+    delay: float
+    fault: str | None
+    traffic: Traffic
+    served: ServedLog
+    logged: Exchange
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, simulator: State) -> None:
+        self._simulator, self._number = simulator, next(simulator.connections)
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpRequestParser(self)
+        self._requests: deque[_Request] = deque()
+        self._body: Body | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._socket = transport.get_extra_info("socket")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._task:
+            self._task.cancel()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._transport.write(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n")
+            self._transport.close()
+
+    def on_message_begin(self) -> None:
+        self._target, self._body = b"", None
+        self._headers: dict[str, str] = {}
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_headers_complete(self) -> None:
+        method, url = self._parser.get_method().decode(), self._target.decode(errors="replace")
+        headers = self._headers
+        if method in ("PUT", "POST", "DELETE"):
+            self._body = Body(self._transport, headers.get("expect", "").lower() == "100-continue")
+        keep_alive = self._parser.should_keep_alive()
+        self._requests.append(_Request(method, url, headers, keep_alive, self._body))
+        if self._task is None:
+            self._task = self._loop.create_task(self._answer_all())
+
+    def on_body(self, part: bytes) -> None:
+        if self._body:
+            self._body.add(part)
+
+    def on_message_complete(self) -> None:
+        if self._body:
+            self._body.end()
+
+    async def _answer_all(self) -> None:
+        try:
+            while self._requests:
+                request = self._requests.popleft()
+                if request.url in control.CONTROL_PATHS and request.body:
+                    sent = await Payload(request.headers, request.body).read(_LARGEST_CONTROL)
+                    asked, now = json.loads(sent or "null"), self._loop.time()
+                    found = self._simulator.control(request.url, asked, now)
+                    await self._send(request, Reply(200, body=json.dumps(found).encode()))
+                else:
+                    await self._answer(request)
+                if not request.keep_alive:
+                    self._transport.close()
+        except (OSError, RuntimeError, ValueError, KeyError, TypeError, Refusal, sqlite3.Error):
+            self._transport.abort()  # the client left, a file vanished, or control was malformed
+        finally:
+            self._task = None
+
+    async def _answer(self, request: _Request) -> None:
+        simulator, began, method = self._simulator, self._loop.time(), request.method
+        target = api.Target.of(request.url)
+        bucket, account = simulator.scratch.get(target.bucket, (None, None))
+        if account and HOUSEKEEPING in request.headers.get("user-agent", ""):
+            model, account = _PERFECT, ScratchAccount()
+        else:
+            model = simulator.fault_model
+        logged = Exchange(target.operation(method), target.subject, self._number, None, 0)
+        account.log.append(logged) if account else simulator.log.add(logged)
+        stores = method == "PUT" or (method == "POST" and "uploadId" in target.query)
+        counts = (
+            (account.traffic, ServedLog()) if account else (simulator.traffic, simulator.served)
+        )
+        terms = _Terms(model, *model.draw(began, stores), *counts, logged)
+        terms.traffic.requests[logged.operation] += 1
+        try:
+            if bucket and account and request.body:
+                await self._write(request, target, terms, bucket, account)
+            else:
+                await self._read(request, target, terms, bucket, began + terms.delay)
+        finally:
+            logged.end = time.monotonic()
+        terms.traffic.seconds += logged.end - logged.start
+
+    async def _read(
+        self,
+        request: _Request,
+        target: api.Target,
+        terms: _Terms,
+        bucket: WritableBucket | None,
+        due: float,
+    ) -> None:
+        fault, method = terms.fault, request.method
+        if fault in _ERRORS:
+            reply = error(*_ERRORS[fault])
+        elif bucket and method == "GET" and (listing := uploads.answer(bucket, target)):
+            reply = listing
+        else:
+            reply = api.answer(self._simulator.buckets, method, target, request.headers)
+        sends_file = bool(reply.length and method == "GET")
+        if fault and (sends_file or fault != "truncations"):
+            terms.traffic.faults[fault] += 1
+        is_lost = fault == "resets" or (sends_file and fault == "truncations")
+        terms.logged.offset = reply.start if reply.status == 206 else None
+        terms.logged.status = 0 if is_lost else reply.status
+        if sends_file and fault != "resets":
+            terms.served.add(asked=reply.length)
+            return await self._send_file(reply, due, terms)
+        await self._until(due)
+        self._reset() if fault == "resets" else await self._send(request, reply)
+
+    async def _write(
+        self,
+        request: _Request,
+        target: api.Target,
+        terms: _Terms,
+        bucket: WritableBucket,
+        account: ScratchAccount,
+    ) -> None:
+        """A fault strikes before the write takes effect."""
+
+        async def admit() -> None:
+            await asyncio.sleep(terms.delay)
+            if terms.fault and terms.fault != "truncations":
+                terms.traffic.faults[terms.fault] += 1
+            if terms.fault == "resets":
+                self._reset()
+                raise ConnectionResetError
+            if terms.fault in _ERRORS:
+                raise Refusal(*_ERRORS[terms.fault])
+            if not account.admits(request.method, target):
+                raise Refusal(403, "AccessDenied", CUT_OFF)
+
+        payload = Payload(request.headers, self._paced(request, terms))
+        write = writes.Write(bucket, target, request.headers, payload, admit)
+        try:
+            reply = await write.answer(request.method)
+        finally:
+            terms.logged.size = payload.size * (request.method == "PUT")
+            terms.traffic.bytes_written += terms.logged.size
+        terms.logged.status = reply.status
+        await self._send(request, reply)
+
+    async def _paced(self, request: _Request, terms: _Terms) -> AsyncIterator[bytes]:
+        assert request.body
+        due, received = self._loop.time(), 0
+        half = int(request.headers.get("content-length", 0)) // 2
+        async for piece in request.body:
+            due = max(due, self._loop.time() - _LAG)
+            due = terms.model.arrival(len(piece), due, due, received, up=True)
+            if due > self._loop.time():
+                await self._until(due)
+            received += len(piece)
+            if terms.fault == "truncations" and received > half:
+                terms.traffic.faults[terms.fault] += 1
+                raise ConnectionAbortedError
+            yield piece
+
+    def _reset(self) -> None:
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self._transport.abort()
+
+    async def _send(self, request: _Request, reply: Reply) -> None:
+        if (body := request.body) and body.awaits_word:
+            request.keep_alive, reply.headers["Connection"] = False, "close"
+        elif body:
+            async for _ in body:  # a client that is still sending would miss the reply
+                pass
+        self._transport.write(_head(reply) + (b"" if request.method == "HEAD" else reply.body))
+
+    async def _send_file(self, reply: Reply, due: float, terms: _Terms) -> None:
+        cut_short, head, logged = terms.fault == "truncations", _head(reply), terms.logged
+        wanted = sliced(reply.segments, reply.start, max(1, reply.length >> cut_short))
+        with contextlib.ExitStack() as stack:
+            files = []
+            for path, start, length in wanted:  # all now, since the object may be replaced
+                files.append((os.open(path, os.O_RDONLY), start, start + length))
+                stack.callback(os.close, files[-1][0])
+            for descriptor, start, stop in files:
+                for position in range(start, stop, _CHUNK):
+                    size = min(_CHUNK, stop - position)
+                    model = terms.model if terms.model is _PERFECT else self._simulator.fault_model
+                    due = model.arrival(size, due, self._loop.time(), logged.size)
+                    await self._until(due)
+                    if head and size < _CHUNK:
+                        self._transport.write(head + os.pread(descriptor, size, position))
+                    else:
+                        self._transport.write(head)
+                        self._copy(descriptor, position, size)
+                    terms.traffic.bytes_fetched += size
+                    terms.served.add(sent=size)
+                    head, logged.size = b"", logged.size + size
+                    if not self._writable.is_set():
+                        await self._writable.wait()
+                        due = max(due, self._loop.time())  # a slow reader earns no burst
+        if cut_short:
+            self._transport.close()
+
+    def _copy(self, descriptor: int, position: int, size: int) -> None:
+        sent = 0
+        if not self._transport.get_write_buffer_size():
+            with contextlib.suppress(BlockingIOError):
+                sent = os.sendfile(self._socket.fileno(), descriptor, position, size)
+        if sent < size:
+            self._transport.write(os.pread(descriptor, size - sent, position + sent))
+
+    async def _until(self, due: float) -> None:
+        await asyncio.sleep(max(0.0, due - self._loop.time()))
+
+
+def _head(reply: Reply) -> bytes:
+    headers: dict[str, Any] = {"Content-Length": reply.length or len(reply.body), **reply.headers}
+    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+    status = f"{reply.status} {HTTPStatus(reply.status).phrase}"
+    return f"HTTP/1.1 {status}\r\nServer: {control.SIMULATOR_NAME}\r\n{lines}\r\n".encode("latin-1")
