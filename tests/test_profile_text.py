@@ -11,6 +11,8 @@ from pytest_s3throughput.verdict.outcome import failures
 
 from .support.profiles import HEAD, HOSTILE_NAMES, SEED, change, hostile, matrix, profiled
 
+TITLE = "where the time went, in ms a sample"
+
 
 def summary(*results):
     return "\n".join(text for text, _ in terminal.summary(results))
@@ -47,7 +49,7 @@ def test_a_regression_reads_from_the_verdict_to_its_cause(show):
 def test_markdown_has_the_same_table():
     text = comment(profiled(findings=[HEAD], what_ifs={"no latency": 41.5}))
     assert "  | augment | data/aug.py:31 | 2.1 | 23.9 | computing, in PIL.Image.filter |" in text
-    assert text.index("new: head-before-get") < text.index(hotspots.TITLE)
+    assert text.index("new: head-before-get") < text.index(TITLE)
     assert "measured with no latency: 41.5 samples/s" in text
 
 
@@ -95,17 +97,17 @@ def test_a_finding_is_shown_once(show, forbidden, more):
 
 @pytest.mark.parametrize("show", [summary, comment])
 def test_a_large_matrix_has_tables_only_for_failures(show):
-    assert show(*matrix(4)).count(hotspots.TITLE) == 4
-    assert show(*matrix(5, failed=[3])).count(hotspots.TITLE) == 1
+    assert show(*matrix(4)).count(TITLE) == 4
+    assert show(*matrix(5, failed=[3])).count(TITLE) == 1
 
 
 def test_a_matrix_names_each_table_and_shares_its_findings():
     text = summary(*matrix(2, findings=[SEED]))
-    assert f"c1:\n  {hotspots.TITLE}" in text and text.count(SEED.message) == 1
+    assert f"c1:\n  {TITLE}" in text and text.count(SEED.message) == 1
 
 
 def test_a_comment_stays_short_when_everything_fails():
-    assert comment(*matrix(200, failed=range(200))).count(hotspots.TITLE) == 10
+    assert comment(*matrix(200, failed=range(200))).count(TITLE) == 10
 
 
 @everywhere

@@ -17,6 +17,7 @@ from . import shared
 if TYPE_CHECKING:
     from ..harness.settings import SessionSettings
     from ..storage.backends.stores import Store
+    from ..storage.location import Location
     from ..workloads.datasets.cache import Build
 
 
@@ -30,8 +31,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
         type=shared.checked(parse_seconds),
         default=0.0,
         metavar="TIME",
-        help="spare what was begun more recently, such as 24h; in a bucket, a running build looks "
-        "unfinished",
+        help="spare what was begun more recently, such as 24h; in a bucket, a running build "
+        "or test looks unfinished",
     )
     shared.add_options(parser, "--s3-bucket", "--s3-prefix", "--s3-cache-dir", *shared.ACCESS)
 
@@ -46,7 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
             raise SettingError("clean takes one bucket at a time, by its full name")
         cleaner.leftovers(settings)
         if settings.bucket:
-            cleaner.datasets(resources.backends.bucket(*settings.home_of("", "")).store)
+            home = resources.backends.bucket(*settings.home_of("", ""))
+            cleaner.checkpoints(home.location)
+            cleaner.datasets(home.store)
         else:
             cleaner.indexes(settings.data_dir / "indexes")
             cleaner.datasets(FolderStore(settings.data_dir / "datasets"))
@@ -118,6 +121,25 @@ class _Cleaner:
                 folder.rmdir()
         if sizes:
             self._total(sizes, plural(len(sizes), "index file"), cache.store.uri)
+
+    def checkpoints(self, home: Location) -> None:
+        from ..storage.backends.scratch_area import areas_in
+
+        sizes = []
+        for found in areas_in(home):
+            if isinstance(found, DataError):
+                self._refuse(found)
+            elif not self._spares(found[1]):
+                area, objects = found[0], found[0].objects()
+                sizes.append(sum(one.size for one in objects.values()))
+                parts = [plural(len(objects), "object"), format_size(sizes[-1])]
+                if uploads := area.uploads():
+                    parts.append(plural(len(uploads), "abandoned multipart upload"))
+                print(f"{area.location.uri}  of a test that was killed or runs, {', '.join(parts)}")
+                if self.delete:
+                    area.remove()
+        if sizes:
+            self._total(sizes, f"the checkpoints of {plural(len(sizes), 'test')}")
 
     def datasets(self, store: Store) -> None:
         from ..workloads.datasets.cache import DatasetCache

@@ -21,7 +21,6 @@ from ..storage.backends.simulator.conditions import Faults
 from ..storage.clients import CACHE_SUFFIX, client_class
 from ..storage.clients.base import Client, LocalPaths
 from ..storage.clients.cache import DEFAULT_SIZE, CachedClient
-from ..storage.disk import Disk
 from ..storage.location import is_s3_uri
 from ..storage.prices import request_cost
 from ..storage.tap import Sent
@@ -64,8 +63,7 @@ class DatasetAccess(KnownDataset):
         by_sample = self.order == "random"
         budget = EpochBudget(resources.transfers, self.staged, by_sample, ranks, case.workers)
         if ranks > 1 and not resources.ranks:  # they are yet to be started
-            with Disk.temporary().writing():
-                resources.transfers.read.lend(resources.stager.folders.open())
+            resources.lend_tally()
             budget.announce_epoch()
         return budget
 

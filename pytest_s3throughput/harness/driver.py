@@ -14,11 +14,14 @@ from ..workloads.reading.context import ReadingContext
 from ..workloads.reading.loop import Loop
 from ..workloads.reading.options import Loader, ReadingOptions, is_one_shot
 from ..workloads.reading.round import Round
-from .gating import level_the_heap
+from ..workloads.record import EpochRecord, Finished
+from .gating import Gate, MeterConfig, level_the_heap
 from .measurement import Measurement
 from .what_ifs import ALONE, what_ifs
 
 NO_PROFILE = "there is no profile"
+Perform = Callable[[Measurement, str, bool], EpochRecord]
+"""Runs a whole round, given its purpose and whether to profile it."""
 
 
 class Driver:
@@ -26,9 +29,10 @@ class Driver:
         self._context, self._on_active = context, on_active
 
     def round(self, measurement: Measurement, purpose: str, **how: Any) -> Round:
-        title = f"{measurement.test.rpartition('::')[2] or 'measuring'}, {purpose}"
         on_active = functools.partial(self._on_active, measurement)
-        return Round(self._context, measurement, title, on_active=on_active, **how)
+        return Round(
+            self._context, measurement, measurement.title(purpose), on_active=on_active, **how
+        )
 
     def drive(self, one: Round, loader: Loader, options: ReadingOptions) -> None:
         Loop(one, loader, options, not self._context.monitor.is_recording).drive()
@@ -38,6 +42,25 @@ class Driver:
         level_the_heap()
         with self.explaining([measurement], NO_PROFILE):
             self.drive(measurement.profiled, loader, options)
+
+    def repeat(
+        self, measurement: Measurement, gate: Gate, config: MeterConfig, perform: Perform
+    ) -> None:
+        def profile() -> None:
+            measurement.profiled = Finished()
+            with self.explaining([measurement], NO_PROFILE):
+                measurement.profiled = Finished([perform(measurement, "profile", True)])
+
+        while gate.wants_round(measurement, config, repeats=True):
+            if gate.is_profile_asked(measurement):
+                profile()
+            else:
+                gate.begin_round(measurement, config, may_cut=False)
+                record = perform(measurement, f"round {len(measurement.rounds) + 1}", False)
+                measurement.rounds.append(Finished([replace(record, cadence=None)]))
+        if gate.wants_profile(measurement, config):
+            profile()
+            gate.after_profile(measurement)
 
     def try_out(
         self,

@@ -141,15 +141,16 @@ class Gate:
                 seen = replace(result.comparison, changes=grown, stacks=before.stacks)
                 result = replace(result, comparison=seen)
         ended = [one.epochs for one in measurement.rounds if one.epochs]
-        blind = blind_spots(ended) if ended and config.forbid else {}
+        forbid = () if result.is_checkpoint else config.forbid  # findings are a loader's
+        blind = blind_spots(ended) if ended and forbid else {}
         checks = thresholds.check(result, config.thresholds)
-        checks += findings.check(result, config.forbid, blind)
+        checks += findings.check(result, forbid, blind)
         new = [one.message for one in result.findings if one.is_new]
         warnings = (
             *new,
             *result.warnings,
             *judged.warnings,
-            *findings.unchecked(config.forbid, blind),
+            *findings.unchecked(forbid, blind),
         )
         return replace(result, checks=checks, warnings=list(dict.fromkeys(warnings)))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from ..meter import limits
 from ..model import pooling
@@ -17,8 +18,11 @@ from ..verdict.rounds import RoundPolicy
 from ..verdict.warnings import is_warmer, warnings_about
 from ..workloads.findings.rounds import findings_of
 from ..workloads.profiling.hotspots import Profile
-from ..workloads.reading.round import Round
-from ..workloads.record import EpochRecord
+from ..workloads.record import EpochRecord, Recorded
+
+if TYPE_CHECKING:
+    from ..storage.backends.scratch_area import ScratchArea
+    from ..storage.clients.base import LocalPaths
 
 
 @dataclass(frozen=True)
@@ -33,18 +37,31 @@ class Sources:
     """Of requests, and the bytes that they fetched."""
 
 
+@dataclass(frozen=True)
+class CheckpointPlace:
+    """What the `s3_checkpoint` fixture lends to the meter."""
+
+    area: ScratchArea
+    sources: Sources
+    client: str
+    paths: LocalPaths
+    new_uri: Callable[[], str]
+    """Of a checkpoint. Also restarts the store's faults."""
+    allow: Callable[[int], None]
+
+
 @dataclass(eq=False)
 class Measurement:
     name: str
     test: str
     sources: Sources
     policy: RoundPolicy
-    rounds: list[Round] = field(default_factory=list)
+    rounds: list[Recorded] = field(default_factory=list)
     batches_ahead: int | None = None
     headroom: float | None = None
     what_ifs: dict[str, float] | None = None
     """None until they have been tried."""
-    profiled: Round | None = None
+    profiled: Recorded | None = None
     """It is among `rounds` only where the loader could not be read once more."""
     problems: list[str] = field(default_factory=list)
     """Of the rounds that only explain, and so fail nothing."""
@@ -71,6 +88,9 @@ class Measurement:
     def profile(self) -> Profile:
         epochs = self.profiled.epochs if self.profiled else ()
         return sum((epoch.profile for epoch in epochs if epoch.profile), Profile())
+
+    def title(self, purpose: str) -> str:
+        return f"{self.test.rpartition('::')[2] or 'measuring'}, {purpose}"
 
     def first(self, rounds: int) -> Measurement:
         return replace(self, rounds=self.rounds[:rounds])

@@ -76,6 +76,26 @@ class Meter:
         """
         return self._session.watch(loader, options)
 
+    def resume(
+        self, make_loader: Callable[[], Any], after: int | None = None, **options: Unpack[Options]
+    ) -> Result:
+        """Stop a loader in mid-epoch, restore its `state_dict()` into a new one, and audit both.
+
+        The result is the second part's, with `time_to_first_batch` and `bytes_to_first_batch`.
+        Raises `ThroughputError` unless the two parts hold each sample once.
+
+        Args:
+            make_loader: Makes a new loader, which has `state_dict` and `load_state_dict`.
+            after: The batches before the stop. By default half of an epoch.
+            options: Those of `run` that do not bound an epoch. `key` is required.
+
+        Example:
+            result = meter.resume(lambda: StatefulDataLoader(dataset, 64), key="id")
+        """
+        from .resuming import Resumer
+
+        return Resumer(self._session, make_loader, after, options).measure()
+
     @property
     def result(self) -> Result:
         """The result of the loader that was used last. Reading it ends no loop.
@@ -131,6 +151,39 @@ class ThroughputMeter(Meter):
             assert throughput_meter.compare(old_loader, new_loader).ratio > 1
         """
         return self._session.compare([baseline, candidate], step, options)
+
+    def checkpoint(
+        self,
+        state: Any,
+        save: Callable[[Any, str], object] | None = None,
+        load: Callable[[str], object] | None = None,
+        *,
+        method: str | None = None,
+        interrupt: bool = False,
+        name: str | None = None,
+        rounds: int | None = None,
+    ) -> Result:
+        """Save a state under `s3_checkpoint`, load it again, and check that it came back whole.
+
+        The result has `blocked_seconds`, `save_seconds` and `load_seconds`. After `save` has
+        returned, a few bits of each tensor are changed for a while, as training would do.
+
+        Args:
+            state: Tensors and plain values, in dicts, lists or objects with `state_dict()`.
+            save: `save(state, uri)`. If it goes on in the background, it returns its future.
+            load: `load(uri)` returns the state. Without both, the test's client does the work.
+            method: For that client: "torch" (the default), "dcp" or "async-dcp".
+            interrupt: Also cut a second save to the same `uri` off, and load the first.
+            name: The result's name in `results` and in reports.
+            rounds: Repetitions, of which the result has the medians.
+
+        Example:
+            throughput_meter.checkpoint(s3_checkpoint.state("1GB"), save=my_save, load=my_load)
+        """
+        from .checkpointing import measure_checkpoint
+
+        given = {"name": name, "rounds": rounds}
+        return measure_checkpoint(self._session, state, (save, load), method, interrupt, given)
 
     def tune(
         self,

@@ -14,6 +14,7 @@ from ..model.metrics import RATE
 from ..model.setup import Machine
 from ..runtime.progress import Progress
 from ..storage.clients.base import Client
+from ..storage.disk import Disk
 from .backends import BackendPool
 from .gating import Gate
 from .machine import describe_machine, with_reference
@@ -46,6 +47,11 @@ class SessionResources:
 
     def bystanders(self) -> list[int]:
         return [*self.backends.pids(), *self._others()]
+
+    def lend_tally(self) -> None:
+        """To the ranks that are about to be started, so that one cap holds for all."""
+        with Disk.temporary().writing():
+            self.transfers.read.lend(self.stager.folders.open())
 
     @functools.cached_property
     def machine(self) -> Machine:

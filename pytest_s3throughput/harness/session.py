@@ -12,7 +12,7 @@ from typing import Any
 from ..meter.monitor import Monitor
 from ..meter.slicing import Slicer
 from ..model.errors import SettingError
-from ..model.labels import BackendKind
+from ..model.labels import BackendKind, Task
 from ..model.result import Comparison, Result
 from ..verdict.rounds import BASELINE_ROUNDS, RoundPolicy
 from ..workloads.inspection.inspector import new_agent
@@ -20,9 +20,9 @@ from ..workloads.reading.context import KnownDataset, ReadingContext
 from ..workloads.reading.loop import Loop
 from ..workloads.reading.options import Loader, ReadingOptions, Step, is_one_shot, parse_options
 from ..workloads.reading.round import Round
-from .driver import NO_PROFILE, Driver
+from .driver import NO_PROFILE, Driver, Perform
 from .gating import Gate, MeterConfig, batches_ahead
-from .measurement import Measurement, Sources
+from .measurement import CheckpointPlace, Measurement, Sources
 from .watched import Passes, stand_in
 
 __all__ = ["MeterConfig", "MeterSession"]
@@ -39,8 +39,11 @@ class MeterSession:
         self.refresh: Callable[[], object] = lambda: None
         """Brings `config` up to date with markers that were added since."""
         self._gate = gate or Gate(monitor)
-        self._driver = Driver(self.context, functools.partial(setattr, self, "_latest"))
+        self.driver = Driver(self.context, functools.partial(setattr, self, "_latest"))
+        self.checkpoints: CheckpointPlace | None = None
         self._sources: Sources | None = None
+        self._finished: set[Measurement] = set()
+        """Those that `measure` has served in this call of the test function."""
         self._measurements = self._gate.measurements
         self._latest: Measurement | None = None
         self._unnamed = self._unnamed_in_setup = 0
@@ -57,34 +60,52 @@ class MeterSession:
     def use_dataset(self, dataset: KnownDataset, sources: Sources) -> None:
         self.context.dataset, self._sources = dataset, sources
 
+    def use_checkpoints(self, place: CheckpointPlace) -> None:
+        self.checkpoints, self.context.scratch = place, place.area
+
+    @property
+    def sources(self) -> Sources:
+        return self._sources or Sources(backend=self.config.backend)
+
     def run(self, loader: Loader, step: Step | None, given: Mapping[str, object]) -> Result:
-        options = self._options(given, [loader], step)
+        options = self.options(given, [loader], step)
         repeats, gate = not is_one_shot(loader), self._gate
         measurement = self._measurement(options, repeats)
         measurement.batches_ahead = batches_ahead(loader, options)
         while gate.wants_round(measurement, self.config, repeats):
             if gate.is_profile_asked(measurement):
-                self._driver.profile(measurement, loader, options)
+                self.driver.profile(measurement, loader, options)
             else:
                 slicer = gate.begin_round(measurement, self.config, may_cut=True)
                 self._drive(measurement, loader, options, slicer)
             if not repeats:
                 return self.result(measurement)
         if self._is_profile_due(measurement, repeats):
-            self._driver.profile(measurement, loader, options)
+            self.driver.profile(measurement, loader, options)
             gate.after_profile(measurement)
         if self.config.headroom:
-            self._driver.try_what_ifs(measurement, loader, options)
+            self.driver.try_what_ifs(measurement, loader, options)
+        return self.result(measurement)
+
+    def measure(
+        self, task: Task, given: Mapping[str, object], sources: Sources, perform: Perform
+    ) -> Result:
+        """The rounds of a workload that runs to its end each time, in one epoch."""
+        options = replace(self.options(given, [], None), epochs=1)
+        sources = replace(sources, workload=replace(sources.workload, task=task.value))
+        self._finished.add(measurement := self._measurement(options, True, sources))
+        self.driver.repeat(measurement, self._gate, self.config, perform)
+        self._latest = measurement
         return self.result(measurement)
 
     def watch(self, loader: Loader, given: Mapping[str, object]) -> Any:
-        options = replace(self._options(given, [loader], None), has_step=True)
+        options = replace(self.options(given, [loader], None), has_step=True)
         measurement = self._measurement(options, repeats=False)
         measurement.batches_ahead = batches_ahead(loader, options)
         if options.name:
             self._named.add(measurement)
         if self.config.headroom:  # not sooner, since another pass would change the training
-            later = functools.partial(self._driver.try_what_ifs, measurement, loader, options)
+            later = functools.partial(self.driver.try_what_ifs, measurement, loader, options)
             self._afterwards[measurement] = later
 
         def begin(loader: Loader) -> Loop:
@@ -106,7 +127,7 @@ class MeterSession:
             raise SettingError(
                 "compare() reads each loader many times; pass the functions that make them"
             )
-        options = self._options(given, loaders, step)
+        options = self.options(given, loaders, step)
         reference = replace(options, name=options.name and f"{options.name} baseline")
         before, after = sides = [self._measurement(one, True) for one in (reference, options)]
         self._gate.pair(before, after)
@@ -119,7 +140,7 @@ class MeterSession:
             if not self._gate.wants_round(after, self.config, repeats=True):
                 if self.config.profile:  # else its passes are those of the verdict, and no more
                     for side, loader in zip(sides, loaders, strict=True):
-                        self._driver.profile(side, loader, options)
+                        self.driver.profile(side, loader, options)
                 after.side_by_side = self.result(after).comparison
         self._latest = after
         return after.side_by_side
@@ -132,9 +153,8 @@ class MeterSession:
         drive: Callable[[Loop], None],
     ) -> Result:
         """A round that no threshold judges and no report shows."""
-        options, sources = self._options(given, [loader], step), self._sources or Sources()
-        trial = Measurement("trial", self.config.test or "", sources, RoundPolicy())
-        return self._driver.try_out(trial, loader, options, drive)
+        trial = Measurement("trial", self.config.test or "", self.sources, RoundPolicy())
+        return self.driver.try_out(trial, loader, self.options(given, [loader], step), drive)
 
     def remark(self, text: str) -> None:
         """Among the latest result's warnings, since pytest hides what a passing test prints."""
@@ -149,7 +169,7 @@ class MeterSession:
     def _is_test(self) -> bool:
         return self.config.test is not None
 
-    def _options(
+    def options(
         self, given: Mapping[str, object], loaders: list[Loader], step: Step | None
     ) -> ReadingOptions:
         if step is not None and not callable(step):
@@ -166,9 +186,10 @@ class MeterSession:
             )
         return options
 
-    def _measurement(self, options: ReadingOptions, repeats: bool) -> Measurement:
-        config, ranks = self.config, self.context.monitor.ranks
-        sources = self._sources or Sources(backend=config.backend)
+    def _measurement(
+        self, options: ReadingOptions, repeats: bool, sources: Sources | None = None
+    ) -> Measurement:
+        config, ranks, sources = self.config, self.context.monitor.ranks, sources or self.sources
         if (options.rounds or 1) > 1 and not (repeats or self._is_test):
             raise SettingError("outside pytest, rounds= needs run() and a loader that repeats")
         self._unnamed += not options.name
@@ -185,7 +206,7 @@ class MeterSession:
             saves = config.history.saving and sources.backend != BackendKind.MOTO
             least = BASELINE_ROUNDS if saves else 1
             policy = RoundPolicy(config.forced_rounds or options.rounds, least, config.max_rounds)
-            if self.context.dataset is not None:
+            if self.context.dataset is not None and workload.task != Task.CHECKPOINT:
                 fewest = min(policy.fixed or policy.least, policy.budget)
                 most = policy.budget if config.tolerances else fewest
                 self.context.dataset.plan_reading(options, fewest, most)
@@ -195,7 +216,9 @@ class MeterSession:
                 replace(sources, workload=workload),
                 policy,
             )
-        elif self._measurements[name] in self._rounds and (repeats or options.step):
+        elif (old := self._measurements[name]) in self._finished or (
+            old in self._rounds and (repeats or options.step)
+        ):
             raise SettingError(f"name={name!r} is taken; only watch() adds epochs to a name")
         self._latest = self._measurements[name]
         return self._latest
@@ -210,7 +233,7 @@ class MeterSession:
         """A round in slices serves only the gate, since its pauses would distort the figures."""
         purpose = "in slices" if slicer else f"round {len(measurement.rounds) + 1}"
         profiles = bool(self.config.profile) and not (repeats or slicer or measurement.profiled)
-        one = self._driver.round(
+        one = self.driver.round(
             measurement, purpose, raises=raises, slicer=slicer, profiles=profiles
         )
         self._rounds[measurement] = one
@@ -222,10 +245,10 @@ class MeterSession:
         gate, raises = self._gate, self._is_test
         is_wanted = gate.wants_round(measurement, self.config, repeats=False)
         if gate.is_profile_asked(measurement) or self._is_profile_due(measurement, False):
-            measurement.profiled = self._driver.round(measurement, "profile", profiles=True)
+            measurement.profiled = self.driver.round(measurement, "profile", profiles=True)
             return measurement.profiled
         if not is_wanted:
-            return self._driver.round(measurement, "unmeasured", raises=raises)
+            return self.driver.round(measurement, "unmeasured", raises=raises)
         slicer = gate.begin_round(measurement, self.config, may_cut=False)
         return self._new_round(measurement, slicer, repeats=False, raises=raises)
 
@@ -238,7 +261,7 @@ class MeterSession:
     ) -> None:
         one = self._new_round(measurement, slicer, not is_one_shot(loader))
         try:
-            self._driver.drive(one, loader, options)
+            self.driver.drive(one, loader, options)
         except BaseException:
             measurement.rounds[:] = [other for other in measurement.rounds if other is not one]
             raise
@@ -282,7 +305,7 @@ class MeterSession:
         self._to_profile = [one for one in called if gate.wants_profile(one, self.config)]
         if self._to_profile:
             latest = self._latest
-            with self._driver.explaining(self._to_profile, NO_PROFILE):
+            with self.driver.explaining(self._to_profile, NO_PROFILE):
                 try:
                     call_again()
                     self._end_call()
@@ -303,7 +326,7 @@ class MeterSession:
                 raise one.error
         while self._afterwards:
             self._afterwards.popitem()[1]()
-        for state in (self._rounds, self._in_use, self._named):
+        for state in (self._rounds, self._finished, self._in_use, self._named):
             state.clear()
         self._unnamed = self._unnamed_in_setup
         read = [of for of, one in rounds.items() if one.epochs]

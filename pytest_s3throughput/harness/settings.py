@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..model.errors import SettingError
@@ -105,6 +105,15 @@ class CaseSpec:
     requires: tuple[str, ...] = ()
     profile: bool | None = None
     forbid: tuple[str, ...] = ()
+
+    def backend_with(
+        self, fixtures: Collection[str], settings: SessionSettings
+    ) -> BackendKind | None:
+        """None unless one of the fixtures has a store."""
+        if "s3_dataset" in fixtures:
+            return self.backend(settings)
+        without_source = replace(self, dataset=DatasetSpec())
+        return without_source.backend(settings) if "s3_checkpoint" in fixtures else None
 
     def backend(self, settings: SessionSettings) -> BackendKind:
         """Raises if the case cannot run as it is written."""

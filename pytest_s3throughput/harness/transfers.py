@@ -22,6 +22,7 @@ from ..workloads.datasets.reads import ReadAccount
 from .settings import SessionSettings
 
 FEWER_SAMPLES = "use fewer samples (--s3-samples)"
+_SMALLER_STATE = "use a smaller state or fewer rounds"
 _UPLOAD_PART = 8 * 2**20
 _TALLY_VARIABLE = "S3THROUGHPUT_READ_TALLY"
 
@@ -121,6 +122,20 @@ class TransferBudget:
             f"{backend.location.uri}: about {requests:,} requests, ${cost:.4f} once and "
             f"${monthly_cost(size, backend.detail):.4f} a month at S3's prices"
         )
+
+    def announce_checkpoint(self, backend: Backend, size: int) -> None:
+        self.allow_reading("loading the checkpoint", size, _SMALLER_STATE)
+        parts, prices = size // _UPLOAD_PART + 3, self.settings.prices
+        cost = request_cost({"PUT": parts}, backend.detail, prices, written=size)
+        self.progress.say(
+            f"each round saves {format_size(size)} under {backend.location.uri} in about {parts:,} "
+            f"requests, ${cost:.4f}, and loads {self.price_of_reading(backend, size, parts)}"
+        )
+
+    def charge_checkpoint(self, size: int) -> None:
+        """Each is read once, so the cap on reading bounds the writing too."""
+        self.allow_reading("loading the checkpoint", size, _SMALLER_STATE)
+        self.read.add(size)
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ class Activity:
     traffic: Traffic | None = None
     left_at: float | None = None
     """When another loop took over, if this one has asked for nothing since."""
+    awaited: str = "batch"
 
 
 class Monitor:
@@ -61,7 +62,9 @@ class Monitor:
             self.instruments = Instruments(self._servers, self.count_traffic, self.clock)
             self.instruments.sampler.start()
             if self._timeout:
-                self.watchdog = Watchdog(self._timeout, self._sign_of_life, self._show_progress)
+                self.watchdog = Watchdog(
+                    self._timeout, self._sign_of_life, self._show_progress, activity.awaited
+                )
         self._open.append(activity)
         self.switch_to(activity)
 

@@ -22,6 +22,7 @@ from ..model.errors import PipelineError
 from .torch_internals import default_store
 
 T = TypeVar("T")
+_UNUSED_TAG = 0x53335450
 _FOREVER = timedelta(hours=24)
 
 
@@ -103,6 +104,23 @@ class ProcessGroups:
             place: dict[str, Any] = {"store": store, "rank": self.rank, "world_size": self.size}
             self._initialise(self._backend, timeout=timedelta(seconds=self._timeout), **place)
             self._lent = dist.group.WORLD
+
+    def break_default(self) -> None:
+        """If it is ours, ends the others' collectives on it with an error.
+
+        Destroying it would not while anything refers to it. gloo hangs up on every peer when a
+        wait runs out.
+        """
+        if self._lent is not None and self._lent is dist.group.WORLD:
+            with contextlib.suppress(RuntimeError):
+                never: Any = dist.irecv(
+                    torch.zeros(1), (self.rank + 1) % self.size, tag=_UNUSED_TAG
+                )
+                never.wait(timedelta(milliseconds=1))
+
+    def renew_default(self) -> None:
+        self._take_back_default()
+        self.lend_default()
 
     def _take_back_default(self) -> None:
         if self._lent is not None and self._lent is dist.group.WORLD:

@@ -20,6 +20,8 @@ T = TypeVar("T")
 _GRACE = 10
 """Seconds beyond the timeout, in which a stalled rank can say so itself."""
 _REPORTING = 300
+_RELEASE = 3
+"""Seconds in which the other ranks may still end a save or a load by themselves."""
 
 
 class Vote(IntEnum):
@@ -95,6 +97,27 @@ class RankGroup:
     def gather(self, value: T, patient: bool = False) -> list[T]:
         self._vote(Vote.GATHER, patient=patient)
         return self._groups.exchange(value)
+
+    def gather_failures(self, failure: T | None) -> list[T]:
+        """After the user's code, in whose collectives the others may wait for one that failed."""
+        is_broken = threading.Event()
+
+        def break_default() -> None:
+            is_broken.set()
+            self._groups.break_default()
+
+        release = threading.Timer(_RELEASE, break_default)
+        if failure is not None:
+            release.start()
+        try:
+            failures = [one for one in self.gather(failure) if one is not None]
+        finally:
+            release.cancel()
+            if failure is not None:
+                release.join()
+        if failures and any(self.gather(is_broken.is_set())):
+            self._groups.renew_default()
+        return failures
 
     def end_test(self, vote: Vote, reason: str = "") -> None:
         """Raises if another rank ended worse."""

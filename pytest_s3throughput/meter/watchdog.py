@@ -65,8 +65,13 @@ class Watchdog:
     """`progress` returns something that changes while the pipeline lives."""
 
     def __init__(
-        self, timeout: float, progress: Callable[[], object], on_tick: Callable[[], None]
+        self,
+        timeout: float,
+        progress: Callable[[], object],
+        on_tick: Callable[[], None],
+        awaited: str = "batch",
     ) -> None:
+        self._awaited = awaited
         self._timeout, self._progress, self._on_tick = timeout, progress, on_tick
         self._done = threading.Event()
         self.report: str | None = None
@@ -120,7 +125,7 @@ class Watchdog:
 
     def _describe(self) -> str:
         lines = [
-            f"the pipeline stalled: no batch for {format_seconds(self._timeout)}. "
+            f"the pipeline stalled: no {self._awaited} for {format_seconds(self._timeout)}. "
             "If it is only slow, raise its timeout=."
         ]
         lines += filter(None, [shared_memory_hint()])

@@ -34,6 +34,10 @@ class AuditError(ThroughputError):
     """Samples were duplicated or lost, so the speed means nothing."""
 
 
+class CheckpointError(ThroughputError):
+    """A save or a load failed, or what came back is not what was saved."""
+
+
 class PipelineError(ThroughputError):
     """The pipeline stalled, or lost a worker or a rank."""
 

@@ -16,6 +16,14 @@ class BackendKind(Label):
     NONE = "none"
 
 
+class Task(Label):
+    """What a measurement is of."""
+
+    READING = "reading"
+    RESUME = "resume"
+    CHECKPOINT = "checkpoint"
+
+
 class CacheState(Label):
     COLD = "cold"
     WARM = "warm"
@@ -29,6 +37,7 @@ class Bottleneck(Label):
     IDLE_WORKERS = "idle-workers"
     BANDWIDTH = "bandwidth"
     LATENCY = "latency"
+    CHECKPOINT = "checkpoint"
     STALL = "stall"
     STRAGGLER = "straggler"
     WAITING = "waiting"
@@ -71,6 +80,7 @@ class Code(Label):
     HEAD_BEFORE_GET = "head-before-get"
     REPEATED_GET = "repeated-get"
     READ_AHEAD_WASTE = "read-ahead-waste"
+    RESUME_REPLAYS = "resume-replays"
     SLOW_LISTING = "slow-listing"
     IDLE_WORKERS = "idle-workers"
     STRAGGLER = "straggler"

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from . import units
-from .labels import CacheState
+from .labels import CacheState, Task
 
 
 class Unit(NamedTuple):
@@ -60,6 +60,10 @@ class Metric:
     """Whether pooling passes over parts that lack the figure. Otherwise the whole lacks it."""
     column: str | None = None
     """Its heading in reports. A metric with a column is also a JUnit property."""
+    checkpoint_column: str | None = None
+    """The same, in the tables of checkpoints."""
+    tasks: tuple[Task, ...] = (Task.READING, Task.RESUME)
+    """Those whose results its threshold applies to."""
     is_optional: bool = False
     """Whether its column is shown only if a result has the figure."""
     threshold: str | None = None
@@ -97,6 +101,10 @@ _TOTAL: dict[str, Any] = {"epochs": Pool.TOTAL, "ranks": Pool.TOTAL}
 _RATE: dict[str, Any] = {"better": Better.HIGHER, "ranks": Pool.TOTAL}
 _PEAK: dict[str, Any] = {"epochs": Pool.MAX, "rounds": Pool.MAX, "partial": True}
 _ALL: dict[str, Any] = {"epochs": Pool.ALL, "ranks": Pool.ALL, "rounds": Pool.ALL}
+_OF_ANY: dict[str, Any] = {"tasks": tuple(Task)}
+_OF_CHECKPOINT: dict[str, Any] = {"tasks": (Task.CHECKPOINT,)}
+_SLOWEST: dict[str, Any] = {**_OF_CHECKPOINT, "ranks": Pool.MAX, "floor": 0.02}
+_SAVES: dict[str, Any] = {"epochs": Pool.TOTAL, "ranks": Pool.MAX, "partial": True}
 _COUNT: dict[str, Any] = {
     "is_speed": False,
     "unmeasured": "it takes whole epochs of s3_dataset, on a local backend or with a client that "
@@ -140,6 +148,7 @@ class Figures:
     data_wait: float = _always(SHARE, column="wait", threshold="max_data_wait")
     cpu_utilization: float | None = _row(
         SHARE,
+        **_OF_ANY,
         ranks=Pool.PER_HOST,
         column="CPU",
         threshold="max_cpu_utilization",
@@ -148,6 +157,7 @@ class Figures:
     peak_memory: int | None = _row(
         BYTES,
         **_PEAK,
+        **_OF_ANY,
         ranks=Pool.TOTAL,
         column="memory",
         threshold="max_memory",
@@ -174,12 +184,62 @@ class Figures:
         threshold="max_requests_per_sample",
         counted="requests per sample",
     )
+    bytes_to_first_batch: int | None = _row(
+        BYTES,
+        tasks=(Task.RESUME,),
+        ranks=Pool.TOTAL,
+        column="start bytes",
+        is_optional=True,
+        threshold="max_bytes_to_first_batch",
+        is_speed=False,
+        unmeasured="it takes s3_dataset on a local backend, or a loader that reads by botocore",
+    )
+    blocked_seconds: float | None = _row(
+        SECONDS, **_SLOWEST, checkpoint_column="blocked", threshold="max_blocked_seconds"
+    )
+    save_seconds: float | None = _row(
+        SECONDS, **_SLOWEST, checkpoint_column="save", threshold="max_save_seconds"
+    )
+    load_seconds: float | None = _row(
+        SECONDS, **_SLOWEST, checkpoint_column="load", threshold="max_load_seconds"
+    )
+    save_bytes_per_second: float | None = _row(BYTE_RATE, checkpoint_column="save MB/s")
+    load_bytes_per_second: float | None = _row(BYTE_RATE, checkpoint_column="load MB/s")
+    extra_memory: int | None = _row(
+        BYTES,
+        **_PEAK,
+        **_OF_CHECKPOINT,
+        ranks=Pool.TOTAL,
+        checkpoint_column="extra memory",
+        threshold="max_extra_memory",
+        is_speed=False,
+        unmeasured="this system does not report it",
+    )
+    request_count: int | None = _row(
+        Unit(units.parse_count, "{:,}".format),
+        **_TOTAL,
+        checkpoint_column="requests",
+        counted="requests",
+    )
     read_amplification: float | None = _row(
         RATIO,
         **_COUNT,
+        **_OF_ANY,
+        checkpoint_column="fetched/used",
         threshold="max_read_amplification",
         counted="bytes fetched per byte delivered",
     )
+    bytes_stored: int | None = _row(BYTES, ranks=Pool.MAX, counted="bytes stored")
+    save_cpu_seconds: float | None = _row(SECONDS, **_TOTAL)
+    load_cpu_seconds: float | None = _row(SECONDS, **_TOTAL)
+    save_store_seconds: float | None = _row(SECONDS, **_TOTAL)
+    load_store_seconds: float | None = _row(SECONDS, **_TOTAL)
+    """The time for which its requests were in flight, summed. Only the simulator knows it."""
+    checkpoint_seconds: float | None = _row(SECONDS, **_SAVES)
+    """What uploads cost a training loop: the time that it stood, and what it lost beside them."""
+    checkpoint_blocked_seconds: float | None = _row(SECONDS, **_SAVES)
+    checkpoint_slowdown: float | None = _row(SHARE, **_SAVES | {"epochs": Pool.MAX})
+    """The share of its rate that the loop lost while an upload ran in the background."""
     tokens: int | None = _row(**_TOTAL)
     steady: bool = _row(default=True, **_ALL)
     complete: bool = _row(default=True, **_ALL)
@@ -212,6 +272,16 @@ class Figures:
     cpu_wait: float | None = _row(SHARE, ranks=Pool.MAX)
     """The share of the epoch for which the most delayed process was ready, and had no core."""
 
+    @property
+    def is_checkpoint(self) -> bool:
+        """Then its one sample is a save and a load."""
+        return self.save_seconds is not None
+
+    @property
+    def each(self) -> str:
+        """What its profile's times are for."""
+        return "a checkpoint" if self.is_checkpoint else "a sample"
+
 
 METRICS: dict[str, Metric] = {
     row.name: replace(row.metadata[Metric], name=row.name) for row in fields(Figures)
@@ -220,11 +290,16 @@ RATE = METRICS["samples_per_second"]
 MEMORY = METRICS["peak_memory"]
 START_UP = METRICS["time_to_first_batch"]
 COLUMNS = {metric.column: metric for metric in METRICS.values() if metric.column}
+CHECKPOINT_COLUMNS = {m.checkpoint_column: m for m in METRICS.values() if m.checkpoint_column}
+BLOCKED, SAVE, LOAD = (METRICS[f"{name}_seconds"] for name in ("blocked", "save", "load"))
 THRESHOLDS = {metric.threshold: metric for metric in METRICS.values() if metric.threshold}
 TOLERANCES = {metric.tolerance: metric for metric in METRICS.values() if metric.tolerance}
 
 
 def columns_for(results: Sequence[Figures]) -> dict[str, Metric]:
+    """For results that are all of checkpoints, or none."""
+    if any(one.is_checkpoint for one in results):
+        return CHECKPOINT_COLUMNS
     return {
         name: metric
         for name, metric in COLUMNS.items()

@@ -17,9 +17,11 @@ def with_ratios(figures: Figures) -> Figures:
     if not figures.complete or figures.requests is None:
         return replace(figures, requests_per_sample=None, read_amplification=None)
     fetched, delivered = figures.bytes_fetched, figures.bytes_delivered
+    requests = sum(figures.requests.values())
     return replace(
         figures,
-        requests_per_sample=sum(figures.requests.values()) / max(figures.samples, 1),
+        requests_per_sample=None if figures.is_checkpoint else requests / max(figures.samples, 1),
+        request_count=requests if figures.is_checkpoint else None,
         read_amplification=fetched / delivered if fetched is not None and delivered else None,
     )
 

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, TypeVar
 
 from .labels import BackendKind, Bottleneck, Code, Label
-from .metrics import COLUMNS, Figures
+from .metrics import Figures, columns_for
 from .profile import Change, Hotspot, Line, Stack
 from .traffic import Request
-from .units import format_seconds, plural, table
+from .units import format_seconds, format_size, plural, table
 
 T = TypeVar("T")
 
@@ -92,6 +92,9 @@ class Rank:
     """The share of the epoch spent on this rank's own loader, not waiting for the others."""
     own_step: float
     gpu_utilization: float | None
+    blocked_seconds: float | None = None
+    save_seconds: float | None = None
+    load_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,19 +154,22 @@ class Result(Figures):
     """The format version whose definitions the figures follow. docs/ci.md has the differences."""
 
     def __repr__(self) -> str:
-        return (
-            f"<Result {self.samples_per_second:.1f} samples/s, data_wait={self.data_wait:.3f}, "
-            f"bottleneck={self.bottleneck}, backend={self.backend}>"
-        )
+        if self.is_checkpoint:
+            main = f"save_seconds={self.save_seconds:.3g}, load_seconds={self.load_seconds:.3g}"
+        else:
+            main = f"{self.samples_per_second:.1f} samples/s, data_wait={self.data_wait:.3f}"
+        return f"<Result {main}, bottleneck={self.bottleneck}, backend={self.backend}>"
 
     def __str__(self) -> str:
-        shown = {name: metric for name, metric in COLUMNS.items() if metric.of(self) is not None}
+        shown = {name: m for name, m in columns_for([self]).items() if m.of(self) is not None}
         parts = {f"epoch {n}": one for n, one in enumerate(self.epochs, 1) if self.epochs[1:]}
         rows = [
             [name, *(metric.cell(one) for metric in shown.values())]
             for name, one in ({"overall": self} | dict(list(parts.items())[-10:])).items()
         ]
         size = f"{plural(self.samples, 'sample')} in {format_seconds(self.seconds)}"
+        if self.is_checkpoint:
+            size = f"a checkpoint of {format_size(self.bytes_stored or 0)}"
         lines = [
             f"{self.test}: {size}" if self.test else size,
             *table([["", *shown], *rows]),
@@ -171,7 +177,7 @@ class Result(Figures):
             self.advice and f"bottleneck: {self.bottleneck}; {self.advice}",
             self.evidence and f"evidence: {self.evidence}",
             *(
-                f"{format_seconds(one.seconds_per_sample)} a sample in {one.function} "
+                f"{format_seconds(one.seconds_per_sample)} {self.each} in {one.function} "
                 f"({one.place}), {one.kind}"
                 for one in self.hotspots[:3]
             ),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from .labels import Task
 from .result import Result, build
 
 
@@ -28,6 +29,10 @@ class Workload:
     faults: dict[str, float] | None = None
     client: str | None = None
     """Only for a stand-in, whose figures must not pass for the real client's."""
+    task: str | None = None
+    """None for reading."""
+    method: str | None = None
+    """Of the built-in save and load."""
 
     @classmethod
     def of(cls, result: Result) -> Workload:
@@ -37,6 +42,10 @@ class Workload:
         kept = ["epochs", "batches", "seconds", "ranks"]
         kept += ["samples", "shard_size", "faults"] if self.format else []
         return {k: value for k, value in vars(self).items() if value is not None or k in kept}
+
+
+def task_of(result: Result) -> Task:
+    return Task(Workload.of(result).task or Task.READING)
 
 
 @dataclass(frozen=True)

@@ -50,3 +50,4 @@ BASELINES = StoredFormat((lambda old: old | {"result": _from_version_1(old["resu
 DATASETS = StoredFormat((lambda old: old,))  # version 2 adds arrays to the index
 PACK_RECORDS = StoredFormat((lambda old: old | {"may_lack_fields": True},))
 PROFILES = StoredFormat()
+SCRATCH_MARKS = StoredFormat()

@@ -8,15 +8,30 @@ from typing import TYPE_CHECKING
 import pytest
 
 from . import hookspecs, options
-from .fixtures import USED, _s3_matrix, _s3_timer, gpu_trainer, s3_dataset, throughput_meter
+from .fixtures import (
+    USED,
+    _s3_matrix,
+    _s3_timer,
+    gpu_trainer,
+    s3_checkpoint,
+    s3_dataset,
+    throughput_meter,
+)
 
 if TYPE_CHECKING:
     from .runner import Runner
     from .session import Session
 
-__all__ = ["_s3_matrix", "_s3_timer", "gpu_trainer", "s3_dataset", "throughput_meter"]
+__all__ = [
+    "_s3_matrix",
+    "_s3_timer",
+    "gpu_trainer",
+    "s3_checkpoint",
+    "s3_dataset",
+    "throughput_meter",
+]
 
-FIXTURES = frozenset({"s3_dataset", "gpu_trainer", "throughput_meter"})
+FIXTURES = frozenset({"s3_dataset", "s3_checkpoint", "gpu_trainer", "throughput_meter"})
 MARKERS = {
     "throughput": "(min_samples_per_second=, min_gpu_utilization=, ...): measure, and assert",
     "s3_clients": "(*names): run once with each S3 client",

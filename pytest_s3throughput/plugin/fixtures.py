@@ -1,4 +1,4 @@
-"""The three fixtures, each a thin layer over the session."""
+"""The fixtures, each a thin layer over the session."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
+    from ..harness.checkpoint_access import CheckpointPrefix
     from ..harness.dataset import S3Dataset
     from ..harness.meter import ThroughputMeter
     from ..workloads.trainers.base import Trainer
@@ -42,6 +43,14 @@ def s3_dataset(request: pytest.FixtureRequest, _s3_matrix: object) -> Iterator[S
 
 
 @pytest.fixture
+def s3_checkpoint(request: pytest.FixtureRequest, _s3_matrix: object) -> Iterator[CheckpointPrefix]:
+    """A prefix to write under, emptied afterwards: `uri`, `bucket`, `prefix` and `state(size)`."""
+    if "s3_dataset" in request.fixturenames:  # first, since it chooses the store
+        request.getfixturevalue("s3_dataset")
+    yield from _runner(request).checkpoint(request)
+
+
+@pytest.fixture
 def gpu_trainer(request: pytest.FixtureRequest) -> Iterator[Trainer]:
     """A function of a batch: ViT-B/16 on a CUDA machine, an emulated accelerator elsewhere."""
     yield from _runner(request).trainer(request)
@@ -51,5 +60,5 @@ def gpu_trainer(request: pytest.FixtureRequest) -> Iterator[Trainer]:
 def throughput_meter(
     request: pytest.FixtureRequest, _s3_timer: None, benchmark: Any, _s3_matrix: object
 ) -> Iterator[ThroughputMeter]:
-    """Measures a loader: `run(loader, step)`, `watch(loader)` or `compare(old, new)`."""
+    """Measures a loader: `run(loader, step)`, `watch(loader)`, `checkpoint(state)` and more."""
     yield from _runner(request).meter(request, benchmark)

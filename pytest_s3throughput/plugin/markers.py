@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -183,7 +183,7 @@ class Markers:
     def client(self, value: object) -> str:
         return clients.parse_client(value, self.registered)
 
-    def _axes(self, node: pytest.Item, has_dataset: bool) -> dict[str, tuple[Any, ...]]:
+    def _axes(self, node: pytest.Item, fixtures: Collection[str]) -> dict[str, tuple[Any, ...]]:
         settings = self.settings
         axes = {
             "ranks": self._axis(
@@ -195,13 +195,14 @@ class Markers:
             "workers": self._axis(node, "s3_workers", parsing.parse_workers, settings.workers),
             "client": self._axis(node, "s3_clients", self.client, settings.clients),
         }
-        axes = {k: values for k, values in axes.items() if values and (has_dataset or k == "ranks")}
+        swept = ["ranks", *["client"] * ("s3_checkpoint" in fixtures)]
+        axes = {k: axes[k] for k in axes if axes[k] and ("s3_dataset" in fixtures or k in swept)}
         if (size := math.prod(map(len, axes.values()))) > MAX_MATRIX:
             raise SettingError(f"the matrix has {size:,} cells; the limit is {MAX_MATRIX:,}")
         return axes
 
-    def matrix(self, node: pytest.Item, has_dataset: bool) -> list[Cell]:
-        axes = self._axes(node, has_dataset)
+    def matrix(self, node: pytest.Item, fixtures: Collection[str]) -> list[Cell]:
+        axes = self._axes(node, fixtures)
         names = axes.pop("client", ())
         cells = []
         for turn, values in enumerate(itertools.product(*axes.values())):
@@ -211,11 +212,11 @@ class Markers:
             cells += [Cell(rest, client=name) for name in names[first:] + names[:first]] or [rest]
         return [cell for cell in cells if cell]
 
-    def _cell(self, item: pytest.Item, has_dataset: bool) -> Cell:
+    def _cell(self, item: pytest.Item, fixtures: Collection[str]) -> Cell:
         """Markers may have come since the matrix was made, with a parameter or from a hook."""
         made = getattr(getattr(item, "callspec", None), "params", {}).get("_s3_matrix", {})
         cell = Cell()
-        for axis, values in self._axes(item, has_dataset).items():
+        for axis, values in self._axes(item, fixtures).items():
             if values[1:] and (axis not in made or made[axis] not in values):
                 raise SettingError(
                     f"several values for {axis} came after the test was parametrized; put the "
@@ -225,7 +226,7 @@ class Markers:
         return cell
 
     def case(self, item: pytest.Item, has_dataset: bool = False) -> CaseSpec:
-        cell = self._cell(item, has_dataset or "s3_dataset" in getattr(item, "fixturenames", ()))
+        cell = self._cell(item, [*getattr(item, "fixturenames", ()), *["s3_dataset"] * has_dataset])
         throughput, dataset, trainer, faults = (
             _arguments(item, name)
             for name in ("throughput", "s3_dataset", "gpu_trainer", "s3_faults")

@@ -15,17 +15,18 @@ from typing import Any
 import pytest
 
 from ..harness.access import DatasetAccess
+from ..harness.checkpoint_access import CheckpointAccess, CheckpointPrefix
 from ..harness.dataset import S3Dataset
 from ..harness.leftovers import memory_in_use
 from ..harness.meter import ThroughputMeter
 from ..harness.resources import SessionResources
 from ..harness.settings import CaseSpec
-from ..harness.trainer import has_cuda, make_trainer, wants_pinned_memory
+from ..harness.trainer import make_trainer, wants_pinned_memory
 from ..history import runs
 from ..meter.watchdog import Stalled
-from ..model.errors import MissingClientError, MissingPartError, ThroughputError
-from ..model.labels import BackendKind, Outcome
-from ..model.metrics import COLUMNS
+from ..model.errors import MissingClientError, MissingPartError, SettingError, ThroughputError
+from ..model.labels import Outcome
+from ..model.metrics import columns_for
 from ..model.result import Result
 from ..model.units import redact
 from ..report import formatting
@@ -36,6 +37,7 @@ from ..workloads.profiling.sources import SourceFiles
 from ..workloads.trainers import TrainerSpec
 from ..workloads.trainers.base import Trainer
 from . import ranks
+from .admission import admit
 from .comparisons import Comparisons
 from .privacy import public_id
 from .reporter import PUBLIC_ID, RESULTS, reason_of
@@ -49,7 +51,7 @@ _HAS_DATASET = pytest.StashKey[bool]()
 _CALLED = pytest.StashKey[bool]()
 _JUDGED = pytest.StashKey[bool]()
 _RUNNER = pytest.StashKey["Runner"]()
-_JUNIT = (*(metric.name for metric in COLUMNS.values()), "bottleneck", "backend", "accelerator")
+_JUNIT = ("bottleneck", "backend", "accelerator")
 
 
 def runner_of(config: pytest.Config) -> Runner:
@@ -129,10 +131,23 @@ class Runner:
         case = self._case(request.node)
         pinned = "gpu_trainer" in request.fixturenames and wants_pinned_memory(case.trainer)
         with self._as_outcome():
+            if request.node.stash.get(_WIRING, Wiring()).checkpoints:
+                raise SettingError("s3_dataset chooses the store; ask for it before s3_checkpoint")
             access = DatasetAccess(self._resources, case, pinned)
         in_use = contextlib.nullcontext() if ranks.delegates(case) else access.in_use()
         with in_use, self._wired(request.node, dataset=access):  # ranks start their own servers
             yield S3Dataset(access)
+
+    def checkpoint(self, request: pytest.FixtureRequest) -> Iterator[CheckpointPrefix]:
+        case, dataset = self._case(request.node), request.node.stash.get(_WIRING, Wiring()).dataset
+        with contextlib.ExitStack() as stack:
+            with self._as_outcome():
+                access = CheckpointAccess(self._resources, case, dataset and dataset.backend)
+                stack.enter_context(access.in_use())
+                if ranks.delegates(case):
+                    self._resources.lend_tally()
+            with self._wired(request.node, checkpoints=access):
+                yield CheckpointPrefix(access)
 
     def trainer(self, request: pytest.FixtureRequest) -> Iterator[Trainer]:
         case = self._case(request.node)
@@ -189,27 +204,9 @@ class Runner:
         self._admit(item, case)
 
     def _admit(self, item: pytest.Item, case: CaseSpec) -> None:
-        """Skips or fails a test that cannot run here."""
-        named = getattr(item, "fixturenames", ())
-        has_dataset = _HAS_DATASET in item.stash or "s3_dataset" in named
+        named = {*getattr(item, "fixturenames", ()), *["s3_dataset"] * (_HAS_DATASET in item.stash)}
         with self._as_outcome():
-            backend = case.backend(self._settings) if has_dataset else self._settings.backend
-        needs_machine = backend != BackendKind.MOTO or self._settings.against
-        if self._session.is_xdist_worker and case.measured and needs_machine:
-            pytest.fail(
-                "measurements do not run under xdist, where tests compete for the machine; "
-                "pass -n 0, or deselect them with -m 'not throughput'",
-                pytrace=False,
-            )
-        if self._peers:
-            self._peers.require_size(item, case)
-        with self._as_outcome():
-            if "s3" in case.requires and not (backend == BackendKind.S3 or self._settings.bucket):
-                raise MissingPartError("this test requires real S3; pass --s3-bucket")
-            if "cuda" in case.requires and not has_cuda():
-                raise MissingPartError("this test requires a CUDA device, and torch finds none")
-            if case.faults and backend != BackendKind.SIMULATED:
-                raise MissingPartError("s3_faults needs s3_dataset on the simulator")
+            admit(item, case, named, self._session, self._peers)
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         if self._peers:
@@ -286,7 +283,8 @@ class Runner:
             self._session.benchmarks.record(benchmark, test, result, self._resources.machine)
         if results:
             last = results[-1].to_dict()
-            item.user_properties += [(key, last[key]) for key in _JUNIT if last[key] is not None]
+            keys = [*(metric.name for metric in columns_for(results[-1:]).values()), *_JUNIT]
+            item.user_properties += [(key, last[key]) for key in keys if last[key] is not None]
             if last["comparison"]:
                 item.user_properties.append(("verdict", last["comparison"]["verdict"]))
 

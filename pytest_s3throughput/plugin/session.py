@@ -99,7 +99,7 @@ class Session:
             return
         markers = Markers(self.settings, self.registered)
         with contextlib.suppress(SettingError):  # `adopt` makes a usage error of it
-            if cells := markers.matrix(metafunc.definition, "s3_dataset" in metafunc.fixturenames):
+            if cells := markers.matrix(metafunc.definition, metafunc.fixturenames):
                 metafunc.parametrize("_s3_matrix", cells, ids=[cell.id for cell in cells])
 
     def case(self, item: pytest.Item, has_dataset: bool) -> CaseSpec:
@@ -127,10 +127,13 @@ class Session:
         """Those of our tests that are about to run."""
         selected = [item for item in items if CASE in item.stash]
         for item in selected:
-            if "s3_dataset" in getattr(item, "fixturenames", ()) and not self.base_side:
+            if not self.base_side:
                 with _usage(f"{item.nodeid}: "):
-                    item.stash[CASE].backend(self.settings)
+                    self._backend_of(item)
         return [] if self.config.getoption("collectonly") else selected
+
+    def _backend_of(self, item: pytest.Item) -> BackendKind | None:
+        return item.stash[CASE].backend_with(getattr(item, "fixturenames", ()), self.settings)
 
     def pytest_report_collectionfinish(self, items: list[pytest.Item]) -> list[str]:
         measured = [item for item in items if CASE in item.stash and item.stash[CASE].measured]
@@ -141,7 +144,7 @@ class Session:
         def having(fixture: str) -> list[CaseSpec]:
             return [i.stash[CASE] for i in measured if fixture in getattr(i, "fixturenames", ())]
 
-        backends = sorted({case.backend(self.settings) for case in having("s3_dataset")})
+        backends = sorted({*filter(None, map(self._backend_of, measured))})
         parts = [f"backend {', '.join(backends)}"] if backends else []
         if BackendKind.SIMULATED in backends:
             parts[0] += f" ({self.settings.latency.name} latency)"

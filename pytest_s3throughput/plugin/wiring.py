@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..harness.access import DatasetAccess
+from ..harness.checkpoint_access import CheckpointAccess
 from ..harness.session import MeterSession
 from ..harness.settings import CaseSpec
 from ..model.errors import SettingError
@@ -28,6 +29,7 @@ class Wiring:
     """The fixtures may be set up in any order."""
 
     dataset: DatasetAccess | None = None
+    checkpoints: CheckpointAccess | None = None
     trainer: Trainer | None = None
     meter: MeterSession | None = None
     benchmark: object = None
@@ -37,6 +39,8 @@ class Wiring:
             self.meter.context.trainer = self.trainer
             if self.dataset is not None:
                 self.meter.use_dataset(self.dataset, self.dataset.sources())
+            if self.checkpoints:
+                self.meter.use_checkpoints(self.checkpoints.place())
 
     def refuse_if_late(self, old: CaseSpec, new: CaseSpec, is_called: bool) -> None:
         for field, marker, event in self._fixed(is_called):
@@ -47,9 +51,12 @@ class Wiring:
         if self.dataset is not None:
             for field, marker in _OF_DATASET.items():
                 yield field, marker, "s3_dataset was made"
+        if self.checkpoints:
+            for field in ("measured", "faults", "client"):
+                yield field, _OF_DATASET[field], "s3_checkpoint was made"
         if self.trainer is not None:
             yield "trainer", "gpu_trainer", "gpu_trainer was made"
-        if is_called or self.dataset is not None or self.trainer is not None:
+        if is_called or self.checkpoints or self.dataset is not None or self.trainer is not None:
             yield "ranks", "s3_ranks", "the test had begun in one process"
         if self.meter and self.meter.has_begun:
             for field in ("rounds", "epochs"):

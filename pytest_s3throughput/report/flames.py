@@ -53,7 +53,7 @@ def flames_for(result: Result) -> list[Flame]:
         return []
     sides = {"Before": before, "Now": now} if before else {"In all": now}
     scale = 100 / max(map(_seconds, sides.values()))
-    return [_flame(name, stacks, scale) for name, stacks in sides.items()]
+    return [_flame(name, stacks, scale, result.each) for name, stacks in sides.items()]
 
 
 def _seconds(stacks: Sequence[Stack]) -> float:
@@ -74,29 +74,31 @@ def _shallow(frames: list[str]) -> list[str]:
     return [*frames[: _DEEPEST // 2 - 1], "(more frames)", *frames[-_DEEPEST // 2 :]]
 
 
-def _flame(name: str, stacks: Sequence[Stack], scale: float) -> Flame:
+def _flame(name: str, stacks: Sequence[Stack], scale: float, each: str) -> Flame:
     columns, left = [], 0.0
     for stack in stacks:
         width, colour = stack.seconds_per_sample * scale, COLOURS.get(stack.kind, "waiting")
         columns.append(
-            Box(left, width, len(stack.frames), colour, _title(stack.frames[-1], [stack]))
+            Box(left, width, len(stack.frames), colour, _title(stack.frames[-1], [stack], each))
         )
         left += width
-    frames = sorted(_frames(stacks, scale, 0.0, 0), key=lambda box: -box.width)[:_MOST_FRAMES]
-    return Flame(f"{name}: {format_seconds(_seconds(stacks))} a sample", columns, frames)
+    frames = sorted(_frames(stacks, scale, 0.0, 0, each), key=lambda box: -box.width)[:_MOST_FRAMES]
+    return Flame(f"{name}: {format_seconds(_seconds(stacks))} {each}", columns, frames)
 
 
-def _frames(stacks: Sequence[Stack], scale: float, left: float, depth: int) -> Iterator[Box]:
+def _frames(
+    stacks: Sequence[Stack], scale: float, left: float, depth: int, each: str
+) -> Iterator[Box]:
     for names, group in itertools.groupby(stacks, lambda stack: stack.frames[depth : depth + 1]):
         beneath = list(group)
         width = _seconds(beneath) * scale
         if names and width >= _NARROWEST:
-            yield Box(left, width, depth, shortened(names[0], 80), _title(names[0], beneath))
-            yield from _frames(beneath, scale, left, depth + 1)
+            yield Box(left, width, depth, shortened(names[0], 80), _title(names[0], beneath, each))
+            yield from _frames(beneath, scale, left, depth + 1, each)
         left += width
 
 
-def _title(frame: str, stacks: Sequence[Stack]) -> str:
+def _title(frame: str, stacks: Sequence[Stack], each: str) -> str:
     kinds = sorted({stack.kind for stack in stacks})
     parts = [
         f"{format_seconds(_seconds([one for one in stacks if one.kind == kind]))} "
@@ -104,6 +106,4 @@ def _title(frame: str, stacks: Sequence[Stack]) -> str:
         + shortened(kind, 20)
         for kind in kinds
     ]
-    return (
-        f"{shortened(frame, 160)}: {format_seconds(_seconds(stacks))} a sample, {', '.join(parts)}"
-    )
+    return f"{shortened(frame, 160)}: {format_seconds(_seconds(stacks))} {each}, {', '.join(parts)}"

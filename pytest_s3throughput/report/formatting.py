@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..model.labels import BackendKind, Outcome
-from ..model.metrics import BYTES, NUMBER, RATIO, SECONDS
+from ..model.metrics import BLOCKED, BYTES, LOAD, METRICS, NUMBER, RATE, RATIO, SAVE, SECONDS, Unit
 from ..model.result import Comparison, Result
 from ..model.setup import LoaderSettings, Workload
 from ..model.traffic import Traffic
@@ -14,7 +14,7 @@ from ..model.units import format_number, format_size, plural
 from .hotspots import breakdown
 from .text import printable
 
-_COMPARED = {
+_COMPARED: dict[str, tuple[str, Unit]] = {
     "tokens_per_second": ("tokens/s", NUMBER),
     "samples_per_second": ("samples/s", NUMBER),
     "seconds": ("round", SECONDS),
@@ -22,6 +22,7 @@ _COMPARED = {
     "requests_per_sample": ("requests per sample", RATIO),
     "peak_memory": ("memory", BYTES),
     "time_to_first_batch": ("start-up", SECONDS),
+    **{m.name: (m.checkpoint_column, m.unit) for m in METRICS.values() if m.checkpoint_column},
 }
 
 
@@ -43,7 +44,14 @@ def sources(result: Result) -> str:
     accelerator = result.accelerator
     if result.gpu_utilization_source in ("nvml", "cuda-events"):
         accelerator += f" (utilisation from {result.gpu_utilization_source})"
-    return f"backend: {result.backend}{f' ({store})' if store else ''}; accelerator: {accelerator}"
+    work = "checkpoints" if result.is_checkpoint else f"accelerator: {accelerator}"
+    return f"backend: {result.backend}{f' ({store})' if store else ''}; {work}"
+
+
+def headline(result: Result) -> str:
+    if result.is_checkpoint:
+        return ", ".join(f"{m.checkpoint_column} {m.cell(result)}" for m in (BLOCKED, SAVE, LOAD))
+    return f"{RATE.cell(result)} samples/s"
 
 
 def grouped(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
@@ -75,6 +83,10 @@ def stand_ins(results: Sequence[Result]) -> str:
 
 def configuration(result: Result) -> str:
     settings, workload = LoaderSettings.of(result), Workload.of(result)
+    if result.is_checkpoint:
+        how = f"{workload.method} by {settings.client}" if settings.client else "own save and load"
+        ranks = f", {plural(len(result.ranks), 'rank')}" * bool(result.ranks)
+        return f"{how}, {format_size(result.bytes_stored or 0)} stored{ranks}"
     parts = [settings.client or "own loader", plural(settings.workers, "worker")]
     if settings.concurrency > 1:
         parts.append(f"concurrency {settings.concurrency}")

@@ -12,7 +12,6 @@ from ..model.result import Result
 from ..model.units import format_seconds, table
 from .text import shortened
 
-TITLE = "where the time went, in ms a sample"
 _ROWS = 5
 _LEAST_SHARE = 0.03
 _NOTABLE_GROWTH = 0.1
@@ -30,6 +29,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Breakdown:
+    title: str
     columns: list[str]
     """The heading of each of a row's times."""
     rows: list[Row]
@@ -37,7 +37,7 @@ class Breakdown:
 
     def lines(self) -> list[str]:
         names = table([[row.function, row.place] for row in self.rows], left=(0, 1))
-        cells = [[TITLE, *self.columns, ""]] + [
+        cells = [[self.title, *self.columns, ""]] + [
             [f"  {name}", *row.times, row.doing] for name, row in zip(names, self.rows, strict=True)
         ]
         return [*table(cells, left=(0, len(self.columns) + 1)), *self.notes]
@@ -58,10 +58,14 @@ def breakdown(result: Result, most: int = _ROWS) -> Breakdown | None:
     shown = _moved(changes, least, most) if changes else _heaviest(result.hotspots, least, most)
     notes = []
     if changes and seen and seen.verdict == Verdict.REGRESSED and not _has_grown(changes, least):
-        notes.append("no function grew notably, so the cause is elsewhere, such as fewer workers")
+        example = ", such as fewer workers" * (not result.is_checkpoint)
+        notes.append(f"no function grew notably, so the cause is elsewhere{example}")
     if (wait := result.core_wait_per_sample or 0) > _NOTABLE_CORE_WAIT * now:
-        notes.append(f"another {format_seconds(wait)} a sample went on waiting for a free core")
-    return Breakdown(["before", "now"] if changes else ["now"], _rows(shown), notes)
+        notes.append(
+            f"another {format_seconds(wait)} {result.each} went on waiting for a free core"
+        )
+    title = f"where the time went, in ms {result.each}"
+    return Breakdown(title, ["before", "now"] if changes else ["now"], _rows(shown), notes)
 
 
 def _heaviest(hotspots: Sequence[Hotspot], least: float, most: int) -> Sequence[Hotspot]:

@@ -10,12 +10,12 @@ from dataclasses import replace
 from ..history.runs import Run, cleaned
 from ..model.errors import MissingPartError
 from ..model.labels import Outcome
-from ..model.metrics import RATE, columns_for
+from ..model.metrics import columns_for
 from ..model.result import Result
 from ..model.setup import LoaderSettings
 from ..model.units import plural, redact
 from ..verdict.outcome import failures
-from . import closeups, flames, formatting, hotspots
+from . import closeups, flames, formatting
 
 
 def require_extra() -> None:
@@ -93,8 +93,8 @@ def render(runs: Sequence[Run]) -> str:
         lstrip_blocks=True,
         finalize=lambda value: redact(value) if type(value) is str else value,
     )
-    environment.globals.update(formatting=formatting, rate=RATE, failures=failures)
-    environment.globals.update(plural=plural, kinds=flames.COLOURS, hotspots_title=hotspots.TITLE)
+    environment.globals.update(formatting=formatting, failures=failures)
+    environment.globals.update(plural=plural, kinds=flames.COLOURS)
     environment.globals.update(is_drawn=lambda result: id(result) in close_ups)
     page = environment.get_template("page.html")
     return page.render(run=latest, outcomes=outcomes, sections=sections)

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 
 from ..history.runs import Run
 from ..model.labels import Outcome
-from ..model.metrics import COLUMNS, columns_for
+from ..model.metrics import columns_for
 from ..model.result import Comparison, Result
 from ..model.units import redact
 from ..verdict.outcome import failures
 from . import formatting, hotspots
 from .text import printable
 
+_COLUMNS = {"samples/s", "tokens/s", "padding", "GPU", "wait", "req/sample", "start bytes"}
+_COLUMNS |= {"blocked", "save", "load", "extra memory", "requests"}
 _MOST_TABLES = 10
 """A pull request's comment has a limit on its size."""
 
@@ -36,7 +39,7 @@ def _table(name: str, times: hotspots.Breakdown) -> list[str]:
     ]
     lines = [f"  | {' | '.join(row)} |" for row in rows]
     notes = [f"- {name}: {_text(note)}" for note in times.notes]
-    return [f"- {name}: {hotspots.TITLE}", "", *lines, "", *notes]
+    return [f"- {name}: {times.title}", "", *lines, "", *notes]
 
 
 def _notes(name: str, result: Result, times: hotspots.Breakdown | None) -> list[str]:
@@ -50,6 +53,21 @@ def _notes(name: str, result: Result, times: hotspots.Breakdown | None) -> list[
     return notes + [f"- {name}: {_text(text)}" for text in below if text]
 
 
+def _figures(results: list[Result]) -> Iterator[str]:
+    shown = {name: metric for name, metric in columns_for(results).items() if name in _COLUMNS}
+    yield f"| Test | Outcome | {' | '.join(shown)} | Bottleneck | Against the baseline |"
+    yield f"|---|---|{'--:|' * len(shown)}---|---|"
+    for result in results:
+        cells = [
+            _text(formatting.short_name(result.test)),
+            _text(formatting.outcome(result)),
+            *(metric.cell(result) for metric in shown.values()),
+            _text(result.bottleneck),
+            _verdict(result.comparison) if result.comparison else "-",
+        ]
+        yield f"| {' | '.join(cells)} |"
+
+
 def render(run: Run) -> str:
     outcomes = Counter(formatting.outcome(result).lower() for result in run.results)
     outcomes.update(test["outcome"] for test in run.unmeasured)
@@ -59,25 +77,14 @@ def render(run: Run) -> str:
     lines = [f"### Throughput: {counts or 'no results'}", ""]
     if stand_ins := formatting.stand_ins(run.results):
         lines += [f"Measured on stand-ins: {stand_ins}.", ""]
-    wanted = ("samples/s", "tokens/s", "padding", "GPU", "wait", "req/sample")
-    shown = [name for name in columns_for(run.results) if name in wanted]
-    if run.results:
-        lines.append(
-            f"| Test | Outcome | {' | '.join(shown)} | Bottleneck | Against the baseline |"
-        )
-        lines.append(f"|---|---|{'--:|' * len(shown)}---|---|")
+    ordered = sorted(run.results, key=lambda result: result.outcome != Outcome.FAILED)
+    for is_checkpoint in (False, True):
+        if alike := [result for result in ordered if result.is_checkpoint == is_checkpoint]:
+            lines += [*_figures(alike), ""]
     notes, tables = [], 0
     matrices = {id(r): group for group in formatting.grouped(run.results).values() for r in group}
-    for result in sorted(run.results, key=lambda result: result.outcome != Outcome.FAILED):
-        name, seen = _text(formatting.short_name(result.test)), result.comparison
-        cells = [
-            name,
-            _text(formatting.outcome(result)),
-            *(COLUMNS[column].cell(result) for column in shown),
-        ]
-        verdict = _verdict(seen) if seen else "-"
-        cells += [_text(result.bottleneck), verdict]
-        lines.append(f"| {' | '.join(cells)} |")
+    for result in ordered:
+        name = _text(formatting.short_name(result.test))
         is_wanted = tables < _MOST_TABLES and hotspots.is_wanted(result, matrices[id(result)])
         times = hotspots.breakdown(result) if is_wanted else None
         tables += bool(times)
@@ -86,4 +93,4 @@ def render(run: Run) -> str:
         name = _text(formatting.short_name(test["test"]))
         notes.append(f"- **{name}** {_text(test['outcome'])}: {_text(test['reason'])}")
     sources = dict.fromkeys(_text(formatting.sources(result)) for result in run.results)
-    return redact("\n".join([*lines, "", *notes, "", *(f"{line}  " for line in sources)]) + "\n")
+    return redact("\n".join([*lines, *notes, "", *(f"{line}  " for line in sources)]) + "\n")

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ..history.runs import Run
-from ..model.metrics import METRICS
+from ..model.metrics import METRICS, RATE, SAVE
 from ..model.result import Result
 from ..model.setup import LoaderSettings, Workload, series_differences
 from ..model.units import format_size, size_label
@@ -214,7 +214,27 @@ def _time_spent(results: Sequence[Result]) -> Plot:
     return Plot("Where the time goes", _draw(shown, paint, 1.1 + 0.2 * len(shown)), note)
 
 
+def _checkpoint_times(results: Sequence[Result]) -> Plot:
+    shown = sorted(results, key=lambda result: -result.seconds)[:_MAX_BARS]
+    stood = [result.blocked_seconds or 0 for result in shown]
+    saved = [result.save_seconds or 0 for result in shown]
+
+    def paint(axes: Axes) -> None:
+        rows, loads = range(len(shown)), [result.load_seconds or 0 for result in shown]
+        axes.barh(rows, saved, color=_COLOURS[4], label="background")
+        axes.barh(rows, stood, color=_COLOURS[1], label="blocked")
+        axes.barh(rows, loads, left=saved, color=_COLOURS[0], label="load")
+        axes.set_yticks(rows, [_cut(formatting.variant(r), 30) for r in shown], fontsize=7)
+        axes.set_xlabel("seconds")
+        axes.grid(False)
+
+    note = f"The slowest {len(shown)} of {len(results)}." * (len(shown) < len(results))
+    return Plot("Save and load", _draw(shown, paint, 1.3 + 0.2 * len(shown)), note)
+
+
 def _history(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
+    metric, unit = (SAVE, "seconds to save") if results[0].is_checkpoint else (RATE, "samples/s")
+
     def alike(earlier: Result, run: Run, latest: Result) -> bool:
         differences = series_differences(earlier, run.machine, latest, runs[-1].machine)
         return earlier.test == latest.test and not differences
@@ -229,8 +249,8 @@ def _history(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
 
     def paint(axes: Axes) -> None:
         for (name, line), colour, marker in zip(lines.items(), _COLOURS, _MARKERS, strict=False):
-            x, y = [at for at, _ in line], [result.samples_per_second for _, result in line]
-            margins = [_margin(result, "samples_per_second") for _, result in line]
+            x, y = [at for at, _ in line], [metric.of(result) for _, result in line]
+            margins = [_margin(result, metric.name) for _, result in line]
             label = None if name == "-" else f" {_cut(name)}"
             axes.errorbar(x, y, margins, color=colour, marker=marker, ms=4, capsize=2, label=label)
         ticks = range(len(runs) - 1, -1, -math.ceil(len(runs) / 8))
@@ -239,7 +259,7 @@ def _history(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
             for at in ticks
         ]
         axes.set_xticks(ticks, names, rotation=45, ha="right")
-        axes.set_ylabel("samples/s")
+        axes.set_ylabel(unit)
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
 
     if any(line[1:] for line in lines.values()):
@@ -263,5 +283,5 @@ def plots_for(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
         yield _over_time(traced, "samples_per_second", "Throughput over time", "samples/s")
         if counted := [r for r in traced if r.series[0]["requests_per_second"] is not None]:
             yield _over_time(counted, "requests_per_second", "Requests over time", "requests/s")
-    yield _time_spent(results)
+    yield _checkpoint_times(results) if results[0].is_checkpoint else _time_spent(results)
     yield from _history(results, runs)

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ..model.labels import OPEN_VERDICTS, Outcome, Verdict
-from ..model.metrics import columns_for
-from ..model.result import Result
-from ..model.units import format_number, table
+from ..model.metrics import BLOCKED, LOAD, SAVE, columns_for
+from ..model.result import Rank, Result
+from ..model.units import format_number, format_seconds, table
 from . import formatting, hotspots
 
 Line = tuple[str, str | None]
@@ -45,7 +45,7 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
         details += [
             [
                 f"  rank {rank.rank}" + ", slowest" * (rank.rank == result.slowest_rank),
-                format_number(rank.samples_per_second),
+                *_of_rank(rank),
             ]
             for rank in result.ranks
         ]
@@ -53,6 +53,12 @@ def _matrix(results: Sequence[Result]) -> Iterator[Line]:
         colours += [None] * len(details)
     last = len(rows[0]) - 1
     return zip(table(rows, left=(0, last - 1, last)), colours, strict=True)
+
+
+def _of_rank(rank: Rank) -> list[str]:
+    if rank.save_seconds is None:
+        return [format_number(rank.samples_per_second)]
+    return [format_seconds(getattr(rank, metric.name)) for metric in (BLOCKED, SAVE, LOAD)]
 
 
 def _notes(results: Sequence[Result]) -> Iterator[Line]:

@@ -23,8 +23,9 @@ from .channel import Channel, Slot
 Hook = Callable[[], None]
 _KEY = "s3throughput-agent"
 _PACKAGE = __name__.partition(".")[0]
-LOOP = {f"{_PACKAGE}.meter.recorder", f"{_PACKAGE}.workloads.reading.epoch"}
-"""The modules that call the loader."""
+_CALLERS = ("meter.recorder", "workloads.reading.epoch", "workloads.checkpoints.calls")
+LOOP = {f"{_PACKAGE}.{name}" for name in _CALLERS}
+"""The modules that call the loader, or a save and a load."""
 
 # Global, as the patches and the start of a process are.
 _channel: Channel | None = None

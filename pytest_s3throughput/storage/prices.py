@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from ..model.errors import SettingError
 from ..model.units import parse_choice, parse_number, split_list
 
-# US dollars for 1,000 requests. S3 bills HEAD as GET, and LIST as PUT.
+# US dollars for 1,000 requests. S3 bills HEAD as GET, LIST as PUT, and DELETE not at all.
 STANDARD_PRICES = {"GET": 0.0004, "PUT": 0.005}
 EXPRESS_PRICES = {"GET": 0.00003, "PUT": 0.00113}
 STORAGE_PRICE, EXPRESS_STORAGE_PRICE = 0.023, 0.11
@@ -45,6 +45,7 @@ def request_cost(
     return is_express * (read * _EXPRESS_READ + written * _EXPRESS_WRITE) / 1e9 + sum(
         count / 1000 * prices["GET" if name in ("GET", "HEAD") else "PUT"]
         for name, count in requests.items()
+        if name != "DELETE"
     )
 
 

@@ -21,9 +21,11 @@ from ..runtime.channel import Channel, Slot
 
 MAX_LOGGED = 10_000
 OPERATIONS = (Slot.GET, Slot.HEAD, Slot.LIST, Slot.PUT, Slot.POST, Slot.DELETE)
+WRITES = ("PUT", "POST", "DELETE")
 OWN_REQUEST = "s3throughput_own"
 """In the context of a request of the plugin's own."""
 _CONNECTION, _COUNTED = "_s3throughput_connection", "_s3throughput_counted"
+_BEGAN = "_s3throughput_began"
 _RANGE = re.compile(r"bytes (\d+)-")
 _local = threading.local()
 _numbers = itertools.count()
@@ -42,6 +44,15 @@ class Sent(NamedTuple):
     size: int
     status: int
     is_async: bool = False
+
+
+class Upload(NamedTuple):
+    """A request that writes, or an object that the connector wrote."""
+
+    pid: int
+    start: float
+    end: float
+    size: int
 
 
 class AnotherClient(NamedTuple):
@@ -65,6 +76,7 @@ def install() -> None:
     agent.when_imported("botocore.client", lambda module: _count_clients(module.BaseClient))
     agent.when_imported("botocore.awsrequest", lambda module: _follow(module.AWSConnection))
     agent.when_imported("botocore.response", lambda module: _refund(module.StreamingBody))
+    agent.when_imported("s3torchconnector.s3writer", lambda module: _time_writer(module.S3Writer))
 
 
 def _channel_for(operation: Any, context: Any) -> Channel | None:
@@ -128,6 +140,31 @@ def _note(
     slot = Slot.__members__.get(operation, Slot.POST)
     time_taken = Slot.NANOSECONDS, int((ended - began) * 1e9)
     channel.send(note, (slot, 1), (Slot.BYTES, size), (Slot.LOGGED, 1), time_taken)
+    if operation in WRITES:
+        headers = request.headers
+        size = headers.get("X-Amz-Decoded-Content-Length") or headers.get("Content-Length") or 0
+        channel.send(Upload(os.getpid(), began, ended, int(size)))
+
+
+def _time_writer(kind: Any) -> None:
+    """The connector's requests are native code's, and only its writer shows them."""
+    write, close = kind.write, kind.close
+
+    @functools.wraps(write)
+    def writing(self: Any, data: Any) -> Any:
+        vars(self).setdefault(_BEGAN, time.monotonic())
+        return write(self, data)
+
+    @functools.wraps(close)
+    def closing(self: Any) -> Any:
+        began, size = vars(self).pop(_BEGAN, None), getattr(self, "_position", 0)
+        try:
+            return close(self)
+        finally:
+            if began and (channel := agent.listening()):
+                channel.send(Upload(os.getpid(), began, time.monotonic(), size))
+
+    kind.write, kind.close = writing, closing
 
 
 def _refund(kind: Any) -> None:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..model.labels import BackendKind, Verdict
-from ..model.metrics import MEMORY, RATE, TOLERANCES, Metric
+from ..model.metrics import MEMORY, METRICS, RATE, TOLERANCES, Metric
 from ..model.result import Comparison, Result
 from ..model.units import format_size
 from . import counts, regression
@@ -21,6 +21,7 @@ Tolerances = Mapping[Metric, float]
 WORST_FIRST = (Verdict.REGRESSED, Verdict.INCONCLUSIVE, Verdict.IMPROVED, Verdict.UNCHANGED)
 _LARGE_GROWTH = 1.25
 _ON_MOTO = "speed is not evaluated on moto"
+_OF_CHECKPOINTS = "blocked_seconds save_seconds load_seconds request_count extra_memory".split()
 
 
 class Judgement(NamedTuple):
@@ -33,6 +34,8 @@ class Judgement(NamedTuple):
 
 def main_figures(before: Result | None, after: Result) -> dict[str, list[float | None]]:
     def of(result: Result) -> dict[str, float | None]:
+        if result.is_checkpoint:
+            return {name: METRICS[name].of(result) for name in _OF_CHECKPOINTS}
         cpu, rate, requests = result.cpu_utilization, result.samples_per_second, result.requests
         per_sample = result.requests_per_sample
         if per_sample is None and requests is not None:  # a bounded run, read-ahead included

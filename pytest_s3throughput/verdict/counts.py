@@ -49,7 +49,7 @@ def _of_whole_epochs(before: Result, after: Result) -> Iterator[str]:
     counts: dict[str, Count] = {m.counted: m.of for m in METRICS.values() if m.counted}
     if before.method != after.method or None in map(_AMPLIFICATION.of, (before, after)):
         del counts[str(_AMPLIFICATION.counted)]  # the bytes delivered are not known alike
-        counts["bytes fetched per sample"] = _bytes_per_sample
+        counts["bytes fetched" + " per sample" * (not after.is_checkpoint)] = _bytes_per_sample
     for name, count in counts.items():
         old, new = _known(count, before.rounds), _known(count, after.rounds)
         if old and new and min(new) > max(old) * (1 + _TOLERANCE):

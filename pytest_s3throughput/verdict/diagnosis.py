@@ -10,6 +10,7 @@ from ..model.labels import BackendKind, Bottleneck, Code, TimeKind
 from ..model.result import Finding, Rank, Result
 from ..model.setup import LoaderSettings, Workload
 from ..model.units import format_number, format_seconds, format_size, plural
+from . import checkpoints
 
 _FED = 0.05
 """Below this data wait, the step sets the pace."""
@@ -42,8 +43,12 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(result: Result) -> Diagnosis:
+    if result.is_checkpoint:
+        return Diagnosis(*checkpoints.diagnose(result))
     found = {finding.code: finding for finding in result.findings}
     evidence = _evidence(result)
+    if advice := checkpoints.advice_for_loop(result):
+        return Diagnosis(Bottleneck.CHECKPOINT, evidence, advice)
     if slow := straggler_finding(result):
         return Diagnosis(Bottleneck.STRAGGLER, evidence, slow.fix)
     bottleneck, advice = _cause(result)
@@ -83,7 +88,7 @@ def straggler(result: Result) -> Rank | None:
 
 
 def straggler_finding(result: Result) -> Finding | None:
-    if not (slow := straggler(result)):
+    if result.is_checkpoint or not (slow := straggler(result)):
         return None
     least = min(rank.own_wait + rank.own_step for rank in result.ranks)
     part = "loader" if slow.own_wait > slow.own_step else "step"
@@ -136,7 +141,7 @@ def _evidence(result: Result) -> str:
         f"and {1 - result.data_wait:.0%} in the step"
     ]
     stalls = [found.message for found in result.findings if found.code == Code.STALL]
-    parts += stalls
+    parts += [*checkpoints.evidence_in_loop(result), *stalls]
     edges = result.time_to_first_batch + (result.wait_at_end or 0)
     if result.steady and not stalls and edges >= _NOTABLE_EDGES * result.seconds > 0:
         parts.append(

@@ -77,7 +77,8 @@ def cpu_per_sample(before: Result, after: Result, slowness: float = 1.0) -> Seri
         ]
         for side, divisor in ((sides.before, 1.0), (sides.after, slowness))
     )
-    return Series("CPU time per sample", old, new, Better.LOWER) if old and new else None
+    name = f"CPU time per {'checkpoint' if after.is_checkpoint else 'sample'}"
+    return Series(name, old, new, Better.LOWER) if old and new else None
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,9 @@ class MachineChange:
                 samples_per_second=one.samples_per_second * by.whole,
                 seconds=one.seconds / by.whole,
                 time_to_first_batch=one.time_to_first_batch / by.start,
+                blocked_seconds=one.blocked_seconds and one.blocked_seconds / by.whole,
+                save_seconds=one.save_seconds and one.save_seconds / by.whole,
+                load_seconds=one.load_seconds and one.load_seconds / by.whole,
             )
             for one, by in zip(after.rounds, each, strict=True)
         ]

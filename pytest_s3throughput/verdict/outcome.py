@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..model.labels import OPEN_VERDICTS, Outcome, Verdict
-from ..model.metrics import MEMORY
+from ..model.labels import OPEN_VERDICTS, Outcome, Task, Verdict
+from ..model.metrics import MEMORY, THRESHOLDS
 from ..model.result import Result
+from ..model.setup import task_of
 from .findings import FORBID
 
 _STRICT = " (--throughput-strict)"
+_CALLS = {
+    Task.READING: "call throughput_meter.run(), or loop over throughput_meter.watch()",
+    Task.RESUME: "call throughput_meter.resume()",
+    Task.CHECKPOINT: "call throughput_meter.checkpoint()",
+}
 
 
 class Decision(NamedTuple):
@@ -52,10 +58,12 @@ def outcome(
     """
     failed = [(result, lines) for result in results if (lines := failures(result, strict))]
     others = []
-    if declared and not results:
+    measured = {*map(task_of, results)}
+    tasks = {name: THRESHOLDS[name].tasks if name in THRESHOLDS else [*Task] for name in declared}
+    if idle := [name for name in declared if measured.isdisjoint(tasks[name])]:
         others.append(
-            f"{', '.join(declared)} declared, but nothing was measured; "
-            "call throughput_meter.run(), or loop over throughput_meter.watch()"
+            f"{', '.join(idle)} declared, but nothing {'of that kind ' * bool(results)}was "
+            f"measured; {_CALLS[tasks[idle[0]][0]]}"
         )
     if missing and results:
         others.append(missing)

@@ -70,15 +70,18 @@ def against_revision(
     if whole.verdict == Verdict.REGRESSED and not any(map(_has_failed, rulings)):
         rulings, figures = [], whole.figures
     if not rulings and len(ratios := whole_ratios(before, after)) < FEWEST_ROUNDS:
-        rulings = [*filter(None, [plain_loss(ratios, "2 rounds for the whole epoch", limit)])]
+        basis = f"2 rounds for the {'save and the load' if after.is_checkpoint else 'whole epoch'}"
+        rulings = [*filter(None, [plain_loss(ratios, basis, limit)])]
     if rulings:
         others = {metric: one for metric, one in tolerances.items() if metric is not RATE}
         rest = comparison.against_baseline(*measured, others, budget, paired=True)
         found = _merged(rulings, rest, replace(whole, figures=figures))
-    unit = "tokens" if has_tokens else "samples"
-    old, new = (format_number(rate or 0) for rate in figures[f"{unit}_per_second"])
     seen = found.comparison or whole
-    message = f"{old} -> {new} {unit}/s, {seen.message}"
+    message = seen.message
+    if not after.is_checkpoint:  # whose three times have a line of their own
+        unit = "tokens" if has_tokens else "samples"
+        old, new = (format_number(rate or 0) for rate in figures[f"{unit}_per_second"])
+        message = f"{old} -> {new} {unit}/s, {message}"
     if changed := ", ".join(changes(before.settings, after.settings)):
         message += f"; changed since the base: {changed}"
     return found._replace(comparison=replace(seen, message=message))

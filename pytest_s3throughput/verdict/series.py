@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from ..model.metrics import MEMORY, RATE, START_UP, Better, Figures, Metric
+from ..model.metrics import BLOCKED, LOAD, MEMORY, RATE, SAVE, START_UP, Better, Figures, Metric
 from ..model.result import Result
 from ..model.setup import LoaderSettings, Workload
 from .regression import Series
@@ -58,6 +58,8 @@ class Sides:
 
     def series(self, metric: Metric) -> list[Series]:
         """Empty if a side lacks the figure."""
+        if self.after.is_checkpoint and metric is not MEMORY:
+            return self._checkpoint() if metric is RATE else []
         if metric is RATE:
             unit = " in tokens" * bool(self.by_tokens)
             return [replace(one, name=one.name + unit) for one in self._speed()]
@@ -81,6 +83,21 @@ class Sides:
             old, new = self._without_one_off(*_discounted(old, new))
         old, new = ([max(value, metric.floor) for value in side] for side in (old, new))
         return [Series(name, old, new, metric.better, metric.noise, self.paired)]
+
+    def _checkpoint(self) -> list[Series]:
+        """Each time as a speed, so that a tolerance means what it does for reading."""
+        names = {SAVE: "the speed of the save", LOAD: "the speed of the load"}
+        if any(BLOCKED.of(side) < SAVE.of(side) for side in (self.before, self.after)):
+            names[BLOCKED] = "the speed with which the save returns"
+        found = []
+        for metric, name in names.items():
+            times = (
+                [max(metric.of(one), metric.floor) for one in side.rounds]
+                for side in (self.before, self.after)
+            )
+            old, new = ([1 / t for t in one] for one in self._without_one_off(*_discounted(*times)))
+            found.append(Series(name, old, new, paired=self.paired))
+        return found
 
     def _speed(self) -> list[Series]:
         steady = self._steady_rates()

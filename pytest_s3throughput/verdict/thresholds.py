@@ -7,10 +7,13 @@ from collections.abc import Mapping
 from ..model.labels import BackendKind, Outcome
 from ..model.metrics import THRESHOLDS, Better, Metric
 from ..model.result import Check, Result
+from ..model.setup import task_of
 
 
 def check(result: Result, required: Mapping[str, float]) -> list[Check]:
-    return [_check(result, name, limit) for name, limit in required.items()]
+    """Those of another task are left to that task's results."""
+    own = [name for name in required if task_of(result) in THRESHOLDS[name].tasks]
+    return [_check(result, name, required[name]) for name in own]
 
 
 def _check(result: Result, name: str, limit: float) -> Check:

@@ -42,13 +42,13 @@ def warnings_about(result: Result, rounds_run: int) -> Iterator[str]:
             "perhaps from a warm cache; the first is the cold one"
         )
     elif len(rates) > 2 and (noise := statistics.stdev(rates) / statistics.fmean(rates)) > _NOISY:
-        yield f"rounds vary by {noise:.0%}; use a quieter machine, or more samples a round"
+        more = "a larger state" if result.is_checkpoint else "more samples a round"
+        yield f"rounds vary by {noise:.0%}; use a quieter machine, or {more}"
     peak, limit = result.peak_memory, result.memory_limit
     if peak and limit and peak > 0.9 * limit:
-        yield (
-            f"memory peaked at {format_size(peak)} of {format_size(limit)}; "
-            "use fewer workers" + ", or streaming=True" * bool(result.settings.get("client"))
-        )
+        fewer = "; use fewer workers" + ", or streaming=True" * bool(result.settings.get("client"))
+        sizes = f"{format_size(peak)} of {format_size(limit)}"
+        yield f"memory peaked at {sizes}" + fewer * (not result.is_checkpoint)
 
 
 def is_warmer(later: Figures, first: Figures) -> bool:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from ..meter.trace import Trace
 from ..model import pooling
@@ -57,6 +57,38 @@ class EpochRecord:
     has_fetches: bool = False
     """Whether a DataLoader was seen at work."""
     may_repeat: bool = False
+
+
+class Recorded(Protocol):
+    """A round of any workload."""
+
+    epochs: list[EpochRecord]
+    error: Exception | None
+    error_is_news: bool
+
+    @property
+    def open(self) -> Sequence[object]:
+        """The epochs that have yet to end."""
+
+    def so_far(self) -> list[EpochRecord]: ...
+
+    def close(self, settle: bool = True) -> None: ...
+
+
+@dataclass(eq=False)
+class Finished:
+    """A round that had ended before anyone saw it."""
+
+    epochs: list[EpochRecord] = field(default_factory=list)
+    error: Exception | None = None
+    error_is_news: bool = False
+    open: Sequence[object] = ()
+
+    def so_far(self) -> list[EpochRecord]:
+        return self.epochs
+
+    def close(self, settle: bool = True) -> None:
+        pass
 
 
 def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochRecord:

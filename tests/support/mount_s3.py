@@ -9,7 +9,10 @@ parser.add_argument("--version", action="version", version="mount-s3 stand-in")
 parser.add_argument("bucket")
 parser.add_argument("directory")
 parser.add_argument("--foreground", action="store_true", required=True)
-parser.add_argument("--read-only", action="store_true", required=True)
+rights = parser.add_mutually_exclusive_group(required=True)
+rights.add_argument("--read-only", action="store_true")
+rights.add_argument("--allow-overwrite", action="store_true")
+parser.add_argument("--allow-delete", action="store_true")
 parser.add_argument("--metadata-ttl", choices=["indefinite"], required=True)
 parser.add_argument("--region", required=True)
 parser.add_argument("--endpoint-url", required=True)
@@ -32,7 +35,8 @@ if arguments.cache and os.listdir(arguments.cache):
     parser.error("the cache is not fresh")
 
 command = ["rclone", "mount", f":s3:{arguments.bucket}/{arguments.prefix}", arguments.directory]
-command += ["--read-only", "--config=", "--dir-cache-time=1000h", "--no-modtime", "--no-checksum"]
+command += ["--config=", "--dir-cache-time=1000h", "--no-modtime", "--no-checksum"]
+command += ["--read-only" if arguments.read_only else "--s3-no-check-bucket"]
 command += ["--s3-provider=Other", f"--s3-endpoint={arguments.endpoint_url}"]
 command += [f"--s3-region={arguments.region}", "--use-server-modtime"]
 if not arguments.no_sign_request:

@@ -7,6 +7,7 @@ from PIL import Image
 
 from pytest_s3throughput import S3Dataset, ThroughputMeter
 from pytest_s3throughput.harness.access import DatasetAccess
+from pytest_s3throughput.harness.checkpoint_access import CheckpointAccess, CheckpointPrefix
 from pytest_s3throughput.harness.resources import SessionResources
 from pytest_s3throughput.harness.settings import CaseSpec, SessionSettings
 from pytest_s3throughput.storage.backends.simulator.profile_file import parse_profile
@@ -23,6 +24,7 @@ class Rig:
     def __init__(self, resources, stack, own_settings):
         self.resources, self._stack, self._own_settings = resources, stack, own_settings
         self.last, self.access, self._meters = None, None, []
+        self.checkpoints = None
 
     def configure(self, latency="none", **settings):
         """Leave the shared resources for some with these settings and an empty data folder."""
@@ -48,11 +50,20 @@ class Rig:
         self.last = S3Dataset(self.access)
         return self.last
 
+    def checkpoint(self, **case):
+        access = CheckpointAccess(
+            self.resources, CaseSpec(**case), self.access and self.access.backend
+        )
+        self.checkpoints = self._stack.enter_context(access.in_use())
+        return CheckpointPrefix(access)
+
     def meter(self, trainer=None, history=None, clock=None, **case):
         meter = self.resources.meter(CaseSpec(**case), "test", history)
         meter.context.trainer = trainer
         if self.access is not None:
             meter.use_dataset(self.access, self.access.sources())
+        if self.checkpoints:
+            meter.use_checkpoints(self.checkpoints.place())
         if clock:
             meter.context.monitor.clock = clock
         self._stack.callback(meter.close)

@@ -47,7 +47,7 @@ class ConnectorClient(Client):
             options["requester_pays"] = True
         return S3ClientConfig(**{"profile": location.profile, **options, **self.options})
 
-    def _access(self) -> dict[str, Any]:
+    def access(self) -> dict[str, Any]:
         region, endpoint = self.location.region, self.location.endpoint_url
         return {"region": region, "endpoint": endpoint, "s3client_config": self._config()}
 
@@ -66,7 +66,7 @@ class ConnectorClient(Client):
         self._dataset = S3IterableDataset.from_objects(
             self._wanted,
             reader_constructor=_bare_reader,  # type: ignore[arg-type]
-            **self._access(),
+            **self.access(),
         )
         self._request("warm-up")  # sends nothing; makes the one client that all threads share
 

@@ -146,3 +146,9 @@ class CachingMountpointClient(MountpointClient):
         size = self.paths.cache_size
         mebibytes = size and max(1, size >> 20)
         return super().flags(home) | {"cache": home / "cache", "max_cache_size": mebibytes}
+
+
+class WritableMountpointClient(MountpointClient):
+    def flags(self, home: Path) -> dict[str, Any]:
+        rights = {"read_only": False, "allow_overwrite": True, "allow_delete": True}
+        return super().flags(home) | rights

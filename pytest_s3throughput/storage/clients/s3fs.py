@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import s3fs
 from aiobotocore.session import AioSession
@@ -25,6 +26,10 @@ class FsspecClient(Client):
     counts_traffic = True
 
     def connect(self, concurrency: int) -> None:
+        self._files = _Files(**self.storage_options(concurrency))
+        count_requests(self, self._files.connect().meta.events)
+
+    def storage_options(self, concurrency: int = 1) -> dict[str, Any]:
         location, options = self.location, dict(self.options)
         session = AioSession(profile=location.profile)
         session.register_component("data_loader", aws.model_loader())
@@ -33,14 +38,12 @@ class FsspecClient(Client):
         if location.requester_pays:
             options["requester_pays"] = True
         client = {"region_name": location.region, **options.pop("client_kwargs", {})}
-        self._files = _Files(
-            **{"anon": location.unsigned, "endpoint_url": location.endpoint_url, **options},
-            client_kwargs=client,
-            config_kwargs=config,
-            session=session,
-            skip_instance_cache=True,
-        )
-        count_requests(self, self._files.connect().meta.events)
+        return {"anon": location.unsigned, "endpoint_url": location.endpoint_url, **options} | {
+            "client_kwargs": client,
+            "config_kwargs": config,
+            "session": session,
+            "skip_instance_cache": True,
+        }
 
     def read(self, key: str, start: int, stop: int) -> bytes:
         return bytes(self._files.cat_file(f"{self.location.bucket}/{key}", start=start, end=stop))

@@ -23,10 +23,8 @@ class StockConnectorClient(ConnectorClient):
 
     def connect(self, concurrency: int) -> None:
         self._wanted = Wanted()
-        self._shards = S3IterableDataset.from_objects(self._wanted, **self._access())
-        self._samples = S3MapDataset.from_objects(
-            [*map(self._uri, self._objects)], **self._access()
-        )
+        self._shards = S3IterableDataset.from_objects(self._wanted, **self.access())
+        self._samples = S3MapDataset.from_objects([*map(self._uri, self._objects)], **self.access())
         len(self._samples)  # sends nothing; makes the one client that all threads share
 
     def read(self, key: str, start: int, stop: int) -> bytes:

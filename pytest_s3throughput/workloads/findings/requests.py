@@ -24,18 +24,19 @@ _LEAST_WASTED_BYTES = 256 * 1024
 """Footers and indexes are read twice by most formats."""
 
 
-def request_log(seen: Inspection) -> list[Request]:
+def as_requests(log: Sequence[Sent], began: float) -> list[Request]:
+    """The first few, for a result."""
     numbers: dict[object, int] = {}
     return [
         Request(
             one.operation,
             one.key,
-            round(one.start - seen.began, 5),
-            round(one.end - seen.began, 5),
+            round(one.start - began, 5),
+            round(one.end - began, 5),
             None if one.connection is None else numbers.setdefault(one.connection, len(numbers)),
             *(one.offset, one.size, one.status),
         )
-        for one in seen.requests[:_SHOWN]
+        for one in log[:_SHOWN]
     ]
 
 

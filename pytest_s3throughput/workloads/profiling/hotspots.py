@@ -30,6 +30,7 @@ _PLUMBING = (*_CONCURRENCY, "torch.utils.data", "torchdata.stateful_dataloader",
 _HOOKS = tuple(f"{PACKAGE}.{name}" for name in ("storage.tap", "storage.backends.guard"))
 _HOOKS += (f"{PACKAGE}.workloads.inspection.fetches", f"{PACKAGE}.meter.recorder")
 _HOOKS += (f"{PACKAGE}.workloads.reading.epoch", f"{PACKAGE}.harness.script.hooks")
+_HOOKS += (f"{PACKAGE}.workloads.checkpoints.calls",)
 _METER = tuple(f"{PACKAGE}.{name}" for name in ("meter", "workloads.reading", "runtime.channel"))
 _METER += (f"{PACKAGE}.workloads.inspection",)
 _INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")

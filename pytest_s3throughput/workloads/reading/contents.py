@@ -14,6 +14,18 @@ from ...model.units import plural
 from .options import ReadingOptions
 
 
+def keys_of(batch: Any, key: Any) -> list[Hashable]:
+    if batch is None:  # a collate function has filtered every sample out
+        return []
+    if isinstance(key, str) and not hasattr(batch, "keys") and hasattr(batch, key):
+        keys = getattr(batch, key)
+    else:
+        keys = key(batch) if callable(key) else batch[key]
+    for convert in ("to_pylist", "tolist"):
+        keys = getattr(keys, convert)() if hasattr(keys, convert) else keys
+    return [keys] if isinstance(keys, str | bytes | int) else list(keys)
+
+
 class Contents:
     def __init__(self, options: ReadingOptions, facts: LoaderFacts) -> None:
         self._count, self._key, self._size = options.count, options.key, options.size
@@ -28,7 +40,7 @@ class Contents:
     def add(self, batch: Any) -> int:
         """Returns the batch's samples."""
         if self.keys is not None:
-            keys = self._keys_of(batch)
+            keys = keys_of(batch, self._key)
             samples = self._count_by(len(keys), batch)
             self.keys.update(keys)
         elif (given := self._count) is None:
@@ -42,18 +54,6 @@ class Contents:
         if samples > self.largest:
             self.largest = samples
         return samples
-
-    def _keys_of(self, batch: Any) -> list[Hashable]:
-        key = self._key
-        if batch is None:  # a collate function has filtered every sample out
-            return []
-        if isinstance(key, str) and not hasattr(batch, "keys") and hasattr(batch, key):
-            keys = getattr(batch, key)
-        else:
-            keys = key(batch) if callable(key) else batch[key]
-        for convert in ("to_pylist", "tolist"):
-            keys = getattr(keys, convert)() if hasattr(keys, convert) else keys
-        return [keys] if isinstance(keys, str | bytes | int) else list(keys)
 
     def _count_by(self, keys: int, batch: Any) -> int:
         """There is a key for each sample, so they settle the count, if the batch allows it."""

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from contextlib import AbstractContextManager
 
     from ...model.metrics import Figures
+    from ...storage.backends.scratch_area import ScratchArea
     from ..datasets.index import Index
     from ..datasets.outline import Outline
 
@@ -76,6 +77,8 @@ class ReadingContext:
     dataset: KnownDataset | None = None
     trainer: Trainer | None = None
     """The test's trainer, which a user's loop or function may call."""
+    scratch: ScratchArea | None = None
+    """Where the test's loops may save."""
     files: SourceFiles = field(default_factory=lambda: SourceFiles(Path.cwd()))
     counted: set[object] = field(default_factory=set)
     """The subjects of rounds that have been seen to read their data through botocore."""

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ...meter.counting.loaders import attribute
 from ...meter.span import Window
+from ...meter.timeline import Timeline
 from ...meter.torch_internals import worker_pids
 from ...meter.trace import Trace
 from ...model.labels import Code
 from ...model.result import Finding
 from ...model.traffic import Traffic
 from ...runtime import agent
+from ...storage.tap import WRITES, Upload
 from ..findings import order, requests, trends, workers
 from ..inspection.inspector import Inspection, Inspector
 from ..inspection.profile import profile_of
 from ..record import EpochRecord
+from . import saves
 from .context import ReadingContext
 from .stats import LoaderStats
 from .volume import least_fetched
@@ -37,6 +41,7 @@ class Insight:
         channel = agent.own_channel() if inspects else None
         self._inspector = channel and Inspector(channel, context.take_log, profiles)
         self._workers: list[int] = []
+        self._uploads: list[Upload] = []
         self._subject = subject
         self._seeder: agent.Caller | None = None
 
@@ -56,6 +61,26 @@ class Insight:
         inspector, self._inspector = self._inspector, None
         if inspector:
             self._seen = inspector.close(self._workers)
+            self._uploads = self._uploads_seen()
+
+    def _uploads_seen(self) -> list[Upload]:
+        """A local store's log has those of every client."""
+        seen, area = self._seen, self._context.scratch
+        if log := [one for one in (area and area.log(seen.began)) or () if one.operation in WRITES]:
+            return [Upload(0, one.start, one.end, one.size) for one in log]
+        return [
+            one for one in seen.notes if isinstance(one, Upload) and one.pid not in seen.workers
+        ]
+
+    def _with_saves(self, record: EpochRecord, line: Timeline) -> EpochRecord:
+        shift = line.arrived[0] - self._seen.first_batch
+        spans = [saves.Span(one.start + shift, one.end + shift, one.size) for one in self._uploads]
+        if not (spans := [one for one in spans if one.end > line.arrived[0]]):
+            return record
+        if not (cost := saves.cost_of(spans, line)):
+            return replace(record, warnings=(*record.warnings, saves.UNTOLD))
+        figures, whole = map(cost.added_to, (record.figures, record.whole))
+        return replace(record, figures=figures, whole=whole)
 
     @property
     def bytes_fetched(self) -> int:
@@ -68,6 +93,8 @@ class Insight:
         least = least_fetched(index, samples) if index else 0
         if traffic.requests["GET"] and traffic.bytes_fetched >= least:
             counted.add(self._subject)
+        reads = Counter({name: n for name, n in traffic.requests.items() if name not in WRITES})
+        traffic = replace(traffic, requests=reads)
         return traffic if self._seen.number and self._subject in counted else None
 
     def cause_of_failure(self) -> str | None:
@@ -103,14 +130,14 @@ class Insight:
         found += filter(None, [trends.long_steps(line) if seen.was_alone else None])
         made = record.figures.samples * (1 + _batches_ahead(trace) / line.batches)
         return replace(
-            record,
+            self._with_saves(record, line),
             findings=tuple(found),
             settings=settings,
             order=seen_order,
             memory_left=[None, *trace.readings.memory.values[-1:]][-1],
             has_fetches=bool(fetches),
             may_repeat=may_repeat,
-            request_log=requests.request_log(seen),
+            request_log=requests.as_requests(seen.requests, seen.began),
             profile=profile_of(seen, files, line.batches, made) if self._profiles else None,
         )
 

@@ -92,7 +92,7 @@ def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
 
 
 def is_factory(loader: object) -> bool:
-    return callable(loader) and not hasattr(loader, "__iter__")
+    return callable(loader) and not hasattr(type(loader), "__iter__")
 
 
 def is_one_shot(loader: object) -> bool:

@@ -1,0 +1,1 @@
+"""Saving a state to a store, and loading it again."""

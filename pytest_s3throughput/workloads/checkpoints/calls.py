@@ -1,0 +1,68 @@
+"""Calls a save or a load, and waits for it. A profile has what runs beneath this module."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import subprocess
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import torch
+
+Save = Callable[[Any, str], object]
+Load = Callable[[str], object]
+
+
+def begin_save(save: Save, state: object, uri: str) -> object:
+    """Returns when training could go on, with what is still to be waited for, or None."""
+    returned: Any = _awaited(save(state, uri))
+    if hasattr(returned, "upload_completion"):  # torch's AsyncSaveResponse
+        returned.staging_completion.result()
+        return returned.upload_completion
+    return returned if _is_pending(returned) else None
+
+
+def _is_pending(value: object) -> bool:
+    if isinstance(value, list | tuple | set):
+        return any(map(_is_pending, value))
+    is_thread = hasattr(value, "is_alive") and hasattr(value, "join")
+    return is_thread or any(callable(getattr(value, name, None)) for name in ("result", "wait"))
+
+
+def wait_for(pending: Any) -> None:
+    """A future of any kind, a thread, a process, or a list of them."""
+    if not _is_pending(pending):
+        return
+    if isinstance(pending, list | tuple | set):
+        for one in pending:
+            wait_for(one)
+    elif callable(getattr(pending, "result", None)):
+        wait_for(pending.result())
+    elif isinstance(pending, subprocess.Popen):
+        if pending.wait():
+            raise subprocess.CalledProcessError(pending.returncode, pending.args)
+    elif hasattr(pending, "is_alive"):
+        pending.join()
+        if code := getattr(pending, "exitcode", 0):
+            raise ChildProcessError(f"its process ended with code {code}")
+    else:
+        pending.get() if hasattr(pending, "successful") else pending.wait()
+
+
+def load_state(load: Load, uri: str) -> object:
+    state = _awaited(load(uri))
+    wait_for_gpu()
+    return state
+
+
+def wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def _awaited(value: object) -> object:
+    async def outcome(awaitable: Awaitable[object]) -> object:
+        return await awaitable
+
+    return asyncio.run(outcome(value)) if inspect.iscoroutine(value) else value

@@ -1,0 +1,174 @@
+"""Whole files in a store through each client, as its documentation shows it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import IO, Any
+
+from ...model.errors import MissingPartError
+from ...storage.backends import aws, guard
+from ...storage.clients.base import LocalPaths
+from ...storage.location import Location, split_uri
+
+
+class Files:
+    def __init__(self, location: Location, paths: LocalPaths) -> None:
+        self._location, self._paths = location, paths
+
+    def renew(self) -> None:
+        """Before each save and load, and not timed: a new client, which has cached nothing."""
+        raise NotImplementedError
+
+    def open(self, uri: str, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        raise NotImplementedError
+
+    def dcp(self, uri: str) -> tuple[Any, Any]:
+        """The writer and the reader of a distributed checkpoint."""
+        raise MissingPartError("Mountpoint cannot rename, which a distributed checkpoint needs")
+
+    def settings(self) -> dict[str, object]:
+        return {}
+
+    def close(self) -> None:
+        pass
+
+
+class ConnectorFiles(Files):
+    def renew(self) -> None:
+        from s3torchconnector import S3Checkpoint
+
+        from ...storage.clients.connector import ConnectorClient
+
+        self._access = ConnectorClient(self._location).access()
+        self._checkpoint = S3Checkpoint(**self._access)
+
+    def open(self, uri: str, mode: str) -> Any:
+        return self._checkpoint.writer(uri) if mode == "wb" else self._checkpoint.reader(uri)
+
+    def dcp(self, uri: str) -> tuple[Any, Any]:
+        """These take no endpoint, and find it in AWS_ENDPOINT_URL."""
+        try:
+            from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
+        except ImportError as error:
+            raise MissingPartError(
+                f"the connector's distributed checkpoints need the 'dcp' extra "
+                f"(pip install tenacity): {error}"
+            ) from None
+        access = {name: self._access[name] for name in ("region", "s3client_config")}
+        return S3StorageWriter(path=uri, **access), S3StorageReader(path=uri, **access)
+
+
+class FsspecFiles(Files):
+    def renew(self) -> None:
+        import s3fs
+
+        from ...storage.clients.s3fs import FsspecClient
+
+        self._options = FsspecClient(self._location).storage_options()
+        self._files = s3fs.S3FileSystem(**self._options)
+        self._files.connect()
+
+    def open(self, uri: str, mode: str) -> Any:
+        return self._files.open(uri, mode)
+
+    def dcp(self, uri: str) -> tuple[Any, Any]:
+        from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+
+        options = self._options
+        return FsspecWriter(uri, sync_files=False, **options), FsspecReader(uri, **options)
+
+
+class _Buffer(io.BytesIO):
+    def close(self) -> None:
+        """A distributed checkpoint closes its stream before we have uploaded it."""
+
+
+class BotoFiles(Files):
+    """Each file passes through memory, since boto3 transfers only whole ones."""
+
+    def renew(self) -> None:
+        self._s3 = aws.connect(self._location)
+        self._s3.meta.events.unregister("before-call.s3", guard.exempt)  # so that it is counted
+
+    @contextlib.contextmanager
+    def open(self, uri: str, mode: str) -> Iterator[IO[bytes]]:
+        buffer = _Buffer()
+        if mode == "rb":
+            self._s3.download_fileobj(*split_uri(uri), buffer)
+            buffer.seek(0)
+        yield buffer
+        if mode == "wb":
+            buffer.seek(0)
+            self._s3.upload_fileobj(buffer, *split_uri(uri))
+
+    def dcp(self, uri: str) -> tuple[Any, Any]:
+        from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+
+        both: Any = FileSystemWriter(uri, sync_files=False), FileSystemReader(uri)
+        for one in both:
+            one.fs, one.path = self, uri
+        return both[0], both[1]
+
+    # What a distributed checkpoint asks of a file system.
+
+    create_stream, concat_path = open, staticmethod(os.path.join)
+
+    def init_path(self, uri: str) -> str:
+        return uri
+
+    def mkdir(self, uri: str) -> None:
+        pass
+
+    def exists(self, uri: str) -> bool:
+        bucket, key = split_uri(uri)
+        try:
+            return bool(self._s3.head_object(Bucket=bucket, Key=key))
+        except self._s3.exceptions.ClientError as error:
+            if aws.error_code(error) != "404":
+                raise
+            return False
+
+    def rename(self, old: str, new: str) -> None:
+        bucket, key = split_uri(old)
+        source = {"Bucket": bucket, "Key": key}
+        self._s3.copy_object(Bucket=bucket, Key=split_uri(new)[1], CopySource=source)
+        self.rm_file(old)
+
+    def rm_file(self, uri: str) -> None:
+        bucket, key = split_uri(uri)
+        self._s3.delete_object(Bucket=bucket, Key=key)
+
+
+class MountpointFiles(Files):
+    def __init__(self, location: Location, paths: LocalPaths) -> None:
+        from ...storage.clients.mountpoint import WritableMountpointClient
+
+        self._mount = WritableMountpointClient(location)
+        self._mount.paths = paths
+
+    def renew(self) -> None:
+        self._mount.stop()
+        self._mount.start()
+
+    def open(self, uri: str, mode: str) -> Any:
+        path = self._mount.path(split_uri(uri)[1])
+        if mode == "wb":
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return open(path, mode)
+
+    def settings(self) -> dict[str, object]:
+        return self._mount.settings()
+
+    def close(self) -> None:
+        self._mount.stop()
+
+
+BY_CLIENT: dict[str, type[Files]] = {
+    **dict.fromkeys(("s3torchconnector", "s3torchconnector-stock"), ConnectorFiles),
+    **dict.fromkeys(("fsspec", "fsspec-stock"), FsspecFiles),
+    "boto3": BotoFiles,
+    "mountpoint": MountpointFiles,
+}

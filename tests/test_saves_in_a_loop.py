@@ -1,0 +1,109 @@
+"""What uploads cost a training loop: the arithmetic on made-up timelines, then real clients."""
+
+import time
+
+import pytest
+
+from pytest_s3throughput import Meter
+from pytest_s3throughput.meter.timeline import Timeline
+from pytest_s3throughput.workloads.reading.saves import Span, cost_of
+
+from .support import saving
+
+LARGE = 10**8
+
+
+def timeline(steps, waits=None):
+    """Returns it, and the time at which each step began."""
+    line, now, starts = Timeline(0.0), 0.0, []
+    for step, wait in zip(steps, waits or [0] * len(steps), strict=True):
+        line.add(now, now + wait, 10)
+        starts.append(now + wait)
+        now += wait + step
+    line.end(now)
+    return line, starts
+
+
+def test_a_save_in_the_step_counts_with_its_serialising():
+    line, at = timeline([0.1] * 10 + [3.1] + [0.1] * 10 + [2.1])
+    spans = [Span(at[10] + 1, at[10] + 3, LARGE), Span(at[-1] + 1, at[-1] + 2, LARGE)]
+    assert cost_of(spans, line) == (pytest.approx(5), 0, None)
+
+
+def test_a_small_upload_does_not_answer_for_a_validation_in_its_step():
+    line, at = timeline([0.1] * 10 + [9] + [0.1] * 10)
+    assert cost_of([Span(at[10] + 8, at[10] + 8.2, 500)], line).blocked == pytest.approx(0.2)
+
+
+@pytest.mark.parametrize("slows", ["the loader", "the step"])
+def test_a_save_in_the_background_is_a_copy_and_then_a_slowdown(slows):
+    extra = [0] * 13 + [0.3] * 10 + [0] * 10
+    steps = [0.1] * 10 + [0.6] + [0.1] * 22
+    if slows == "the step":
+        line, at = timeline([a + b for a, b in zip(steps, extra, strict=True)])
+    else:
+        line, at = timeline(steps, [0, *extra[:-1]])
+    cost = cost_of([Span(at[13] - 1e-9, at[18], LARGE), Span(at[16], at[23], LARGE)], line)
+    assert cost == pytest.approx((0.5, 3, 0.75))
+
+
+def test_an_upload_that_slows_nothing_costs_nothing():
+    line, at = timeline([0.1] * 30)
+    assert cost_of([Span(at[5] + 0.05, at[20], LARGE)], line) == pytest.approx((0, 0, 0))
+
+
+def test_waiting_for_the_previous_save_is_standing():
+    line, at = timeline([0.1] * 10 + [4.1] + [0.1] * 10)
+    assert cost_of([Span(at[5] + 0.05, at[11], LARGE)], line).blocked == pytest.approx(4)
+
+
+def test_without_a_step_free_of_uploads():
+    line, at = timeline([1] * 5)
+    assert cost_of(
+        [Span(one + 0.2, one + 0.7, LARGE) for one in at], line
+    ).blocked == pytest.approx(2.5)
+    assert cost_of([Span(0.5, 5, LARGE)], line) is None
+
+
+def _connector(state, uri):
+    import torch
+    from s3torchconnector import S3Checkpoint, S3ClientConfig
+
+    config = S3ClientConfig(force_path_style=True)
+    with S3Checkpoint("us-east-1", s3client_config=config).writer(uri) as file:
+        torch.save(state, file)
+
+
+def _fsspec(state, uri):
+    import fsspec
+
+    with fsspec.open(uri, "wb") as file:
+        file.write(saving.dumps(state))
+
+
+@pytest.mark.parametrize("save", [saving.save, _connector, _fsspec])
+@pytest.mark.parametrize("has_fixture", [True, False])
+def test_the_diagnosis_names_the_checkpoints(rig, save, has_fixture):
+    place = rig.checkpoint()
+    meter, state = rig.meter() if has_fixture else Meter(), place.state("2MB")
+    for number, _ in enumerate(meter.watch([[0]] * 12)):
+        time.sleep(0.01)
+        if number == 6:
+            time.sleep(0.2)
+            save(state, place.uri + "model.pt")
+    result = meter.result
+    assert result.bottleneck == "checkpoint" and "in the background" in result.advice
+    assert 0.19 < result.checkpoint_seconds == result.checkpoint_blocked_seconds < result.seconds
+    assert "checkpoints took" in result.evidence and not result.requests
+
+
+def test_a_loops_saves_are_not_its_loaders_requests(minio, rig):
+    dataset = rig.on(minio).dataset(samples=8)
+    place, meter = rig.checkpoint(), rig.meter()
+    s3 = minio.s3
+    loader = (
+        [s3.get_object(Bucket=dataset.bucket, Key=key)["Body"].read()] for key in dataset.keys
+    )
+    for _ in meter.watch(loader):
+        saving.save(1, place.uri + "model.pt")
+    assert meter.result.requests == {"GET": 8} and meter.result.checkpoint_seconds > 0
