@@ -252,6 +252,11 @@ def test_memory_that_rises_through_an_epoch(sizes, is_leak):
     assert bool(trends.leak_within([size * 1e6 for size in sizes], 100)) == is_leak
 
 
+def test_each_workers_heap_may_creep_up():
+    sizes = [size * 1e6 for size in range(0, 96, 6)]
+    assert trends.leak_within(sizes, 100, workers=2) and not trends.leak_within(sizes, 100, 8)
+
+
 @pytest.mark.parametrize(
     "seconds, others, is_slowing",
     [((2, 3, 4), 0, True), ((2, 3, 4), 0.5, False), ((2, 2, 4), 0, False), ((2, 4), 0, False)],

@@ -28,7 +28,7 @@ def holds(stored, loaded):
     return stored == loaded
 
 
-@pytest.mark.parametrize("version", [1, 2, "2-profiled", "2-tokens"])
+@pytest.mark.parametrize("version", [1, 2, "2-profiled", "2-tokens", "2-checkpoint"])
 def test_results(version):
     path = FIXTURES / f"results-v{version}.json"
     loaded = [result.to_dict() for result in load_results(path)]

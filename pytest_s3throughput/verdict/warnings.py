@@ -5,9 +5,10 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 
-from ..model.labels import CacheState, Code
+from ..model.labels import CacheState, Code, Task
 from ..model.metrics import Figures
 from ..model.result import Result
+from ..model.setup import task_of
 from ..model.units import format_size
 
 _NOISY = 0.15
@@ -17,7 +18,7 @@ _SUSPECT_SPEEDUP = 1.5
 
 def warnings_about(result: Result, rounds_run: int) -> Iterator[str]:
     yield from (one.message for one in result.findings if one.code == Code.IDLE_WORKERS)
-    if not result.steady and result.samples_needed:
+    if not result.steady and result.samples_needed and task_of(result) is Task.READING:
         is_charged = result.batches_ahead is None and not result.settings.get("client")
         has_slow_start = result.time_to_first_batch > _SLOW_START * result.seconds
         vouch = ". If its start-up is no work on data, say so with prefetch=, the batches it holds"

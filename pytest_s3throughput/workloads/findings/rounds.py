@@ -74,6 +74,8 @@ def blind_spots(rounds: Rounds) -> dict[Code, str]:
         spots |= dict.fromkeys((Code.SAME_SEED, Code.IDLE_WORKERS), "a DataLoader with 2 workers")
         if not epochs[0].ranks:
             spots[Code.STRAGGLER] = "a DataLoader with 2 workers, or ranks"
-    if sum(map(len, rounds)) < 3 and epochs[-1].figures.seconds < 1:
+    if sum(map(len, rounds)) < 3 and trends.fills_buffers(epochs[-1].settings):
+        spots[Code.MEMORY_LEAK] = "epochs=3"
+    elif sum(map(len, rounds)) < 3 and epochs[-1].figures.seconds < 1:
         spots[Code.MEMORY_LEAK] = "an epoch of a second, or epochs=3"
     return spots

@@ -10,23 +10,26 @@ from ...meter.timeline import Timeline
 from ...model.labels import Code
 from ...model.metrics import Figures
 from ...model.result import Finding
+from ...model.setup import LoaderSettings
 from ...model.units import format_number, format_seconds, format_size
 
 _LEAK = 40e6
 """Allocators and lazy imports explain less."""
+_LEAK_PER_WORKER = 12e6
+"""A healthy worker's heap creeps up by half of this as it fragments."""
 _FIX_LEAK = "find the list, dict or cache that keeps samples, and bound it"
 _SLOWER = 0.8
 _LONG_STEP = 0.4
 
 
-def leak_within(sizes: Sequence[float], samples: float) -> Finding | None:
+def leak_within(sizes: Sequence[float], samples: float, workers: int = 0) -> Finding | None:
     """`sizes` are of private memory, over the window. A buffer fills once, and a leak goes on."""
     if len(sizes) < 4:
         return None
     cuts = [len(sizes) * part // 4 for part in range(5)]
     levels = [statistics.median(sizes[start:stop]) for start, stop in itertools.pairwise(cuts)]
     rises = [after - before for before, after in itertools.pairwise(levels)]
-    if sum(rises) < _LEAK or min(rises) < sum(rises) / 6:
+    if sum(rises) < max(_LEAK, workers * _LEAK_PER_WORKER) or min(rises) < sum(rises) / 6:
         return None
     growth = sum(rises) * 4 / 3
     return Finding.of(
@@ -35,6 +38,11 @@ def leak_within(sizes: Sequence[float], samples: float) -> Finding | None:
         f"({format_size(growth / max(samples, 1))} a sample)",
         f"{_FIX_LEAK}; for a cache that is meant, epochs=2 shows that it stops",
     )
+
+
+def fills_buffers(settings: LoaderSettings) -> bool:
+    """The built-in loader's clients fetch whole shards, which looks like a leak for an epoch."""
+    return settings.format not in (None, "objects")
 
 
 def leak_between(levels: Sequence[float]) -> Finding | None:

@@ -126,7 +126,8 @@ class Insight:
             seen_order = order.order_of(keys, fetches, seen.requests, settings.workers)
         start, stop = max(window.start, line.arrived[0]), min(window.stop, line.arrived[-1])
         sizes = trace.readings.unshared_memory.within(start, stop)
-        found += filter(None, [trends.leak_within(sizes, window.samples)])
+        if not trends.fills_buffers(settings):
+            found += filter(None, [trends.leak_within(sizes, window.samples, settings.workers)])
         found += filter(None, [trends.long_steps(line) if seen.was_alone else None])
         made = record.figures.samples * (1 + _batches_ahead(trace) / line.batches)
         return replace(

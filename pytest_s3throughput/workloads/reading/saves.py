@@ -14,8 +14,10 @@ from ...model.metrics import Figures
 
 _CHECKPOINT = 10**6
 """Smaller uploads, such as logs, answer only for their own time, and not for their step's."""
-_LONG, _STANDSTILL = 2, 10
+_LONG, _STANDSTILL = 1.25, 10
 """Times the usual step."""
+_NOISE = 6
+"""Times the median distance from the usual step."""
 _PREPARATION = 2.0
 """The most seconds between the step that copies a state and its first request."""
 _FEWEST_CLEAR = 2
@@ -67,15 +69,18 @@ def cost_of(spans: Iterable[Span], line: Timeline) -> Cost | None:
         within = [one.uploading for one, goes_on in pairs if not (one.was_uploading or goes_on)]
         return Cost(sum(within)) if any(within) else None
     usual = statistics.median(one.step for one in clear)
+    long = max(
+        _LONG * usual, usual + _NOISE * statistics.median(abs(o.step - usual) for o in clear)
+    )
     for number, one in enumerate(cycles):
         is_due = not one.was_uploading or one.step > _STANDSTILL * usual
         is_within = not any(other.was_uploading for other in cycles[number : number + 2])
-        if one.uploading and is_due and (is_within or one.step > _LONG * usual):
+        if one.uploading and is_due and (is_within or one.step > long):
             excess = max(0.0, one.step - usual)
             is_whole = number and (one.size >= _CHECKPOINT or not is_within)
             one.stood = excess if is_whole else min(excess, one.uploading)
         elif one.uploading and not one.was_uploading:
-            _charge_the_copy(cycles, number, usual)
+            _charge_the_copy(cycles, number, usual, long)
     beside = [one for one in cycles[1:] if one.was_uploading and not one.stood]
     blocked = sum(one.stood for one in cycles)
     if not (alone := _rate([one for one in clear if not one.stood])) or not beside:
@@ -84,14 +89,14 @@ def cost_of(spans: Iterable[Span], line: Timeline) -> Cost | None:
     return Cost(blocked, slowdown * sum(one.uploading for one in beside), slowdown)
 
 
-def _charge_the_copy(cycles: Sequence[_Cycle], first: int, usual: float) -> None:
+def _charge_the_copy(cycles: Sequence[_Cycle], first: int, usual: float, long: float) -> None:
     """An upload in the background begins some steps after the one that copied the state."""
     since = cycles[first].start - _PREPARATION
     earlier = (cycles[number] for number in range(first - 1, 0, -1))
     recent = itertools.takewhile(lambda one: one.end > since and not one.uploading, earlier)
     longest = max(recent, key=lambda one: one.step, default=None)
     following = itertools.takewhile(lambda one: one.uploading, cycles[first:])
-    if longest and longest.step > _LONG * usual and sum(o.size for o in following) >= _CHECKPOINT:
+    if longest and longest.step > long and sum(o.size for o in following) >= _CHECKPOINT:
         longest.stood = longest.step - usual
 
 
