@@ -165,13 +165,14 @@ def test_shortcuts_are_no_checkpoint(rig, state):
             meter.checkpoint(state, how, back)
 
 
+@pytest.mark.slow
 def test_a_model_and_its_optimizer_are_loaded_in_place_and_left_as_they_were(rig):
     rig.checkpoint()
     model = torch.nn.Sequential(torch.nn.Linear(30, 30), torch.nn.BatchNorm1d(30))
     optimizer = torch.optim.AdamW(model.parameters())
     model(torch.rand(4, 30)).sum().backward()
     optimizer.step()
-    state = {"model": model, "optimizer": optimizer, "step": 7}
+    state = {"model": model, "optimizer": optimizer, "seed": 7}
     before, random = Fingerprints(state), torch.get_rng_state()
 
     def saving(state, uri):
@@ -189,6 +190,49 @@ def test_a_model_and_its_optimizer_are_loaded_in_place_and_left_as_they_were(rig
         rig.meter().checkpoint(
             state, saving, lambda uri: model.load_state_dict(load(uri)[0]) and state
         )
+
+
+@pytest.mark.slow
+def test_counters_go_up_as_in_training(rig):
+    rig.checkpoint()
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.rand(500))], 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+    weights, meter = torch.rand(500), rig.meter()
+    state = {"w": weights, "progress": {"global_step": 10, "steps_per_epoch": 5}}
+
+    def shares_progress(state, uri):
+        copied = state | {"w": weights.clone()}
+        return Later(lambda: save(copied, uri))
+
+    def numbered(state, uri):
+        folder = f"{uri}/{state['progress']['global_step']}"
+        save(state["w"], f"{folder}/w"), save(state["progress"], f"{folder}/progress")
+        save(folder, f"{uri}/latest")
+
+    def latest(uri):
+        return {name: load(f"{load(f'{uri}/latest')}/{name}") for name in state}
+
+    meter.checkpoint(state, numbered, latest, interrupt=True)
+    with pytest.raises(ThroughputError, match=r"leaked .* 'progress.global_step' has [^;]*$"):
+        meter.checkpoint(state, shares_progress, load)
+    with pytest.raises(ThroughputError, match=r"NoSuchKey.* 'progress.global_step' had gone up"):
+        meter.checkpoint(
+            state, numbered, lambda uri: load(f"{uri}/{state['progress']['global_step']}/w")
+        )
+    forgetful = lambda state, uri: save(weights, uri), lambda uri: {"w": load(uri), "lr": scheduler}
+    with pytest.raises(ThroughputError, match=r"did not bring .* 'lr.last_epoch' is the state's"):
+        meter.checkpoint({"w": weights, "lr": scheduler}, *forgetful)
+    assert (scheduler.last_epoch, state["progress"]["global_step"]) == (0, 10)
+
+
+def test_an_error_in_the_saves_thread_fails_it(rig, state):
+    def failing(state, uri):
+        save(state, uri)
+        (thread := threading.Thread(target=lambda: 1 / 0)).start()
+        return thread
+
+    with pytest.raises(ThroughputError, match="the save failed: ZeroDivisionError"):
+        rig.meter().checkpoint(state, failing, load)
 
 
 @dataclasses.dataclass
@@ -222,7 +266,7 @@ def test_the_later_step_changes_every_array_and_is_undone():
     assert before.differences(Fingerprints(state)).keys() == {
         *(f"tied.{n}" for n in range(6)),
         *(f"kinds.{n}" for n in range(3)),
-        *("edges.0", "progress.losses", "parameter"),
+        *("edges.0", "progress.epoch", "progress.losses", "parameter"),
     }
     step.undo()
     assert not before.differences(Fingerprints(state)) and state["parameter"]._version == 0
@@ -232,6 +276,7 @@ def test_the_later_step_changes_every_array_and_is_undone():
     }
 
 
+@pytest.mark.slow
 def test_extra_memory_is_a_brief_peak_and_not_the_state(rig):
     state = rig.checkpoint().state("40MB")
 
@@ -280,6 +325,7 @@ def _delete_first(state, uri):
     save(state, uri)
 
 
+@pytest.mark.slow
 def test_an_interruption_must_leave_the_previous_checkpoint(rig, state):
     meter, state = rig.meter(), dict(list(state.items())[:3])
 
@@ -371,6 +417,7 @@ def test_under_faults_a_save_is_whole_or_names_its_cause(rig, client, fault):
         assert " failed: " in str(error) and "the store gave" in str(error), error
 
 
+@pytest.mark.slow
 def test_a_real_bucket_is_priced_capped_and_left_as_it_was(minio, rig):
     from contextlib import ExitStack
 

@@ -47,6 +47,18 @@ def test_a_loader_that_loses_its_place_fails(make, message):
         Meter().resume(make, key="id")
 
 
+def test_a_place_that_only_memory_holds_is_lost():
+    loader = Loader()
+    loader.state_dict, loader.load_state_dict = dict, lambda state: None
+
+    def make():
+        loader.place %= 64
+        return loader
+
+    with pytest.raises(ThroughputError, match=r"4 samples never came.* only in memory"):
+        Meter().resume(make, key="id")
+
+
 @pytest.mark.parametrize("replays", [False, True])
 def test_the_time_to_the_first_batch(rig, replays):
     clock = Clock()

@@ -27,29 +27,44 @@ def timeline(steps, waits=None):
 def test_a_save_in_the_step_counts_with_its_serialising():
     line, at = timeline([0.1] * 10 + [3.1] + [0.1] * 10 + [2.1])
     spans = [Span(at[10] + 1, at[10] + 3, LARGE), Span(at[-1] + 1, at[-1] + 2, LARGE)]
-    assert cost_of(spans, line) == (pytest.approx(5), 0, None)
+    assert cost_of(spans, line) == (pytest.approx(5), 0, None, 0)
 
 
 def test_a_small_upload_does_not_answer_for_a_validation_in_its_step():
     line, at = timeline([0.1] * 10 + [9] + [0.1] * 10)
-    assert cost_of([Span(at[10] + 8, at[10] + 8.2, 500)], line).blocked == pytest.approx(0.2)
+    cost = cost_of([Span(at[10] + 8, at[10] + 8.2, 500)], line)
+    assert cost.blocked == pytest.approx(0.2) and "up to 8.7 s more" in cost.warnings(11)[0]
 
 
+@pytest.mark.parametrize("first_request", [11, 20])
 @pytest.mark.parametrize("slows", ["the loader", "the step"])
-def test_a_save_in_the_background_is_a_copy_and_then_a_slowdown(slows):
-    extra = [0] * 13 + [0.3] * 10 + [0] * 10
-    steps = [0.1] * 10 + [0.6] + [0.1] * 22
+def test_a_save_in_the_background_is_a_copy_and_then_a_slowdown(slows, first_request):
+    extra = [0] * 11 + [0.3] * 12 + [0] * 10
+    steps = [0.1] * 10 + [1.6] + [0.1] * 22
     if slows == "the step":
         line, at = timeline([a + b for a, b in zip(steps, extra, strict=True)])
     else:
         line, at = timeline(steps, [0, *extra[:-1]])
-    cost = cost_of([Span(at[13] - 1e-9, at[18], LARGE), Span(at[16], at[23], LARGE)], line)
-    assert cost == pytest.approx((0.5, 3, 0.75))
+    spans = [Span(at[first_request] + 0.01, at[22], LARGE), Span(at[21], at[23], LARGE)]
+    assert cost_of(spans, line) == pytest.approx((1.5, 3.6, 0.75, 0))
+
+
+def test_several_saves_that_hold_the_gil_before_they_upload():
+    line, at = timeline([0.01] * 60, ([0] * 10 + [0.06, 0.15, 0, 0.2] + [0] * 6) * 3)
+    cost = cost_of([Span(at[n] + 0.001, at[n] + 0.005, LARGE) for n in (15, 35, 55)], line)
+    assert cost.blocked + cost.lost_beside == pytest.approx(3 * 0.41)
+
+
+def test_a_loaders_waves_are_not_the_saves_doing():
+    line, at = timeline([0.01] * 64, [1, 0, 0, 0] * 16)
+    assert cost_of([Span(at[32] + 0.001, at[32] + 0.009, LARGE)], line) == pytest.approx(
+        (0, 0, None, 0)
+    )
 
 
 def test_an_upload_that_slows_nothing_costs_nothing():
     line, at = timeline([0.1] * 30)
-    assert cost_of([Span(at[5] + 0.05, at[20], LARGE)], line) == pytest.approx((0, 0, 0))
+    assert cost_of([Span(at[5] + 0.05, at[20], LARGE)], line) == pytest.approx((0, 0, 0, 0))
 
 
 def test_waiting_for_the_previous_save_is_standing():
@@ -62,7 +77,7 @@ def test_without_a_step_free_of_uploads():
     assert cost_of(
         [Span(one + 0.2, one + 0.7, LARGE) for one in at], line
     ).blocked == pytest.approx(2.5)
-    assert cost_of([Span(0.5, 5, LARGE)], line) is None
+    assert cost_of([Span(0.5, 5, LARGE)], line) == (0, 0, None, 5)
 
 
 def _connector(state, uri):

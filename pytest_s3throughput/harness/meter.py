@@ -166,7 +166,7 @@ class ThroughputMeter(Meter):
         """Save a state under `s3_checkpoint`, load it again, and check that it came back whole.
 
         The result has `blocked_seconds`, `save_seconds` and `load_seconds`. After `save` has
-        returned, a few bits of each tensor are changed for a while, as training would do.
+        returned, a few bits of each tensor and counters such as `step` change for a while.
 
         Args:
             state: Tensors and plain values, in dicts, lists or objects with `state_dict()`.

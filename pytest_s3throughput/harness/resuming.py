@@ -28,6 +28,8 @@ from .session import MeterSession
 
 _STEP = 0.25
 """Before the state is taken, so that the loader reads ahead as it would during a step."""
+_LOST = 1
+"""Batches between the state and the stop, so that a place which only memory holds is wrong."""
 _OF_OTHER_CALLS = ("batches", "seconds", "epochs", "resampled")
 
 
@@ -90,8 +92,6 @@ class Resumer:
 
     def _first_part(self, one: Round, after: int) -> tuple[Pass, bytes]:
         """The state goes through bytes, as it would on its way to another process."""
-        import cloudpickle
-
         loaders, states = [], []
 
         def make() -> Any:
@@ -100,7 +100,11 @@ class Resumer:
 
         def stop() -> None:
             time.sleep(_STEP)
-            states.append(cloudpickle.dumps(loaders.pop().state_dict()))
+            state = loaders.pop().state_dict()
+            try:
+                states.append(pickle.dumps(state))
+            except (pickle.PicklingError, AttributeError, TypeError) as error:
+                raise SettingError(f"the loader's state_dict() cannot be stored: {error}") from None
 
         first = self._read(one, make, True, after, stop)
         if not states:
@@ -118,11 +122,13 @@ class Resumer:
         """A part is spared the usual audit, and the findings that need a whole epoch."""
         options, clock = self._options, self._session.context.monitor.clock
         if is_part:
-            options = replace(options, resampled=True, ordered=True, batches=last)
+            options = replace(options, resampled=True, ordered=True, batches=last and last + _LOST)
         gc.collect()  # ends the last loader's workers, whose reads would count
         seen, before, began = Pass(), self._fetched(), clock()
 
         def step(batch: object) -> None:
+            if seen.batches == last:
+                return
             seen.seconds = clock() - began
             if not seen.batches:
                 seen.first_seconds, seen.first_bytes = seen.seconds, self._fetched() - before

@@ -61,7 +61,7 @@ def _evidence(phase: _Phase) -> str:
     text += f", with {format_seconds(phase.cpu)} of CPU"
     if phase.in_store is None:
         return text
-    return f"{text} and {phase.in_store / phase.seconds:.2g} requests in flight"
+    return f"{text} and {phase.in_store / max(phase.seconds, 1e-9):.2g} requests in flight"
 
 
 def _cause(result: Result, phase: _Phase) -> tuple[Bottleneck, str]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import inspect
 import subprocess
-from collections.abc import Awaitable, Callable
+import threading
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import torch
@@ -48,6 +50,26 @@ def wait_for(pending: Any) -> None:
             raise ChildProcessError(f"its process ended with code {code}")
     else:
         pending.get() if hasattr(pending, "successful") else pending.wait()
+
+
+@contextlib.contextmanager
+def raising_for_threads() -> Iterator[None]:
+    """Raises the error that ended a thread which was started meanwhile."""
+    earlier, usual, errors = set(threading.enumerate()), threading.excepthook, []
+
+    def note(ended: threading.ExceptHookArgs) -> None:
+        if ended.thread in earlier or not isinstance(ended.exc_value, Exception):
+            usual(ended)
+        else:
+            errors.append(ended.exc_value)
+
+    threading.excepthook = note
+    try:
+        yield
+    finally:
+        threading.excepthook = usual
+    if errors:
+        raise errors[0]
 
 
 def load_state(load: Load, uri: str) -> object:

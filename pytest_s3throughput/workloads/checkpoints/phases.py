@@ -24,7 +24,7 @@ from ..inspection.inspector import Inspection, Inspector
 from ..inspection.profile import profile_of
 from ..profiling.hotspots import Profile
 from ..profiling.sources import SourceFiles
-from .calls import wait_for_gpu
+from .calls import raising_for_threads, wait_for_gpu
 
 T = TypeVar("T")
 
@@ -75,13 +75,13 @@ class Phases:
     def gather(self, value: T) -> list[T]:
         return self.monitor.ranks.gather(value) if self.monitor.ranks else [value]
 
-    def run(self, name: str, work: Callable[[float], None]) -> Phase:
+    def run(self, name: str, work: Callable[[float], None], hint: str = "") -> Phase:
         """`work` is given the time at which it began."""
         if self.is_timed:
             gc.collect()  # or earlier rubbish would cost it time, and lend it memory
         phase = self.attempt(name, work)
         if phase.failure:
-            raise CheckpointError(phase.failure.text)
+            raise CheckpointError(phase.failure.text + hint)
         return phase
 
     def attempt(self, name: str, work: Callable[[float], None]) -> Phase:
@@ -105,7 +105,8 @@ class Phases:
         inspector = channel and Inspector(channel, lambda: None, self.profiles)
         phase, start = Phase(time.monotonic(), own_memory=peak.before), clock()
         try:
-            work(start)
+            with raising_for_threads():
+                work(start)
         except BaseException as error:
             # A distributed checkpoint's own error is no Exception.
             if not (isinstance(error, Exception | Stalled) or hasattr(error, "failures")):

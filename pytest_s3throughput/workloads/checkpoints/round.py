@@ -85,7 +85,7 @@ class Checkpointer:
                 )
             method.renew()
             loading = phases.run(
-                "load", lambda _: loaded.append(calls.load_state(method.load, uri))
+                "load", lambda _: loaded.append(calls.load_state(method.load, uri)), _hint(later)
             )
             kept = min(max(0, memory_in_use() - loading.own_memory), saved.size)
             problems = phases.gather(_problem(saved, loaded.pop(), later))
@@ -105,6 +105,12 @@ class Checkpointer:
         return _record(phases, figures, saving, loading, method)
 
 
+def _hint(later: LaterStep) -> str:
+    """For a load that finds its checkpoint by the live state, which a restart would not have."""
+    name = next(iter(later.counters), None)
+    return f". By then {name!r} had gone up by one, as in training." * bool(name)
+
+
 def _problem(saved: Fingerprints, loaded: object, later: LaterStep) -> str | None:
     if loaded is None:
         return "load returned None; it must return the state, so that it can be checked"
@@ -114,13 +120,13 @@ def _problem(saved: Fingerprints, loaded: object, later: LaterStep) -> str | Non
         name: is_own for name, is_own in later.shows_in(loaded).items() if name in differences
     }
     if untouched := [name for name, is_own in changed.items() if is_own]:
-        found = described(dict.fromkeys(untouched, "is the state's own tensor, with later values"))
+        found = described(dict.fromkeys(untouched, "is the state's own, with later values"))
         return f"the load did not bring the saved values back: {found}"
     if changed:
         found = described(dict.fromkeys(changed, "has values from after save returned"))
         return (
             f"a later training step leaked into the checkpoint: {found}. "
-            "Copy the tensors before save returns."
+            "Copy the state before save returns."
         )
     return f"what was loaded is not what was saved: {described(differences)}"
 

@@ -31,13 +31,13 @@ def synthetic(size: int, device: str) -> dict[str, torch.Tensor]:
     }
 
 
-def _is_stateful(value: object) -> bool:
+def is_stateful(value: object) -> bool:
     return callable(getattr(value, "state_dict", None)) and not isinstance(value, type)
 
 
 def mapped(state: Any, change: Callable[[Any], object]) -> Any:
     """As plain dicts and lists, with `change` applied to what they hold."""
-    state = state.state_dict() if _is_stateful(state) else state
+    state = state.state_dict() if is_stateful(state) else state
     if isinstance(state, Mapping):
         return {key: mapped(value, change) for key, value in state.items()}
     return [mapped(item, change) for item in state] if isinstance(state, list) else change(state)
@@ -48,7 +48,7 @@ def leaves(state: Any, name: str = "", above: tuple[int, ...] = ()) -> Iterator[
     parts: Any = None
     if id(state) in above:
         return
-    if _is_stateful(state):
+    if is_stateful(state):
         yield from leaves(state.state_dict(), name, (*above, id(state)))
         return
     if isinstance(state, torch.Tensor):
@@ -62,7 +62,7 @@ def leaves(state: Any, name: str = "", above: tuple[int, ...] = ()) -> Iterator[
         parts = state.items()
     elif isinstance(state, list | tuple):
         parts = enumerate(state)
-    elif _is_record(state):
+    elif is_record(state):
         parts = vars(state).items()
     if parts is None:
         yield name or "the state", state
@@ -70,7 +70,7 @@ def leaves(state: Any, name: str = "", above: tuple[int, ...] = ()) -> Iterator[
         yield from leaves(part, f"{name}.{key}" if name else str(key), (*above, id(state)))
 
 
-def _is_record(value: object) -> bool:
+def is_record(value: object) -> bool:
     is_named = isinstance(value, type | types.ModuleType) or hasattr(value, "_name_")  # or an enum
     return bool(getattr(value, "__dict__", None)) and not (is_named or callable(value))
 

@@ -77,10 +77,10 @@ class Insight:
         spans = [saves.Span(one.start + shift, one.end + shift, one.size) for one in self._uploads]
         if not (spans := [one for one in spans if one.end > line.arrived[0]]):
             return record
-        if not (cost := saves.cost_of(spans, line)):
-            return replace(record, warnings=(*record.warnings, saves.UNTOLD))
+        cost = saves.cost_of(spans, line)
         figures, whole = map(cost.added_to, (record.figures, record.whole))
-        return replace(record, figures=figures, whole=whole)
+        warnings = (*record.warnings, *cost.warnings(figures.seconds))
+        return replace(record, figures=figures, whole=whole, warnings=warnings)
 
     @property
     def bytes_fetched(self) -> int:

@@ -48,7 +48,7 @@ def audit(
     elif extra > 0 and lost > 0:
         cause = " It has another order, so its state lacks the seed or the shuffle buffer."
     elif lost > 0:
-        cause = " Its state counts samples that it had read ahead, and not yet delivered."
+        cause = " Its state counts samples that it had only read ahead, or is kept only in memory."
     else:
         cause = ""
     raise AuditError(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,17 +12,15 @@ from typing import NamedTuple
 
 from ...meter.timeline import Timeline
 from ...model.metrics import Figures
+from ...model.units import format_seconds
 
 _CHECKPOINT = 10**6
 """Smaller uploads, such as logs, answer only for their own time, and not for their step's."""
-_LONG, _STANDSTILL = 1.25, 10
-"""Times the usual step."""
-_NOISE = 6
-"""Times the median distance from the usual step."""
-_PREPARATION = 2.0
-"""The most seconds between the step that copies a state and its first request."""
+_SLOWER = 1.15
+_STANDSTILL = 3
+"""A step stands if it loses this many times what the others of its save lose."""
 _FEWEST_CLEAR = 2
-UNTOLD = "uploads ran through the whole epoch, so what they cost it is not known; save less often"
+_NOTABLE = 0.05
 
 
 class Span(NamedTuple):
@@ -43,13 +42,19 @@ class _Cycle:
     """Of the uploads that began in it."""
     was_uploading: bool = False
     """As it began."""
-    stood: float = 0.0
+    is_saving: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
 
 
 class Cost(NamedTuple):
     blocked: float
     lost_beside: float = 0.0
     slowdown: float | None = None
+    doubt: float = 0.0
+    """Further seconds that may be the saves', or other work's in their steps."""
 
     def added_to(self, figures: Figures) -> Figures:
         return replace(
@@ -59,50 +64,80 @@ class Cost(NamedTuple):
             checkpoint_slowdown=self.slowdown,
         )
 
+    def warnings(self, seconds: float) -> tuple[str, ...]:
+        text = (
+            f"checkpoints may have cost up to {format_seconds(self.doubt)} more, which cannot be "
+            "told from the other work of steps that upload; that takes saves of 1 MB or more, "
+            "after the first step and with steps between them"
+        )
+        return (text,) * (self.doubt >= _NOTABLE * seconds)
 
-def cost_of(spans: Iterable[Span], line: Timeline) -> Cost | None:
-    """None where no step shows what one without an upload takes."""
+
+def cost_of(spans: Iterable[Span], line: Timeline) -> Cost:
     cycles = _cycles(line, spans)
-    clear = [one for one in cycles[1:] if not one.uploading]  # the first step may compile
-    if len(clear) < _FEWEST_CLEAR:
-        pairs = zip(cycles, [*(one.was_uploading for one in cycles[1:]), False], strict=True)
-        within = [one.uploading for one, goes_on in pairs if not (one.was_uploading or goes_on)]
-        return Cost(sum(within)) if any(within) else None
-    usual = statistics.median(one.step for one in clear)
-    long = max(
-        _LONG * usual, usual + _NOISE * statistics.median(abs(o.step - usual) for o in clear)
-    )
-    for number, one in enumerate(cycles):
-        is_due = not one.was_uploading or one.step > _STANDSTILL * usual
-        is_within = not any(other.was_uploading for other in cycles[number : number + 2])
-        if one.uploading and is_due and (is_within or one.step > long):
-            excess = max(0.0, one.step - usual)
-            is_whole = number and (one.size >= _CHECKPOINT or not is_within)
-            one.stood = excess if is_whole else min(excess, one.uploading)
-        elif one.uploading and not one.was_uploading:
-            _charge_the_copy(cycles, number, usual, long)
-    beside = [one for one in cycles[1:] if one.was_uploading and not one.stood]
-    blocked = sum(one.stood for one in cycles)
-    if not (alone := _rate([one for one in clear if not one.stood])) or not beside:
-        return Cost(blocked)
-    slowdown = max(0.0, 1 - _rate(beside) / alone)
-    return Cost(blocked, slowdown * sum(one.uploading for one in beside), slowdown)
+    if len(_clear(cycles)) < _FEWEST_CLEAR:
+        within = sum(one.uploading for n, one in enumerate(cycles) if _holds_its_uploads(cycles, n))
+        return Cost(within, doubt=max(0.0, sum(one.step for one in cycles) - within))
+    for _ in range(3):  # each time, against steps of which fewer are a save's
+        _add_preparation(cycles)
+    clear = _clear(cycles)
+    usual, pace = statistics.median(one.step for one in clear), _pace(clear)
+    blocked = doubt = 0.0
+    beside: list[_Cycle] = []
+    for save in _saves(cycles):
+        typical = statistics.median_low(cycles[number].step for number in save) - usual
+        is_large = sum(cycles[number].size for number in save) >= _CHECKPOINT
+        for number in save:
+            one, excess = cycles[number], max(0.0, cycles[number].step - usual)
+            is_long = excess > max((_SLOWER - 1) * usual, _STANDSTILL * typical)
+            if is_long or (one.uploading and _holds_its_uploads(cycles, number)):
+                stood = excess if is_large and number else min(excess, one.uploading)
+                blocked, doubt = blocked + stood, doubt + excess - stood
+            elif number and (is_large or one.was_uploading):
+                beside.append(one)
+    if not beside or not (slower := _pace(beside)):
+        return Cost(blocked, doubt=doubt)
+    slowdown = max(0.0, 1 - pace / slower)
+    return Cost(blocked, slowdown * sum(one.seconds for one in beside), slowdown, doubt)
 
 
-def _charge_the_copy(cycles: Sequence[_Cycle], first: int, usual: float, long: float) -> None:
-    """An upload in the background begins some steps after the one that copied the state."""
-    since = cycles[first].start - _PREPARATION
-    earlier = (cycles[number] for number in range(first - 1, 0, -1))
-    recent = itertools.takewhile(lambda one: one.end > since and not one.uploading, earlier)
-    longest = max(recent, key=lambda one: one.step, default=None)
-    following = itertools.takewhile(lambda one: one.uploading, cycles[first:])
-    if longest and longest.step > long and sum(o.size for o in following) >= _CHECKPOINT:
-        longest.stood = longest.step - usual
+def _clear(cycles: Sequence[_Cycle]) -> list[_Cycle]:
+    """The first step may compile."""
+    return [one for one in cycles[1:] if not one.is_saving]
 
 
-def _rate(cycles: Sequence[_Cycle]) -> float:
-    seconds = sum(one.end - one.start for one in cycles)
-    return sum(one.samples for one in cycles) / seconds if seconds else 0.0
+def _pace(cycles: Sequence[_Cycle]) -> float:
+    """Seconds a sample."""
+    return sum(one.seconds for one in cycles) / max(sum(one.samples for one in cycles), 1)
+
+
+def _holds_its_uploads(cycles: Sequence[_Cycle], number: int) -> bool:
+    return not any(one.was_uploading for one in cycles[number : number + 2])
+
+
+def _saves(cycles: Sequence[_Cycle]) -> list[list[int]]:
+    runs = itertools.groupby(range(len(cycles)), lambda number: cycles[number].is_saving)
+    return [list(numbers) for is_saving, numbers in runs if is_saving]
+
+
+def _add_preparation(cycles: Sequence[_Cycle]) -> None:
+    """A save in the background copies and serialises the state before its first request.
+
+    That is the stretch before it which lost the most time, if a loader's waves do not explain it.
+    """
+    pace, stretches = _pace(_clear(cycles)) * _SLOWER, []
+    for save in _saves(cycles):
+        if sum(cycles[number].size for number in save) >= _CHECKPOINT:
+            earlier = (cycles[number] for number in range(save[0] - 1, 0, -1))
+            before = [*itertools.takewhile(lambda one: not one.is_saving, earlier)]
+            losses = [0.0, *itertools.accumulate(o.seconds - o.samples * pace for o in before)]
+            stretches.append((max(losses), before[: losses.index(max(losses))]))
+    suspects = {id(one) for _, stretch in stretches for one in stretch}
+    waits = [one.seconds - one.step for one in _clear(cycles) if id(one) not in suspects]
+    wave = max(waits) if len(waits) >= _FEWEST_CLEAR else math.inf
+    for loss, stretch in stretches:
+        for one in stretch:
+            one.is_saving = loss > 2 * wave
 
 
 def _cycles(line: Timeline, spans: Iterable[Span]) -> list[_Cycle]:
@@ -123,5 +158,6 @@ def _cycles(line: Timeline, spans: Iterable[Span]) -> list[_Cycle]:
         for one in cycles[first : bisect.bisect_left(starts, span.end)]:
             one.uploading += max(0.0, min(span.end, one.end) - max(start, one.start))
             one.was_uploading |= span.start < one.start
+            one.is_saving = True
         covered = max(covered, span.end)
     return cycles
