@@ -62,7 +62,7 @@ def _counters(
         if not isinstance(part, int) or isinstance(part, bool):
             yield from _counters(part, own, (*above, id(state)))
         elif _COUNTER.fullmatch(str(key)) and holder.get(key) is part:
-            yield own, _Counter(holder, key, part)
+            yield own, _Counter(holder, key, holder[key])
 
 
 class LaterStep:
