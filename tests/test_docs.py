@@ -89,7 +89,7 @@ def test_the_reference_lists_every_option_and_links_lead_somewhere():
             assert path.exists(), (page.name, target)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.M)
-                assert anchor in [text.lower().replace(" ", "-") for text in headings], (
-                    page.name,
-                    anchor,
-                )
+                slugs = [
+                    re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings
+                ]
+                assert anchor in slugs, (page.name, anchor)

@@ -124,7 +124,8 @@ def test_a_result_is_plain_data_both_ways():
     result = package.load_results(FIXTURES / "results-v1.json")[0]
     rank = dict.fromkeys(RANK.split(), 0)
     data = package.Result.from_dict(result.to_dict() | {"ranks": [rank]}).to_dict()
-    assert data["ranks"] == [rank] and not lacking(FIGURES, data["epochs"][0])
+    added = dict.fromkeys(["blocked_seconds", "save_seconds", "load_seconds"])
+    assert data["ranks"] == [rank | added] and not lacking(FIGURES, data["epochs"][0])
     assert package.Result.from_dict(json.loads(json.dumps(result.to_dict()))) == result
 
 

@@ -1,15 +1,18 @@
 import math
 import random
+from dataclasses import replace
 
 import pytest
 from scipy import stats
 
 from pytest_s3throughput.history.baselines import Baseline, History
+from pytest_s3throughput.model.labels import Task
 from pytest_s3throughput.model.metrics import METRICS, RATE, THRESHOLDS
 from pytest_s3throughput.model.result import Rank
 from pytest_s3throughput.model.setup import Machine
 from pytest_s3throughput.verdict import thresholds
 from pytest_s3throughput.verdict.diagnosis import diagnose
+from pytest_s3throughput.verdict.outcome import outcome
 from pytest_s3throughput.verdict.rounds import BASELINE_ROUNDS, RoundPolicy
 from pytest_s3throughput.verdict.statistics import t_quantile
 
@@ -18,15 +21,19 @@ from .support.results import result
 MACHINE = Machine("2 cores", versions={"torch": "2.5"})
 
 
+@pytest.mark.parametrize("task", Task)
 @pytest.mark.parametrize("name", THRESHOLDS)
-def test_every_threshold_passes_fails_and_never_passes_unmeasured(name):
+def test_every_threshold_passes_fails_and_never_passes_unmeasured(name, task):
     figure = "peak_memory" if name == "max_memory" else name[4:]
 
-    def outcome(value):
-        return thresholds.check(result(**{figure: value}), {name: 0.5})[0].outcome
+    def decided(value):
+        one = result(**{figure: value}, workload={"task": task.value})
+        checked = replace(one, checks=thresholds.check(one, {name: 0.5}))
+        return outcome([checked], [name], strict=False).outcome
 
     low, high = ("failed", "passed") if name.startswith("min") else ("passed", "failed")
-    assert [outcome(value) for value in (0.4, 0.5, 0.6, None)] == [low, "passed", high, "failed"]
+    wanted = [low, "passed", high, "failed"] if task in THRESHOLDS[name].tasks else ["failed"] * 4
+    assert [decided(value) for value in (0.4, 0.5, 0.6, None)] == wanted
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 4, 11, 28])

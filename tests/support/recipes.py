@@ -93,7 +93,7 @@ RECIPES = [
     Recipe("LitData", "litdata", "import litdata", litdata),
     Recipe("Ray Data", "ray", "import ray", parquet),
     Recipe("Lance", "lance", "import lance", lance),
-    Recipe("StatefulDataLoader", "torchdata", "import StatefulDataLoader", objects),
+    Recipe("StatefulDataLoader", "torchdata", "def test_stateful", objects),
     Recipe("memory-mapped tokens", "numpy", "np.memmap", tokens),
 ]
 
