@@ -159,6 +159,18 @@ def test_a_thread_that_is_found_late_brings_no_earlier_cpu_time():
     assert state.cpu == 0.005
 
 
+def test_a_thread_that_has_just_begun_to_wait_is_not_running():
+    computed, done = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (team.burn(0.02), computed.set(), done.wait()))
+    thread.start()
+    computed.wait()
+    time.sleep(0.1)
+    with contextlib.closing(Threads()) as threads:
+        (state,) = threads.states([thread.native_id], 0.02, 0).values()
+    done.set()
+    assert state.cpu == 0.02 and state.is_running is False
+
+
 def test_changes_follow_a_function_that_has_moved_and_name_what_grew():
     def hotspot(name, file, *lines):
         lines = [Line(*line) for line in lines]

@@ -41,10 +41,10 @@ class Threads:
         for thread, total in _cpu_of(threads).items():
             # A fork server's worker has a wrong ID until its imports are done.
             cpu = total - self._cpu[thread] if thread in self._cpu else min(total, elapsed)
-            self._cpu[thread], found[thread] = total, State(cpu > 0.8 * elapsed, max(cpu, 0.0))
+            self._cpu[thread], found[thread] = total, State(False, max(cpu, 0.0))
         awake = [thread for thread, state in found.items() if state.cpu > _WOKE]
         for thread, state in found.items():
-            if thread in awake and not state.is_running:
+            if thread in awake:  # however busy it was, it may have just begun to wait
                 state.is_running = self._read(thread, "stat")[:1] == [b"R"]
             # Native code may have held the GIL while it waited, and have only just been woken.
             may_have_waited = state.is_running and late > LATE and state.cpu < late / 2
