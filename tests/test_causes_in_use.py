@@ -125,9 +125,11 @@ def test_epochs_that_end_at_different_batches_have_the_same_order(key, sets_epoc
         lambda number: b"%d.jpg" % number,
         lambda number: (f"shard-{number // 8}", number % 8),
         lambda number: pathlib.Path(f"{number}.jpg"),
+        lambda number: f"class-{number % 50}/{number}.jpg",
+        lambda number: f"{number}/image.jpg",
         lambda number: number ^ 3,  # delivered as they are ready
     ],
-    ids=["bytes", "tuples", "paths", "overtaken"],
+    ids=["bytes", "tuples", "paths", "class-folders", "sample-folders", "overtaken"],
 )
 def test_keys_of_any_kind_show_their_order(key_of):
     batches = [[key_of(number)] for number in range(200)]
@@ -151,6 +153,34 @@ def test_a_dataset_that_picks_its_own_ranges_is_shuffled(rig):
         s3.get_object(Bucket=dataset.bucket, Key=dataset.keys[0], Range=span)["Body"].read()
 
     assert codes(rig.meter().run(DataLoader(team.Numbers(32, read), 4), expect=32)) == []
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_synthetic_dataset_shows_its_order_across_its_class_folders(rig, shuffle):
+    dataset = rig.dataset(samples=512, sample_size=2000)
+    assert list(dataset.keys) != sorted(dataset.keys)
+    loader = DataLoader(team.Objects(dataset), 8, shuffle, num_workers=4)
+    assert codes(rig.meter().run(loader)) == ["not-shuffled"] * (not shuffle)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_a_manifest_in_no_order_shows_that_each_epoch_repeats_it(rig, shuffle, workers):
+    samples = team.Objects(rig.dataset(samples=64))
+    samples.keys = random.Random(0).sample(samples.keys, 64)
+    loader = DataLoader(samples, 4, shuffle, num_workers=workers)
+    result = rig.meter(forbid=("not-shuffled",)).run(loader, epochs=2)
+    assert codes(result) == ["same-order-each-epoch"] * (not shuffle)
+    assert any("was not looked for" in text for text in result.warnings) is not shuffle
+
+
+def test_a_dataset_that_shuffles_itself_for_each_epoch_has_no_finding(rig):
+    samples, meter = team.Objects(rig.dataset(samples=64)), rig.meter()
+    loader = meter.watch(DataLoader(samples, 4, num_workers=2))
+    for epoch in range(2):
+        samples.keys = random.Random(epoch).sample(samples.keys, 64)
+        list(loader)
+    assert codes(meter.result) == []
 
 
 def test_a_long_key_loses_its_password_before_it_is_cut():

@@ -29,6 +29,8 @@ class Order(NamedTuple):
     """A few keys or indices, as text."""
     is_sorted: bool
     has_keys: bool
+    reads: tuple[int, ...] = ()
+    """Hashes of its GETs, if its indices ascend and they do not: a shuffle, or a manifest."""
 
     def is_like(self, other: Order) -> bool:
         both = self.fingerprints.keys() & other.fingerprints.keys()

@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ...model.labels import Code
@@ -47,11 +47,9 @@ def order_of(
         first = tuple(itertools.islice(keys, _MOST))
         if len(first) < _FEWEST:
             return None
-        # Once it is cut short, a password may no longer look like one.
-        shown = f"keys {', '.join(redact(repr(key))[:60] for key in first[:3])}"
         overtaken = min(_OVERTAKEN, len(first) / 20)
         is_sorted = _is_sorted(first, workers) or _disorder(first) < overtaken
-        return Order(_fingerprints([first]), shown, is_sorted, has_keys=True)
+        return Order(_fingerprints([first]), _shown(first), is_sorted, has_keys=True)
     lanes = [tuple(index for note in notes for index in note.indices) for notes in fetches]
     if sum(map(len, lanes)) < _FEWEST:
         return None
@@ -62,9 +60,30 @@ def order_of(
     gets = (one for one in requests if one.operation == "GET")
     read = tuple(dict.fromkeys((one.key, one.offset or 0) for one in gets))
     if is_sorted and len(read) >= sum(map(len, lanes)) / 2 and not _is_roughly_sorted(read):
-        return None
+        shown, reads = _shown([key for key, _ in read]), tuple(map(hash, read[:_MOST]))
+        return Order({}, shown, is_sorted=False, has_keys=False, reads=reads)
     shown = f"indices {', '.join(map(str, lanes[0][:3]))}"
     return Order(_fingerprints(lanes), shown, is_sorted, has_keys=False)
+
+
+def _shown(keys: Sequence[Hashable]) -> str:
+    # Once it is cut short, a password may no longer look like one.
+    return f"keys {', '.join(redact(repr(key))[:60] for key in keys[:3])}"
+
+
+def _spellings(keys: Sequence[Hashable]) -> Iterator[Sequence[Any]]:
+    """Each way in which keys may ascend. Numbered files may be spread over class folders."""
+    yield keys
+    yield [*map(_natural, keys)]
+    names = [*map(_file_name, keys)]
+    if len({*names}) == len(keys):
+        yield [*map(_natural, names)]
+
+
+def _file_name(key: Hashable) -> Hashable:
+    if isinstance(key, tuple):
+        return tuple(map(_file_name, key))
+    return os.path.basename(key) if isinstance(key, str | bytes | os.PathLike) else key
 
 
 def _natural(key: object) -> object:
@@ -96,7 +115,7 @@ def _is_sorted(keys: Sequence[Hashable], workers: int) -> bool:
     """Each worker may read its own part. A shuffle of n has about 2 * sqrt(n) such sequences."""
     most = min(max(workers, 1), max(1, int(len(keys) ** 0.5 / 2)))
     try:
-        return _runs(keys, most) <= most or _runs(map(_natural, keys), most) <= most
+        return any(_runs(spelled, most) <= most for spelled in _spellings(keys))
     except TypeError:
         return False
 
@@ -104,8 +123,7 @@ def _is_sorted(keys: Sequence[Hashable], workers: int) -> bool:
 def _disorder(keys: Sequence[Hashable]) -> float:
     """The mean distance of a key from its sorted place. A shuffle's is a third of their number."""
     least = math.inf
-    spellings: tuple[Sequence[Any], ...] = keys, [*map(_natural, keys)]
-    for spelled in spellings:
+    for spelled in _spellings(keys):
         with contextlib.suppress(TypeError):
             ranks = sorted(range(len(keys)), key=spelled.__getitem__)
             least = min(least, sum(abs(rank - at) for rank, at in enumerate(ranks)) / len(keys))
@@ -115,6 +133,15 @@ def _disorder(keys: Sequence[Hashable]) -> float:
 def _is_roughly_sorted(keys: Sequence[Hashable]) -> bool:
     """Requests overtake each other."""
     return _disorder(keys) < len(keys) / 5 or _is_sorted(keys, len(keys))
+
+
+def _repeats(first: Order, later: Order) -> bool:
+    if not first.reads:
+        return later.is_like(first)
+    places = {read: at for at, read in enumerate(first.reads)}
+    again = [places[read] for read in later.reads if read in places]
+    # Fewer come roughly in order by chance.
+    return len(again) >= 2 * _FEWEST and _is_roughly_sorted(again)
 
 
 def about_orders(orders: Sequence[Order | None]) -> Finding | None:
@@ -129,7 +156,7 @@ def about_orders(orders: Sequence[Order | None]) -> Finding | None:
             f"the samples come in {whose} ({first.first}, ...)",
             f"shuffle them, with shuffle=True or a shuffle of the shards; {say_so}",
         )
-    if orders[1:] and all(order and order.is_like(first) for order in orders):
+    if orders[1:] and all(order and _repeats(first, order) for order in orders):
         return Finding.of(
             Code.SAME_ORDER,
             f"all {len(orders)} epochs had the same order ({first.first}, ...)",

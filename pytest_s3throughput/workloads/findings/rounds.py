@@ -64,6 +64,8 @@ def blind_spots(rounds: Rounds) -> dict[Code, str]:
     if not any(epoch.order for epoch in epochs):
         how = "your own loader with 16 samples, without ordered=True, and key= or a DataLoader"
         spots |= dict.fromkeys((Code.NOT_SHUFFLED, Code.SAME_ORDER), how)
+    elif all(epoch.order.reads for epoch in epochs if epoch.order):
+        spots[Code.NOT_SHUFFLED] = f"objects whose keys ascend; forbid {Code.SAME_ORDER} instead"
     if not epochs[0].request_log:
         how = "requests to the simulator, or through botocore"
         spots |= dict.fromkeys((*_OF_REQUESTS, Code.CLIENT_PER_SAMPLE), how)
