@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import asyncio
 import re
 import statistics
@@ -41,20 +42,24 @@ async def load(dataset: S3Dataset) -> list[float]:
     return [latency for latencies in each for latency in latencies]
 
 
+def cpu_seconds(pids: list[int]) -> float:
+    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--processes", type=int, help="the simulator's")
+    processes = parser.parse_args().processes
     rows = [["profile", "object", "GET/s", "CPU/GET", "median", "over the profile", "p99"]]
     for name in ("standard", "express"):
-        with session_resources(name) as resources:
+        with session_resources(name, simulator_processes=processes) as resources:
             for size in (1000, 115_000):
                 case = CaseSpec(dataset=DatasetSpec(samples=1024, sample_size=size))
                 with dataset_on(resources, case) as dataset:
-                    server, began = (
-                        psutil.Process(resources.backends.pids()[0]),
-                        time.perf_counter(),
-                    )
-                    before = sum(server.cpu_times()[:2])
+                    pids = resources.backends.pids()
+                    before, began = cpu_seconds(pids), time.perf_counter()
                     latencies = uvloop.run(load(dataset))
-                    cpu = (sum(server.cpu_times()[:2]) - before) / len(latencies)
+                    cpu = (cpu_seconds(pids) - before) / len(latencies)
                 median = statistics.median(latencies)
                 rows.append(
                     [

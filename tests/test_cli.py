@@ -71,6 +71,12 @@ def test_clean_deletes_only_what_we_made(rig, command, minio):
     lookalike = f"s3throughput/{'a' * 20}/{'b' * 8}/data/000/00000000.jpg"
     foreign = ["mine.jpg", "s3throughput/notes.txt", lookalike, f"{dataset.prefix}mine.jpg"]
     minio.put(dict.fromkeys(foreign, b"mine"))
+
+    def uploads():  # MinIO also lists those of other buckets
+        listed = minio.s3.list_multipart_uploads(Bucket=minio.bucket).get("Uploads", ())
+        return {(upload["Key"], upload["UploadId"]) for upload in listed}
+
+    others = uploads()
     for key in ("mine.tar", f"{dataset.prefix}shard-000000.tar"):
         minio.s3.create_multipart_upload(Bucket=minio.bucket, Key=key)
     arguments = "clean", f"--s3-bucket={minio.bucket}", f"--s3-endpoint-url={minio.url}"
@@ -81,8 +87,7 @@ def test_clean_deletes_only_what_we_made(rig, command, minio):
     assert minio.stored() == before
     assert "deleted 1 dataset" in command(*arguments, "--delete")[1]
     assert sorted(minio.stored()) == sorted(foreign)
-    uploads = minio.s3.list_multipart_uploads(Bucket=minio.bucket)["Uploads"]
-    assert [upload["Key"] for upload in uploads] == ["mine.tar"]
+    assert [key for key, _ in uploads() - others] == ["mine.tar"]
 
 
 def test_clean_on_the_local_disk(rig, command):

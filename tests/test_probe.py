@@ -29,7 +29,7 @@ def test_the_simulator_draws_from_the_measured_distribution(tmp_path):
     chance = random.Random(0)
     times = [chance.choice([0.01] * 9 + [0.2]) + chance.random() / 1000 for _ in range(2000)]
     profile = written(tmp_path / "p.json", dumps("p", probe.quantiles_of(times), 5e7, None))
-    drawn = [profile.first_byte(chance) for _ in range(20_000)]
+    drawn = [profile.first_byte(chance.random()) for _ in range(20_000)]
     for figure in (statistics.fmean, statistics.median, max):
         assert figure(drawn) == pytest.approx(figure(times), rel=0.05)
 

@@ -1,5 +1,4 @@
 import http.client
-import random
 import statistics
 from urllib.parse import quote, urlsplit
 
@@ -152,11 +151,11 @@ def test_nothing_outside_the_folder_is_served_and_nothing_is_written(resources, 
 
 
 def test_latency_has_the_profiles_median_and_tail():
-    generator = random.Random(0)
-    draws = [PROFILES["standard"].first_byte(generator) for _ in range(50_000)]
+    model = FaultModel(PROFILES["standard"], Faults(), 0)
+    draws = [model.draw(0)[0] for _ in range(50_000)]
     assert statistics.median(draws) == pytest.approx(0.028, rel=0.01)
     assert statistics.quantiles(draws, n=100)[-1] == pytest.approx(0.1, rel=0.05)
-    assert parse_profile("40ms").first_byte(generator) == 0.04
+    assert parse_profile("40ms").first_byte(0.9) == 0.04
 
 
 def test_bandwidth_binds_each_connection_and_all_together():

@@ -85,7 +85,8 @@ def _simulator(arguments: argparse.Namespace) -> Iterator[Backend | None]:
     from ..storage.backends.simulated import SimulatedBackend
 
     profile = arguments.s3_latency.limited_to(arguments.s3_bandwidth)
-    backend = SimulatedBackend(Path(arguments.source).resolve(), profile, is_source=True)
+    folder, processes = Path(arguments.source).resolve(), arguments.s3_simulator_processes
+    backend = SimulatedBackend(folder, profile, is_source=True, processes=processes)
     try:
         yield backend
     finally:

@@ -37,14 +37,15 @@ def run(arguments: argparse.Namespace) -> None:
         raise SettingError(f"{arguments.folder} is not a folder")
     profile = arguments.s3_latency.limited_to(arguments.s3_bandwidth)
 
-    def announce(port: int) -> None:
+    def announce(port: int, _: object) -> None:
         print(
             f"serving {arguments.folder} as s3://{arguments.bucket}/ at http://127.0.0.1:{port} "
             f"(latency: {profile.name}; any credentials; Ctrl-C stops)",
             flush=True,
         )
 
-    simulator = Simulator({arguments.bucket: arguments.folder}, profile)
+    buckets = {arguments.bucket: arguments.folder}
+    simulator = Simulator(buckets, profile, arguments.s3_simulator_processes)
     with contextlib.suppress(KeyboardInterrupt):
         simulator.serve(arguments.port, announce)
-    print(formatting.served(simulator.traffic))
+    print(formatting.served(simulator.traffic()))

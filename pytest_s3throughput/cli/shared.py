@@ -10,9 +10,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..harness.flags import OPTIONS, SWITCHES, ini_name, variable_name
+from ..harness.flags import MAX_SIMULATOR_PROCESSES, OPTIONS, SWITCHES, ini_name, variable_name
 from ..model.errors import SettingError
-from ..model.units import parse_byte_rate
+from ..model.units import parse_byte_rate, parse_count
 from ..runtime.progress import StreamProgress
 from ..storage.backends.simulator.profile_file import parse_profile
 
@@ -50,6 +50,12 @@ def add_link_options(parser: argparse.ArgumentParser) -> None:
         type=checked(parse_byte_rate),
         metavar="BANDWIDTH",
         help="in total, such as 100MB/s",
+    )
+    parser.add_argument(
+        "--s3-simulator-processes",
+        type=checked(lambda value: parse_count(value, 1, MAX_SIMULATOR_PROCESSES)),
+        metavar="N",
+        help=OPTIONS["--s3-simulator-processes"],
     )
 
 

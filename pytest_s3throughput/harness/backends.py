@@ -41,8 +41,9 @@ class BackendPool:
 
     def simulator(self, folder: Path, is_source: bool = False) -> Backend:
         profile = self._settings.latency.limited_to(self._settings.bandwidth)
+        server, processes = self._adopted.get(folder), self._settings.simulator_processes
         return self._get(
-            folder, lambda: SimulatedBackend(folder, profile, self._adopted.get(folder), is_source)
+            folder, lambda: SimulatedBackend(folder, profile, server, is_source, processes)
         )
 
     def simulators(self) -> dict[Path, Server]:

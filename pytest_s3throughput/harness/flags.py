@@ -4,6 +4,7 @@ from __future__ import annotations
 
 BASE_VARIABLE = "S3THROUGHPUT_BASE"
 """Set for the process of a base revision: the descriptor of its connection to the candidate."""
+MAX_SIMULATOR_PROCESSES = 64
 SWITCHES = (
     "--s3-unsigned",
     "--s3-requester-pays",
@@ -27,6 +28,7 @@ OPTIONS = {
     "--s3-shard-sizes": "the shard sizes to run, such as none,64MB",
     "--s3-latency": "the simulator's latency: standard, express, none, 40ms, or a file from probe",
     "--s3-bandwidth": "the simulator's total bandwidth, such as 100MB/s",
+    "--s3-simulator-processes": "the simulator's processes (default: one for every 4 cores)",
     "--s3-mount": "the folder on which the bucket is mounted, for the mount client",
     "--s3-data-dir": "where local datasets are kept (default: ~/.cache/pytest-s3throughput)",
     "--s3-cache-dir": "where disk caches are made (default: the temporary folder)",

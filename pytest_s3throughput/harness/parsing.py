@@ -18,6 +18,7 @@ from ..storage.backends.simulator.profile_file import parse_profile
 from ..storage.location import is_s3_uri, split_uri
 from ..storage.prices import parse_prices
 from ..workloads.datasets.spec import MAX_SAMPLES
+from .flags import MAX_SIMULATOR_PROCESSES
 from .settings import SessionSettings
 
 T = TypeVar("T")
@@ -130,6 +131,7 @@ _PARSERS: dict[str, Callable[[object], Any]] = {
     "shard_sizes": list_of(parse_shard_size),
     "latency": parse_profile,
     "bandwidth": units.parse_byte_rate,
+    "simulator_processes": lambda value: units.parse_count(value, 1, MAX_SIMULATOR_PROCESSES),
     "mount": _folder,
     "data_dir": lambda value: Path(_folder(value)),
     "cache_dir": _folder,

@@ -43,6 +43,7 @@ class SessionSettings:
     shard_sizes: tuple[int | None, ...] | None = None
     latency: Profile = PROFILES["standard"]
     bandwidth: int | None = None
+    simulator_processes: int | None = None
     mount: str | None = None
     data_dir: Path = field(default_factory=default_data_dir)
     cache_dir: str | None = None

@@ -117,7 +117,7 @@ class Observer:
     def _start(self) -> ReadingContext:
         self._record, self._began = ProcessRecord(*_place(), socket.gethostname()), _clock()
         server = self._orders.server
-        monitor = Monitor(servers=lambda: [server.pid] if server else [])
+        monitor = Monitor(servers=lambda: server.pids if server else ())
         context = ReadingContext(monitor, files=self._files)
         if server and self._record.ranks == 1:  # it cannot tell whose requests are whose
             monitor.count_traffic, monitor.read_served = server.traffic, server.served

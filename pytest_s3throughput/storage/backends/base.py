@@ -66,7 +66,7 @@ class Backend:
 class LocalBackend(Backend):
     def __init__(self, server: Server, bucket: str) -> None:
         self.server = server
-        self.pids = (server.pid,)
+        self.pids = server.pids
         self.location = Location(bucket, endpoint_url=server.endpoint_url)
         # One name for all its tests, since persistent workers keep the guard that they began with.
         self._refusals = Path(tempfile.gettempdir(), f"s3throughput-refused-{uuid.uuid4().hex}")

@@ -11,6 +11,7 @@ import selectors
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 from ...model.errors import StoreError
@@ -30,24 +31,28 @@ CONTROL_PATHS = (TRAFFIC_PATH, SERVED_PATH, CONDITIONS_PATH, LOG_PATH, SCRATCH_P
 
 def live_as_child(parent: int) -> None:
     when_orphaned(lambda: os._exit(0), parent)
+
+
+def allow_many_files() -> None:
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError, OSError):  # macOS refuses its own hard limit
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def announce(port: int) -> None:
-    print(port, flush=True)
+def announce(port: int, helpers: Sequence[int] = ()) -> None:
+    print(port, *helpers, flush=True)
 
 
 class Server:
     """One that another process has started, and will stop."""
 
-    def __init__(self, pid: int, port: int) -> None:
+    def __init__(self, pid: int, port: int, *helpers: int) -> None:
         self.pid, self._port = pid, port
+        self.pids = pid, *helpers
         self.endpoint_url = f"http://127.0.0.1:{port}"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Server, (self.pid, self._port)
+        return Server, (self.pid, self._port, *self.pids[1:])
 
     @property
     def alive(self) -> bool:
@@ -94,11 +99,11 @@ class ServerProcess(Server):
             with self._process.stdout as output, selectors.DefaultSelector() as ready:  # type: ignore[union-attr]
                 ready.register(output, selectors.EVENT_READ)
                 line = output.readline() if ready.select(60) else b""
-            if not line.strip().isdigit():
+            if not b"".join(line.split()).isdigit():
                 self.stop()
                 log.seek(0)
                 raise StoreError(f"{module} did not start:\n{log.read().decode(errors='replace')}")
-        super().__init__(self._process.pid, int(line))
+        super().__init__(self._process.pid, *map(int, line.split()))
 
     @property
     def alive(self) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ...model.traffic import Traffic
-from .control import SCRATCH_PATH, TRAFFIC_PATH, announce, live_as_child
+from .control import SCRATCH_PATH, TRAFFIC_PATH, allow_many_files, announce, live_as_child
 from .simulator.api import Target
 from .simulator.replies import error
 from .simulator.scratch_account import CUT_OFF, HOUSEKEEPING, ScratchAccount
@@ -74,6 +74,7 @@ class _Counting:
 
 if __name__ == "__main__":
     live_as_child(int(sys.argv[1]))
+    allow_many_files()
     from moto.moto_server.werkzeug_app import create_backend_app
     from werkzeug.serving import make_server
 

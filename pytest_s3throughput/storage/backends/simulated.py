@@ -21,11 +21,17 @@ class SimulatedBackend(LocalBackend):
     label = BackendKind.SIMULATED
 
     def __init__(
-        self, folder: Path, profile: Profile, server: Server | None = None, is_source: bool = False
+        self,
+        folder: Path,
+        profile: Profile,
+        server: Server | None = None,
+        is_source: bool = False,
+        processes: int | None = None,
     ) -> None:
         """A source is also served under any other bucket's name, which its loader may have."""
         bucket, others = "s3throughput", [ANY_BUCKET] * is_source
-        server = server or ServerProcess(f"{__package__}.simulator", str(folder), bucket, *others)
+        arguments = str(processes or 0), str(folder), bucket, *others
+        server = server or ServerProcess(f"{__package__}.simulator", *arguments)
         super().__init__(server, bucket)
         self.store = FolderStore(folder)
         self.detail = profile.name

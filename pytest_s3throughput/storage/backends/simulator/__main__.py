@@ -1,12 +1,21 @@
-"""The simulator as a child of the plugin. Arguments: the parent's PID, a folder, its buckets."""
+"""The simulator as a child of the plugin.
+
+Arguments: the parent's PID, its processes (0 for the default), a folder, and its buckets.
+"""
 
 import sys
+from collections.abc import Sequence
 
-from ..control import announce, live_as_child
+from ..control import allow_many_files, announce, live_as_child
 from .conditions import PROFILES
 from .server import Simulator
 
 if __name__ == "__main__":
-    parent, folder, *buckets = sys.argv[1:]
-    live_as_child(int(parent))
-    Simulator(dict.fromkeys(buckets, folder), PROFILES["none"]).serve(0, announce)
+    parent, processes, folder, *buckets = sys.argv[1:]
+
+    def ready(port: int, helpers: Sequence[int]) -> None:
+        live_as_child(int(parent))
+        announce(port, helpers)
+
+    allow_many_files()
+    Simulator(dict.fromkeys(buckets, folder), PROFILES["none"], int(processes)).serve(0, ready)

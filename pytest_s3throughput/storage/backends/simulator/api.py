@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import itertools
 import re
 import zlib
@@ -79,7 +80,7 @@ def _object(folder: Bucket, key: str, request: dict[str, str], part: str | None)
     size, etag = entry.size, entry.etag
     headers = {
         "ETag": etag,
-        "Last-Modified": formatdate(entry.modified, usegmt=True),
+        "Last-Modified": _http_date(int(entry.modified)),
         "Accept-Ranges": "bytes",
         "content-type": "application/octet-stream",
         **{name: text for name, text in entry.headers.items() if not name.startswith(CHECKSUM)},
@@ -103,6 +104,11 @@ def _object(folder: Bucket, key: str, request: dict[str, str], part: str | None)
         message = "The requested range is not satisfiable"
         return error(416, "InvalidRange", message, RangeRequested=wanted[0], ActualObjectSize=size)
     return _range(entry, headers, start, stop)
+
+
+@functools.lru_cache(4096)
+def _http_date(seconds: int) -> str:
+    return formatdate(seconds, usegmt=True)
 
 
 def _range(entry: Entry, headers: dict[str, str], start: int, stop: int) -> Reply:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import NormalDist
+
+import xxhash
 
 from ....model.errors import SettingError
 from ....model.units import format_size, parse_seconds
+from .shared import DRAWS, LINK_DOWN, LINK_UP, REFILLED, TOKENS, SharedNumbers
 
+_NORMAL = NormalDist()
 _Z_99 = 2.326
 _FLOOR = 0.7
 """No reply is faster than this share of the median: real latencies have a floor and a tail."""
@@ -29,17 +33,20 @@ class Profile:
     write_factor: float = 1.0
     """How many times a read's latency it takes to store data."""
 
-    def first_byte(self, generator: random.Random) -> float:
-        """By the quantiles, or else a shifted log-normal with the median and 99th percentile."""
+    def first_byte(self, share: float) -> float:
+        """The time that this share of requests stay under, which is above 0 and below 1.
+
+        By the quantiles, or else a shifted log-normal with the median and 99th percentile.
+        """
         if self.quantiles[1:]:
-            step, within = divmod(generator.random() * (len(self.quantiles) - 1), 1)
+            step, within = divmod(share * (len(self.quantiles) - 1), 1)
             low, high = self.quantiles[int(step) : int(step) + 2]
             return low + within * (high - low)
         if self.p99 <= self.median:
             return self.median
         floor = _FLOOR * self.median
         sigma = math.log((self.p99 - floor) / (self.median - floor)) / _Z_99
-        return floor + (self.median - floor) * math.exp(generator.gauss(0, sigma))
+        return floor + (self.median - floor) * math.exp(sigma * _NORMAL.inv_cdf(share))
 
     def limited_to(self, total_bandwidth: float | None) -> Profile:
         if total_bandwidth is None:
@@ -103,24 +110,41 @@ _AT_RANDOM = ("slow_down", "errors", "resets", "truncations", "stalls")
 class FaultModel:
     """Decides each request's delay and fault."""
 
-    def __init__(self, profile: Profile, faults: Faults, now: float, round_number: int = 0) -> None:
-        self.profile = profile
-        self.faults = faults
+    def __init__(
+        self,
+        profile: Profile,
+        faults: Faults,
+        now: float,
+        round_number: int = 0,
+        shared: SharedNumbers | None = None,
+    ) -> None:
+        """Those that have `shared` in common are one model, which one of them must `reset`."""
+        self.profile, self.faults, self._began = profile, faults, now
         # Rounds draw differently, or their spread would hide the tail's effect.
-        self._latencies = random.Random(f"latency {faults.seed} {round_number}")
-        self._mishaps = random.Random(f"faults {faults.seed} {round_number}")
-        self._began = self._refilled = now
-        self._link_free = [now, now]
-        """Down and up."""
-        self._tokens = faults.request_limit or 0.0
+        self._seed = f"{faults.seed} {round_number} %d".encode()
+        self._shared = shared or SharedNumbers()
+        if not shared:
+            self.reset()
+
+    def reset(self) -> None:
+        cells = self._shared.cells
+        with self._shared.lock:
+            cells[LINK_DOWN] = cells[LINK_UP] = cells[REFILLED] = self._began
+            cells[TOKENS], cells[DRAWS] = self.faults.request_limit or 0.0, 0
+
+    def _next_shares(self) -> tuple[float, float]:
+        """Hashed from the request's number, so that it draws the same in any process."""
+        bits = xxhash.xxh3_64_intdigest(self._seed % self._shared.add(DRAWS))
+        first, second = divmod(bits, 2**32)
+        return (first + 0.5) / 2**32, (second + 0.5) / 2**32
 
     def draw(self, now: float, stores: bool = False) -> tuple[float, str | None]:
         faults = self.faults
-        delay = self.profile.first_byte(self._latencies)
+        share, luck = self._next_shares()
+        delay = self.profile.first_byte(share)
         delay *= self.profile.write_factor if stores else 1
         if faults.request_limit and not self._take_token(now, faults.request_limit):
             return delay, "slow_down"
-        luck = self._mishaps.random()
         for name in _AT_RANDOM:
             luck -= getattr(faults, name)
             if luck < 0:
@@ -131,12 +155,13 @@ class FaultModel:
         return delay, None
 
     def _take_token(self, now: float, limit: float) -> bool:
-        self._tokens = min(max(limit, 1), self._tokens + (now - self._refilled) * limit)
-        self._refilled = now
-        if self._tokens < 1:
-            return False
-        self._tokens -= 1
-        return True
+        cells = self._shared.cells
+        with self._shared.lock:
+            elapsed = max(0.0, now - cells[REFILLED])
+            tokens: float = min(max(limit, 1), cells[TOKENS] + elapsed * limit)
+            cells[TOKENS] = tokens - (tokens >= 1)
+            cells[REFILLED] += elapsed
+        return tokens >= 1
 
     def arrival(
         self, size: int, start: float, now: float, sent: int = 0, up: bool = False
@@ -147,7 +172,9 @@ class FaultModel:
         """
         paced = max(0, size - max(0, self.profile.burst - sent))
         done = start + paced / (self.profile.connection_bandwidth or math.inf)
-        if self.profile.total_bandwidth:
-            free = max(self._link_free[up], now) + size / self.profile.total_bandwidth
-            self._link_free[up], done = free, max(done, free)
+        if bandwidth := self.profile.total_bandwidth:
+            cells, side = self._shared.cells, LINK_UP if up else LINK_DOWN
+            with self._shared.lock:
+                cells[side] = free = max(cells[side], now) + size / bandwidth
+            done = max(done, free)
         return done

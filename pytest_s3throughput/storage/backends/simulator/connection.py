@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import socket
@@ -24,7 +25,8 @@ import httptools
 
 from ....model.traffic import Traffic
 from .. import control
-from . import api, uploads, writes
+from . import api, peers, uploads, writes
+from .arrivals import arrival
 from .body import Body
 from .conditions import PROFILES, FaultModel, Faults
 from .payload import Payload
@@ -32,12 +34,17 @@ from .replies import Refusal, Reply, error, sliced
 from .scratch_account import CUT_OFF, HOUSEKEEPING, ScratchAccount
 from .served import Exchange, ServedLog
 from .state import State
+from .timers import Timers
 from .writable import WritableBucket
 
 _CHUNK = 512 * 1024
+_BUFFER = memoryview(bytearray(256 * 1024))
+"""For all connections, since each read is parsed at once."""
 _LARGEST_CONTROL = 64 * 1024
 _LAG = 0.004
 """An upload may make up for this much lost time, since timers and the client are never prompt."""
+_HEAD_MAY_WAIT, _LEAST_GAP = 0.05, 0.0002
+"""A head leaves with its body, which saves a write, if that adds at most this share of latency."""
 _ERRORS = {
     "slow_down": (503, "SlowDown", "Please reduce your request rate."),
     "errors": (500, "InternalError", "We encountered an internal error."),
@@ -52,6 +59,7 @@ class _Request:
     headers: dict[str, str]
     keep_alive: bool
     body: Body | None
+    arrived: float
 
 
 @dataclass(slots=True)
@@ -66,9 +74,11 @@ class _Terms:
     logged: Exchange
 
 
-class Connection(asyncio.Protocol):
-    def __init__(self, simulator: State) -> None:
+class Connection(asyncio.BufferedProtocol):
+    def __init__(self, simulator: State, timers: Timers, accepted: socket.socket | None) -> None:
+        """Without `accepted`, it is from another of the simulator's processes."""
         self._simulator, self._number = simulator, next(simulator.connections)
+        self._until, self._accepted, self._arrived = timers.until, accepted, 0.0
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._requests: deque[_Request] = deque()
@@ -91,9 +101,14 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._writable.set()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        is_new = self._task is None
+        self._arrived = arrival(self._accepted) if self._accepted and is_new else time.monotonic()
+        return _BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
         try:
-            self._parser.feed_data(data)
+            self._parser.feed_data(_BUFFER[:nbytes])
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self._transport.write(b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n")
             self._transport.close()
@@ -114,7 +129,7 @@ class Connection(asyncio.Protocol):
         if method in ("PUT", "POST", "DELETE"):
             self._body = Body(self._transport, headers.get("expect", "").lower() == "100-continue")
         keep_alive = self._parser.should_keep_alive()
-        self._requests.append(_Request(method, url, headers, keep_alive, self._body))
+        self._requests.append(_Request(method, url, headers, keep_alive, self._body, self._arrived))
         if self._task is None:
             self._task = self._loop.create_task(self._answer_all())
 
@@ -132,8 +147,7 @@ class Connection(asyncio.Protocol):
                 request = self._requests.popleft()
                 if request.url in control.CONTROL_PATHS and request.body:
                     sent = await Payload(request.headers, request.body).read(_LARGEST_CONTROL)
-                    asked, now = json.loads(sent or "null"), self._loop.time()
-                    found = self._simulator.control(request.url, asked, now)
+                    found = await self._control(request.url, json.loads(sent or "null"))
                     await self._send(request, Reply(200, body=json.dumps(found).encode()))
                 else:
                     await self._answer(request)
@@ -144,15 +158,20 @@ class Connection(asyncio.Protocol):
         finally:
             self._task = None
 
+    async def _control(self, path: str, asked: Any) -> object:
+        if not self._accepted:
+            return self._simulator.control(path, asked)
+        return await peers.call_all(self._simulator, path, asked)
+
     async def _answer(self, request: _Request) -> None:
-        simulator, began, method = self._simulator, self._loop.time(), request.method
+        simulator, began, method = self._simulator, request.arrived, request.method
         target = api.Target.of(request.url)
         bucket, account = simulator.scratch.get(target.bucket, (None, None))
         if account and HOUSEKEEPING in request.headers.get("user-agent", ""):
             model, account = _PERFECT, ScratchAccount()
         else:
             model = simulator.fault_model
-        logged = Exchange(target.operation(method), target.subject, self._number, None, 0)
+        logged = Exchange(target.operation(method), target.subject, self._number, None, 0, 0, began)
         account.log.append(logged) if account else simulator.log.add(logged)
         stores = method == "PUT" or (method == "POST" and "uploadId" in target.query)
         counts = (
@@ -207,7 +226,7 @@ class Connection(asyncio.Protocol):
         """A fault strikes before the write takes effect."""
 
         async def admit() -> None:
-            await asyncio.sleep(terms.delay)
+            await self._until(time.monotonic() + terms.delay)
             if terms.fault and terms.fault != "truncations":
                 terms.traffic.faults[terms.fault] += 1
             if terms.fault == "resets":
@@ -230,12 +249,12 @@ class Connection(asyncio.Protocol):
 
     async def _paced(self, request: _Request, terms: _Terms) -> AsyncIterator[bytes]:
         assert request.body
-        due, received = self._loop.time(), 0
+        due, received = time.monotonic(), 0
         half = int(request.headers.get("content-length", 0)) // 2
         async for piece in request.body:
-            due = max(due, self._loop.time() - _LAG)
+            due = max(due, time.monotonic() - _LAG)
             due = terms.model.arrival(len(piece), due, due, received, up=True)
-            if due > self._loop.time():
+            if due > time.monotonic():
                 await self._until(due)
             received += len(piece)
             if terms.fault == "truncations" and received > half:
@@ -267,7 +286,12 @@ class Connection(asyncio.Protocol):
                 for position in range(start, stop, _CHUNK):
                     size = min(_CHUNK, stop - position)
                     model = terms.model if terms.model is _PERFECT else self._simulator.fault_model
-                    due = model.arrival(size, due, self._loop.time(), logged.size)
+                    first = due
+                    due = model.arrival(size, due, time.monotonic(), logged.size)
+                    if head and due - first > max(_HEAD_MAY_WAIT * terms.delay, _LEAST_GAP):
+                        await self._until(first)
+                        self._transport.write(head)
+                        head = b""
                     await self._until(due)
                     if head and size < _CHUNK:
                         self._transport.write(head + os.pread(descriptor, size, position))
@@ -279,7 +303,7 @@ class Connection(asyncio.Protocol):
                     head, logged.size = b"", logged.size + size
                     if not self._writable.is_set():
                         await self._writable.wait()
-                        due = max(due, self._loop.time())  # a slow reader earns no burst
+                        due = max(due, time.monotonic())  # a slow reader earns no burst
         if cut_short:
             self._transport.close()
 
@@ -291,12 +315,13 @@ class Connection(asyncio.Protocol):
         if sent < size:
             self._transport.write(os.pread(descriptor, size - sent, position + sent))
 
-    async def _until(self, due: float) -> None:
-        await asyncio.sleep(max(0.0, due - self._loop.time()))
-
 
 def _head(reply: Reply) -> bytes:
     headers: dict[str, Any] = {"Content-Length": reply.length or len(reply.body), **reply.headers}
     lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    status = f"{reply.status} {HTTPStatus(reply.status).phrase}"
-    return f"HTTP/1.1 {status}\r\nServer: {control.SIMULATOR_NAME}\r\n{lines}\r\n".encode("latin-1")
+    return f"{_first_lines(reply.status)}{lines}\r\n".encode("latin-1")
+
+
+@functools.cache
+def _first_lines(status: int) -> str:
+    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nServer: {control.SIMULATOR_NAME}\r\n"

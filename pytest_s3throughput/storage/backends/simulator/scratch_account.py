@@ -10,6 +10,7 @@ from typing import Any
 from ....model.traffic import Traffic
 from .api import Target
 from .served import Exchange
+from .shared import SharedNumbers
 
 HOUSEKEEPING = "s3throughput-housekeeping"
 """In the User-Agent of the plugin's own requests, which meet no delay, fault, cut or count."""
@@ -18,10 +19,11 @@ _MOST_LOGGED = 50_000
 
 
 class ScratchAccount:
-    def __init__(self) -> None:
+    def __init__(self, shared: SharedNumbers | None = None, counter: int = 0) -> None:
+        """The changes to the bucket are counted in that cell of `shared`."""
         self.traffic = Traffic()
         self.log: deque[Exchange] = deque(maxlen=_MOST_LOGGED)
-        self._changes = 0
+        self._shared, self._counter = shared or SharedNumbers(), counter
         self._cut_after: int | None = None
 
     def admits(self, method: str, target: Target) -> bool:
@@ -31,13 +33,13 @@ class ScratchAccount:
         is_in_upload = "uploads" in target.query or (
             "uploadId" in target.query and method != "POST"
         )
-        self._changes += not is_in_upload
-        return self._cut_after is None or self._changes <= self._cut_after
+        changes = self._shared.add(self._counter, not is_in_upload)
+        return self._cut_after is None or changes <= self._cut_after
 
     def control(self, asked: Mapping[str, Any]) -> object:
-        changes, now = self._changes, time.monotonic()
+        changes, now = self._shared.add(self._counter, 0), time.monotonic()
         if "cut_after" in asked:
-            self._changes, self._cut_after = 0, asked["cut_after"]
+            changes, self._cut_after = self._shared.take(self._counter), asked["cut_after"]
         since = asked.get("since", now)
         log = [one.as_sent(now) for one in self.log if (one.end or now) > since]
-        return {"traffic": vars(self.traffic), "changes": changes, "log": log}
+        return {"traffic": vars(self.traffic + Traffic()), "changes": changes, "log": log}

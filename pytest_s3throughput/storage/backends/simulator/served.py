@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ....model.traffic import Served
 from ...tap import MAX_LOGGED, Sent
@@ -21,7 +24,7 @@ class ServedLog:
         self._tick_ends = 0.0
 
     def add(self, asked: int = 0, sent: int = 0) -> None:
-        now, points = time.perf_counter(), self._points
+        now, points = time.monotonic(), self._points
         point = now, points[-1][1] + asked, points[-1][2] + sent
         if now < self._tick_ends:
             points[-1] = point
@@ -31,11 +34,30 @@ class ServedLog:
         points.append(point)
         self._tick_ends = now + _TICK
 
-    def last(self, seconds: float) -> list[Served]:
+    def last(self, seconds: float, now: float) -> list[Served]:
         """Begins with the totals before that span."""
-        now = time.perf_counter()
         first = max(0, bisect.bisect_left(self._points, (now - seconds,)) - 1)
         return [Served(now - when, *totals) for when, *totals in self._points[first:]]
+
+
+def merged_totals(logs: Sequence[Sequence[Any]]) -> list[Served]:
+    """The sum of several processes' `last`."""
+    firsts = [Served(*log[0]) for log in logs]
+    asked, sent = sum(one.asked for one in firsts), sum(one.sent for one in firsts)
+    totals = [Served(min(one.seconds_ago for one in firsts), asked, sent)]
+    steps = [
+        (later[0], later[1] - earlier[1], later[2] - earlier[2])
+        for log in logs
+        for earlier, later in itertools.pairwise(log)
+    ]
+    for seconds_ago, more_asked, more_sent in sorted(steps, reverse=True):
+        asked, sent = asked + more_asked, sent + more_sent
+        totals.append(Served(seconds_ago, asked, sent))
+    return totals
+
+
+def merged_logs(logs: Sequence[Sequence[Any]], most: int | None = MAX_LOGGED) -> list[Sent]:
+    return sorted((Sent(*row) for log in logs for row in log), key=lambda one: one.start)[:most]
 
 
 @dataclass(slots=True)

@@ -1,9 +1,14 @@
-"""What all connections of one simulator share, and the calls that control it."""
+"""What all connections of one of the simulator's processes share, and the calls that control it.
+
+A call goes through `begin` once, `control` in every process, and `merged`.
+"""
 
 from __future__ import annotations
 
 import itertools
 import os
+import time
+from collections.abc import Sequence
 from typing import Any
 
 from ....model.traffic import Traffic
@@ -13,36 +18,75 @@ from .conditions import FaultModel, Faults, Profile
 from .folder import Folder
 from .replies import Bucket
 from .scratch_account import ScratchAccount
-from .served import RequestLog, ServedLog
+from .served import RequestLog, ServedLog, merged_logs, merged_totals
+from .shared import SharedNumbers
 from .writable import WritableBucket
 
 
 class State:
-    def __init__(self, buckets: dict[str, str], profile: Profile) -> None:
+    def __init__(self, buckets: dict[str, str], profile: Profile, shared: SharedNumbers) -> None:
         self.buckets: dict[str, Bucket] = {name: Folder(path) for name, path in buckets.items()}
         self.scratch: dict[str, tuple[WritableBucket, ScratchAccount]] = {}
         self.traffic, self.served = Traffic(), ServedLog()
         self.log, self.connections = RequestLog(), itertools.count()
-        self.fault_model = FaultModel(profile, Faults(), 0.0)
+        self.fault_model = FaultModel(profile, Faults(), 0.0, shared=shared)
+        self.peers: Sequence[int] = ()
+        """The ports on which the other processes take their share of a call."""
+        self._shared = shared
 
-    def control(self, path: str, asked: Any, now: float) -> object:
+    def begin(self, path: str, asked: Any) -> dict[str, Any]:
+        """Changes what the processes share. Returns what each must be told."""
+        call = {"asked": asked, "now": time.monotonic()}
+        if path == control.CONDITIONS_PATH:
+            self._conditions(asked, call["now"]).reset()
+        elif path == control.SCRATCH_PATH:
+            if (folder := asked.get("folder")) and os.path.isfile(os.path.join(folder, MARK)):
+                call["counter"] = self._shared.new_counter()
+            elif asked["bucket"] not in self.scratch:
+                raise KeyError(asked["bucket"])
+        return call
+
+    def control(self, path: str, call: dict[str, Any]) -> Any:
+        asked, now = call["asked"], call["now"]
         if path == control.SERVED_PATH:
-            return self.served.last(asked)
+            return self.served.last(asked, now)
         if path == control.LOG_PATH:
             return self.log.take()
         if path == control.SCRATCH_PATH:
-            return self._control_scratch(asked["bucket"], asked)
+            return self._control_scratch(asked, call.get("counter"))
         if path == control.CONDITIONS_PATH:
-            profile, faults = Profile(**asked["profile"]), Faults(**asked["faults"])
-            self.fault_model = FaultModel(profile, faults, now, asked["round"])
-        return vars(self.traffic)
+            self.fault_model = self._conditions(asked, now)
+        return vars(self.traffic + Traffic())
 
-    def _control_scratch(self, name: str, asked: dict[str, Any]) -> object:
-        if (folder := asked.get("folder")) and os.path.isfile(os.path.join(folder, MARK)):
-            self.scratch[name] = WritableBucket(folder), ScratchAccount()
+    def _conditions(self, asked: dict[str, Any], now: float) -> FaultModel:
+        profile, faults = Profile(**asked["profile"]), Faults(**asked["faults"])
+        return FaultModel(profile, faults, now, asked["round"], self._shared)
+
+    def _control_scratch(self, asked: dict[str, Any], counter: int | None) -> object:
+        name = asked["bucket"]
+        if counter is not None:
+            account = ScratchAccount(self._shared, counter)
+            self.scratch[name] = WritableBucket(asked["folder"]), account
             self.buckets[name] = self.scratch[name][0]
         bucket, account = self.scratch[name]
         if "close" in asked:
             del self.scratch[name], self.buckets[name]
             bucket.close()
         return account.control(asked)
+
+
+def merged(path: str, answers: Sequence[Any]) -> object:
+    """The first answer is that of the process that began the call."""
+    if not answers[1:]:
+        return answers[0]
+    if path == control.SERVED_PATH:
+        return merged_totals(answers)
+    if path == control.LOG_PATH:
+        return merged_logs(answers)
+    if path == control.SCRATCH_PATH:
+        return {
+            "traffic": merged(control.TRAFFIC_PATH, [one["traffic"] for one in answers]),
+            "changes": answers[0]["changes"],
+            "log": merged_logs([one["log"] for one in answers], most=None),
+        }
+    return vars(sum(map(Traffic.of, answers), Traffic()))
