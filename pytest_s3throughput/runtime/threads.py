@@ -60,6 +60,22 @@ class Pool:
         finally:
             wait([future for future in pending if not future.cancel()], timeout=settle)
 
+    def as_completed(
+        self, function: Callable[[T], R], items: Iterable[T]
+    ) -> Generator[tuple[int, R], None, None]:
+        """Begins all. Each result comes with its item's place."""
+        ended: queue.SimpleQueue[Future[R]] = queue.SimpleQueue()
+        places = {self.submit(function, item): place for place, item in enumerate(items)}
+        try:
+            for future in places:
+                future.add_done_callback(ended.put)
+            while places:
+                future = ended.get()
+                yield places.pop(future), future.result()
+        finally:
+            for future in places:
+                future.cancel()
+
     def close(self) -> None:
         for _ in range(self.threads):
             self._tasks.put(None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -12,12 +11,13 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from ...model.errors import DataError, PipelineError, ThroughputError
+from ...model.errors import DataError, ThroughputError
 from ...model.traffic import Traffic
 from ..datasets.formats.base import Traits
 from ..reading.stats import Work
 from .decode import DECODERS, SIDE, decode_pixels, decode_tokens
 from .reader import Fetched, Reader
+from .segments import SegmentPool
 from .workers import Portable
 
 
@@ -42,7 +42,8 @@ class Pending:
     """Samples that are still on their way, so that decoding overlaps with reading."""
 
     size: int
-    samples: Callable[[], Iterable[Fetched]]
+    samples: Callable[[], Iterable[tuple[int, Fetched]]]
+    """Each with its place in the batch."""
 
 
 class Assembler:
@@ -56,25 +57,36 @@ class Assembler:
     ) -> None:
         self._reader = reader
         self._decode, self._collate = Portable(decode), Portable(collate)
+        self._segments = SegmentPool()
         self._has_tokens = bool(reader.index.remarks.sequence_length)
 
-    def __call__(self, wanted: Pending | list[Fetched | ThroughputError]) -> WorkerBatch:
+    def __call__(
+        self, wanted: Pending | list[Fetched | ThroughputError], is_sent: bool = True
+    ) -> WorkerBatch:
+        """`is_sent` unless the caller itself looks into the batch."""
         try:
             if isinstance(wanted, Pending):
-                return self._assemble(wanted.size, wanted.samples())
+                return self._assemble(wanted.size, wanted.samples(), is_sent)
             if isinstance(wanted[-1], ThroughputError):
                 raise wanted[-1]
-            return self._assemble(len(wanted), wanted)  # type: ignore[arg-type]
+            return self._assemble(len(wanted), enumerate(wanted), is_sent)  # type: ignore[arg-type]
         except ThroughputError as error:
             return WorkerBatch(error=error)
 
-    def _assemble(self, size: int, samples: Iterable[Fetched]) -> WorkerBatch:
-        decode = self._decode.value
+    def _assemble(
+        self, size: int, samples: Iterable[tuple[int, Fetched]], is_sent: bool
+    ) -> WorkerBatch:
+        decode, collate = self._decode.value, self._collate.value
         is_image = isinstance(decode, str) and not self._has_tokens
-        values: Any = _new_images(size) if is_image else [None] * size
-        numbers, labels, keys, others = [], [], [], []
+        shape, lease = (size, 3, SIDE, SIDE), None
+        if is_image and is_sent and not collate and get_worker_info():
+            lease = self._segments.lease(shape)
+        values: Any = [None] * size
+        if is_image:
+            values = lease.tensor if lease else torch.empty(shape, dtype=torch.uint8)
+        done: list[Any] = [None] * size
         seconds, delivered = 0.0, 0
-        for slot, (number, entry, data, fields) in enumerate(samples):
+        for slot, (number, entry, data, fields) in samples:
             began = time.perf_counter()
             try:
                 values[slot] = self._decoded(data, entry.traits)
@@ -83,19 +95,19 @@ class Assembler:
                 raise DataError(f"cannot decode {self._reader.describe(number)}: {cause}") from None
             seconds += time.perf_counter() - began
             delivered += len(data)
-            numbers.append(number)
-            labels.append(entry.label)
-            keys.append(entry.key)
-            others.append(fields or {})
+            done[slot] = number, entry.label, entry.key, fields or {}
+        numbers, labels, keys, others = map(list, zip(*done, strict=True))
         batch: Any = (
             {"input_ids": values} if self._has_tokens else {"image": values, "label": labels}
         )
         batch |= {"key": keys} | ({"fields": others} if self._reader.with_fields else {})
-        if collate := self._collate.value:
+        if collate:
             rows = zip(*batch.values(), strict=True)
             batch = collate([dict(zip(batch, row, strict=True)) for row in rows])
         else:
-            batch[next(iter(batch))] = _stack(values) if decode and not is_image else values
+            batch[next(iter(batch))] = (
+                _stack(values) if decode and not is_image else lease or values
+            )
             batch |= {} if self._has_tokens else {"label": torch.tensor(labels)}
         work, traffic = self._reader.connection.take()
         work.decode_seconds, work.bytes_delivered, work.timed_samples = seconds, delivered, size
@@ -118,14 +130,3 @@ def _stack(values: list[Any]) -> Any:
         return default_collate(values)
     except (TypeError, RuntimeError):
         return values
-
-
-def _new_images(count: int) -> torch.Tensor:
-    shape = (count, 3, SIDE, SIDE)
-    if get_worker_info() is None:
-        return torch.empty(shape, dtype=torch.uint8)
-    try:  # as default_collate does: what is made in shared memory need not be copied there
-        storage = torch.UntypedStorage._new_shared(math.prod(shape))  # noqa: SLF001
-    except RuntimeError as error:
-        raise PipelineError(f"a worker could not allocate a batch: {error}") from None
-    return torch.empty(0, dtype=torch.uint8).set_(storage).view(shape)

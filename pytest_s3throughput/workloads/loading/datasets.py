@@ -37,7 +37,7 @@ class RandomSamples(Dataset[Any]):
         return Pending(len(samples), lambda: self._reader.connection.pick(samples))
 
     def __getitem__(self, sample: int) -> dict[str, Any]:
-        sent = self._assemble(self.__getitems__([range(len(self))[sample]]))
+        sent = self._assemble(self.__getitems__([range(len(self))[sample]]), is_sent=False)
         if sent.error:
             raise sent.error
         return {name: values[0] for name, values in sent.batch.items()}

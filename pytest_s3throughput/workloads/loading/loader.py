@@ -72,10 +72,10 @@ class S3Loader(DataLoader[Any], ReportsStats):
                 options["sampler"] = RankSampler(len(index), self._schedule)
         if "batch_sampler" in options:
             del options["batch_size"]
-        if count:
-            options.setdefault("multiprocessing_context", workers.context())
+        if count and "multiprocessing_context" not in options:
+            options["multiprocessing_context"] = workers.context()
             workers.warm_up()
-        else:  # so that one test can sweep over 0 workers too
+        elif not count:  # so that one test can sweep over 0 workers too
             for name in ("prefetch_factor", "persistent_workers", "multiprocessing_context"):
                 options.pop(name, None)
         try:

@@ -11,7 +11,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ...model.errors import DataError, StoreError, ThroughputError
 from ...model.traffic import Traffic
@@ -25,6 +25,7 @@ from ..datasets.index import Index
 from ..reading.stats import Work
 from .workers import Portable
 
+T = TypeVar("T")
 STREAM_BLOCK = 4 * 1024 * 1024
 _OPEN_SHARDS = 256
 
@@ -166,7 +167,7 @@ class _Connection:
             return map(function, items)
         return self._pool.map(function, items, ahead if self._reader.concurrency > 1 else 1)
 
-    def _timed(self, samples: Iterator[Fetched]) -> Iterator[Fetched]:
+    def _timed(self, samples: Iterator[T]) -> Iterator[T]:
         """Adds up the time for which the decoding thread waits for reads."""
         while True:
             self._cpu_mark = self._cpu_mark or time.process_time()
@@ -186,10 +187,15 @@ class _Connection:
             )
         return Fetched(number, entry, data, fields)
 
-    def pick(self, samples: Sequence[int]) -> Iterator[Fetched]:
-        """Any samples, each by its own requests."""
-        ahead = len(samples) if self._index.lengths[samples[0]] < 1 << 20 else 0
-        return self._timed(self._map(self._pick, samples, max(ahead, self._reader.concurrency)))
+    def pick(self, samples: Sequence[int]) -> Iterator[tuple[int, Fetched]]:
+        """Any samples, each by its own requests, with its place among them.
+
+        Small ones come as they arrive, so that decoding does not wait for the slowest.
+        """
+        concurrency = self._reader.concurrency
+        if self._pool and concurrency > 1 and self._index.lengths[samples[0]] < 1 << 20:
+            return self._timed(self._pool.as_completed(self._pick, samples))
+        return self._timed(enumerate(self._map(self._pick, samples, concurrency)))
 
     def _pick(self, number: int) -> Fetched:
         entry, shard = self._entry(number), self._index.object_of(number)
@@ -239,7 +245,8 @@ class _Connection:
             for remote in remotes
             for start in range(0, remote.size, STREAM_BLOCK)
         )
-        blocks = self._map(lambda span: self.read(*span), ranges, self._reader.concurrency)
+        # One more than the threads, so that all of them work while a block is being decoded.
+        blocks = self._map(lambda span: self.read(*span), ranges, self._reader.concurrency + 1)
         return [
             remote._replace(
                 stream=functools.partial(itertools.islice, blocks, -(-remote.size // STREAM_BLOCK))

@@ -1,8 +1,9 @@
-"""Our loader beside its peers, interleaved, on the same cores, data and simulator."""
+"""The kinds of work that are compared."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import importlib.util
 import io
@@ -12,7 +13,8 @@ import statistics
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,21 +24,22 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from pytest_s3throughput import Result
 from pytest_s3throughput.harness.resources import SessionResources
-from pytest_s3throughput.harness.settings import CaseSpec
+from pytest_s3throughput.harness.settings import CaseSpec, SessionSettings
 from pytest_s3throughput.runtime.threads import parallel_map, usable_cores
 from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 from pytest_s3throughput.workloads.datasets.synthetic import Synthesizer
 from pytest_s3throughput.workloads.loading.decode import decode_pillow, decode_turbo
-from pytest_s3throughput.workloads.trainers.base import EmulatedTrainer
 
+from ..rig import dataset_on, interleave, meter_on, ratio, show, show_against
 from . import peers
-from .rig import dataset_on, interleave, meter_on, ratio, session_resources, show, show_against
+from .race import Contender, grid, race
 
 CORES = usable_cores()
 BATCH, SHARD, SAMPLE = 64, 32 * 10**6, 115_000
-SAMPLES = 278 * 6 * CORES
+SHARDS = 8 * CORES
+SAMPLES = 278 * SHARDS
+FAST_CLIENTS = ("s3torchconnector", "obstore")
 
 
 def photographs(folder: Path, count: int) -> list[bytes]:
@@ -62,37 +65,15 @@ def photographs(folder: Path, count: int) -> list[bytes]:
     return [distinct[number % len(distinct)] for number in range(count)]
 
 
-class InMemory(Dataset[torch.Tensor]):
+class InMemory(Dataset[Any]):
     def __init__(self, images: list[bytes]) -> None:
         self._images = images
 
     def __len__(self) -> int:
         return len(self._images)
 
-    def __getitem__(self, number: int) -> torch.Tensor:
-        return decode_turbo(self._images[number])
-
-
-def at_best(
-    settings: Mapping[str, Iterable[Any]], run: Callable[[str, Any], Result], rounds: int
-) -> dict[str, list[Result]]:
-    """Tries each contender's settings once, and then interleaves the best of each."""
-    chosen = {}
-    for name, options in settings.items():
-        options = list(options)
-        best = (
-            max(options, key=lambda o: run(name, o).samples_per_second)
-            if options[1:]
-            else options[0]
-        )
-        chosen[name if name == "ours" else f"{name}, {best}"] = functools.partial(run, name, best)
-        if name == "ours":
-            print(f"ours: {best}")
-    return interleave(chosen, rounds)
-
-
-def rates(found: Mapping[str, list[Result]]) -> dict[str, list[float]]:
-    return {name: [one.samples_per_second for one in results] for name, results in found.items()}
+    def __getitem__(self, number: int) -> Any:
+        return decode_turbo(self._images[number]), 0
 
 
 def shards(resources: SessionResources, arguments: argparse.Namespace) -> None:
@@ -119,88 +100,98 @@ def compare_on_shards(
     (folder / "loose/0").mkdir(parents=True)
     for number, image in enumerate(images):
         (folder / f"loose/0/{number:06d}.jpg").write_bytes(image)
-    # A little more than a twelfth each, so that the shards divide evenly among the workers.
-    size = sum(map(len, images)) // (6 * CORES) + SAMPLE
+    # A little more than their share each, so that the shards divide evenly among the workers.
+    size = sum(map(len, images)) // SHARDS + SAMPLE
     case = CaseSpec(shard_size=size, relaid=True, dataset=DatasetSpec(source=str(folder / "loose")))
-    counts = [{"workers": n} for n in (CORES, CORES * 3 // 2, CORES * 2)]
-    settings = {
-        "ours": [{"num_workers": CORES, "concurrency": n} for n in (1, 4)],
-        "webdataset": counts,
-        "connector with tarfile": counts,
-        "decoding from memory": counts[:1],
-    }
-    if importlib.util.find_spec("litdata"):
-        peers.write_litdata(images, folder / "litdata", size)
-        settings["litdata"] = counts
-    else:
-        print("litdata is not installed, and is left out")
+    workers = grid(workers=(CORES, 2 * CORES))
     with dataset_on(resources, case) as dataset:
-
-        def run(name: str, options: dict[str, int]) -> Result:
-            if name == "ours":
-                return meter_on(resources, dataset).run(dataset.loader(BATCH, **options))
-            workers = options["workers"]
-            with tempfile.TemporaryDirectory() as cache:
-                uri = f"s3://{dataset.bucket}/{folder.name}/litdata"
-                loader = {
-                    "webdataset": lambda: peers.webdataset_loader(dataset, workers, BATCH),
-                    "connector with tarfile": lambda: peers.tarfile_loader(
-                        dataset, workers, BATCH, True
-                    ),
-                    "litdata": lambda: peers.litdata_loader(uri, cache, workers, BATCH),
-                    "decoding from memory": lambda: DataLoader(
-                        InMemory(images), BATCH, num_workers=workers
-                    ),
-                }[name]
-                return meter_on(resources, dataset).run(loader)
-
-        show_against(rates(at_best(settings, run, rounds)), "ours")
+        ours = functools.partial(dataset.loader, BATCH, num_workers=CORES)
+        ours()  # starts the fork server, as a test's set-up does once for a whole run
+        webdataset = functools.partial(peers.webdataset_loader, dataset, batch=BATCH)
+        contenders = {
+            "ours": Contender(ours, grid(client=FAST_CLIENTS, concurrency=(1, 4))),
+            "webdataset, Pillow": Contender(webdataset, workers),
+            "webdataset, our decoder": Contender(
+                functools.partial(webdataset, decode=decode_turbo), workers
+            ),
+            "SPDL, our decoder": Contender(
+                functools.partial(peers.spdl_batches, dataset, batch=BATCH, decode=decode_turbo),
+                grid(readers=(CORES, 2 * CORES), decoders=(CORES, 2 * CORES)),
+            ),
+            "decoding from memory": Contender(
+                lambda: DataLoader(InMemory(images), BATCH, num_workers=CORES)
+            ),
+        }
+        if importlib.util.find_spec("litdata"):
+            peers.write_litdata(images, folder / "litdata", size)
+            uri = f"s3://{dataset.bucket}/{folder.name}/litdata"
+            litdata = functools.partial(peers.litdata_batches, uri, batch=BATCH)
+            contenders["LitData, Pillow"] = Contender(litdata, workers)
+        else:
+            print("litdata is not installed, and is left out")
+        race(contenders, len(images), rounds)
 
 
 def read_only(resources: SessionResources, arguments: argparse.Namespace) -> None:
     print("shards: read only (lengths, not bytes, leave the workers of both)")
     case = CaseSpec(shard_size=256 * 10**6, dataset=DatasetSpec(samples=17_808))
     with dataset_on(resources, case) as dataset:
+        ours = functools.partial(dataset.loader, 128, decode=len, num_workers=CORES)
+        ours()
+        contenders = {
+            "ours": Contender(ours, grid(client=FAST_CLIENTS, concurrency=(1, 16))),
+            "connector with tarfile": Contender(
+                functools.partial(peers.tarfile_loader, dataset, batch=128),
+                grid(workers=(CORES, 2 * CORES, 4 * CORES)),
+            ),
+        }
+        race(contenders, len(dataset), arguments.rounds)
 
-        def run(name: str, options: dict[str, Any]) -> Result:
-            if name == "ours":
-                return meter_on(resources, dataset).run(dataset.loader(128, decode=len, **options))
-            return meter_on(resources, dataset).run(
-                peers.tarfile_loader(dataset, options["workers"], 128, False)
-            )
 
-        ours = [
-            {"num_workers": CORES, "client": client, "concurrency": concurrency}
-            for client in ("s3torchconnector", "obstore")
-            for concurrency in (1, 16)
-        ]
-        theirs = [{"workers": n * CORES} for n in (1, 2, 4)]
-        found = at_best({"ours": ours, "connector with tarfile": theirs}, run, arguments.rounds)
-    # These runs are so short that prefetching would flatter a steady rate: time the whole epoch.
-    show_against({name: [r.samples / r.seconds for r in rs] for name, rs in found.items()}, "ours")
+@contextlib.contextmanager
+def on_objects(resources: SessionResources) -> Iterator[tuple[Any, dict[str, Contender]]]:
+    with dataset_on(resources, CaseSpec(dataset=DatasetSpec(samples=4096))) as dataset:
+        contenders = {
+            "ours": Contender(
+                functools.partial(dataset.loader, 32, 32),
+                grid(client=FAST_CLIENTS, num_workers=(CORES * 3 // 2, 2 * CORES)),
+            ),
+            "ours, forked": Contender(
+                functools.partial(dataset.loader, 32, 32, multiprocessing_context="fork"),
+                grid(client=FAST_CLIENTS, num_workers=[CORES * 3 // 2]),
+            ),
+            "stock map-style": Contender(
+                functools.partial(peers.map_style_loader, dataset, batch=32),
+                grid(workers=[n * CORES for n in (12, 16)]),
+            ),
+        }
+        yield dataset, contenders
+
+
+def peak_megabytes(name: str, options: Mapping[str, Any]) -> float:
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    with (
+        contextlib.closing(SessionResources(SessionSettings())) as resources,
+        on_objects(resources) as (dataset, contenders),
+    ):
+        result = meter_on(resources, dataset).run(contenders[name].make(**options))
+        return (result.peak_memory or 0) / 1e6
 
 
 def objects(resources: SessionResources, arguments: argparse.Namespace) -> None:
     print("one object per sample")
-    with dataset_on(resources, CaseSpec(dataset=DatasetSpec(samples=4096))) as dataset:
+    with on_objects(resources) as (dataset, contenders):
+        dataset.loader(num_workers=1)
+        best = race(contenders, len(dataset), arguments.rounds, ["ours", "ours, forked"])
 
-        def run(name: str, options: dict[str, int]) -> Result:
-            if name == "ours":
-                return meter_on(resources, dataset).run(dataset.loader(32, **options))
-            return meter_on(resources, dataset).run(
-                peers.map_style_loader(dataset, options["workers"], 32)
-            )
+    def alone(name: str) -> float:
+        """In a new process, so that our fork server is no part of the peer's memory."""
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(peak_megabytes, name, best[name]).result()
 
-        ours = [{"num_workers": n, "concurrency": 32} for n in (CORES, CORES + 1, 2 * CORES)]
-        theirs = [{"workers": n * CORES} for n in (4, 8, 12, 16)]
-        found = at_best({"ours": ours, "stock map-style": theirs}, run, arguments.rounds)
-        show_against(rates(found), "ours")
-        memory = {name: [(r.peak_memory or 0) / 1e6 for r in rs] for name, rs in found.items()}
-        show_against(memory, "ours", "peak MB")
-        for workers in (1, 2):
-            loader = dataset.loader(concurrency=16, num_workers=workers)
-            result = meter_on(resources, dataset).run(loader, EmulatedTrainer(138), batches=12)
-            print(f"feeding 138 samples/s with {workers} workers: {result.gpu_utilization:.1%}")
+    peaks = interleave({name: functools.partial(alone, name) for name in best}, 2)
+    for ours in ("ours", "ours, forked"):
+        show_against(peaks, ours, "peak MB")
 
 
 def memory(resources: SessionResources, arguments: argparse.Namespace) -> None:
@@ -257,19 +248,3 @@ def making(resources: SessionResources, arguments: argparse.Namespace) -> None:
 
 
 PARTS = {part.__name__: part for part in (shards, read_only, objects, memory, making)}
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: all")
-    kinds = ["synthetic", "photographic"]
-    parser.add_argument("--images", nargs="+", choices=kinds, default=kinds)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument(
-        "--photos", type=Path, default=Path("/usr/share/doc/opencv-doc/examples/data")
-    )
-    arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", "This DataLoader will create")
-    with session_resources() as resources:
-        (resources.settings.data_dir / "datasets").mkdir(parents=True, exist_ok=True)
-        for part in arguments.parts or PARTS:
-            PARTS[part](resources, arguments)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import io
 import tarfile
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from s3torchconnector import S3ClientConfig, S3IterableDataset, S3MapDataset
 from torch.utils.data import DataLoader
 
 from pytest_s3throughput import S3Dataset
+
+Decoder = Callable[[bytes], torch.Tensor]
 
 
 def pillow(data: bytes) -> torch.Tensor:
@@ -45,39 +48,68 @@ class _Samples(torch.utils.data.IterableDataset[Any]):
         return self._unpack(self._shards)
 
 
-def _by_webdataset(shards: Any) -> Iterator[Any]:
+def _by_webdataset(shards: Any, decode: Decoder) -> Iterator[Any]:
     from webdataset.tariterators import group_by_keys, tar_file_expander
 
     streams = ({"url": shard.key, "stream": shard} for shard in shards)
     for sample in group_by_keys(tar_file_expander(streams)):
-        yield pillow(sample["jpg"]), int(sample["cls"])
+        yield decode(sample["jpg"]), int(sample["cls"])
 
 
-def _by_tarfile(shards: Any, decode: bool) -> Iterator[Any]:
+def _by_tarfile(shards: Any) -> Iterator[Any]:
     for shard in shards:
         with tarfile.open(fileobj=shard, mode="r:") as tar:
             for member in tar:
                 if member.name.endswith(".jpg"):
                     data = tar.extractfile(member).read()  # type: ignore[union-attr]
-                    yield (pillow(data) if decode else len(data)), 0
+                    yield len(data), 0
 
 
-def webdataset_loader(dataset: S3Dataset, workers: int, batch: int) -> DataLoader[Any]:
-    return DataLoader(_Samples(dataset, _by_webdataset), batch, num_workers=workers)
-
-
-def tarfile_loader(dataset: S3Dataset, workers: int, batch: int, decode: bool) -> DataLoader[Any]:
-    """Without decoding, only each sample's length leaves the worker."""
-    samples = _Samples(dataset, functools.partial(_by_tarfile, decode=decode))
+def webdataset_loader(
+    dataset: S3Dataset, workers: int, batch: int, decode: Decoder = pillow
+) -> DataLoader[Any]:
+    samples = _Samples(dataset, functools.partial(_by_webdataset, decode=decode))
     return DataLoader(samples, batch, num_workers=workers)
 
 
-def _read_and_decode(reader: Any) -> Any:
-    return pillow(reader.read()), 0
+def spdl_batches(
+    dataset: S3Dataset, readers: int, decoders: int, batch: int, decode: Decoder
+) -> Iterator[Any]:
+    """Threads of one process. Its labels are not read, which is in its favour."""
+    from spdl.io import iter_tarfile
+    from spdl.pipeline import PipelineBuilder
+
+    def unpack(shard: Any) -> Iterator[bytes]:
+        yield from (data for name, data in iter_tarfile(shard) if name.endswith(".jpg"))
+
+    pipeline = (
+        PipelineBuilder()
+        .add_source(_connector(S3IterableDataset, dataset))
+        .pipe(unpack, concurrency=readers)
+        .pipe(decode, concurrency=decoders)
+        .aggregate(batch)
+        .pipe(lambda decoded: (torch.stack(decoded), 0))
+        .add_sink(4)
+        .build(num_threads=readers + decoders + 1)
+    )
+    with pipeline.auto_stop():
+        yield from pipeline
 
 
-def map_style_loader(dataset: S3Dataset, workers: int, batch: int) -> DataLoader[Any]:
-    samples = _connector(S3MapDataset, dataset, transform=_read_and_decode)
+def tarfile_loader(dataset: S3Dataset, workers: int, batch: int) -> DataLoader[Any]:
+    """Only each sample's length leaves the worker."""
+    return DataLoader(_Samples(dataset, _by_tarfile), batch, num_workers=workers)
+
+
+def _read_and_decode(reader: Any, decode: Decoder) -> Any:
+    return decode(reader.read()), 0
+
+
+def map_style_loader(
+    dataset: S3Dataset, workers: int, batch: int, decode: Decoder = pillow
+) -> DataLoader[Any]:
+    transform = functools.partial(_read_and_decode, decode=decode)
+    samples = _connector(S3MapDataset, dataset, transform=transform)
     len(samples)  # list once, before the workers are forked
     return DataLoader(samples, batch, shuffle=True, num_workers=workers)
 
@@ -96,10 +128,13 @@ def _decode_record(record: dict[str, Any]) -> Any:
     return pillow(record["image"]), record["label"]
 
 
-def litdata_loader(uri: str, cache: str, workers: int, batch: int) -> Any:
+def litdata_batches(uri: str, workers: int, batch: int) -> Iterator[Any]:
     import litdata
 
     # Its fast downloader has no public way to allow plain HTTP.
     litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # noqa: SLF001
-    samples = litdata.StreamingDataset(uri, cache_dir=cache, shuffle=True, transform=_decode_record)
-    return litdata.StreamingDataLoader(samples, batch_size=batch, num_workers=workers)
+    with tempfile.TemporaryDirectory() as cache:
+        samples = litdata.StreamingDataset(
+            uri, cache_dir=cache, shuffle=True, transform=_decode_record
+        )
+        yield from litdata.StreamingDataLoader(samples, batch_size=batch, num_workers=workers)

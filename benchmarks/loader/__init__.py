@@ -1,0 +1,1 @@
+"""Our loader beside its peers, interleaved, on the same cores, data and simulator."""
