@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from pytest_s3throughput.meter.prefetch import Prefetch
@@ -105,6 +105,22 @@ def shard_pipelines(draw):
 
 @settings(max_examples=400)
 @given(shard_pipelines())
+@example(  # the window opens just after a shard does
+    Pipeline(
+        workers=0,
+        prefetch=1,
+        shards=3,
+        size=20,
+        latency=0.03,
+        transfer=0.02,
+        decode=0,
+        step=0,
+        streams=True,
+        start_up=0,
+        first_step=2,
+        is_wrapped=True,
+    )
+)
 def test_no_rate_is_above_the_truth_and_no_steady_one_far_below(pipeline):
     window, (lowest, truth) = pipeline.measure(), pipeline.truth()
     assert window.rate <= 1.03 * truth

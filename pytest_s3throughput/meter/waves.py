@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 import statistics
@@ -40,6 +41,11 @@ class Waves:
     def burst(self) -> float:
         """How far the longest wait after start-up exceeds the usual one."""
         return self.longest - self.usual_wait
+
+    def excess_before(self, window: Window) -> float:
+        """Of the wait that a late window opens after. It was for data that is in the window."""
+        wave = (bisect.bisect_left(self._line.arrived, window.start)) // self._period
+        return self.waits[wave] - self.usual_wait if wave > 1 and wave in self.long else 0.0
 
     def whole_cycles(self) -> Window | None:
         """From the first long wait to the last, if they come like clockwork from end to end."""
