@@ -128,7 +128,15 @@ def test_the_end_of_any_process_ends_all(simulator, victim):
 def test_serve_adds_its_counts_up_after_ctrl_c(tmp_path):
     command = [sys.executable, "-m", "pytest_s3throughput.cli", "serve"]
     command += [write_files(tmp_path, {"k": b"x"}), "--s3-simulator-processes=3"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as it:
+    with subprocess.Popen(
+        command,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # a background job's is off
+    ) as it:
         try:
             endpoint = re.search(r"http://\S+", it.stdout.readline())[0]
             helpers = [one.pid for one in psutil.Process(it.pid).children()]

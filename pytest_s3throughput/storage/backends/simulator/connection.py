@@ -185,7 +185,7 @@ class Connection(asyncio.BufferedProtocol):
             else:
                 await self._read(request, target, terms, bucket, began + terms.delay)
         finally:
-            logged.end = time.monotonic()
+            logged.end = logged.end or time.monotonic()
         terms.traffic.seconds += logged.end - logged.start
 
     async def _read(
@@ -244,7 +244,8 @@ class Connection(asyncio.BufferedProtocol):
         finally:
             terms.logged.size = payload.size * (request.method == "PUT")
             terms.traffic.bytes_written += terms.logged.size
-        terms.logged.status = reply.status
+        # Before the reply, which may hand our core to a client that then goes on to its next step.
+        terms.logged.status, terms.logged.end = reply.status, time.monotonic()
         await self._send(request, reply)
 
     async def _paced(self, request: _Request, terms: _Terms) -> AsyncIterator[bytes]:
