@@ -46,6 +46,25 @@ def test_asking_for_the_table_shows_ours(run):
     assert tabled(run(BOTH, "--benchmark-sort=min")) == {"test_ours", "test_theirs"}
 
 
+def test_their_median_is_our_rate(run, pytester):
+    source = """
+        delays = iter([0.005, 0.04, 0.02])
+
+        def loader():
+            delay = next(delays)
+            return (time.sleep(delay) or [0] * 10 for _ in range(12))
+
+        @pytest.mark.throughput(rounds=3)
+        def test_ours(throughput_meter):
+            throughput_meter.run(loader)
+    """
+    lines = run(source, "--benchmark-columns=median", "--benchmark-time-unit=us").outlines
+    (theirs,) = [line.split()[1] for line in lines if line.startswith("test_ours")]
+    (ours,) = [line.split()[1] for line in lines if line.startswith("test_it.py::test_ours")]
+    rate = 1e6 / float(theirs.replace(",", ""))
+    assert rate == pytest.approx(float(ours.removeprefix(">=")), rel=0.001)
+
+
 def test_a_histogram_has_ours(run, pytester):
     pytest.importorskip("pygal")
     run(BOTH, "-k", "test_ours", "--benchmark-histogram=h").assert_outcomes(passed=1)

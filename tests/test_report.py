@@ -35,8 +35,8 @@ def show(browser, tmp_path):
     page = browser.new_page(offline=True)
     trouble = []
     page.on("request", lambda request: request.url.startswith("file:") or trouble.append(request))
-    page.on("console", trouble.append)
-    page.on("dialog", trouble.append)
+    for event in ("console", "dialog"):
+        page.on(event, lambda seen: trouble.append(seen))
 
     def show(text, width=1300):
         (tmp_path / "page.html").write_text(text, encoding="utf-8")
@@ -159,3 +159,19 @@ def test_a_long_name_does_not_push_the_verdict_out_of_sight(show):
     results = [replace(one, comparison=Comparison("incomparable", "")) for one in run.results]
     table = show(html.render([replace(run, results=results)]), 1200).locator(".scroll")
     assert table.evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
+@pytest.mark.parametrize("width", [40, 60, 80, 200])
+def test_the_terminal_has_one_table_that_fits(width):
+    results = run_of(4).results
+    long = f"test_other.py::test_{'long_' * 20}[{'x' * 70}]"
+    results.append(replace(results[0], test=long, accelerator="none", samples_per_second=4321))
+    lines = [text for text, _ in terminal.summary(results, width)]
+    table = lines[: lines.index("")] if "" in lines else lines
+    assert max(map(len, table)) <= width
+    (header,) = [line for line in table if "samples/s" in line]
+    end = header.index("samples/s") + len("samples/s")
+    rates = [line[:end].split()[-1] for line in table if line.endswith(results[0].outcome)]
+    assert len(rates) == 5 and rates[-1] == "4,321"
+    assert "x" * 70 in "".join(table) and "accelerator: none" in " ".join(table)
+    assert ("MB/s" in header) == (width == 200) != ("a wider terminal" in " ".join(table))

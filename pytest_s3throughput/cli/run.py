@@ -156,7 +156,8 @@ def _measured(
 def _show(arguments: argparse.Namespace, found: list[Measured]) -> None:
     from ..harness.script.guard import guard_test
 
-    for text, _ in terminal.summary([one.result for one in found if one.result]):
+    width = shutil.get_terminal_size().columns
+    for text, _ in terminal.summary([one.result for one in found if one.result], width):
         _say(text)
     for one in found:
         about, origin = one.loader.about, one.loader.origin

@@ -153,7 +153,7 @@ class History:
     def _why_new(self, test: str, tolerances: Tolerances) -> str:
         if not self.requested:
             names = ", ".join(str(metric.tolerance) for metric in tolerances)
-            return f"{names} was not evaluated, since --benchmark-compare was not given"
+            return f"{names} was not evaluated without --throughput-against or --benchmark-compare"
         if not self.tests:
             return "no baseline was found; save one with --benchmark-autosave"
         if test in self.tests:

@@ -132,7 +132,9 @@ class Reporter:
         skipped = [test["reason"] for test in self._unmeasured if test["outcome"] == "skipped"]
         if self._results or skipped:
             out.section("throughput")
-        for text, colour in terminal.summary(self._results):
+        for text, colour in terminal.summary(
+            self._results, self._config.get_terminal_writer().fullwidth
+        ):
             out.line(text, **({colour: True} if colour else {}))
         for reason in dict.fromkeys(skipped):
             out.line(f"{skipped.count(reason)} skipped: {reason}", yellow=True)
@@ -144,9 +146,13 @@ class Reporter:
                 out.line(f"NOT DONE: {problem}", red=True, bold=True)
             if self._claims:
                 out.section("published findings")
+            is_verbose = self._config.get_verbosity() > 0
             for claim in self._claims:
-                out.line(f"{claim['verdict'].upper()}: {claim['claim']}", bold=True)
-                out.line(f"    {claim['figures']}")
+                out.line(f"{claim['verdict'].upper()}: {claim['claim']}", bold=is_verbose)
+                if is_verbose or claim["verdict"] == "does not hold":
+                    out.line(f"    {claim['figures']}")
+            if self._claims and not is_verbose:
+                out.line("-v adds the figures behind each")
         if why := self._not_compared:
             out.line(f"NOT DONE: {why}", red=True, bold=True)
         for line in self._written:

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from .base_side import BaseSide
 
 CASE = pytest.StashKey[CaseSpec]()
+_MANY_WORKERS = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+"""torch objects to more workers than cores, which is what a sweep for S3 must try."""
 _SESSION = pytest.StashKey["Session"]()
 
 
@@ -116,6 +118,8 @@ class Session:
             with _usage(f"{item.nodeid}: "):
                 item.stash[CASE] = markers.case(item)
             self.benchmarks.adopt(item)
+            if item.get_closest_marker("s3_workers") or self.settings.workers:
+                item.add_marker(_MANY_WORKERS, append=False)
         ranks.keep_only_assigned(everything)
 
     @pytest.hookimpl(tryfirst=True)

@@ -2,57 +2,118 @@
 
 from __future__ import annotations
 
+import sys
+import textwrap
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ..model.labels import OPEN_VERDICTS, Outcome, Verdict
-from ..model.metrics import BLOCKED, LOAD, SAVE, columns_for
+from ..model.metrics import BLOCKED, LOAD, SAVE, Figures, Metric, columns_for
 from ..model.result import Rank, Result
 from ..model.units import format_number, format_seconds, table
 from . import formatting, hotspots
 
 Line = tuple[str, str | None]
 """Text, and its colour."""
+_LEAST_NEEDED_FIRST = (
+    *("start bytes", "MB/s", "start", "req/sample", "padding", "memory", "CPU", "wait", "GPU"),
+    *("fetched/used", "requests", "load MB/s", "save MB/s", "extra memory"),
+)
+_LEGEND = {
+    "GPU": "GPU: time it computed",
+    "wait": "wait: time it waited for data",
+    "start": "start: to the first batch",
+    ">=": ">=: a lower bound",
+}
+_LONGEST_NAME = 32
+"""No column makes way for a longer one."""
 
 
-def summary(results: Sequence[Result]) -> Iterator[Line]:
-    for number, ((family, sources), members) in enumerate(formatting.grouped(results).items()):
+class _Row(NamedTuple):
+    name: str
+    cells: dict[str, str] | None = None
+    """By column. None for a heading."""
+    colour: str | None = None
+
+
+def summary(results: Sequence[Result], width: int | None = None) -> Iterator[Line]:
+    """One table that fits `width`, and a second for checkpoints; then what is to be said."""
+    tables = [[one for one in results if one.is_checkpoint == kind] for kind in (False, True)]
+    for number, members in enumerate(filter(None, tables)):
         if number:
             yield "", None
-        yield family, "bold"
-        yield sources, None
-        yield from _matrix(members)
-        yield from _notes(members)
+        yield from _table(members, width or sys.maxsize)
+    groups = formatting.grouped(results)
+    for (family, _), members in groups.items():
+        if (notes := list(_notes(members))) and len(groups) > 1:
+            yield from (("", None), (family, "bold"))
+        yield from notes
 
 
-def _matrix(results: Sequence[Result]) -> Iterator[Line]:
-    columns = columns_for(results)
-    rows = [["", *columns, "bottleneck", ""]]
-    colours: list[str | None] = [None]
-    for result in results:
-        cells = [metric.cell(result) for metric in columns.values()]
-        rows.append(
-            [formatting.variant(result), *cells, result.bottleneck, formatting.outcome(result)]
-        )
-        colours.append("red" if result.outcome == Outcome.FAILED else None)
-        details = [
-            [
-                f"  epoch {number}, {epoch.cache}",
-                *(metric.cell(epoch) for metric in columns.values()),
-            ]
-            for number, epoch in enumerate(result.epochs if result.epochs[1:] else (), start=1)
-        ]
-        details += [
-            [
-                f"  rank {rank.rank}" + ", slowest" * (rank.rank == result.slowest_rank),
-                *_of_rank(rank),
-            ]
-            for rank in result.ranks
-        ]
-        rows += [row + [""] * (len(rows[0]) - len(row)) for row in details]
-        colours += [None] * len(details)
-    last = len(rows[0]) - 1
-    return zip(table(rows, left=(0, last - 1, last)), colours, strict=True)
+def _table(results: Sequence[Result], width: int) -> Iterator[Line]:
+    metrics, groups, rows = columns_for(results), formatting.grouped(results), []
+    kinds = {sources for _, sources in groups}
+    for (family, sources), members in groups.items():
+        own = [row for one in members for row in _rows(one, metrics)]
+        if len(kinds) == 1 and [formatting.variant(one) for one in members] == ["-"]:
+            rows += [own[0]._replace(name=family), *own[1:]]
+        else:
+            rows += [_Row(family, colour="bold"), *[_Row(sources)] * (len(kinds) > 1), *own]
+    if len(kinds) == 1:
+        yield from ((text, None) for text in textwrap.wrap(kinds.pop(), width))
+    measured = [name for name, metric in metrics.items() if {*map(metric.of, results)} != {None}]
+    every = [*measured, "bottleneck", ""]
+    header = _Row("", dict(zip(every, every, strict=True)))
+    shown, room = _fitting(every, [header, *rows], width)
+    yield from _aligned([header, *rows], shown, room, width)
+    cells = [text for row in rows for text in (row.cells or {}).values()]
+    used = {*shown, *(text[:2] for text in cells)}
+    remarks = ["; ".join(text for word, text in _LEGEND.items() if word in used)]
+    if hidden := [name for name in every if name not in shown]:
+        remarks.append(f"a wider terminal also shows {', '.join(hidden)}")
+    yield from ((text, "light") for remark in remarks for text in textwrap.wrap(remark, width))
+
+
+def _rows(result: Result, metrics: Mapping[str, Metric]) -> Iterator[_Row]:
+    def cells(figures: Figures) -> dict[str, str]:
+        return {name: metric.cell(figures) for name, metric in metrics.items()}
+
+    verdict = {"bottleneck": str(result.bottleneck), "": formatting.outcome(result)}
+    colour = "red" if result.outcome == Outcome.FAILED else None
+    yield _Row(formatting.variant(result), cells(result) | verdict, colour)
+    for number, epoch in enumerate(result.epochs if result.epochs[1:] else (), start=1):
+        yield _Row(f"  epoch {number}, {epoch.cache}", cells(epoch))
+    for rank in result.ranks:
+        name = f"  rank {rank.rank}" + ", slowest" * (rank.rank == result.slowest_rank)
+        yield _Row(name, dict(zip(metrics, _of_rank(rank), strict=False)))
+
+
+def _fitting(columns: list[str], rows: Sequence[_Row], width: int) -> tuple[list[str], int]:
+    """The columns to show, and the room that they leave for names."""
+    widths = {c: 2 + max(len(row.cells.get(c, "")) for row in rows if row.cells) for c in columns}
+    needed = max(len(row.name) for row in rows if row.cells and len(row.name) <= _LONGEST_NAME)
+    for name in (*_LEAST_NEEDED_FIRST, "bottleneck"):
+        if width - sum(widths.values()) >= needed:
+            break
+        widths.pop(name, None)
+    return list(widths), width - sum(widths.values())
+
+
+def _aligned(rows: Sequence[_Row], columns: list[str], room: int, width: int) -> Iterator[Line]:
+    """A name that is too long for its place stands above its figures."""
+    figures = [
+        [row.name if len(row.name) <= room else "", *(row.cells.get(c, "") for c in columns)]
+        for row in rows
+        if row.cells
+    ]
+    words = [at for at, name in enumerate(columns, start=1) if name in ("bottleneck", "")]
+    lines = iter(table(figures, left=(0, *words)))
+    for row in rows:
+        if not row.cells or len(row.name) > room:
+            yield from ((text, row.colour) for text in textwrap.wrap(row.name, width))
+        if row.cells:
+            yield next(lines), row.colour
 
 
 def _of_rank(rank: Rank) -> list[str]:
