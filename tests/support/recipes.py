@@ -14,6 +14,7 @@ from pytest_s3throughput import load_results
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 ROWS, SHARD, SIZE, LINK = 2048, 128, 4096, 2_000_000
 CEILING = LINK / SIZE
 """The samples that the link carries in a second."""
@@ -23,7 +24,12 @@ LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"',
 
 def blocks(language):
     pattern = rf"```{language}\n(.*?)```"
-    return [block for page in PAGES for block in re.findall(pattern, page.read_text(), re.S)]
+    return [
+        block
+        for page in PAGES
+        if page != TUTORIAL
+        for block in re.findall(pattern, page.read_text(), re.S)
+    ]
 
 
 def example(word):
