@@ -103,7 +103,7 @@ PLAIN = {
     "clips": lambda ids: [np.zeros((5, 9, 9, 3)) for _ in ids],
     "mono": lambda ids: [torch.zeros(1, 50 + n) for n in ids],
     "bags": lambda ids: (torch.tensor(ids), torch.cat(sequences(ids)), lengths(ids).cumsum(0)),
-    "arrow": lambda ids: pa.record_batch({"a": ids, "b": ids, "c": ids}),
+    "arrow": lambda ids: pa.RecordBatch.from_pydict({"a": ids, "b": ids, "c": ids}),
     "arrow-column": pa.array,
     "pandas": lambda ids: pd.DataFrame({"a": ids, "b": ids}),
 }

@@ -129,7 +129,9 @@ def test_read_ahead_that_is_thrown_away(rig):
 
 def test_a_connection_from_before_the_fork(rig):
     dataset = rig.dataset(samples=16)
-    loader = DataLoader(team.Objects(dataset, "shared"), 4, True, num_workers=1)
+    loader = DataLoader(
+        team.Objects(dataset, "shared"), 4, True, num_workers=1, multiprocessing_context="fork"
+    )
     assert "team.py:" in found(rig.meter().run(loader))["connection-shared-across-fork"]
     with pytest.raises(ThroughputError, match=r"missing(.|\n)*open before the fork"):
         rig.meter().run(loader, expect=17)
@@ -153,7 +155,15 @@ def test_a_connection_from_before_the_fork(rig):
     ],
 )
 def test_workers_that_draw_the_same_numbers(how, seeder, name):
-    loader = DataLoader(team.Draws(how), 2, True, num_workers=2, worker_init_fn=seeder)
+    start = "fork" if how == "torch" else None  # torch cannot send its generator to a worker
+    loader = DataLoader(
+        team.Draws(how),
+        2,
+        True,
+        num_workers=2,
+        worker_init_fn=seeder,
+        multiprocessing_context=start,
+    )
     message = found(Meter().run(loader)).get("same-seed-in-workers")
     assert f"2 workers draw the same numbers from {name}" in message if name else not message
 

@@ -80,6 +80,8 @@ def test_markers_make_a_matrix_in_which_clients_take_turns(run):
     ids=["ini", "toml", "native-toml"],
 )
 def test_settings_override_markers(run, pytester, monkeypatch, file, content):
+    if "[tool.pytest]" in content and pytest.version_tuple < (9,):
+        pytest.skip("pytest reads this table from version 9")
     (pytester.path / file).write_text(content)
     monkeypatch.setenv("PYTEST_S3_CLIENTS", "boto3")
     expected = ["test_a[boto3-w0-64MiB]", "test_a[boto3-w2-64MiB]", "test_b"]

@@ -226,7 +226,8 @@ def test_files_of_unknown_content_are_not_taken_for_samples(rig, tmp_path):
     dataset = rig.dataset(source=write_files(tmp_path, {f"{n}.bin": bytes(64) for n in range(8)}))
 
     def run(cut, workers=0, **how):
-        return rig.meter().run(DataLoader(Files(dataset, cut, **how), 4, num_workers=workers))
+        start = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+        return rig.meter().run(DataLoader(Files(dataset, cut, **how), 4, **start))
 
     result = run(list)
     assert (result.samples, result.read_amplification) == (512, 1)

@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from multiprocessing import Value
+from multiprocessing import get_context
 
 import pytest
 from torch.utils.data import DataLoader
@@ -67,7 +67,7 @@ def test_a_pause_is_in_no_slice_and_in_no_figure():
 
 
 class Counted:
-    made = Value("i", 0)
+    made = get_context("fork").Value("i", 0)
 
     def __len__(self):
         return 40
@@ -81,7 +81,7 @@ class Counted:
 
 def test_workers_have_finished_every_task_before_a_pause():
     made, got = [], []
-    loader = DataLoader(Counted(), 2, num_workers=2)
+    loader = DataLoader(Counted(), 2, num_workers=2, multiprocessing_context="fork")
     sliced(loader, got.append, 4, lambda: not made.append(Counted.made.value - 40))
     assert made == [8 + 8, 16 + 8, 24 + 8]  # those that were taken, and a full queue
     assert [n for batch in got for n in batch.tolist()] == [*range(40)] * 2

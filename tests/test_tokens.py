@@ -187,7 +187,8 @@ def test_a_count_that_matches_by_chance_decides_nothing(
     keys = [dataset.keys[number] for number in files]
     rows = Files(dataset, lambda it: np.frombuffer(it, "u2").astype(int).reshape(-1, length), keys)
     with pytest.raises(AuditError, match=error) if error else contextlib.nullcontext():
-        result = rig.meter().run(DataLoader(rows, 8, num_workers=workers), tokens=lambda it: it)
+        start = {"num_workers": workers, "multiprocessing_context": "fork"} if workers else {}
+        result = rig.meter().run(DataLoader(rows, 8, **start), tokens=lambda it: it)
         assert result.tokens == 2048
 
 

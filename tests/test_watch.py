@@ -209,8 +209,12 @@ def test_run_keeps_the_errors_of_steps_and_loaders(rig):
     assert "SIGTERM" not in raised.exconly() and not multiprocessing.active_children()
 
 
+def die(_):
+    os.kill(os.getpid(), 9)
+
+
 def test_a_killed_worker_stays_torchs_error_and_gains_its_cause(meter):
-    loader = DataLoader(range(8), num_workers=1, collate_fn=lambda _: os.kill(os.getpid(), 9))
+    loader = DataLoader(range(8), num_workers=1, collate_fn=die)
     with pytest.raises(RuntimeError, match="killed by SIGKILL") as raised:
         list(meter.watch(loader))
     assert type(raised.value) is RuntimeError

@@ -92,7 +92,8 @@ class Draws(Dataset):
     def __init__(self, how):
         self.how, self.transforms = how, [Crop()]
         self.rng = np.random.default_rng(0)  # the generator
-        self.old, self.own = np.random.RandomState(0), torch.Generator().manual_seed(0)
+        self.old = np.random.RandomState(0)
+        self.own = torch.Generator().manual_seed(0) if how == "torch" else None
 
     def __len__(self):
         return 32

@@ -18,7 +18,7 @@ import threading
 import time
 from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...runtime import agent
 from ...runtime.channel import Channel, Slot
@@ -212,9 +212,16 @@ class _Sampler:
 
 
 def _described(frame: FrameType, module: str) -> Frame:
-    code, end = frame.f_code, (None, None)
+    code = frame.f_code
+    end: Any = None, None
     if positions := getattr(code, "co_positions", None):
         end = next(itertools.islice(positions(), max(frame.f_lasti, 0) // 2, None), end * 2)[1::2]
+    else:  # Python 3.10 knows no columns, so a call is known by its place among its line's
+        spans = (range(a, b, 2) for a, b, line in code.co_lines() if line == frame.f_lineno)
+        operations = (
+            dis.opname[code.co_code[at]] for s in spans for at in s if at <= frame.f_lasti
+        )
+        end = frame.f_lineno, -sum(name.startswith("CALL_") for name in operations)
     names = code.co_name, getattr(code, "co_qualname", code.co_name)
     first = code.co_firstlineno
     return Frame(module, code.co_filename, *names, first, frame.f_lineno or first, end)

@@ -10,6 +10,7 @@ import os
 import re
 import sysconfig
 import tokenize
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -81,10 +82,11 @@ class SourceFiles:
         return bool(call and call.args and ast.unparse(call.args[0]) not in ("True", "block"))
 
     def _call(self, file: str, line: int, end: tuple[int | None, int | None]) -> ast.Call | None:
-        return self._parsed(file)[1].get(end if end[0] else (line, None))
+        return self._parsed(file)[1].get(end if end[0] else (line, -1))
 
 
 _Calls = dict[tuple[int | None, int | None], ast.Call]
+"""By the line and column of their end, and by their line and place in it: -1, -2 and so on."""
 
 
 def _parse(file: str) -> tuple[ast.AST, _Calls, dict[str, str]]:
@@ -96,11 +98,14 @@ def _parse(file: str) -> tuple[ast.AST, _Calls, dict[str, str]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Call):
             calls[node.end_lineno, node.end_col_offset] = node
-            calls.setdefault((node.lineno, None), node)
         elif isinstance(node, ast.Import):
             imports |= {one.asname: one.name for one in node.names if one.asname}
         elif isinstance(node, ast.ImportFrom) and node.module:
             imports |= {one.asname or one.name: f"{node.module}.{one.name}" for one in node.names}
+    places: Counter[int] = Counter()
+    for _, call in sorted(calls.items(), key=lambda pair: pair[0]):  # the order in which they run
+        places[call.lineno] -= 1
+        calls[call.lineno, places[call.lineno]] = call
     return tree, calls, imports
 
 
