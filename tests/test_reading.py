@@ -26,6 +26,8 @@ from .support.rig import image_bytes, read_all, tar_bytes, write_files
 
 JPEG, PNG = image_bytes(), image_bytes(1, format="PNG")
 LINES = b"".join(b'{"text": "row %d"}\n' % number for number in range(10))
+# Parquet takes views from pyarrow 21.
+VIEW = pa.binary_view() if int(pa.__version__.split(".")[0]) >= 21 else pa.large_binary()
 EXAMPLES = records(*[example(**{"image/encoded": (JPEG, "byte")})] * 5)
 
 
@@ -125,7 +127,7 @@ def test_a_label_that_is_no_class_is_said_and_kept(opened):
     [
         ("a.parquet", parquet(sha=[b"x" * 32], mask=[PNG * 9], photo=[JPEG], text=["a"])),
         ("a.parquet", parquet(images=[[{"bytes": JPEG, "path": "a"}, {"bytes": PNG, "path": ""}]])),
-        ("a.parquet", parquet(image=pa.array([JPEG], pa.binary_view()))),
+        ("a.parquet", parquet(image=pa.array([JPEG], VIEW))),
         ("a.feather", arrow(pa.ipc.new_file, thumbnail=[PNG], jpg=[JPEG])),
         ("a.tfrecord", records(example(depth=(PNG * 9, "byte"), rgb=(JPEG, "byte")))),
         ("a.tfrecord", records(example({"frames": ([JPEG, PNG], "byte")}, n=(2, "int")))),
