@@ -42,10 +42,20 @@ class Waves:
         """How far the longest wait after start-up exceeds the usual one."""
         return self.longest - self.usual_wait
 
-    def excess_before(self, window: Window) -> float:
-        """Of the wait that a late window opens after. It was for data that is in the window."""
-        wave = (bisect.bisect_left(self._line.arrived, window.start)) // self._period
-        return self.waits[wave] - self.usual_wait if wave > 1 and wave in self.long else 0.0
+    def unpaid(self, window: Window) -> float:
+        """The seconds of long waits that a late window lacks, if it opens after one that recurs.
+
+        It holds the batches that follow its last long wait, and none of the next wait.
+        """
+        first, last = (
+            bisect.bisect_left(self._line.arrived, when) // self._period
+            for when in (window.start, window.stop)
+        )
+        later = [wave for wave in self.long if first < wave <= last]
+        if first < 2 or first not in self.long or not later:
+            return 0.0
+        gap = (later[-1] - first) / len(later)
+        return (self.waits[later[-1]] - self.usual_wait) * min(1.0, (last - later[-1]) / gap)
 
     def whole_cycles(self) -> Window | None:
         """From the first long wait to the last, if they come like clockwork from end to end."""

@@ -84,7 +84,7 @@ def _steady_window(
     else:
         charged = outside - _explained(line, prefetch, window, served, is_lumpy)
         if is_lumpy:
-            charged = max(charged, waves.excess_before(window) * line.samples / window.samples)
+            charged = max(charged, waves.unpaid(window) * line.samples / window.samples)
         spared = max(idle - outside, waves.burst * (waves.burst > waves.duration / 2), 0.0)
 
     lowest = line.samples / (line.samples / window.rate + max(charged, 0.0))

@@ -146,13 +146,9 @@ class Reporter:
                 out.line(f"NOT DONE: {problem}", red=True, bold=True)
             if self._claims:
                 out.section("published findings")
-            is_verbose = self._config.get_verbosity() > 0
             for claim in self._claims:
-                out.line(f"{claim['verdict'].upper()}: {claim['claim']}", bold=is_verbose)
-                if is_verbose or claim["verdict"] == "does not hold":
-                    out.line(f"    {claim['figures']}")
-            if self._claims and not is_verbose:
-                out.line("-v adds the figures behind each")
+                out.line(f"{claim['verdict'].upper()}: {claim['claim']}", bold=True)
+                out.line(f"    {claim['figures']}")
         if why := self._not_compared:
             out.line(f"NOT DONE: {why}", red=True, bold=True)
         for line in self._written:
