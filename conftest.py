@@ -42,6 +42,13 @@ def program():
 
 
 @pytest.fixture(scope="session")
+def dcp():
+    import torch.distributed.checkpoint
+
+    need(hasattr(torch.distributed.checkpoint, "async_save"), "a newer torch")
+
+
+@pytest.fixture(scope="session")
 def photos():
     folder = Path("/usr/share/doc/opencv-doc/examples/data")
     need(folder.is_dir(), "Debian's opencv-doc, for its photographs")

@@ -372,6 +372,8 @@ def test_it_needs_its_fixture_and_a_client_that_can_save(rig):
 @pytest.mark.parametrize("method", ["torch", "dcp", "async-dcp"])
 @pytest.mark.parametrize("client", CLIENTS)
 def test_each_client_and_method(rig, request, client, method, backend):
+    if method != "torch":
+        request.getfixturevalue("dcp")
     if backend == "minio":
         rig.on(request.getfixturevalue("minio"))
     state = rig.checkpoint(client=client, measured=backend != "moto").state("20MB")
@@ -388,7 +390,7 @@ def test_each_client_and_method(rig, request, client, method, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["simulator", "minio"])
-def test_mountpoint(rig, request, mount_s3, backend):
+def test_mountpoint(rig, request, dcp, mount_s3, backend):
     if backend == "minio":
         rig.on(request.getfixturevalue("minio"))
     state = rig.checkpoint(client="mountpoint").state("20MB")
@@ -399,7 +401,7 @@ def test_mountpoint(rig, request, mount_s3, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("client", CLIENTS)
-def test_the_built_in_methods_when_they_are_cut_off(rig, client):
+def test_the_built_in_methods_when_they_are_cut_off(rig, dcp, client):
     state = rig.checkpoint(client=client).state("1MB")
     rig.meter().checkpoint(state, interrupt=True)
     with pytest.raises(ThroughputError, match="destroys the previous checkpoint"):
@@ -409,7 +411,7 @@ def test_the_built_in_methods_when_they_are_cut_off(rig, client):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["slow_down", "errors", "resets", "truncations"])
 @pytest.mark.parametrize("client", CLIENTS)
-def test_under_faults_a_save_is_whole_or_names_its_cause(rig, client, fault):
+def test_under_faults_a_save_is_whole_or_names_its_cause(rig, dcp, client, fault):
     state = rig.checkpoint(client=client, faults=Faults(**{fault: 0.2})).state("60MB")
     try:
         assert rig.meter().checkpoint(state, method="dcp").faults[fault]

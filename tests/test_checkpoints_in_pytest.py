@@ -158,7 +158,7 @@ RANKS = """
 """
 
 
-def test_ranks(pytester):
+def test_ranks(pytester, dcp):
     pytester.makepyfile(test_it="import time, pytest\n" + textwrap.dedent(RANKS))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
     arguments = ["--local-addr=127.0.0.1", "-m", "pytest", "--s3-latency=none"]
@@ -173,7 +173,7 @@ def test_ranks(pytester):
     )
 
 
-def test_s3_ranks_on_a_real_store(run, minio):
+def test_s3_ranks_on_a_real_store(run, minio, dcp):
     source = """
         @pytest.mark.s3_ranks(2)
         @pytest.mark.throughput(max_save_seconds=60)

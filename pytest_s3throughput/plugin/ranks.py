@@ -95,7 +95,8 @@ class _Alone:
         self._tests, self._cause = tests, cause
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if item.nodeid in self._tests and not item.get_closest_marker("s3_ranks"):
+        starts_its_own = item.get_closest_marker("s3_ranks") and not _is_launched()
+        if item.nodeid in self._tests and not starts_its_own:
             names = ("RANK", "WORLD_SIZE", "MASTER_ADDR")
             found = ", ".join(f"{name}={os.environ.get(name)}" for name in names)
             pytest.fail(
