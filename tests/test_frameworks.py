@@ -105,7 +105,8 @@ def test_hugging_faces_trainer(tmp_path):
             tmp_path,
             num_train_epochs=2,
             per_device_train_batch_size=4,
-            gradient_accumulation_steps=3,
+            # Version 4 may stop before an uneven epoch ends.
+            gradient_accumulation_steps=2 if transformers.__version__[0] == "4" else 3,
             eval_strategy="epoch",
             use_cpu=True,
             report_to=[],

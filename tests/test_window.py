@@ -121,6 +121,18 @@ def shard_pipelines(draw):
         is_wrapped=True,
     )
 )
+@example(  # or in the middle of one
+    Pipeline(
+        shards=4,
+        size=20,
+        transfer=0.02,
+        decode=0.003,
+        ahead=1,
+        streams=True,
+        first_step=2,
+        is_wrapped=True,
+    )
+)
 def test_no_rate_is_above_the_truth_and_no_steady_one_far_below(pipeline):
     window, (lowest, truth) = pipeline.measure(), pipeline.truth()
     assert window.rate <= 1.03 * truth

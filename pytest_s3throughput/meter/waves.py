@@ -43,19 +43,17 @@ class Waves:
         return self.longest - self.usual_wait
 
     def unpaid(self, window: Window) -> float:
-        """The seconds of long waits that a late window lacks, if it opens after one that recurs.
-
-        It holds the batches that follow its last long wait, and none of the next wait.
-        """
+        """The seconds of long waits that a late window lacks, if it spans no whole cycles."""
         first, last = (
             bisect.bisect_left(self._line.arrived, when) // self._period
             for when in (window.start, window.stop)
         )
-        later = [wave for wave in self.long if first < wave <= last]
-        if first < 2 or first not in self.long or not later:
+        inside = [wave for wave in self.long if first < wave <= last]
+        if first < 2 or not inside:
             return 0.0
-        gap = (later[-1] - first) / len(later)
-        return (self.waits[later[-1]] - self.usual_wait) * min(1.0, (last - later[-1]) / gap)
+        cycle = max(after - before for before, after in itertools.pairwise([first, *inside, last]))
+        missing = max(0.0, (last - first) / cycle - len(inside))
+        return (self.waits[inside[-1]] - self.usual_wait) * missing
 
     def whole_cycles(self) -> Window | None:
         """From the first long wait to the last, if they come like clockwork from end to end."""
