@@ -32,7 +32,8 @@ def test_examples(run, pytester, tmp_path):
             name = "conftest" if block.startswith("# conftest.py") else f"test_example_{number}"
             pytester.makepyfile(**{name: block})
     outcome = run(None, "--s3-backend=moto", f"--s3-source={source}", *SMALL)
-    assert outcome.parseoutcomes().keys() <= {"passed", "warnings"}
+    is_torch_old = "6 skipped: distributed checkpoints need torch" in outcome.stdout.str()
+    assert outcome.parseoutcomes().keys() <= {"passed", "warnings", *["skipped"] * is_torch_old}
     assert outcome.parseoutcomes()["passed"] >= 14
 
 
