@@ -64,7 +64,7 @@ from torch.distributed import init_process_group
 
 @pytest.fixture
 def own_group():
-    assert torch.distributed.get_pg_count() > 1
+    assert torch.distributed.distributed_c10d._world.group_count > 1
     assert len(torch.distributed.distributed_c10d._world.pg_map) == 1, "the model's is left"
     init_process_group("gloo")
     yield

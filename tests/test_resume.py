@@ -128,7 +128,7 @@ def test_torchdatas_loader(rig):
     )
     assert replayed.samples == 128 and replayed.findings[0].code == "resume-replays"
     rows = [{"id": number} for number in range(250)]
-    how = {"shuffle": True, "drop_last": True, "num_workers": 2}
+    how = {"shuffle": True, "drop_last": True, "num_workers": 2, "multiprocessing_context": "fork"}
     indexed = Meter().resume(lambda: StatefulDataLoader(rows, 8, **how), key="id")
     assert indexed.samples == 128 and not indexed.findings
 

@@ -33,6 +33,7 @@ DATA = """
     def make_loader():
         return DataLoader(Objects(), batch_size=4, shuffle=True, num_workers=1)
 """
+FORK = 'import multiprocessing; multiprocessing.set_start_method("fork")  # no script has a main'
 LOOP = """
     import sys, torch
     from torch.utils.data import DataLoader
@@ -52,7 +53,7 @@ LOOP = """
     sys.exit(7)
 """
 ENDLESS = """
-    import atexit, pathlib, time, torch
+    import atexit, pathlib, team, time, torch
 
     atexit.register(pathlib.Path("unwound").touch)
     for number, batch in enumerate(torch.utils.data.DataLoader(range(10**6), 4, num_workers=1)):
@@ -69,7 +70,7 @@ def project(tmp_path):
 
 def start(project, script, *options, launcher=(), arguments=()):
     for name, text in {"train.py": script, "team.py": DATA}.items():
-        (project / name).write_text(textwrap.dedent(text))
+        (project / name).write_text(textwrap.dedent(text) + FORK * (name == "team.py"))
     command = [*COMMAND, "--json=r.json", "--s3-latency=none", *options, "--", sys.executable]
     return subprocess.Popen(
         [*command, *launcher, "train.py", *arguments],

@@ -40,7 +40,7 @@ def _meet(seconds: float) -> tuple[Any, int, int]:
         return next(rendezvous("env://", timeout=timedelta(seconds=seconds)))  # type: ignore[no-any-return]
     except KeyError as error:
         raise PipelineError(f"{error.args[0]} is not set") from None
-    except (RuntimeError, ValueError, OverflowError) as error:
+    except (RuntimeError, TimeoutError, ValueError, OverflowError) as error:
         raise PipelineError(str(error).splitlines()[0].rstrip(".")) from None
 
 
