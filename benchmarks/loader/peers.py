@@ -111,7 +111,8 @@ def map_style_loader(
     transform = functools.partial(_read_and_decode, decode=decode)
     samples = _connector(S3MapDataset, dataset, transform=transform)
     len(samples)  # list once, before the workers are forked
-    return DataLoader(samples, batch, shuffle=True, num_workers=workers)
+    # Named, since a spawned process, or Python 3.14, would import torch again in each worker.
+    return DataLoader(samples, batch, True, num_workers=workers, multiprocessing_context="fork")
 
 
 def write_litdata(images: list[bytes], folder: Path, chunk_bytes: int) -> None:
