@@ -67,6 +67,22 @@ def test_batches_from_workers_stay_as_they_came(rig, shard_size):
     assert files == {None} or len(files) < 40
 
 
+class Flipped(torch.utils.data.IterableDataset):
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return (batch["image"].flip(3) for batch in self.loader)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_the_loader_inside_a_users_worker_gives_tensors(rig):
+    inner = rig.dataset(samples=8, client="boto3").loader(4)
+    how = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 60}
+    outer = torch.utils.data.DataLoader(Flipped(inner), None, **how)
+    assert [images.shape for images in outer] == [(4, 3, 224, 224)] * 2
+
+
 def file_of(tensor):
     if os.path.exists("/proc/self/maps"):
         with open("/proc/self/maps") as maps:

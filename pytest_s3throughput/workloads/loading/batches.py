@@ -54,8 +54,9 @@ class Assembler:
         reader: Reader,
         decode: str | Callable[[bytes], Any] | None,
         collate: Callable[[list[dict[str, Any]]], Any] | None,
+        has_workers: bool,
     ) -> None:
-        self._reader = reader
+        self._reader, self._has_workers = reader, has_workers
         self._decode, self._collate = Portable(decode), Portable(collate)
         self._segments = SegmentPool()
         self._has_tokens = bool(reader.index.remarks.sequence_length)
@@ -79,7 +80,7 @@ class Assembler:
         decode, collate = self._decode.value, self._collate.value
         is_image = isinstance(decode, str) and not self._has_tokens
         shape, lease = (size, 3, SIDE, SIDE), None
-        if is_image and is_sent and not collate and get_worker_info():
+        if is_image and is_sent and self._has_workers and not collate and get_worker_info():
             lease = self._segments.lease(shape)
         values: Any = [None] * size
         if is_image:

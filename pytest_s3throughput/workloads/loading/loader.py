@@ -61,8 +61,8 @@ class S3Loader(DataLoader[Any], ReportsStats):
         self._started, self._passes_since_start, self._next_epoch = False, 0, 0
         self.open_passes = 0
         self._own_order = not options.keys() & {"sampler", "batch_sampler"}
-        assemble = Assembler(self._reader, config.decode, options.pop("collate_fn", None))
-        count = options.get("num_workers", 0)
+        count, collate = options.get("num_workers", 0), options.pop("collate_fn", None)
+        assemble = Assembler(self._reader, config.decode, collate, bool(count))
         dataset: Any
         if config.format != OBJECTS and config.access == "sequential":
             dataset = ShardSamples(self._reader, self._schedule, count, config.shuffle_buffer)
