@@ -412,11 +412,16 @@ def test_the_built_in_methods_when_they_are_cut_off(rig, dcp, client):
 @pytest.mark.parametrize("fault", ["slow_down", "errors", "resets", "truncations"])
 @pytest.mark.parametrize("client", CLIENTS)
 def test_under_faults_a_save_is_whole_or_names_its_cause(rig, dcp, client, fault):
-    state = rig.checkpoint(client=client, faults=Faults(**{fault: 0.2})).state("60MB")
-    try:
-        assert rig.meter().checkpoint(state, method="dcp").faults[fault]
-    except ThroughputError as error:
-        assert " failed: " in str(error) and "the store gave" in str(error), error
+    for seed in range(5):  # few requests have a body to cut, so one seed may strike none
+        faults = Faults(**{fault: 0.2}, seed=seed)
+        state = rig.checkpoint(client=client, faults=faults).state("60MB")
+        try:
+            if rig.meter().checkpoint(state, method="dcp").faults.get(fault):
+                return
+        except ThroughputError as error:
+            assert " failed: " in str(error) and "the store gave" in str(error), error
+            return
+    pytest.fail(f"no seed brought {fault}")
 
 
 @pytest.mark.slow
