@@ -43,9 +43,9 @@ def program():
 
 @pytest.fixture(scope="session")
 def dcp():
-    import torch.distributed.checkpoint
+    import torch
 
-    need(hasattr(torch.distributed.checkpoint, "async_save"), "a newer torch")
+    need(torch.__version__ >= "2.4", "a newer torch")
 
 
 @pytest.fixture(scope="session")

@@ -126,7 +126,10 @@ RANKS = """
         throughput_meter.checkpoint(s3_checkpoint.state("8KB"), save, saving.load)
 
     def test_sharded(s3_checkpoint, throughput_meter):
-        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+        try:
+            from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+        except ImportError:  # torch 2.4
+            from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
 
         whole = s3_checkpoint.state("8MB")
         mesh = init_device_mesh("cpu", (2,))

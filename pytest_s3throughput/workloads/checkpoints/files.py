@@ -67,8 +67,7 @@ class FsspecFiles(Files):
 
         from ...storage.clients.s3fs import FsspecClient
 
-        self._options = FsspecClient(self._location).storage_options()
-        self._files = s3fs.S3FileSystem(**self._options)
+        self._files = s3fs.S3FileSystem(**FsspecClient(self._location).storage_options())
         self._files.connect()
 
     def open(self, uri: str, mode: str) -> Any:
@@ -77,8 +76,10 @@ class FsspecFiles(Files):
     def dcp(self, uri: str) -> tuple[Any, Any]:
         from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
-        options = self._options
-        return FsspecWriter(uri, sync_files=False, **options), FsspecReader(uri, **options)
+        both: Any = FsspecWriter(uri, sync_files=False), FsspecReader(uri)
+        for one in both:
+            one.fs.fs = self._files  # before torch 2.7 they take no storage options
+        return both[0], both[1]
 
 
 class _Buffer(io.BytesIO):

@@ -57,15 +57,22 @@ def _distributed(files: Files, state: object, is_async: bool) -> tuple[Save, Loa
     dcp: Any = None
     with contextlib.suppress(ImportError):
         import torch.distributed.checkpoint as dcp
-    if not hasattr(dcp, "async_save"):
-        raise MissingPartError("distributed checkpoints need torch 2.3 or later")
+    if dcp is None or torch.__version__ < "2.4":
+        raise MissingPartError("distributed checkpoints need torch 2.4 or later")
     files.dcp("s3://bucket/key")
     warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
     warnings.filterwarnings("ignore", "Detected an existing checkpoint")
 
+    # That async_save does not copy what is on the CPU already, so later steps would leak into it.
+    must_copy = is_async and torch.__version__ < "2.7"
+
+    def staged(leaf: Any) -> object:
+        is_shared = must_copy and torch.is_tensor(leaf) and leaf.device.type == "cpu"
+        return leaf.detach().clone() if is_shared else leaf
+
     def save(state: object, uri: str) -> object:
         how = dcp.async_save if is_async else dcp.save
-        return how(mapped(state, lambda leaf: leaf), storage_writer=files.dcp(uri)[0])
+        return how(mapped(state, staged), storage_writer=files.dcp(uri)[0])
 
     def load(uri: str) -> object:
         blank = mapped(state, lambda one: torch.empty_like(one) if torch.is_tensor(one) else None)
