@@ -51,6 +51,10 @@ class Traffic:
         counts: dict[str, Any] = {name: Counter(plain[name]) for name in ("requests", "faults")}
         return cls(**plain | counts)
 
+    def plain(self) -> dict[str, Any]:
+        """Its fields for JSON, copied, so that later requests do not change them."""
+        return vars(self) | {"requests": self.requests.copy(), "faults": self.faults.copy()}
+
     def __add__(self, other: Traffic) -> Traffic:
         return Traffic(
             self.requests + other.requests,

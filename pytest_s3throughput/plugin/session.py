@@ -118,7 +118,8 @@ class Session:
             with _usage(f"{item.nodeid}: "):
                 item.stash[CASE] = markers.case(item)
             self.benchmarks.adopt(item)
-            if item.get_closest_marker("s3_workers") or self.settings.workers:
+            is_swept = item.get_closest_marker("s3_workers") or self.settings.workers
+            if is_swept and _MANY_WORKERS.mark not in item.own_markers:
                 item.add_marker(_MANY_WORKERS, append=False)
         ranks.keep_only_assigned(everything)
 

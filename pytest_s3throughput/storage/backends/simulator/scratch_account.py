@@ -42,4 +42,4 @@ class ScratchAccount:
             changes, self._cut_after = self._shared.take(self._counter), asked["cut_after"]
         since = asked.get("since", now)
         log = [one.as_sent(now) for one in self.log if (one.end or now) > since]
-        return {"traffic": vars(self.traffic + Traffic()), "changes": changes, "log": log}
+        return {"traffic": self.traffic.plain(), "changes": changes, "log": log}

@@ -56,7 +56,7 @@ class State:
             return self._control_scratch(asked, call.get("counter"))
         if path == control.CONDITIONS_PATH:
             self.fault_model = self._conditions(asked, now)
-        return vars(self.traffic + Traffic())
+        return self.traffic.plain()
 
     def _conditions(self, asked: dict[str, Any], now: float) -> FaultModel:
         profile, faults = Profile(**asked["profile"]), Faults(**asked["faults"])
