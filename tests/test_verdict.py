@@ -8,6 +8,7 @@ from scipy import stats
 from pytest_s3throughput.history.baselines import Baseline, History
 from pytest_s3throughput.model.labels import Task
 from pytest_s3throughput.model.metrics import METRICS, RATE, THRESHOLDS
+from pytest_s3throughput.model.profile import Hotspot, Line
 from pytest_s3throughput.model.result import Rank
 from pytest_s3throughput.model.setup import Machine
 from pytest_s3throughput.verdict import thresholds
@@ -154,6 +155,11 @@ RANKS = [Rank(0, "a", 500, 15, 0.1, 0.1, None), Rank(1, "b", 500, 15, 0.1, 0.9, 
 DECODING = {"read_seconds_per_sample": 0.001, "decode_seconds_per_sample": 0.02}
 
 
+def profiled(kind, **more):
+    spot = {"function": "augment", "file": "data.py", "line": 7, "seconds_per_sample": 0.02}
+    return {"hotspots": [Hotspot(**spot, kind=kind, lines=[Line(7, None, kind, 0.02)])], **more}
+
+
 @pytest.mark.parametrize(
     ("figures", "bottleneck", "advice"),
     [
@@ -173,6 +179,10 @@ DECODING = {"read_seconds_per_sample": 0.001, "decode_seconds_per_sample": 0.02}
         (READING | {"settings": {"workers": 8, "busy_workers": 1}}, "idle-workers", "1 of 8"),
         (READING | {"data_wait": 0.01, "headroom": 2.5}, "accelerator", "2.5 times"),
         (OWN, "latency", "waits 29 ms"),
+        (profiled("computing"), "cpu", "20 ms a sample in augment (data.py:7)"),
+        (profiled("computing", worker_cpu_seconds_per_sample=0.0), "cpu", "in augment"),
+        (profiled("computing", store_seconds_per_sample=1e-4), "cpu", "in augment"),
+        (profiled("waiting on S3"), "latency", "waits 20 ms"),
         ({}, "unknown", "--throughput-profile names the line"),
     ],
 )

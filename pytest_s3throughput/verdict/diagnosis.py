@@ -181,9 +181,10 @@ def _cause(result: Result) -> tuple[Bottleneck, str]:
     read, decode = result.read_seconds_per_sample, result.decode_seconds_per_sample
     # The time that one worker has for a sample. Without workers, loader and step take turns.
     pace = (workers / rate) * (1 if settings.workers else result.data_wait)
-    cpu_seconds = result.worker_cpu_seconds_per_sample or 0.0
-
     kinds = _by_kind(result) if not settings.client else Counter()
+    # A short epoch has no reading of the CPU, but may have a profile.
+    cpu_seconds = result.worker_cpu_seconds_per_sample or kinds[TimeKind.COMPUTING]
+
     if kinds[TimeKind.WAITING] > max(kinds[TimeKind.COMPUTING], kinds[TimeKind.S3]):
         where = _heaviest(result, TimeKind.WAITING) or "most of its time"
         is_uncounted = result.requests is None and result.backend != BackendKind.SIMULATED
@@ -223,7 +224,7 @@ def _cause(result: Result) -> tuple[Bottleneck, str]:
     is_explained = cpu_seconds + in_store >= pace / 2 or bool(kinds)
     if cpu_seconds >= _SATURATED * pace or (is_explained and cpu_seconds > in_store):
         return Bottleneck.CPU, _spare_cores_advice(result, busy, pace, goal)
-    if is_explained:
+    if is_explained and in_store:
         return _store_cause(result, min(in_store, pace), pace, goal)
     how = "--throughput-profile" if "::" in result.test else "Meter(profile=True)"
     return Bottleneck.UNKNOWN, (
