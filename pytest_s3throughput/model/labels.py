@@ -72,6 +72,7 @@ class TimeKind(Label):
 class Code(Label):
     """Of a finding. They are shown in this order: wrong data, then causes, then symptoms."""
 
+    FAILED_GET = "failed-get"
     SHARED_CONNECTION = "connection-shared-across-fork"
     SAME_SEED = "same-seed-in-workers"
     NOT_SHUFFLED = "not-shuffled"

@@ -1,5 +1,6 @@
 """A team's kind of loader, which knows nothing of the plugin. Spawned workers import it."""
 
+import contextlib
 import ctypes
 import hashlib
 import random
@@ -70,6 +71,14 @@ class Objects(Dataset):
             self.s3 = boto3.client("s3")  # made here
         if self.fault == "head":
             self.s3.head_object(**where)
+        if self.fault == "sidecar":
+            with contextlib.suppress(self.s3.exceptions.ClientError):
+                self.s3.get_object(Bucket=self.bucket, Key=where["Key"] + ".json")
+        if self.fault == "placeholder":
+            try:
+                self.s3.get_object(Bucket=self.bucket, Key="v2/" + where["Key"])
+            except self.s3.exceptions.ClientError:
+                return {"id": where["Key"], "size": 0}
         if self.fault == "twice":
             self.s3.get_object(**where)["Body"].read()
         if self.fault == "list":

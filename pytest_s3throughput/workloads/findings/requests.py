@@ -17,6 +17,7 @@ from ..profiling.sources import SourceFiles
 
 _SHOWN = 120
 _FEWEST = 8
+_PAST_THE_END = 416
 _WASTE = 1.5
 _REPEATED = 0.2
 _LISTING_SHARE = 0.15
@@ -52,6 +53,7 @@ def about_requests(
     if seen.has_others_bytes:
         figures = replace(figures, read_amplification=None)
     found = (
+        _failures(seen.requests, figures.complete and share == 1),
         shared_connection(seen, files),
         _clients(seen, batches * share, files) or _connections(seen, figures.samples * share),
         _heads(sent, figures.samples * share),
@@ -59,6 +61,26 @@ def about_requests(
         (not may_repeat and _repeats(gets)) or _read_ahead(gets, figures, may_repeat),
     )
     return filter(None, found)
+
+
+def _failures(log: Sequence[Sent], has_every_retry: bool) -> Finding | None:
+    """A loader that catches the error and delivers a placeholder passes every count."""
+    gets = [one for one in log if one.operation == "GET"]
+    worst = 599 if has_every_retry else 499
+    failed = {one.key: one.status for one in gets if 400 <= one.status <= worst}
+    for one in gets:
+        if 200 <= one.status < 400 or one.status == _PAST_THE_END:
+            failed.pop(one.key, None)
+    if len(failed) < _FEWEST:
+        return None
+    key, status = next(iter(failed.items()))
+    return Finding.of(
+        Code.FAILED_GET,
+        f"{len(failed):,} of the {len({one.key for one in gets}):,} objects that it asked for "
+        f"never came, such as {key!r} (HTTP {status}), and the loader went on",
+        "mend the keys or the access, and let the error through; for files that are optional, "
+        "list them once",
+    )
 
 
 def shared_connection(seen: Inspection, files: SourceFiles) -> Finding | None:

@@ -12,7 +12,13 @@ from ..record import EpochRecord
 from . import order, trends
 
 Rounds = Sequence[Sequence[EpochRecord]]
-_OF_REQUESTS = (Code.HEAD_BEFORE_GET, Code.REPEATED_GET, Code.SLOW_LISTING, Code.READ_AHEAD_WASTE)
+_OF_REQUESTS = (
+    Code.FAILED_GET,
+    Code.HEAD_BEFORE_GET,
+    Code.REPEATED_GET,
+    Code.SLOW_LISTING,
+    Code.READ_AHEAD_WASTE,
+)
 
 
 def findings_of(rounds: Rounds) -> list[Finding]:
