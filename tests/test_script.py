@@ -112,6 +112,7 @@ def test_a_plain_loop_trains_alike_and_its_printed_test_passes(project, run):
     floorless = printed.replace("min_samples_per_second=", "min_samples_per_second=0.001 * ")
     (project / "test_it.py").write_text(floorless.replace('"data"', repr(str(project / "data"))))
     run(None, project / "test_it.py", "--s3-latency=none").assert_outcomes(passed=1)
+    assert "expect=48)" in printed
 
 
 @pytest.mark.slow

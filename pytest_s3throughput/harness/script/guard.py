@@ -47,7 +47,8 @@ def guard_test(record: LoaderRecord, result: Result, source: str | None, tokens:
     if not epoch.complete or epoch.seconds > _LONGEST_EPOCH:
         options.append("seconds=10")
     elif source and record.about.length is not None:
-        options.append("expect=len(loader.dataset)")
+        # A number, since a dataset that loses samples would agree with its own length.
+        options.append(f"expect={record.about.length}")
     place = f"  # as at {record.origin.place}" if record.origin else ""
     return "\n".join(
         [
@@ -56,6 +57,7 @@ def guard_test(record: LoaderRecord, result: Result, source: str | None, tokens:
             "\n",
             *(f"@pytest.mark.{marker}" for marker in markers),
             f"def test_the_loader({'s3_dataset, ' * bool(source)}gpu_trainer, throughput_meter):",
+            "    # To time its making too, pass run() a function that makes it.",
             f"    loader = {loader}{place}",
             f"    throughput_meter.run({', '.join(['loader', 'gpu_trainer', *options])})",
         ]
