@@ -161,6 +161,30 @@ def test_verdicts_without_noise(change, verdict, pairs):
     assert seen == verdict and spent == (pairs or spent)
 
 
+def test_a_dataset_that_has_shrunk_is_no_slower_and_is_named():
+    def epoch(steady):
+        parts = [(Part.OPENING, 4), *[(Part.STEADY, 1)] * steady, (Part.CLOSING, 1)]
+        return [Slice(part, 100, seconds, 0.1) for part, seconds in parts]
+
+    before, after = (
+        result([100], {"samples": samples, "seconds": seconds, "time_to_first_batch": 3})
+        for samples, seconds in ((1000, 13), (500, 8))
+    )
+    found = against_revision(before, after, SlicedRounds([(epoch(8), epoch(3))] * 4), LIMITS, 20)
+    assert found.comparison.verdict == "unchanged"
+    assert "a round has 500 samples, where the baseline's had 1,000" in found.warnings
+
+
+def test_the_steady_rates_are_named_beside_a_loss_of_the_whole_epoch():
+    def epoch(opening):
+        parts = [(Part.OPENING, opening), *[(Part.STEADY, 1)] * 8, (Part.CLOSING, 1)]
+        return [Slice(part, 100, seconds, 0.1) for part, seconds in parts]
+
+    slices = SlicedRounds([(epoch(1), epoch(6))] * 4)
+    message = against_revision(whole(10), whole(15), slices, LIMITS, 20).comparison.message
+    assert message.startswith("steady rate 100.0 -> 100.0 samples/s; -33.3% ")
+
+
 def test_slices_never_overrule_a_gross_loss_in_the_whole_round():
     verdict, _, standing = trial(random.Random(0), 0, first=30)
     assert verdict == "regressed" and standing is not Standing.FINAL  # more whole rounds follow

@@ -70,6 +70,9 @@ def against_baseline(
 ) -> Judgement:
     sides = Sides.aligned(before, after, paired)
     grown, warnings = counts.grown(sides.before, sides.after), [*_large_growth(sides, tolerances)]
+    old, new = sides.before.samples, sides.after.samples
+    if new < old and counts.are_whole(before, after) and not sides.by_tokens:
+        warnings.append(f"a round has {new:,} samples, where the baseline's had {old:,}")
     if grown and RATE not in tolerances:
         warnings.append(f"{grown}; {RATE.tolerance}= would fail this")
     if not tolerances:

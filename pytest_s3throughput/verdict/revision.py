@@ -8,6 +8,7 @@ from ..model.labels import BackendKind, Verdict
 from ..model.metrics import RATE
 from ..model.result import Comparison, Result
 from ..model.setup import changes, workload_differences
+from ..model.slices import Part
 from ..model.units import format_number
 from . import comparison, counts
 from .comparison import WORST_FIRST, Judgement, Tolerances
@@ -81,7 +82,11 @@ def against_revision(
     if not after.is_checkpoint:  # whose three times have a line of their own
         unit = "tokens" if has_tokens else "samples"
         old, new = (format_number(rate or 0) for rate in figures[f"{unit}_per_second"])
-        message = f"{old} -> {new} {unit}/s, {message}"
+        is_steady = bool(slices.pairs(Part.STEADY)) or (before.steady and after.steady)
+        if is_steady and "for the whole epoch" in message.partition(";")[0]:
+            message = f"steady rate {old} -> {new} {unit}/s; {message}"
+        else:
+            message = f"{old} -> {new} {unit}/s, {message}"
     if changed := ", ".join(changes(before.settings, after.settings)):
         message += f"; changed since the base: {changed}"
     return found._replace(comparison=replace(seen, message=message))

@@ -179,7 +179,8 @@ class SlicedRounds:
 
     def _epochs(self, before: Result, after: Result) -> list[dict[Part, float]]:
         """The seconds in each part, for as many samples as the base had."""
-        if not (before.complete and after.complete):  # seconds= gives the slower side fewer
+        # seconds= gives the slower side fewer, and a dataset that has shrunk has the same start-up.
+        if not (before.complete and after.complete) or after.samples < before.samples:
             return [self._parts(side, before) for side in (0, 1)]
         new, scale = self._parts(1, after), before.samples / after.samples
         return [self._parts(0, before), {part: time * scale for part, time in new.items()}]
