@@ -334,7 +334,10 @@ def test_a_comparison_that_did_not_happen_is_loud(project):
     assert f"NOT DONE: {loud}" in project.said and loud in (project.out / "r.md").read_text()
     assert project.run("--benchmark-skip", "-kplain", "--no-summary", "--throughput-strict") == 1
     assert f"NOT DONE: {loud}" in project.said
-    assert project.run("-n1", "--s3-backend=moto", command=PYTEST[:-1]) == 1
+    project.commit({"test_ended.py": "def test_ended(): raise KeyboardInterrupt"})
+    assert project.run("test_ended.py") == 2
+    assert f"{loud}, since the run was interrupted" in project.said
+    assert project.run("-n1", "-knot ended", "--s3-backend=moto", command=PYTEST[:-1]) == 1
     assert "do not run under xdist" in project.said
     assert not list(project.temporary.glob("s3throughput-*"))
 

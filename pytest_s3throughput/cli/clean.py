@@ -34,7 +34,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="spare what was begun more recently, such as 24h; in a bucket, a running build "
         "or test looks unfinished",
     )
-    shared.add_options(parser, "--s3-bucket", "--s3-prefix", "--s3-cache-dir", *shared.ACCESS)
+    parser.add_argument(
+        "--s3-bucket", metavar="BUCKET", help="clean this real bucket, and not the local disk"
+    )
+    shared.add_options(parser, "--s3-prefix", "--s3-cache-dir", *shared.ACCESS)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -43,6 +43,7 @@ class Reporter:
         self._results: list[Result] = []
         self._unmeasured: list[dict[str, str]] = []
         self._written: list[str] = []
+        self._was_interrupted = False
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         results = getattr(report, RESULTS, None)
@@ -70,13 +71,13 @@ class Reporter:
             return None
         if any(one and one.baseline for one in seen):
             return None
-        return redact(
-            f"nothing was compared with {self._settings.against}, since no test that ran measured "
-            "a loader with run() or watch(); check -m, -k and the skips"
-        )
+        why = "no test that ran measured a loader with run() or watch(); check -m, -k and the skips"
+        why = "the run was interrupted" if self._was_interrupted else why
+        return redact(f"nothing was compared with {self._settings.against}, since {why}")
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         settings = self._settings
+        self._was_interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
         if reason := self._not_compared:
             entry = {"test": "--throughput-against", "outcome": "not done", "reason": reason}
             self._unmeasured.append(entry)
