@@ -31,7 +31,6 @@ __all__ = [
     "throughput_meter",
 ]
 
-FIXTURES = frozenset({"s3_dataset", "s3_checkpoint", "gpu_trainer", "throughput_meter"})
 MARKERS = {
     "throughput": "(min_samples_per_second=, min_gpu_utilization=, ...): measure, and assert",
     "s3_clients": "(*names): run once with each S3 client",
@@ -48,8 +47,8 @@ def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    options.declare(parser)
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    options.declare(parser, pluginmanager)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -72,16 +71,27 @@ def _runner(config: pytest.Config) -> Runner:
     return runner_of(config)
 
 
-def _is_ours(node: pytest.Item) -> bool:
-    return (
-        USED in node.stash
-        or not FIXTURES.isdisjoint(getattr(node, "fixturenames", ()))
-        or any(marker.name in MARKERS for marker in node.iter_markers())
-    )
+def _is_ours(item: pytest.Item) -> bool:
+    """Return whether the test uses one of our fixtures, or asks for something that only we do.
+
+    Names prove nothing: a suite may have its own `s3_dataset` fixture or `throughput` marker.
+    """
+    if "_s3_matrix" in getattr(item, "fixturenames", ()) or USED in item.stash:
+        return True
+    return any(map(_makes_a_demand, item.iter_markers()))
+
+
+def _makes_a_demand(marker: pytest.Mark) -> bool:
+    """Return whether a test that ignored this marker would pass without having been checked."""
+    if marker.name != "throughput":
+        return marker.name == "s3_ranks"
+    from ..model.metrics import THRESHOLDS, TOLERANCES
+
+    return not marker.kwargs.keys().isdisjoint({*THRESHOLDS, *TOLERANCES, "forbid", "requires"})
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    if not FIXTURES.isdisjoint(metafunc.fixturenames):
+    if "_s3_matrix" in metafunc.fixturenames:
         _session(metafunc.config).parametrize(metafunc)
 
 

@@ -27,7 +27,10 @@ def _runner(request: pytest.FixtureRequest) -> Runner:
 
 @pytest.fixture
 def _s3_matrix() -> None:
-    """Stands in for the matrix's parameter in a test that has no matrix."""
+    """Stands in for the matrix's parameter in a test that has no matrix.
+
+    Each of our public fixtures asks for it, so it also shows which tests use them.
+    """
 
 
 @pytest.fixture
@@ -51,7 +54,7 @@ def s3_checkpoint(request: pytest.FixtureRequest, _s3_matrix: object) -> Iterato
 
 
 @pytest.fixture
-def gpu_trainer(request: pytest.FixtureRequest) -> Iterator[Trainer]:
+def gpu_trainer(request: pytest.FixtureRequest, _s3_matrix: object) -> Iterator[Trainer]:
     """A function of a batch: ViT-B/16 on a CUDA machine, an emulated accelerator elsewhere."""
     yield from _runner(request).trainer(request)
 

@@ -82,7 +82,7 @@ class Reporter:
             entry = {"test": "--throughput-against", "outcome": "not done", "reason": reason}
             self._unmeasured.append(entry)
             # An ini file's key also reaches the runs that are not about throughput.
-            if settings.strict and self._config.getoption("throughput_against"):
+            if settings.strict and self._config.getoption("--throughput-against"):
                 session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
         if (
             not (settings.json or settings.html or settings.markdown or settings.speedscope)
@@ -91,7 +91,9 @@ class Reporter:
             return
         from ..harness.machine import describe_machine
 
-        commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
+        commit = {}
+        if self._config.pluginmanager.has_plugin("pytest-benchmark"):
+            commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
         run = runs.Run(
             self._results,
             describe_machine(settings.environment),
@@ -116,7 +118,7 @@ class Reporter:
                     self._written.append(f"ERROR: cannot write {path}: {error.strerror}")
                     session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_benchmark_group_stats(self) -> Generator[None, Groups, Groups]:
         return self._benchmarks.for_their_table((yield))
 

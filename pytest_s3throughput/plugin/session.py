@@ -97,8 +97,6 @@ class Session:
         return found
 
     def parametrize(self, metafunc: pytest.Metafunc) -> None:
-        if "_s3_matrix" not in metafunc.fixturenames:
-            return
         markers = Markers(self.settings, self.registered)
         with contextlib.suppress(SettingError):  # `adopt` makes a usage error of it
             if cells := markers.matrix(metafunc.definition, metafunc.fixturenames):
@@ -131,7 +129,13 @@ class Session:
     def selected(self, items: list[pytest.Item]) -> list[pytest.Item]:
         """Those of our tests that are about to run."""
         selected = [item for item in items if CASE in item.stash]
+        has_benchmark = self.config.pluginmanager.has_plugin("pytest-benchmark")
         for item in selected:
+            if "_s3_timer" in getattr(item, "fixturenames", ()) and not has_benchmark:
+                raise pytest.UsageError(
+                    "throughput_meter keeps its results in pytest-benchmark, which is turned off; "
+                    "drop `-p no:benchmark`, or deselect these tests with -m 'not throughput'"
+                )
             if not self.base_side:
                 with _usage(f"{item.nodeid}: "):
                     self._backend_of(item)

@@ -13,7 +13,7 @@ from .scales import SCALES, Scale
 
 
 def _scale(config: pytest.Config) -> Scale:
-    flags = config.getoption("throughput_scale") or [config.getini("throughput_scale") or "quick"]
+    flags = config.getoption("--throughput-scale") or [config.getini("throughput_scale") or "quick"]
     return SCALES[re.findall(r"\w+", flags[-1].lower())[0]]  # the plugin has checked it
 
 
