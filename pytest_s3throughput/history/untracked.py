@@ -90,7 +90,7 @@ class Linker:
         if place is None or (not with_code and _CODE.fullmatch(path.name)):
             return
         if not path.is_symlink() and os.path.isdir(path):
-            with_code = with_code or _is_environment(path)
+            with_code = with_code or is_environment(path)
             is_mixed = self._into.is_relative_to(path) or (not with_code and _holds_code(path))
             if is_mixed or place.is_dir():
                 for name in os.listdir(path) if os.access(path, os.R_OK | os.X_OK) else ():
@@ -103,7 +103,7 @@ class Linker:
             self.linked.append(path)
 
 
-def _is_environment(folder: Path) -> bool:
+def is_environment(folder: Path) -> bool:
     marks = (folder / name for name in ("pyvenv.cfg", "conda-meta"))
     return folder.name == "site-packages" or any(map(os.path.exists, marks))
 

@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from ...history import revisions
-from ...model.errors import PipelineError, SettingError
+from ...model.errors import PipelineError
 from ...model.units import redact
 from ...runtime import redirect
 from ...runtime.scratch import Scratch
@@ -28,6 +28,7 @@ from ..settings import SessionSettings
 from .invocation import Invocation
 from .janitor import Janitor
 from .messages import Goal, Greeting, Reply, Start
+from .protection import launcher_for_base
 
 _log = logging.getLogger(__name__)
 _LAST_LINES = 6
@@ -97,6 +98,7 @@ class BaseProcess:
             *[f"-ocache_dir={folder}/cache"] * invocation.has_cache,
         ]
         python = self._settings.base_python or sys.executable
+        launcher = launcher_for_base(self.revision.root, checkout, folder, self._settings)
         ours, theirs = socket.socketpair()
         self._connection, self._log = Connection(ours.detach()), folder / "log"
         variables = redirect.environment(
@@ -104,21 +106,18 @@ class BaseProcess:
         )
         variables |= {BASE_VARIABLE: str(theirs.fileno()), "TMPDIR": str(folder / "tmp")}
         with theirs, open(self._log, "wb") as log:
-            try:
-                self._process = subprocess.Popen(
-                    [python, *invocation.launcher, *arguments],
-                    cwd=self.moved(invocation.folder),
-                    env=variables,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    pass_fds=[theirs.fileno()],
-                    # It outlives a kill of our group, to clean up. A session of its own would
-                    # get another share of the cores than ours, under Linux's autogroups.
-                    preexec_fn=os.setpgrp,
-                )
-            except OSError as error:
-                raise SettingError(f"cannot run {python}: {error.strerror}") from None
+            self._process = subprocess.Popen(
+                [*launcher, python, *invocation.launcher, *arguments],
+                cwd=self.moved(invocation.folder),
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                pass_fds=[theirs.fileno()],
+                # It outlives a kill of our group, to clean up. A session of its own would
+                # get another share of the cores than ours, under Linux's autogroups.
+                preexec_fn=os.setpgrp,
+            )
         self._pids, self._is_ready = [self._process.pid], False
         assert self._janitor
         self._janitor.watch(self._process.pid)
