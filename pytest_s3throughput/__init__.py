@@ -4,6 +4,8 @@
 @pytest.mark.throughput(min_gpu_utilization=0.9)
 def test_gpu_stays_fed(s3_dataset, gpu_trainer, throughput_meter):
     throughput_meter.run(s3_dataset.loader(), gpu_trainer)
+
+PYTEST_DONT_REWRITE: a Python that a test starts imports this before its own pytest could.
 """
 
 from __future__ import annotations

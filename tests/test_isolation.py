@@ -104,32 +104,30 @@ def test_clients_from_before_the_test_are_stopped(rig, stand_in, monkeypatch):
     assert stand_in.paths == ["/real/a"]
 
 
-def test_an_endpoint_that_was_read_before_the_test_is_stopped(rig, stand_in, monkeypatch):
-    monkeypatch.setenv("S3_ENDPOINT_URL", stand_in.url)
+def test_a_client_that_the_test_gives_another_endpoint_is_stopped(rig, stand_in):
     rig.dataset()
-    with stopped("read it before the test began"):
+    with stopped("was given that endpoint"):
         get(boto3.client("s3", endpoint_url=stand_in.url))
     assert not stand_in.paths
 
 
-def test_a_server_beyond_loopback_must_be_listed(rig, stand_in, monkeypatch):
+def test_a_listed_name_covers_its_subdomains(rig, monkeypatch):
     rig.dataset()
-    endpoint = boto3.client("s3", endpoint_url=stand_in.url)._endpoint
-    with stopped("bucket.store.invalid:443.*was given that endpoint"):  # asked; nothing is sent
-        guard.current().check(endpoint, "GET", "https://bucket.store.invalid/a")
+    with stopped("bucket.store.invalid:443"):  # The guard is only asked; nothing is sent.
+        guard.current().check("GET", "https://bucket.store.invalid/a")
     with monkeypatch.context() as patch, refusals_raised():
         patch.setenv("S3THROUGHPUT_ALLOW_ENDPOINTS", "store.invalid")
-        guard.current().check(endpoint, "GET", "https://bucket.store.invalid/a")
+        guard.current().check("GET", "https://bucket.store.invalid/a")
 
 
-def test_a_second_local_server_and_a_mock_need_no_setting(rig, stand_in):
+def test_a_mock_and_other_traffic_need_no_setting(rig, stand_in):
     mocked = boto3.client("s3", endpoint_url=stand_in.url)
     mocked.meta.events.register("before-send", lambda **_: AWSResponse("", 200, {}, None))
     rig.dataset()
-    get(mocked)
-    get(boto3.client("s3", endpoint_url=stand_in.url))
-    s3fs.S3FileSystem(endpoint_url=stand_in.url).call_s3("head_object", Bucket="real", Key="b")
-    assert stand_in.paths == ["/real/a", "/real/b"]
+    with refusals_raised():
+        get(mocked)
+        urllib.request.urlopen(f"{stand_in.url}/weights?X-Amz-Signature=0").close()
+    assert stand_in.paths == ["/weights?X-Amz-Signature=0"]
 
 
 PIPELINE = """

@@ -269,3 +269,28 @@ def test_a_write_that_meets_a_fault_stores_nothing(rig, fault):
         bucket_of(place).s3.put_object(Bucket=place.bucket, Key=place.prefix + "k", Body=PART)
     assert rig.checkpoints.area.traffic().faults == {fault: 1}
     assert not rig.checkpoints.area.objects()
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_checksum_that_completes_an_upload_is_the_objects(rig, is_right):
+    place = rig.checkpoint()
+    s3 = boto3.client("s3", config=ONCE)
+    where = {"Bucket": place.bucket, "Key": "large"}
+    full_object = {"ChecksumAlgorithm": "CRC32", "ChecksumType": "FULL_OBJECT"}
+    where["UploadId"] = s3.create_multipart_upload(**where, **full_object)["UploadId"]
+    parts = [
+        {"PartNumber": n, "ETag": s3.upload_part(**where, PartNumber=n, Body=body)["ETag"]}
+        for n, body in enumerate([PART, b"end"], start=1)
+    ]
+    checksum = zlib.crc32(PART + b"end" if is_right else PART).to_bytes(4, "big")
+    outcome = (
+        contextlib.nullcontext() if is_right else pytest.raises(ClientError, match="BadDigest")
+    )
+    with outcome:
+        s3.complete_multipart_upload(
+            **where,
+            MultipartUpload={"Parts": parts},
+            ChecksumCRC32=base64.b64encode(checksum).decode(),
+            ChecksumType="FULL_OBJECT",
+        )
+    assert s3.list_objects_v2(Bucket=place.bucket)["KeyCount"] == is_right

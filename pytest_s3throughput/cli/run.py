@@ -17,7 +17,7 @@ from ..history import runs
 from ..model.errors import SettingError
 from ..model.labels import BackendKind
 from ..model.setup import Workload
-from ..model.units import parse_duration, redact
+from ..model.units import format_size, parse_duration, redact
 from ..report import formatting, terminal
 from ..report.text import printable
 from . import shared
@@ -25,7 +25,7 @@ from . import shared
 if TYPE_CHECKING:
     from ..harness.script.records import ProcessRecord
     from ..harness.script.results import Measured
-    from ..storage.backends.base import Backend
+    from ..storage.backends.simulated import SimulatedBackend
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 _NO_LOADER = (
@@ -78,7 +78,7 @@ def _check(arguments: argparse.Namespace, command: list[str]) -> None:
 
 
 @contextlib.contextmanager
-def _simulator(arguments: argparse.Namespace) -> Iterator[Backend | None]:
+def _simulator(arguments: argparse.Namespace, scratch: Path) -> Iterator[SimulatedBackend | None]:
     if not arguments.source:
         yield None
         return
@@ -88,6 +88,7 @@ def _simulator(arguments: argparse.Namespace) -> Iterator[Backend | None]:
     folder, processes = Path(arguments.source).resolve(), arguments.s3_simulator_processes
     backend = SimulatedBackend(folder, profile, is_source=True, processes=processes)
     try:
+        backend.take_writes(scratch)
         yield backend
     finally:
         backend.stop()
@@ -97,6 +98,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..harness.script.records import Folder, Orders
     from ..harness.script.supervisor import Supervisor
     from ..runtime import scratch
+    from ..storage.backends.guard import Guard
 
     command = arguments.command[arguments.command[:1] == ["--"] :]
     _check(arguments, command)
@@ -104,18 +106,26 @@ def run(arguments: argparse.Namespace) -> int:
         exists = os.path.exists(command[0])
         _say(f"s3throughput: {command[0]}: {'not executable' if exists else 'command not found'}")
         return _NOT_EXECUTABLE if exists else _NOT_FOUND
-    with scratch.Scratch("run") as path, _simulator(arguments) as backend:
+    with scratch.Scratch("run") as path, _simulator(arguments, path) as backend:
         scratch.sweep(path.parent)
         folder = Folder(path)
-        folder.give(Orders(Path.cwd(), getattr(backend, "server", None), arguments.tokens))
-        variables = {**os.environ, **(backend.variables() if backend else {})}
-        kept = {name: value for name, value in variables.items() if value is not None}
-        supervisor = Supervisor(folder, command, kept)
-        code = supervisor.run(arguments.seconds)
+        server = backend.server if backend else None
+        folder.give(Orders(Path.cwd(), server, arguments.tokens, arguments.seconds))
+        variables = dict(os.environ)
+        guard = None
+        if backend:
+            guard = Guard(backend.server.endpoint_url, str(path / "stopped"), redirects=True)
+            changed = {**variables, **backend.variables()}
+            changed.update(guard.variables_for_children(variables))
+            variables = {name: value for name, value in changed.items() if value is not None}
+        supervisor = Supervisor(folder, command, variables)
+        code = supervisor.run(arguments.seconds, _say)
         try:
             _say(f"\n{' s3throughput ':=^{min(shutil.get_terminal_size().columns, 100)}}")
-            if supervisor.was_stopped:
-                _say("the script was stopped, since its --seconds were up")
+            if supervisor.why_stopped:
+                _say(supervisor.why_stopped)
+            for note in guard.take_notes() if guard else ():
+                _say(note)
             found = _measured(arguments, _name_of(command), folder.records(), backend)
             for text in folder.absences() or [_NO_LOADER] * (not found):
                 _say(f"NOT MEASURED: {text}")
@@ -138,7 +148,7 @@ def _measured(
     arguments: argparse.Namespace,
     script: str,
     records: list[ProcessRecord],
-    backend: Backend | None,
+    backend: SimulatedBackend | None,
 ) -> list[Measured]:
     from ..harness.measurement import Sources
     from ..harness.script.results import measured
@@ -146,6 +156,9 @@ def _measured(
     sources = Sources()
     if backend and (traffic := backend.traffic()):
         _say(f"the simulator {formatting.served(traffic)}")
+        if (written := backend.written()).requests:
+            size = format_size(written.bytes_written)
+            _say(f"the script wrote {size} to S3; that went to a scratch area, and is not kept")
         unread = f"the script read nothing of {arguments.source} through the simulator"
         warnings = (unread,) * (not traffic.bytes_fetched)
         workload = Workload(source=Path(arguments.source).resolve().name, store=backend.detail)

@@ -15,7 +15,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing import context, reduction, util
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any, NamedTuple
 
 from .channel import Channel, Slot
@@ -89,21 +89,6 @@ def _is_in_step() -> bool:
     while frame and frame.f_globals.get("__name__") not in LOOP:
         frame = frame.f_back
     return frame is None
-
-
-def when_imported(name: str, patch: Callable[[ModuleType], None]) -> None:
-    """A library that changes what we patch costs us the observation, and the user nothing."""
-
-    def apply(module: ModuleType) -> None:
-        with contextlib.suppress(AttributeError):
-            patch(module)
-
-    if module := sys.modules.get(name):
-        apply(module)
-    else:
-        import wrapt
-
-        wrapt.register_post_import_hook(apply, name)
 
 
 class Caller(NamedTuple):

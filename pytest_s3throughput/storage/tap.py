@@ -18,6 +18,7 @@ from urllib.parse import unquote, urlsplit
 
 from ..runtime import agent
 from ..runtime.channel import Channel, Slot
+from ..runtime.imports import when_imported
 
 MAX_LOGGED = 10_000
 OPERATIONS = (Slot.GET, Slot.HEAD, Slot.LIST, Slot.PUT, Slot.POST, Slot.DELETE)
@@ -71,12 +72,12 @@ class InheritedConnection(NamedTuple):
 
 @functools.cache
 def install() -> None:
-    agent.when_imported("botocore.endpoint", lambda module: _time(module.Endpoint))
-    agent.when_imported("aiobotocore.endpoint", lambda module: _time_async(module.AioEndpoint))
-    agent.when_imported("botocore.client", lambda module: _count_clients(module.BaseClient))
-    agent.when_imported("botocore.awsrequest", lambda module: _follow(module.AWSConnection))
-    agent.when_imported("botocore.response", lambda module: _refund(module.StreamingBody))
-    agent.when_imported("s3torchconnector.s3writer", lambda module: _time_writer(module.S3Writer))
+    when_imported("botocore.endpoint", lambda module: _time(module.Endpoint))
+    when_imported("aiobotocore.endpoint", lambda module: _time_async(module.AioEndpoint))
+    when_imported("botocore.client", lambda module: _count_clients(module.BaseClient))
+    when_imported("botocore.awsrequest", lambda module: _follow(module.AWSConnection))
+    when_imported("botocore.response", lambda module: _refund(module.StreamingBody))
+    when_imported("s3torchconnector.s3writer", lambda module: _time_writer(module.S3Writer))
 
 
 def _channel_for(operation: Any, context: Any) -> Channel | None:

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...runtime.agent import when_imported
+from ...runtime.imports import when_imported
 
 if TYPE_CHECKING:
     from .observer import Observer, Pass
@@ -158,14 +158,17 @@ class _Inner:
 class _Outer:
     """What the script holds. It is the loader's iterator in all but identity."""
 
-    __slots__ = ("__weakref__", "_s3_inner", "_s3_pass")
+    __slots__ = ("__weakref__", "_s3_inner", "_s3_pass", "_s3_stop_if_due")
     _s3_inner: _Inner
     _s3_pass: Pass | None
+    _s3_stop_if_due: Callable[[], None] | None
 
     def __init__(self, loader: object, inner: _Inner) -> None:
         self._s3_inner, self._s3_pass = inner, None
+        self._s3_stop_if_due = None
         try:
             if observer := _observer():
+                self._s3_stop_if_due = observer.stop_check_for(loader)
                 _thread.opening = inner
                 self._s3_pass = observer.begin(loader, lambda: inner.seconds)
         except Exception as error:
@@ -179,6 +182,8 @@ class _Outer:
             inner.open()
 
     def __next__(self) -> Any:
+        if self._s3_stop_if_due:
+            self._s3_stop_if_due()
         inner = self._s3_inner
         try:
             if measured := self._s3_pass:

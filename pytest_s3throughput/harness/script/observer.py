@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import weakref
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing import util
@@ -29,6 +30,7 @@ from ...workloads.reading.round import Round
 from ..construction import Site, own_site
 from . import recognition
 from .records import Folder, LoaderRecord, ProcessRecord
+from .stopping import Stopper
 
 _SPARSENESS = 5
 """Stacks are sampled this many times less often than in a round that only profiles."""
@@ -108,11 +110,30 @@ class Observer:
         self._writing = threading.RLock()
         self.is_asked_to_finish = self._is_finished = False
         self.spent = 0.0
+        self._stopper: Stopper | None = None
 
     def note_origin(self, loader: object) -> None:
         if site := own_site(self._files, inspect.currentframe()):
             self._sites[id(loader)] = site
             weakref.finalize(loader, self._sites.pop, id(loader), None).atexit = False
+
+    def stop_check_for(self, loader: object) -> Callable[[], None] | None:
+        """Return what must be called before each of its batches, if there is a time limit."""
+        if not self._orders.seconds:
+            return None
+        self._stopper = stopper = self._stopper or Stopper(
+            self._folder, self._orders.seconds, has_other_ranks=_place()[1] > 1
+        )
+        # A name for the loader that is the same on every rank.
+        about = recognition.describe(loader)
+        name = str(zlib.crc32(f"{about.dataset} {about.batch_size} {about.is_shuffled}".encode()))
+
+        def stop_if_due() -> None:
+            if stopper.is_due(name):
+                self._carefully(self.finish)
+                stopper.stop()
+
+        return stop_if_due
 
     def _start(self) -> ReadingContext:
         self._record, self._began = ProcessRecord(*_place(), socket.gethostname()), _clock()

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...runtime import scratch
 from ...storage.backends.control import Server
 from ...workloads.record import EpochRecord
 
@@ -18,6 +20,7 @@ class Orders:
     """Files are named from here."""
     server: Server | None = None
     tokens: str | None = None
+    seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -100,10 +103,35 @@ class Folder:
     def report(self, record: ProcessRecord) -> None:
         self._write(f"{os.getpid()}.record", record)
         if record.is_final:
-            (self.path / f"{os.getpid()}.final").touch()
+            self.mark("final")
+
+    def mark(self, state: str) -> None:
+        """Put this process among the `pids` of that state."""
+        with contextlib.suppress(FileNotFoundError):  # The command has ended.
+            (self.path / f"{os.getpid()}.{state}").touch()
+
+    def agree(self, name: str, proposal: float) -> float:
+        """Return the number that the first process proposed under this name."""
+        with contextlib.suppress(OSError):
+            (self.path / name).symlink_to(repr(proposal))  # A link gets its text atomically.
+        return self.agreed(name) or proposal
+
+    def agreed(self, name: str) -> float | None:
+        try:
+            return float(os.readlink(self.path / name))
+        except OSError:
+            return None
+
+    def give_leave(self) -> None:
+        (self.path / "leave").touch()
+
+    def may_leave(self) -> bool:
+        """Return whether a stopped process may exit: the command says so, or is gone."""
+        was_killed = self.path.resolve() in scratch.abandoned(self.path.parent)
+        return was_killed or not self.path.exists() or (self.path / "leave").exists()
 
     def pids(self, suffix: str = "record") -> set[int]:
-        """Of the processes that have begun to measure; or with "final", that have ended it."""
+        """Return the processes that have begun to measure, or else those with that `mark`."""
         return {int(path.stem) for path in self.path.glob(f"*.{suffix}")}
 
     def records(self) -> list[ProcessRecord]:

@@ -13,6 +13,7 @@ from ..location import Location
 from ..tap import Sent
 from .control import Server
 from .environment import applied, confined
+from .guard import Guard
 from .stores import Store
 from .variables import Variables, local_variables
 
@@ -79,7 +80,7 @@ class LocalBackend(Backend):
         return local_variables(self.location)
 
     def environment(self) -> contextlib.AbstractContextManager[None]:
-        return confined(self.server.endpoint_url, self.variables(), self._refusals)
+        return confined(Guard(self.server.endpoint_url, str(self._refusals)), self.variables())
 
     def traffic(self) -> Traffic:
         return self.server.traffic()

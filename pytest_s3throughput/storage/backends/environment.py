@@ -7,12 +7,11 @@ import multiprocessing
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from ...model.errors import StoreError
-from . import file_systems, guard
-from .variables import Variables, ambient_endpoints
+from . import guard
+from .variables import Variables
 
 _FSSPEC_PROTOCOLS = ("s3", "s3a")
 _FSSPEC_ACCESS = frozenset(
@@ -53,22 +52,19 @@ def _forget_clients() -> None:
 
 
 @contextlib.contextmanager
-def confined(endpoint_url: str, variables: Variables, report: Path) -> Iterator[None]:
+def confined(active: guard.Guard, variables: Variables) -> Iterator[None]:
     """As `applied`, and keeps clients that the variables do not reach from any other store."""
     from fsspec.config import conf  # loaded once, so it must see the user's own variables
 
-    _forget_clients()
-    ambient = frozenset(map(guard.address_of, ambient_endpoints()))
-    of_file_systems = file_systems.addresses_other_than(guard.address_of(endpoint_url))
     configured = {name: conf[name] for name in _FSSPEC_PROTOCOLS if name in conf}
     harmless = _without_access(configured)
     if harmless != configured:  # a new process would read the same files
         variables = variables | {"FSSPEC_CONFIG_DIR": os.devnull}
     outer = guard.current()
     conf.update(harmless)
-    guard.set_current(guard.Guard(endpoint_url, report, ambient, of_file_systems))
+    guard.set_current(active)
     try:
-        with applied(variables), refusals_raised():
+        with applied({**variables, **active.variables_for_children(os.environ)}), refusals_raised():
             yield
     finally:
         guard.set_current(outer)
@@ -82,9 +78,9 @@ def refusals_raised() -> Iterator[None]:
         yield
     finally:
         active = guard.current()
-        refusal = active and active.take_refusal()
-        if refusal and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
-            raise StoreError(refusal) from None
+        refusals = active.take_notes() if active else []
+        if refusals and not isinstance(sys.exc_info()[1], KeyboardInterrupt):
+            raise StoreError(refusals[0]) from None
 
 
 def _without_access(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,10 +8,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ...model.labels import BackendKind
-from ...model.traffic import Served
+from ...model.traffic import Served, Traffic
 from ..tap import Sent
 from .base import LocalBackend
-from .control import CONDITIONS_PATH, Server, ServerProcess
+from .control import CONDITIONS_PATH, SCRATCH_PATH, Server, ServerProcess
 from .simulator.api import ANY_BUCKET
 from .simulator.conditions import Faults, Profile
 from .stores import FolderStore
@@ -38,6 +38,14 @@ class SimulatedBackend(LocalBackend):
         self.link_bandwidth = profile.total_bandwidth
         self._profile = profile
         self.set_faults(Faults())
+
+    def take_writes(self, folder: Path) -> None:
+        """From now on, keep what is written to any bucket in this scratch folder."""
+        self.server.call(SCRATCH_PATH, {"bucket": ANY_BUCKET, "folder": str(folder)})
+
+    def written(self) -> Traffic:
+        """Return the requests that went to the folder of `take_writes`."""
+        return Traffic.of(self.server.call(SCRATCH_PATH, {"bucket": ANY_BUCKET})["traffic"])
 
     def set_faults(self, faults: Faults) -> None:
         self._faults, self._round = faults, 0

@@ -20,10 +20,6 @@ _OTHER_KEYS = ("S3_ACCESS_KEY", "S3_ACCESS_KEY_ID", "S3_SECRET_KEY", "S3_SECRET_
 _DUMMY = "testing"
 
 
-def ambient_endpoints() -> list[str]:
-    return [os.environ[name] for name in (*ENDPOINTS, *_OTHER_ENDPOINTS) if os.environ.get(name)]
-
-
 def local_variables(location: Location) -> Variables:
     url = location.endpoint_url or ""
     variables: Variables = {name: None for name in os.environ if name.startswith(_REMOVED)}

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from ...runtime import agent
 from ...runtime.channel import Channel, Slot
+from ...runtime.imports import when_imported
 from .generators import GeneratorWatch
 
 _STATE = "_s3throughput_fetches"
@@ -58,7 +59,7 @@ def install() -> None:
         _follow(module._MapDatasetFetcher, is_iterable=False)  # noqa: SLF001
         _follow(module._IterableDatasetFetcher, is_iterable=True)  # noqa: SLF001
 
-    agent.when_imported("torch.utils.data._utils.fetch", patch)
+    when_imported("torch.utils.data._utils.fetch", patch)
 
 
 def _follow(kind: Any, is_iterable: bool) -> None:

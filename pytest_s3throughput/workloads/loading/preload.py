@@ -16,7 +16,7 @@ for _name in BUILT_IN:
 with contextlib.suppress(ImportError):
     # multiprocessing runs the main script again in each worker, and that is usually pytest.
     importlib.import_module("pytest")
-for _name in ("numpy.random", "wrapt", "pytest_s3throughput.workloads.inspection.inspector"):
+for _name in ("numpy.random", "pytest_s3throughput.workloads.inspection.inspector"):
     importlib.import_module(_name)
 
 _loader = aws.model_loader()

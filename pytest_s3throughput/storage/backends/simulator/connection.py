@@ -166,7 +166,7 @@ class Connection(asyncio.BufferedProtocol):
     async def _answer(self, request: _Request) -> None:
         simulator, began, method = self._simulator, request.arrived, request.method
         target = api.Target.of(request.url)
-        bucket, account = simulator.scratch.get(target.bucket, (None, None))
+        bucket, account = simulator.scratch_for(target, is_write=bool(request.body))
         if account and HOUSEKEEPING in request.headers.get("user-agent", ""):
             model, account = _PERFECT, ScratchAccount()
         else:
@@ -237,7 +237,8 @@ class Connection(asyncio.BufferedProtocol):
             if not account.admits(request.method, target):
                 raise Refusal(403, "AccessDenied", CUT_OFF)
 
-        payload = Payload(request.headers, self._paced(request, terms))
+        completes_upload = request.method == "POST" and "uploadId" in target.query
+        payload = Payload(request.headers, self._paced(request, terms), completes_upload)
         write = writes.Write(bucket, target, request.headers, payload, admit)
         try:
             reply = await write.answer(request.method)

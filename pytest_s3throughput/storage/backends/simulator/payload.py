@@ -5,15 +5,17 @@ from __future__ import annotations
 import base64
 import contextlib
 import hashlib
+import os
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from .replies import Refusal
+from .replies import Refusal, Segment
 
 CHECKSUM = "x-amz-checksum-"
 ALGORITHMS = ("crc32", "crc32c", "crc64nvme", "sha1", "sha256")
 _LONGEST_LINE = 4096
+_BLOCK = 2**20
 
 
 class _Crc:
@@ -46,9 +48,13 @@ _HASHES = _hashes()
 
 
 class Payload:
-    def __init__(self, headers: Mapping[str, str], wire: AsyncIterator[bytes]) -> None:
+    def __init__(
+        self, headers: Mapping[str, str], wire: AsyncIterator[bytes], completes_upload: bool = False
+    ) -> None:
         self._given, self._wire = dict(headers), wire
         named = {*headers, headers.get("x-amz-trailer", "").strip().lower()}
+        if completes_upload:  # Its checksums are those of the object, and not of this XML body.
+            named = {name for name in named if not name.startswith(CHECKSUM)}
         self._hashes = {name: new() for name, new in _HASHES.items() if name in named}
         is_chunked = "aws-chunked" in headers.get("content-encoding", "")
         is_chunked |= headers.get("x-amz-content-sha256", "").startswith("STREAMING-")
@@ -68,9 +74,7 @@ class Payload:
         if self.stated_size not in (None, self.size) or (self._chunks and not self._chunks.ended):
             raise _incomplete()
         for name, one in self._hashes.items():
-            if self._given.get(name) != base64.b64encode(one.digest()).decode():
-                message = f"The {name} you specified did not match what we received."
-                raise Refusal(400, "BadDigest", message)
+            _compare(name, self._given.get(name), one.digest())
 
     async def read(self, limit: int) -> bytes:
         data = bytearray()
@@ -89,6 +93,26 @@ class Payload:
     def checksums(self) -> dict[str, str]:
         names = (CHECKSUM + algorithm for algorithm in ALGORITHMS)
         return {name: self._given[name] for name in names if name in self._given}
+
+
+def check_whole_object(headers: Mapping[str, str], segments: Sequence[Segment]) -> None:
+    """Check the checksum that completes an upload. One of the parts' checksums is trusted."""
+    if headers.get(f"{CHECKSUM}type") != "FULL_OBJECT":
+        return
+    for name in headers.keys() & _HASHES.keys() - {"content-md5"}:
+        checksum = _HASHES[name]()
+        for segment in segments:
+            with open(segment.path, "rb") as file:
+                for at in range(0, segment.length, _BLOCK):
+                    size = min(_BLOCK, segment.length - at)
+                    checksum.update(os.pread(file.fileno(), size, segment.start + at))
+        _compare(name, headers[name], checksum.digest())
+
+
+def _compare(name: str, given: str | None, digest: bytes) -> None:
+    if given != base64.b64encode(digest).decode():
+        message = f"The {name} you specified did not match what we received."
+        raise Refusal(400, "BadDigest", message)
 
 
 def _incomplete() -> Refusal:

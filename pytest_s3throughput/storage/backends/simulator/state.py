@@ -14,8 +14,10 @@ from typing import Any
 from ....model.traffic import Traffic
 from ....runtime.scratch import MARK
 from .. import control
+from .api import ANY_BUCKET, Target
 from .conditions import FaultModel, Faults, Profile
 from .folder import Folder
+from .layered import Layers
 from .replies import Bucket
 from .scratch_account import ScratchAccount
 from .served import RequestLog, ServedLog, merged_logs, merged_totals
@@ -33,6 +35,19 @@ class State:
         self.peers: Sequence[int] = ()
         """The ports on which the other processes take their share of a call."""
         self._shared = shared
+        self._layers: tuple[Layers, ScratchAccount] | None = None
+
+    def scratch_for(
+        self, target: Target, is_write: bool
+    ) -> tuple[WritableBucket | None, ScratchAccount | None]:
+        """Return the request's writable bucket, and its account unless it reads the dataset."""
+        if not self._layers:
+            return self.scratch.get(target.bucket, (None, None))
+        layers, account = self._layers
+        if not (bucket := layers.find(target.bucket, create=is_write)):
+            return None, None
+        self.buckets[target.bucket] = bucket
+        return bucket, account if is_write or bucket.written(target.key) else None
 
     def begin(self, path: str, asked: Any) -> dict[str, Any]:
         """Changes what the processes share. Returns what each must be told."""
@@ -42,7 +57,7 @@ class State:
         elif path == control.SCRATCH_PATH:
             if (folder := asked.get("folder")) and os.path.isfile(os.path.join(folder, MARK)):
                 call["counter"] = self._shared.new_counter()
-            elif asked["bucket"] not in self.scratch:
+            elif asked["bucket"] not in self.scratch and not self._layers:
                 raise KeyError(asked["bucket"])
         return call
 
@@ -64,6 +79,11 @@ class State:
 
     def _control_scratch(self, asked: dict[str, Any], counter: int | None) -> object:
         name = asked["bucket"]
+        if name == ANY_BUCKET:
+            if not self._layers:
+                layers = Layers(asked["folder"], self.buckets[ANY_BUCKET])
+                self._layers = layers, ScratchAccount(self._shared, counter or 0)
+            return self._layers[1].control(asked)
         if counter is not None:
             account = ScratchAccount(self._shared, counter)
             self.scratch[name] = WritableBucket(asked["folder"]), account

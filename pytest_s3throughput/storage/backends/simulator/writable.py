@@ -66,6 +66,10 @@ class WritableBucket:
         return self._index.execute(statement, values).fetchall()
 
     def entry(self, key: str) -> Entry | None:
+        return self.written(key)
+
+    def written(self, key: str) -> Entry | None:
+        """Return the object only if its files are this bucket's own, and so may be deleted."""
         rows = self._rows("SELECT entry FROM objects WHERE key = ?", key)
         return _entry(rows[0][0]) if rows else None
 
@@ -82,7 +86,7 @@ class WritableBucket:
         self._rows("INSERT INTO objects VALUES (?, ?)", key, json.dumps(entry))
 
     def delete(self, key: str) -> None:
-        if old := self.entry(key):
+        if old := self.written(key):
             self._unused += old.segments
             self._rows("DELETE FROM objects WHERE key = ?", key)
 

@@ -15,7 +15,7 @@ from xml.etree import ElementTree
 
 from . import uploads
 from .api import Target, part_number
-from .payload import ALGORITHMS, CHECKSUM, Payload
+from .payload import ALGORITHMS, CHECKSUM, Payload, check_whole_object
 from .replies import Entry, Refusal, Reply, Segment, error, matches, result, sliced, tags, timestamp
 from .writable import WritableBucket, discard
 
@@ -54,10 +54,9 @@ class Write:
         _, key, query = self.target
         if len(key.encode()) > _LONGEST_KEY:
             raise Refusal(400, "KeyTooLongError", "Your key is too long.")
-        if method == "PUT" and not (key or query):
-            raise Refusal(409, "BucketAlreadyOwnedByYou", "You already own this bucket.")
         about = next((name for name in ("uploadId", "uploads", "delete") if name in query), "")
         handler = {
+            ("PUT", False, ""): self._create_bucket,
             ("PUT", True, ""): self._put,
             ("PUT", True, "uploadId"): self._put_part,
             ("POST", True, "uploads"): self._begin,
@@ -158,6 +157,10 @@ class Write:
                 return [*map(fields, items)], fields(root)
         raise _malformed()
 
+    async def _create_bucket(self) -> Reply:
+        """In us-east-1, creating a bucket that one owns already succeeds."""
+        return Reply(200)
+
     async def _put(self) -> Reply:
         entry = await self._content()
         with self._committing():
@@ -191,6 +194,7 @@ class Write:
             entry = _joined(parts, headers)
             if self.headers.get("x-amz-mp-object-size", str(entry.size)) != str(entry.size):
                 raise Refusal(400, "InvalidRequest", "The parts do not add up to the given size.")
+            check_whole_object(self.headers, entry.segments)
             self._check_conditions()
             self.bucket.put(self.target.key, entry)
             self.bucket.end_upload(upload, numbers)

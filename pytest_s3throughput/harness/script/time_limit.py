@@ -1,0 +1,147 @@
+"""The command's part in --seconds: it ends a script that no loop ends, but never in a save."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+import psutil
+
+from ...model.units import format_seconds
+from .records import Folder
+from .saving import SaveWatcher
+
+_SHORTEST_WAIT = 30.0
+_LONGEST_WAIT = 300.0
+_WAIT_PER_SECOND = 5
+"""A script that is worth measuring for longer is likely to take longer to reach a batch."""
+_SECONDS_TO_EXIT = 60.0
+"""How long an interrupted script may show no sign of saving before it is taken to hang."""
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+class TimeLimit:
+    def __init__(
+        self, folder: Folder, seconds: float, pid: int, say: Callable[[str], None]
+    ) -> None:
+        self._folder = folder
+        self._pid = pid
+        self._say = say
+        self._patience = min(max(_WAIT_PER_SECOND * seconds, _SHORTEST_WAIT), _LONGEST_WAIT)
+        self._started = time.monotonic()
+        self._next_look_at = self._started
+        self._next_signal_at = self._started + seconds + self._patience
+        self._signals = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # The script inherits that.
+            self._signals.remove(signal.SIGINT)
+        self._saves = SaveWatcher()
+        self._has_seen_loop = False
+        self._is_interrupted = False
+        self._has_announced_wait = False
+        self._reason_for_signal: str | None = None
+
+    @property
+    def outcome(self) -> str | None:
+        """Say why the script was stopped, or return None if it ended by itself."""
+        if self._folder.pids("stopped"):
+            return "the script was stopped between two batches, since its --seconds were up"
+        return self._reason_for_signal
+
+    def poll(self) -> None:
+        self._follow_loops()
+        now = time.monotonic()
+        is_signal_due = now >= self._next_signal_at
+        if now < self._next_look_at and not is_signal_due:
+            return
+        self._next_look_at = now + _SECONDS_BETWEEN_LOOKS
+        family = self._family()
+        # While it is paused, it cannot begin a save between our look and our signal.
+        with _paused(family if is_signal_due else []):
+            activity = self._saves.look(family)
+            # Only a file is harmed by Ctrl-C. An upload that follows it must be let finish too.
+            is_saving = bool(activity.file) or (self._is_interrupted and activity.is_sending)
+            if is_signal_due and not is_saving:
+                self._send_signal(family)
+        if is_saving and self._is_interrupted:
+            self._next_signal_at = now + _SECONDS_TO_EXIT
+        leaving = self._folder.pids("leaving")
+        looping = self._folder.pids() & {process.pid for process in family}
+        if leaving and looping <= leaving and not is_saving:
+            self._folder.give_leave()
+        if activity.file and (is_signal_due or leaving) and not self._has_announced_wait:
+            self._has_announced_wait = True
+            self._say(f"s3throughput: the time is up, but {activity.file} is still being written")
+
+    def _follow_loops(self) -> None:
+        if not self._has_seen_loop and (deadline := self._folder.agreed("deadline")):
+            self._has_seen_loop = True
+            self._next_signal_at = deadline + self._patience
+            self._saves.look(self._family())
+            self._saves.take_open_files_for_logs()
+        if not self._is_interrupted and self._folder.pids("interrupted"):
+            self._is_interrupted = True
+            self._signals = [signal.SIGTERM]  # A second Ctrl-C would cut its handler short.
+            self._next_signal_at = time.monotonic() + _SECONDS_TO_EXIT
+
+    def _send_signal(self, family: list[psutil.Process]) -> None:
+        number = self._signals.pop(0) if self._signals else signal.SIGKILL
+        if self._is_interrupted:
+            self._say(f"s3throughput: the script neither ends nor saves, so it gets {number.name}")
+        else:
+            self._reason_for_signal = f"the script was stopped, since {self._what_is_missing()}"
+        self._is_interrupted = True
+        self._next_signal_at = time.monotonic() + _SECONDS_TO_EXIT
+        self._folder.give_leave()
+        if number == signal.SIGINT:  # A launcher passes it on to the groups that it has made.
+            family = list(filter(_is_in_our_group, family))
+        _signal_all(family, number)
+
+    def _what_is_missing(self) -> str:
+        if self._has_seen_loop:
+            waited = format_seconds(self._patience)
+            return f"its --seconds were up, and it then asked for no batch in {waited}"
+        waited = format_seconds(time.monotonic() - self._started)
+        return (
+            f"no loop over a DataLoader began in {waited}. If it needs longer to set up, raise "
+            "--seconds"
+        )
+
+    def _family(self) -> list[psutil.Process]:
+        """Return the command's processes that still run, each before its children."""
+        family = []
+        with contextlib.suppress(psutil.Error):
+            command = psutil.Process(self._pid)
+            family = [command, *command.children(recursive=True)]
+        return list(filter(is_running, family))
+
+
+def is_running(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def _is_in_our_group(process: psutil.Process) -> bool:
+    try:
+        return os.getpgid(process.pid) == os.getpgrp()
+    except OSError:
+        return False
+
+
+@contextlib.contextmanager
+def _paused(processes: list[psutil.Process]) -> Iterator[None]:
+    _signal_all(processes, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        _signal_all(processes[::-1], signal.SIGCONT)
+
+
+def _signal_all(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
