@@ -139,3 +139,36 @@ def test_no_process_or_mount_outlives_pytest(pytester, mount_s3, name):
 
     wait_until(lambda: all(map(is_gone, children)), 20)
     assert psutil.disk_partitions(all=True) == mounts
+
+
+STARTS_THREADS_AMID_GARBAGE = """
+import gc, threading, time
+from pytest_s3throughput import Meter
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        time.sleep(0.001)  # This lets go of the GIL, in whichever thread collects it.
+
+def nested(depth):
+    if depth:
+        return nested(depth - 1)
+    Garbage()
+    time.sleep(0.002)
+    threading.Thread(target=int).start()
+
+def batches():
+    for _ in range(800):
+        nested(5)
+        yield [0]
+
+gc.set_threshold(1)
+print(Meter(profile=True).run(batches).samples)
+"""
+
+
+def test_sampling_stacks_never_deadlocks_with_a_starting_thread():
+    command = [sys.executable, "-c", STARTS_THREADS_AMID_GARBAGE]
+    assert subprocess.check_output(command, timeout=120) == b"800\n"

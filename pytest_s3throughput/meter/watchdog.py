@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 
 from ..model.units import format_seconds
 from ..runtime.scratch import Scratch
+from ..runtime.threads import current_frames
 from .workers import STACK_SIGNAL, STACKS_VARIABLE, shared_memory_hint
 
 _ALARM = signal.SIGUSR2
@@ -134,7 +135,7 @@ class Watchdog:
             alike.setdefault(self._stack_of(worker.pid or 0), []).append(str(worker.pid))
         for stack, pids in alike.items():
             lines += [f"Worker (pid {', '.join(pids)}), most recent call first:", stack]
-        frame = sys._current_frames()[threading.main_thread().ident or 0]  # noqa: SLF001
+        frame = current_frames()[threading.main_thread().ident or 0]
         own = "".join(reversed(traceback.format_stack(frame, _FRAMES_SHOWN)))
         return "\n".join([*lines, "The test itself, most recent call first:", own.rstrip()])
 

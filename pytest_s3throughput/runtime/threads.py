@@ -5,14 +5,18 @@ ThreadPoolExecutor joins its threads at exit, so one request stuck in native cod
 
 from __future__ import annotations
 
+import gc
+import operator
 import os
 import queue
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from types import FrameType
+from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -89,6 +93,22 @@ def parallel_map(
         yield from pool.map(function, items, window=2 * threads, settle=60)
     finally:
         pool.close()
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Return each thread's innermost frame, as `sys._current_frames` does, but never deadlock.
+
+    In Python 3.11 that function can start a garbage collection while it holds the lock on the list
+    of threads. If a finalizer then lets another thread run, and that one starts or ends a thread,
+    the process hangs for ever.
+    """
+    take = sys._current_frames  # noqa: SLF001
+    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
+        return take()
+    # One call into C does all three, so no other thread or fork sees the collector turned off.
+    steps: list[Callable[[], Any]] = [gc.disable, take, gc.enable]
+    _, frames, _ = list(map(operator.methodcaller("__call__"), steps))
+    return cast(dict[int, FrameType], frames)
 
 
 def usable_cores() -> int:

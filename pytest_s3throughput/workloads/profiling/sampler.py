@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 from ...runtime import agent
 from ...runtime.channel import Channel, Slot
+from ...runtime.threads import current_frames
 from .kernel import LATE, SWITCH_INTERVAL, Threads
 
 _PERIOD = 0.01
@@ -175,7 +176,7 @@ class _Sampler:
 
     def _stacks(self, is_late: bool) -> dict[int, tuple[_Stack, bool]]:
         """By thread: its stack, and whether it is the loop's thread or a worker's first."""
-        frames, found, is_starved = sys._current_frames(), {}, False  # noqa: SLF001
+        frames, found, is_starved = current_frames(), {}, False
         for thread in threading.enumerate():
             frame = frames.get(thread.ident or 0)
             if not frame or not thread.native_id or thread.name in _OUR_THREADS:
