@@ -41,6 +41,8 @@ MARKERS = {
     "s3_faults": "(slow_down=, errors=, resets=, ...): make the simulator misbehave",
     "gpu_trainer": "(model=, samples_per_second=): what consumes the batches",
 }
+_IS_IN_USE = pytest.StashKey[bool]()
+"""Whether the run was given one of our options, or has a test with one of our fixtures."""
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -55,7 +57,8 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def pytest_configure(config: pytest.Config) -> None:
     for name, description in MARKERS.items():
         config.addinivalue_line("markers", name + description)
-    if options.given(config) or options.selects_throughput(config) or options.is_base():
+    config.stash[_IS_IN_USE] = bool(options.given(config)) or options.is_base()
+    if config.stash[_IS_IN_USE] or options.selects_throughput(config):
         _session(config)
 
 
@@ -72,13 +75,17 @@ def _runner(config: pytest.Config) -> Runner:
 
 
 def _is_ours(item: pytest.Item) -> bool:
-    """Return whether the test uses one of our fixtures, or asks for something that only we do.
+    """Return whether the test uses one of our fixtures or markers.
 
-    Names prove nothing: a suite may have its own `s3_dataset` fixture or `throughput` marker.
+    Names prove nothing: a suite that knows nothing of us may have its own `s3_dataset` fixture or
+    `throughput` marker.
     """
     if "_s3_matrix" in getattr(item, "fixturenames", ()) or USED in item.stash:
         return True
-    return any(map(_makes_a_demand, item.iter_markers()))
+    return any(
+        marker.name in MARKERS and (item.config.stash[_IS_IN_USE] or _makes_a_demand(marker))
+        for marker in item.iter_markers()
+    )
 
 
 def _makes_a_demand(marker: pytest.Mark) -> bool:
@@ -92,6 +99,7 @@ def _makes_a_demand(marker: pytest.Mark) -> bool:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "_s3_matrix" in metafunc.fixturenames:
+        metafunc.config.stash[_IS_IN_USE] = True
         _session(metafunc.config).parametrize(metafunc)
 
 

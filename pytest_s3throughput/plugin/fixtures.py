@@ -55,7 +55,7 @@ def s3_checkpoint(request: pytest.FixtureRequest, _s3_matrix: object) -> Iterato
 
 @pytest.fixture
 def gpu_trainer(request: pytest.FixtureRequest, _s3_matrix: object) -> Iterator[Trainer]:
-    """A function of a batch: ViT-B/16 on a CUDA machine, an emulated accelerator elsewhere."""
+    """A function of a batch: ViT-B/16 where a GPU can train it, and else an emulated one."""
     yield from _runner(request).trainer(request)
 
 
