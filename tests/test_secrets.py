@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from pytest_s3throughput import load_results
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.model import redaction
 from pytest_s3throughput.model.errors import StoreError
@@ -29,6 +30,7 @@ ADDRESSES = [
 @pytest.fixture(autouse=True)
 def nothing_concealed_yet(monkeypatch):
     monkeypatch.setattr(redaction, "_concealed", {})
+    monkeypatch.setattr(redaction, "_variables", {})
 
 
 @pytest.mark.parametrize(
@@ -54,6 +56,7 @@ def test_secrets_in_messages(text, monkeypatch):
         "cannot read s3://bucket/icons/a@2x.png: the session token is not valid",
         "http://127.0.0.1:9000/bucket/a@2x.png",
         "test_text[pad_token=0-secret=False]",
+        "test_text[max_token=2048] test_text[pad_token=eos]",
         "s3://bucket/shard-??.tar s3://bucket/a?versionId=3",
         "test_a.py::test_b[me@host] min_tokens_per_second=5, key='id', signature_version=s3v4",
     ],
@@ -144,3 +147,52 @@ def test_a_secret_option_is_neither_in_the_result_nor_in_messages(rig):
     options = {"s3_additional_kwargs": {"SSECustomerKey": "hunter2-" * 4}}
     result = rig.meter().run(rig.dataset(client="fsspec").loader(8, client_options=options))
     assert "hunter2" not in json.dumps(result.to_dict()) + redact(f"bad value {'hunter2-' * 4}")
+
+
+VARIABLES = {
+    "WANDB_API_KEY": "0f3a9c1d77e24b6fa1b2c3d4e5f60718293a4b5c",
+    "S3_SECRET_KEY": "gone/during+the=test",
+    "MINIO_ROOT_PASSWORD": "sesame",
+    "SIGNING_KEY": "-----BEGIN-----\nMIIEvQIBADANBgkqhkiG9w0BAQEFAASC\n-----END-----",
+}
+QUOTES_THEM = f"""
+    import os
+    from urllib.parse import quote
+
+    EARLY = [os.environ[name] for name in {list(VARIABLES)}]
+    pytestmark = [pytest.mark.throughput, pytest.mark.s3_dataset(samples=2, sample_size="2KB")]
+
+    def test_raises(s3_dataset, throughput_meter, monkeypatch):
+        monkeypatch.setenv("HF_TOKEN", late := "hf_" + "setByTheTest")
+        raise RuntimeError(f"rejected {{EARLY}} {{EARLY[3]}} {{quote(EARLY[1], safe='')}} {{late}}")
+
+    def test_skips(throughput_meter):
+        pytest.skip(f"no access with {{EARLY[0]}}")
+
+    @pytest.mark.parametrize(
+        "n",
+        range(4),
+        ids=["max_token=2048", "max_token=4096", "password=hunter2", "password=hunter3"],
+    )
+    def test_ids(throughput_meter, n):
+        throughput_meter.run([[0]] * 8, name="a\\x1b[2Jb" if n == 0 else None)
+"""
+
+
+def test_reports_hold_no_variables_value_and_keep_tests_apart(run, pytester, monkeypatch):
+    for name, value in VARIABLES.items():
+        monkeypatch.setenv(name, value)
+    kinds = ("json", "markdown", "html")
+    outcome = run(QUOTES_THEM, "--tb=no", "-rN", *(f"--throughput-{kind}={kind}" for kind in kinds))
+    outcome.assert_outcomes(passed=4, failed=1, skipped=1)
+    reports = [(pytester.path / kind).read_text() for kind in kinds]
+    for report in [outcome.stdout.str(), *reports]:
+        for secret in ("0f3a9c1d", "gone", "sesame", "MIIEvQ", "setByTheTest", "hunter", "\x1b"):
+            assert secret not in report
+        assert "WANDB" in report
+    assert [result.test.partition("::")[2] for result in load_results(pytester.path / "json")] == [
+        "test_ids[max_token=2048] #a\\x1b[2Jb",
+        "test_ids[max_token=4096]",
+        "test_ids[2-password=REDACTED]",
+        "test_ids[3-password=REDACTED]",
+    ]

@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from collections.abc import Mapping
+from urllib.parse import quote
+
+from .labels import Label
 
 _MASK = "REDACTED"
 _HIDDEN = "hidden"
 _concealed: dict[str, str] = {}
 """What users gave us that no pattern could pick out of a message, and what to show instead."""
+
+_variables: dict[str, str] = {}
+"""Each form of each value that a secret-looking environment variable has had, with its name."""
+
+SECRET_NAME = re.compile(
+    r"secret|passw|passphrase|pwd$|token(?!s|iz)|credential|signature|auth(?!or(?!iz))"
+    r"|(api|access|account|customer|private|sse|encryption|session|license).?key",
+    re.I,
+)
+_SECRET_VARIABLE = re.compile(
+    rf"{SECRET_NAME.pattern}|(^|_)(KEY|PASS|PAT|DSN|COOKIE|WEBHOOK|CONNECTION_STRING)(_|$)", re.I
+)
+_NO_SECRET = re.compile(r"(?i).{0,4}|\d{5,7}|false|testing|pytest")
+"""Switches, sizes and dummies, as in MAX_TOKEN=16384. Hiding those would only garble a report."""
+_LONGEST_WORD = 11
+"""A value up to this length may be part of an ordinary word, so it counts only on its own."""
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _URL = re.compile(r"(?i)\b([a-z][a-z0-9+]{1,15}://)(\S+)")
 _HOST_AND_PORT = re.compile(r"(?:localhost|\[[\da-fA-F:]+\]|[\w-]+(?:\.[\w-]+)+):\d{1,5}")
@@ -22,7 +43,9 @@ _NAME = (
 _NAMED_VALUES = (
     re.compile(rf"(?i)({_NAME}(?:['\"]:\s*|=)b?(['\"]))(?:(?!\2).)+"),
     re.compile(
-        rf"(?i)({_NAME}=)(?!b?['\"]|(?:\d{{1,3}}|true|false|none)\b(?![/+@]))[^&\s\"',\])]+"
+        rf"(?i)({_NAME}=)(?!b?['\"]|(?:\d{{1,7}}|true|false|none)\b(?![/+@]))"
+        r"(?!(?<=token=)\w{1,7}\b(?![/+@]))"  # A model's token, such as pad_token=eos.
+        r"[^&\s\"',\])]+"
     ),
     re.compile(r"(?i)(\b(?:Bearer |x-amz-security-token: ?|-customer-key: ?))[\w.+/=~-]{8,}"),
 )
@@ -45,17 +68,53 @@ _ORIGIN = re.compile(r"(?i)(https?://[\w.:\[\]-]+)([/?#][^@]*)?")
 
 
 def redact(text: str) -> str:
-    """Remove what could be a credential: URLs' passwords and queries, keys and tokens."""
-    known = dict(_concealed)
-    for name in ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"):
-        if len(value := os.environ.get(name, "")) >= 16:  # a dummy may be an ordinary word
-            known[value] = _MASK
-    for secret in sorted(known, key=len, reverse=True):
-        text = text.replace(secret, known[secret])
+    """Return the text as a report may show it, with no secret and nothing that a terminal obeys.
+
+    Secrets are the values of secret-looking environment variables, what `conceal` was given, and
+    what stands in a URL's password or query, or after a name such as `password=`.
+    """
+    remember_secret_variables()
+    for secret in sorted([*_variables, *_concealed], key=len, reverse=True):
+        if secret in text:
+            text = _without(secret, text)
     text = _URL.sub(_public_url, text)
     for pattern in _NAMED_VALUES:
         text = pattern.sub(rf"\1{_MASK}", text)
-    return _KEY_ID.sub(_MASK, text)
+    text = _KEY_ID.sub(_MASK, text)
+    return _CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def _without(secret: str, text: str) -> str:
+    if secret in _concealed:
+        return text.replace(secret, _concealed[secret])
+    mask = f"{_MASK}_{_variables[secret]}"  # With the name, so that two texts stay different.
+    if len(secret) > _LONGEST_WORD:
+        return text.replace(secret, mask)
+    return re.sub(rf"(?<![A-Za-z]){re.escape(secret)}(?![A-Za-z])", lambda _: mask, text)
+
+
+def remember_secret_variables() -> None:
+    """Note the secrets now in the environment, which may have changed when a report is written."""
+    for name in filter(_is_secret_variable, list(os.environ)):
+        _variables.update(_forms_of(name, os.environ.get(name, "").strip()))
+
+
+@functools.cache
+def _is_secret_variable(name: str) -> bool:
+    return name not in ("PWD", "OLDPWD") and bool(_SECRET_VARIABLE.search(name))
+
+
+@functools.cache
+def _forms_of(name: str, value: str) -> dict[str, str]:
+    """Return how the value may appear in a message, each form with the variable's name."""
+    is_path = os.path.isabs(value) and os.path.exists(value)  # Such as SSH_AUTH_SOCK.
+    # Stored results are read by their labels, so those must stay.
+    is_label = any(value == label for kind in Label.__subclasses__() for label in kind)
+    if is_path or is_label or _NO_SECRET.fullmatch(value):
+        return {}
+    long_lines = [line.strip() for line in value.splitlines() if len(line.strip()) > _LONGEST_WORD]
+    quoted = quote(os.fsencode(value), safe="")
+    return dict.fromkeys([value, repr(value)[1:-1], ascii(value)[1:-1], quoted, *long_lines], name)
 
 
 def _public_url(match: re.Match[str]) -> str:

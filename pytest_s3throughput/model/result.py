@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from .labels import BackendKind, Bottleneck, Code, Label
 from .metrics import Figures, columns_for
 from .profile import Change, Hotspot, Line, Stack
+from .redaction import redact
 from .traffic import Request
 from .units import format_seconds, format_size, plural, table
 
@@ -183,7 +184,7 @@ class Result(Figures):
             ),
             *(f"warning: {warning}" for warning in self.warnings),
         ]
-        return "\n".join(filter(None, lines))
+        return redact("\n".join(filter(None, lines)))
 
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'

@@ -2,36 +2,24 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping
 
 import pytest
 
-from ..model.units import redact
+from ..model.redaction import SECRET_NAME, redact
 
-_SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|pwd$|token(?!s|iz)|credential|signature|auth(?!or(?!iz))"
-    r"|(api|access|account|customer|private|sse|encryption|session|license).?key",
-    re.I,
-)
 _RANDOM_TEXT = re.compile(r"[A-Za-z0-9+/]{24,}")
-_SHORTEST_VARIABLE = 8
 _DEEPEST = 4
 
 
 def _is_secret(name: str, text: str) -> bool:
     return (
-        bool(_SECRET_NAME.search(name))
+        bool(SECRET_NAME.search(name))
         or redact(text) != text
         or any(
             re.search(r"[a-z]", run) and re.search(r"\d", run) and sum(map(str.isupper, run)) > 4
             for run in _RANDOM_TEXT.findall(text)
-        )
-        or any(
-            len(value) >= _SHORTEST_VARIABLE and value in text and _SECRET_NAME.search(variable)
-            for variable, value in os.environ.items()
-            if variable not in ("PWD", "OLDPWD")
         )
     )
 
@@ -49,7 +37,9 @@ def public_id(item: pytest.Item) -> str:
         if (text := _as_id(value)) and _is_secret(name, text):
             whole = rf"(?<![A-Za-z0-9]){re.escape(text)}(?![A-Za-z])"
             shown = re.sub(whole, f"{name}{callspec.indices[name]}", shown)
-    return f"{item.nodeid.removesuffix(suffix)}[{redact(shown)}]"
+    if redact(shown) != shown:  # Two IDs may differ only in what is hidden.
+        shown = "-".join([*map(str, callspec.indices.values()), redact(shown)])
+    return f"{item.nodeid.removesuffix(suffix)}[{shown}]"
 
 
 def _as_id(value: object) -> str:
@@ -62,7 +52,7 @@ def allowed(values: Mapping[str, object], test: str, depth: int = 0) -> dict[str
     shown = f"-{test.partition('[')[2].removesuffix(']')}-"
 
     def kept(name: str, value: object) -> object:
-        if not _SECRET_NAME.search(name):
+        if not SECRET_NAME.search(name):
             if value is None or isinstance(value, int | float):
                 return value
             if isinstance(value, str) and f"-{_as_id(value)}-" in shown:

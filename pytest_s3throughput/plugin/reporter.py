@@ -53,7 +53,7 @@ class Reporter:
             ]
         elif results is not None and not report.passed:
             test = getattr(report, PUBLIC_ID, report.nodeid)
-            entry = {"test": test, "outcome": report.outcome, "reason": reason_of(report)}
+            entry = {"test": test, "outcome": report.outcome, "reason": redact(reason_of(report))}
             self._unmeasured.append(entry)
 
     @functools.cached_property

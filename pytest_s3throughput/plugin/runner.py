@@ -27,8 +27,8 @@ from ..meter.watchdog import Stalled
 from ..model.errors import MissingClientError, MissingPartError, SettingError, ThroughputError
 from ..model.labels import Outcome
 from ..model.metrics import columns_for
+from ..model.redaction import redact, remember_secret_variables
 from ..model.result import Result
-from ..model.units import redact
 from ..report import formatting
 from ..runtime.progress import Progress, StreamProgress
 from ..storage.backends.environment import refusals_raised
@@ -293,6 +293,8 @@ class Runner:
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
+        if CASE in item.stash:
+            remember_secret_variables()  # The test may have set one, which its teardown removes.
         if self._settings.strict and report.skipped and _is_measurement(item):
             self._refuse_benchmark_skip(report)
         if CASE in item.stash and (

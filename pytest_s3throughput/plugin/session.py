@@ -13,7 +13,7 @@ from ..harness.parsing import parse_settings
 from ..harness.settings import CaseSpec
 from ..model.errors import MissingPartError, SettingError
 from ..model.labels import BackendKind
-from ..model.units import redact
+from ..model.redaction import redact, remember_secret_variables
 from ..verdict.budget import Budget
 from . import options, ranks
 from .benchmarks import Benchmarks
@@ -48,6 +48,7 @@ def _usage(where: str = "") -> Iterator[None]:
 class Session:
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
+        remember_secret_variables()
         self.base_side: BaseSide | None = None
         self.against: Against | None = None
         if options.is_base():

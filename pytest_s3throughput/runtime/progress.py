@@ -30,6 +30,7 @@ class StreamProgress(Progress):
         self._on_own_line = on_own_line
 
     def update(self, text: str) -> None:
+        text = "".join(filter(str.isprintable, text))  # It has the name that a user gave a loader.
         now = time.monotonic()
         if self._due is None:
             self._due = now + (1 if self._live else 20)

@@ -54,8 +54,10 @@ def _carefully(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _give_up(error: Exception) -> None:
+    from ...model.redaction import redact  # Only this process knows the secrets of its .env file.
+
     with contextlib.suppress(OSError), open(os.path.join(_folder, "absent"), "a") as file:
-        text = " ".join(f"{type(error).__name__}: {error}".split())
+        text = " ".join(redact(f"{type(error).__name__}: {error}").split())
         file.write(f"measuring failed, and the script went on without it: {text}\n")
 
 

@@ -18,7 +18,7 @@ from typing import Any
 
 from ...meter.counting.loaders import attribute, length_of
 from ...meter.monitor import Monitor
-from ...model.units import format_seconds
+from ...model.units import format_seconds, redact
 from ...runtime import agent
 from ...runtime.channel import Slot
 from ...workloads.inspection.inspector import new_agent
@@ -205,7 +205,7 @@ class Observer:
         if self._is_finished and not is_final:
             return
         loaders = [
-            replace(one.record, epochs=one.round.so_far(), error=str(one.round.error or ""))
+            replace(one.record, epochs=one.round.so_far(), error=redact(str(one.round.error or "")))
             for one in list(self._streams)
         ]
         with self._writing:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...model.errors import StoreError
+from ...model.redaction import remember_secret_variables
 from . import guard
 from .variables import Variables
 
@@ -30,6 +31,7 @@ def set_variables(variables: Variables) -> None:
 
 @contextlib.contextmanager
 def applied(variables: Variables) -> Iterator[None]:
+    remember_secret_variables()  # Code that read one earlier may still quote it.
     before = {name: os.environ.get(name) for name in variables}
     # Each new Process copies this, and unpickles it before its target and arguments. It stays
     # after the test, since a fork server that began in the test would go on with its variables.
