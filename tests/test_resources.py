@@ -1,12 +1,16 @@
+import ctypes
 import os
+import struct
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import boto3
+import psutil
 import pytest
 
-from pytest_s3throughput.meter import limits
+from pytest_s3throughput.meter import limits, resources
 from pytest_s3throughput.meter.probes import Track
 from pytest_s3throughput.meter.resources import (
     CpuProbe,
@@ -40,6 +44,41 @@ from .support.rig import write_files
 def test_cgroup_limits(tmp_path, files):
     root = write_files(tmp_path, files)
     assert (limits.cores(root), limits.memory(root)) == (0.5, 1_000_000)
+
+
+@pytest.mark.parametrize(
+    "groups", [b"", b"\n", b"none\n", b"1:cpu\n", b"0::/\xff\n", b"0::/\0\n", b"0::/odd\n"]
+)
+def test_odd_cgroups_set_no_limit(tmp_path, groups):
+    unlimited = (limits.cores(tmp_path), limits.memory(tmp_path))
+    write_files(tmp_path, {"proc/self/cgroup": groups, "sys/fs/cgroup/odd/cpu.max": b"50000 0\n"})
+    assert (limits.cores(tmp_path), limits.memory(tmp_path)) == unlimited
+
+
+@pytest.mark.parametrize("has_footprint", [True, False])
+def test_on_macos_memory_includes_the_workers(rig, monkeypatch, has_footprint):
+    asked = set()
+
+    def proc_pid_rusage(pid, version, usage):
+        asked.add(pid)
+        fields = struct.pack("16x10Q", *[1] * 7, 10**12, 1, 1)
+        ctypes.memmove(usage, fields, len(fields))
+        return 0 if has_footprint else -1
+
+    def refuse(process):
+        raise psutil.AccessDenied(process.pid)
+
+    library = SimpleNamespace(proc_pid_rusage=proc_pid_rusage)
+    monkeypatch.setattr(resources, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(resources, "_system_library", lambda: library)
+    monkeypatch.setattr(psutil.Process, "memory_full_info", refuse)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
+        result = rig.meter().run([[0]] * 8)
+    assert worker.pid in asked
+    if has_footprint:
+        assert result.peak_memory == pytest.approx(len(asked) * 10**12, rel=0.01)
+    else:
+        assert psutil.Process().memory_info().rss / 2 < result.peak_memory < 10**12
 
 
 FAMILY = """

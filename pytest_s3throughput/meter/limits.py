@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from ..runtime.threads import usable_cores
 def _groups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, in version 1 or 2."""
     for line in _read(root / "proc/self/cgroup", "\n"):
+        if line.count(":") < 2:  # Some sandboxes leave the file empty.
+            continue
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(",") or not controllers:
             own = Path(path.lstrip("/"))
@@ -22,8 +25,8 @@ def _groups(root: Path, controller: str) -> Iterator[Path]:
 
 def _read(path: Path, separator: str | None = None) -> list[str]:
     try:
-        return path.read_text().strip().split(separator)
-    except OSError:
+        return os.fsdecode(path.read_bytes()).strip().split(separator)
+    except (OSError, ValueError):  # No path can hold a null byte.
         return []
 
 
@@ -32,7 +35,7 @@ def _quotas(root: Path) -> Iterator[tuple[float, Path]]:
         quota = _read(group / "cpu.max") or (
             _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
         )
-        if len(quota) == 2 and quota[0].isdigit():
+        if len(quota) == 2 and all(word.isdecimal() and int(word) for word in quota):
             yield int(quota[0]) / int(quota[1]), group
 
 

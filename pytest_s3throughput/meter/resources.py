@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import functools
 import os
 import shutil
 import sys
 from collections.abc import Callable, Collection
+from typing import Any
 
 import psutil
 
@@ -102,12 +105,42 @@ def _private_size(process: psutil.Process) -> int:
 
 
 def _proportional_size(process: psutil.Process) -> int:
-    if sys.platform != "linux" or not os.path.exists("/proc/self/smaps_rollup"):
+    if sys.platform == "darwin":
+        return _footprint(process)
+    if not os.path.exists("/proc/self/smaps_rollup"):
         sizes = process.memory_full_info()
         return int(getattr(sizes, "pss", sizes.uss))
     with open(f"/proc/{process.pid}/smaps_rollup") as file:
         fields = dict(line.split()[:2] for line in file)
     return 1024 * (int(fields.get("Pss:", 0)) - int(fields.get("Pss_Shmem:", 0)))
+
+
+class _Usage(ctypes.Structure):
+    """The `rusage_info_v0` of macOS."""
+
+    _fields_ = (
+        ("uuid", ctypes.c_uint8 * 16),
+        ("earlier_fields", ctypes.c_uint64 * 7),
+        ("phys_footprint", ctypes.c_uint64),
+        ("later_fields", ctypes.c_uint64 * 2),
+    )
+
+
+@functools.cache
+def _system_library() -> Any:
+    return ctypes.CDLL(None)
+
+
+def _footprint(process: psutil.Process) -> int:
+    """Return the size that Activity Monitor shows on macOS, or else the resident size.
+
+    psutil's `memory_full_info` needs root there for any other process, and can block for ever.
+    """
+    usage = _Usage()
+    version = 0
+    if _system_library().proc_pid_rusage(process.pid, version, ctypes.byref(usage)):
+        return int(process.memory_info().rss)
+    return int(usage.phys_footprint)
 
 
 class TrafficProbe(Probe):
