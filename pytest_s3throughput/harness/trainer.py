@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.util
+import logging
 import os
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..workloads.trainers import DEFAULT_RATE, PRESETS, TrainerSpec
@@ -13,11 +14,18 @@ from ..workloads.trainers.base import EmulatedTokenTrainer, EmulatedTrainer, Tra
 if TYPE_CHECKING:
     from ..meter.ranks import RankGroup
 
+_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
+"""Those of NVIDIA, of WSL and of ROCm."""
+_log = logging.getLogger(__name__)
+
+
+def _may_have_cuda() -> bool:
+    """Where no driver is loaded, torch need not be imported to learn that there is no device."""
+    return "torch" in sys.modules or any(map(os.path.exists, _DRIVERS))
+
 
 def has_cuda() -> bool:
-    # Where no driver is loaded, torch need not be imported to learn that.
-    drivers = ("/dev/nvidiactl", "/dev/dxg")
-    if "torch" not in sys.modules and not any(map(os.path.exists, drivers)):
+    if not _may_have_cuda():
         return False
     import torch
 
@@ -25,30 +33,67 @@ def has_cuda() -> bool:
 
 
 def describe_auto() -> str:
-    if has_cuda():
-        return "ViT-B/16 on CUDA"
-    return f"the emulated accelerator at {DEFAULT_RATE:g} samples/s (no CUDA device)"
+    """Say what the default trainer will be, and leave CUDA uninitialised."""
+    emulated = f"the emulated accelerator at {DEFAULT_RATE:g} samples/s"
+    if not _may_have_cuda():
+        return f"{emulated} (no CUDA device)"
+    import torch
+
+    # This asks NVML. After is_available(), no forked child could use CUDA.
+    if not torch.cuda.device_count():
+        return f"{emulated} (no CUDA device)"
+    if not importlib.util.find_spec("transformers"):
+        return f"{emulated} (ViT-B/16 needs the 'vit' extra)"
+    return f"ViT-B/16 on CUDA for the batches that it can take, and else {emulated}"
 
 
-def _model(asked: TrainerSpec) -> str | Callable[..., object]:
-    if asked.model == "auto":
-        return "vit" if asked.is_automatic and has_cuda() else "emulated"
-    return asked.model
+def _can_train_vit() -> bool:
+    if not (has_cuda() and importlib.util.find_spec("transformers")):
+        return False
+    import torch
+
+    from ..workloads.trainers.model import choose_device
+
+    try:
+        torch.ones(1, device=choose_device())
+    except Exception as error:  # The device may be full, taken, or too old for this torch.
+        _log.info("the GPU cannot be used, so the accelerator is emulated: %s", str(error))
+        return False
+    return True
 
 
 def wants_pinned_memory(asked: TrainerSpec) -> bool:
-    model = _model(asked)
-    return (model == "vit" or callable(model)) and has_cuda()
+    if asked.is_automatic:
+        return _can_train_vit()
+    return (asked.model == "vit" or callable(asked.model)) and has_cuda()
+
+
+def _automatic_trainer(precision: str) -> Trainer:
+    """Each rank trains a ViT of its own, since one that emulates would join no all-reduce."""
+    import torch
+
+    from ..workloads.trainers.automatic import AutomaticTrainer
+    from ..workloads.trainers.model import ModelTrainer, build_vit
+
+    try:
+        with torch.random.fork_rng(devices=[]):  # The test draws what it would without a GPU.
+            module = build_vit()
+        return AutomaticTrainer(ModelTrainer(module, "ViT-B/16", precision))
+    except Exception as error:  # The ViT may not fit, or transformers may not suit this torch.
+        _log.info("the ViT cannot be built, so the accelerator is emulated: %s", str(error))
+        return EmulatedTrainer(DEFAULT_RATE)
 
 
 def make_trainer(asked: TrainerSpec, ranks: RankGroup | None = None) -> Trainer:
-    model, rate = _model(asked), asked.samples_per_second
+    if asked.is_automatic and _can_train_vit():
+        return _automatic_trainer(asked.precision)
+    model = asked.model
     if model == "none":
         return Trainer()
     if asked.tokens_per_second:
         return EmulatedTokenTrainer(asked.tokens_per_second)
-    if model == "emulated":
-        return EmulatedTrainer(rate or DEFAULT_RATE)
+    if model in ("auto", "emulated"):
+        return EmulatedTrainer(asked.samples_per_second or DEFAULT_RATE)
     if isinstance(model, str) and model in PRESETS:
         return EmulatedTrainer(PRESETS[model], model)
 

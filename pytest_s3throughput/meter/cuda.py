@@ -1,28 +1,85 @@
-"""Times batches on the device's clock, so that a host that runs ahead hides nothing."""
+"""Times batches on the device's clock, so that a host that runs ahead hides nothing.
+
+Every call names its device. The current one need not be the model's and differs from thread to
+thread, and most calls on a device that has no context would create one.
+"""
 
 from __future__ import annotations
 
 import sys
+import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from .timeline import Timeline
+from .torch_internals import has_cuda_context
 
 _EVENT_DELAY = 0.001
 """An idle device passes an event sooner than this."""
+_PATIENCE = 5.0
+"""A device that ends no step in this many seconds may be waiting for a rank that has failed."""
+_POLL = 0.001
+"""This is short beside any step, and long enough to leave the core to the workers."""
 
 
-def cuda_in_use() -> bool:
+class Usage(NamedTuple):
+    """What this process has done with a device's memory."""
+
+    allocations: int = 0
+    bytes_held: int = 0
+
+
+def _usage(device: int) -> Usage:
+    try:
+        stats = sys.modules["torch"].cuda.memory_stats(device)
+    except RuntimeError:  # A pluggable allocator keeps no statistics.
+        return Usage()
+    return Usage(
+        stats.get("allocation.all.allocated", 0), stats.get("allocated_bytes.all.current", 0)
+    )
+
+
+def devices_in_use() -> dict[int, Usage]:
+    """Return the devices on which this process has a context, with the current one first."""
     torch = sys.modules.get("torch")
-    return bool(torch and torch.cuda.is_initialized())
+    if not (torch and torch.cuda.is_initialized()):
+        return {}
+    devices = dict.fromkeys([torch.cuda.current_device(), *range(torch.cuda.device_count())])
+    usages = {device: _usage(device) for device in devices}
+    return {
+        device: usage
+        for device, usage in usages.items()
+        if usage.allocations or has_cuda_context(device)
+    }
 
 
-def current_gpu() -> tuple[str, str]:
-    """The name and the UUID of the device in use. Before torch 2.5 the UUID is empty."""
-    cuda = sys.modules["torch"].cuda
-    properties = cuda.get_device_properties(cuda.current_device())
+def busiest_device(before: Mapping[int, Usage]) -> int | None:
+    """Return the device that has allocated most often since `before`, or else holds the most."""
+    now = devices_in_use()
+
+    def activity(device: int) -> tuple[int, int]:
+        earlier = before.get(device, Usage())
+        return now[device].allocations - earlier.allocations, now[device].bytes_held
+
+    return max(now, key=activity, default=None)
+
+
+def name_and_uuid(device: int) -> tuple[str, str]:
+    """Before torch 2.5 the UUID is empty."""
+    properties = sys.modules["torch"].cuda.get_device_properties(device)
     return str(properties.name), str(getattr(properties, "uuid", ""))
+
+
+def wait_for_devices() -> None:
+    for device in devices_in_use():
+        sys.modules["torch"].cuda.synchronize(device)
+
+
+def wait_for_current_streams() -> None:
+    """Wait for the work that a training step would queue behind, and for no side stream."""
+    for device in devices_in_use():
+        sys.modules["torch"].cuda.current_stream(device).synchronize()
 
 
 class DeviceClock:
@@ -32,28 +89,31 @@ class DeviceClock:
     nothing to do. The host waits for the device only at the beginning and the end.
     """
 
-    def __init__(self, line: Timeline, clock: Callable[[], float]) -> None:
+    def __init__(self, device: int, line: Timeline, clock: Callable[[], float]) -> None:
+        self.device = device
         self._cuda = sys.modules["torch"].cuda
-        self._line, self._clock = line, clock
-        self._allocated, self._outlasted_host = self._allocations(), False
+        self._line = line
+        self._clock = clock
+        self._allocations = _usage(device).allocations
+        self._outlasted_host = False
         self._steps: deque[tuple[Any, Any, int, int, float]] = deque()
         self._spare: list[Any] = []
-        self._cuda.synchronize()
+        self._cuda.synchronize(device)
         self._previous = self._mark()
         self._previous.synchronize()
         self._previous_time = clock()
-        self._busy = 0.0
-
-    def _allocations(self) -> int:
-        return int(self._cuda.memory_stats().get("allocation.all.allocated", 0))
+        self._busy = line.total_busy
 
     def was_used(self) -> bool:
         """By these steps. That CUDA is initialised may be an earlier test's doing."""
-        return self._outlasted_host or self._allocations() != self._allocated
+        return self._outlasted_host or _usage(self.device).allocations != self._allocations
 
     def _mark(self) -> Any:
         event = self._spare.pop() if self._spare else self._cuda.Event(enable_timing=True)
-        event.record()
+        if self._cuda.current_device() == self.device:
+            event.record()
+        else:
+            event.record(self._cuda.current_stream(self.device))
         return event
 
     def step_begins(self) -> None:
@@ -66,8 +126,19 @@ class DeviceClock:
         self._collect()
 
     def finish(self) -> None:
-        self._cuda.synchronize()
+        self._cuda.synchronize(self.device)
         self._collect()
+        self._line.end(self._previous_time, self._busy)
+
+    def leave(self) -> None:
+        """End a loop that was left early, perhaps by an error, without the steps that are stuck."""
+        deadline = time.monotonic() + _PATIENCE
+        while self._steps and time.monotonic() < deadline:
+            if self._steps[0][1].query():
+                self._collect()
+                deadline = time.monotonic() + _PATIENCE
+            else:
+                time.sleep(_POLL)
         self._line.end(self._previous_time, self._busy)
 
     def _collect(self) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..model.traffic import Traffic
 from . import limits
 from .contention import ContentionProbe
-from .cuda import current_gpu
+from .cuda import name_and_uuid
 from .probes import Sampler
 from .resources import CpuProbe, MemoryProbe, ProcessTree, ProportionalMemory, TrafficProbe
 from .timeline import Timeline
@@ -18,6 +18,16 @@ if TYPE_CHECKING:
     from .nvml import NvmlProbe
 
 _IDLE_GPU = 0.05
+
+
+class Gpu(NamedTuple):
+    name: str
+    nvml: NvmlProbe | None
+
+    def was_busy(self, line: Timeline) -> bool:
+        """The only sign of steps that replay a CUDA graph and then wait for it."""
+        share = self.nvml.utilization(line.started, line.ended) if self.nvml else None
+        return (share or 0) > _IDLE_GPU
 
 
 class Instruments:
@@ -35,29 +45,27 @@ class Instruments:
         self._contention = ContentionProbe(tree, servers, self._cores)
         probes = tree, self._cpu, self._contention, exact, self._memory, self._traffic
         self.sampler = Sampler(probes, clock)
-        self._nvml: NvmlProbe | None = None
-        self.gpu_name: str | None = None
+        self._gpus: dict[int, Gpu] = {}
 
-    def attach_gpu(self) -> None:
-        if self.gpu_name is None:
+    def attach_gpu(self, device: int) -> Gpu:
+        if device not in self._gpus:
             from .nvml import NvmlProbe
 
-            self.gpu_name, uuid = current_gpu()
-            self._nvml = NvmlProbe.open(uuid)
-            if self._nvml:
-                self.sampler.add(self._nvml)
+            name, uuid = name_and_uuid(device)
+            nvml = NvmlProbe.open(uuid)
+            if nvml:
+                self.sampler.add(nvml)
+            self._gpus[device] = Gpu(name, nvml)
+        return self._gpus[device]
 
-    def gpu_was_busy(self, line: Timeline) -> bool:
-        """The only sign of steps that replay a CUDA graph and then wait for it."""
-        share = self._nvml.utilization(line.started, line.ended) if self._nvml else None
-        return (share or 0) > _IDLE_GPU
-
-    def readings(self) -> Readings:
+    def readings(self, gpu: Gpu | None = None) -> Readings:
         tracks = self._cpu.seconds, self._memory.size, self._traffic.requests, self._traffic.bytes
         seen = self._contention.seen
-        return Readings(self._cores, *tracks, self._nvml, seen, self._memory.unshared)
+        nvml = gpu.nvml if gpu else None
+        return Readings(self._cores, *tracks, nvml, seen, self._memory.unshared)
 
     def close(self) -> None:
         self.sampler.stop()
-        if self._nvml:
-            self._nvml.close()
+        for gpu in self._gpus.values():
+            if gpu.nvml:
+                gpu.nvml.close()

@@ -11,7 +11,8 @@ from typing import Protocol
 
 from ..model.errors import SettingError
 from ..model.traffic import Traffic
-from .cuda import DeviceClock, cuda_in_use
+from .cuda import DeviceClock, Usage, busiest_device, devices_in_use
+from .instruments import Gpu
 from .monitor import Activity, Monitor
 from .prefetch import Inner, Prefetch, PrefetchObserver
 from .slicing import Slicer
@@ -72,12 +73,16 @@ class Recorder:
         self._prefetch = Prefetch()
         self._backlog: Callable[[], int] = int
         self._device: DeviceClock | None = None
+        self._gpu: Gpu | None = None
+        self._usage_at_start: dict[int, Usage] = {}
         self._deadline: float | None = None
         self._opening = self._first_wait = self._last_wait = self._rank_wait = 0.0
         self._step_began = self._step_cpu = 0.0
         self._owed = 0.0
         """Time in the loader that brought no batch, and counts towards the next one's wait."""
         self._busy_before = (spec.accelerator and spec.accelerator.busy_seconds) or 0.0
+        self._busy_offset = 0.0
+        """What the device's clock had counted beyond the emulated time, when it was given up."""
 
     @property
     def is_active(self) -> bool:
@@ -87,7 +92,9 @@ class Recorder:
     def open(self, loader: Iterable[object]) -> None:
         """At once, since a DataLoader draws its seeds when its iterator is made."""
         self._loader = loader
-        self._use_device_clock()
+        if self._spec.may_use_gpu:
+            self._usage_at_start = devices_in_use()
+            self._time_on(busiest_device(self._usage_at_start))
         try:
             self.iterator = iter(loader)
         except TypeError:
@@ -101,11 +108,14 @@ class Recorder:
 
     def __next__(self) -> object:
         clock, monitor, spec = self._clock, self._monitor, self._spec
-        if self._step and self._end_step(clock()):
-            self.is_cut = True
-            if monitor.ranks:
-                monitor.ranks.all_have_a_batch(False)
-            raise StopIteration
+        if self._step:
+            if self._end_step(clock()):
+                if monitor.ranks:
+                    monitor.ranks.all_have_a_batch(False)
+                self.is_cut = True
+                raise StopIteration
+            if spec.may_use_gpu:
+                self._follow_the_step()
         if monitor.active is not self._activity:
             monitor.switch_to(self._activity)
         monitor.check()
@@ -141,6 +151,9 @@ class Recorder:
         return batch
 
     def _busy(self) -> float:
+        return self._emulated_seconds() + self._busy_offset
+
+    def _emulated_seconds(self) -> float:
         accelerator = self._spec.accelerator
         return (accelerator.busy_seconds or 0.0) - self._busy_before if accelerator else 0.0
 
@@ -158,15 +171,27 @@ class Recorder:
             self._device.step_ends(*self._step)
         else:
             self.line.end(now, self._busy())
-            if self.batches == 1:  # the first step may have been the first use of CUDA
-                self._use_device_clock()
         self._step = None
         return self.batches == self._spec.batches or now >= (self._deadline or now + 1)
 
-    def _use_device_clock(self) -> None:
-        if self._spec.may_use_gpu and cuda_in_use():
-            self._device = DeviceClock(self.line, self._clock)
-            self._instruments.attach_gpu()
+    def _follow_the_step(self) -> None:
+        """Move to the clock of the device on which the step that has just ended ran."""
+        if self._emulated_seconds():
+            self._time_on(None)
+        elif self.batches == 1:  # Until now, the device could only be guessed.
+            self._time_on(busiest_device(self._usage_at_start))
+
+    def _time_on(self, device: int | None) -> None:
+        """Time the coming steps on this CUDA device, or else on the host."""
+        if self._device:
+            if self._device.device == device:
+                return
+            self._device.finish()
+            self._busy_offset = self.line.total_busy - self._emulated_seconds()
+            self._device = None
+        if device is not None:
+            self._gpu = self._instruments.attach_gpu(device)
+            self._device = DeviceClock(device, self.line, self._clock)
 
     def _first_batch(self, waited: float) -> None:
         self._first_wait = waited
@@ -215,8 +240,10 @@ class Recorder:
         try:
             if self._step:  # the loop was left early
                 self._end_step(self._activity.left_at or self._clock())
-            if self._device:
+            if self._device and (self.complete or self.is_cut):
                 self._device.finish()
+            elif self._device:
+                self._device.leave()
             self.line.add_last_wait(self._last_wait)
             if self._spec.slicer:
                 self._spec.slicer.end(self.line)
@@ -234,15 +261,16 @@ class Recorder:
         self._loader = None
 
     def _trace(self, line: Timeline, samples: int, traffic: Traffic | None) -> Trace:
-        used_gpu = self._device and (
-            self._device.was_used() or self._instruments.gpu_was_busy(line)
-        )
-        if self._device and not used_gpu:
-            line.forget_busy()
+        gpu = None
+        if self._device and self._gpu and not self._emulated_seconds():
+            if self._device.was_used() or self._gpu.was_busy(line):
+                gpu = self._gpu
+            else:
+                line.forget_busy()
         return Trace(
             line=line,
             prefetch=self._prefetch,
-            readings=self._instruments.readings(),
+            readings=self._instruments.readings(gpu),
             span=(self._began, self._clock()),
             samples=samples,
             complete=self.complete,
@@ -250,6 +278,6 @@ class Recorder:
             rank_wait=self._rank_wait,
             traffic=traffic,
             served=self._monitor.served(line.started, traffic),
-            gpu=self._instruments.gpu_name if used_gpu else None,
+            gpu=gpu.name if gpu else None,
             step_cpu=self._step_cpu,
         )

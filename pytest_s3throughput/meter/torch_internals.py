@@ -1,9 +1,10 @@
-"""What we need of DataLoader's iterator and torch keeps private. Each use survives its absence."""
+"""What we need of torch, and torch keeps private. Each use survives its absence."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -65,6 +66,41 @@ def backlog_reader(iterator: Any) -> Callable[[], int] | None:
     except (AttributeError, NotImplementedError):  # macOS has no qsize
         return None
     return backlog
+
+
+def has_cuda_context(device: int) -> bool:
+    """Return whether this process has a context on the device, without creating one."""
+    ask = getattr(sys.modules["torch"]._C, "_cuda_hasPrimaryContext", None)
+    return bool(ask and ask(device))
+
+
+def abort_nccl_communicators() -> None:
+    """End this process's NCCL kernels. Its groups can then still be destroyed, but not used."""
+    import torch
+    from torch.distributed import distributed_c10d
+
+    nccl = getattr(torch.distributed, "ProcessGroupNCCL", ())
+    backends: list[Any] = []
+    with contextlib.suppress(AttributeError):
+        for group in list(distributed_c10d._world.pg_map):
+            with contextlib.suppress(RuntimeError):  # It has no backend for CUDA.
+                backends.append(group._get_backend(torch.device("cuda")))
+    backends = [backend for backend in backends if isinstance(backend, nccl)]
+    if not backends:
+        return
+    # Unless they are aborted as one, each can wait for a kernel of another.
+    _call_first(backends[0], "_group_start")
+    for backend in backends:
+        _call_first(backend, "abort", "_shutdown", "_abort")  # The name varies with the release.
+    _call_first(backends[0], "_group_end")
+
+
+def _call_first(owner: object, *names: str) -> None:
+    for name in names:
+        if method := getattr(owner, name, None):
+            with contextlib.suppress(RuntimeError):
+                method()
+            return
 
 
 def default_store() -> Any:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt
 
 from ...model.errors import SettingError
 from ..probes import Track
@@ -15,7 +15,8 @@ from .loaders import attribute
 TokenField = Callable[[Any], object] | str | int
 USUAL_FIELD = "input_ids"
 _MASK = "attention_mask"
-_MOST_PENDING = 256
+MOST_PENDING = 256
+"""Values on a GPU are read once in this many batches, so that the wait for it is negligible."""
 
 
 class Tokens(NamedTuple):
@@ -102,22 +103,27 @@ class TokenCounter:
         self._pending: list[tuple[int, Any, Any]] = []
         """Sums on a GPU, which reading at once would wait for."""
 
-    def add(self, batch: Any, samples: int) -> int:
-        """Returns the positions that a model computes on, padding included."""
+    def add(self, batch: Any, samples: int) -> SupportsInt:
+        """Return the positions that a model computes on, padding included.
+
+        They may lie on a GPU, for which `int` would wait.
+        """
         if not samples:
             return 0
         value, mask = self._value(batch), field_of(batch, _MASK)
         real, slots = (0, 0) if mask is None else _attended(mask)
+        positions: SupportsInt
         if callable(self._field) and _are_lengths(value, samples):
             value = value.sum() if hasattr(value, "sum") else sum(value)
         if callable(self._field) and (isinstance(value, numbers.Number) or shape_of(value) == ()):
-            tokens, positions = value, slots or int(value)
+            tokens = value
+            positions = slots or value
         else:
             positions = _size(value)
             tokens = real if slots == positions else positions
         self._samples, self._masked = self._samples + samples, self._masked + slots
         self._pending.append((self._samples, tokens, real))
-        if len(self._pending) >= _MOST_PENDING:
+        if len(self._pending) >= MOST_PENDING:
             self._settle()
         return positions
 

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-import torch
+from ...meter.cuda import wait_for_current_streams, wait_for_devices
 
 Save = Callable[[Any, str], object]
 Load = Callable[[str], object]
@@ -21,7 +21,8 @@ def begin_save(save: Save, state: object, uri: str) -> object:
     returned: Any = _awaited(save(state, uri))
     if hasattr(returned, "upload_completion"):  # torch's AsyncSaveResponse
         returned.staging_completion.result()
-        return returned.upload_completion
+        returned = returned.upload_completion
+    wait_for_current_streams()  # The next step would queue behind a non-blocking copy.
     return returned if _is_pending(returned) else None
 
 
@@ -74,13 +75,8 @@ def raising_for_threads() -> Iterator[None]:
 
 def load_state(load: Load, uri: str) -> object:
     state = _awaited(load(uri))
-    wait_for_gpu()
+    wait_for_devices()
     return state
-
-
-def wait_for_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
 
 
 def _awaited(value: object) -> object:

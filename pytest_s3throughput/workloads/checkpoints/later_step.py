@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ...meter.forks import never_free_in_children
 from .state import is_record, is_stateful, leaves
 
 _STRIDE = 1 << 20
@@ -67,6 +68,7 @@ def _counters(
 
 class LaterStep:
     def __init__(self, state: object) -> None:
+        never_free_in_children(self)
         self._changes: dict[str, _Change] = {}
         self.counters = dict(_counters(state))
         for name, leaf in leaves(state):

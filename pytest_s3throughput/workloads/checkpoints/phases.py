@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
+from ...meter.cuda import wait_for_devices
 from ...meter.figures import contention_in
 from ...meter.monitor import Activity, Monitor
 from ...meter.peak import Peak
@@ -24,7 +25,7 @@ from ..inspection.inspector import Inspection, Inspector
 from ..inspection.profile import profile_of
 from ..profiling.hotspots import Profile
 from ..profiling.sources import SourceFiles
-from .calls import raising_for_threads, wait_for_gpu
+from .calls import raising_for_threads
 
 T = TypeVar("T")
 
@@ -98,7 +99,7 @@ class Phases:
 
     def _watched(self, name: str, work: Callable[[float], None]) -> Phase:
         instruments, clock = self.monitor.instruments, self.monitor.clock
-        wait_for_gpu()
+        wait_for_devices()
         peak, before, channel = Peak(), self.area.traffic(), agent.own_channel()
         self.gather(None)
         instruments.sampler.read_all()

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from ...meter.forks import never_free_in_children
 from ...meter.peak import memory_in_use
 from ...model import pooling
 from ...model.errors import CheckpointError, SettingError
@@ -39,6 +40,9 @@ class Checkpointer:
     allow: Callable[[int], None]
     """May refuse to save and load that many bytes, by raising."""
     _written: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        never_free_in_children(self)
 
     def begin(self, phases: Phases) -> tuple[Fingerprints, dict[str, Version]]:
         """Clears the last round away. Returns the state as it is, and the area's objects."""

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import xxhash
 
+from ...meter.forks import never_free_in_children
 from ...model.errors import SettingError
 from ...model.units import plural
 
@@ -25,10 +26,12 @@ def synthetic(size: int, device: str) -> dict[str, torch.Tensor]:
     values, count = size // 4, max(_FEWEST_TENSORS, -(-size // _LARGEST_TENSOR))
     generator = torch.Generator().manual_seed(0)
     lengths = (values // count + (number < values % count) for number in range(count))
-    return {
+    state = {
         f"layers.{number}.weight": torch.rand(length, generator=generator).to(device)
         for number, length in enumerate(lengths)
     }
+    never_free_in_children(*state.values())
+    return state
 
 
 def is_stateful(value: object) -> bool:

@@ -11,6 +11,7 @@ from ...meter.counting.counter import Tally
 from ...meter.counting.loaders import LoaderFacts, facts_of, length_of
 from ...meter.counting.tokens import USUAL_FIELD, TokenCounter, holds_tokens
 from ...meter.figures import figures_of, gpu_utilization, series_of
+from ...meter.forks import never_free_in_children
 from ...meter.monitor import Activity
 from ...meter.prefetch import Inner
 from ...meter.recorder import LoopSpec, Recorder
@@ -48,6 +49,7 @@ class Epoch:
         slicer: Slicer | None,
         insight: Insight,
     ) -> None:
+        never_free_in_children(self, options, options.step)
         self.insight = insight
         self._options, self._context, self._on_error = options, context, on_error
         self._loader: Any = None
@@ -61,6 +63,9 @@ class Epoch:
         self._trainer = trainer = options.step if isinstance(options.step, Trainer) else None
         if options.has_step and trainer is None:
             self._trainer = trainer = context.trainer
+        self._accelerators: dict[str, None] = {}
+        """The labels that the trainer had after this epoch's steps, in their order."""
+        is_step = trainer is options.step
         spec = LoopSpec(
             count=self._take,
             batches=options.batches,
@@ -68,8 +73,8 @@ class Epoch:
             prefetch=options.prefetch,
             inner=self._inner,
             accelerator=trainer,
-            accelerator_is_step=trainer is options.step,
-            may_use_gpu=trainer.uses_cuda if trainer else options.has_step,
+            accelerator_is_step=is_step,
+            may_use_gpu=trainer.uses_cuda if trainer and is_step else options.has_step,
             slicer=slicer,
         )
         self.recorder = Recorder(spec, context.monitor, activity)
@@ -78,6 +83,7 @@ class Epoch:
         """Within the timed span, since a function that makes a loader may start to prefetch."""
         self._loader = source() if is_factory(source) else source  # type: ignore[operator]
         loader: Any = self._loader
+        never_free_in_children(source, loader)
         self._reporter = loader if isinstance(loader, ReportsStats) else self._context.dataset
         if self._reporter is loader and loader is not source:
             self._context.monitor.forget_traffic()  # building one of ours may probe the store
@@ -88,6 +94,7 @@ class Epoch:
         self.recorder.open(loader)
 
     def stop(self, release: bool) -> Trace:
+        self._note_accelerator()
         if self._reporter is not None:
             self._reporter.stats_listeners.remove(self._hear)
         try:
@@ -118,6 +125,7 @@ class Epoch:
             self.insight.first_batch(self._loader, iterator)
             if self._contents.tokens is None and self._needs_tokens(batch):
                 self._contents.tokens = TokenCounter(USUAL_FIELD)
+        self._note_accelerator()
         try:
             samples = self._contents.add(batch)
         except Exception as error:
@@ -258,10 +266,15 @@ class Epoch:
             found.append(f"the count of samples was not audited, since {doubt}; {remedy}")
         return found
 
-    def _accelerator(self, trace: Trace) -> str:
+    def _note_accelerator(self) -> None:
         trainer = self._trainer
-        if trainer and (trainer.busy_seconds != 0 or trainer is self._options.step):
-            return trainer.label
+        is_at_work = trainer and (trainer.has_stepped or trainer is self._options.step)
+        if trainer and is_at_work and self.recorder.batches:
+            self._accelerators[trainer.label] = None
+
+    def _accelerator(self, trace: Trace) -> str:
+        if self._trainer and (labels := list(self._accelerators)):
+            return self._trainer.describe(labels, trace.gpu)
         if trace.gpu:
             return f"own step on {trace.gpu}"
         return "own step" if self._options.has_step else "none"

@@ -6,6 +6,7 @@ import os
 import sys
 from typing import Any, NoReturn
 
+from ...meter.forks import never_free_in_children
 from ...meter.watchdog import Stalled, force_out
 from ...meter.workers import cause_of
 from ...model.errors import PipelineError, WorkerError
@@ -23,6 +24,7 @@ class Loop:
         self._round, self._loader, self._options, self._alone = round, loader, options, alone
         self._epochs_left, self._pid = options.epochs, os.getpid()
         self._is_first = not round.epochs
+        never_free_in_children(round)  # It keeps its error, whose frames hold batches.
         self._begin()
 
     def _begin(self) -> None:
@@ -112,9 +114,11 @@ class Loop:
         step = self._options.step
         try:
             for batch in self:
-                if step is not None:
-                    step(batch)
-                del batch
+                try:
+                    if step is not None:
+                        step(batch)
+                finally:
+                    del batch  # A traceback would keep it, for a later loader's workers to free.
         except Stalled as stall:
             self._stalled(stall)
         except BaseException as error:

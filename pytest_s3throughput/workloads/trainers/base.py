@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsInt
 
 from ...meter.counting.counter import BatchCounter
 from ...meter.counting.tokens import USUAL_FIELD, TokenCounter
@@ -23,8 +23,10 @@ class Trainer:
     """The torch device of a real model."""
     tokens_per_second: float | None = None
     """Of an emulated accelerator that was given in tokens."""
-    positions: int | None = None
+    positions: SupportsInt | None = None
     """From the meter: the coming batch's tokens, with their padding."""
+    has_stepped = False
+    """Whether it has been called. A test's own loop may leave it unused."""
 
     @property
     def uses_cuda(self) -> bool:
@@ -33,7 +35,12 @@ class Trainer:
     def announce(self, samples: int | None, waited: float | None) -> None:
         """From the meter: the size of the coming batch, and the loader's time before it."""
 
+    def describe(self, labels: Sequence[str], gpu: str | None) -> str:
+        """Name what took an epoch's batches, from the labels that it had and the GPU that ran."""
+        return ", then ".join(labels)
+
     def __call__(self, batch: Any) -> Any:
+        self.has_stepped = True
         return None
 
     def close(self) -> None:
@@ -66,7 +73,8 @@ class EmulatedTrainer(Trainer):
         samples = self._count(batch) if self._samples is None else self._samples
         return samples / self.samples_per_second
 
-    def __call__(self, batch: object) -> None:
+    def __call__(self, batch: object) -> Any:
+        self.has_stepped = True
         duration = self._seconds_for(batch)
         start = now = self._clock()
         if self.busy_seconds:
@@ -93,4 +101,4 @@ class EmulatedTokenTrainer(EmulatedTrainer):
         positions = None if self._samples is None else self.positions
         if positions is None:
             positions = TokenCounter(USUAL_FIELD).add(batch, 1)
-        return positions / self.tokens_per_second
+        return int(positions) / self.tokens_per_second

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from ...meter.forks import never_free_in_children
 from ...model.errors import MissingPartError, SettingError
 from .base import Trainer
 
 _CLASSES = 1000
 
 
-def choose_device() -> torch.device:
+def choose_device(module: torch.nn.Module | None = None) -> torch.device:
+    """Return the GPU of this rank, or else the one that the module is on, or the current one."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
     if "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    elif module is not None:
+        for parameter in module.parameters():
+            if parameter.is_cuda:
+                return parameter.device
     return torch.device("cuda", torch.cuda.current_device())
 
 
@@ -47,6 +55,11 @@ def build_vit(pretrained: str | None = None, config: dict[str, Any] | None = Non
         raise SettingError(f"cannot load the pretrained model {pretrained!r}: {error}") from None
 
 
+def images_and_labels(batch: Any) -> tuple[Any, Any]:
+    images, labels = (batch["image"], batch["label"]) if isinstance(batch, dict) else batch[:2]
+    return images, labels
+
+
 class ModelTrainer(Trainer):
     """Never waits for the device: the loss stays a tensor."""
 
@@ -57,15 +70,32 @@ class ModelTrainer(Trainer):
         precision: str = "float32",
         wrap: Callable[[Any], Any] | None = None,
     ) -> None:
-        self.device = choose_device()
+        never_free_in_children(self, module)
+        self.device = choose_device(module)
         self.label = f"{name} {precision} on {device_name(self.device)}"
         self.module = module.to(self.device).train()
         self._forward = wrap(self.module) if wrap else self.module
         self._optimizer = torch.optim.AdamW(self.module.parameters(), lr=1e-4)
         self._autocast = precision == "bfloat16"
+        self._undo = contextlib.ExitStack()
+        if self.uses_cuda:  # A loader pins its batches on the current device, in a context there.
+            self._undo.enter_context(torch.cuda.device(self.device))
+            self._undo.callback(torch.cuda.empty_cache)
 
     def __call__(self, batch: Any) -> torch.Tensor:
-        images, labels = (batch["image"], batch["label"]) if isinstance(batch, dict) else batch[:2]
+        self.has_stepped = True
+        try:
+            return self._train(batch)
+        except BaseException as error:
+            # The traceback would keep the step's tensors, for a later loader's workers to free.
+            traceback.clear_frames(error.__traceback__)
+            del batch
+            raise
+        finally:
+            self._optimizer.zero_grad()
+
+    def _train(self, batch: Any) -> torch.Tensor:
+        images, labels = images_and_labels(batch)
         if not isinstance(images, torch.Tensor):
             raise SettingError("a real model needs decoded images; drop decode=False")
         images = images.to(self.device, non_blocking=True)
@@ -79,22 +109,29 @@ class ModelTrainer(Trainer):
             loss = torch.nn.functional.cross_entropy(logits, labels % logits.shape[-1])
         loss.backward()
         self._optimizer.step()
-        self._optimizer.zero_grad()
         return loss.detach()
 
     def close(self) -> None:
+        # These have cycles of their own, so they may outlive this object.
+        never_free_in_children(self._forward, self._optimizer, *self.module.modules())
         del self._forward, self._optimizer, self.module
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+        self._undo.close()
 
 
 class StepTrainer(Trainer):
     """The user's own step."""
 
     def __init__(self, step: Callable[[Any], Any]) -> None:
+        never_free_in_children(self, step)
         self._step = step
+        self._name = getattr(step, "__name__", "step")
         self.device = choose_device()
-        self.label = f"{getattr(step, '__name__', 'step')} on {device_name(self.device)}"
+        self.label = f"{self._name} on {device_name(self.device)}"
+
+    def describe(self, labels: Sequence[str], gpu: str | None) -> str:
+        """The step may have run on another device than the one that was chosen for it."""
+        return f"{self._name} on {gpu or 'CPU'}"
 
     def __call__(self, batch: Any) -> Any:
+        self.has_stepped = True
         return self._step(batch)
