@@ -74,7 +74,7 @@ class ProcessGroups:
         self._prefix = f"s3throughput/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._store, self._timeout, self._numbers = store, timeout, itertools.count()
         # torch does not know of it, so it outlives the user's destroy_process_group().
-        self._own: Any = dist.ProcessGroupGloo(self._new_store(), self.rank, self.size, _FOREVER)
+        self._own: Any = dist.ProcessGroupGloo(self.new_store(), self.rank, self.size, _FOREVER)
         self._backend = backend_for(self.exchange(_gpu()))
         self._lent: object = None
         self._of_models: list[Any] = []
@@ -82,7 +82,7 @@ class ProcessGroups:
         self._yielding = functools.wraps(self._initialise)(lambda *a, **k: self._give_way(*a, **k))
         _rebind(self._initialise, self._yielding)
 
-    def _new_store(self) -> Any:
+    def new_store(self) -> Any:
         return dist.PrefixStore(f"{self._prefix}/{next(self._numbers)}", self._store)  # type: ignore[attr-defined]
 
     def start_sum(self, tensor: torch.Tensor) -> Any:
@@ -99,23 +99,25 @@ class ProcessGroups:
 
     def lend_default(self) -> None:
         """Unless there is one. A DistributedSampler, for one, needs it."""
-        store = self._new_store()
+        store = self.new_store()
         if not dist.is_initialized():
             place: dict[str, Any] = {"store": store, "rank": self.rank, "world_size": self.size}
             self._initialise(self._backend, timeout=timedelta(seconds=self._timeout), **place)
             self._lent = dist.group.WORLD
 
-    def break_default(self) -> None:
-        """If it is ours, ends the others' collectives on it with an error.
+    def hang_up(self, on_models: bool) -> None:
+        """End the others' gloo collectives on our groups with an error.
 
-        Destroying it would not while anything refers to it. gloo hangs up on every peer when a
+        Destroying a group would not while anything refers to it. gloo hangs up on every peer when a
         wait runs out.
         """
+        groups = list(self._of_models) if on_models else []
         if self._lent is not None and self._lent is dist.group.WORLD:
-            with contextlib.suppress(RuntimeError):
-                never: Any = dist.irecv(
-                    torch.zeros(1), (self.rank + 1) % self.size, tag=_UNUSED_TAG
-                )
+            groups.append(self._lent)
+        peer = (self.rank + 1) % self.size
+        for group in groups:
+            with contextlib.suppress(RuntimeError, ValueError):  # The user may have destroyed it.
+                never: Any = dist.irecv(torch.zeros(1), peer, group, tag=_UNUSED_TAG)
                 never.wait(timedelta(milliseconds=1))
 
     def renew_default(self) -> None:

@@ -15,13 +15,12 @@ import torch
 
 from ..model.errors import MissingPartError, PipelineError
 from .process_groups import ProcessGroups
+from .release import Release
 
 T = TypeVar("T")
 _GRACE = 10
 """Seconds beyond the timeout, in which a stalled rank can say so itself."""
 _REPORTING = 300
-_RELEASE = 3
-"""Seconds in which the other ranks may still end a save or a load by themselves."""
 
 
 class Vote(IntEnum):
@@ -33,6 +32,10 @@ class Vote(IntEnum):
     FAILED = 5
 
 
+class PeerLeftError(PipelineError):
+    """Another rank left the test, and this rank's collectives were ended by force."""
+
+
 class RankGroup:
     def __init__(self, timeout: float, join_seconds: float | None = None) -> None:
         """`join_seconds` bounds the wait for ranks that may not exist."""
@@ -40,6 +43,7 @@ class RankGroup:
         self.rank, self.size = self._groups.rank, self._groups.size
         self._broken: str | None = None
         self.waiting = False
+        self._release = Release(self._groups)
         self.begin_test(timeout)
 
     def begin_test(self, timeout: float) -> None:
@@ -63,19 +67,32 @@ class RankGroup:
             work.wait()
         except RuntimeError as error:
             self._broken = f"another rank has died or hangs; rank {self.rank} saw: {error}"
+            self._release.give_up()
             raise PipelineError(self._broken) from None
         finally:
             self.waiting = False
         cast: list[int] = votes.tolist()
         if max(cast) >= Vote.PASSED:
             self._test_over = True
-            self._raise_for_others(vote, cast, self._groups.exchange(reason))
+            reasons = self._groups.exchange(reason)
+            culprit = None if set(cast) == {Vote.PASSED} else self._recover()
+            if culprit is not None and culprit != self.rank and max(cast) == Vote.FAILED:
+                # Whatever failed on this rank may only have lost its peer.
+                outcome = Vote(cast[culprit]).name.lower()
+                raise PeerLeftError(f"rank {culprit} {outcome}: {reasons[culprit]}")
+            self._raise_for_others(vote, cast, reasons)
         elif min(cast) < max(cast) == Vote.GATHER:
             raise PipelineError(
                 f"rank {cast.index(Vote.GATHER)} left its loop before rank {cast.index(min(cast))}"
                 "; bound the loop with batches= or seconds="
             )
         return cast
+
+    def _recover(self) -> int | None:
+        """Return the rank that failed first, if the others had to be freed from a collective."""
+        culprit = self._release.settle()
+        self._release = Release(self._groups)
+        return culprit
 
     def _raise_for_others(self, own: Vote, cast: list[int], reasons: list[str]) -> None:
         worst = max(cast)
@@ -100,28 +117,18 @@ class RankGroup:
 
     def gather_failures(self, failure: T | None) -> list[T]:
         """After the user's code, in whose collectives the others may wait for one that failed."""
-        is_broken = threading.Event()
-
-        def break_default() -> None:
-            is_broken.set()
-            self._groups.break_default()
-
-        release = threading.Timer(_RELEASE, break_default)
         if failure is not None:
-            release.start()
-        try:
-            failures = [one for one in self.gather(failure) if one is not None]
-        finally:
-            release.cancel()
-            if failure is not None:
-                release.join()
-        if failures and any(self.gather(is_broken.is_set())):
-            self._groups.renew_default()
+            self._release.announce_failure(ends_the_test=False)
+        failures = [found for found in self.gather(failure) if found is not None]
+        if failures:
+            self._recover()
         return failures
 
     def end_test(self, vote: Vote, reason: str = "") -> None:
         """Raises if another rank ended worse."""
         if not self._test_over and not (self._broken and vote != Vote.PASSED):
+            if vote != Vote.PASSED:
+                self._release.announce_failure(ends_the_test=True)
             self._vote(vote, reason)
 
     def synchronised(self, module: torch.nn.Module) -> torch.nn.Module:
@@ -134,4 +141,5 @@ class RankGroup:
         with contextlib.suppress(PipelineError):
             self._timeout = _REPORTING
             self._vote(Vote.PASSED)
+        self._release.close()
         self._groups.close(is_whole=not self._broken)

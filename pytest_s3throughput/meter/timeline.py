@@ -8,6 +8,7 @@ import itertools
 import math
 from array import array
 from collections import defaultdict
+from collections.abc import Sequence
 
 MAX_ROWS = 1 << 15
 _BINS_PER_E = 50
@@ -30,6 +31,7 @@ class Timeline:
         self.batches = self.samples = 0
         self.total_wait = self.total_busy = self.longest_wait = self.wait_at_end = 0.0
         self._wait_bins: defaultdict[int, int] = defaultdict(int)
+        self._first_rows: tuple[Sequence[float], Sequence[float]] | None = None
 
     def add(
         self, asked: float, arrived: float, samples: int, busy: float = 0.0, backlog: int = 0
@@ -68,6 +70,10 @@ class Timeline:
         """For each row, but 0 for the first."""
         return [0.0, *(after - before for before, after in itertools.pairwise(self.waited))]
 
+    def first_rows(self) -> tuple[Sequence[float], Sequence[float]]:
+        """Return `arrived` and `waited` for each batch, up to the first thinning."""
+        return self._first_rows or (self.arrived, self.waited)
+
     def samples_by(self, when: float) -> float:
         """Those of the steps that had ended when the latest batch arrived."""
         return self.stepped[max(0, bisect.bisect_right(self.arrived, when) - 1)]
@@ -86,6 +92,7 @@ class Timeline:
         return twin
 
     def _thin(self) -> None:
+        self._first_rows = self._first_rows or (self.arrived[:], self.waited[:])
         self.stride *= 2
         for column in vars(self).values():
             if isinstance(column, array):

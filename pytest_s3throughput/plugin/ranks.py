@@ -146,7 +146,7 @@ class Peers:
             pytest.skip(f"torchrun started {self.group.size} ranks, and this case has {case.ranks}")
 
     def end_test(self, item: pytest.Item, report: pytest.TestReport, results: list[Any]) -> None:
-        from ..meter.ranks import Vote
+        from ..meter.ranks import PeerLeftError, Vote
 
         try:
             self.group.end_test(
@@ -157,6 +157,9 @@ class Peers:
         except PipelineError as error:
             if not report.failed:
                 report.outcome, report.longrepr = "failed", str(error)
+            elif isinstance(error, PeerLeftError):
+                own = f"Then, on rank {self.group.rank}: {reason_of(report)}"
+                report.longrepr = f"{error}\n{own}"
         if (assignment := _assignment()) and self.group.rank == 0:
             reason = report.longreprtext if report.failed else reason_of(report)
             Path(assignment["outcome"]).write_text(json.dumps([report.outcome, reason, results]))

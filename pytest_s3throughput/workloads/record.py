@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
+from ..meter.lockstep import Steps
 from ..meter.trace import Trace
 from ..model import pooling
 from ..model.metrics import Figures
@@ -59,6 +60,7 @@ class EpochRecord:
     has_fetches: bool = False
     """Whether a DataLoader was seen at work."""
     may_repeat: bool = False
+    steps: Steps | None = None
 
 
 class Recorded(Protocol):
@@ -105,7 +107,7 @@ def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochReco
         own_step=1 - line.total_wait / seconds,
         gpu_utilization=figures.gpu_utilization,
     )
-    everyone = group.gather((own, replace(record, series=[], request_log=())))
+    everyone = group.gather((own, replace(record, series=[], request_log=(), steps=None)))
     ranks, parts = tuple(rank for rank, _ in everyone), [part for _, part in everyone]
     return combined(record, parts, ranks)
 
@@ -118,6 +120,7 @@ def combined(
     profiles = [part.profile for part in parts if part.profile]
     return replace(
         record,
+        accelerator=" and ".join(dict.fromkeys(part.accelerator for part in parts)),
         order=parts[0].order,
         memory_left=sum(part.memory_left or 0 for part in parts) or None,
         profile=sum(profiles[1:], profiles[0]) if profiles else None,

@@ -6,7 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ...meter.lockstep import shares_lost_to_peers
 from ...meter.monitor import Monitor
+from ...model.metrics import Figures
 from ...model.result import Rank, Result
 from ...model.units import plural
 from ...verdict.rounds import RoundPolicy
@@ -91,18 +93,38 @@ def _result(test: str, role: str, parts: _Parts, sources: Sources) -> Result | N
 def _over_ranks(parts: _Parts, epochs: Sequence[EpochRecord]) -> EpochRecord:
     if not epochs[1:]:
         return epochs[0]
+    pooled = _with_waits_for_peers(epochs)
     # Ranks wait for each other within their steps, so the shortest is the step itself.
-    step = min(1 - epoch.figures.data_wait for epoch in epochs)
+    step = min(1 - epoch.figures.data_wait for epoch in pooled)
     ranks = tuple(
         Rank(
-            it.rank,
-            it.host,
-            own.samples,
-            own.samples_per_second,
-            own.data_wait,
+            process.rank,
+            process.host,
+            own.figures.samples,
+            own.figures.samples_per_second,
+            own.figures.data_wait,
             step,
-            own.gpu_utilization,
+            with_peers.figures.gpu_utilization,
         )
-        for (it, _), own in zip(parts, (epoch.figures for epoch in epochs), strict=True)
+        for (process, _), own, with_peers in zip(parts, epochs, pooled, strict=True)
     )
-    return combined(epochs[0], epochs, ranks)
+    return combined(pooled[0], pooled, ranks)
+
+
+def _with_waits_for_peers(epochs: Sequence[EpochRecord]) -> list[EpochRecord]:
+    """Count as data wait the time that each rank's steps waited for another rank's loader."""
+    steps = [epoch.steps for epoch in epochs if epoch.steps]
+    in_window = shares_lost_to_peers(steps, whole_epoch=False)
+    in_epoch = shares_lost_to_peers(steps, whole_epoch=True)
+    return [
+        replace(epoch, figures=_waiting(epoch.figures, share), whole=_waiting(epoch.whole, whole))
+        for epoch, share, whole in zip(epochs, in_window, in_epoch, strict=True)
+    ]
+
+
+def _waiting(figures: Figures, further_share: float) -> Figures:
+    wait = min(1.0, figures.data_wait + further_share)
+    utilization = figures.gpu_utilization
+    if utilization is not None and further_share:  # A GPU that spins in an all-reduce looks busy.
+        utilization = min(utilization, 1 - wait)
+    return replace(figures, data_wait=wait, gpu_utilization=utilization)

@@ -12,6 +12,7 @@ from ...meter.counting.loaders import LoaderFacts, facts_of, length_of
 from ...meter.counting.tokens import USUAL_FIELD, TokenCounter, holds_tokens
 from ...meter.figures import figures_of, gpu_utilization, series_of
 from ...meter.forks import never_free_in_children
+from ...meter.lockstep import steps_of
 from ...meter.monitor import Activity
 from ...meter.prefetch import Inner
 from ...meter.recorder import LoopSpec, Recorder
@@ -250,6 +251,7 @@ class Epoch:
             cores=trace.readings.cores,
             warnings=(*doubts, *self._about_the_data()),
             cadence=cadence_of(trace, tally.samples, dataset is not None and dataset.has_shards),
+            steps=steps_of(trace.line, window),
         )
         keys, options = self._contents.keys, self._options
         # A bounded run may have gone round an endless loader.
