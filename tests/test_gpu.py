@@ -174,6 +174,13 @@ def test_a_users_step_is_labelled_by_where_it_ran(rig, clock, cuda, monkeypatch,
     assert result.accelerator == f"train on {where}" and 0 not in cuda.contexts
 
 
+def test_a_users_module_stays_on_its_own_device(cuda, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    weight = SimpleNamespace(is_cuda=True, device=torch.device("cuda", 1))
+    assert model.choose_device(SimpleNamespace(parameters=lambda: [weight])) == weight.device
+
+
 @pytest.mark.parametrize("loop", ["run", "watch"])
 def test_an_error_does_not_wait_for_a_device_that_is_stuck(rig, clock, cuda, monkeypatch, loop):
     def step(batch):
