@@ -19,6 +19,8 @@ from .fixtures import (
 )
 
 if TYPE_CHECKING:
+    from _pytest.nodes import Node
+
     from .runner import Runner
     from .session import Session
 
@@ -82,13 +84,17 @@ def _is_ours(item: pytest.Item) -> bool:
     """
     if "_s3_matrix" in getattr(item, "fixturenames", ()) or USED in item.stash:
         return True
-    return any(
-        marker.name in MARKERS and (item.config.stash[_IS_IN_USE] or _makes_a_demand(marker))
-        for marker in item.iter_markers()
-    )
+    # Every test of every suite comes here four times, and `iter_markers` costs far more than this.
+    node: Node | None = item
+    while node:
+        for marker in node.own_markers:
+            if marker.name in MARKERS and (node.config.stash[_IS_IN_USE] or _is_a_demand(marker)):
+                return True
+        node = node.parent
+    return False
 
 
-def _makes_a_demand(marker: pytest.Mark) -> bool:
+def _is_a_demand(marker: pytest.Mark) -> bool:
     """Return whether a test that ignored this marker would pass without having been checked."""
     if marker.name != "throughput":
         return marker.name == "s3_ranks"
