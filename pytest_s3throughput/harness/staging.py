@@ -187,12 +187,13 @@ class DatasetStager:
                     source, self.index_of(source, to_repack=True), str(spec.format), spec.shard_size
                 ),
             )
-            return replace(staged, warnings=source.warnings)
+            return _with_warnings(staged, source)
         if case.backend(self._settings) == BackendKind.SIMULATED and _can_serve(source):
             backend = self._backends.simulator(Path(source.store.uri), is_source=True)
         if backend is None:
             home = self._home(case, spec)
-            return self._from_cache(home, replace(spec, format=source.format), identity, source)
+            staged = self._from_cache(home, replace(spec, format=source.format), identity, source)
+            return _with_warnings(staged, source)
         index = functools.cache(lambda: self._shared(self.index_of(source)))
 
         @functools.cache
@@ -258,7 +259,7 @@ class DatasetStager:
             lambda: index,
             lambda: index,
             lambda: Extent.of(index),
-            content.warnings if isinstance(content, Source) else [],
+            [],
             lambda: cache.is_intact(cached),
         )
 
@@ -277,6 +278,12 @@ class DatasetStager:
     def _shared(self, index: Index) -> Index:
         with Disk.temporary().writing():
             return index.shared_through(self.folders.new_folder())
+
+
+def _with_warnings(copy: StagedDataset, source: Source) -> StagedDataset:
+    """Add the source's warnings. If the copy was already there, the source was not counted."""
+    source.warn_if_too_few(len(copy.index()))
+    return replace(copy, warnings=source.warnings)
 
 
 def _laid_out(spec: DatasetSpec) -> DatasetSpec:

@@ -1,3 +1,4 @@
+import copy
 import io
 import tarfile
 from dataclasses import fields, replace
@@ -10,6 +11,8 @@ from pytest_s3throughput.harness.access import DatasetAccess
 from pytest_s3throughput.harness.checkpoint_access import CheckpointAccess, CheckpointPrefix
 from pytest_s3throughput.harness.resources import SessionResources
 from pytest_s3throughput.harness.settings import CaseSpec, SessionSettings
+from pytest_s3throughput.harness.transfers import TransferBudget
+from pytest_s3throughput.runtime.progress import Progress
 from pytest_s3throughput.storage.backends.simulator.profile_file import parse_profile
 from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
 
@@ -20,6 +23,43 @@ def make_resources(folder):
     return SessionResources(SessionSettings(latency=parse_profile("none"), data_dir=folder))
 
 
+class SourceUsedTwice(DatasetAccess):
+    """Checks that the next run, which has only what this one stored, finds the same dataset.
+
+    A run remembers what it has staged, and each test has a source of its own. Without this
+    check, tests would only ever see an index that had just been made in memory.
+    """
+
+    def __init__(self, resources, case):
+        super().__init__(resources, case)
+        next_run = copy.copy(resources.stager)
+        next_run._staged = {}
+        next_run._progress = Progress()
+        next_run._transfers = TransferBudget(resources.settings, Progress())
+        self._again = next_run.stage(case)  # now, since a test may go on to damage its source
+        assert self._again.location == self.staged.location
+        assert self._again.format == self.staged.format
+
+    def outline(self):
+        outline = super().outline()
+        assert objects_in(self._again.outline()) == objects_in(outline)
+        return outline
+
+    def loader(self, client, config):
+        assert samples_in(self.staged.index()) == samples_in(self._again.index())
+        assert self._again.warnings == self.staged.warnings
+        return super().loader(client, config)
+
+
+def objects_in(outline):
+    return list(outline.files()), outline.sample_ends.tolist(), outline.remarks
+
+
+def samples_in(index):
+    entries = [index.entry(number, with_parts=True) for number in range(len(index))]
+    return objects_in(index), index.stored_bytes, entries
+
+
 class Rig:
     def __init__(self, resources, stack, own_settings):
         self.resources, self._stack, self._own_settings = resources, stack, own_settings
@@ -27,7 +67,7 @@ class Rig:
         self.checkpoints = None
 
     def configure(self, latency="none", **settings):
-        """Leave the shared resources for some with these settings and an empty data folder."""
+        """Begin another run, with these settings and the test's own data folder."""
         self.resources = SessionResources(
             replace(self._own_settings, latency=parse_profile(latency), **settings)
         )
@@ -44,7 +84,8 @@ class Rig:
         else:
             asked = {"samples": 48, "sample_size": 4000} | asked
         case = CaseSpec(dataset=DatasetSpec(**asked), relaid="shard_size" in case, **case)
-        self.access = self._stack.enter_context(DatasetAccess(self.resources, case).in_use())
+        kind = SourceUsedTwice if case.dataset.source else DatasetAccess
+        self.access = self._stack.enter_context(kind(self.resources, case).in_use())
         for meter in self._meters[-1:]:  # as in `rig.meter().run(rig.dataset().loader())`
             meter.use_dataset(self.access, self.access.sources())
         self.last = S3Dataset(self.access)

@@ -75,10 +75,10 @@ class Index(Outline):
     @classmethod
     def completed(cls, stored: Arrays) -> Arrays:
         arrays = super().completed(stored) | {name: stored[name] for name in (*_OF_SAMPLES, "keys")}
-        if "extras" not in arrays:
-            arrays["extras"] = _likely_extras(arrays)
+        arrays["extras"] = stored["extras"] if "extras" in stored else _likely_extras(arrays)
         zeros = np.zeros_like(arrays["lengths"])
-        return {"part_ends": zeros, "traits": zeros, "parts": np.zeros(0, np.uint8)} | arrays
+        defaults: Arrays = {"part_ends": zeros, "traits": zeros, "parts": np.zeros(0, np.uint8)}
+        return arrays | {name: stored.get(name, default) for name, default in defaults.items()}
 
     def shared_through(self, folder: Path) -> Index:
         """The same index, which pickles as a path. One file, since each map takes a descriptor."""

@@ -88,10 +88,14 @@ class Outline:
 
     @classmethod
     def completed(cls, stored: Arrays) -> Arrays:
-        """With the arrays that format version 1 lacks."""
+        """Return this class's arrays, with defaults for those that format version 1 lacks.
+
+        The archive may have other members, such as the version that the index cache adds.
+        """
         empty = dict.fromkeys(("companion_ends", "companion_sizes"), np.zeros(0, np.int64))
         empty |= dict.fromkeys(("companions", "about"), np.zeros(0, np.uint8))
-        return empty | stored | {name: stored[name] for name in _OF_OBJECTS}
+        optional = {name: stored.get(name, default) for name, default in empty.items()}
+        return optional | {name: stored[name] for name in _OF_OBJECTS}
 
 
 def as_array(about: object) -> NDArray[np.uint8]:

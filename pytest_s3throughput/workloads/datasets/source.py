@@ -76,7 +76,7 @@ class Source:
                 f"the dataset's kind: {', '.join(found.left_out[:3])}"
             )
         if self.format == OBJECTS and limit and limit > len(self.objects):
-            self._note_too_few(len(self.objects))
+            self.warn_if_too_few(len(self.objects))
         elif self.format == OBJECTS and limit:
             # Evenly spaced, so that every class folder takes part.
             self.objects = [self.objects[n * len(self.objects) // limit] for n in range(limit)]
@@ -86,9 +86,12 @@ class Source:
     def reader(self) -> Format:
         return self._tokens or load_format(self.format)
 
-    def _note_too_few(self, found: int) -> None:
+    def warn_if_too_few(self, found: int) -> None:
+        if not self._limit or found >= self._limit:
+            return
         text = f"{self.store.uri} has only {found:,} of the {self._limit:,} samples asked for"
-        self.warnings += [text] * (text not in self.warnings)
+        if text not in self.warnings:
+            self.warnings.append(text)
 
     def shuffle(self) -> None:
         """Always into the same order, so that packing can resume."""
@@ -187,8 +190,7 @@ class Source:
                     cache.put(name, found)
             except StoreError as error:
                 progress.say(f"warning: the next run must index {self.store.uri} again: {error}")
-        if self._limit and len(found) < self._limit:
-            self._note_too_few(len(found))
+        self.warn_if_too_few(len(found))
         return found
 
     def _visit(
