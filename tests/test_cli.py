@@ -68,6 +68,7 @@ def test_pack_from_prefix_to_prefix(rig, command, minio):
 
 def test_clean_deletes_only_what_we_made(rig, command, minio):
     dataset = rig.on(minio).dataset()
+    rig.resources.close()
     lookalike = f"s3throughput/{'a' * 20}/{'b' * 8}/data/000/00000000.jpg"
     foreign = ["mine.jpg", "s3throughput/notes.txt", lookalike, f"{dataset.prefix}mine.jpg"]
     minio.put(dict.fromkeys(foreign, b"mine"))
@@ -92,6 +93,7 @@ def test_clean_deletes_only_what_we_made(rig, command, minio):
 
 def test_clean_on_the_local_disk(rig, command):
     rig.configure().dataset()
+    rig.resources.close()
     folder = rig.resources.settings.data_dir
     assert "deleted 1 dataset" in command("clean", "--delete", f"--s3-data-dir={folder}")[1]
     assert not os.listdir(folder / "datasets")

@@ -142,6 +142,7 @@ def test_r2(rig, front, client, region):
 def test_gcs(rig, front, minio, capsys):
     url = front(stores.gcs, minio.url)
     assert len(read_all(rig.configure(bucket=minio.bucket, endpoint_url=url).dataset())) == 48
+    rig.resources.close()
     assert (
         main(["clean", "--delete", f"--s3-bucket={minio.bucket}", f"--s3-endpoint-url={url}"]) == 0
     )
@@ -173,6 +174,7 @@ def test_clean_on_a_versioned_bucket_without_the_right_to_list_uploads(rig, fron
         Bucket=minio.bucket, VersioningConfiguration={"Status": "Enabled"}
     )
     rig.on(minio).dataset()
+    rig.resources.close()
     url = front(lambda it: "uploads" in it.query and stores.refusal(403, "AccessDenied"), minio.url)
     assert (
         main(["clean", "--delete", f"--s3-bucket={minio.bucket}", f"--s3-endpoint-url={url}"]) == 0

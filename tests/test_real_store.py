@@ -127,6 +127,7 @@ def test_an_upload_is_announced_capped_confined_and_reused(rig, minio, minio_ser
         rig.configure(bucket=f"s3://{minio.bucket}/team/", endpoint_url=minio.url)
         rig.resources.progress.say = said.append
         rig.dataset()
+        rig.resources.close()
     assert (
         len(said) == 1 and "192 KB in 48 objects" in said[0] and "51 requests, $0.0003" in said[0]
     )

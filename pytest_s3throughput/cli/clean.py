@@ -31,8 +31,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
         type=shared.checked(parse_seconds),
         default=0.0,
         metavar="TIME",
-        help="spare what was begun more recently, such as 24h; in a bucket, a running build "
-        "or test looks unfinished",
+        help="spare what was begun more recently, such as 24h; in a bucket, a running test's "
+        "checkpoints look unfinished",
     )
     parser.add_argument(
         "--s3-bucket", metavar="BUCKET", help="clean this real bucket, and not the local disk"
@@ -146,6 +146,7 @@ class _Cleaner:
 
     def datasets(self, store: Store) -> None:
         from ..workloads.datasets.cache import DatasetCache
+        from ..workloads.datasets.claims import InUse
 
         cache, sizes = DatasetCache(store), []
         running = cache.running_builds()  # first too, in case one ends while we list
@@ -161,10 +162,16 @@ class _Cleaner:
             elif build.address in running:
                 print(f"kept: {store.uri}{build.folder}/ is in use by a running build")
             elif not self._spares(build.created, build.whole):
-                print(f"{store.uri}{build.folder}/  {_describe(build)}")
-                if self.delete:
-                    cache.delete(build)
-                sizes.append(build.size)
+                try:
+                    if self.delete:
+                        cache.delete(build)
+                    else:
+                        cache.refuse_if_in_use(build)
+                except InUse as reason:
+                    print(f"kept: {store.uri}{build.folder}/ {reason}")
+                else:
+                    print(f"{store.uri}{build.folder}/  {_describe(build)}")
+                    sizes.append(build.size)
         if self.delete:
             cache.delete_stale_locks()
         self._total(sizes, plural(len(sizes), "dataset"), store.uri)

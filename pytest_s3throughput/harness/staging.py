@@ -25,6 +25,7 @@ from ..storage.disk import Disk
 from ..storage.location import Location, is_s3_uri, split_uri
 from ..workloads.datasets import layout
 from ..workloads.datasets.cache import CachedDataset, DatasetCache
+from ..workloads.datasets.claims import Claims
 from ..workloads.datasets.formats import FOR_ANY_SAMPLE, OBJECTS, TOKENS, WRITTEN, load_format
 from ..workloads.datasets.formats.tokens import Tokens
 from ..workloads.datasets.index import Index
@@ -75,7 +76,8 @@ class StagedDataset:
     extent: Callable[[], Extent]
     """As far as it is known without reading from the store."""
     warnings: list[str]
-    is_intact: Callable[[], bool] = lambda: True
+    reuse: Callable[[], bool] = lambda: True
+    """Called for each later test. Returns False if the dataset must be staged again."""
     estimate_samples: Callable[[int], int | None] = lambda most: None
     """For shards that were never indexed. Cached. Reads one, of at most that many bytes."""
 
@@ -92,6 +94,7 @@ class DatasetStager:
         self._settings, self._progress = settings, progress
         self._backends, self._transfers, self._ranks = backends, transfers, ranks
         self._staged: dict[object, StagedDataset] = {}
+        self._claims = Claims()
         self.folders = RunFolders(settings)
         data = Disk.for_data(settings.data_dir)
         self._indexes = IndexCache(FolderStore(data.folder / "indexes", data))
@@ -99,6 +102,7 @@ class DatasetStager:
             transfers.read.borrow()
 
     def close(self) -> None:
+        self._claims.close()
         self._transfers.read.close()
         self.folders.close()
 
@@ -141,7 +145,7 @@ class DatasetStager:
         if self._ranks and self._ranks.rank:
             self._ranks.gather(None, patient=True)  # rank 0 builds, and the others then find it
         known = self._staged.get(key)
-        if not known or not known.backend.alive or not known.is_intact():
+        if not known or not known.backend.alive or not known.reuse():
             _log.debug("staging %s", spec)
             self._staged[key] = (
                 self._stage_source(case, spec) if spec.source else self._synthesize(case, spec)
@@ -246,7 +250,8 @@ class DatasetStager:
             self._before_upload(backend, plan.size, plan.objects)
             return layout.write(plan, store, self._progress)
 
-        cache = DatasetCache(backend.store)
+        is_private = backend.label is BackendKind.MOTO  # `clean` cannot reach a run's own moto.
+        cache = DatasetCache(backend.store, None if is_private else self._claims)
         found = cache.get(identity, build)
         index = self._shared(found.index)
         cached = CachedDataset(found.folder, index)
@@ -260,7 +265,7 @@ class DatasetStager:
             lambda: index,
             lambda: Extent.of(index),
             [],
-            lambda: cache.is_intact(cached),
+            lambda: cache.reuse(cached),
         )
 
     def _before_upload(self, backend: Backend, size: int, objects: int) -> None:

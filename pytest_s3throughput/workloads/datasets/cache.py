@@ -4,6 +4,7 @@
     <hash>/<build>/owner.json   written first; proves that the build is ours to delete
     <hash>/<build>/index.npz
     <hash>/<build>/data/...
+    <hash>/<build>/in-use/...   in a bucket, the leases of the runs that use the build
 
 Each build has a folder of its own, so two runs that build at once cannot damage each other.
 """
@@ -29,6 +30,7 @@ from filelock import FileLock
 from ...model.errors import DataError, StoreError
 from ...model.versions import DATASETS
 from ...storage.backends.stores import FolderStore, Store
+from .claims import LEASES, Claims, InUse, refuse_if_leased, unclaimed
 from .index import Index
 
 _OWNER = "pytest-s3throughput"
@@ -37,6 +39,7 @@ _SYNTHETIC_NAME = re.compile(
     r"data/((\d{3}/)?\d{8}\.(jpg|bin)|shard-\d{6}\.\w+)(\.\w{8}\.partial)?"
 )
 _BOOKKEEPING = re.compile(r"(owner\.json|index\.npz)(\.\w{8}\.partial)?")
+_LEASE = re.compile(rf"{LEASES}[0-9a-f]{{16}}\.json")
 _LOCK = re.compile(r"\.([0-9a-f]{20})\.lock")
 _OBJECTS_CHECKED_IN_BUCKET = 1000
 """One page. An object lost beyond it is named when it is read."""
@@ -71,8 +74,14 @@ class Build:
 
 
 class DatasetCache:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, claims: Claims | None = None) -> None:
+        """Each build that is made or found is added to `claims`, which keeps `clean` from it."""
         self.store = store
+        self._claims = claims
+
+    def _claim(self, folder: str) -> None:
+        if self._claims:
+            self._claims.take(self.store.under(folder))
 
     def get(self, spec: dict[str, Any], build: Callable[[Store], Index]) -> CachedDataset:
         """Reuse the dataset for `spec`, or call `build` to write it."""
@@ -120,12 +129,20 @@ class DatasetCache:
             return None
         folder = f"{address}/{manifest['build']}"
         self._json(f"{folder}/owner.json")  # raises for a later version
+        self._claim(folder)
+        if not self._json(f"{address}/manifest.json"):
+            return None  # `clean` began to delete the build before it could see our claim.
         try:
             index = Index.from_bytes(self.store.read(f"{folder}/index.npz") or b"", folder)
         except DataError:
             return None
         found = CachedDataset(f"{folder}/data/", index)
         return found if self.is_intact(found) else None
+
+    def reuse(self, cached: CachedDataset) -> bool:
+        """Renew the claim for another test, and return whether the dataset is still intact."""
+        self._claim(cached.folder.removesuffix("/data/"))
+        return self.is_intact(cached)
 
     def is_intact(self, cached: CachedDataset) -> bool:
         expected = dict(cached.index.files())
@@ -143,6 +160,7 @@ class DatasetCache:
         about = {"version": DATASETS.version, "owner": _OWNER, "spec": spec, "created": time.time()}
         self.store.write(f"{folder}/owner.json", json.dumps(about).encode())
         try:
+            self._claim(folder)
             index = build(self.store.under(f"{folder}/data"))
             self.store.write(f"{folder}/index.npz", index.to_bytes())
             if not (rival := self.find(address)):
@@ -160,7 +178,7 @@ class DatasetCache:
         # Without the right to delete, the build stays for `clean`, and the first error is shown.
         with contextlib.suppress(StoreError):
             for build in self.builds(f"{folder}/", uploads=False):
-                self.delete(build)
+                self._delete(build)
 
     def _json(self, name: str) -> dict[str, Any]:
         try:
@@ -181,7 +199,11 @@ class DatasetCache:
                 continue
             is_ours = self._recogniser(build)
             for _, relative, item in items:
-                if _BOOKKEEPING.fullmatch(relative) or is_ours(relative):
+                if (
+                    _BOOKKEEPING.fullmatch(relative)
+                    or _LEASE.fullmatch(relative)
+                    or is_ours(relative)
+                ):
                     build.names.append(item.name)
                     build.size += item.size
                 else:
@@ -211,7 +233,34 @@ class DatasetCache:
             return lambda relative: relative.startswith("data/")
         return _SYNTHETIC_NAME.fullmatch
 
+    def refuse_if_in_use(self, build: Build) -> None:
+        with unclaimed(self.store.under(build.folder)):
+            pass
+
     def delete(self, build: Build) -> None:
+        """Delete a build, or raise `InUse` if a run has claimed it."""
+        with unclaimed(self.store.under(build.folder)):
+            if build.whole and not isinstance(self.store, FolderStore):
+                self._withdraw(build)
+            self._delete(build)
+
+    def _withdraw(self, build: Build) -> None:
+        """Hide a build in a bucket from new runs, unless one has leased it since we looked.
+
+        A run writes its lease and then reads the manifest, and we delete the manifest and then read
+        the leases. So at least one of the two sees what the other did.
+        """
+        name = f"{build.address}/manifest.json"
+        manifest = self.store.read(name)
+        self.store.delete([name])
+        try:
+            refuse_if_leased(self.store.under(build.folder))
+        except InUse:
+            if manifest:
+                self.store.write(name, manifest)
+            raise
+
+    def _delete(self, build: Build) -> None:
         """The manifest goes first and the proof of ownership last, in case we are interrupted."""
         if build.whole:
             self.store.delete([f"{build.address}/manifest.json"])
