@@ -85,6 +85,7 @@ def rig(resources, tmp_path, monkeypatch):
 
     # It asks for monkeypatch so that its changes to the environment are undone before that one's.
     with contextlib.ExitStack() as stack:
+        stack.callback(resources.backends.end_test)
         yield Rig(resources, stack, replace(resources.settings, data_dir=tmp_path / "data"))
 
 

@@ -29,6 +29,12 @@ class BackendPool:
     def pids(self) -> list[int]:
         return [pid for backend in list(self._started.values()) for pid in backend.pids]
 
+    def end_test(self) -> None:
+        """Hide what a test wrote from the next one. Only moto lets a test write anywhere."""
+        moto = self._started.get(BackendKind.MOTO)
+        if isinstance(moto, MotoBackend) and moto.alive:
+            moto.undo_writes()
+
     def close(self) -> None:
         for backend in self._started.values():
             backend.stop()

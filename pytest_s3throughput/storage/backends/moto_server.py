@@ -18,16 +18,24 @@ from .simulator.scratch_account import CUT_OFF, HOUSEKEEPING, ScratchAccount
 from .simulator.served import Exchange
 
 Application = Callable[..., Iterable[bytes]]
+RESET_PATH = "/_s3throughput/reset"
+"""Empties moto if anything but our own staging has written to it, and answers whether it did."""
 
 
 class _Counting:
-    def __init__(self, application: Application) -> None:
+    def __init__(self, application: Application, reset: Callable[[], object]) -> None:
+        self._reset = reset
+        self._was_written = False
         self._application, self._lock = application, threading.Lock()
         self._traffic = Traffic()
         self._accounts: dict[str, ScratchAccount] = {}
 
     def __call__(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
         size = int(environ.get("CONTENT_LENGTH") or 0)
+        if environ["PATH_INFO"] == RESET_PATH:
+            environ["wsgi.input"].read(size)
+            start("200 OK", [])
+            return [json.dumps(self._reset_if_written()).encode()]
         if environ["PATH_INFO"] in (TRAFFIC_PATH, SCRATCH_PATH):
             asked = json.loads(environ["wsgi.input"].read(size))
             start("200 OK", [])
@@ -36,6 +44,8 @@ class _Counting:
         method, target = environ["REQUEST_METHOD"], Target.of(environ["RAW_URI"])
         if HOUSEKEEPING in environ.get("HTTP_USER_AGENT", ""):
             return self._application(environ, start)
+        if method not in ("GET", "HEAD"):
+            self._was_written = True
         account = self._accounts.get(target.bucket)
         logged = Exchange(target.operation(method), target.subject, 0, None, 0)
 
@@ -63,11 +73,19 @@ class _Counting:
                 return [error(403, "AccessDenied", CUT_OFF).body]
         return self._application(environ, count)
 
+    def _reset_if_written(self) -> bool:
+        if not self._was_written:
+            return False
+        self._was_written = False
+        self._reset()
+        return True
+
     def _control(self, asked: dict[str, Any] | None) -> object:
         if asked is None:
             return vars(self._traffic)
         if asked.get("folder"):
             self._accounts[asked["bucket"]] = ScratchAccount()
+            self._was_written = True  # The test gets a bucket for its checkpoints.
         find = self._accounts.pop if "close" in asked else self._accounts.__getitem__
         return find(asked["bucket"]).control(asked)
 
@@ -79,6 +97,8 @@ if __name__ == "__main__":
     from werkzeug.serving import make_server
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = make_server("127.0.0.1", 0, _Counting(create_backend_app("s3")), threaded=True)
+    moto_api = create_backend_app("moto_api").test_client()
+    application = _Counting(create_backend_app("s3"), lambda: moto_api.post("/moto-api/reset"))
+    server = make_server("127.0.0.1", 0, application, threaded=True)
     announce(server.server_port)
     server.serve_forever()
