@@ -255,7 +255,11 @@ class Runner:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
-        yield
+        try:
+            yield
+        finally:  # This comes after every fixture's teardown, since those may write too.
+            if CASE in item.stash:
+                self._resources.backends.end_test()
         if _JUDGED in item.stash:
             with self._as_outcome():
                 if self._session.case(item, _HAS_DATASET in item.stash) != item.stash[CASE]:
