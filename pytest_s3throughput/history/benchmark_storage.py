@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+from collections.abc import Iterator
 from typing import Any
 
 from ..model.errors import DataError
@@ -25,3 +28,19 @@ def saved_runs(storage: Any, wanted: str | bool, problems: list[str]) -> list[tu
             if not runs:  # an older one does no harm
                 problems.append(str(error))
     return runs
+
+
+@contextlib.contextmanager
+def whole_or_nothing(storage: Any) -> Iterator[None]:
+    """Remove the file that a failed save leaves, which would be the next run's baseline."""
+    earlier = set(storage.query(_SAVED_RUN))
+    try:
+        yield
+    except BaseException:
+        for path in set(storage.query(_SAVED_RUN)) - earlier:
+            with contextlib.suppress(OSError):
+                try:
+                    json.loads(path.read_bytes())  # Another run may have saved meanwhile.
+                except ValueError:
+                    path.unlink()
+        raise

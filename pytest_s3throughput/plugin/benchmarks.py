@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import os
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from ..history import runs
 from ..history.baselines import History
-from ..history.benchmark_storage import saved_runs
+from ..history.benchmark_storage import saved_runs, whole_or_nothing
 from ..model.result import Result
 from ..model.setup import Machine
 from ..model.units import redact
@@ -66,6 +69,44 @@ class Benchmarks:
             entry.pedantic(lambda: None, rounds=len(result.rounds))
         finally:
             self._replayed = []
+
+    def guard_saving(self, failed: Callable[[Path, OSError], None]) -> None:
+        """Make pytest-benchmark's files whole or absent, and pass its errors to `failed`.
+
+        It writes in place and has no hook for that, so a full disk would leave an empty file, and
+        end the run in a traceback before any summary.
+        """
+        from pytest_benchmark.utils import safe_dumps
+
+        session = self._config.pluginmanager.getplugin("pytest-benchmark")
+        storage = session.storage
+        their_save = storage.save
+
+        def save(content: object, name: str) -> None:
+            try:
+                with whole_or_nothing(storage):
+                    their_save(content, name)
+            except OSError as error:
+                failed(storage.path, error)
+
+        def save_json(content: object) -> None:
+            path = session.json
+            is_emptied = not isinstance(path, Path)  # Older releases open it as they start.
+            if is_emptied:
+                path = Path("/dev/stdout" if path.name == "<stdout>" else path.name)
+            try:
+                runs.write_text(path, safe_dumps(content, ensure_ascii=True, indent=4))
+            except OSError as error:
+                failed(path, error)
+                if is_emptied and path.is_file() and not path.is_symlink():
+                    with contextlib.suppress(OSError):
+                        path.unlink()
+            else:
+                session.logger.info(f"Wrote benchmark data in: {path}", purple=True)
+
+        session.save_json = save_json
+        if hasattr(storage, "path"):  # Elasticsearch has no files.
+            storage.save = save
 
     def for_their_table(self, groups: Groups) -> Groups:
         """Without our entries, which our own table has. Saving does not pass through here."""

@@ -6,6 +6,7 @@ import functools
 import sys
 from collections.abc import Generator
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -43,7 +44,12 @@ class Reporter:
         self._results: list[Result] = []
         self._unmeasured: list[dict[str, str]] = []
         self._written: list[str] = []
+        self._write_errors: list[str] = []
+        self._has_summarised = False
         self._was_interrupted = False
+
+    def _failed_to_write(self, path: Path, error: OSError) -> None:
+        self._write_errors.append(f"ERROR: cannot write {path}: {error.strerror}")
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         results = getattr(report, RESULTS, None)
@@ -74,6 +80,16 @@ class Reporter:
         why = "no test that ran measured a loader with run() or watch(); check -m, -k and the skips"
         why = "the run was interrupted" if self._was_interrupted else why
         return redact(f"nothing was compared with {self._settings.against}, since {why}")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_sessionfinish")
+    def pytest_sessionfinish_around_saving(
+        self, session: pytest.Session
+    ) -> Generator[None, None, None]:
+        """This must enclose pytest-benchmark's own wrapper, which saves as it begins."""
+        self._benchmarks.guard_saving(self._failed_to_write)
+        yield
+        if self._write_errors:
+            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         settings = self._settings
@@ -115,8 +131,7 @@ class Reporter:
                 except DataError as error:
                     self._written.append(f"NOT DONE: {path} was not written: {error}")
                 except OSError as error:
-                    self._written.append(f"ERROR: cannot write {path}: {error.strerror}")
-                    session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+                    self._failed_to_write(path, error)
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_benchmark_group_stats(self) -> Generator[None, Groups, Groups]:
@@ -132,6 +147,7 @@ class Reporter:
             self._summarise(terminalreporter)
 
     def _summarise(self, out: TerminalReporter) -> None:
+        self._has_summarised = True
         skipped = [test["reason"] for test in self._unmeasured if test["outcome"] == "skipped"]
         if self._results or skipped:
             out.section("throughput")
@@ -156,9 +172,14 @@ class Reporter:
             out.line(f"NOT DONE: {why}", red=True, bold=True)
         for line in self._written:
             out.line(line)
+        for line in self._write_errors:
+            out.line(line, red=True, bold=True)
 
     def pytest_unconfigure(self) -> None:
         """Without a summary, a gate that did not gate would look like one that passed."""
+        if not self._has_summarised:
+            for line in self._write_errors:
+                print(line, file=sys.stderr)
         if not self._settings.against or not self._config.getoption("no_summary", True):
             return
         for result in self._results:
