@@ -59,8 +59,10 @@ def test_the_workflow(program):
     subprocess.run([program("actionlint"), ROOT / "docs/github-workflow.yml"], check=True)
 
 
-def test_the_iam_policy_is_enough(rig, minio, monkeypatch):
-    (policy,) = [block for block in blocks("json") if "s3:ListBucket" in block]
+def assume_the_documented_role(minio, monkeypatch, without=None):
+    (text,) = [block for block in blocks("json") if "s3:ListBucket" in block]
+    policy = json.loads(text.replace("my-bucket", minio.bucket))
+    policy["Statement"] = [rule for rule in policy["Statement"] if rule["Action"] != without]
     sts = boto3.client(
         "sts",
         endpoint_url=minio.url,
@@ -70,15 +72,40 @@ def test_the_iam_policy_is_enough(rig, minio, monkeypatch):
     role = sts.assume_role(
         RoleArn="arn:aws:iam::111122223333:role/any",
         RoleSessionName="test",
-        Policy=json.dumps(json.loads(policy.replace("my-bucket", minio.bucket))),
+        Policy=json.dumps(policy),
     )["Credentials"]
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", role["AccessKeyId"])
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", role["SecretAccessKey"])
     monkeypatch.setenv("AWS_SESSION_TOKEN", role["SessionToken"])
+
+
+def test_the_iam_policy_is_enough(rig, minio, monkeypatch):
+    assume_the_documented_role(minio, monkeypatch)
     dataset = rig.on(minio).dataset(samples=10, sample_size=10**6, shard_size=10**7)
     assert len(read_all(dataset)) == 10
     with pytest.raises(Exception, match="AccessDenied"):
         boto3.client("s3").put_object(Bucket=minio.bucket, Key="elsewhere", Body=b"")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("client", ["fsspec", "boto3", "s3torchconnector"])
+def test_distributed_checkpoints_need_only_their_prefix(rig, minio, monkeypatch, dcp, client):
+    assume_the_documented_role(minio, monkeypatch, without="s3:GetBucketLocation")
+    state = rig.on(minio).checkpoint(client=client).state("1MB")
+    assert rig.meter().checkpoint(state, method="dcp", rounds=1).bytes_stored > 10**6
+
+
+@pytest.mark.slow
+def test_under_the_iam_policy_s3fs_makes_a_folder_and_no_bucket(rig, minio, monkeypatch):
+    """This is the first thing that a team's own FsspecWriter does."""
+    import s3fs
+
+    assume_the_documented_role(minio, monkeypatch)
+    place = rig.on(minio).checkpoint()
+    files = s3fs.S3FileSystem(skip_instance_cache=True)
+    files.makedirs(place.uri + "step-1", exist_ok=True)
+    files.pipe(place.uri + "step-1/model.pt", b"weights")
+    assert files.cat(place.uri + "step-1/model.pt") == b"weights"
 
 
 def test_the_reference_lists_every_option_and_links_lead_somewhere():

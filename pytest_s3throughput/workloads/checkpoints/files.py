@@ -76,10 +76,15 @@ class FsspecFiles(Files):
     def dcp(self, uri: str) -> tuple[Any, Any]:
         from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
 
-        both: Any = FsspecWriter(uri, sync_files=False), FsspecReader(uri)
-        for one in both:
-            one.fs.fs = self._files  # before torch 2.7 they take no storage options
-        return both[0], both[1]
+        writer: Any = FsspecWriter(uri, sync_files=False)
+        reader: Any = FsspecReader(uri)
+        # Before torch 2.7 they take no storage options.
+        writer.fs.fs = self._files
+        reader.fs.fs = self._files
+        # S3 has no folders. To make one, s3fs looks for the bucket, and tries to create it if the
+        # role may not look.
+        writer.fs.mkdir = lambda path: None
+        return writer, reader
 
 
 class _Buffer(io.BytesIO):
