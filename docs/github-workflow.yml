@@ -4,6 +4,12 @@ on:
     types: [opened, synchronize, reopened, labeled, unlabeled]
   schedule:
     - cron: "17 3 * * *"
+  workflow_dispatch:
+    inputs:
+      accept-slowdown:
+        description: Save the nightly job's results as its new baseline, without comparing
+        type: boolean
+        default: false
 
 env:
   PYTEST_ADDOPTS: -m throughput
@@ -46,7 +52,29 @@ jobs:
         env:
           GH_TOKEN: ${{ github.token }}
           NUMBER: ${{ github.event.pull_request.number }}
-        run: gh pr comment "$NUMBER" --body-file throughput.md --edit-last --create-if-none
+          # Every workflow comments as github-actions[bot], so this tells our comment from theirs.
+          MARKER: <!-- pytest-s3throughput -->
+        shell: bash
+        run: |
+          limit=65000 # GitHub takes 65,536 characters, which leaves room for our own lines.
+          {
+            echo "$MARKER"
+            if [ "$(wc -c < throughput.md)" -le "$limit" ]; then
+              cat throughput.md
+            else
+              run="$GITHUB_SERVER_URL/$GITHUB_REPOSITORY/actions/runs/$GITHUB_RUN_ID"
+              printf 'This report is cut short. [The run](%s) has all of it.\n\n' "$run"
+              head -c "$limit" throughput.md | sed '$d'
+            fi
+          } > comment.md
+          issues="repos/$GITHUB_REPOSITORY/issues"
+          ours=".user.login == \"github-actions[bot]\" and (.body | startswith(\"$MARKER\"))"
+          id=$(gh api "$issues/$NUMBER/comments" --paginate --jq ".[] | select($ours) | .id" | tail -n 1)
+          if [ -n "$id" ]; then
+            gh api "$issues/comments/$id" --method PATCH --field body=@comment.md --silent
+          else
+            gh api "$issues/$NUMBER/comments" --method POST --field body=@comment.md --silent
+          fi
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
         with:
@@ -55,7 +83,7 @@ jobs:
 
   # On a real bucket, against the last saved run.
   nightly:
-    if: github.event_name == 'schedule'
+    if: github.event_name != 'pull_request'
     runs-on: ubuntu-latest
     timeout-minutes: 60
     permissions:
@@ -79,9 +107,14 @@ jobs:
           path: .benchmarks
           key: throughput-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: throughput-
-      - run: >-
+      - name: Compare with the last saved run
+        if: ${{ !inputs.accept-slowdown }}
+        run: >-
           pytest --benchmark-compare --benchmark-autosave --throughput-max-regression=10%
           --throughput-markdown=throughput.md
+      - name: Save a new baseline
+        if: inputs.accept-slowdown
+        run: pytest --benchmark-autosave --throughput-markdown=throughput.md
       - uses: actions/cache/save@v4
         if: ${{ !cancelled() }}
         with:
