@@ -7,6 +7,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import boto3
 import pytest
 from torch.utils.data import DataLoader
 
@@ -131,11 +132,13 @@ def test_a_loop_that_cannot_be_repeated_is_profiled_as_it_runs():
 
 
 def test_waiting_on_s3_is_told_from_other_waits(rig):
-    dataset = rig.configure(latency="20ms").dataset(samples=32)
+    """The waits must outweigh the loader's computing on a machine that is many times slower."""
+    dataset = rig.configure(latency="100ms").dataset(samples=16)
+    boto3.client("s3")  # Forked workers inherit the service's model, which is slow to load.
     loader = DataLoader(team.Objects(dataset), 4, shuffle=True, num_workers=2)
     first = rig.meter(profile=True).run(loader).hotspots[0]
     assert (first.function, first.kind) == ("__getitem__", "waiting on S3")
-    assert first.call == "self.s3.get_object" and first.seconds_per_sample > 0.015
+    assert first.call == "self.s3.get_object" and first.seconds_per_sample > 0.075
     own = rig.meter(profile=True).run(dataset.loader(4, num_workers=2)).hotspots[0]
     assert own.kind == "waiting on S3" and not own.is_own
 
@@ -249,6 +252,7 @@ FAILING = """
 """
 
 
+@pytest.mark.slow
 def test_a_failure_is_profiled_in_a_round_of_its_own(run, pytester):
     ran = run(FAILING, "--throughput-json=r.json")
     ran.assert_outcomes(failed=5, passed=2)
@@ -260,6 +264,7 @@ def test_a_failure_is_profiled_in_a_round_of_its_own(run, pytester):
     assert "hunter2" not in (pytester.path / "r.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_regression_names_what_grew_since_the_saved_baseline(run, monkeypatch):
     source = """
         import os, time, pytest
@@ -282,6 +287,7 @@ def test_a_regression_names_what_grew_since_the_saved_baseline(run, monkeypatch)
     )
 
 
+@pytest.mark.slow
 def test_what_ifs_are_measured(rig):
     dataset = rig.configure(latency="40ms", headroom=True).dataset(samples=48)
     for loader in (

@@ -1,6 +1,8 @@
 """What uploads cost a training loop: the arithmetic on made-up timelines, then real clients."""
 
+import statistics
 import time
+from itertools import pairwise
 
 import pytest
 
@@ -101,14 +103,20 @@ def _fsspec(state, uri):
 def test_the_diagnosis_names_the_checkpoints(rig, save, has_fixture):
     place = rig.checkpoint()
     meter, state = rig.meter() if has_fixture else Meter(), place.state("2MB")
+    starts = []
     for number, _ in enumerate(meter.watch([[0]] * 12)):
+        starts.append(time.perf_counter())
         time.sleep(0.01)
-        if number == 6:
+        # A slow step just before a save passes for its serialising, unless it is the first step.
+        # So only a save in the second step costs the same on a busy machine as on an idle one.
+        if number == 1:
             time.sleep(0.2)
             save(state, place.uri + "model.pt")
     result = meter.result
     assert result.bottleneck == "checkpoint" and "in the background" in result.advice
-    assert 0.19 < result.checkpoint_seconds == result.checkpoint_blocked_seconds < result.seconds
+    usual_step = statistics.median_high(end - start for start, end in pairwise(starts[2:]))
+    assert 0.2 - usual_step < result.checkpoint_blocked_seconds < result.seconds
+    assert result.checkpoint_seconds == result.checkpoint_blocked_seconds
     assert "checkpoints took" in result.evidence and not result.requests
 
 

@@ -271,6 +271,7 @@ def test_a_swallowed_stall_still_fails():
         list(Meter(timeout=0.2).watch(loader))
 
 
+@pytest.mark.slow
 def test_in_a_test_each_loop_is_judged_in_each_round(run):
     outcome = run(
         """
