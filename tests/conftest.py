@@ -1,6 +1,7 @@
 """Keeps the tests on loopback. Not at the top level, where the study needs real credentials."""
 
 import contextlib
+import gc
 import os
 
 import pytest
@@ -36,3 +37,13 @@ def dummy_environment(tmp_path_factory):
         }.items():
             patch.setenv(name, value)
         yield
+
+
+def pytest_collection_finish(session):
+    """Keeps what the test modules imported out of the garbage collector's way.
+
+    The meter collects before each round, and would walk torch and the frameworks every time.
+    """
+    if session.config.getoption("markexpr") != "throughput":  # The study runs as a user's would.
+        gc.collect()
+        gc.freeze()
