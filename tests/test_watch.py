@@ -239,6 +239,7 @@ def test_nothing_runs_once_the_loops_are_left(meter):
     assert not [t for t in set(threading.enumerate()) - before if "s3throughput" in t.name]
 
 
+@pytest.mark.slow
 def test_a_stall_gets_out_of_bare_retry_loops():
     def fetch():
         while True:
@@ -325,3 +326,19 @@ def test_the_iterator_of_a_dataloader_keeps_its_length():
     with pytest.raises(TypeError):
         len(loop)
     assert loop and list(loop) == [[0], [1]]
+
+
+def test_cleaning_up_after_a_stall_may_take_longer_than_the_timeout():
+    cleaned = []
+
+    def loader():
+        try:
+            yield [0]
+            time.sleep(600)
+        finally:
+            time.sleep(0.7)
+            cleaned.append(True)
+
+    with pytest.raises(ThroughputError, match="stalled"):
+        list(Meter(timeout=0.2).watch(loader))
+    assert cleaned

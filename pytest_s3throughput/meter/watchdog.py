@@ -24,6 +24,7 @@ _ALARM = signal.SIGUSR2
 """SIGALRM belongs to pytest-timeout."""
 _FRAMES_SHOWN = 8
 _SECONDS_TO_CLEAN_UP = 5
+"""The time until a stall is raised again. Cleaning up is no quicker under a short timeout."""
 _PACKAGE = __name__.partition(".")[0]
 _CATCHERS = ("_pytest.", "pluggy.", f"{__package__}.recorder", f"{_PACKAGE}.harness.session")
 
@@ -122,7 +123,7 @@ class Watchdog:
             elif time.monotonic() >= due and self._can_interrupt():
                 self.report = self.report or self._describe()
                 signal.pthread_kill(threading.main_thread().ident or 0, _ALARM)
-                due = time.monotonic() + min(self._timeout, _SECONDS_TO_CLEAN_UP)
+                due = time.monotonic() + _SECONDS_TO_CLEAN_UP
 
     def _describe(self) -> str:
         lines = [
