@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...model.errors import StoreError
+from ...model.reads import Ledger
 from ...model.traffic import Served, Traffic
 from ...runtime.threads import when_orphaned
 from ..tap import Sent
@@ -26,7 +27,8 @@ SERVED_PATH = "/_s3throughput/served"
 CONDITIONS_PATH = "/_s3throughput/conditions"
 LOG_PATH = "/_s3throughput/log"
 SCRATCH_PATH = "/_s3throughput/scratch"
-CONTROL_PATHS = (TRAFFIC_PATH, SERVED_PATH, CONDITIONS_PATH, LOG_PATH, SCRATCH_PATH)
+READS_PATH = "/_s3throughput/reads"
+CONTROL_PATHS = (TRAFFIC_PATH, SERVED_PATH, CONDITIONS_PATH, LOG_PATH, SCRATCH_PATH, READS_PATH)
 
 
 def live_as_child(parent: int) -> None:
@@ -77,6 +79,13 @@ class Server:
 
     def take_log(self) -> list[Sent]:
         return [Sent(*row) for row in self.call(LOG_PATH)]
+
+    def take_reads(self) -> Ledger:
+        """Return the account of the reads since this process last asked for it."""
+        ledger = Ledger()
+        for part in self.call(READS_PATH, os.getpid()):
+            ledger.include(part)
+        return ledger
 
     def stop(self) -> None:
         pass

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ....model.reads import ABSENT, ANY_SIZE, NOT_MODIFIED, Failure, Ledger, first_byte
 from ....model.traffic import Served
 from ...tap import MAX_LOGGED, Sent
 
@@ -74,6 +75,49 @@ class Exchange:
     def as_sent(self, now: float) -> Sent:
         reply = self.connection, self.offset, self.size, self.status
         return Sent(0, self.operation, self.subject, self.start, self.end or now, *reply)
+
+
+class ReadLedgers:
+    """One ledger for each process that asks, since two revisions share a simulator."""
+
+    def __init__(self) -> None:
+        self._ledgers: dict[int, Ledger] = {}
+
+    def take(self, pid: int) -> list[dict[str, Any]]:
+        """The answer is a list, so that those of several processes can be joined."""
+        taken = self._ledgers.get(pid, Ledger())
+        self._ledgers[pid] = Ledger()
+        return [taken.plain()]
+
+    def sent(self, key: str, start: int, size: int) -> None:
+        for ledger in self._ledgers.values():
+            ledger.add(key, start, start + size)
+
+    def answered(self, exchange: Exchange, byte_range: str | None) -> None:
+        """Note a reply that has none of the object's bytes. Status 0 stands for a reset."""
+        status = exchange.status
+        is_get = exchange.operation == "GET"
+        is_head = exchange.operation == "HEAD"
+        if status == NOT_MODIFIED:  # The client has shown that it has the object.
+            self.sent(exchange.subject, 0, ANY_SIZE)
+        elif (is_get and not 200 <= status < 400) or (is_head and status in ABSENT):
+            failure = Failure(
+                key=exchange.subject,
+                position=first_byte(byte_range) if is_get else None,
+                status=status,
+                cause=f"HTTP {status}" if status else "the connection was reset",
+                at=time.monotonic(),
+                is_get=is_get,
+                is_final=status in ABSENT,
+            )
+            self._fail(failure)
+
+    def cut_short(self, key: str, position: int) -> None:
+        self._fail(Failure(key, position, 0, "its body broke off", time.monotonic()))
+
+    def _fail(self, failure: Failure) -> None:
+        for ledger in self._ledgers.values():
+            ledger.fail(failure)
 
 
 class RequestLog:

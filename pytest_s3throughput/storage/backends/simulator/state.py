@@ -20,7 +20,7 @@ from .folder import Folder
 from .layered import Layers
 from .replies import Bucket
 from .scratch_account import ScratchAccount
-from .served import RequestLog, ServedLog, merged_logs, merged_totals
+from .served import ReadLedgers, RequestLog, ServedLog, merged_logs, merged_totals
 from .shared import SharedNumbers
 from .writable import WritableBucket
 
@@ -31,6 +31,7 @@ class State:
         self.scratch: dict[str, tuple[WritableBucket, ScratchAccount]] = {}
         self.traffic, self.served = Traffic(), ServedLog()
         self.log, self.connections = RequestLog(), itertools.count()
+        self.reads = ReadLedgers()
         self.fault_model = FaultModel(profile, Faults(), 0.0, shared=shared)
         self.peers: Sequence[int] = ()
         """The ports on which the other processes take their share of a call."""
@@ -67,6 +68,8 @@ class State:
             return self.served.last(asked, now)
         if path == control.LOG_PATH:
             return self.log.take()
+        if path == control.READS_PATH:
+            return self.reads.take(asked)
         if path == control.SCRATCH_PATH:
             return self._control_scratch(asked, call.get("counter"))
         if path == control.CONDITIONS_PATH:
@@ -103,6 +106,8 @@ def merged(path: str, answers: Sequence[Any]) -> object:
         return merged_totals(answers)
     if path == control.LOG_PATH:
         return merged_logs(answers)
+    if path == control.READS_PATH:
+        return [part for answer in answers for part in answer]
     if path == control.SCRATCH_PATH:
         return {
             "traffic": merged(control.TRAFFIC_PATH, [one["traffic"] for one in answers]),
