@@ -10,12 +10,20 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ...model.reads import first_byte
 from ...model.traffic import Traffic
-from .control import SCRATCH_PATH, TRAFFIC_PATH, allow_many_files, announce, live_as_child
+from .control import (
+    READS_PATH,
+    SCRATCH_PATH,
+    TRAFFIC_PATH,
+    allow_many_files,
+    announce,
+    live_as_child,
+)
 from .simulator.api import Target
 from .simulator.replies import error
 from .simulator.scratch_account import CUT_OFF, HOUSEKEEPING, ScratchAccount
-from .simulator.served import Exchange
+from .simulator.served import Exchange, ReadLedgers
 
 Application = Callable[..., Iterable[bytes]]
 RESET_PATH = "/_s3throughput/reset"
@@ -28,6 +36,7 @@ class _Counting:
         self._was_written = False
         self._application, self._lock = application, threading.Lock()
         self._traffic = Traffic()
+        self._reads = ReadLedgers()
         self._accounts: dict[str, ScratchAccount] = {}
 
     def __call__(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
@@ -36,10 +45,12 @@ class _Counting:
             environ["wsgi.input"].read(size)
             start("200 OK", [])
             return [json.dumps(self._reset_if_written()).encode()]
-        if environ["PATH_INFO"] in (TRAFFIC_PATH, SCRATCH_PATH):
+        if environ["PATH_INFO"] in (TRAFFIC_PATH, SCRATCH_PATH, READS_PATH):
             asked = json.loads(environ["wsgi.input"].read(size))
             start("200 OK", [])
             with self._lock:
+                if environ["PATH_INFO"] == READS_PATH:
+                    return [json.dumps(self._reads.take(asked)).encode()]
                 return [json.dumps(self._control(asked)).encode()]
         method, target = environ["REQUEST_METHOD"], Target.of(environ["RAW_URI"])
         if HOUSEKEEPING in environ.get("HTTP_USER_AGENT", ""):
@@ -53,10 +64,13 @@ class _Counting:
             traffic, logged.status = account.traffic if account else self._traffic, int(status[:3])
             with self._lock:
                 traffic.requests[logged.operation] += 1
+                self._reads.answered(logged, environ.get("HTTP_RANGE"))
                 if logged.operation == "GET" and logged.status < 300:
                     sizes = (value for key, value in headers if key.lower() == "content-length")
                     logged.size = int(next(sizes, 0))
                     traffic.bytes_fetched += logged.size
+                    spans = (value for key, value in headers if key.lower() == "content-range")
+                    self._reads.sent(target.key, first_byte(next(spans, "")) or 0, logged.size)
                 elif method == "PUT":
                     logged.size = int(environ.get("HTTP_X_AMZ_DECODED_CONTENT_LENGTH", size))
                     traffic.bytes_written += logged.size

@@ -212,6 +212,7 @@ class Connection(asyncio.BufferedProtocol):
         if sends_file and fault != "resets":
             terms.served.add(asked=reply.length)
             return await self._send_file(reply, due, terms)
+        self._simulator.reads.answered(terms.logged, request.headers.get("range"))
         await self._until(due)
         self._reset() if fault == "resets" else await self._send(request, reply)
 
@@ -302,10 +303,13 @@ class Connection(asyncio.BufferedProtocol):
                         self._copy(descriptor, position, size)
                     terms.traffic.bytes_fetched += size
                     terms.served.add(sent=size)
+                    self._simulator.reads.sent(logged.subject, reply.start + logged.size, size)
                     head, logged.size = b"", logged.size + size
                     if not self._writable.is_set():
                         await self._writable.wait()
                         due = max(due, time.monotonic())  # a slow reader earns no burst
+        if logged.size < reply.length:
+            self._simulator.reads.cut_short(logged.subject, reply.start + logged.size)
         if cut_short:
             self._transport.close()
 
