@@ -66,6 +66,13 @@ def listening() -> Channel | None:
     return _channel if _channel and _channel.slots[Slot.EPOCH] else None
 
 
+def auditing() -> Channel | None:
+    """The channel, while an audit wants to know which reads succeed."""
+    if _channel and (_channel.slots[Slot.EPOCH] or _channel.slots[Slot.LISTENERS]):
+        return _channel
+    return None
+
+
 class OfStep(NamedTuple):
     """A note of the step's doing, or of a process that it started, as a validation does."""
 

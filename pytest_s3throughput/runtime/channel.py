@@ -41,6 +41,12 @@ class Slot(IntEnum):
     DELETE = 13
     SPARSENESS = 14
     """How many times as long as usual the sampler of stacks pauses; 0 for once."""
+    RECEIPTS = 15
+    """How many more successful GETs the audit wants a note of."""
+    LISTENERS = 16
+    """How many audits want to hear of reads between epochs too."""
+    CONNECTOR = 17
+    """1 once the connector has opened an object, whose requests the tap cannot see."""
 
 
 class Channel:

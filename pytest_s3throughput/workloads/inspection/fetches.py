@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from ...runtime import agent
 from ...runtime.channel import Channel, Slot
 from ...runtime.imports import when_imported
+from ...storage import tap
 from .generators import GeneratorWatch
 
 _STATE = "_s3throughput_fetches"
@@ -82,11 +83,15 @@ def _follow(kind: Any, is_iterable: bool) -> None:
         # An iterator of a map-style dataset may be read on in another epoch.
         if not state or not (is_iterable or state.epoch == channel.slots[Slot.EPOCH]):
             state = vars(self)[_STATE] = _Fetches(self, is_iterable, channel, began)
+        outer_batch = tap.batch_in_work
+        tap.batch_in_work = state.next_batch
         try:
             batch = original(self, indices)
         except StopIteration:
             state.send(channel, (), has_ended=True)
             raise
+        finally:
+            tap.batch_in_work = outer_batch
         state.add(channel, indices, time.monotonic() - began)
         return batch
 
@@ -108,6 +113,11 @@ class _Fetches:
         self._generators = None
         if workers > 1:
             self._generators = GeneratorWatch(fetcher.dataset, fetcher.collate_fn, is_iterable)
+
+    @property
+    def next_batch(self) -> int:
+        """Its number in the epoch, given that a map-style dataset's workers take turns."""
+        return self._batches * max(self._source.workers, 1) + self._worker
 
     def add(self, channel: Channel, indices: Any, seconds: float) -> None:
         self._batches = count = self._batches + 1

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from ...model.reads import Failure
 from ...model.traffic import Traffic
 from ...runtime import agent
 from ...runtime.channel import Channel, Slot
@@ -108,10 +109,37 @@ class _Inbox:
     open: list[Inspector] = field(default_factory=list)
     counted: list[int] = field(default_factory=list)
     lock: threading.RLock = field(default_factory=threading.RLock)
+    subscribers: list[list[object]] = field(default_factory=list)
+    """These lists get the notes of which reads succeeded, and the open epochs get the rest."""
+
+    def subscribe(self, channel: Channel, notes: list[object]) -> None:
+        with self.lock:
+            self.deliver(channel)
+            self.subscribers.append(notes)
+
+    def unsubscribe(self, notes: list[object]) -> None:
+        with self.lock:
+            self.subscribers = [other for other in self.subscribers if other is not notes]
+
+    def deliver(self, channel: Channel) -> None:
+        with self.lock:
+            of_reads: list[object] = []
+            others: list[object] = []
+            for note in channel.take():
+                content = note.note if isinstance(note, agent.OfStep) else note
+                (of_reads if isinstance(content, tap.Receipt | Failure) else others).append(note)
+            for notes in self.subscribers:
+                notes += of_reads
+            for inspector in self.open:
+                inspector.notes += others[: _MOST_NOTES - len(inspector.notes)]
 
 
 _inboxes: weakref.WeakKeyDictionary[Channel, _Inbox] = weakref.WeakKeyDictionary()
 _COUNTS = (*tap.OPERATIONS, Slot.BYTES, Slot.NANOSECONDS)
+
+
+def inbox_of(channel: Channel) -> _Inbox:
+    return _inboxes.setdefault(channel, _Inbox())
 
 
 class Inspector:
@@ -121,7 +149,7 @@ class Inspector:
         self, channel: Channel, take_log: Callable[[], list[tap.Sent] | None], profile: bool
     ) -> None:
         self._channel, self._take_log, self.profile = channel, take_log, profile
-        self._inbox = inbox = _inboxes.setdefault(channel, _Inbox())
+        self._inbox = inbox = inbox_of(channel)
         self.number, self.first_batch = next(_numbers), math.inf
         self.notes: list[object] = []
         self.counts: Counter[Slot] = Counter()
@@ -130,7 +158,7 @@ class Inspector:
         if self.was_alone:
             take_log()
         with inbox.lock:
-            self._deliver()
+            inbox.deliver(channel)
             for other in inbox.open:
                 other.was_alone = False
             inbox.open.append(self)
@@ -149,14 +177,8 @@ class Inspector:
                     payer.counts[slot] += new - old
             slots[Slot.ACTIVE] = self.number
 
-    def _deliver(self) -> None:
-        notes = self._channel.take()
-        for one in self._inbox.open:
-            one.notes += notes[: _MOST_NOTES - len(one.notes)]
-
     def notes_so_far(self) -> list[object]:
-        with self._inbox.lock:
-            self._deliver()
+        self._inbox.deliver(self._channel)
         return self.notes
 
     def close(self, workers: Collection[int]) -> Inspection:
@@ -164,7 +186,7 @@ class Inspector:
         if self.profile and not any(one.profile for one in inbox.open if one is not self):
             sampler.end(self._channel)
         with inbox.lock:
-            self._deliver()
+            inbox.deliver(self._channel)
             others = [one for one in inbox.open if one is not self]
             (others or [self])[-1].activate()
             inbox.open = others
