@@ -14,11 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from pytest_s3throughput import Meter, ThroughputError
 from pytest_s3throughput.meter.timeline import Timeline
-from pytest_s3throughput.storage.tap import Sent
 from pytest_s3throughput.verdict.outcome import failures
 from pytest_s3throughput.workloads.findings import trends
-from pytest_s3throughput.workloads.findings.requests import about_requests
-from pytest_s3throughput.workloads.inspection.inspector import Inspection
 from pytest_s3throughput.workloads.loading import workers
 
 from .support import team
@@ -73,40 +70,9 @@ def test_requests_to_a_real_store_are_counted_in_the_workers(rig, minio, context
     assert {one.connection for one in result.request_log} == {0, 1}
 
 
-@pytest.mark.parametrize("options", [{}, {"key": "id"}, {"expect": 32}])
-def test_placeholders_for_failed_gets_fail_the_test(rig, options):
-    loader = DataLoader(team.Objects(rig.dataset(samples=32), "placeholder"), 4, True)
-    result = rig.meter().run(loader, **options)
-    assert "32 of the 32 objects" in found(result)["failed-get"]
-    (failure,) = failures(result)
-    assert "never fetched" in failure and "(HTTP 404)" in failure
-
-
 def test_asking_for_optional_files_is_only_a_finding(rig):
     result = rig.meter().run(DataLoader(team.Objects(rig.dataset(samples=32), "sidecar"), 4, True))
     assert "32 of the 64 objects" in found(result)["failed-get"] and not failures(result)
-
-
-def test_failed_gets_are_found_on_a_real_store(rig, minio):
-    loader = DataLoader(team.Objects(rig.on(minio).dataset(samples=16), "placeholder"), 4, True)
-    assert "16 of the 16 objects" in found(rig.meter().run(loader))["failed-get"]
-
-
-@pytest.mark.parametrize(
-    ("statuses", "complete", "is_found"),
-    [
-        ((403,), False, True),
-        ((503, 503), True, True),
-        ((503, 503), False, False),  # the run ended before their retries
-        ((503, 200), True, False),
-        ((416,), True, False),  # a range of an empty object
-    ],
-)
-def test_a_get_has_failed_if_no_retry_brought_its_object(statuses, complete, is_found):
-    log = [Sent(0, "GET", str(n), 0, 1, 0, None, 0, code) for code in statuses for n in range(8)]
-    seen = Inspection(served=log)
-    codes = [one.code for one in about_requests(seen, figures(complete=complete), 1, True, None)]
-    assert codes == ["failed-get"] * is_found
 
 
 def native_store(dataset):

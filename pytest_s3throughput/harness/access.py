@@ -16,6 +16,7 @@ from ..model.result import build
 from ..model.setup import Workload
 from ..model.traffic import Served, Traffic
 from ..runtime.threads import Pool
+from ..storage.backends.base import LocalBackend
 from ..storage.backends.simulated import SimulatedBackend
 from ..storage.backends.simulator.conditions import Faults
 from ..storage.clients import CACHE_SUFFIX, client_class
@@ -27,6 +28,7 @@ from ..storage.tap import Sent
 from ..workloads.datasets.formats import OBJECTS
 from ..workloads.datasets.index import Index
 from ..workloads.datasets.outline import Outline
+from ..workloads.inspection.reads import ReadHistory
 from ..workloads.loading.leftovers import workers_for
 from ..workloads.reading.context import KnownDataset
 from ..workloads.reading.options import ReadingOptions
@@ -51,6 +53,9 @@ class DatasetAccess(KnownDataset):
         self.backend = self.staged.backend
         self.has_shards = self.staged.format != OBJECTS
         self.order = case.access or ("sequential" if self.has_shards else "random")
+        self.prefix = self.staged.location.prefix
+        server = self.backend.server if isinstance(self.backend, LocalBackend) else None
+        self.reads = ReadHistory(server.take_reads if server else None)
         self.stats_listeners = []
         self._loaders: list[S3Loader] = []
         if isinstance(self.backend, SimulatedBackend):
@@ -71,6 +76,8 @@ class DatasetAccess(KnownDataset):
     def in_use(self) -> Iterator[DatasetAccess]:
         """Points the environment at the backend, and stops the loaders afterwards."""
         with self.backend.environment(), workers_for(self.backend), contextlib.closing(self):
+            if not self.reads.sees_every_client:
+                self.reads.listen_between_epochs()
             yield self
 
     def _client_class(self, name: str) -> type[Client]:
@@ -123,6 +130,7 @@ class DatasetAccess(KnownDataset):
         self.resources.checked_clients.add((name, uri))
 
     def close(self) -> None:
+        self.reads.close()
         while self._loaders:
             self._loaders.pop().stop()
 
@@ -148,6 +156,9 @@ class DatasetAccess(KnownDataset):
                 own.start()  # mounting is not the loader's start-up
         if alone:  # only now, or a mount's listing would use up a spike
             self.backend.begin_round()
+
+    def keys(self) -> list[str]:
+        return [self.prefix + name for name in self.staged.names()]
 
     def outline(self) -> Outline:
         return self.staged.outline()

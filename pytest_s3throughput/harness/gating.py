@@ -144,7 +144,7 @@ class Gate:
         forbid = () if result.is_checkpoint else config.forbid  # findings are a loader's
         blind = blind_spots(ended) if ended and forbid else {}
         checks = thresholds.check(result, config.thresholds)
-        checks += [*findings.placeholders(result), *findings.check(result, forbid, blind)]
+        checks += findings.check(result, forbid, blind)
         new = [one.message for one in result.findings if one.is_new]
         warnings = (
             *new,

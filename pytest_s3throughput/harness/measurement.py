@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..meter import limits
 from ..model import pooling
-from ..model.labels import BackendKind
+from ..model.labels import BackendKind, CacheState
 from ..model.metrics import Figures
 from ..model.result import Comparison, Result
 from ..model.setup import Workload
@@ -126,7 +126,7 @@ class Measurement:
         if self.profiled and self.profiled.epochs and not profile.seconds:
             warnings.append("the profile is empty, since the loader took no time that can be seen")
         result = Result(
-            **vars(figures),
+            **vars(_rated_if_read(figures)),
             test=self.test,
             backend=sources.backend,
             accelerator=last.accelerator,
@@ -141,11 +141,11 @@ class Measurement:
                 if sources.cost and figures.requests is not None and figures.complete
                 else None
             ),
-            rounds=rounds,
+            rounds=list(map(_rated_if_read, rounds)),
             warm_rounds=len(warm),
             warm_rates=[max(one.samples, 1) / max(one.seconds, 1e-9) for one in warm],
             batches_ahead=ahead,
-            epochs=epochs,
+            epochs=list(map(_rated_if_read, epochs)),
             series=[point for epoch in kept[0] for point in epoch.series],
             ranks=list(last.ranks),
             slowest_rank=slowest.rank if slowest else None,
@@ -163,6 +163,17 @@ class Measurement:
             result = replace(result, findings=[slow, *others])
         warnings = list(dict.fromkeys([*warnings, *warnings_about(result, len(run))]))
         return replace(result, **diagnose(result)._asdict(), warnings=warnings)
+
+
+def _rated_if_read(figures: Figures) -> Figures:
+    """Take the MB/s from what read nothing from the store.
+
+    This comes after pooling, so that a round keeps its rate if only its later epochs were cached.
+    """
+    is_warm_and_unseen = figures.bytes_fetched is None and figures.cache == CacheState.WARM
+    if figures.bytes_fetched == 0 or is_warm_and_unseen:
+        return replace(figures, bytes_per_second=None)
+    return figures
 
 
 def _alike(rounds: list[list[EpochRecord]]) -> list[list[Figures]]:

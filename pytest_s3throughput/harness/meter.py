@@ -57,6 +57,7 @@ class Meter:
             resampled: The loader samples with replacement.
             ordered: The loader is meant to be in order, as for validation.
             prefetch: The most batches that the loader holds ready, if it is no DataLoader.
+            cache: "warm" says that the loader is served from a cache that was filled earlier.
 
         Example:
             result = meter.run(loader, train_step, epochs=2, key="id")

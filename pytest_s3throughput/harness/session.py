@@ -131,6 +131,8 @@ class MeterSession:
         reference = replace(options, name=options.name and f"{options.name} baseline")
         before, after = sides = [self._measurement(one, True) for one in (reference, options)]
         self._gate.pair(before, after)
+        if loaders[0] is not loaders[1]:
+            self.context.reads.keep_apart(before, after)
         after.batches_ahead = batches_ahead(loaders[1], options)
         after.policy = replace(after.policy, least=1)
         while after.side_by_side is None:

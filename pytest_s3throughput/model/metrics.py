@@ -134,8 +134,8 @@ class Figures:
         **_RATE,
         column="MB/s",
         threshold="min_bytes_per_second",
-        unmeasured="read whole epochs of s3_dataset, or pass size=, a function that gives a "
-        "batch's bytes",
+        unmeasured="read whole epochs of s3_dataset from the store, or pass size=, a function "
+        "that gives a batch's bytes",
     )
     gpu_utilization: float | None = _row(
         SHARE,

@@ -5,21 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from ..model.labels import CacheState, Code, Outcome
+from ..model.labels import Code, Outcome
 from ..model.result import Check, Finding, Result
 
 ALL = "all"
 FORBID = "forbid"
-AUDIT = "audit"
-
-
-def placeholders(result: Result) -> list[Check]:
-    """Bytes that were never fetched look like a cache's, unless the GETs for them failed."""
-    failed = [one.message for one in result.findings if one.code == Code.FAILED_GET]
-    if not failed or result.epochs[0].cache != CacheState.WARM:
-        return []
-    text = f"samples were delivered whose data was never fetched; {failed[0]}"
-    return [Check(AUDIT, 0, 1, Outcome.FAILED, text)]
 
 
 def check(result: Result, forbid: Collection[str], blind: Mapping[Code, str]) -> list[Check]:

@@ -9,7 +9,7 @@ from ..model.labels import OPEN_VERDICTS, Outcome, Task, Verdict
 from ..model.metrics import MEMORY, THRESHOLDS
 from ..model.result import Result
 from ..model.setup import task_of
-from .findings import AUDIT, FORBID
+from .findings import FORBID
 
 _STRICT = " (--throughput-strict)"
 _CALLS = {
@@ -42,7 +42,7 @@ def is_slow(result: Result) -> bool:
     """Whether it fails in a way that a profile may explain."""
     failed = {check.name for check in result.checks if check.outcome == Outcome.FAILED}
     has_regressed = result.comparison and result.comparison.verdict == Verdict.REGRESSED
-    return bool(has_regressed or failed - {AUDIT, FORBID, MEMORY.threshold})
+    return bool(has_regressed or failed - {FORBID, MEMORY.threshold})
 
 
 def outcome(

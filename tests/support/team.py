@@ -74,11 +74,6 @@ class Objects(Dataset):
         if self.fault == "sidecar":
             with contextlib.suppress(self.s3.exceptions.ClientError):
                 self.s3.get_object(Bucket=self.bucket, Key=where["Key"] + ".json")
-        if self.fault == "placeholder":
-            try:
-                self.s3.get_object(Bucket=self.bucket, Key="v2/" + where["Key"])
-            except self.s3.exceptions.ClientError:
-                return {"id": where["Key"], "size": 0}
         if self.fault == "twice":
             self.s3.get_object(**where)["Body"].read()
         if self.fault == "list":

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ...model.labels import Code
 from ...model.metrics import Figures
+from ...model.reads import ABSENT, Failure
 from ...model.result import Finding
 from ...model.traffic import Request
 from ...model.units import format_seconds, format_size, plural
@@ -17,7 +18,6 @@ from ..profiling.sources import SourceFiles
 
 _SHOWN = 120
 _FEWEST = 8
-_PAST_THE_END = 416
 _WASTE = 1.5
 _REPEATED = 0.2
 _LISTING_SHARE = 0.15
@@ -53,7 +53,6 @@ def about_requests(
     if seen.has_others_bytes:
         figures = replace(figures, read_amplification=None)
     found = (
-        _failures(seen.requests, figures.complete and share == 1),
         shared_connection(seen, files),
         _clients(seen, batches * share, files) or _connections(seen, figures.samples * share),
         _heads(sent, figures.samples * share),
@@ -63,21 +62,43 @@ def about_requests(
     return filter(None, found)
 
 
-def _failures(log: Sequence[Sent], has_every_retry: bool) -> Finding | None:
-    """A loader that catches the error and delivers a placeholder passes every count."""
-    gets = [one for one in log if one.operation == "GET"]
-    worst = 599 if has_every_retry else 499
-    failed = {one.key: one.status for one in gets if 400 <= one.status <= worst}
-    for one in gets:
-        if 200 <= one.status < 400 or one.status == _PAST_THE_END:
-            failed.pop(one.key, None)
-    if len(failed) < _FEWEST:
+def stem(key: str) -> str:
+    """Return what a sample's files have in common, such as "7" for "masks/7.seg.png"."""
+    return key.rpartition("/")[2].partition(".")[0]
+
+
+def suffix(key: str) -> str:
+    _, dot, extension = key.rpartition("/")[2].rpartition(".")
+    return dot + extension if dot else ""
+
+
+def without_side_files(lost: Mapping[str, Failure], came: Collection[str]) -> dict[str, Failure]:
+    """Leave out the files that would have gone with an object of another kind, which came."""
+    kinds = defaultdict(set)
+    for key in came if lost else ():
+        kinds[stem(key)].add(suffix(key))
+    return {key: failure for key, failure in lost.items() if kinds[stem(key)] <= {suffix(key)}}
+
+
+def failed_gets(lost: Mapping[str, Failure], came: Collection[str], asked: int) -> Finding | None:
+    """Report the failures that the audit lets pass. A few probes for optional files are usual.
+
+    `asked` is the number of objects that the loader asked for, or 0 if that is not known.
+    """
+    kinds = set(map(suffix, came)) if lost else set()
+    of_data = [
+        failure
+        for key, failure in without_side_files(lost, came).items()
+        if suffix(key) in kinds or failure.status not in ABSENT
+    ]
+    if not of_data and len(lost) < _FEWEST:
         return None
-    key, status = next(iter(failed.items()))
+    among = plural(asked, "object") if asked >= len(lost) else "objects"
+    example = next(iter(of_data or lost.values()))
     return Finding.of(
         Code.FAILED_GET,
-        f"{len(failed):,} of the {len({one.key for one in gets}):,} objects that it asked for "
-        f"never came, such as {key!r} (HTTP {status}), and the loader went on",
+        f"{len(lost):,} of the {among} that it asked for never "
+        f"came, such as {example.key!r} ({example.cause}), and the loader went on",
         "mend the keys or the access, and let the error through; for files that are optional, "
         "list them once",
     )

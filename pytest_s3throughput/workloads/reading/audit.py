@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...meter.counting.counter import Tally
 from ...meter.counting.loaders import Shard
 from ...meter.counting.readings import BY_LOADER
 from ...model.errors import AuditError, MissingPartError, ThroughputError
+from . import placeholders
 from .context import KnownDataset
 from .lost import name_lost
 
@@ -44,6 +45,11 @@ class Delivery:
     """Whether a sampler hands out the work, so that no two workers can repeat each other."""
     tokens: int | None = None
     bytes_fetched: int = 0
+    reads: placeholders.Reads = field(default_factory=placeholders.Reads)
+    items: int | None = None
+    """The indices of a DataLoader's whole epoch."""
+    has_one_sample_an_index: bool = False
+    batches_ahead: int = 0
 
     @property
     def samples(self) -> int:
@@ -94,6 +100,38 @@ def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | No
         raise AuditError(text)
     of_dataset = reading is not None and expect is None and dataset is not None
     return Audited(reading, of_dataset, expected if got.seen is None else None, doubt)
+
+
+def audit_reads(
+    shares: list[Delivery],
+    audited: Audited,
+    is_whole: bool,
+    dataset: KnownDataset | None,
+    outline: Outline | None,
+) -> None:
+    """Check that the samples which `audit` has counted came from the store."""
+    got = _together(shares)
+    samples = got.tally.by(audited.reading) if audited.reading else got.tally.fewest or got.samples
+    if shard := got.shard:
+        padding = max(0, shard.samples * shard.replicas - shard.dataset)
+        samples = max(1, samples - padding)
+    length = None if outline is None else len(outline)
+    if is_whole and length and audited.total:  # The loader may cut the dataset more finely.
+        samples = min(samples, samples * length // audited.total)
+    has_every_index = length is not None and length == (shard.dataset if shard else got.items)
+    is_split = got.ranks == 1 or bool(_shards(shares))
+    is_sampled_once = has_every_index and is_split and not got.resampled
+    claim = placeholders.Claim(
+        samples=samples,
+        complete=got.complete,
+        is_whole=is_whole,
+        are_distinct=is_whole or (is_sampled_once and got.has_one_sample_an_index),
+        may_repeat=got.resampled,
+        read_ahead=0 if got.complete else got.batches_ahead * got.batch_size * got.ranks,
+        keys=got.keys,
+    )
+    reads = sum((share.reads for share in shares[1:]), shares[0].reads)
+    placeholders.check(claim, reads, dataset, outline)
 
 
 def _due(got: Delivery, dataset: KnownDataset, shards: list[Shard]) -> _Due:

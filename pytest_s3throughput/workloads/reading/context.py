@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from ...meter.monitor import Monitor
 from ...model.traffic import Served, Traffic
 from ...storage.tap import Sent
+from ..inspection.reads import ReadHistory
 from ..profiling.sources import SourceFiles
 from ..trainers.base import Trainer
 from .options import ReadingOptions
@@ -29,6 +30,13 @@ class KnownDataset(ReportsStats, ABC):
     """The dataset of the test, against which deliveries are audited."""
 
     has_shards: bool
+    prefix: str
+    """What comes before an object's name in its key."""
+    reads: ReadHistory
+
+    @abstractmethod
+    def keys(self) -> list[str]:
+        """Return the keys of the data objects."""
 
     @abstractmethod
     def outline(self) -> Outline:
@@ -82,6 +90,11 @@ class ReadingContext:
     files: SourceFiles = field(default_factory=lambda: SourceFiles(Path.cwd()))
     counted: set[object] = field(default_factory=set)
     """The subjects of rounds that have been seen to read their data through botocore."""
+    reads_without_dataset: ReadHistory = field(default_factory=ReadHistory)
+
+    @property
+    def reads(self) -> ReadHistory:
+        return self.reads_without_dataset if self.dataset is None else self.dataset.reads
 
     def __post_init__(self) -> None:
         self.take_log: Callable[[], list[Sent] | None] = lambda: (

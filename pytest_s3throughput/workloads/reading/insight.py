@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 import time
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -13,18 +15,22 @@ from ...meter.span import Window
 from ...meter.timeline import Timeline
 from ...meter.torch_internals import worker_pids
 from ...meter.trace import Trace
-from ...model.labels import Code
+from ...model.labels import CacheState, Code
+from ...model.reads import Failure
 from ...model.result import Finding
 from ...model.traffic import Traffic
 from ...runtime import agent
 from ...storage.tap import WRITES, Upload
 from ..findings import order, requests, trends, workers
+from ..inspection.fetches import Fetched
 from ..inspection.inspector import Inspection, Inspector
 from ..inspection.profile import profile_of
+from ..inspection.reads import has_other_clients
 from ..record import EpochRecord
 from . import saves
 from .context import ReadingContext
-from .stats import LoaderStats
+from .placeholders import Reads
+from .stats import LoaderStats, ReportsStats
 from .volume import least_fetched
 
 if TYPE_CHECKING:
@@ -35,10 +41,23 @@ class Insight:
     """Sees nothing unless it `inspects`, or where the system has no room for a channel."""
 
     def __init__(
-        self, context: ReadingContext, subject: object, inspects: bool, profiles: bool
+        self,
+        context: ReadingContext,
+        subject: object,
+        inspects: bool,
+        profiles: bool,
+        is_declared_warm: bool,
     ) -> None:
         self._context, self._profiles, self._seen = context, profiles, Inspection()
         channel = agent.own_channel() if inspects else None
+        self._history = context.reads
+        if channel:
+            self._history.begin_epoch()
+        self._is_declared_warm = is_declared_warm
+        self._is_built_in = False
+        self._reads = Reads()
+        self._failures_now: list[Failure] = []
+        self._objects_asked_for = 0
         self._inspector = channel and Inspector(channel, context.take_log, profiles)
         self._workers: list[int] = []
         self._uploads: list[Upload] = []
@@ -53,6 +72,7 @@ class Insight:
         if self._inspector:
             self._inspector.first_batch = time.monotonic()
         self._workers = worker_pids(iterator)
+        self._is_built_in = isinstance(loader, ReportsStats)
         function = attribute(loader, "worker_init_fn")
         if code := attribute(function, "__code__"):
             self._seeder = agent.Caller(function.__module__, code.co_filename, code.co_firstlineno)
@@ -61,7 +81,68 @@ class Insight:
         inspector, self._inspector = self._inspector, None
         if inspector:
             self._seen = inspector.close(self._workers)
+            self._history.end_epoch(self._subject, self._is_built_in)
             self._uploads = self._uploads_seen()
+            self._note_reads()
+
+    def _note_reads(self) -> None:
+        """Do so now, since the audit of an epoch that was left may come after later epochs."""
+        history = self._history
+        failures = history.failures_of(self._subject)
+        self._failures_now = list(filter(self._is_of_this_epoch, failures))
+        self._objects_asked_for = 0 if history.has_gaps else history.objects_in_last_epoch
+        self._reads = Reads(
+            came=history.came_to(self._subject),
+            lost={failure.key: failure for failure in failures},
+            lost_now={failure.key for failure in self._failures_now},
+            sees_every_client=history.sees_every_client,
+            has_other_clients=has_other_clients(),
+            is_all=not (history.has_gaps or self._is_declared_warm),
+        )
+
+    def _is_of_this_epoch(self, failure: Failure) -> bool:
+        seen = self._seen
+        # A persistent worker first works off what the last pass had ordered.
+        latest = max(seen.restarts.values(), default=seen.began)
+        if failure.at < seen.restarts.get(failure.pid, latest):
+            return False
+        return seen.was_alone or failure.pid in (self._workers or [os.getpid()])
+
+    def reads(self, trace: Trace, has_full_batches: bool) -> Reads:
+        """`has_full_batches` says that a DataLoader delivered a sample for each index, in order."""
+        if not (has_full_batches and self._failures_now):
+            return self._reads
+        line = trace.line
+        first_fetch = min((note.began for note in self._seen.of(Fetched)), default=math.inf)
+        last_sure = math.inf
+        if not trace.complete:
+            # When a batch arrives, no worker has gone further than the loader's depth past it.
+            row = (line.batches - 1 - (trace.prefetch.depth or 0)) // line.stride
+            shift = self._seen.first_batch - line.arrived[0]
+            last_sure = line.arrived[row] + shift if 0 <= row < len(line.arrived) else -math.inf
+
+        def was_delivered(failure: Failure) -> bool:
+            if failure.batch is not None:
+                return failure.batch < line.batches
+            # A native client may drop a part that it had fetched only on speculation.
+            is_needed = failure.key not in self._reads.came or not self._has_shards
+            return not failure.pid and is_needed and first_fetch <= failure.at <= last_sure
+
+        keys = {failure.key for failure in self._failures_now if was_delivered(failure)}
+        return replace(self._reads, lost_in_batches=keys)
+
+    @property
+    def _has_shards(self) -> bool:
+        return self._context.dataset is None or self._context.dataset.has_shards
+
+    def _failed_gets(self, complete: bool) -> Finding | None:
+        """A bounded run may have ended before a retry."""
+        lost = {
+            failure.key: failure
+            for failure in self._failures_now
+            if failure.is_get and (complete or failure.is_final)
+        }
+        return requests.failed_gets(lost, self._reads.came, self._objects_asked_for)
 
     def _uploads_seen(self) -> list[Upload]:
         """A local store's log has those of every client."""
@@ -113,6 +194,11 @@ class Insight:
     ) -> EpochRecord:
         """A built-in loader's requests and order are what the test asked for."""
         seen, files, line = self._seen, self._context.files, trace.line
+        if self._is_declared_warm and record.figures.cache == CacheState.UNKNOWN:
+            figures = replace(record.figures, cache=CacheState.WARM)
+            record = replace(
+                record, figures=figures, whole=replace(record.whole, cache=figures.cache)
+            )
         found = [*record.findings]
         found += [Finding.of(Code.IDLE_WORKERS, *stats.idle)] if stats and stats.idle else []
         if not seen.number:
@@ -120,6 +206,7 @@ class Insight:
         fetches, settings, seen_order = workers.fetches_of(seen), record.settings, None
         found += workers.about_seeds(seen, self._seeder, files)
         if not stats:
+            found += filter(None, [self._failed_gets(record.figures.complete)])
             found += requests.about_requests(seen, record.figures, line.batches, may_repeat, files)
             found += workers.about_workers(fetches)
             settings = replace(settings, busy_workers=workers.busy_workers(fetches))

@@ -1,4 +1,4 @@
-"""Names the samples that a user's loader did not deliver."""
+"""Names the samples that a user's loader did not deliver, or could not have delivered."""
 
 from __future__ import annotations
 
@@ -12,15 +12,40 @@ if TYPE_CHECKING:
 _SHOWN = 3
 
 
-def name_lost(keys: Collection[Hashable], index: Index) -> str:
-    """Empty unless every key is one of the dataset's: a sample's own, or its object's."""
+def _match(keys: Collection[Hashable], index: Index) -> tuple[list[str], set[str]] | None:
+    """Return the name of each sample, and the names that arrived.
+
+    Return None unless every key is one of the dataset's: a sample's own, or its object's.
+    """
     namings: list[Callable[[int], str]] = [index.key]
     if index.objects == len(index):
         namings.append(index.name)
     for naming in namings:
         names = [*map(naming, range(len(index)))]
-        if (arrived := _among(keys, set(names))) is None:
-            continue
+        if (arrived := _among(keys, set(names))) is not None:
+            return names, arrived
+    return None
+
+
+def delivered_from(objects: set[str], keys: Collection[Hashable], index: Index) -> list[str]:
+    """Return those of the named objects from which, by its key, a sample was delivered."""
+    if not (match := _match(keys, index)):
+        return []
+    names, arrived = match
+    sources = {
+        number: index.name(index.object_of(number))
+        for number, name in enumerate(names)
+        if name in arrived
+    }
+    # Samples in different shards may have the same key.
+    elsewhere = {names[number] for number, source in sources.items() if source not in objects}
+    return sorted({source for number, source in sources.items() if names[number] not in elsewhere})
+
+
+def name_lost(keys: Collection[Hashable], index: Index) -> str:
+    """Empty unless every key is one of the dataset's."""
+    if match := _match(keys, index):
+        names, arrived = match
         lost = [number for number, name in enumerate(names) if name not in arrived]
         if not lost:
             return ""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from ...model.errors import SettingError
-from ...model.units import parse_count, parse_duration, unknown
+from ...model.units import parse_choice, parse_count, parse_duration, unknown
 
 Loader = Iterable[Any] | Callable[[], Iterable[Any]]
 Step = Callable[[Any], object]
@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     resampled: bool
     ordered: bool
     prefetch: int
+    cache: Literal["warm"]
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class ReadingOptions:
     resampled: bool = False
     ordered: bool = False
     prefetch: int | None = None
+    cache: str | None = None
 
 
 def _name(value: object) -> str:
@@ -75,6 +77,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
     "count": lambda count: count if callable(count) else parse_count(count),
     "seconds": parse_duration,
     "prefetch": lambda depth: parse_count(depth, 0),
+    "cache": lambda state: parse_choice(state, ["warm"], "state of a cache"),
 }
 
 

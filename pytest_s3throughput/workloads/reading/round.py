@@ -15,6 +15,7 @@ from ...meter.monitor import Activity
 from ...meter.slicing import Slicer
 from ...meter.trace import Trace
 from ...model.errors import AuditError
+from ...model.labels import CacheState
 from ..record import EpochRecord, over_ranks
 from .context import ReadingContext
 from .epoch import Epoch
@@ -77,7 +78,7 @@ class Round:
         number = len(self.epochs) + len(self.open) + 1
         title = self._title + f", epoch {number}" * (number > 1 or options.epochs > 1)
         _log.debug("%s: begins", title)
-        insight = self._new_insight(self.profiles)
+        insight = self._new_insight(self.profiles, options.cache == CacheState.WARM)
 
         def on_active() -> None:
             self._on_active()
