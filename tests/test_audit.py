@@ -11,6 +11,7 @@ from pytest_s3throughput.workloads.loading.workers import context
 
 
 def key_of(reader):
+    reader.read()
     return reader.key
 
 
@@ -38,7 +39,7 @@ def test_every_worker_reading_everything_is_named(rig):
 def test_a_duplicate_that_hides_a_loss_takes_keys_to_find(rig):
     keys = rig.dataset().keys
     batches = [[key] for key in [keys[1], *keys[1:]]]
-    assert rig.meter().run(batches).samples == 48
+    assert rig.meter().run(batches, cache="warm").samples == 48
     with pytest.raises(AuditError, match="47 distinct keys"):
         rig.meter().run(batches, key=list)
 
@@ -46,20 +47,20 @@ def test_a_duplicate_that_hides_a_loss_takes_keys_to_find(rig):
 def test_missing_samples_void_the_result_unless_declared(rig):
     keys = rig.dataset().keys
     loader = DataLoader(keys, 10, drop_last=True)
-    assert rig.meter().run(loader).samples == 40
+    assert rig.meter().run(loader, cache="warm").samples == 40
     with pytest.raises(AuditError, match=r"delivered 40 of 48.*drop_last=True"):
         rig.meter().run(list(loader))
-    assert rig.meter().run(list(loader), drop_last=True).samples == 40
+    assert rig.meter().run(list(loader), drop_last=True, cache="warm").samples == 40
     with pytest.raises(AuditError, match="expect=20"):
         rig.meter().run(list(loader)[:2], drop_last=True)
-    assert rig.meter().run(list(loader)[:2], expect=20).read_amplification is None
+    assert rig.meter().run(list(loader)[:2], expect=20, cache="warm").read_amplification is None
 
 
 def test_resampling_is_understood_or_declared(rig):
     keys = rig.dataset().keys
     loader = DataLoader(keys, 10, sampler=RandomSampler(keys, True, 100))
-    assert rig.meter().run(loader, key=list).samples == 100
-    assert rig.meter().run(list(loader), key=list, resampled=True).samples == 100
+    assert rig.meter().run(loader, key=list, cache="warm").samples == 100
+    assert rig.meter().run(list(loader), key=list, resampled=True, cache="warm").samples == 100
     endless = itertools.cycle([key] for key in keys)
     assert rig.meter().run(endless, key=list, batches=120).samples == 120
 

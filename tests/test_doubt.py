@@ -71,7 +71,7 @@ def test_keys_and_the_datasets_length_settle_it(rig):
     assert rig.meter().run(batches).samples == 12
     assert rig.meter().run(batches, key=0).fewest_samples == 48
     rig.dataset()
-    assert rig.meter().run(batches).fewest_samples == 48
+    assert rig.meter().run(batches, cache="warm").fewest_samples == 48
 
 
 @pytest.mark.parametrize("batch", [PAIR, np.zeros((128, 8)), np.zeros((1, 8, 5))])

@@ -191,7 +191,7 @@ def test_moto_for_unit_tests_with_the_environment_restored(run, monkeypatch):
 
         @pytest.mark.throughput(min_samples_per_second=1e9)
         def test_functional(s3_dataset, throughput_meter):
-            assert throughput_meter.run([s3_dataset.keys]).backend == "moto"
+            assert throughput_meter.run([s3_dataset.keys], cache="warm").backend == "moto"
         """,
         "--s3-backend=moto",
     )

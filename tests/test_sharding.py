@@ -51,6 +51,6 @@ def test_one_ranks_share_may_be_measured_alone(rig):
     keys = rig.dataset().keys
     loader = DataLoader(keys, 4, sampler=DistributedSampler(keys, 5, 4))
     for options in ({}, {"key": list}, {"expect": 10}):
-        assert rig.meter().run(loader, **options).samples == 10
+        assert rig.meter().run(loader, cache="warm", **options).samples == 10
     with pytest.raises(AuditError, match="10 of 48"):
         rig.meter().run(DataLoader(keys[:20], 4, sampler=DistributedSampler(keys[:20], 2, 0)))
