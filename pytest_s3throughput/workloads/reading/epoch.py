@@ -27,7 +27,7 @@ from ..datasets.labels import NO_CLASS
 from ..record import EpochRecord
 from ..trainers.base import Trainer
 from . import volume
-from .audit import Audited, Delivery, audit
+from .audit import Audited, Delivery, audit, audit_reads
 from .contents import Contents
 from .context import ReadingContext
 from .figures import with_count, with_tokens, with_traffic, with_work
@@ -153,6 +153,7 @@ class Epoch:
         """Returns whether the epoch's samples are known to be the dataset's."""
         options, dataset, stats = self._options, self._context.dataset, self._stats
         tally, facts = self._tally(trace), self._facts
+        indices = min(facts.items or 0, self.recorder.batches * (facts.size or 0))
         own = Delivery(
             tally=tally,
             complete=self._is_complete(trace),
@@ -166,6 +167,10 @@ class Epoch:
             is_indexed=facts.items is not None,
             tokens=self._contents.tokens.so_far().total if self._contents.tokens else None,
             bytes_fetched=(trace.traffic or self.insight).bytes_fetched,
+            reads=self.insight.reads(trace, has_full_batches=0 < indices <= tally.samples),
+            items=facts.items,
+            has_one_sample_an_index=indices == tally.samples,
+            batches_ahead=trace.prefetch.depth or 0,
         )
         ranks = self._context.monitor.ranks
         shares = ranks.gather(own) if ranks else [own]
@@ -178,7 +183,10 @@ class Epoch:
             with contextlib.suppress(ThroughputError):  # expect= also serves formats unknown here
                 self._index = dataset.outline()
         is_whole = found.reading is not None and options.expect == length_of(self._index)
-        return found.of_dataset or (is_whole and self._index is not None)
+        is_whole = found.of_dataset or (is_whole and self._index is not None)
+        if not stats:  # The built-in loader checks each sample's bytes itself.
+            audit_reads(shares, found, is_whole, dataset, self._index)
+        return is_whole
 
     def _in_stored_samples(self, samples: int) -> float:
         """The loader may cut the dataset up otherwise than its index does."""
