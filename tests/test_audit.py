@@ -62,7 +62,7 @@ def test_resampling_is_understood_or_declared(rig):
     assert rig.meter().run(loader, key=list, cache="warm").samples == 100
     assert rig.meter().run(list(loader), key=list, resampled=True, cache="warm").samples == 100
     endless = itertools.cycle([key] for key in keys)
-    assert rig.meter().run(endless, key=list, batches=120).samples == 120
+    assert rig.meter().run(endless, key=list, batches=120, cache="warm").samples == 120
 
 
 def test_our_loader_audits_itself_without_a_meter(rig, monkeypatch):
