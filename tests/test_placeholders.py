@@ -72,6 +72,10 @@ def before_sending(read, key):
     raise TypeError("a mistake in the loader")
 
 
+def with_another_ending(read, key):
+    return read(f"{key}.gz")
+
+
 def as_path(read, key):
     """botocore refuses this before it sends anything."""
     return read(Path(key))
@@ -152,6 +156,13 @@ def folder(tmp_path):
     return write_files(tmp_path / "files", {f"{n:02}.bin": bytes(900) for n in range(SAMPLES)})
 
 
+@pytest.fixture
+def only_botocore(monkeypatch):
+    """Hides the native clients that tests have imported."""
+    for name in ("obstore", "pyarrow._s3fs", "lance"):
+        monkeypatch.delitem(sys.modules, name, raising=False)
+
+
 def without_object(rig, folder, number):
     """The object vanishes after it was listed."""
     dataset = rig.dataset(source=folder)
@@ -173,6 +184,12 @@ def test_nothing_but_placeholders_fails_on_every_backend(rig, anywhere, mishap):
     for options in ({}, {"batches": 2}, {"resampled": True}):
         with made_up():
             rig.meter().run(loader, **options)
+
+
+def test_a_wrong_ending_of_every_key_fails_on_a_real_store(rig, minio, only_botocore):
+    dataset = rig.on(minio).dataset(samples=SAMPLES)
+    with made_up(f"{SAMPLES} objects never came"):
+        rig.meter().run(DataLoader(Forgiving(dataset, range(SAMPLES), with_another_ending), 4))
 
 
 def test_a_refused_read_fails_on_a_real_store(rig, minio):
@@ -261,12 +278,11 @@ def test_an_object_that_was_never_asked_for_fails(rig, dataset, options):
         rig.meter().run(loader, **options)
 
 
-def test_an_object_that_botocore_alone_never_asked_for_fails(rig, minio, monkeypatch):
+def test_an_object_that_botocore_alone_never_asked_for_fails(rig, minio, request):
     dataset = rig.on(minio).dataset(samples=SAMPLES)
     loader = DataLoader(Forgiving(dataset, [5], before_sending), 4)
     assert rig.meter().run(loader).samples == SAMPLES  # obstore may have fetched it.
-    for name in ("obstore", "pyarrow._s3fs", "lance"):
-        monkeypatch.delitem(sys.modules, name, raising=False)
+    request.getfixturevalue("only_botocore")
     with made_up(f"never fetched 1 object.*{dataset.keys[5]}"):
         rig.meter().run(loader)
 
@@ -391,7 +407,7 @@ def test_a_failure_when_the_loader_is_made_fails(rig, anywhere):
         rig.meter().run(DataLoader(in_memory, 4))
 
 
-def test_a_native_client_on_a_real_store_is_not_judged(rig, minio):
+def test_a_native_client_on_a_real_store_is_not_judged(rig, minio, only_botocore):
     dataset = rig.on(minio).dataset(samples=SAMPLES)
     read = with_boto3(dataset)
 
@@ -400,7 +416,9 @@ def test_a_native_client_on_a_real_store_is_not_judged(rig, minio):
             read("index.json")
         return DataLoader(Forgiving(dataset, client=with_obstore), 4)
 
-    assert rig.meter().run(loader).bytes_per_second
+    result = rig.meter().run(loader)
+    assert result.bytes_per_second
+    assert any("not checked for placeholders" in warning for warning in result.warnings)
     assert rig.meter().run(loader, cache="warm").bytes_per_second is None
 
 

@@ -37,6 +37,12 @@ if TYPE_CHECKING:
     from ..datasets.outline import Outline
 
 
+_UNSEEN = (
+    "none of the loader's reads were seen, so it was not checked for placeholders; on a real store "
+    "only botocore is seen, and the simulator sees every client"
+)
+
+
 class Insight:
     """Sees nothing unless it `inspects`, or where the system has no room for a channel."""
 
@@ -209,6 +215,8 @@ class Insight:
             found += filter(None, [self._failed_gets(record.figures.complete)])
             found += requests.about_requests(seen, record.figures, line.batches, may_repeat, files)
             found += workers.about_workers(fetches)
+            if self._context.dataset is not None and self._reads.are_unseen:
+                record = replace(record, warnings=(*record.warnings, _UNSEEN))
             settings = replace(settings, busy_workers=workers.busy_workers(fetches))
             seen_order = order.order_of(keys, fetches, seen.requests, settings.workers)
         start, stop = max(window.start, line.arrived[0]), min(window.stop, line.arrived[-1])

@@ -44,6 +44,10 @@ class Reads:
     is_all: bool = False
     """False if the loader may have more than `came`, as from a cache that was warm already."""
 
+    @property
+    def are_unseen(self) -> bool:
+        return self.is_all and not (self.sees_every_client or self.came)
+
     def __add__(self, other: Reads) -> Reads:
         return Reads(
             came=self.came | other.came,
@@ -151,7 +155,8 @@ class _Objects:
 
     def wrong_keys(self) -> dict[str, Failure]:
         """Return the failed reads outside the dataset that may have been meant for its objects."""
-        may_have_any_name = self.has_any_come and not self.dataset.has_shards
+        is_only_client = self.has_any_come or not self._reads.has_other_clients
+        may_have_any_name = is_only_client and not self.dataset.has_shards
         missing = set(map(stem, self.samples.keys() - self.available))
         found_elsewhere = set(map(stem, self.available)) - missing
         return {
@@ -159,12 +164,13 @@ class _Objects:
             for key, failure in without_side_files(self._reads.lost, self._reads.came).items()
             if not self._has(key)
             and stem(key) not in found_elsewhere
-            and (may_have_any_name or suffix(key) in self.suffixes or _was_not_sent(failure))
+            and (may_have_any_name or self.was_for_data(failure))
         }
 
-
-def _was_not_sent(failure: Failure) -> bool:
-    return failure.is_final and not failure.status
+    def was_for_data(self, failure: Failure) -> bool:
+        """Return whether a failed read was surely no probe for an optional file."""
+        had_no_answer = failure.is_final and not failure.status
+        return had_no_answer or suffix(failure.key) in self.suffixes
 
 
 def _check_failed_objects(claim: Claim, reads: Reads, objects: _Objects) -> None:
@@ -213,7 +219,8 @@ def _check_balance(claim: Claim, reads: Reads, objects: _Objects) -> None:
     explained += len(wrong) * max(objects.samples.values(), default=1)
     is_explained = excess <= explained and (claim.complete or not claim.may_repeat)
     failures = [*(objects.lost or wrong).values()]
-    if failures and (is_explained or not objects.has_any_come or (claim.complete and objects.lost)):
+    has_only_failed = not objects.has_any_come and any(map(objects.was_for_data, failures))
+    if failures and (is_explained or has_only_failed or (claim.complete and objects.lost)):
         raise _made_up(failures, may_be_cached=not objects.lost)
     if objects.are_all_seen() and (claim.are_distinct or not objects.has_any_come):
         missing = [key for key in objects.samples if key not in objects.available]
