@@ -199,6 +199,7 @@ def test_moto_for_unit_tests_with_the_environment_restored(run, monkeypatch):
     outcome.stdout.fnmatch_lines(["warning: not evaluated on moto: min_samples_per_second"])
 
 
+@pytest.mark.slow
 def test_a_real_store_by_its_flags(run, minio):
     source = """
         @pytest.mark.s3_dataset(samples=8, sample_size="2KB")
@@ -220,6 +221,7 @@ def test_a_real_store_by_its_flags(run, minio):
     run(None).assert_outcomes(skipped=1)
 
 
+@pytest.mark.slow
 def test_a_missing_part_skips_unless_it_was_insisted_on(run):
     outcome = run(
         '@pytest.mark.throughput\n@pytest.mark.s3_clients("mount")\ndef test_it(s3_dataset): ...'
@@ -230,6 +232,7 @@ def test_a_missing_part_skips_unless_it_was_insisted_on(run):
     run(None, "--s3-clients=mount").assert_outcomes(errors=1)
 
 
+@pytest.mark.slow
 def test_under_xdist_only_moto_tests_run(run):
     outcome = run(
         """

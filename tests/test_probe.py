@@ -116,6 +116,7 @@ def test_it_only_reads_keeps_to_its_bounds_and_stores_no_key(minio, tmp_path, ca
         assert words in said
 
 
+@pytest.mark.slow
 def test_an_ini_file_names_a_profile_beside_itself(pytester, run, monkeypatch):
     (pytester.path / "prod.json").write_text(SAMPLE.read_text())
     pytester.makeini("[pytest]\ns3_latency = prod.json")

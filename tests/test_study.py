@@ -17,6 +17,7 @@ STUDY = ("--pyargs", "pytest_s3throughput.study", "-m", "throughput")
         ("full", "[fsspec-w64-1GB]"),
     ],
 )
+@pytest.mark.slow
 def test_scales(run, scale, case):
     outcome = run(None, *STUDY, f"--throughput-scale={scale}", "--collect-only", "-q")
     assert f"test_4_loader_alone{case}" in outcome.stdout.str()
@@ -39,6 +40,7 @@ def test_the_study_runs_on_a_users_photographs(run, pytester, photos):
     assert "test_5_ordered_or_ranged" in (pytester.path / "r.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_shard_sweep_does_not_quietly_idle_workers(run):
     outcome = run(None, *STUDY, "-k", "test_4 and fsspec and 32MB", "--s3-samples=8")
     outcome.stdout.fnmatch_lines(["1 skipped: too few shards (1) to keep 2 workers busy"])

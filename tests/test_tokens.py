@@ -197,6 +197,7 @@ def test_fewer_tokens_in_the_same_time_slow_the_whole_epoch_too():
     assert re.search(r"-4\d\.\d% \([^)]*\)[^;]*whole epoch in tokens", message)
 
 
+@pytest.mark.slow
 def test_markers_thresholds_and_reports(run, pytester):
     outcome = run(
         """

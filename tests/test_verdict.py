@@ -138,6 +138,7 @@ def gated(generator, factor, noise):
 
 
 @pytest.mark.parametrize("noise", [0.02, 0.12, 0.2])
+@pytest.mark.slow
 def test_adding_rounds_keeps_false_alarms_under_one_in_a_hundred(noise):
     generator = random.Random(0)
     assert [gated(generator, 1, noise) for _ in range(300)].count("regressed") <= 3
