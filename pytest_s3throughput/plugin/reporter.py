@@ -86,7 +86,8 @@ class Reporter:
         self, session: pytest.Session
     ) -> Generator[None, None, None]:
         """This must enclose pytest-benchmark's own wrapper, which saves as it begins."""
-        self._benchmarks.guard_saving(self._failed_to_write)
+        if self._config.pluginmanager.has_plugin("pytest-benchmark"):
+            self._benchmarks.guard_saving(self._failed_to_write)
         yield
         if self._write_errors:
             session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
