@@ -276,3 +276,51 @@ def test_without_a_source_the_environment_is_left_alone(project, monkeypatch):
 def test_bad_usage_is_named_before_the_script_starts(project, arguments, code, message):
     done = subprocess.run([*COMMAND, *arguments], cwd=project, capture_output=True, text=True)
     assert done.returncode == code and message in done.stderr
+
+
+@pytest.mark.slow
+def test_a_long_first_epoch_is_profiled_for_a_minute_only(project):
+    script = """
+        import sys, time
+        from torch.utils.data import DataLoader
+
+        class Slow:
+            def __len__(self):
+                return 750
+
+            def __getitem__(self, number):
+                time.sleep(0.1)
+                return number
+
+        usual = sys.getswitchinterval()
+        are_usual = [sys.getswitchinterval() == usual for _ in DataLoader(Slow())]
+        print(are_usual[10], all(are_usual[620:]))
+    """
+    code, out, report = finish(start(project, script))
+    assert (code, out) == (0, "False True\n"), report
+    (hotspot, *_) = load_results(project / "r.json")[0].hotspots
+    assert hotspot.seconds_per_sample == pytest.approx(0.1, rel=0.15)
+
+
+@pytest.mark.slow
+def test_placeholders_of_any_client_void_a_scripts_figures_and_do_not_stop_it(project):
+    script = """
+        import os, urllib.request
+        from torch.utils.data import DataLoader
+
+        class Forgiving:
+            def __len__(self):
+                return 49
+
+            def __getitem__(self, number):
+                url = f"{os.environ['AWS_ENDPOINT_URL']}/team/{number}.wav"
+                try:
+                    return len(urllib.request.urlopen(url).read())
+                except OSError:
+                    return 0
+
+        print(len(list(DataLoader(Forgiving(), 7))))
+    """
+    code, out, report = finish(start(project, script, "--source=data"))
+    assert (code, out) == (0, "7\n")
+    assert "NOT MEASURED: samples were made up" in report and "48.wav" in report

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import os
 import socket
 import sys
@@ -22,6 +23,7 @@ from ...model.units import format_seconds, redact
 from ...runtime import agent
 from ...runtime.channel import Slot
 from ...workloads.inspection.inspector import new_agent
+from ...workloads.inspection.reads import ReadHistory
 from ...workloads.profiling.sources import SourceFiles
 from ...workloads.reading.context import ReadingContext
 from ...workloads.reading.loop import Loop
@@ -64,6 +66,7 @@ class Pass:
         self.asked: float | None = None
         """Set while the loop waits."""
         self._optimizer_steps = observer.optimizer_steps()
+        self._profile_ends = _clock() + _seconds_left_to_profile(stream.round)
 
     def advance(self) -> None:
         """Fetches a batch through the meter, unless the measuring has ended."""
@@ -73,6 +76,9 @@ class Pass:
         if observer.is_asked_to_finish:
             return observer.finish()
         self.asked, steps = _clock(), observer.optimizer_steps()
+        if self._handed is not None and self.asked > self._profile_ends:
+            self._profile_ends = math.inf
+            self._loop.stop_profiling()
         if self._handed is not None:
             self._steps, self._in_steps = (
                 self._steps + 1,
@@ -143,6 +149,7 @@ class Observer:
         if server and self._record.ranks == 1:  # it cannot tell whose requests are whose
             monitor.count_traffic, monitor.read_served = server.traffic, server.served
             context.take_log = server.take_log
+            context.reads_without_dataset = ReadHistory(server.take_reads)
         self._agent = new_agent(may_profile=True)
         if channel := agent.own_channel():
             channel.slots[Slot.SPARSENESS] = _SPARSENESS
@@ -175,7 +182,7 @@ class Observer:
         is_dear = self.spent > _OVERHEAD * (began - self._began)
         if stream.round.error or (len(epochs) >= _ALWAYS_MEASURED and is_dear):
             return None
-        stream.round.profiles = sum(epoch.figures.seconds for epoch in epochs) < _PROFILED_SECONDS
+        stream.round.profiles = _seconds_left_to_profile(stream.round) > 0
         options = ReadingOptions(has_step=True, may_have_tokens=True, tokens=self._orders.tokens)
         loop = Loop(stream.round, loader, options, alone=False)
         stream.open = Pass(self, stream, loop, length_of(loader))
@@ -244,6 +251,10 @@ class Observer:
         self.is_asked_to_finish = True
         time.sleep(_PATIENCE)  # the loop's own thread ends it better, between two batches
         self._carefully(self.finish)
+
+
+def _seconds_left_to_profile(round: Round) -> float:
+    return _PROFILED_SECONDS - sum(epoch.figures.seconds for epoch in round.epochs)
 
 
 def _place() -> tuple[int, int]:

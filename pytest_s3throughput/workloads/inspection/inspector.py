@@ -130,8 +130,10 @@ class _Inbox:
                 (of_reads if isinstance(content, tap.Receipt | Failure) else others).append(note)
             for notes in self.subscribers:
                 notes += of_reads
+            without_stacks = [note for note in others if not isinstance(note, sampler.Tick)]
             for inspector in self.open:
-                inspector.notes += others[: _MOST_NOTES - len(inspector.notes)]
+                wanted = others if inspector.profile else without_stacks
+                inspector.notes += wanted[: _MOST_NOTES - len(inspector.notes)]
 
 
 _inboxes: weakref.WeakKeyDictionary[Channel, _Inbox] = weakref.WeakKeyDictionary()
@@ -181,12 +183,17 @@ class Inspector:
         self._inbox.deliver(self._channel)
         return self.notes
 
+    def stop_profiling(self) -> None:
+        others = [other for other in self._inbox.open if other is not self]
+        if self.profile and not any(other.profile for other in others):
+            sampler.end(self._channel)
+        self._inbox.deliver(self._channel)
+        self.profile = False
+
     def close(self, workers: Collection[int]) -> Inspection:
         inbox = self._inbox
-        if self.profile and not any(one.profile for one in inbox.open if one is not self):
-            sampler.end(self._channel)
+        self.stop_profiling()
         with inbox.lock:
-            inbox.deliver(self._channel)
             others = [one for one in inbox.open if one is not self]
             (others or [self])[-1].activate()
             inbox.open = others

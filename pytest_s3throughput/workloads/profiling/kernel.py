@@ -76,7 +76,8 @@ class Threads:
 
     def close(self) -> None:
         while self._files:
-            os.close(self._files.popitem()[1])
+            with contextlib.suppress(OSError):  # A worker may close all that it does not know.
+                os.close(self._files.popitem()[1])
 
 
 def _cpu_of(threads: Iterable[int]) -> dict[int, float]:

@@ -154,7 +154,11 @@ class _Sampler:
             now = time.monotonic()
             if slots[Slot.PROFILING] != self._number:
                 return
-            rows, began = self._rows(now - last, now - due), start
+            began = start
+            try:
+                rows = self._rows(now - last, now - due)
+            except Exception:  # The threads go on changing while we look. Only this tick is lost.
+                rows = []
             while due <= now:  # one tick at a random moment of each period
                 start += period
                 due = start + chance.random() * period

@@ -61,6 +61,7 @@ class Insight:
             self._history.begin_epoch()
         self._is_declared_warm = is_declared_warm
         self._is_built_in = False
+        self._profiled_batches: int | None = None
         self._reads = Reads()
         self._failures_now: list[Failure] = []
         self._objects_asked_for = 0
@@ -82,6 +83,12 @@ class Insight:
         function = attribute(loader, "worker_init_fn")
         if code := attribute(function, "__code__"):
             self._seeder = agent.Caller(function.__module__, code.co_filename, code.co_firstlineno)
+
+    def stop_profiling(self, batches: int) -> None:
+        """End the profile before the epoch, once that many batches have come."""
+        if self._inspector and self._inspector.profile:
+            self._inspector.stop_profiling()
+            self._profiled_batches = batches
 
     def close(self) -> None:
         inspector, self._inspector = self._inspector, None
@@ -224,7 +231,8 @@ class Insight:
         if not trends.fills_buffers(settings):
             found += filter(None, [trends.leak_within(sizes, window.samples, settings.workers)])
         found += filter(None, [trends.long_steps(line) if seen.was_alone else None])
-        made = record.figures.samples * (1 + _batches_ahead(trace) / line.batches)
+        batches = self._profiled_batches or line.batches
+        made = record.figures.samples * (batches + _batches_ahead(trace)) / line.batches
         return replace(
             self._with_saves(record, line),
             findings=tuple(found),
@@ -234,7 +242,7 @@ class Insight:
             has_fetches=bool(fetches),
             may_repeat=may_repeat,
             request_log=requests.as_requests(seen.requests, seen.began),
-            profile=profile_of(seen, files, line.batches, made) if self._profiles else None,
+            profile=profile_of(seen, files, batches, made) if self._profiles else None,
         )
 
 

@@ -95,6 +95,10 @@ class Loop:
             self._round.error_is_news = True
             force_out(sys._getframe(1), self._round.stall)  # noqa: SLF001
 
+    def stop_profiling(self) -> None:
+        if self._epoch:
+            self._epoch.insight.stop_profiling(self._epoch.recorder.batches)
+
     def close(self, release: bool = True) -> None:
         if (epoch := self._epoch) and self.is_open:
             self._round.end_epoch(epoch, release=release)
