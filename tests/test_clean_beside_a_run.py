@@ -1,9 +1,7 @@
 """`clean --delete` leaves alone what a live run is using."""
 
-import json
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -11,6 +9,7 @@ from pytest_s3throughput.storage.backends.bucket_store import BucketStore
 
 from .support.rig import read_all, tar_bytes, write_files
 from .test_cli import FILES, command  # noqa: F401
+from .test_stored_formats import FIXTURES
 
 RUN = """
 import sys, time
@@ -81,7 +80,7 @@ def test_a_killed_run_holds_nothing_on_the_disk(clean, tmp_path, request):
 def test_a_lease_is_renewed_by_each_test_and_expires_without_one(rig, clean, minio):
     rig.on(minio).dataset(samples=4)
     (lease,) = leases_in(minio)
-    expired = {lease: json.dumps({"expires": time.time() - 1}).encode()}
+    expired = {lease: (FIXTURES / "lease-v1.json").read_bytes()}
     minio.put(expired)
     rig.dataset(samples=4)
     assert f"delete s3://{minio.bucket}/{lease}" in clean("--delete", *in_bucket(minio))

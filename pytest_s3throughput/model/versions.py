@@ -51,3 +51,4 @@ DATASETS = StoredFormat((lambda old: old,))  # version 2 adds arrays to the inde
 PACK_RECORDS = StoredFormat((lambda old: old | {"may_lack_fields": True},))
 PROFILES = StoredFormat()
 SCRATCH_MARKS = StoredFormat()
+DATASET_LEASES = StoredFormat()

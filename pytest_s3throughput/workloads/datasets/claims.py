@@ -16,7 +16,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...model.errors import StoreError
+from ...model.errors import DataError, StoreError
+from ...model.versions import DATASET_LEASES
 from ...storage.backends.stores import FolderStore, Store
 
 OWNER_FILE = "owner.json"
@@ -46,7 +47,7 @@ class Claims:
             if isinstance(build, FolderStore):
                 self._lock(build.root / OWNER_FILE)
             else:
-                lease = {"expires": time.time() + _LEASE_SECONDS}
+                lease = {"version": DATASET_LEASES.version, "expires": time.time() + _LEASE_SECONDS}
                 build.write(self._lease_name, json.dumps(lease).encode())
                 self._leased[build.uri] = build
 
@@ -95,8 +96,11 @@ def unclaimed(build: Store) -> Iterator[None]:
 def refuse_if_leased(build: Store) -> None:
     for item in build.list(LEASES):
         try:
-            seconds_left = float(json.loads(build.read(item.name) or b"")["expires"]) - time.time()
-        except (ValueError, KeyError, TypeError):
+            lease = DATASET_LEASES.read(json.loads(build.read(item.name) or b""), item.name)
+            seconds_left = float(lease["expires"]) - time.time()
+        except DataError as error:
+            raise InUse(f"may be in use: {error}") from None
+        except (ValueError, KeyError, TypeError, AttributeError):
             continue  # Its run has just ended, or the object is not a lease.
         if seconds_left > 0:
             raise InUse(
