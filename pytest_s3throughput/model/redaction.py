@@ -24,7 +24,7 @@ SECRET_NAME = re.compile(
     re.I,
 )
 _SECRET_VARIABLE = re.compile(
-    rf"{SECRET_NAME.pattern}|(^|_)(KEY|PASS|PAT|DSN|COOKIE|WEBHOOK|CONNECTION_STRING)(_|$)", re.I
+    rf"{SECRET_NAME.pattern}|cookie|webhook|connection_string|(^|_)(key|pass|pat|dsn)$", re.I
 )
 _NO_SECRET = re.compile(r"(?i).{0,4}|\d{5,7}|false|testing|pytest")
 """Switches, sizes and dummies, as in MAX_TOKEN=16384. Hiding those would only garble a report."""

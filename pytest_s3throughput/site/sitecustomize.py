@@ -1,7 +1,7 @@
 """Runs first in each Python that a simulated run, or `s3throughput run`, starts.
 
 This folder is put on PYTHONPATH, or this file is linked into the folder of a `run`. It must do no
-harm in a Python of any version, with or without the plugin installed.
+harm in any Python 3, with or without the plugin installed.
 """
 
 import os
