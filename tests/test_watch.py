@@ -1,5 +1,6 @@
 """`watch` leaves the training as it is: the same batches, random numbers and errors."""
 
+import contextlib
 import copy
 import gc
 import itertools
@@ -328,17 +329,24 @@ def test_the_iterator_of_a_dataloader_keeps_its_length():
     assert loop and list(loop) == [[0], [1]]
 
 
-def test_cleaning_up_after_a_stall_may_take_longer_than_the_timeout():
+@pytest.mark.parametrize("is_swallowed", [False, True])
+def test_cleaning_up_after_a_stall_may_take_longer_than_the_timeout(is_swallowed):
     cleaned = []
 
     def loader():
         try:
             yield [0]
-            time.sleep(600)
+            with contextlib.suppress(*[BaseException] if is_swallowed else []):
+                time.sleep(600)
+            yield [1]
         finally:
             time.sleep(0.7)
             cleaned.append(True)
 
+    class Loader:  # The meter closes an iterator that it made itself.
+        def __iter__(self):
+            return loader()
+
     with pytest.raises(ThroughputError, match="stalled"):
-        list(Meter(timeout=0.2).watch(loader))
+        list(Meter(timeout=0.2).watch(Loader()))
     assert cleaned

@@ -118,7 +118,8 @@ class Watchdog:
         seen, due = self._progress(), time.monotonic() + self._timeout
         while not self._done.wait(min(0.25, self._timeout / 4)):
             self._on_tick()
-            if (now := self._progress()) != seen:
+            # A batch after a swallowed stall does not cut the time for cleaning up short.
+            if not self.report and (now := self._progress()) != seen:
                 seen, due = now, time.monotonic() + self._timeout
             elif time.monotonic() >= due and self._can_interrupt():
                 self.report = self.report or self._describe()
