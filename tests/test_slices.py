@@ -96,7 +96,7 @@ def test_a_loader_that_works_in_the_background_unseen_is_not_sliced(rig):
         assert meter.result.settings["workers"] == 1
     meter = rig.meter()
     rig.dataset(shard_size=10**5)  # a shard's bytes go on arriving in the socket
-    meter.run(lambda: iter([[0] * 4] * 12))
+    meter.run(lambda: iter([[0] * 4] * 12), cache="warm")
     assert meter._session._latest.cadence is None
 
 
