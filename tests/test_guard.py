@@ -46,10 +46,15 @@ WRITERS = """
         config = {{"AWS_ENDPOINT_URL": URL, "access_key_id": ID, "secret_access_key": SECRET}}
         obstore.store.from_url(f"s3://{{BUCKET}}", config=config).put(KEY, b"obstore_url")
 
-    def with_connector():
-        checkpoint = s3torchconnector.S3Checkpoint("us-east-1", endpoint=URL)
+    def with_connector(checkpoint=None):
+        checkpoint = checkpoint or s3torchconnector.S3Checkpoint("us-east-1", endpoint=URL)
         with checkpoint.writer(f"s3://{{BUCKET}}/{{KEY}}") as writer:
             writer.write(b"connector")
+
+    AT_IMPORT = s3torchconnector.S3Checkpoint("us-east-1", endpoint=URL)
+
+    def with_early_connector():
+        with_connector(AT_IMPORT)
 
     def with_child():
         code = f"import boto3; boto3.client('s3', 'us-east-1', endpoint_url={{URL!r}}, "
@@ -82,7 +87,7 @@ def test_in_a_test_each_client_is_stopped_and_fails_it(run, pytester, writers):
         import contextlib, pyarrow.fs, writers
         pytestmark = [pytest.mark.throughput, pytest.mark.s3_dataset(samples=2, sample_size="2KB")]
 
-        @pytest.mark.parametrize("client", {[*CLIENTS, "own_signing"]})
+        @pytest.mark.parametrize("client", {[*CLIENTS, "own_signing", "early_connector"]})
         def test_swallowed(s3_dataset, client):
             with contextlib.suppress(Exception):
                 getattr(writers, "with_" + client)()
@@ -95,8 +100,8 @@ def test_in_a_test_each_client_is_stopped_and_fails_it(run, pytester, writers):
             assert isinstance(its_own, pyarrow.fs.S3FileSystem)
         """
     )
-    outcome.assert_outcomes(passed=1, failed=len(CLIENTS) + 1)
-    outcome.stdout.fnmatch_lines(["stopped an S3 request*ALLOW_ENDPOINTS=*"] * (len(CLIENTS) + 1))
+    outcome.assert_outcomes(passed=1, failed=len(CLIENTS) + 2)
+    outcome.stdout.fnmatch_lines(["stopped an S3 request*ALLOW_ENDPOINTS=*"] * (len(CLIENTS) + 2))
 
 
 def test_a_script_goes_on_and_its_writes_land_in_the_simulator(tmp_path, writers):

@@ -218,7 +218,14 @@ def _patch_connector(module: Any) -> None:
         if options.get("endpoint"):
             options["endpoint"] = guard.endpoint_for("s3torchconnector", options["endpoint"])
 
-    module.S3Client.__init__ = _guarded(module.S3Client.__init__, check)
+    def check_use(guard: Guard, arguments: tuple[Any, ...], _: object) -> None:
+        if endpoint := vars(arguments[0]).get("_endpoint"):
+            guard.check("s3torchconnector", endpoint)
+
+    client = module.S3Client
+    client.__init__ = _guarded(client.__init__, check)
+    # Each request asks for the native client, so one from before the test is caught too.
+    client._client = property(_guarded(client._client.fget, check_use))  # noqa: SLF001
 
 
 def _patch_obstore(module: Any) -> None:
