@@ -76,6 +76,43 @@ def test_a_script_with_no_loop_is_ended_between_its_saves(tmp_path):
     assert_whole(tmp_path)
 
 
+def test_a_file_that_is_saved_again_and_again_is_no_log(tmp_path):
+    loop = """
+    began = time.monotonic()
+    while time.monotonic() < began + 38:
+        save(0.7)
+    time.sleep(600)
+    """
+    code, _, report = finish(start(tmp_path, SAVING + loop, "--seconds=1"))
+    assert code == 0 and "last.pt is still being written" in report, report
+    assert_whole(tmp_path)
+
+
+def test_a_prefetching_thread_fakes_no_end_of_an_epoch(tmp_path):
+    loop = """
+    import queue
+
+    def fill(batches):
+        try:
+            for batch in loader:
+                batches.put(batch)
+        finally:
+            batches.put(None)
+
+    batches = queue.Queue(2)
+    threading.Thread(target=fill, args=[batches], daemon=True).start()
+    try:
+        while batches.get() is not None:
+            time.sleep(0.01)
+        print("finished")
+    except KeyboardInterrupt:
+        save(2)
+    """
+    code, out, report = finish(start(tmp_path, SAVING + LOADER + loop, "--seconds=2"))
+    assert (code, out) == (0, "") and "SIGTERM" not in report, report
+    assert_whole(tmp_path)
+
+
 def test_ranks_stop_at_one_batch_and_wait_for_the_one_that_saves(tmp_path):
     loop = """
     torch.distributed.init_process_group("gloo")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,8 @@ from typing import Any
 from ...runtime import scratch
 from ...storage.backends.control import Server
 from ...workloads.record import EpochRecord
+
+_POLL = 0.05
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Orders:
     server: Server | None = None
     tokens: str | None = None
     seconds: float | None = None
+    pid: int = field(default_factory=os.getpid)
+    """The command's, for which the server has kept account since before the script began."""
 
 
 @dataclass(frozen=True)
@@ -122,13 +127,15 @@ class Folder:
         except OSError:
             return None
 
-    def give_leave(self) -> None:
-        (self.path / "leave").touch()
+    def announce(self, event: str) -> None:
+        (self.path / event).touch()
 
-    def may_leave(self) -> bool:
-        """Return whether a stopped process may exit: the command says so, or is gone."""
-        was_killed = self.path.resolve() in scratch.abandoned(self.path.parent)
-        return was_killed or not self.path.exists() or (self.path / "leave").exists()
+    def wait_for(self, event: str) -> None:
+        """Return once the command has announced the event, or is gone."""
+        while self.path.exists() and not (self.path / event).exists():
+            if self.path.resolve() in scratch.abandoned(self.path.parent):
+                return
+            time.sleep(_POLL)
 
     def pids(self, suffix: str = "record") -> set[int]:
         """Return the processes that have begun to measure, or else those with that `mark`."""

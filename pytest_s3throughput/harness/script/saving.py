@@ -25,43 +25,62 @@ class Activity(NamedTuple):
     """Whether much is written to anything at all. That may be an upload, or only a pipe."""
 
 
+class _OpenFile(NamedTuple):
+    size: int
+    modified: int
+    is_write_only: bool
+    opened_at: float
+
+    def is_rewrite_of(self, earlier: _OpenFile) -> bool:
+        """Return whether it was opened anew. A log only grows, and a database is also read."""
+        is_touched = self.is_write_only and self.modified != earlier.modified
+        return self.size < earlier.size or (self.size == earlier.size and is_touched)
+
+
 class SaveWatcher:
     def __init__(self) -> None:
-        self._opened_at: dict[str, float] = {}
-        self._totals: dict[str | int, int] = {}
-        """The size of each file by its path, and the bytes written by each process by its PID."""
+        self._files: dict[str, _OpenFile] = {}
+        self._bytes_written: dict[int, int] = {}
         self._looked_at = time.monotonic()
 
     def look(self, processes: Iterable[psutil.Process]) -> Activity:
         """Call this regularly, since it learns each file's age and growth from earlier calls."""
         now = time.monotonic()
-        opened_at = {}
-        totals: dict[str | int, int] = {}
+        much = _SAVING_BYTES_PER_SECOND * (now - self._looked_at)
+        files: dict[str, _OpenFile] = {}
+        bytes_written = {}
         for process in processes:
             with contextlib.suppress(psutil.Error):
-                for path, size in _files_being_written(process):
-                    opened_at[path] = self._opened_at.get(path, now)
-                    totals[path] = size
+                files.update(_files_being_written(process, now))
                 if hasattr(process, "io_counters"):  # macOS has none.
-                    totals[process.pid] = process.io_counters().write_chars
-        much = _SAVING_BYTES_PER_SECOND * (now - self._looked_at)
-        growing = {key for key in totals if totals[key] - self._totals.get(key, math.inf) > much}
-        self._opened_at = opened_at
-        self._totals = totals
+                    bytes_written[process.pid] = process.io_counters().write_chars
+        saved = None
+        for path, file in files.items():
+            earlier = self._files.get(path, file)
+            if not file.is_rewrite_of(earlier):
+                files[path] = file._replace(opened_at=earlier.opened_at)
+            if now - files[path].opened_at < _LOG_SECONDS or file.size - earlier.size > much:
+                saved = path
+        is_sending = any(
+            total - self._bytes_written.get(pid, total) > much
+            for pid, total in bytes_written.items()
+        )
+        self._files = files
+        self._bytes_written = bytes_written
         self._looked_at = now
-        young = {path for path, since in opened_at.items() if now - since < _LOG_SECONDS}
-        return Activity(min(young | (opened_at.keys() & growing), default=None), bool(growing))
+        return Activity(saved, is_sending)
 
     def take_open_files_for_logs(self) -> None:
-        self._opened_at = dict.fromkeys(self._opened_at, -math.inf)
+        for path, file in self._files.items():
+            self._files[path] = file._replace(opened_at=-math.inf)
 
 
-def _files_being_written(process: psutil.Process) -> Iterator[tuple[str, int]]:
-    """Yield the path and the size of each."""
+def _files_being_written(process: psutil.Process, now: float) -> Iterator[tuple[str, _OpenFile]]:
     for file in process.open_files():
         is_stream = 0 <= file.fd <= _LAST_STANDARD_STREAM
-        # Cutting an appended file short loses nothing old. Only Linux tells a file's mode.
-        is_replaced = getattr(file, "mode", "w") in ("w", "r+")
-        if is_replaced and not is_stream and not file.path.startswith("/dev/"):
+        mode = getattr(file, "mode", "r+")  # Only Linux tells it.
+        # Cutting an appended file short loses nothing old.
+        if mode in ("w", "r+") and not is_stream and not file.path.startswith("/dev/"):
             with contextlib.suppress(OSError):
-                yield file.path, os.path.getsize(file.path)
+                status = os.stat(file.path)
+                yield file.path, _OpenFile(status.st_size, status.st_mtime_ns, mode == "w", now)

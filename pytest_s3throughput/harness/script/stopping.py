@@ -12,7 +12,6 @@ from .records import Folder
 
 _SECONDS_TO_REACT = 10.0
 """A script that catches Ctrl-C may want a few more batches before it saves and leaves."""
-_POLL = 0.05
 
 
 class Stopper:
@@ -23,6 +22,7 @@ class Stopper:
         self._has_other_ranks = has_other_ranks
         self._deadline = folder.agree("deadline", time.monotonic() + seconds)
         self._batches: Counter[str] = Counter()
+        self._is_stopping = False
         self._interrupted_at: float | None = None
 
     def is_due(self, loader: str) -> bool:
@@ -38,24 +38,33 @@ class Stopper:
 
     def stop(self) -> None:
         """Do what Ctrl-C would. If the script goes on asking for batches, make it exit."""
-        if self._interrupted_at is None:
-            self._interrupted_at = time.monotonic()
+        if not self._is_stopping:
+            self._is_stopping = True
             self._folder.mark("stopped")
             util.Finalize(None, self._wait_for_leave, exitpriority=50)
-            self._press_ctrl_c()
+        if threading.current_thread() is not threading.main_thread():
+            self._stop_main_thread()
+        elif self._interrupted_at is None:
+            self._interrupted_at = time.monotonic()
+            self._folder.mark("interrupted")
+            if not callable(signal.getsignal(signal.SIGINT)):
+                raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)  # The script's own handler runs before this returns.
         elif time.monotonic() - self._interrupted_at > _SECONDS_TO_REACT:
+            raise SystemExit(0)
+
+    def _stop_main_thread(self) -> None:
+        """Hold this thread's batches back until the command has given the main thread its Ctrl-C.
+
+        An exception in a thread that prefetches would look like the end of an epoch to the main
+        one, which would go on to save a model that it has not trained.
+        """
+        self._folder.mark("held")
+        self._folder.wait_for("signalled")
+        if not threading.main_thread().is_alive():
             raise SystemExit(0)
 
     def _wait_for_leave(self) -> None:
         """An exit would end a save in a background thread, and make torchrun kill other ranks."""
         self._folder.mark("leaving")
-        while not self._folder.may_leave():
-            time.sleep(_POLL)
-
-    def _press_ctrl_c(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._folder.mark("interrupted")
-            if callable(signal.getsignal(signal.SIGINT)):
-                signal.raise_signal(signal.SIGINT)  # The script's handler runs before this returns.
-                return
-        raise KeyboardInterrupt
+        self._folder.wait_for("leave")

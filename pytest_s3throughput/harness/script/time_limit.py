@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import signal
 import time
@@ -20,6 +21,10 @@ _WAIT_PER_SECOND = 5
 """A script that is worth measuring for longer is likely to take longer to reach a batch."""
 _SECONDS_TO_EXIT = 60.0
 """How long an interrupted script may show no sign of saving before it is taken to hang."""
+_SECONDS_TO_DRAIN = 2.0
+"""In this time, a script uses up the few batches that its thread had prefetched."""
+_SECONDS_TO_PAUSE = 10.0
+"""A process that we may not signal, or that hangs on a mount, never pauses."""
 _SECONDS_BETWEEN_LOOKS = 1.0
 
 
@@ -69,8 +74,9 @@ class TimeLimit:
             self._next_signal_at = now + _SECONDS_TO_EXIT
         leaving = self._folder.pids("leaving")
         looping = self._folder.pids() & {process.pid for process in family}
-        if leaving and looping <= leaving and not is_saving:
-            self._folder.give_leave()
+        # A process that waits for us may itself be what another one waits for.
+        if leaving and (looping <= leaving or self._reason_for_signal) and not is_saving:
+            self._folder.announce("leave")
         if activity.file and (is_signal_due or leaving) and not self._has_announced_wait:
             self._has_announced_wait = True
             self._say(f"s3throughput: the time is up, but {activity.file} is still being written")
@@ -85,6 +91,8 @@ class TimeLimit:
             self._is_interrupted = True
             self._signals = [signal.SIGTERM]  # A second Ctrl-C would cut its handler short.
             self._next_signal_at = time.monotonic() + _SECONDS_TO_EXIT
+        if not self._is_interrupted and self._folder.pids("held"):
+            self._next_signal_at = min(self._next_signal_at, time.monotonic() + _SECONDS_TO_DRAIN)
 
     def _send_signal(self, family: list[psutil.Process]) -> None:
         number = self._signals.pop(0) if self._signals else signal.SIGKILL
@@ -94,10 +102,12 @@ class TimeLimit:
             self._reason_for_signal = f"the script was stopped, since {self._what_is_missing()}"
         self._is_interrupted = True
         self._next_signal_at = time.monotonic() + _SECONDS_TO_EXIT
-        self._folder.give_leave()
         if number == signal.SIGINT:  # A launcher passes it on to the groups that it has made.
-            family = list(filter(_is_in_our_group, family))
-        _signal_all(family, number)
+            for process in filter(_is_in_our_group, family):
+                _interrupt_main_thread(process.pid)
+        else:
+            _signal_all(family, number)
+        self._folder.announce("signalled")
 
     def _what_is_missing(self) -> str:
         if self._has_seen_loop:
@@ -125,6 +135,13 @@ def is_running(process: psutil.Process) -> bool:
         return False
 
 
+def _stands_still(process: psutil.Process) -> bool:
+    try:
+        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return True
+
+
 def _is_in_our_group(process: psutil.Process) -> bool:
     try:
         return os.getpgid(process.pid) == os.getpgrp()
@@ -132,10 +149,23 @@ def _is_in_our_group(process: psutil.Process) -> bool:
         return False
 
 
+def _interrupt_main_thread(pid: int) -> None:
+    """Any thread of a paused process might take its signal, and a blocked main one sleep on."""
+    with contextlib.suppress(ProcessLookupError):
+        if send_to_thread := getattr(ctypes.CDLL(None), "tgkill", None):
+            send_to_thread(pid, pid, int(signal.SIGINT))
+        else:
+            os.kill(pid, signal.SIGINT)
+
+
 @contextlib.contextmanager
 def _paused(processes: list[psutil.Process]) -> Iterator[None]:
     _signal_all(processes, signal.SIGSTOP)
     try:
+        # A process first ends its system call, which may be the one that opens a file.
+        deadline = time.monotonic() + _SECONDS_TO_PAUSE
+        while not all(map(_stands_still, processes)) and time.monotonic() < deadline:
+            time.sleep(0.001)
         yield
     finally:
         _signal_all(processes[::-1], signal.SIGCONT)
