@@ -1,6 +1,7 @@
 """No password, signature or token is printed or stored."""
 
 import json
+from urllib.parse import quote
 
 import pytest
 
@@ -196,3 +197,18 @@ def test_reports_hold_no_variables_value_and_keep_tests_apart(run, pytester, mon
         "test_ids[2-password=REDACTED]",
         "test_ids[3-password=REDACTED]",
     ]
+
+
+@pytest.mark.parametrize(
+    "show",
+    [
+        json.dumps,
+        quote,
+        lambda value: repr(value.encode()),
+        lambda value: f"{value[:12]}...{value[-13:]}",
+    ],
+    ids=["JSON", "URL", "bytes", "shortened"],
+)
+def test_a_variables_value_is_hidden_however_it_is_shown(monkeypatch, show):
+    monkeypatch.setenv("DB_PASSWORD", value := 'zq7Xk2Lp9Rt4/ "zqé" /zq3Vb8Nm1Hs6Wd')
+    assert "zq" not in redact(f"rejected {show(value)}")

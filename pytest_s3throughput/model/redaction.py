@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
-from collections.abc import Mapping
-from urllib.parse import quote
+from collections.abc import Iterator, Mapping
+from urllib.parse import quote, quote_plus
 
 from .labels import Label
 
@@ -30,6 +31,8 @@ _NO_SECRET = re.compile(r"(?i).{0,4}|\d{5,7}|false|testing|pytest")
 """Switches, sizes and dummies, as in MAX_TOKEN=16384. Hiding those would only garble a report."""
 _LONGEST_WORD = 11
 """A value up to this length may be part of an ordinary word, so it counts only on its own."""
+_LONG_WORD = re.compile(r"[A-Za-z0-9+_-]{12,}")
+_LOOKS_RANDOM = re.compile(r"\d[A-Za-z]|[A-Z][A-Z][a-z]|[a-z][A-Z][A-Z\d]")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _URL = re.compile(r"(?i)\b([a-z][a-z0-9+]{1,15}://)(\S+)")
@@ -77,6 +80,8 @@ def redact(text: str) -> str:
     for secret in sorted([*_variables, *_concealed], key=len, reverse=True):
         if secret in text:
             text = _without(secret, text)
+    if _variables:
+        text = _LONG_WORD.sub(_without_fragments, text)
     text = _URL.sub(_public_url, text)
     for pattern in _NAMED_VALUES:
         text = pattern.sub(rf"\1{_MASK}", text)
@@ -112,9 +117,31 @@ def _forms_of(name: str, value: str) -> dict[str, str]:
     is_label = any(value == label for kind in Label.__subclasses__() for label in kind)
     if is_path or is_label or _NO_SECRET.fullmatch(value):
         return {}
-    long_lines = [line.strip() for line in value.splitlines() if len(line.strip()) > _LONGEST_WORD]
-    quoted = quote(os.fsencode(value), safe="")
-    return dict.fromkeys([value, repr(value)[1:-1], ascii(value)[1:-1], quoted, *long_lines], name)
+    data = os.fsencode(value)
+    escaped = [text[1:-1] for text in (repr(value), ascii(value), json.dumps(value))]
+    quoted = [quote(data), quote(data, safe=""), quote_plus(data)]
+    return dict.fromkeys([value, repr(data)[2:-1], *escaped, *quoted], name)
+
+
+def _fragments_in(text: str) -> Iterator[str]:
+    for word in _LONG_WORD.findall(text):
+        for start in range(len(word) - _LONGEST_WORD):
+            yield word[start : start + _LONGEST_WORD + 1]
+
+
+@functools.cache
+def _random_fragments(secret: str) -> frozenset[str]:
+    """Return the parts of the secret that no ordinary text has."""
+    return frozenset(filter(_LOOKS_RANDOM.search, _fragments_in(secret)))
+
+
+def _without_fragments(found: re.Match[str]) -> str:
+    """Hide a word that holds a part of a secret, as when pytest has shortened one."""
+    fragments = set(_fragments_in(found[0]))
+    for secret, name in _variables.items():
+        if not fragments.isdisjoint(_random_fragments(secret)):
+            return f"{_MASK}_{name}"
+    return found[0]
 
 
 def _public_url(match: re.Match[str]) -> str:
