@@ -210,7 +210,7 @@ def test_data_is_lent_and_code_is_not(tree, checked_out):
     write(tree, dict.fromkeys(f"{lent} {kept} {folders}".split(), ""))
     (tree / "output").mkdir()
     base, (warning,) = checked_out(tree, "HEAD~1")
-    links = {name: tree / name for name in [*lent.split(), "data", "photos", ".venv"]}
+    links = {name: tree / name for name in [*lent.split(), *folders.split()[:3], ".venv"]}
     assert {n: c for n, c in files(base).items() if isinstance(c, Path)} == links
     assert len(files(base)) == len(links) + 4 and (base / "output").is_dir()
     assert "app/fast.c changed" in warning and "app/fast.so" in warning
@@ -218,6 +218,12 @@ def test_data_is_lent_and_code_is_not(tree, checked_out):
     has = resolve("HEAD~1", tree).has
     assert all(has(tree / name) for name in (".", "app", "app/load.py", "data/a", ".."))
     assert not any(has(tree / name) for name in ("app/new.py", "added.json", "nothing"))
+
+
+def test_a_large_folder_is_one_link(tree, checked_out):
+    write(tree, {f"photos/{number}.jpg": "" for number in range(5001)})
+    base, _ = checked_out(tree)
+    assert (base / "photos").readlink() == tree / "photos"
 
 
 def test_a_compiled_python_module_that_changed_is_a_warning(tree, checked_out):

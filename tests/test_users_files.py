@@ -14,6 +14,7 @@ pytestmark = pytest.mark.slow
 HARMLESS = (
     HEAD
     + """
+    import shutil
     from pathlib import Path
 
     def test_it(meter):
@@ -27,6 +28,8 @@ DESTRUCTIVE = (
     + """
         for path in [*Path("out").iterdir(), *Path("runs").iterdir()]:
             path.unlink()
+        shutil.rmtree("out")
+        os.makedirs("out")
         for name in ("notes.txt", ".env.local", "out/new.pt", "{folder}/uncommitted.txt"):
             Path(name).write_text("the base's")
         assert Path("notes.txt").read_text() == "the base's"
@@ -107,7 +110,7 @@ def test_in_a_container_the_base_may_only_read(project, writes):
     with untouched(project.folder, elsewhere):
         project.run(command=[*AS_IN_A_CONTAINER, *PYTEST])
     assert project.verdicts() == {"test_it": "incomparable" if writes else "unchanged"}
-    assert ("Permission denied: 'out/model.pt'" in project.said) == writes
+    assert ("Permission denied: 'runs/1.pt'" in project.said) == writes
 
 
 def test_a_system_with_no_protection_is_refused_if_there_is_something_to_lose(project):

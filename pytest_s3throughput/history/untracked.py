@@ -22,6 +22,8 @@ _COMPILED = re.compile(r".*\.(so(\.\d+)*|pyd|dylib)")
 _NATIVE = re.compile(r".*\.(c|cc|cpp|cxx|h|hh|hpp|cu|cuh|pyx|pxd|pxi|rs|f|f90)|Cargo\.(toml|lock)")
 _COMPILES = re.compile(rb"ext.modules|cythonize|maturin|setuptools.rust|scikit.build|mesonpy")
 _BUILD_FOLDERS = {"build", "_build", "_skbuild", "dist"}
+_MOST_LINKS = 5000
+"""A folder with more entries is lent as one link. This many take about a second to link."""
 
 
 def is_litter(name: str) -> bool:
@@ -92,6 +94,8 @@ class Linker:
         if not path.is_symlink() and os.path.isdir(path):
             with_code = with_code or is_environment(path)
             is_mixed = self._into.is_relative_to(path) or (not with_code and _holds_code(path))
+            if not is_mixed and _is_like_output(path):
+                place.mkdir(parents=True, exist_ok=True)
             if is_mixed or place.is_dir():
                 for name in os.listdir(path) if os.access(path, os.R_OK | os.X_OK) else ():
                     self._link(path / name, with_code)
@@ -106,6 +110,19 @@ class Linker:
 def is_environment(folder: Path) -> bool:
     marks = (folder / name for name in ("pyvenv.cfg", "conda-meta"))
     return folder.name == "site-packages" or any(map(os.path.exists, marks))
+
+
+def _is_like_output(folder: Path) -> bool:
+    """Return whether it is small and has no code. Code that clears a folder cannot clear a link."""
+    if os.path.ismount(folder) or is_environment(folder):
+        return False
+    entries = 0
+    for parent, folders, names in os.walk(folder):
+        entries += len(folders) + len(names)
+        has_mount = any(os.path.ismount(os.path.join(parent, name)) for name in folders)
+        if entries > _MOST_LINKS or has_mount or any(map(_CODE.fullmatch, names)):
+            return False
+    return True
 
 
 def _holds_code(folder: Path) -> bool:
