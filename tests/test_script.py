@@ -324,3 +324,29 @@ def test_placeholders_of_any_client_void_a_scripts_figures_and_do_not_stop_it(pr
     code, out, report = finish(start(project, script, "--source=data"))
     assert (code, out) == (0, "7\n")
     assert "NOT MEASURED: samples were made up" in report and "48.wav" in report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("objects", [48, 49])
+def test_what_a_dataset_downloads_when_it_is_made_is_audited(project, objects):
+    script = f"""
+        import boto3
+        from torch.utils.data import DataLoader
+
+        s3 = boto3.client("s3")
+
+        def size(key):
+            try:
+                return len(s3.get_object(Bucket="team", Key=key)["Body"].read())
+            except s3.exceptions.NoSuchKey:
+                return 0
+
+        class WithOptionalLabels(list):
+            def __getitem__(self, number):
+                return super().__getitem__(number) + size(f"{{number}}.json")
+
+        sizes = WithOptionalLabels(size(f"{{number}}.wav") for number in range({objects}))
+        list(DataLoader(sizes, 7))
+    """
+    code, _, report = finish(start(project, script, "--source=data"))
+    assert code == 0 and ("samples were made up" in report) == (objects == 49), report

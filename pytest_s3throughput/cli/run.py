@@ -89,6 +89,7 @@ def _simulator(arguments: argparse.Namespace, scratch: Path) -> Iterator[Simulat
     backend = SimulatedBackend(folder, profile, is_source=True, processes=processes)
     try:
         backend.take_writes(scratch)
+        backend.server.take_reads()  # This opens the account, before a dataset can download.
         yield backend
     finally:
         backend.stop()

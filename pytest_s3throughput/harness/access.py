@@ -55,6 +55,8 @@ class DatasetAccess(KnownDataset):
         self.order = case.access or ("sequential" if self.has_shards else "random")
         self.prefix = self.staged.location.prefix
         server = self.backend.server if isinstance(self.backend, LocalBackend) else None
+        if server:
+            server.take_reads()  # Those were an earlier test's.
         self.reads = ReadHistory(server.take_reads if server else None)
         self.stats_listeners = []
         self._loaders: list[S3Loader] = []

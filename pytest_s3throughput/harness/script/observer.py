@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import math
 import os
@@ -149,7 +150,10 @@ class Observer:
         if server and self._record.ranks == 1:  # it cannot tell whose requests are whose
             monitor.count_traffic, monitor.read_served = server.traffic, server.served
             context.take_log = server.take_log
-            context.reads_without_dataset = ReadHistory(server.take_reads)
+            take_reads = functools.partial(server.take_reads, self._orders.pid)
+            context.reads_without_dataset = ReadHistory(take_reads)
+        else:
+            context.reads.has_missed_the_start = True
         self._agent = new_agent(may_profile=True)
         if channel := agent.own_channel():
             channel.slots[Slot.SPARSENESS] = _SPARSENESS

@@ -80,10 +80,10 @@ class Server:
     def take_log(self) -> list[Sent]:
         return [Sent(*row) for row in self.call(LOG_PATH)]
 
-    def take_reads(self) -> Ledger:
-        """Return the account of the reads since this process last asked for it."""
+    def take_reads(self, pid: int | None = None) -> Ledger:
+        """Return the account of the reads since it was last taken for this process, or that one."""
         ledger = Ledger()
-        for part in self.call(READS_PATH, os.getpid()):
+        for part in self.call(READS_PATH, pid or os.getpid()):
             ledger.include(part)
         return ledger
 

@@ -43,8 +43,8 @@ class ReadHistory:
         self._notes: list[object] = []
         self._listeners = 0
         self._is_always_listening = False
-        if take_served:
-            take_served()  # Those were an earlier test's.
+        self.has_missed_the_start = False
+        """Whether a dataset may have downloaded its objects before anyone listened."""
 
     def keep_apart(self, subject: object, rival: object) -> None:
         """What one loader of a comparison fetched does not explain the samples of the other."""

@@ -104,13 +104,15 @@ class Insight:
         failures = history.failures_of(self._subject)
         self._failures_now = list(filter(self._is_of_this_epoch, failures))
         self._objects_asked_for = 0 if history.has_gaps else history.objects_in_last_epoch
+        came = history.came_to(self._subject)
+        may_have_earlier_data = history.has_missed_the_start and not came
         self._reads = Reads(
-            came=history.came_to(self._subject),
+            came=came,
             lost={failure.key: failure for failure in failures},
             lost_now={failure.key for failure in self._failures_now},
             sees_every_client=history.sees_every_client,
             has_other_clients=has_other_clients(),
-            is_all=not (history.has_gaps or self._is_declared_warm),
+            is_all=not (history.has_gaps or self._is_declared_warm or may_have_earlier_data),
         )
 
     def _is_of_this_epoch(self, failure: Failure) -> bool:

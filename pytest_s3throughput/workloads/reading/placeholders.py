@@ -159,13 +159,13 @@ class _Objects:
         may_have_any_name = is_only_client and not self.dataset.has_shards
         missing = set(map(stem, self.samples.keys() - self.available))
         found_elsewhere = set(map(stem, self.available)) - missing
-        return {
+        others = {
             key: failure
             for key, failure in without_side_files(self._reads.lost, self._reads.came).items()
-            if not self._has(key)
-            and stem(key) not in found_elsewhere
-            and (may_have_any_name or self.was_for_data(failure))
+            if not self._has(key) and stem(key) not in found_elsewhere
         }
+        for_data = {key: failure for key, failure in others.items() if self.was_for_data(failure)}
+        return others if may_have_any_name and not for_data else for_data
 
     def was_for_data(self, failure: Failure) -> bool:
         """Return whether a failed read was surely no probe for an optional file."""
