@@ -126,6 +126,7 @@ import pytest
 @pytest.mark.throughput
 @pytest.mark.s3_dataset(samples=2, sample_size="2KB")
 def test_it(s3_dataset, throughput_meter):
-    assert throughput_meter.run([s3_dataset.keys]).workload["store"].startswith("probed 20ms ")
+    result = throughput_meter.run([s3_dataset.keys], cache="warm")
+    assert result.workload["store"].startswith("probed 20ms ")
 """)
     run().assert_outcomes(passed=1)
