@@ -212,3 +212,8 @@ def test_reports_hold_no_variables_value_and_keep_tests_apart(run, pytester, mon
 def test_a_variables_value_is_hidden_however_it_is_shown(monkeypatch, show):
     monkeypatch.setenv("DB_PASSWORD", value := 'zq7Xk2Lp9Rt4/ "zqé" /zq3Vb8Nm1Hs6Wd')
     assert "zq" not in redact(f"rejected {show(value)}")
+
+
+def test_the_password_in_a_variables_url_is_hidden_outside_a_url_too(monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", url := "postgres://me:hunter2@db/x")
+    assert redact(quote(url)) == "postgres%3A//me%3AREDACTED_DATABASE_URL%40db/x"

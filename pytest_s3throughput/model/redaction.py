@@ -32,7 +32,8 @@ _NO_SECRET = re.compile(r"(?i).{0,4}|\d{5,7}|false|testing|pytest")
 _LONGEST_WORD = 11
 """A value up to this length may be part of an ordinary word, so it counts only on its own."""
 _LONG_WORD = re.compile(r"[A-Za-z0-9+_-]{12,}")
-_LOOKS_RANDOM = re.compile(r"\d[A-Za-z]|[A-Z][A-Z][a-z]|[a-z][A-Z][A-Z\d]")
+_LOOKS_RANDOM = re.compile(r"[A-Za-z\d]{20}|\d[A-Za-z]|[A-Z][A-Z][a-z]|[a-z][A-Z][A-Z\d]")
+_PASSWORD = re.compile(r"://[^:/@]*:(.+)@")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 _URL = re.compile(r"(?i)\b([a-z][a-z0-9+]{1,15}://)(\S+)")
@@ -95,13 +96,16 @@ def _without(secret: str, text: str) -> str:
     mask = f"{_MASK}_{_variables[secret]}"  # With the name, so that two texts stay different.
     if len(secret) > _LONGEST_WORD:
         return text.replace(secret, mask)
-    return re.sub(rf"(?<![A-Za-z]){re.escape(secret)}(?![A-Za-z])", lambda _: mask, text)
+    return re.sub(rf"(?<![a-z]){re.escape(secret)}(?![a-z])", lambda _: mask, text)
 
 
 def remember_secret_variables() -> None:
     """Note the secrets now in the environment, which may have changed when a report is written."""
-    for name in filter(_is_secret_variable, list(os.environ)):
-        _variables.update(_forms_of(name, os.environ.get(name, "").strip()))
+    for name in list(os.environ):
+        if _is_secret_variable(name):
+            _variables.update(_forms_of(name, os.environ.get(name, "").strip()))
+        elif name.endswith(("URL", "URI")) and (found := _PASSWORD.search(os.getenv(name, ""))):
+            _variables.update(_forms_of(name, found[1]))
 
 
 @functools.cache
@@ -132,7 +136,8 @@ def _fragments_in(text: str) -> Iterator[str]:
 @functools.cache
 def _random_fragments(secret: str) -> frozenset[str]:
     """Return the parts of the secret that no ordinary text has."""
-    return frozenset(filter(_LOOKS_RANDOM.search, _fragments_in(secret)))
+    random_words = filter(_LOOKS_RANDOM.search, _LONG_WORD.findall(secret))
+    return frozenset(_fragments_in(" ".join(random_words)))
 
 
 def _without_fragments(found: re.Match[str]) -> str:
