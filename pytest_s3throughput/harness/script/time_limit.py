@@ -90,6 +90,7 @@ class TimeLimit:
         if not self._is_interrupted and self._folder.pids("interrupted"):
             self._is_interrupted = True
             self._signals = [signal.SIGTERM]  # A second Ctrl-C would cut its handler short.
+            self._folder.announce("signalled")
             self._next_signal_at = time.monotonic() + _SECONDS_TO_EXIT
         if not self._is_interrupted and self._folder.pids("held"):
             self._next_signal_at = min(self._next_signal_at, time.monotonic() + _SECONDS_TO_DRAIN)
