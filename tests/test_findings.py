@@ -71,7 +71,9 @@ def test_requests_to_a_real_store_are_counted_in_the_workers(rig, minio, context
 
 
 def test_asking_for_optional_files_is_only_a_finding(rig):
-    result = rig.meter().run(DataLoader(team.Objects(rig.dataset(samples=32), "sidecar"), 4, True))
+    # The shared simulator may still be answering a request that an earlier test has stalled.
+    dataset = rig.configure().dataset(samples=32)
+    result = rig.meter().run(DataLoader(team.Objects(dataset, "sidecar"), 4, True))
     assert "32 of the 64 objects" in found(result)["failed-get"] and not failures(result)
 
 
