@@ -27,6 +27,7 @@ def connector_loader(dataset, sharded):
     return DataLoader(samples, 4, num_workers=2, multiprocessing_context=context())
 
 
+@pytest.mark.slow
 def test_every_worker_reading_everything_is_named(rig):
     dataset = rig.dataset()
     assert rig.meter().run(connector_loader(dataset, sharded=True), key=list).samples == 48

@@ -88,6 +88,7 @@ assert (trainer.global_step, [e.samples for e in meter.result.epochs]) == (8, [1
     assert done.returncode == 0, done.stderr.decode()[-2000:]
 
 
+@pytest.mark.slow
 def test_hugging_faces_trainer(tmp_path):
     def fit(watch):
         class Trainer(transformers.Trainer):

@@ -65,6 +65,7 @@ def test_devices_without_samples_or_without_utilisation(nvml, uuid, utilization)
     assert NvmlProbe.open("another-machines") is None
 
 
+@pytest.mark.slow
 def test_a_small_vit_learns(rig):
     torch.manual_seed(0)
     trainer = make_trainer({"model": "vit", "config": SMALL_VIT | {"num_labels": 4}})

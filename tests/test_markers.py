@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from pytest_s3throughput import load_results
 
 HOOKS = """
@@ -90,6 +92,7 @@ MARKED = """
 """
 
 
+@pytest.mark.slow
 def test_markers_count_or_fail_with_the_cause(run, pytester):
     pytester.makeconftest(HOOKS)
     outcome = run(MARKED, "-rA", "--tb=no", "--s3-latency=none")
@@ -126,6 +129,7 @@ DYNAMIC = """
 """
 
 
+@pytest.mark.slow
 def test_a_meter_that_is_asked_for_late_is_saved_without_secrets_and_gated(
     run, pytester, monkeypatch
 ):

@@ -46,6 +46,7 @@ def test_its_own_markers_fixtures_and_settings_stay_its_own(run, pytester, optio
 
 
 @pytest.mark.parametrize("place", ["conftest", "earlier_plugin"])
+@pytest.mark.slow
 def test_a_clash_of_options_names_the_way_out(run, pytester, place):
     pytester.makepyfile(**{place: OWN_OPTION})
     options = [] if place == "conftest" else ["-p", place]
@@ -55,6 +56,7 @@ def test_a_clash_of_options_names_the_way_out(run, pytester, place):
     run(None, *options, "-p", "no:s3throughput", "--s3-bucket=x").assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
 def test_only_the_meter_needs_pytest_benchmark(run, pytester):
     source = "def test_plain(): ...\ndef test_measured(throughput_meter): ..."
     outcome = run(source, "-pno:benchmark")

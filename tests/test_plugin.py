@@ -172,6 +172,7 @@ def test_thresholds_reports_and_benchmark_entries(run, pytester):
     assert "3 failed" in (pytester.path / "s.md").read_text().splitlines()[0]
 
 
+@pytest.mark.slow
 def test_moto_for_unit_tests_with_the_environment_restored(run, monkeypatch):
     monkeypatch.setenv("AWS_PROFILE", "production")
     outcome = run(

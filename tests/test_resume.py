@@ -71,6 +71,7 @@ def test_the_time_to_the_first_batch(rig, replays):
 
 @pytest.mark.parametrize("replays", [False, True])
 @pytest.mark.parametrize("has_fixture", [False, True])
+@pytest.mark.slow
 def test_the_bytes_to_the_first_batch(rig, tmp_path, replays, has_fixture):
     dataset = rig.dataset(
         source=write_files(tmp_path / "s", {f"{n}.jpg": bytes(100) for n in range(64)})

@@ -219,6 +219,7 @@ def test_time_that_a_test_does_not_need_goes_to_those_that_are_open():
     assert budget.left_for_test == 30
 
 
+@pytest.mark.slow
 def test_the_budget_bounds_a_side_by_side_comparison_too():
     clock, monitor, chance = Clock(), Monitor(), random.Random(0)
     monitor.clock = clock

@@ -43,6 +43,7 @@ def test_it_imports_nothing_heavy_and_leaves_signals_alone(tmp_path):
     assert done.stdout.startswith("160 samples in ") and "samples/s" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_snapshot_at_any_time_and_from_any_thread():
     meter, seen, done = Meter(), [], threading.Event()
     assert meter.snapshot().samples == 0 and "no batch" in str(meter.snapshot())

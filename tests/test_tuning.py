@@ -25,6 +25,7 @@ def paced(clock, cost, batches=40):
         yield range(10)
 
 
+@pytest.mark.slow
 def test_it_finds_the_best_confirms_it_and_prints_the_line(rig, clock, capsys):
     def make(codec="slow", threads=1):
         return paced(clock, (2 if codec == "slow" else 1) / min(threads, 8))
