@@ -14,6 +14,7 @@ from ..meter.slicing import Slicer
 from ..model.errors import SettingError
 from ..model.labels import BackendKind, Task
 from ..model.result import Comparison, Result
+from ..runtime.roles import Role
 from ..verdict.rounds import BASELINE_ROUNDS, RoundPolicy
 from ..workloads.inspection.inspector import new_agent
 from ..workloads.reading.context import KnownDataset, ReadingContext
@@ -24,6 +25,8 @@ from .driver import NO_PROFILE, Driver, Perform
 from .gating import Gate, MeterConfig, batches_ahead
 from .measurement import CheckpointPlace, Measurement, Sources
 from .watched import Passes, stand_in
+
+FRAME_ROLE = Role.CATCHES_STALLS
 
 __all__ = ["MeterConfig", "MeterSession"]
 

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from ..model.errors import SettingError
 from ..model.traffic import Traffic
+from ..runtime.roles import Role
 from .cuda import DeviceClock, Usage, busiest_device, devices_in_use
 from .instruments import Gpu
 from .monitor import Activity, Monitor
@@ -19,6 +20,8 @@ from .slicing import Slicer
 from .timeline import Timeline
 from .torch_internals import shut_down
 from .trace import Trace
+
+FRAME_ROLE = Role.CALLS_WORKLOAD | Role.PASSES_THROUGH | Role.CATCHES_STALLS
 
 _END = object()
 

@@ -16,6 +16,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from ..model.units import format_seconds
+from ..runtime.roles import PACKAGE, Role, role_of
 from ..runtime.scratch import Scratch
 from ..runtime.threads import current_frames
 from .workers import STACK_SIGNAL, STACKS_VARIABLE, shared_memory_hint
@@ -25,8 +26,7 @@ _ALARM = signal.SIGUSR2
 _FRAMES_SHOWN = 8
 _SECONDS_TO_CLEAN_UP = 5
 """The time until a stall is raised again. Cleaning up is no quicker under a short timeout."""
-_PACKAGE = __name__.partition(".")[0]
-_CATCHERS = ("_pytest.", "pluggy.", f"{__package__}.recorder", f"{_PACKAGE}.harness.session")
+_PYTEST = ("_pytest.", "pluggy.")
 
 
 class Stalled(BaseException):
@@ -39,8 +39,11 @@ def force_out(frame: FrameType | None, report: str) -> NoReturn:
     No other exception leaves a loop with a bare `except`.
     """
     frames = []
-    while frame and not (module := str(frame.f_globals.get("__name__"))).startswith(_CATCHERS):
-        if module.partition(".")[0] not in (_PACKAGE, *sys.stdlib_module_names):
+    while frame:
+        module = str(frame.f_globals.get("__name__"))
+        if module.startswith(_PYTEST) or Role.CATCHES_STALLS in role_of(module):
+            break
+        if module.partition(".")[0] not in (PACKAGE, *sys.stdlib_module_names):
             frames.append(frame)
         frame = None if frame.f_code.co_name == "<module>" else frame.f_back
     trace, profile = sys.gettrace(), sys.getprofile()

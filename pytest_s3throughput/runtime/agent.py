@@ -19,13 +19,10 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from .channel import Channel, Slot
+from .roles import Role, role_of
 
 Hook = Callable[[], None]
 _KEY = "s3throughput-agent"
-_PACKAGE = __name__.partition(".")[0]
-_CALLERS = ("meter.recorder", "workloads.reading.epoch", "workloads.checkpoints.calls")
-LOOP = {f"{_PACKAGE}.{name}" for name in _CALLERS}
-"""The modules that call the loader, or a save and a load."""
 
 # Global, as the patches and the start of a process are.
 _channel: Channel | None = None
@@ -93,7 +90,7 @@ def _is_in_step() -> bool:
     if not (listening() and getattr(_thread, "has_loop", False)):
         return False
     frame: FrameType | None = sys._getframe()  # noqa: SLF001
-    while frame and frame.f_globals.get("__name__") not in LOOP:
+    while frame and Role.CALLS_WORKLOAD not in role_of(str(frame.f_globals.get("__name__"))):
         frame = frame.f_back
     return frame is None
 

@@ -16,6 +16,10 @@ import weakref
 from collections.abc import Iterator
 from enum import IntEnum
 
+from .roles import Role
+
+FRAME_ROLE = Role.MEASURES
+
 _HEADER = 4096
 _MOST_BYTES = 64 * 2**20
 

@@ -21,6 +21,9 @@ from ..model.reads import ABSENT, ANY_SIZE, MOST_FAILURES, NOT_MODIFIED, Failure
 from ..runtime import agent
 from ..runtime.channel import Channel, Slot
 from ..runtime.imports import when_imported
+from ..runtime.roles import Role
+
+FRAME_ROLE = Role.PASSES_THROUGH
 
 MAX_LOGGED = 10_000
 OPERATIONS = (Slot.GET, Slot.HEAD, Slot.LIST, Slot.PUT, Slot.POST, Slot.DELETE)

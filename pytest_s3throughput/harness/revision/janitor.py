@@ -22,9 +22,12 @@ _SECONDS_FOR_BASE = 2
 
 class Janitor:
     def __init__(self, folder: Path) -> None:
+        from ...runtime import scratch
+
         self._note = folder / _GROUP
+        arguments = str(folder), str(os.getpid()), scratch.__file__
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-B", __file__, str(folder), str(os.getpid())],
+            [sys.executable, "-I", "-S", "-B", __file__, *arguments],
             cwd="/",
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -43,8 +46,8 @@ class Janitor:
         self._process.wait()
 
 
-def _serve(folder: Path, parent: int) -> None:
-    remove = runpy.run_path(str(Path(__file__).parents[2] / "runtime/scratch.py"))["remove_folder"]
+def _serve(folder: Path, parent: int, scratch_module: str) -> None:
+    remove = runpy.run_path(scratch_module)["remove_folder"]
     while os.getppid() == parent:
         time.sleep(_POLL)
     deadline = time.monotonic() + _SECONDS_FOR_BASE  # it knows of more to clean up than we do
@@ -56,4 +59,4 @@ def _serve(folder: Path, parent: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]), int(sys.argv[2]))
+    _serve(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3])

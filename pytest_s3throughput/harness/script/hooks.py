@@ -15,9 +15,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ...runtime.imports import when_imported
+from ...runtime.roles import Role
 
 if TYPE_CHECKING:
     from .observer import Observer, Pass
+
+FRAME_ROLE = Role.PASSES_THROUGH
 
 _NOTHING = object()
 _ADAPTERS = ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader")

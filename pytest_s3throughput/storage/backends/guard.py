@@ -18,6 +18,9 @@ from urllib.parse import urlsplit
 
 from ...model.errors import StoreError
 from ...runtime.imports import when_imported
+from ...runtime.roles import Role
+
+FRAME_ROLE = Role.PASSES_THROUGH
 
 ALLOW_VARIABLE = "S3THROUGHPUT_ALLOW_ENDPOINTS"
 SITE_FOLDER = os.path.normpath(os.path.join(__file__, "../../../site"))

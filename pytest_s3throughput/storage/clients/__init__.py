@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ...model.units import parse_choice
+from ...runtime.roles import Role
 
 if TYPE_CHECKING:
     from .base import Client
+
+FRAME_ROLE = Role.READS_S3
 
 BUILT_IN = {
     "s3torchconnector": "connector.ConnectorClient",

@@ -16,8 +16,11 @@ from typing import Any, NamedTuple
 from ...runtime import agent
 from ...runtime.channel import Channel, Slot
 from ...runtime.imports import when_imported
+from ...runtime.roles import Role
 from ...storage import tap
 from .generators import GeneratorWatch
+
+FRAME_ROLE = Role.PASSES_THROUGH
 
 _STATE = "_s3throughput_fetches"
 _FIRST_INDICES = 128

@@ -20,6 +20,9 @@ from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ...runtime.agent import Caller
+from ...runtime.roles import Role
+
+FRAME_ROLE = Role.MEASURES
 
 _BATCHES_WATCHED = 6
 _STREAM_BYTES = 1 << 18

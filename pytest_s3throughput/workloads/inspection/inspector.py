@@ -18,9 +18,12 @@ from ...model.reads import Failure
 from ...model.traffic import Traffic
 from ...runtime import agent
 from ...runtime.channel import Channel, Slot
+from ...runtime.roles import Role
 from ...storage import tap
 from ..profiling import sampler
 from . import fetches
+
+FRAME_ROLE = Role.MEASURES
 
 T = TypeVar("T")
 _MOST_NOTES = 300_000

@@ -9,8 +9,11 @@ from collections.abc import Callable
 from ...model.reads import MOST_FAILURES, Failure, Ledger
 from ...runtime import agent
 from ...runtime.channel import Slot
+from ...runtime.roles import Role
 from ...storage import tap
 from .inspector import inbox_of
+
+FRAME_ROLE = Role.MEASURES
 
 _MOST_RECEIPTS = 100_000
 """Each is a note and a key in memory, which must not grow with a training run of any length."""

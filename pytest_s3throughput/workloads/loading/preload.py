@@ -9,15 +9,15 @@ import importlib
 
 from ...storage.backends import aws
 from ...storage.clients import BUILT_IN, client_class
+from ..inspection import inspector  # noqa: F401
+from . import loader  # noqa: F401
 
-importlib.import_module(f"{__package__}.loader")
 for _name in BUILT_IN:
     client_class(_name, {})
 with contextlib.suppress(ImportError):
     # multiprocessing runs the main script again in each worker, and that is usually pytest.
     importlib.import_module("pytest")
-for _name in ("numpy.random", "pytest_s3throughput.workloads.inspection.inspector"):
-    importlib.import_module(_name)
+importlib.import_module("numpy.random")
 
 _loader = aws.model_loader()
 for _model in ("service-2", "endpoint-rule-set-1"):

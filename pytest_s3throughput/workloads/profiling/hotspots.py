@@ -10,16 +10,17 @@ from typing import NamedTuple
 
 from ...model.labels import TimeKind
 from ...model.profile import Hotspot, Line, Stack
+from ...runtime.roles import Role, role_of
 from .sampler import Frame
 from .samples import Sample
-from .sources import PACKAGE, SourceFiles
+from .sources import SourceFiles
 
 _MOST_HOTSPOTS, _MOST_LINES, _MOST_STACKS = 30, 8, 120
 _FRAMES_ABOVE, _FRAMES_BENEATH = 10, 5
 _S3 = tuple(
     "botocore aiobotocore boto3 aioboto3 s3transfer s3fs fsspec.asyn s3torchconnector awscrt "
-    "s3torchconnectorclient _mountpoint_s3_client obstore minio smart_open.s3 multistorageclient "
-    f"{PACKAGE}.storage.clients".split()
+    "s3torchconnectorclient _mountpoint_s3_client obstore minio smart_open.s3 "
+    "multistorageclient".split()
 )
 _SERVE_A_WAITING_CALLER = ("s3transfer", "fsspec.asyn", "aiobotocore", "aiohttp", "s3fs")
 _CONCURRENCY = ("threading", "queue", "selectors", "concurrent", "multiprocessing", "asyncio")
@@ -27,12 +28,6 @@ _HAND_OVER = ("queue", "concurrent", *(f"multiprocessing.{m}" for m in ("queues"
 _HAND_OVER += ("multiprocessing.connection", "multiprocessing.process")
 _NATIVE_HAND_OVER = ("get", "put", "join")
 _PLUMBING = (*_CONCURRENCY, "torch.utils.data", "torchdata.stateful_dataloader", "contextlib")
-_HOOKS = tuple(f"{PACKAGE}.{name}" for name in ("storage.tap", "storage.backends.guard"))
-_HOOKS += (f"{PACKAGE}.workloads.inspection.fetches", f"{PACKAGE}.meter.recorder")
-_HOOKS += (f"{PACKAGE}.workloads.reading.epoch", f"{PACKAGE}.harness.script.hooks")
-_HOOKS += (f"{PACKAGE}.workloads.checkpoints.calls",)
-_METER = tuple(f"{PACKAGE}.{name}" for name in ("meter", "workloads.reading", "runtime.channel"))
-_METER += (f"{PACKAGE}.workloads.inspection",)
 _INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _NATIVE = Frame("", "<native>", "__next__", "__next__", 0, 0, (None, None))
 
@@ -120,10 +115,12 @@ def charged(
     handed_over: Counter[Charge] = Counter()
     has_workers = False
     for sample, seconds in samples:
-        is_loop = _within(sample.frames[0].module, _HOOKS)
+        is_loop = Role.PASSES_THROUGH in role_of(sample.frames[0].module)
         has_workers |= sample.is_main and not is_loop
-        frames = [frame for frame in sample.frames if not _within(frame.module, _HOOKS)]
-        if not seconds or any(_within(frame.module, _METER) for frame in frames):
+        frames = [
+            frame for frame in sample.frames if Role.PASSES_THROUGH not in role_of(frame.module)
+        ]
+        if not seconds or any(Role.MEASURES in role_of(frame.module) for frame in frames):
             continue
         charge, wait = _charge(frames or [_NATIVE], sample.is_running, files, is_async)
         is_library = not (sample.is_main or charge.function.is_own)
@@ -167,7 +164,7 @@ def _charge(
     is_lookup = is_get and files.looks_up(frame.file, frame.line, frame.end)
     wait = _wait_in(frames, None if beneath or is_lookup else call)
     modules = [one.module for one in frames] + [call or ""] * (not beneath)
-    is_s3 = any(_within(module, _S3) for module in modules)
+    is_s3 = any(_within(module, _S3) or Role.READS_S3 in role_of(module) for module in modules)
     is_s3 |= is_async and modules[-1] == "selectors" and "asyncio.base_events" in modules
     if is_running is None:  # without the kernel's word, only the stack tells
         is_blocked = _within(frames[-1].module, (*_CONCURRENCY, "socket", "ssl"))

@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 
 from ...runtime import agent
 from ...runtime.channel import Channel, Slot
+from ...runtime.roles import Role, role_of
 from ...runtime.threads import current_frames
 from .kernel import LATE, SWITCH_INTERVAL, Threads
 
@@ -210,7 +211,11 @@ class _Sampler:
                 self._codes.append(code)
                 self._new.append(_described(frame, str(module)))
             stack.append(number)
-            if (module, code.co_name) == _WORKER if self._is_worker else module in agent.LOOP:
+            if self._is_worker:
+                runs_loader = (module, code.co_name) == _WORKER
+            else:
+                runs_loader = Role.CALLS_WORKLOAD in role_of(str(module))
+            if runs_loader:
                 return tuple(stack), True
             frame = frame.f_back
         return tuple(stack), False

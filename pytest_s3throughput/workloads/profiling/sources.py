@@ -16,8 +16,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from ...runtime.agent import Caller
+from ...runtime.roles import PACKAGE
 
-PACKAGE = __name__.partition(".")[0]
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/(.*)")
 
 

@@ -23,6 +23,7 @@ from ...model.errors import ThroughputError
 from ...model.metrics import Figures
 from ...model.setup import LoaderSettings
 from ...model.traffic import Traffic
+from ...runtime.roles import Role
 from ..datasets.labels import NO_CLASS
 from ..record import EpochRecord
 from ..trainers.base import Trainer
@@ -38,6 +39,8 @@ from .window import window_of
 
 if TYPE_CHECKING:
     from ..datasets.outline import Outline
+
+FRAME_ROLE = Role.CALLS_WORKLOAD | Role.PASSES_THROUGH
 
 
 class Epoch:
