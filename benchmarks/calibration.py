@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import psutil
 from torch.utils.data import DataLoader, Dataset
 
-from pytest_s3throughput.harness.resources import SessionResources
-from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
-from pytest_s3throughput.workloads.trainers.base import EmulatedTrainer
+from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.resources import SessionResources
+from pytest_s3throughput.trainers.base import EmulatedTrainer
 
 from .rig import dataset_on, meter_on, session_resources, show
 

@@ -19,14 +19,14 @@ import s3fs
 from torch.utils.data import DataLoader, DistributedSampler
 
 from pytest_s3throughput import Result
-from pytest_s3throughput.harness.resources import SessionResources
-from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.runtime import agent
-from pytest_s3throughput.runtime.channel import Slot
-from pytest_s3throughput.verdict.changes import changes
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
-from pytest_s3throughput.workloads.loading import workers
-from pytest_s3throughput.workloads.reading.insight import Insight
+from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.gate.compare import changes
+from pytest_s3throughput.hooks import agent
+from pytest_s3throughput.hooks.channel import Slot
+from pytest_s3throughput.loader import workers
+from pytest_s3throughput.meter.insight import Insight
+from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.resources import SessionResources
 
 from . import planted
 from .gate import neighbour

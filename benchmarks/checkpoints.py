@@ -17,12 +17,12 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 from pytest_s3throughput import ThroughputMeter
-from pytest_s3throughput.harness.checkpoint_access import CheckpointAccess, CheckpointPrefix
-from pytest_s3throughput.harness.resources import SessionResources
-from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.model.errors import MissingPartError
-from pytest_s3throughput.model.metrics import CHECKPOINT_COLUMNS
-from pytest_s3throughput.workloads.checkpoints.methods import METHODS
+from pytest_s3throughput.checkpoints.access import CheckpointAccess, CheckpointPrefix
+from pytest_s3throughput.checkpoints.methods import METHODS
+from pytest_s3throughput.results.errors import MissingPartError
+from pytest_s3throughput.results.metrics import CHECKPOINT_COLUMNS
+from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.resources import SessionResources
 from tests.support import saving
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio
 

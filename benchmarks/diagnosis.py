@@ -6,9 +6,9 @@ import time
 from typing import Any
 
 from pytest_s3throughput import Result
-from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
-from pytest_s3throughput.workloads.trainers.base import EmulatedTrainer
+from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.trainers.base import EmulatedTrainer
 
 from .rig import dataset_on, meter_on, session_resources, show
 

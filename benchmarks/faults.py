@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from pytest_s3throughput import ThroughputError
-from pytest_s3throughput.harness.resources import SessionResources
-from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.storage.backends.simulator.conditions import Faults
-from pytest_s3throughput.storage.clients import BUILT_IN, client_class
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.clients import BUILT_IN, client_class
+from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.simulator.conditions import Faults
+from pytest_s3throughput.staging.resources import SessionResources
 
 from .rig import dataset_on, meter_on, session_resources
 

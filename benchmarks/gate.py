@@ -23,7 +23,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 from pytest_s3throughput import load_results
-from pytest_s3throughput.harness.machine import describe_machine
+from pytest_s3throughput.staging.resources import describe_machine
 
 from .rig import show
 

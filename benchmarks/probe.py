@@ -20,9 +20,9 @@ from pathlib import Path
 import uvloop
 
 from pytest_s3throughput.cli import main
-from pytest_s3throughput.harness.resources import SessionResources
-from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.resources import SessionResources
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio, free_port
 
 from .rig import dataset_on, meter_on, session_resources, show

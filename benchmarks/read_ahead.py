@@ -23,10 +23,10 @@ import pyarrow.parquet
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from pytest_s3throughput import S3Dataset
-from pytest_s3throughput.harness.resources import SessionResources
-from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
-from pytest_s3throughput.workloads.trainers.base import EmulatedTrainer
+from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.resources import SessionResources
+from pytest_s3throughput.trainers.base import EmulatedTrainer
 
 from .rig import dataset_on, meter_on, session_resources, show
 

@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from pytest_s3throughput.model.metrics import RATE
+from pytest_s3throughput.results.metrics import RATE
 from tests.support.recipes import CEILING, RECIPES, measure
 
 from .rig import show

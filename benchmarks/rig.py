@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pytest_s3throughput import S3Dataset, ThroughputMeter
-from pytest_s3throughput.harness.access import DatasetAccess
-from pytest_s3throughput.harness.resources import SessionResources
-from pytest_s3throughput.harness.settings import CaseSpec, SessionSettings
-from pytest_s3throughput.history.baselines import History
-from pytest_s3throughput.model.units import table
-from pytest_s3throughput.storage.backends.simulator.profile_file import parse_profile
-from pytest_s3throughput.verdict.regression import between_pairs
-from pytest_s3throughput.workloads.trainers.base import Trainer
+from pytest_s3throughput.gate.baselines import History
+from pytest_s3throughput.gate.statistics import between_pairs
+from pytest_s3throughput.results.units import table
+from pytest_s3throughput.settings import CaseSpec, SessionSettings
+from pytest_s3throughput.simulator.conditions import parse_profile
+from pytest_s3throughput.staging.resources import SessionResources
+from pytest_s3throughput.staging.s3_dataset import DatasetAccess
+from pytest_s3throughput.trainers.base import Trainer
 
 
 class Dataset(S3Dataset):

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from pytest_s3throughput.harness.settings import CaseSpec
+from pytest_s3throughput.backends.stores import FolderStore, Stored
+from pytest_s3throughput.datasets.source import Source
+from pytest_s3throughput.datasets.spec import DatasetSpec
 from pytest_s3throughput.runtime.progress import Progress
-from pytest_s3throughput.storage.backends.stores import FolderStore, Stored
-from pytest_s3throughput.workloads.datasets.source import Source
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.settings import CaseSpec
 
 from .rig import dataset_on, session_resources, show
 

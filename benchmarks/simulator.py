@@ -13,8 +13,8 @@ import psutil
 import uvloop
 
 from pytest_s3throughput import S3Dataset
-from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.settings import CaseSpec
 
 from .rig import dataset_on, session_resources, show
 

@@ -7,11 +7,11 @@ import itertools
 import math
 import time
 
-from pytest_s3throughput.harness.settings import CaseSpec
-from pytest_s3throughput.harness.tuning.built_in import Search, TrialConfig, Trials
-from pytest_s3throughput.meter import limits
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
-from pytest_s3throughput.workloads.trainers import TrainerSpec
+from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.runtime import limits
+from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.trainers import TrainerSpec
+from pytest_s3throughput.tune.built_in import Search, TrialConfig, Trials
 
 from .rig import dataset_on, interleave, session_resources, show_against
 

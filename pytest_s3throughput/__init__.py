@@ -14,12 +14,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .harness.dataset import S3Dataset
-    from .harness.meter import Meter, ThroughputMeter
-    from .history.runs import load_results
-    from .model.errors import ThroughputError
-    from .model.result import Comparison, Result
-    from .storage.clients.base import Client
+    from .api import Meter, ThroughputMeter
+    from .clients.base import Client
+    from .results.errors import ThroughputError
+    from .results.result import Comparison, Result
+    from .results.runs import load_results
+    from .staging.s3_dataset import S3Dataset
 
 __all__ = [
     "Client",
@@ -34,14 +34,14 @@ __all__ = [
 
 # Loaded on first use, because pytest imports this package in every run.
 _HOMES = {
-    "Client": "storage.clients.base",
-    "Comparison": "model.result",
-    "Meter": "harness.meter",
-    "Result": "model.result",
-    "S3Dataset": "harness.dataset",
-    "ThroughputError": "model.errors",
-    "ThroughputMeter": "harness.meter",
-    "load_results": "history.runs",
+    "Client": "clients.base",
+    "Comparison": "results.result",
+    "Meter": "api",
+    "Result": "results.result",
+    "S3Dataset": "staging.s3_dataset",
+    "ThroughputError": "results.errors",
+    "ThroughputMeter": "api",
+    "load_results": "results.runs",
 }
 
 

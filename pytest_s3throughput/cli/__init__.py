@@ -8,8 +8,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..model.errors import SettingError, ThroughputError
-from ..model.redaction import conceal, redact
+from ..results.errors import SettingError, ThroughputError
+from ..results.redaction import conceal, redact
 from . import clean, pack, probe, report, run, serve, tune
 
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..model.errors import DataError, SettingError, StoreError
-from ..model.units import format_size, parse_seconds, plural
+from ..results.errors import DataError, SettingError, StoreError
+from ..results.units import format_size, parse_seconds, plural
 from ..runtime import scratch
 from . import shared
 
 if TYPE_CHECKING:
-    from ..harness.settings import SessionSettings
-    from ..storage.backends.stores import Store
-    from ..storage.location import Location
-    from ..workloads.datasets.cache import Build
+    from ..backends.location import Location
+    from ..backends.stores import Store
+    from ..datasets.cache import Build
+    from ..settings import SessionSettings
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +41,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..storage.backends.stores import FolderStore
+    from ..backends.stores import FolderStore
 
     cleaner = _Cleaner(arguments.delete, arguments.unfinished, arguments.older_than)
     with shared.resources(arguments) as resources:
@@ -82,7 +82,7 @@ class _Cleaner:
             print(total + ("; add --delete to delete" if sizes else ""))
 
     def leftovers(self, settings: SessionSettings) -> None:
-        from ..harness import folders
+        from ..staging import backends as folders
 
         sizes = []
         for folder in folders.leftovers(settings):
@@ -103,8 +103,8 @@ class _Cleaner:
             self._total(sizes, plural(len(sizes), "temporary folder"))
 
     def indexes(self, folder: Path) -> None:
-        from ..storage.backends.stores import FolderStore
-        from ..workloads.datasets.index_cache import IndexCache, check_version
+        from ..backends.stores import FolderStore
+        from ..datasets.index import IndexCache, check_version
 
         cache, sizes = IndexCache(FolderStore(folder)), []
         for path in cache.files():
@@ -126,7 +126,7 @@ class _Cleaner:
             self._total(sizes, plural(len(sizes), "index file"), cache.store.uri)
 
     def checkpoints(self, home: Location) -> None:
-        from ..storage.backends.scratch_area import areas_in
+        from ..backends.scratch_area import areas_in
 
         sizes = []
         for found in areas_in(home):
@@ -145,8 +145,7 @@ class _Cleaner:
             self._total(sizes, f"the checkpoints of {plural(len(sizes), 'test')}")
 
     def datasets(self, store: Store) -> None:
-        from ..workloads.datasets.cache import DatasetCache
-        from ..workloads.datasets.claims import InUse
+        from ..datasets.cache import DatasetCache, InUse
 
         cache, sizes = DatasetCache(store), []
         running = cache.running_builds()  # first too, in case one ends while we list

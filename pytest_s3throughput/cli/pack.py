@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from ..harness.parsing import parse_shard_size, parse_source
-from ..model.errors import SettingError
-from ..model.units import format_size, plural
-from ..storage.location import is_s3_uri, split_uri
-from ..workloads.datasets.formats import WRITTEN
+from ..backends.location import is_s3_uri, split_uri
+from ..datasets.formats import WRITTEN
+from ..parsing import parse_shard_size, parse_source
+from ..results.errors import SettingError
+from ..results.units import format_size, plural
 from . import shared
 
 
@@ -33,9 +33,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..storage.backends.stores import FolderStore, Store
-    from ..workloads.datasets.layout import plan_repack
-    from ..workloads.datasets.pack import pack
+    from ..backends.stores import FolderStore, Store
+    from ..datasets.layout import plan_repack
+    from ..datasets.pack import pack
 
     if not arguments.shard_size:
         raise SettingError("--shard-size must be a size, such as 256MB")

@@ -5,12 +5,12 @@ from __future__ import annotations
 import argparse
 import os
 
-from ..harness.parsing import parse_file, parse_source
-from ..history import runs
-from ..model.errors import SettingError
-from ..model.units import format_seconds, format_size, plural
-from ..storage.backends.simulator import profile_file
-from ..storage.location import is_s3_uri, split_uri
+from ..backends.location import is_s3_uri, split_uri
+from ..parsing import parse_file, parse_source
+from ..results import runs
+from ..results.errors import SettingError
+from ..results.units import format_seconds, format_size, plural
+from ..simulator import conditions as profile_file
 from . import shared
 
 _LEAST_BYTES = 10**6
@@ -30,7 +30,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..storage.probe import CONNECTIONS, MOST_BYTES, MOST_REQUESTS, Probe
+    from ..backends.probe import CONNECTIONS, MOST_BYTES, MOST_REQUESTS, Probe
 
     if not is_s3_uri(arguments.prefix):
         raise SettingError(f"probe measures an s3:// prefix, not {arguments.prefix}")

@@ -6,10 +6,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..history.runs import combined, read_run, write_text
-from ..model.errors import DataError, SettingError
-from ..model.units import plural
 from ..report import markdown, speedscope
+from ..results.errors import DataError, SettingError
+from ..results.runs import combined, read_run, write_text
+from ..results.units import plural
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -12,20 +12,21 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..harness.parsing import parse_file
-from ..history import runs
-from ..model.errors import SettingError
-from ..model.labels import BackendKind
-from ..model.setup import Workload
-from ..model.units import format_size, parse_duration, redact
+from ..parsing import parse_file
 from ..report import formatting, terminal
-from ..report.text import printable
+from ..report.formatting import printable
+from ..results import runs
+from ..results.errors import SettingError
+from ..results.labels import BackendKind
+from ..results.redaction import redact
+from ..results.result import Workload
+from ..results.units import format_size, parse_duration
 from . import shared
 
 if TYPE_CHECKING:
-    from ..harness.script.records import ProcessRecord
-    from ..harness.script.results import Measured
-    from ..storage.backends.simulated import SimulatedBackend
+    from ..backends.simulated import SimulatedBackend
+    from ..script.records import ProcessRecord
+    from ..script.results import Measured
 
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 _NO_LOADER = (
@@ -82,7 +83,7 @@ def _simulator(arguments: argparse.Namespace, scratch: Path) -> Iterator[Simulat
     if not arguments.source:
         yield None
         return
-    from ..storage.backends.simulated import SimulatedBackend
+    from ..backends.simulated import SimulatedBackend
 
     profile = arguments.s3_latency.limited_to(arguments.s3_bandwidth)
     folder, processes = Path(arguments.source).resolve(), arguments.s3_simulator_processes
@@ -96,10 +97,10 @@ def _simulator(arguments: argparse.Namespace, scratch: Path) -> Iterator[Simulat
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..harness.script.records import Folder, Orders
-    from ..harness.script.supervisor import Supervisor
+    from ..hooks.guard import Guard
     from ..runtime import scratch
-    from ..storage.backends.guard import Guard
+    from ..script.records import Folder, Orders
+    from ..script.supervisor import Supervisor
 
     command = arguments.command[arguments.command[:1] == ["--"] :]
     _check(arguments, command)
@@ -151,8 +152,8 @@ def _measured(
     records: list[ProcessRecord],
     backend: SimulatedBackend | None,
 ) -> list[Measured]:
-    from ..harness.measurement import Sources
-    from ..harness.script.results import measured
+    from ..meter.measurement import Sources
+    from ..script.results import measured
 
     sources = Sources()
     if backend and (traffic := backend.traffic()):
@@ -168,7 +169,7 @@ def _measured(
 
 
 def _show(arguments: argparse.Namespace, found: list[Measured]) -> None:
-    from ..harness.script.guard import guard_test
+    from ..script.results import guard_test
 
     width = shutil.get_terminal_size().columns
     for text, _ in terminal.summary([one.result for one in found if one.result], width):
@@ -192,8 +193,8 @@ def _show(arguments: argparse.Namespace, found: list[Measured]) -> None:
 def _write(arguments: argparse.Namespace, script: str, found: list[Measured]) -> None:
     if not (arguments.json or arguments.html):
         return
-    from ..harness.machine import describe_machine
     from ..report import html
+    from ..staging.resources import describe_machine
 
     failed = {f"{script} #{one.name}": one.loader.error for one in found if not one.result}
     unmeasured = [

@@ -6,10 +6,10 @@ import argparse
 import contextlib
 import os
 
-from ..model.errors import SettingError
-from ..model.units import parse_count
+from ..backends.location import split_uri
 from ..report import formatting
-from ..storage.location import split_uri
+from ..results.errors import SettingError
+from ..results.units import parse_count
 from .shared import add_link_options, checked
 
 
@@ -31,7 +31,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..storage.backends.simulator.server import Simulator
+    from ..simulator.server import Simulator
 
     if not os.path.isdir(arguments.folder):
         raise SettingError(f"{arguments.folder} is not a folder")

@@ -10,14 +10,14 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..harness.flags import MAX_SIMULATOR_PROCESSES, OPTIONS, SWITCHES, ini_name, variable_name
-from ..model.errors import SettingError
-from ..model.units import parse_byte_rate, parse_count
+from ..options import MAX_SIMULATOR_PROCESSES, OPTIONS, SWITCHES, ini_name, variable_name
+from ..results.errors import SettingError
+from ..results.units import parse_byte_rate, parse_count
 from ..runtime.progress import StreamProgress
-from ..storage.backends.simulator.profile_file import parse_profile
+from ..simulator.conditions import parse_profile
 
 if TYPE_CHECKING:
-    from ..harness.resources import SessionResources
+    from ..staging.resources import SessionResources
 
 ACCESS = (
     "--s3-region",
@@ -73,8 +73,8 @@ def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
 
 @contextlib.contextmanager
 def resources(arguments: argparse.Namespace) -> Iterator[SessionResources]:
-    from ..harness.parsing import parse_settings
-    from ..harness.resources import SessionResources
+    from ..parsing import parse_settings
+    from ..staging.resources import SessionResources
 
     given = {}
     for flag in (flag for flag in OPTIONS if hasattr(arguments, ini_name(flag))):

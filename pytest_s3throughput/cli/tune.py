@@ -3,23 +3,121 @@
 from __future__ import annotations
 
 import argparse
+import ast
+import contextlib
+import functools
+import importlib
+import inspect
 import json
+import os
 import re
-from typing import TYPE_CHECKING
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from ..harness.parsing import parse_source
-from ..model.errors import DataError, SettingError
-from ..model.metrics import RATE
-from ..model.units import parse_count, parse_duration, parse_rate, size_label
+from ..backends.location import is_s3_uri
+from ..datasets.spec import DatasetSpec
+from ..parsing import parse_source
 from ..report import formatting
-from ..storage.location import is_s3_uri
-from ..workloads.datasets.spec import DatasetSpec
-from ..workloads.trainers import PRESETS, TrainerSpec
-from . import shared, tune_own
+from ..results.errors import DataError, SettingError
+from ..results.metrics import RATE
+from ..results.units import parse_count, parse_duration, parse_rate, size_label
+from ..trainers import PRESETS, TrainerSpec
+from . import shared
 
 if TYPE_CHECKING:
-    from ..harness.resources import SessionResources
-    from ..harness.tuning.built_in import Space, TrialConfig
+    from ..staging.resources import SessionResources
+    from ..staging.s3_dataset import S3Dataset
+    from ..tune.built_in import Space, TrialConfig
+
+
+# `tune --loader`: the user's own function in place of the built-in loader.
+
+
+def _declare_own(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--loader",
+        metavar="MODULE:FUNCTION",
+        help="tune the loader that this function makes, such as data.s3:make_loader",
+    )
+    parser.add_argument(
+        "--vary",
+        action="append",
+        metavar="NAME[=A,B]",
+        help="an argument of it, and the values to try (default: workers, prefetch and batch size)",
+    )
+    parser.add_argument(
+        "--expect", type=shared.checked(parse_count), help="its samples in an epoch, if not all"
+    )
+
+
+def _values(text: str) -> list[object] | None:
+    def value(word: str) -> object:
+        with contextlib.suppress(ValueError, SyntaxError):
+            return ast.literal_eval(word)
+        return word
+
+    return [value(word.strip()) for word in text.split(",")] if text else None
+
+
+def _function(spelt: str) -> Callable[..., Any]:
+    where, _, name = spelt.rpartition(":")
+    if not (where and name):
+        raise SettingError(f"--loader: write MODULE:FUNCTION or FILE.py:FUNCTION, not {spelt!r}")
+    sys.path.insert(0, os.getcwd())
+    if where.endswith(".py"):
+        folder, where = os.path.split(os.path.abspath(where.removesuffix(".py")))
+        sys.path.insert(0, folder)
+    try:
+        return functools.reduce(getattr, name.split("."), importlib.import_module(where))  # type: ignore[arg-type, return-value]
+    except (ImportError, AttributeError) as error:
+        raise SettingError(f"--loader: cannot import {spelt}: {error}") from None
+
+
+def _with_place(function: Callable[..., Any], dataset: S3Dataset, varied: set[str]) -> Any:
+    """Fills the arguments that say where the data lie."""
+    from ..tune.knobs import USUAL_NAMES
+
+    known = {"bucket": dataset.bucket, "prefix": dataset.prefix, "keys": dataset.keys}
+    known["urls"] = [f"s3://{dataset.bucket}/{key}" for key in dataset.keys]
+    needed = [
+        name
+        for name, one in inspect.signature(function).parameters.items()
+        if one.default is one.empty and one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)
+        if name not in varied | USUAL_NAMES
+    ]
+    given = {name: known[name] for name in needed if name in known}
+    return functools.partial(function, **given or dict.fromkeys(needed[:1], dataset.uri))
+
+
+def _run_own(arguments: argparse.Namespace) -> int:
+    from ..report import formatting
+    from ..settings import CaseSpec
+    from ..staging.s3_dataset import DatasetAccess, S3Dataset
+    from ..trainers.choice import make_trainer
+    from ..tune.search import Tuner
+
+    pairs = (text.partition("=") for text in arguments.vary or ())
+    vary = {name: _values(values) for name, _, values in pairs}
+    with shared.resources(arguments) as resources, contextlib.ExitStack() as stack:
+        goal = {"min_samples_per_second": arguments.rate} if arguments.rate else {}
+        spec = DatasetSpec(resources.settings.samples, source=arguments.source)
+        case = CaseSpec(dataset=spec, thresholds=goal, profile=False)
+        session = stack.enter_context(contextlib.closing(resources.meter(case, arguments.loader)))
+        access = arguments.source and stack.enter_context(DatasetAccess(resources, case).in_use())
+        function = _function(arguments.loader)  # only now, since it may make its client at import
+        if access:
+            session.use_dataset(access, access.sources())
+            function = _with_place(function, S3Dataset(access), set(vary))
+        step = make_trainer(TrainerSpec(arguments.trainer)) if arguments.trainer else None
+        tuner = Tuner(session, function, step, vary, {"expect": arguments.expect})
+        tuning = tuner.run(arguments.budget, functools.partial(print, flush=True))
+        result = session.result()
+    print(f"\n{formatting.sources(result)}\n{tuning}")
+    if tuning.has_missed:
+        print(f"The target was not reached.\nbottleneck: {result.bottleneck}; {result.advice}")
+    return int(tuning.has_missed)
+
 
 _SAMPLES = 8192
 
@@ -28,7 +126,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "source", nargs="?", type=shared.checked(parse_source), help="a folder or s3:// prefix"
     )
-    tune_own.declare(parser)
+    _declare_own(parser)
     target = parser.add_mutually_exclusive_group()
     target.add_argument(
         "--rate", type=shared.checked(parse_rate), help="samples per second to reach"
@@ -58,7 +156,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def _space(resources: SessionResources, source: str, cores: float) -> Space:
-    from ..storage.clients import client_class, parse_client
+    from ..clients import client_class, parse_client
 
     settings = resources.settings
     usual = ("s3torchconnector", "obstore", "fsspec", "mountpoint")
@@ -76,12 +174,12 @@ def _space(resources: SessionResources, source: str, cores: float) -> Space:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..harness.tuning.built_in import Search, Trials
-    from ..harness.tuning.trial import FED
-    from ..meter import limits
+    from ..runtime import limits
+    from ..tune.built_in import Search, Trials
+    from ..tune.search import FED
 
     if arguments.loader:
-        return tune_own.run(arguments)
+        return _run_own(arguments)
     if not arguments.source or not (arguments.rate or arguments.trainer):
         raise SettingError("name a source with --rate or --trainer, or your own --loader")
     if arguments.vary or arguments.expect:

@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ..hooks.torch_internals import has_cuda_context
 from .timeline import Timeline
-from .torch_internals import has_cuda_context
 
 _EVENT_DELAY = 0.001
 """An idle device passes an event sooner than this."""

@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+import math
 import statistics
+from dataclasses import replace
 
-from ..model.metrics import Figures
-from .contention import Contention
-from .probes import Track
-from .span import Window
-from .trace import Readings, Trace
+from ..results import metrics as pooling
+from ..results.labels import CacheState
+from ..results.metrics import Figures
+from ..results.traffic import Traffic
+from .contents import Volume
+from .counting import Tally
+from .probes import Contention, Track
+from .timeline import Timeline, Window
+from .tokens import Tokens
+from .trace import LoaderStats, Readings, Trace
+from .window import OwnWork, find_window
 
 _SHORTEST_CPU_SPAN = 0.2
 """The kernel counts CPU time in ticks of 10 ms."""
@@ -114,3 +122,94 @@ def series_of(trace: Trace, origin: float, epoch: int) -> list[dict[str, float |
         }
         points.append({name: value and round(value, 4) for name, value in point.items()})
     return points
+
+
+# The figures that reading adds to the meter's: counts, bytes, requests and the workers' times.
+
+
+def with_count(figures: Figures, tally: Tally, is_emulated: bool, overlaps: bool) -> Figures:
+    """Restates figures that were recorded by another count than the final one.
+
+    The emulated accelerator slept by that count. Where loading `overlaps` with the step, the
+    effect of the right sleep cannot be known, and the worse outcome is taken.
+    """
+    factor = tally.samples / figures.samples
+    figures = replace(
+        figures, samples=tally.samples, fewest_samples=tally.fewest, most_samples=tally.most
+    )
+    if factor == 1:
+        return figures
+    busy = figures.gpu_utilization or 0.0 if is_emulated else 0.0
+    more = busy * (factor - 1)
+    hidden_wait = max(0.0, -more) if overlaps else 0.0
+    stretch = 1 + more + hidden_wait
+    return replace(
+        figures,
+        samples_per_second=figures.samples_per_second * factor / stretch,
+        data_wait=min(1.0, (figures.data_wait + hidden_wait) / stretch),
+        gpu_utilization=min(1.0, (busy + more) / stretch) if busy else figures.gpu_utilization,
+        seconds=figures.seconds * stretch,
+        window_seconds=figures.window_seconds * stretch,
+        samples_needed=figures.samples_needed and round(figures.samples_needed * factor),
+    )
+
+
+def with_tokens(figures: Figures, tokens: Tokens, line: Timeline, window: Window) -> Figures:
+    """Long samples may be no slower than short ones, so a window that has them earns nothing."""
+    each = tokens.total / figures.samples
+    if window.steady:
+        inside = tokens.running.rate(line.samples_by(window.start), line.samples_by(window.stop))
+        each *= min(1.0, (inside or math.inf) * tokens.running.times[-1] / max(tokens.total, 1))
+    rate = figures.samples_per_second * each
+    return replace(figures, tokens=tokens.total, tokens_per_second=rate, padding=tokens.padding)
+
+
+def with_work(figures: Figures, stats: LoaderStats) -> Figures:
+    work, timed = stats.work, stats.work.timed_samples or 1
+    return replace(
+        figures,
+        cache=stats.cache,
+        read_seconds_per_sample=work.read_seconds / timed,
+        decode_seconds_per_sample=work.decode_seconds / timed,
+        worker_cpu_seconds_per_sample=work.cpu_seconds / timed,
+        bytes_per_read=work.bytes_read / work.reads if work.reads else None,
+    )
+
+
+def with_traffic(figures: Figures, volume: Volume, traffic: Traffic | None) -> Figures:
+    samples = figures.samples
+    if volume.bytes:
+        figures = replace(
+            figures,
+            bytes_per_second=figures.samples_per_second * volume.bytes / samples,
+            bytes_delivered=volume.bytes if volume.is_exact else None,
+        )
+    if traffic:
+        fetched, gets = traffic.bytes_fetched, traffic.requests["GET"]
+        figures = replace(
+            figures,
+            requests=dict(traffic.requests),
+            bytes_fetched=fetched,
+            faults=dict(traffic.faults),
+            store_seconds_per_sample=traffic.seconds / samples or None,
+            bytes_per_read=figures.bytes_per_read or (fetched / gets if gets else None),
+            cache=volume.cache if figures.cache == CacheState.UNKNOWN else figures.cache,
+        )
+    return pooling.with_ratios(figures)
+
+
+# The window of a pass, with what a built-in loader knows of its own work.
+
+_NEIGHBOUR = 0.1
+
+
+def window_of(trace: Trace, stats: LoaderStats | None) -> Window:
+    own = None
+    if stats and stats.settings.access == "sequential" and stats.settings.format != "objects":
+        # A client may have fetched much of a shard before the window opened.
+        work, workers = stats.work, stats.settings.busy_workers or 1
+        worked = max(work.read_seconds + work.decode_seconds, 1e-9)
+        own = OwnWork(workers * work.timed_samples / worked, stats.first_batch_seconds)
+    _, others, waited = contention_in(trace.readings.contention, trace.readings.cores, *trace.span)
+    core_wait = (waited or 0) * ((others or 0) > _NEIGHBOUR)
+    return find_window(trace.line, trace.prefetch, trace.served, own, core_wait)

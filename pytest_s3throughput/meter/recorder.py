@@ -9,16 +9,15 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..model.errors import SettingError
-from ..model.traffic import Traffic
+from ..hooks.torch_internals import shut_down
+from ..results.errors import SettingError
+from ..results.traffic import Traffic
 from ..runtime.roles import Role
 from .cuda import DeviceClock, Usage, busiest_device, devices_in_use
-from .instruments import Gpu
-from .monitor import Activity, Monitor
-from .prefetch import Inner, Prefetch, PrefetchObserver
+from .monitor import Activity, Gpu, Monitor
+from .read_ahead import Inner, Prefetch, PrefetchObserver
 from .slicing import Slicer
 from .timeline import Timeline
-from .torch_internals import shut_down
 from .trace import Trace
 
 FRAME_ROLE = Role.CALLS_WORKLOAD | Role.PASSES_THROUGH | Role.CATCHES_STALLS

@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import psutil
 
-from ..model.slices import Cadence, Part, Slice, SlicePlan
+from ..results.result import Cadence, Part, Slice, SlicePlan
 from .monitor import Monitor
 from .timeline import Timeline
 from .trace import Trace

@@ -9,6 +9,10 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ..results.result import Finding
 
 MAX_ROWS = 1 << 15
 _BINS_PER_E = 50
@@ -105,3 +109,102 @@ class Timeline:
             if remaining <= 0:
                 return min(math.exp(level / _BINS_PER_E), self.longest_wait)
         return None
+
+
+# A span of an epoch, and what was delivered in it.
+
+
+@dataclass(frozen=True)
+class Window:
+    start: float
+    stop: float
+    seconds: float
+    """Longer than from start to stop if some of the work was done before the start."""
+    samples: float
+    waited: float
+    busy: float
+    steady: bool = True
+    samples_needed: int | None = None
+    findings: tuple[Finding, ...] = ()
+
+    @property
+    def rate(self) -> float:
+        return self.samples / max(self.seconds, 1e-9)
+
+    def slowed_to(self, rate: float) -> Window:
+        """The same window, had the consumer waited for a loader of this rate."""
+        if rate >= self.rate:
+            return self
+        seconds = self.samples / rate
+        return replace(self, seconds=seconds, waited=self.waited + seconds - self.seconds)
+
+
+def between(line: Timeline, first: int, last: int) -> Window:
+    start, stop = line.arrived[first], line.arrived[last]
+    samples = min(
+        line.delivered[last] - line.delivered[first], line.stepped[last] - line.stepped[first]
+    )
+    waited, busy = line.waited[last] - line.waited[first], line.busy[last] - line.busy[first]
+    return Window(start, stop, stop - start, samples, waited, busy)
+
+
+def whole_run(line: Timeline) -> Window:
+    """Start-up included, so that the rate can only be too low."""
+    seconds = line.ended - line.started
+    return Window(
+        line.started, line.ended, seconds, line.samples, line.total_wait, line.total_busy, False
+    )
+
+
+def too_short(line: Timeline, batches: float) -> Window:
+    """The whole run, and the samples with which `batches` batches would come."""
+    needed = math.ceil(batches) * math.ceil(line.delivered[0])
+    return replace(whole_run(line), samples_needed=max(needed, line.samples + 1))
+
+
+# The time that ranks lose in their steps while they wait for a peer that has no batch yet.
+
+
+class Steps(NamedTuple):
+    """One rank's seconds for each batch of an epoch, or for the first ones of a very long epoch."""
+
+    waits: Sequence[float]
+    durations: Sequence[float]
+    window: range
+    """The batches that arrived in the window of the epoch's figures."""
+
+
+def steps_of(line: Timeline, window: Window) -> Steps:
+    arrived, waited = line.first_rows()
+    waits = array("f")
+    durations = array("f")
+    for batch, arrival in enumerate(arrived):
+        waits.append(waited[batch] - (waited[batch - 1] if batch else 0.0))
+        if batch + 1 < len(arrived):
+            next_wait = waited[batch + 1] - waited[batch]
+            durations.append(arrived[batch + 1] - next_wait - arrival)
+    if len(arrived) == line.batches:
+        durations.append(max(0.0, line.ended - line.wait_at_end - arrived[-1]))
+    first = bisect.bisect_right(arrived, window.start) if window.steady else 0
+    return Steps(waits, durations, range(first, bisect.bisect_right(arrived, window.stop)))
+
+
+def shares_lost_to_peers(ranks: Sequence[Steps], whole_epoch: bool) -> list[float]:
+    """Return the share of its time for which each rank's steps waited for another's loader.
+
+    A step cannot end before the rank with the longest wait has its batch. Ranks that do not meet
+    in each step, as in validation or while they accumulate gradients, lose less. So no more is
+    charged than the time by which a rank's steps outlasted the shortest of the same number.
+    """
+    longest_waits = [max(waits) for waits in zip(*(rank.waits for rank in ranks), strict=False)]
+    shortest = [min(times) for times in zip(*(rank.durations for rank in ranks), strict=False)]
+    shares = []
+    for rank in ranks:
+        behind = outlasted = seconds = 0.0
+        for batch in range(len(shortest)):
+            if whole_epoch or batch in rank.window:
+                behind += longest_waits[batch] - rank.waits[batch]
+                outlasted += rank.durations[batch] - shortest[batch]
+                seconds += rank.waits[batch] + rank.durations[batch]
+        shares.append(min(behind, outlasted) / seconds if seconds else 0.0)
+    return shares

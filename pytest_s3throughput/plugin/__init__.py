@@ -98,7 +98,7 @@ def _is_a_demand(marker: pytest.Mark) -> bool:
     """Return whether a test that ignored this marker would pass without having been checked."""
     if marker.name != "throughput":
         return marker.name == "s3_ranks"
-    from ..model.metrics import THRESHOLDS, TOLERANCES
+    from ..results.metrics import THRESHOLDS, TOLERANCES
 
     return not marker.kwargs.keys().isdisjoint({*THRESHOLDS, *TOLERANCES, "forbid", "requires"})
 

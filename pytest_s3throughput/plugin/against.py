@@ -14,23 +14,22 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ..harness.gating import out_of
-from ..harness.revision.invocation import Invocation
-from ..harness.revision.leader import Base, Leader
-from ..harness.revision.messages import OWN_MODEL, BaseTest, Goal, Reply, Start
-from ..harness.revision.process import BaseDied, BaseProcess
-from ..harness.settings import CaseSpec, SessionSettings
-from ..history import revisions
+from ..against import checkout as revisions
+from ..against import redirect
+from ..against.leader import Base, Leader
+from ..against.messages import OWN_MODEL, BaseTest, Goal, Reply, Start
+from ..against.process import BaseDied, BaseProcess, Invocation
+from ..gate.policy import Budget
+from ..meter.gating import out_of
 from ..meter.monitor import Monitor
-from ..model.errors import SettingError
-from ..model.labels import BackendKind, Verdict
-from ..runtime import redirect
-from ..verdict.budget import Budget
+from ..results.errors import SettingError
+from ..results.labels import BackendKind, Verdict
+from ..settings import CaseSpec, SessionSettings
 from . import ranks
 
 if TYPE_CHECKING:
-    from ..harness.resources import SessionResources
-    from ..meter.ranks import RankGroup
+    from ..ranks.group import RankGroup
+    from ..staging.resources import SessionResources
 
 _SECONDS_TO_COLLECT = 600
 _SLOWEST = 20

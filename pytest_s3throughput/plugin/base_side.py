@@ -14,17 +14,18 @@ from typing import NoReturn
 
 import pytest
 
-from ..harness import folders
-from ..harness.flags import BASE_VARIABLE
-from ..harness.resources import SessionResources
-from ..harness.revision.follower import Follower, Released
-from ..harness.revision.messages import OWN_MODEL, Goal, Greeting, Reply, Start, is_traced
-from ..harness.settings import CaseSpec
+from ..against import redirect
+from ..against.follower import Follower, Released
+from ..against.messages import OWN_MODEL, Goal, Greeting, Reply, Start, is_traced
 from ..meter.monitor import Monitor
-from ..model.labels import Verdict
-from ..model.units import redact
-from ..runtime import redirect, scratch
+from ..options import BASE_VARIABLE
+from ..results.labels import Verdict
+from ..results.redaction import redact
+from ..runtime import scratch
 from ..runtime.threads import when_orphaned
+from ..settings import CaseSpec
+from ..staging import backends as folders
+from ..staging.resources import SessionResources
 from .against import source_of
 from .reporter import reason_of
 

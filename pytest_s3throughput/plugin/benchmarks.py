@@ -13,12 +13,10 @@ from typing import Any
 
 import pytest
 
-from ..history import runs
-from ..history.baselines import History
-from ..history.benchmark_storage import saved_runs, whole_or_nothing
-from ..model.result import Result
-from ..model.setup import Machine
-from ..model.units import redact
+from ..gate.baselines import History, saved_runs, whole_or_nothing
+from ..results import runs
+from ..results.redaction import redact
+from ..results.result import Machine, Result
 from .privacy import allowed, public_id
 
 Groups = list[tuple[str | None, list[dict[str, Any]]]]

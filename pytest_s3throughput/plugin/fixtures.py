@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from ..harness.checkpoint_access import CheckpointPrefix
-    from ..harness.dataset import S3Dataset
-    from ..harness.meter import ThroughputMeter
-    from ..workloads.trainers.base import Trainer
+    from ..api import ThroughputMeter
+    from ..checkpoints.access import CheckpointPrefix
+    from ..staging.s3_dataset import S3Dataset
+    from ..trainers.base import Trainer
     from .runner import Runner
 
 USED = pytest.StashKey[bool]()

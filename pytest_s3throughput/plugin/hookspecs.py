@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import pytest
 
-    from ..model.result import Result
-    from ..storage.clients.base import Client
+    from ..clients.base import Client
+    from ..results.result import Result
 
 
 def pytest_s3throughput_clients() -> dict[str, type[Client]]:  # type: ignore[empty-body]

@@ -4,26 +4,58 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import pytest
 
-from ..harness import parsing
-from ..harness.settings import CaseSpec, SessionSettings
-from ..model import units
-from ..model.errors import SettingError
-from ..model.labels import Code
-from ..model.metrics import RATE, THRESHOLDS, TOLERANCES, Better
-from ..storage import clients
-from ..storage.backends.simulator.conditions import Faults
-from ..verdict.findings import ALL
-from ..workloads import trainers
-from ..workloads.datasets import formats
-from ..workloads.datasets.spec import MAX_MEMBER_SIZE, DatasetSpec
-from ..workloads.trainers import TrainerSpec
-from .precedence import levels, strongest
+from .. import clients, parsing, trainers
+from ..datasets import formats
+from ..datasets.spec import MAX_MEMBER_SIZE, DatasetSpec
+from ..gate.outcome import ALL
+from ..results import units
+from ..results.errors import SettingError
+from ..results.labels import Code
+from ..results.metrics import RATE, THRESHOLDS, TOLERANCES, Better
+from ..settings import CaseSpec, SessionSettings
+from ..simulator.conditions import Faults
+from ..trainers import TrainerSpec
+
+# Which of a test's markers wins, where several give one argument.
+
+
+class Level(NamedTuple):
+    """The markers of one node, the weakest first."""
+
+    written: list[pytest.Mark]
+    added: list[pytest.Mark]
+    """By a hook, a fixture or the test itself."""
+
+
+def levels(item: pytest.Item, name: str) -> Iterator[Level]:
+    """From the session down to the function, whose parameter wins over its decorators."""
+    for node in item.listchain():
+        if marks := [mark for mark in node.own_markers if mark.name == name]:
+            decorators = {*map(id, _decorators(getattr(node, "obj", None)))}
+            of_parameter = {*map(id, getattr(getattr(node, "callspec", None), "marks", ()))}
+            yield Level(
+                [m for ids in (decorators, of_parameter) for m in marks[::-1] if id(m) in ids],
+                [mark for mark in marks if id(mark) not in decorators | of_parameter],
+            )
+
+
+def strongest(item: pytest.Item, name: str) -> pytest.Mark | None:
+    marks = [mark for level in levels(item, name) for mark in (*level.written, *level.added)]
+    return marks[-1] if marks else None
+
+
+def _decorators(target: object) -> Iterator[object]:
+    for owner in target.__mro__ if isinstance(target, type) else (target,):
+        found = getattr(owner, "pytestmark", [])
+        for mark in found if isinstance(found, list | tuple) else [found]:
+            yield getattr(mark, "mark", mark)
+
 
 MAX_MATRIX = 2000
 _LIKELY_PERCENT = 10

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from ..harness.flags import BASE_VARIABLE, OPTIONS, SWITCHES, ini_name, variable_name
+from ..options import BASE_VARIABLE, OPTIONS, SWITCHES, ini_name, variable_name
 
 
 def declare(parser: pytest.Parser, plugins: pytest.PytestPluginManager) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import pytest
 
-from ..model.redaction import SECRET_NAME, redact
+from ..results.redaction import SECRET_NAME, redact
 
 _RANDOM_TEXT = re.compile(r"[A-Za-z0-9+/]{24,}")
 _DEEPEST = 4

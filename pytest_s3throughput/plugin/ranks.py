@@ -14,16 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..harness.settings import CaseSpec
-from ..model.errors import MissingPartError, PipelineError, SettingError
-from ..model.result import Result
-from ..model.units import parse_duration
+from ..results.errors import MissingPartError, PipelineError, SettingError
+from ..results.result import Result
+from ..results.units import parse_duration
+from ..runtime.disk import Disk
 from ..runtime.threads import when_orphaned
-from ..storage.disk import Disk
+from ..settings import CaseSpec
 from .reporter import Reporter, reason_of
 
 if TYPE_CHECKING:
-    from ..meter.ranks import RankGroup
+    from ..ranks.group import RankGroup
 
 _ASSIGNMENT = "S3THROUGHPUT_ASSIGNMENT"
 """Set for the ranks that we start: the test, the file for its outcome, and their parent."""
@@ -117,7 +117,7 @@ class Peers:
         measured = {test: case for test, case in cases.items() if case.measured}
         if not _is_launched() and not (measured and has_rank_variables()):
             return None
-        from ..meter.ranks import RankGroup
+        from ..ranks.group import RankGroup
 
         if assignment := _assignment():
             when_orphaned(lambda: os._exit(1), assignment["parent"])
@@ -146,7 +146,7 @@ class Peers:
             pytest.skip(f"torchrun started {self.group.size} ranks, and this case has {case.ranks}")
 
     def end_test(self, item: pytest.Item, report: pytest.TestReport, results: list[Any]) -> None:
-        from ..meter.ranks import PeerLeftError, Vote
+        from ..ranks.group import PeerLeftError, Vote
 
         try:
             self.group.end_test(

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ..harness.settings import SessionSettings
-from ..history import runs
-from ..model.errors import DataError
-from ..model.labels import OPEN_VERDICTS
-from ..model.result import Result
-from ..model.units import redact
 from ..report import markdown, speedscope, terminal
+from ..results import runs
+from ..results.errors import DataError
+from ..results.labels import OPEN_VERDICTS
+from ..results.redaction import redact
+from ..results.result import Result
+from ..settings import SessionSettings
 from .benchmarks import Benchmarks, Groups
 
 if TYPE_CHECKING:
@@ -106,7 +106,7 @@ class Reporter:
             or session.config.option.collectonly
         ):
             return
-        from ..harness.machine import describe_machine
+        from ..staging.resources import describe_machine
 
         commit = {}
         if self._config.pluginmanager.has_plugin("pytest-benchmark"):

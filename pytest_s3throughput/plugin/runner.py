@@ -8,41 +8,175 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Generator, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Collection, Generator, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
 
-from ..harness.access import DatasetAccess
-from ..harness.checkpoint_access import CheckpointAccess, CheckpointPrefix
-from ..harness.dataset import S3Dataset
-from ..harness.leftovers import memory_in_use
-from ..harness.meter import ThroughputMeter
-from ..harness.resources import SessionResources
-from ..harness.settings import CaseSpec
-from ..harness.trainer import make_trainer, wants_pinned_memory
-from ..history import runs
+from ..api import ThroughputMeter
+from ..backends.environment import refusals_raised
+from ..checkpoints.access import CheckpointAccess, CheckpointPrefix
+from ..gate.outcome import outcome
+from ..hooks.sources import SourceFiles
+from ..meter.gating import Gate
+from ..meter.monitor import Monitor
+from ..meter.session import MeterSession
 from ..meter.watchdog import Stalled
-from ..model.errors import MissingClientError, MissingPartError, SettingError, ThroughputError
-from ..model.labels import Outcome
-from ..model.metrics import columns_for
-from ..model.redaction import redact, remember_secret_variables
-from ..model.result import Result
 from ..report import formatting
+from ..results import runs
+from ..results.errors import MissingClientError, MissingPartError, SettingError, ThroughputError
+from ..results.labels import BackendKind, Outcome
+from ..results.metrics import columns_for
+from ..results.redaction import redact, remember_secret_variables
+from ..results.result import Result
 from ..runtime.progress import Progress, StreamProgress
-from ..storage.backends.environment import refusals_raised
-from ..verdict.outcome import outcome
-from ..workloads.profiling.sources import SourceFiles
-from ..workloads.trainers import TrainerSpec
-from ..workloads.trainers.base import Trainer
+from ..settings import CaseSpec
+from ..staging.resources import SessionResources, memory_in_use
+from ..staging.s3_dataset import DatasetAccess, S3Dataset
+from ..trainers import TrainerSpec
+from ..trainers.base import Trainer
+from ..trainers.choice import has_cuda, make_trainer, wants_pinned_memory
 from . import ranks
-from .admission import admit
-from .comparisons import Comparisons
 from .privacy import public_id
+from .ranks import Peers
 from .reporter import PUBLIC_ID, RESULTS, reason_of
 from .session import CASE, Session, session_of
-from .wiring import Wiring, too_late
+
+# Skips or fails a test that cannot run here.
+
+
+def admit(
+    item: pytest.Item,
+    case: CaseSpec,
+    fixtures: Collection[str],
+    session: Session,
+    peers: Peers | None,
+) -> None:
+    settings = session.settings
+    backend = case.backend_with(fixtures, settings) or settings.backend
+    needs_machine = backend != BackendKind.MOTO or settings.against
+    if session.is_xdist_worker and case.measured and needs_machine:
+        pytest.fail(
+            "measurements do not run under xdist, where tests compete for the machine; "
+            "pass -n 0, or deselect them with -m 'not throughput'",
+            pytrace=False,
+        )
+    if peers:
+        peers.require_size(item, case)
+    if "s3" in case.requires and not (backend == BackendKind.S3 or settings.bucket):
+        raise MissingPartError("this test requires real S3; pass --s3-bucket")
+    if "cuda" in case.requires and not has_cuda():
+        raise MissingPartError("this test requires a CUDA device, and torch finds none")
+    if case.faults and backend != BackendKind.SIMULATED:
+        raise MissingPartError("s3_faults needs s3_dataset or s3_checkpoint on the simulator")
+
+
+# A test's fixtures, and which of its markers each has already acted on.
+
+_OF_DATASET = {
+    "measured": "throughput",
+    "dataset": "s3_dataset",
+    "access": "s3_dataset",
+    "faults": "s3_faults",
+    "client": "s3_clients",
+    "workers": "s3_workers",
+    "shard_size": "s3_shard_sizes",
+    "relaid": "s3_shard_sizes",
+}
+
+
+@dataclass
+class Wiring:
+    """The fixtures may be set up in any order."""
+
+    dataset: DatasetAccess | None = None
+    checkpoints: CheckpointAccess | None = None
+    trainer: Trainer | None = None
+    meter: MeterSession | None = None
+    benchmark: object = None
+
+    def connect(self) -> None:
+        if self.meter:
+            self.meter.context.trainer = self.trainer
+            if self.dataset is not None:
+                self.meter.use_dataset(self.dataset, self.dataset.sources())
+            if self.checkpoints:
+                self.meter.use_checkpoints(self.checkpoints.place())
+
+    def refuse_if_late(self, old: CaseSpec, new: CaseSpec, is_called: bool) -> None:
+        for field, marker, event in self._fixed(is_called):
+            if getattr(old, field) != getattr(new, field):
+                raise too_late(marker, event)
+
+    def _fixed(self, is_called: bool) -> Iterator[tuple[str, str, str]]:
+        if self.dataset is not None:
+            for field, marker in _OF_DATASET.items():
+                yield field, marker, "s3_dataset was made"
+        if self.checkpoints:
+            for field in ("measured", "faults", "client"):
+                yield field, _OF_DATASET[field], "s3_checkpoint was made"
+        if self.trainer is not None:
+            yield "trainer", "gpu_trainer", "gpu_trainer was made"
+        if is_called or self.checkpoints or self.dataset is not None or self.trainer is not None:
+            yield "ranks", "s3_ranks", "the test had begun in one process"
+        if self.meter and self.meter.has_begun:
+            for field in ("rounds", "epochs"):
+                yield field, f"throughput({field}=)", "measuring had begun"
+        if self.meter:
+            yield "timeout", "throughput(timeout=)", "throughput_meter was made"
+
+
+def too_late(marker: str, event: str) -> SettingError:
+    return SettingError(
+        f"the marker {marker} was added after {event}, and can no longer take effect; "
+        "put it on the test, or add it sooner"
+    )
+
+
+# Gives each test its gate, and its share of the budget.
+
+
+def _has_meter(item: pytest.Item) -> bool:
+    return "throughput_meter" in getattr(item, "fixturenames", ())
+
+
+class Comparisons:
+    def __init__(self, session: Session) -> None:
+        self._against, self._base_side = session.against, session.base_side
+        self._budget = session.budget
+        self._to_come: set[pytest.Item] = set()
+
+    def expect(self, selected: list[pytest.Item]) -> None:
+        self._to_come = set(filter(_has_meter, selected))
+
+    def pids(self) -> list[int]:
+        return self._against.pids() if self._against else []
+
+    def before_setup(self, item: pytest.Item, resources: SessionResources) -> None:
+        if self._base_side:
+            self._base_side.use(resources)
+        if self._against and _has_meter(item):
+            self._against.get_ready(resources.ranks)
+
+    def gate(self, item: pytest.Item, resources: SessionResources) -> Callable[[Monitor], Gate]:
+        self._to_come.discard(item)
+        if self._budget:
+            self._budget.begin_test(len(self._to_come))
+            item.addfinalizer(self._budget.end_test)
+        if self._base_side:
+            return self._base_side.gate
+        if self._against:
+            self._against.get_ready(resources.ranks)  # the test may have asked for its meter late
+            return functools.partial(self._against.gate, item, lambda: item.stash[CASE], resources)
+        return functools.partial(Gate, budget=self._budget)
+
+    def arguments_for_ranks(self) -> list[str]:
+        """Their clocks start anew."""
+        if not self._budget:
+            return []
+        return [f"--throughput-budget={max(self._budget.left_for_test, 0.001):.3f}"]
+
 
 _WIRING = pytest.StashKey[Wiring]()
 _MEASURED = pytest.StashKey[list[Result]]()

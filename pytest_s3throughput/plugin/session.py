@@ -9,19 +9,19 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from ..harness.parsing import parse_settings
-from ..harness.settings import CaseSpec
-from ..model.errors import MissingPartError, SettingError
-from ..model.labels import BackendKind
-from ..model.redaction import redact, remember_secret_variables
-from ..verdict.budget import Budget
+from ..gate.policy import Budget
+from ..parsing import parse_settings
+from ..results.errors import MissingPartError, SettingError
+from ..results.labels import BackendKind
+from ..results.redaction import redact, remember_secret_variables
+from ..settings import CaseSpec
 from . import options, ranks
 from .benchmarks import Benchmarks
 from .markers import Markers
 from .reporter import Reporter
 
 if TYPE_CHECKING:
-    from ..storage.clients.base import Client
+    from ..clients.base import Client
     from .against import Against
     from .base_side import BaseSide
 
@@ -82,8 +82,8 @@ class Session:
     @property
     def registered(self) -> dict[str, type[Client]]:
         """Asked each time, since collection finds more conftest.py files as it goes."""
-        from ..storage.clients import BUILT_IN
-        from ..storage.clients.base import Client
+        from ..clients import BUILT_IN
+        from ..clients.base import Client
 
         found: dict[str, type[Client]] = {}
         for clients in self.config.hook.pytest_s3throughput_clients():
@@ -149,7 +149,7 @@ class Session:
         measured = [item for item in items if CASE in item.stash and item.stash[CASE].measured]
         if not measured or self.config.getoption("collectonly"):
             return []
-        from ..harness.trainer import describe_auto
+        from ..trainers.choice import describe_auto
 
         def having(fixture: str) -> list[CaseSpec]:
             return [i.stash[CASE] for i in measured if fixture in getattr(i, "fixturenames", ())]

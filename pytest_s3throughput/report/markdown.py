@@ -6,14 +6,15 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from ..history.runs import Run
-from ..model.labels import Outcome
-from ..model.metrics import columns_for
-from ..model.result import Comparison, Result
-from ..model.units import redact
-from ..verdict.outcome import failures
-from . import formatting, hotspots
-from .text import printable
+from ..gate.outcome import failures
+from ..results.labels import Outcome
+from ..results.metrics import columns_for
+from ..results.redaction import redact
+from ..results.result import Comparison, Result
+from ..results.runs import Run
+from . import formatting
+from . import formatting as hotspots
+from .formatting import printable
 
 _COLUMNS = {"samples/s", "tokens/s", "padding", "GPU", "wait", "req/sample", "start bytes"}
 _COLUMNS |= {"blocked", "save", "load", "extra memory", "requests"}

@@ -16,12 +16,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ..history.runs import Run
-from ..model.metrics import METRICS, RATE, SAVE
-from ..model.result import Result
-from ..model.setup import LoaderSettings, Workload, series_differences
-from ..model.units import format_size, size_label
-from ..verdict.statistics import t_quantile
+from ..gate.statistics import t_quantile
+from ..results.metrics import METRICS, RATE, SAVE
+from ..results.result import LoaderSettings, Result, Workload, series_differences
+from ..results.runs import Run
+from ..results.units import format_size, size_label
 from . import formatting
 
 _MAX_LINES = 6

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 
-from ..history.runs import Run
-from ..model.errors import DataError
-from ..model.profile import Stack
-from .text import printable
+from ..results.errors import DataError
+from ..results.result import Stack
+from ..results.runs import Run
+from .formatting import printable
 
 SUFFIX = "speedscope.json"
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"

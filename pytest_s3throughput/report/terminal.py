@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..model.labels import OPEN_VERDICTS, Outcome, Verdict
-from ..model.metrics import BLOCKED, LOAD, SAVE, Figures, Metric, columns_for
-from ..model.result import Rank, Result
-from ..model.units import format_number, format_seconds, table
-from . import formatting, hotspots
+from ..results.labels import OPEN_VERDICTS, Outcome, Verdict
+from ..results.metrics import BLOCKED, LOAD, SAVE, Figures, Metric, columns_for
+from ..results.result import Rank, Result
+from ..results.units import format_number, format_seconds, table
+from . import formatting
+from . import formatting as hotspots
 
 Line = tuple[str, str | None]
 """Text, and its colour."""

@@ -23,11 +23,11 @@ def _load_package() -> None:
 
 def _install_hooks(folder: str) -> None:
     _load_package()
-    from pytest_s3throughput.storage.backends import guard
+    from pytest_s3throughput.hooks import guard
 
     guard.inherit()
     if os.path.exists(os.path.join(folder, "orders")):
-        from pytest_s3throughput.harness.script import hooks
+        from pytest_s3throughput.script import hooks
 
         hooks.install(folder)
 

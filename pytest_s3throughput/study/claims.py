@@ -11,7 +11,7 @@ import statistics
 from collections.abc import Callable, Iterable
 
 from pytest_s3throughput import Result
-from pytest_s3throughput.model.setup import LoaderSettings, Workload
+from pytest_s3throughput.results.result import LoaderSettings, Workload
 
 Finding = tuple[bool | None, str]
 CONNECTOR, FSSPEC = "s3torchconnector", "fsspec"

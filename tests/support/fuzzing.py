@@ -11,11 +11,11 @@ import zlib
 
 import numpy as np
 
-from pytest_s3throughput.model.errors import DataError
-from pytest_s3throughput.workloads.datasets.formats import chunks, load_format
-from pytest_s3throughput.workloads.datasets.formats.files import local_shard
-from pytest_s3throughput.workloads.datasets.remarks import Remarks
-from pytest_s3throughput.workloads.datasets.source import scan_shard
+from pytest_s3throughput.datasets.formats import chunks, load_format
+from pytest_s3throughput.datasets.formats.files import local_shard
+from pytest_s3throughput.datasets.names import Remarks
+from pytest_s3throughput.datasets.source import scan_shard
+from pytest_s3throughput.results.errors import DataError
 
 from .files import chunk, example, npy, records
 from .rig import tar_bytes

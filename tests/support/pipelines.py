@@ -5,8 +5,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
-from pytest_s3throughput.meter.prefetch import Prefetch
-from pytest_s3throughput.meter.service import Service
+from pytest_s3throughput.meter.read_ahead import Prefetch, Service
 from pytest_s3throughput.meter.timeline import Timeline
 from pytest_s3throughput.meter.window import find_window
 

@@ -2,9 +2,8 @@
 
 from dataclasses import replace
 
-from pytest_s3throughput.model.profile import Change, Hotspot, Stack
-from pytest_s3throughput.model.result import Comparison, Finding
-from pytest_s3throughput.model.traffic import Request
+from pytest_s3throughput.results.result import Change, Comparison, Finding, Hotspot, Stack
+from pytest_s3throughput.results.traffic import Request
 
 from .results import result
 

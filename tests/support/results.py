@@ -1,5 +1,5 @@
-from pytest_s3throughput.model.metrics import Figures
-from pytest_s3throughput.model.result import Result
+from pytest_s3throughput.results.metrics import Figures
+from pytest_s3throughput.results.result import Result
 
 
 def figures(rate=100.0, **more):

@@ -7,14 +7,14 @@ import numpy as np
 from PIL import Image
 
 from pytest_s3throughput import S3Dataset, ThroughputMeter
-from pytest_s3throughput.harness.access import DatasetAccess
-from pytest_s3throughput.harness.checkpoint_access import CheckpointAccess, CheckpointPrefix
-from pytest_s3throughput.harness.resources import SessionResources
-from pytest_s3throughput.harness.settings import CaseSpec, SessionSettings
-from pytest_s3throughput.harness.transfers import TransferBudget
+from pytest_s3throughput.checkpoints.access import CheckpointAccess, CheckpointPrefix
+from pytest_s3throughput.datasets.spec import DatasetSpec
 from pytest_s3throughput.runtime.progress import Progress
-from pytest_s3throughput.storage.backends.simulator.profile_file import parse_profile
-from pytest_s3throughput.workloads.datasets.spec import DatasetSpec
+from pytest_s3throughput.settings import CaseSpec, SessionSettings
+from pytest_s3throughput.simulator.conditions import parse_profile
+from pytest_s3throughput.staging.resources import SessionResources
+from pytest_s3throughput.staging.s3_dataset import DatasetAccess
+from pytest_s3throughput.staging.transfers import TransferBudget
 
 CASE_FIELDS = {field.name for field in fields(CaseSpec)}
 

@@ -1,0 +1,87 @@
+"""What the two sides say to each other. Both run the same copy of this package."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ..backends.control import Server
+from ..results.labels import Verdict
+from ..results.result import Cadence, Result, Slice, SlicePlan
+from ..settings import CaseSpec, SessionSettings
+
+OWN_MODEL = "own"
+"""In a case, in place of a model that is a function."""
+
+
+@dataclass(frozen=True)
+class Greeting:
+    settings: SessionSettings
+    parent: int
+    folder: Path
+    """With the checkout in it. The base removes it if the candidate is killed."""
+    checkout: Path
+    tree: Path
+
+
+class Bounds(NamedTuple):
+    epochs: int
+    batches: int | None
+    seconds: float | None
+
+
+@dataclass(frozen=True)
+class Goal:
+    """Have this many whole rounds of a measurement; with a plan, that many slices of a round."""
+
+    name: str
+    count: int
+    plan: SlicePlan | None = None
+    bounds: Mapping[str, Bounds] = field(default_factory=dict)
+    profile: bool = False
+    """Have a profile too."""
+
+
+@dataclass(frozen=True)
+class BaseTest:
+    path: Path
+    name: str
+    """The node ID after its file."""
+    case: CaseSpec
+    """The candidate's, so that both sides have the same data, faults and trainer."""
+    source: str
+
+
+@dataclass(frozen=True)
+class Start:
+    test: BaseTest
+    goal: Goal
+    simulators: Mapping[Path, Server]
+    tally: Path | None
+    """Of the bytes that the run has read from a real store."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    result: Result | None = None
+    cadence: Cadence | None = None
+    slices: tuple[Slice, ...] = ()
+    problem: str | None = None
+    """Why the base can do no more for this goal."""
+    verdict: Verdict = Verdict.INCOMPARABLE
+    """What the problem comes to, if the base has measured nothing."""
+    is_over: bool = False
+    """Whether the base has left the test."""
+    has_changed: bool = False
+    strays: tuple[str, ...] = ()
+    is_traced: bool = False
+
+
+def is_traced() -> bool:
+    """Whether a debugger, a profiler or a coverage tool slows this process down."""
+    monitoring = getattr(sys, "monitoring", None)
+    has_tool = monitoring and any(map(monitoring.get_tool, range(6)))
+    return bool(sys.gettrace() or sys.getprofile() or has_tool)

@@ -1,0 +1,156 @@
+"""One test's place for checkpoints, and what the `s3_checkpoint` fixture gives."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..backends.base import Backend, LocalBackend
+from ..backends.location import request_cost
+from ..backends.scratch_area import FOLDER, LocalScratchArea, ScratchArea
+from ..backends.simulated import SimulatedBackend
+from ..clients.base import LocalPaths
+from ..meter.measurement import CheckpointPlace, Sources
+from ..results.errors import MissingPartError, SettingError
+from ..results.labels import BackendKind
+from ..results.result import Workload
+from ..results.units import format_size, parse_size
+from ..runtime import limits
+from ..runtime.disk import Disk
+from ..settings import CaseSpec
+from ..simulator.conditions import Faults
+from ..staging.resources import SessionResources
+
+if TYPE_CHECKING:
+    import torch
+
+
+class CheckpointAccess:
+    """`of_dataset` is the backend of the test's dataset, at which the environment points."""
+
+    area: ScratchArea
+
+    def __init__(
+        self, resources: SessionResources, case: CaseSpec, of_dataset: Backend | None = None
+    ) -> None:
+        self._resources, self.case, self._of_dataset = resources, case, of_dataset
+        self._numbers, self._announced = itertools.count(1), 0
+        self._disk = Disk.for_caches(resources.settings.cache_dir)
+        if isinstance(of_dataset, LocalBackend):
+            self.backend: Backend = of_dataset
+        elif of_dataset and not resources.settings.bucket:
+            raise SettingError(
+                "a source is never written to, so s3_checkpoint beside an s3:// source needs "
+                "--s3-bucket"
+            )
+        else:
+            kind = case.backend_with(["s3_checkpoint"], resources.settings)
+            kind = BackendKind.S3 if of_dataset or not kind else kind
+            self.backend = resources.backends.home(kind, case.client, FOLDER)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[CheckpointAccess]:
+        """The ranks share one area, which the first makes and removes."""
+        backend, ranks = self.backend, self._resources.ranks
+        is_first, is_local = not (ranks and ranks.rank), isinstance(backend, LocalBackend)
+        self._resources.stager.folders.open()
+        with contextlib.ExitStack() as stack:
+            if not self._of_dataset:
+                stack.enter_context(backend.environment())
+                if isinstance(backend, SimulatedBackend):
+                    backend.set_faults(self.case.faults or Faults())
+            name, folder = uuid.uuid4().hex[:16], Path()
+            if is_first and is_local:
+                folder = stack.enter_context(self._disk.scratch(FOLDER))
+            if ranks:
+                name, folder = ranks.gather((name, folder), patient=True)[0]
+                is_shared = folder.exists() and backend.label is not BackendKind.MOTO
+                if not all(ranks.gather(is_shared)):
+                    raise MissingPartError(
+                        "ranks share checkpoints only on the simulator of one machine, or with "
+                        "--s3-bucket"
+                    )
+            if isinstance(backend, LocalBackend):
+                self.area = LocalScratchArea(backend, name, folder)
+            else:
+                self.area = ScratchArea(backend.location, name)
+            if is_first or is_local:
+                self.area.create()
+                stack.callback(self.area.remove)
+            yield self
+
+    def announce(self, size: int) -> None:
+        """Refuses a state that is too large. Each new size is priced."""
+        if isinstance(self.backend, SimulatedBackend):
+            self._disk.require(size, "a checkpoint")
+        elif self.backend.label is BackendKind.S3 and size > self._announced:
+            self._resources.transfers.announce_checkpoint(self.backend, size)
+            self._announced = size
+
+    def _allow(self, size: int) -> None:
+        if self.backend.label is BackendKind.S3:
+            self.announce(size)
+            self._resources.transfers.charge_checkpoint(size)
+
+    def _new_uri(self) -> str:
+        self.backend.begin_round()
+        return f"{self.area.location.uri}checkpoint-{next(self._numbers)}"
+
+    def place(self) -> CheckpointPlace:
+        backend, settings, faults = self.backend, self._resources.settings, self.case.faults
+        sources = Sources(
+            Workload(store=backend.detail, faults=vars(faults) if faults else None),
+            backend.label,
+            backend.link_bandwidth,
+            backend.warnings,
+            lambda requests, size: request_cost(requests, backend.detail, settings.prices, size),
+        )
+        paths = LocalPaths(cache_dir=settings.cache_dir)
+        how = self.case.client, paths, self._new_uri, self._allow
+        return CheckpointPlace(self.area, sources, *how)
+
+
+class CheckpointPrefix:
+    """A prefix that the test may write under. It is emptied afterwards.
+
+    Attributes:
+        uri, bucket, prefix, region, endpoint_url: Where it lies. `uri` and `prefix` end in a slash.
+        client: The test's place in its matrix.
+
+    Example:
+        def test_checkpoint(s3_checkpoint, throughput_meter):
+            throughput_meter.checkpoint(s3_checkpoint.state("1GB"), my_save, my_load)
+    """
+
+    def __init__(self, access: CheckpointAccess) -> None:
+        self._access, location = access, access.area.location
+        self.uri, self.bucket, self.prefix = location.uri, location.bucket, location.prefix
+        self.region, self.endpoint_url = location.region, location.endpoint_url
+        self.client = access.case.client
+
+    def __repr__(self) -> str:
+        return f"<CheckpointPrefix {self.uri} on {self._access.backend.label}>"
+
+    def state(self, size: int | str, device: str = "cpu") -> dict[str, torch.Tensor]:
+        """Return a state dict of random float32 tensors, the same each time and on every rank.
+
+        Args:
+            size: Their bytes together, such as "1GB".
+            device: Where they lie, such as "cuda".
+
+        Example:
+            my_save(s3_checkpoint.state("100MB"), s3_checkpoint.uri + "model.pt")
+        """
+        from .state import synthetic
+
+        wanted, memory = parse_size(size), limits.memory()
+        self._access.announce(wanted)
+        if wanted < 1000:
+            raise SettingError(f"a state of {size!r} is too small; write a size such as '100MB'")
+        if memory and device == "cpu" and wanted > memory:
+            raise SettingError(f"a state of {size!r} does not fit in {format_size(memory)}")
+        return synthetic(wanted, device)

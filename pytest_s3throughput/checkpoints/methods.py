@@ -1,0 +1,257 @@
+"""How a state is saved and loaded: by the user's functions, or by the test's client."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+import torch
+
+from ..backends import aws
+from ..backends.location import Location, split_uri
+from ..clients.base import LocalPaths
+from ..hooks import guard
+from ..results.errors import MissingPartError, SettingError
+from ..results.result import LoaderSettings
+from .calls import Load, Save
+from .state import mapped
+
+# Whole files in a store through each client, as its documentation shows it.
+
+
+class Files:
+    def __init__(self, location: Location, paths: LocalPaths) -> None:
+        self._location, self._paths = location, paths
+
+    def renew(self) -> None:
+        """Before each save and load, and not timed: a new client, which has cached nothing."""
+        raise NotImplementedError
+
+    def open(self, uri: str, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        raise NotImplementedError
+
+    def dcp(self, uri: str) -> tuple[Any, Any]:
+        """The writer and the reader of a distributed checkpoint."""
+        raise MissingPartError("Mountpoint cannot rename, which a distributed checkpoint needs")
+
+    def settings(self) -> dict[str, object]:
+        return {}
+
+    def close(self) -> None:
+        pass
+
+
+class ConnectorFiles(Files):
+    def renew(self) -> None:
+        from s3torchconnector import S3Checkpoint
+
+        from ..clients.connector import ConnectorClient
+
+        self._access = ConnectorClient(self._location).access()
+        self._checkpoint = S3Checkpoint(**self._access)
+
+    def open(self, uri: str, mode: str) -> Any:
+        return self._checkpoint.writer(uri) if mode == "wb" else self._checkpoint.reader(uri)
+
+    def dcp(self, uri: str) -> tuple[Any, Any]:
+        """These take no endpoint, and find it in AWS_ENDPOINT_URL."""
+        try:
+            from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
+        except ImportError as error:
+            raise MissingPartError(
+                f"the connector's distributed checkpoints need the 'dcp' extra "
+                f"(pip install tenacity): {error}"
+            ) from None
+        access = {name: self._access[name] for name in ("region", "s3client_config")}
+        return S3StorageWriter(path=uri, **access), S3StorageReader(path=uri, **access)
+
+
+class FsspecFiles(Files):
+    def renew(self) -> None:
+        import s3fs
+
+        from ..clients.s3fs import FsspecClient
+
+        self._files = s3fs.S3FileSystem(**FsspecClient(self._location).storage_options())
+        self._files.connect()
+
+    def open(self, uri: str, mode: str) -> Any:
+        return self._files.open(uri, mode)
+
+    def dcp(self, uri: str) -> tuple[Any, Any]:
+        from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
+
+        writer: Any = FsspecWriter(uri, sync_files=False)
+        reader: Any = FsspecReader(uri)
+        # Before torch 2.7 they take no storage options.
+        writer.fs.fs = self._files
+        reader.fs.fs = self._files
+        # S3 has no folders. To make one, s3fs looks for the bucket, and tries to create it if the
+        # role may not look.
+        writer.fs.mkdir = lambda path: None
+        return writer, reader
+
+
+class _Buffer(io.BytesIO):
+    def close(self) -> None:
+        """A distributed checkpoint closes its stream before we have uploaded it."""
+
+
+class BotoFiles(Files):
+    """Each file passes through memory, since boto3 transfers only whole ones."""
+
+    def renew(self) -> None:
+        self._s3 = aws.connect(self._location)
+        self._s3.meta.events.unregister("before-call.s3", guard.exempt)  # so that it is counted
+
+    @contextlib.contextmanager
+    def open(self, uri: str, mode: str) -> Iterator[IO[bytes]]:
+        buffer = _Buffer()
+        if mode == "rb":
+            self._s3.download_fileobj(*split_uri(uri), buffer)
+            buffer.seek(0)
+        yield buffer
+        if mode == "wb":
+            buffer.seek(0)
+            self._s3.upload_fileobj(buffer, *split_uri(uri))
+
+    def dcp(self, uri: str) -> tuple[Any, Any]:
+        from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
+
+        both: Any = FileSystemWriter(uri, sync_files=False), FileSystemReader(uri)
+        for one in both:
+            one.fs, one.path = self, uri
+        return both[0], both[1]
+
+    # What a distributed checkpoint asks of a file system.
+
+    create_stream, concat_path = open, staticmethod(os.path.join)
+
+    def init_path(self, uri: str) -> str:
+        return uri
+
+    def mkdir(self, uri: str) -> None:
+        pass
+
+    def exists(self, uri: str) -> bool:
+        bucket, key = split_uri(uri)
+        try:
+            return bool(self._s3.head_object(Bucket=bucket, Key=key))
+        except self._s3.exceptions.ClientError as error:
+            if aws.error_code(error) != "404":
+                raise
+            return False
+
+    def rename(self, old: str, new: str) -> None:
+        bucket, key = split_uri(old)
+        source = {"Bucket": bucket, "Key": key}
+        self._s3.copy_object(Bucket=bucket, Key=split_uri(new)[1], CopySource=source)
+        self.rm_file(old)
+
+    def rm_file(self, uri: str) -> None:
+        bucket, key = split_uri(uri)
+        self._s3.delete_object(Bucket=bucket, Key=key)
+
+
+class MountpointFiles(Files):
+    def __init__(self, location: Location, paths: LocalPaths) -> None:
+        from ..clients.mountpoint import WritableMountpointClient
+
+        self._mount = WritableMountpointClient(location)
+        self._mount.paths = paths
+
+    def renew(self) -> None:
+        self._mount.stop()
+        self._mount.start()
+
+    def open(self, uri: str, mode: str) -> Any:
+        path = self._mount.path(split_uri(uri)[1])
+        if mode == "wb":
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return open(path, mode)
+
+    def settings(self) -> dict[str, object]:
+        return self._mount.settings()
+
+    def close(self) -> None:
+        self._mount.stop()
+
+
+BY_CLIENT: dict[str, type[Files]] = {
+    **dict.fromkeys(("s3torchconnector", "s3torchconnector-stock"), ConnectorFiles),
+    **dict.fromkeys(("fsspec", "fsspec-stock"), FsspecFiles),
+    "boto3": BotoFiles,
+    "mountpoint": MountpointFiles,
+}
+
+
+METHODS = ("torch", "dcp", "async-dcp")
+
+
+@dataclass
+class Method:
+    save: Save
+    load: Load
+    files: Files | None = None
+    settings: LoaderSettings = field(default_factory=LoaderSettings)
+
+    def renew(self) -> None:
+        if self.files:
+            self.files.renew()
+
+
+def built_in(name: str, client: str, files: Files, state: object, rank: int) -> Method:
+    """Imports what it needs at once, so that no round pays for that."""
+    files.renew()
+    settings = LoaderSettings(client=client, client_options=files.settings())
+    if name == "torch":
+        return Method(*_torch(files, rank), files, settings)
+    if not isinstance(mapped(state, lambda _: None), dict):
+        raise SettingError(f"method={name!r} takes a dict, or an object with state_dict()")
+    return Method(*_distributed(files, state, name == "async-dcp"), files, settings)
+
+
+def _torch(files: Files, rank: int) -> tuple[Save, Load]:
+    def save(state: object, uri: str) -> None:
+        with files.open(f"{uri}/rank-{rank}.pt", "wb") as file:
+            torch.save(mapped(state, lambda leaf: leaf), file)
+
+    def load(uri: str) -> object:
+        with files.open(f"{uri}/rank-{rank}.pt", "rb") as file:
+            return torch.load(file, weights_only=False)  # what we have just written
+
+    return save, load
+
+
+def _distributed(files: Files, state: object, is_async: bool) -> tuple[Save, Load]:
+    dcp: Any = None
+    with contextlib.suppress(ImportError):
+        import torch.distributed.checkpoint as dcp
+    if dcp is None or torch.__version__ < "2.4":
+        raise MissingPartError("distributed checkpoints need torch 2.4 or later")
+    files.dcp("s3://bucket/key")
+    warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+    warnings.filterwarnings("ignore", "Detected an existing checkpoint")
+
+    # That async_save does not copy what is on the CPU already, so later steps would leak into it.
+    must_copy = is_async and torch.__version__ < "2.7"
+
+    def staged(leaf: Any) -> object:
+        is_shared = must_copy and torch.is_tensor(leaf) and leaf.device.type == "cpu"
+        return leaf.detach().clone() if is_shared else leaf
+
+    def save(state: object, uri: str) -> object:
+        how = dcp.async_save if is_async else dcp.save
+        return how(mapped(state, staged), storage_writer=files.dcp(uri)[0])
+
+    def load(uri: str) -> object:
+        blank = mapped(state, lambda one: torch.empty_like(one) if torch.is_tensor(one) else None)
+        dcp.load(blank, storage_reader=files.dcp(uri)[1])
+        return blank
+
+    return save, load

@@ -1,0 +1,1 @@
+"""Decides whether a result passes: thresholds, and comparisons with a baseline."""

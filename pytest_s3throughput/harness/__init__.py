@@ -1,1 +1,0 @@
-"""Puts the parts together for one test, with no knowledge of pytest."""

@@ -1,1 +1,0 @@
-"""Saved runs, and the baselines among them."""

@@ -1,0 +1,1 @@
+"""Every patch of another library, and the way into a loader's workers."""

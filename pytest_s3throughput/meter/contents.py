@@ -1,0 +1,197 @@
+"""What the batches of one epoch held: their samples, keys, tokens and bytes."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsInt
+
+from ..results.errors import SettingError
+from ..results.labels import CacheState
+from ..results.traffic import Traffic
+from ..results.units import plural
+from .counting import BatchCounter, Tally, could_hold
+from .loaders import LoaderFacts
+from .options import ReadingOptions
+from .tokens import MOST_PENDING, TokenCounter
+
+if TYPE_CHECKING:
+    from ..datasets.index import Outline
+
+
+def keys_of(batch: Any, key: Any) -> list[Hashable]:
+    return _listed(_key_field(batch, key))
+
+
+def _key_field(batch: Any, key: Any) -> Any:
+    if batch is None:  # a collate function has filtered every sample out
+        return []
+    if isinstance(key, str) and not hasattr(batch, "keys") and hasattr(batch, key):
+        return getattr(batch, key)
+    return key(batch) if callable(key) else batch[key]
+
+
+def _listed(keys: Any) -> list[Hashable]:
+    for convert in ("to_pylist", "tolist"):
+        keys = getattr(keys, convert)() if hasattr(keys, convert) else keys
+    return [keys] if isinstance(keys, str | bytes | int) else list(keys)
+
+
+class _Keys:
+    """Counts keys in their order of arrival. Those on a GPU are read many batches later."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Hashable] = Counter()
+        self._on_device: list[Any] = []
+        self._lock = threading.RLock()  # Another thread may report on an open epoch.
+
+    def add(self, keys: Any) -> int:
+        """Return the number of the keys."""
+        if getattr(keys, "is_cuda", False) is True and keys.ndim <= 1:
+            if len(self._on_device) >= MOST_PENDING:
+                self.counts()
+            self._on_device.append(keys.clone())  # The loader may use its buffer again.
+            return int(keys.numel())
+        listed = _listed(keys)
+        self.counts().update(listed)
+        return len(listed)
+
+    def counts(self) -> Counter[Hashable]:
+        with self._lock:
+            while self._on_device:
+                self._counts.update(_listed(self._on_device.pop(0)))
+        return self._counts
+
+
+class Contents:
+    def __init__(self, options: ReadingOptions, facts: LoaderFacts) -> None:
+        self._count, self._key, self._size = options.count, options.key, options.size
+        self._counter = BatchCounter(facts)
+        self._is_by_keys = False
+        self._keys = None if options.key is None else _Keys()
+        self.bytes = self.largest = 0
+        self.tokens = None if options.tokens is None else TokenCounter(options.tokens)
+        self.positions: SupportsInt | None = None
+        """Of the latest batch: its tokens, with their padding."""
+
+    @property
+    def keys(self) -> Counter[Hashable] | None:
+        return self._keys.counts() if self._keys else None
+
+    def add(self, batch: Any) -> int:
+        """Returns the batch's samples."""
+        if self._keys:
+            samples = self._count_by(self._keys.add(_key_field(batch, self._key)), batch)
+        elif (given := self._count) is None:
+            samples = self._counter(batch)
+        else:
+            samples = int(given(batch) if callable(given) else given)
+        if self.tokens:
+            self.positions = self.tokens.add(batch, samples)
+        if self._size:
+            self.bytes += self._size(batch)
+        if samples > self.largest:
+            self.largest = samples
+        return samples
+
+    def _count_by(self, keys: int, batch: Any) -> int:
+        """There is a key for each sample, so they settle the count, if the batch allows it."""
+        if (given := self._count) is not None:
+            samples = int(given(batch) if callable(given) else given)
+        elif self._is_by_keys:
+            return keys
+        else:
+            try:
+                samples = self._counter(batch)
+            except SettingError:
+                samples = -1
+            if samples != keys and (samples < 0 or could_hold(batch, keys)):
+                self._is_by_keys, samples = True, keys
+        if samples != keys:
+            hint = "; if the batch was miscounted, pass count=" * (given is None)
+            raise SettingError(f"key= gave {plural(keys, 'key')} for a batch of {samples}{hint}")
+        return keys
+
+    def tally(self, counted: int, workers: int) -> Tally:
+        if self._count is not None or self._keys:
+            return Tally(counted)
+        return self._counter.tally(counted, workers)
+
+
+# The bytes that an epoch delivered, as they are stored.
+
+_COLD = 0.9
+"""A cold epoch fetches at least this share of what it delivers."""
+_SAMPLING = 0.25
+"""How far a part of a dataset may lie below its mean size of a sample."""
+
+
+class Volume(NamedTuple):
+    bytes: int | None = None
+    is_exact: bool = True
+    """Otherwise it gives a rate, but proves no amplification."""
+    cache: CacheState = CacheState.UNKNOWN
+
+
+def least_fetched(index: Outline, samples: float) -> float:
+    """What a cold loader cannot do without, for that many samples."""
+    left_out = max(0, 1 - samples / len(index))
+    return index.stored_bytes[0] * (1 - left_out) * (0.99 - min(left_out, _SAMPLING))
+
+
+def measured(size: int, traffic: Traffic | None) -> Volume:
+    if traffic is None:
+        return Volume(size)
+    is_cold = traffic.bytes_fetched >= _COLD * size
+    return Volume(size, cache=CacheState.COLD if is_cold else CacheState.WARM)
+
+
+def of_share(index: Outline, share: float, traffic: Traffic | None, slack: float = 0.0) -> Volume:
+    """For a share of the dataset's samples. A loader may take every part of each, or only one."""
+    least, most = (round(size * share) for size in index.stored_bytes)
+    if traffic is None:
+        return Volume(most)
+    fetched = traffic.bytes_fetched
+    if fetched >= _COLD * most and not slack:
+        return Volume(most, cache=CacheState.COLD)
+    # To leave parts out, it must have asked for every object. Otherwise it had some already.
+    has_asked = traffic.requests["GET"] >= _COLD * index.objects * share
+    if fetched >= _COLD * most or (has_asked and fetched >= (_COLD - slack) * least):
+        return Volume(min(most, max(fetched, round(least * (1 - slack)))), cache=CacheState.COLD)
+    return Volume(most, cache=CacheState.WARM)
+
+
+def of_samples(index: Outline, samples: float, ranks: int, traffic: Traffic | None) -> Volume:
+    """For samples that the audit has found to be the dataset's."""
+    is_part = ranks == 1 and samples < _COLD * len(index)
+    return of_share(index, samples / len(index), traffic, _SAMPLING * is_part)
+
+
+def of_unknown_samples(index: Outline, traffic: Traffic | None) -> Volume:
+    """For a whole epoch whose count could not be audited."""
+    total, fetched = index.stored_bytes[1], traffic.bytes_fetched if traffic else 0
+    if fetched >= _COLD * total:
+        return measured(min(total, fetched), traffic)
+    return Volume(fetched or None, is_exact=False)
+
+
+def estimated(
+    index: Outline | None, samples: int, complete: bool, traffic: Traffic | None
+) -> Volume:
+    """For a subset, a bounded run, or samples that are not the index's, such as those in chunks."""
+    fetched = traffic.bytes_fetched if traffic else 0
+    if index is None or not fetched:
+        return Volume(fetched if complete and fetched else None, is_exact=False)
+    total = index.stored_bytes[1]
+    by_mean = total * samples // len(index)
+    if not complete:  # it has fetched ahead, so that only the mean can tell
+        is_likely = fetched >= (1 - _SAMPLING) * by_mean
+        return Volume(min(by_mean, fetched) if is_likely else None, is_exact=False)
+    if index.objects == len(index) and fetched >= _COLD * total:
+        # Every object was read, and a sample is several of them or a part of one.
+        is_repeated = samples > len(index) and fetched >= _COLD * by_mean
+        if samples > len(index) and not is_repeated:
+            return measured(min(total, fetched), traffic)
+        return Volume(min(by_mean if is_repeated else total, fetched), is_exact=False)
+    return Volume(min(by_mean, fetched), is_exact=False)

@@ -1,0 +1,102 @@
+"""The options of `run`, `watch` and `compare`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, TypedDict
+
+from ..results.errors import SettingError
+from ..results.units import parse_choice, parse_count, parse_duration, unknown
+
+Loader = Iterable[Any] | Callable[[], Iterable[Any]]
+Step = Callable[[Any], object]
+Key = Callable[[Any], object] | str | int
+
+
+class Options(TypedDict, total=False):
+    """As users write them. `Meter.run` describes each."""
+
+    name: str
+    count: Callable[[Any], int] | int
+    key: Key
+    tokens: Key
+    size: Callable[[Any], int]
+    batches: int | None
+    seconds: float | str | None
+    epochs: int
+    rounds: int
+    expect: int
+    drop_last: bool
+    resampled: bool
+    ordered: bool
+    prefetch: int
+    cache: Literal["warm"]
+
+
+@dataclass(frozen=True)
+class ReadingOptions:
+    step: Step | None = None
+    has_step: bool = False
+    """True for a user's own loop too."""
+    may_have_tokens: bool = False
+    """Whether to count them in the usual field, if there is one, without `tokens`."""
+    name: str | None = None
+    count: Callable[[Any], int] | int | None = None
+    key: Key | None = None
+    tokens: Key | None = None
+    size: Callable[[Any], int] | None = None
+    batches: int | None = None
+    seconds: float | None = None
+    epochs: int = 1
+    rounds: int | None = None
+    expect: int | None = None
+    drop_last: bool = False
+    resampled: bool = False
+    ordered: bool = False
+    prefetch: int | None = None
+    cache: str | None = None
+
+
+def _name(value: object) -> str:
+    if not isinstance(value, str) or not value.strip() or value.isdigit():
+        raise SettingError(f"{value!r} is not a name; write a word such as 'train'")
+    return value
+
+
+def _field(value: object) -> object:
+    if not (callable(value) or type(value) in (str, int)):
+        raise SettingError(f"{value!r} is neither a field nor a function of the batch")
+    return value
+
+
+_PARSERS: dict[str, Callable[[object], object]] = {
+    **dict.fromkeys(("batches", "epochs", "rounds", "expect"), parse_count),
+    "name": _name,
+    "tokens": _field,
+    "count": lambda count: count if callable(count) else parse_count(count),
+    "seconds": parse_duration,
+    "prefetch": lambda depth: parse_count(depth, 0),
+    "cache": lambda state: parse_choice(state, ["warm"], "state of a cache"),
+}
+
+
+def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
+    parsed = {}
+    for name, value in given.items():
+        if name not in Options.__annotations__:
+            raise unknown(name, Options.__annotations__, "argument")
+        try:
+            if value is not None:
+                parsed[name] = _PARSERS.get(name, lambda same: same)(value)
+        except SettingError as error:
+            raise SettingError(f"{name}=: {error}") from None
+    return parsed
+
+
+def is_factory(loader: object) -> bool:
+    return callable(loader) and not hasattr(type(loader), "__iter__")
+
+
+def is_one_shot(loader: object) -> bool:
+    return hasattr(loader, "__next__")

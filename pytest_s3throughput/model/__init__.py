@@ -1,1 +1,0 @@
-"""Results, the table of metrics, units and errors. Standard library only."""

@@ -1,0 +1,247 @@
+"""Gathers the notes of one epoch from every process of its loader."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import os
+import threading
+import time
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ..hooks import agent, fetches, tap
+from ..hooks.channel import Channel, Slot
+from ..hooks.sources import SourceFiles
+from ..results.traffic import Failure, Traffic
+from ..runtime.roles import Role
+from . import sampler
+from .hotspots import Profile, charged, tally
+from .sampler import Elders, Row, Tick
+
+FRAME_ROLE = Role.MEASURES
+
+T = TypeVar("T")
+_MOST_NOTES = 300_000
+_numbers = itertools.count(1)
+
+
+def new_agent(may_profile: bool) -> agent.Agent:
+    agent.own_channel()
+    return agent.Agent([tap.install, fetches.install], [sampler.stand_by] * may_profile)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """Times are those of `time.monotonic`, which all processes share."""
+
+    number: int = 0
+    began: float = 0.0
+    first_batch: float = math.inf
+    notes: list[object] = field(default_factory=list)
+    traffic: Traffic = field(default_factory=Traffic)
+    """Of botocore and aiobotocore alone."""
+    served: list[tap.Sent] | None = None
+    """The store's own log, if it has one that no other loop wrote to."""
+    was_alone: bool = True
+    workers: Collection[int] = ()
+    """The PIDs of its workers, if it is a DataLoader."""
+    of_step: list[object] = field(default_factory=list)
+    """Notes that are known to be none of this loader's."""
+
+    def of(self, kind: type[T]) -> list[T]:
+        """Those that may be this loader's."""
+        return [note for note in self.notes if isinstance(note, kind) and self._may_own(note)]
+
+    def _may_own(self, note: Any) -> bool:
+        """With workers, the loop's process reads for the step, once it has made the loader."""
+        if not self.workers or note.pid in self.workers:
+            return True
+        is_early = isinstance(note, tap.Sent) and note.start < self.first_batch
+        return is_early and self.was_alone and note.pid == os.getpid()
+
+    @functools.cached_property
+    def restarts(self) -> dict[int, float]:
+        """By persistent worker. Until then it fetched for a pass that had been left."""
+        early = (one for one in self.of(fetches.Restarted) if one.at < self.first_batch)
+        return {one.pid: one.at for one in early}
+
+    @property
+    def has_others_bytes(self) -> bool:
+        """Whether the figures count more than what this pass fetched."""
+        has_leftovers = len(self.requests) < len(self._logged)
+        return has_leftovers or any(one.size for one in self._others_requests)
+
+    @functools.cached_property
+    def _others_requests(self) -> list[tap.Sent]:
+        sent = [note for note in self.notes if isinstance(note, tap.Sent)]
+        found = [note for note in sent if not self._may_own(note)]
+        return found + [note for note in self.of_step if isinstance(note, tap.Sent)]
+
+    @functools.cached_property
+    def requests(self) -> list[tap.Sent]:
+        since = max(self.restarts.values(), default=-math.inf)
+        # Frameworks leave a loop open until they have begun the next, on the same workers.
+        later = [one.at for one in self.of(fetches.Restarted) if one.at >= self.first_batch]
+        until = min(later) if later and self.workers else math.inf
+        return [one for one in self._logged if since <= one.start < until]
+
+    @functools.cached_property
+    def _logged(self) -> list[tap.Sent]:
+        if self.served is not None:
+            others = defaultdict(list)
+            for sent in self._others_requests:
+                others[sent.key].append(sent)
+            return [
+                one
+                for one in self.served
+                if not any(sent.start <= one.start <= sent.end for sent in others[one.key])
+            ]
+        is_known = self.was_alone or self.workers
+        return sorted(self.of(tap.Sent), key=lambda sent: sent.start) if is_known else []
+
+
+@dataclass
+class _Inbox:
+    """Notes go to every open epoch, and counts to the one that last asked for a batch."""
+
+    open: list[Inspector] = field(default_factory=list)
+    counted: list[int] = field(default_factory=list)
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    subscribers: list[list[object]] = field(default_factory=list)
+    """These lists get the notes of which reads succeeded, and the open epochs get the rest."""
+
+    def subscribe(self, channel: Channel, notes: list[object]) -> None:
+        with self.lock:
+            self.deliver(channel)
+            self.subscribers.append(notes)
+
+    def unsubscribe(self, notes: list[object]) -> None:
+        with self.lock:
+            self.subscribers = [other for other in self.subscribers if other is not notes]
+
+    def deliver(self, channel: Channel) -> None:
+        with self.lock:
+            of_reads: list[object] = []
+            others: list[object] = []
+            for note in channel.take():
+                content = note.note if isinstance(note, agent.OfStep) else note
+                (of_reads if isinstance(content, tap.Receipt | Failure) else others).append(note)
+            for notes in self.subscribers:
+                notes += of_reads
+            without_stacks = [note for note in others if not isinstance(note, sampler.Tick)]
+            for inspector in self.open:
+                wanted = others if inspector.profile else without_stacks
+                inspector.notes += wanted[: _MOST_NOTES - len(inspector.notes)]
+
+
+_inboxes: weakref.WeakKeyDictionary[Channel, _Inbox] = weakref.WeakKeyDictionary()
+_COUNTS = (*tap.OPERATIONS, Slot.BYTES, Slot.NANOSECONDS)
+
+
+def inbox_of(channel: Channel) -> _Inbox:
+    return _inboxes.setdefault(channel, _Inbox())
+
+
+class Inspector:
+    """`take_log` empties the store's log, if it has one, and returns what it held."""
+
+    def __init__(
+        self, channel: Channel, take_log: Callable[[], list[tap.Sent] | None], profile: bool
+    ) -> None:
+        self._channel, self._take_log, self.profile = channel, take_log, profile
+        self._inbox = inbox = inbox_of(channel)
+        self.number, self.first_batch = next(_numbers), math.inf
+        self.notes: list[object] = []
+        self.counts: Counter[Slot] = Counter()
+        self.was_alone = not inbox.open
+        agent.runs_a_loop()
+        if self.was_alone:
+            take_log()
+        with inbox.lock:
+            inbox.deliver(channel)
+            for other in inbox.open:
+                other.was_alone = False
+            inbox.open.append(self)
+            self.activate()
+            channel.slots[Slot.EPOCH] = self.number
+        if profile:
+            sampler.begin(channel, self.number)
+        self._began = time.monotonic()
+
+    def activate(self) -> None:
+        inbox, slots = self._inbox, self._channel.slots
+        with inbox.lock:
+            before, inbox.counted = inbox.counted, [slots[slot] for slot in _COUNTS]
+            for payer in (one for one in inbox.open if one.number == slots[Slot.ACTIVE]):
+                for slot, old, new in zip(_COUNTS, before, inbox.counted, strict=True):
+                    payer.counts[slot] += new - old
+            slots[Slot.ACTIVE] = self.number
+
+    def notes_so_far(self) -> list[object]:
+        self._inbox.deliver(self._channel)
+        return self.notes
+
+    def stop_profiling(self) -> None:
+        others = [other for other in self._inbox.open if other is not self]
+        if self.profile and not any(other.profile for other in others):
+            sampler.end(self._channel)
+        self._inbox.deliver(self._channel)
+        self.profile = False
+
+    def close(self, workers: Collection[int]) -> Inspection:
+        inbox = self._inbox
+        self.stop_profiling()
+        with inbox.lock:
+            others = [one for one in inbox.open if one is not self]
+            (others or [self])[-1].activate()
+            inbox.open = others
+            if not others:
+                self._channel.slots[Slot.EPOCH] = 0
+        counts = self.counts
+        requests = Counter({slot.name: counts[slot] for slot in tap.OPERATIONS if counts[slot]})
+        size, seconds = max(counts[Slot.BYTES], 0), counts[Slot.NANOSECONDS] / 1e9
+        notes, of_step = _told_apart(self.notes, workers)
+        return Inspection(
+            *(self.number, self._began, self.first_batch, notes),
+            traffic=Traffic(requests, size, seconds=seconds),
+            served=self._take_log() if self.was_alone else None,
+            was_alone=self.was_alone,
+            workers=workers,
+            of_step=of_step,
+        )
+
+
+def _told_apart(notes: list[object], workers: Collection[int]) -> tuple[list[object], list[object]]:
+    """The loader's and the step's. A step may have started workers that are now measured."""
+    own: list[object] = []
+    of_step: list[object] = []
+    for one in notes:
+        note: Any = one.note if isinstance(one, agent.OfStep) else one
+        (own if note is one or note.pid in workers else of_step).append(note)
+    return own, of_step
+
+
+# The part of the sampled stacks that is one epoch's.
+
+
+def profile_of(seen: Inspection, files: SourceFiles, batches: int, samples: float) -> Profile:
+    """`samples` are those that the loader made, delivered or not."""
+
+    def is_own(tick: Tick, row: Row) -> bool:
+        if seen.workers and tick.pid in seen.workers:
+            return True
+        is_ours = not seen.workers or (tick.pid == os.getpid() and row.is_main)
+        return is_ours and tick.active == seen.number
+
+    ticks = [note for note in seen.notes if isinstance(note, Tick)]
+    elders = [note for note in seen.notes if isinstance(note, Elders)][:1]
+    earlier = [(note.pid, thread) for note in elders for thread in note.threads]
+    found = tally(ticks, is_own, earlier, batches)
+    is_async = any(getattr(note, "is_async", False) for note in seen.notes)
+    seconds = charged(found.seconds.items(), files, is_async)
+    return Profile(seconds, max(samples, 1), found.core_wait)

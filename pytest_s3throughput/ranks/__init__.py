@@ -1,0 +1,1 @@
+"""Keeps the ranks of a distributed run in step."""

@@ -1,0 +1,416 @@
+"""The ranks of a distributed run, kept in step through torch.distributed.
+
+Every exchange begins with the same kind of vote. A rank that fails or skips casts one last vote,
+which meets whichever vote the others come to next, so nobody waits for a rank that has left.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Sequence
+from datetime import timedelta
+from enum import IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from ..hooks.torch_internals import abort_nccl_communicators, default_store
+from ..meter.cuda import wait_for_devices
+from ..results.errors import MissingPartError, PipelineError
+from ..runtime.roles import Role
+
+FRAME_ROLE = Role.MEASURES
+
+
+# torch.distributed's groups: a private one for the ranks' votes, and a default one on loan.
+
+T = TypeVar("T")
+_UNUSED_TAG = 0x53335450
+_FOREVER = timedelta(hours=24)
+
+
+def _meet(seconds: float) -> tuple[Any, int, int]:
+    """The store, the rank and the size, once every rank has come to MASTER_ADDR."""
+    deadline = time.monotonic() + seconds
+    try:
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        while int(os.environ["RANK"]) and not _is_listening(
+            address
+        ):  # torch would retry for longer
+            if time.monotonic() > deadline:
+                raise PipelineError(f"nothing listened on port {address[1]} in {seconds:g} s")
+            time.sleep(0.1)
+        return next(rendezvous("env://", timeout=timedelta(seconds=seconds)))  # type: ignore[no-any-return]
+    except KeyError as error:
+        raise PipelineError(f"{error.args[0]} is not set") from None
+    except (RuntimeError, TimeoutError, ValueError, OverflowError) as error:
+        raise PipelineError(str(error).splitlines()[0].rstrip(".")) from None
+
+
+def _is_listening(address: tuple[str, int]) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection(address, timeout=1):
+        return True
+    return False
+
+
+def _gpu() -> Hashable | None:
+    """Tells this rank's from the others', without starting CUDA."""
+    if not torch.cuda.is_available():
+        return None
+    number = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
+    return socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), number
+
+
+def backend_for(gpus: Sequence[Hashable | None]) -> str:
+    """NCCL refuses two ranks on one GPU."""
+    return "cpu:gloo,cuda:nccl" if all(gpus) and len(set(gpus)) == len(gpus) else "gloo"
+
+
+class ProcessGroups:
+    def __init__(self, timeout: float, join_seconds: float) -> None:
+        if dist.is_initialized():
+            store, self.rank, self.size = default_store(), dist.get_rank(), dist.get_world_size()
+        else:
+            store, self.rank, self.size = _meet(join_seconds)
+            store.set_timeout(timedelta(seconds=timeout))
+        # torchrun's store outlives the ranks that it restarts.
+        self._prefix = f"s3throughput/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._store, self._timeout, self._numbers = store, timeout, itertools.count()
+        # torch does not know of it, so it outlives the user's destroy_process_group().
+        self._own: Any = dist.ProcessGroupGloo(self.new_store(), self.rank, self.size, _FOREVER)
+        self._backend = backend_for(self.exchange(_gpu()))
+        self._lent: object = None
+        self._of_models: list[Any] = []
+        self._initialise = dist.init_process_group
+        self._yielding = functools.wraps(self._initialise)(lambda *a, **k: self._give_way(*a, **k))
+        _rebind(self._initialise, self._yielding)
+
+    def new_store(self) -> Any:
+        return dist.PrefixStore(f"{self._prefix}/{next(self._numbers)}", self._store)  # type: ignore[attr-defined]
+
+    def start_sum(self, tensor: torch.Tensor) -> Any:
+        return self._own.allreduce([tensor])
+
+    def exchange(self, value: T) -> list[T]:
+        data, sizes = pickle.dumps(value), torch.zeros(self.size, dtype=torch.int64)
+        sizes[self.rank] = len(data)
+        self.start_sum(sizes).wait()
+        own = torch.frombuffer(bytearray(data.ljust(int(sizes.max()))), dtype=torch.uint8)
+        every = [torch.empty_like(own) for _ in range(self.size)]
+        self._own.allgather([every], [own]).wait()
+        return [pickle.loads(one.numpy().tobytes()) for one in every]
+
+    def lend_default(self) -> None:
+        """Unless there is one. A DistributedSampler, for one, needs it."""
+        store = self.new_store()
+        if not dist.is_initialized():
+            place: dict[str, Any] = {"store": store, "rank": self.rank, "world_size": self.size}
+            self._initialise(self._backend, timeout=timedelta(seconds=self._timeout), **place)
+            self._lent = dist.group.WORLD
+
+    def hang_up(self, on_models: bool) -> None:
+        """End the others' gloo collectives on our groups with an error.
+
+        Destroying a group would not while anything refers to it. gloo hangs up on every peer when a
+        wait runs out.
+        """
+        groups = list(self._of_models) if on_models else []
+        if self._lent is not None and self._lent is dist.group.WORLD:
+            groups.append(self._lent)
+        peer = (self.rank + 1) % self.size
+        for group in groups:
+            with contextlib.suppress(RuntimeError, ValueError):  # The user may have destroyed it.
+                never: Any = dist.irecv(torch.zeros(1), peer, group, tag=_UNUSED_TAG)
+                never.wait(timedelta(milliseconds=1))
+
+    def renew_default(self) -> None:
+        self._take_back_default()
+        self.lend_default()
+
+    def _take_back_default(self) -> None:
+        if self._lent is not None and self._lent is dist.group.WORLD:
+            dist.destroy_process_group()
+        self._lent = None
+
+    def _give_way(self, *arguments: Any, **options: Any) -> None:
+        self._take_back_default()
+        self._initialise(*arguments, **options)
+
+    def for_model(self, timeout: float) -> Any:
+        self.lend_default()
+        group = dist.new_group(timeout=timedelta(seconds=timeout), backend=self._backend)
+        self._of_models.append(group)
+        return group
+
+    def destroy_those_of_models(self) -> None:
+        """Each of NCCL's holds GPU memory."""
+        while self._of_models:
+            with contextlib.suppress(ValueError, RuntimeError, AssertionError):  # the user did
+                dist.destroy_process_group(self._of_models.pop())
+
+    def close(self, is_whole: bool) -> None:
+        _rebind(self._yielding, self._initialise)
+        if is_whole:
+            self._take_back_default()
+
+
+def _rebind(old: object, new: object) -> None:
+    """Also where a module has imported it by name."""
+    for module in list(sys.modules.values()):
+        names = getattr(module, "__dict__", None)
+        if isinstance(names, dict) and names.get("init_process_group") is old:
+            names["init_process_group"] = new
+
+
+# Frees the ranks that wait in a collective for one that has failed.
+#
+# gloo's collectives end with an error once the failed rank hangs up. NCCL's go on spinning on the
+# device until every rank aborts its own communicators, and the host may be blocked behind them. So
+# each rank has a thread that looks for failures in the store that the ranks share.
+
+_RELEASE_GRACE = 3
+"""In this many seconds, the other ranks may still end a collective by themselves."""
+_POLL = 0.5
+"""This is short beside the grace, and light on a store that a thousand ranks share."""
+_ABORT_SECONDS = 30
+"""An abort waits for the other ranks of the host, and never ends if one of them hangs."""
+_THREAD = "s3throughput-watchdog"
+
+
+class _State(NamedTuple):
+    failed_first: bool
+    has_hung_up: bool
+    is_stuck: bool
+
+
+class Release:
+    """Serves one failure. All ranks make theirs at the same point."""
+
+    def __init__(self, groups: ProcessGroups) -> None:
+        self._groups = groups
+        self._store = groups.new_store()
+        self._hang_up_at = math.inf
+        self._ends_the_test = False
+        self._failed_first = False
+        self._has_hung_up = False
+        self._has_aborted = False
+        self._is_over = threading.Event()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._watch, name=_THREAD, daemon=True)
+        self._thread.start()
+
+    def announce_failure(self, ends_the_test: bool) -> None:
+        self._ends_the_test = ends_the_test
+        self._hang_up_at = time.monotonic() + _RELEASE_GRACE
+        with contextlib.suppress(RuntimeError):  # If the store is gone, the next vote says so.
+            self._failed_first = self._store.add("failures", 1) == 1
+
+    def settle(self) -> int | None:
+        """Leave every rank with groups that work, once all have heard of the failure.
+
+        If collectives had to be ended by force, return the rank that failed first.
+        """
+        self._stop()
+        is_stuck = self._has_aborted or _device_is_stuck()
+        states = self._groups.exchange(_State(self._failed_first, self._has_hung_up, is_stuck))
+        if any(state.is_stuck for state in states) and not self._has_aborted:
+            _abort()
+        self._thread.join(_ABORT_SECONDS)
+        if not any(state.is_stuck or state.has_hung_up for state in states):
+            return None
+        self._groups.renew_default()
+        return next((rank for rank, state in enumerate(states) if state.failed_first), None)
+
+    def give_up(self) -> None:
+        """Free this rank alone, since another one no longer answers."""
+        self._stop()
+        if not self._has_aborted and _device_is_stuck():
+            _abort()
+
+    def close(self) -> None:
+        self._stop()
+        self._thread.join(_RELEASE_GRACE)
+
+    def _stop(self) -> None:
+        with self._lock:
+            self._is_over.set()
+
+    def _watch(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The store ends with the process that serves it.
+            while not self._is_over.wait(_POLL):
+                if self._store.add("failures", 0):
+                    self._hang_up_if_due()
+                    self._abort_if_stuck()
+
+    def _hang_up_if_due(self) -> None:
+        with self._lock:
+            if time.monotonic() > self._hang_up_at and not self._is_over.is_set():
+                self._hang_up_at = math.inf
+                self._has_hung_up = True
+                self._groups.hang_up(on_models=self._ends_the_test)
+
+    def _abort_if_stuck(self) -> None:
+        if self._has_aborted or not (self._store.add("stuck", 0) or _device_is_stuck()):
+            return
+        self._store.add("stuck", 1)
+        with self._lock:
+            self._has_aborted = not self._is_over.is_set()
+        if self._has_aborted:
+            _abort()
+
+
+def _device_is_stuck() -> bool:
+    return not _returns_within(_RELEASE_GRACE, wait_for_devices)
+
+
+def _abort() -> None:
+    _returns_within(_ABORT_SECONDS, abort_nccl_communicators)
+
+
+def _returns_within(seconds: float, function: Callable[[], None]) -> bool:
+    def call() -> None:
+        with contextlib.suppress(RuntimeError):  # After an error on a device, every call raises it.
+            function()
+
+    thread = threading.Thread(target=call, name=_THREAD, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return not thread.is_alive()
+
+
+_GRACE = 10
+"""Seconds beyond the timeout, in which a stalled rank can say so itself."""
+_REPORTING = 300
+
+
+class Vote(IntEnum):
+    GO_ON = 0
+    OUT_OF_DATA = 1
+    GATHER = 2
+    PASSED = 3
+    SKIPPED = 4
+    FAILED = 5
+
+
+class PeerLeftError(PipelineError):
+    """Another rank left the test, and this rank's collectives were ended by force."""
+
+
+class RankGroup:
+    def __init__(self, timeout: float, join_seconds: float | None = None) -> None:
+        """`join_seconds` bounds the wait for ranks that may not exist."""
+        self._groups = ProcessGroups(timeout, join_seconds or timeout)
+        self.rank, self.size = self._groups.rank, self._groups.size
+        self._broken: str | None = None
+        self.waiting = False
+        self._release = Release(self._groups)
+        self.begin_test(timeout)
+
+    def begin_test(self, timeout: float) -> None:
+        self._timeout, self._test_over = timeout, False
+        if not self._broken:
+            self._groups.destroy_those_of_models()
+            self._groups.lend_default()
+
+    def _vote(self, vote: Vote, reason: str = "", patient: bool = False) -> list[int]:
+        if self._broken:
+            raise PipelineError(self._broken)
+        votes = torch.zeros(self.size, dtype=torch.int32)
+        votes[self.rank] = vote
+        done = threading.Event()  # unlike torch's own wait, this one lets Ctrl-C through
+        self.waiting = True
+        try:
+            work = self._groups.start_sum(votes)
+            work.get_future().add_done_callback(lambda _: done.set())
+            if not done.wait(None if patient else self._timeout + _GRACE):
+                raise RuntimeError(f"no answer in {self._timeout + _GRACE:g} s")
+            work.wait()
+        except RuntimeError as error:
+            self._broken = f"another rank has died or hangs; rank {self.rank} saw: {error}"
+            self._release.give_up()
+            raise PipelineError(self._broken) from None
+        finally:
+            self.waiting = False
+        cast: list[int] = votes.tolist()
+        if max(cast) >= Vote.PASSED:
+            self._test_over = True
+            reasons = self._groups.exchange(reason)
+            culprit = None if set(cast) == {Vote.PASSED} else self._recover()
+            if culprit is not None and culprit != self.rank and max(cast) == Vote.FAILED:
+                # Whatever failed on this rank may only have lost its peer.
+                outcome = Vote(cast[culprit]).name.lower()
+                raise PeerLeftError(f"rank {culprit} {outcome}: {reasons[culprit]}")
+            self._raise_for_others(vote, cast, reasons)
+        elif min(cast) < max(cast) == Vote.GATHER:
+            raise PipelineError(
+                f"rank {cast.index(Vote.GATHER)} left its loop before rank {cast.index(min(cast))}"
+                "; bound the loop with batches= or seconds="
+            )
+        return cast
+
+    def _recover(self) -> int | None:
+        """Return the rank that failed first, if the others had to be freed from a collective."""
+        culprit = self._release.settle()
+        self._release = Release(self._groups)
+        return culprit
+
+    def _raise_for_others(self, own: Vote, cast: list[int], reasons: list[str]) -> None:
+        worst = max(cast)
+        rank = cast.index(worst)
+        if own == worst:
+            if own == Vote.PASSED and min(cast) < Vote.PASSED:
+                raise PipelineError(f"rank {cast.index(min(cast))} measures more than this one")
+        elif worst == Vote.FAILED:
+            raise PipelineError(f"rank {rank} failed: {reasons[rank]}")
+        elif worst == Vote.SKIPPED:
+            raise MissingPartError(f"rank {rank} skipped: {reasons[rank]}")
+        else:
+            raise PipelineError(f"rank {rank} ended the test while this one still measures")
+
+    def all_have_a_batch(self, has_batch: bool) -> bool:
+        """The synchronisation of one data-parallel step."""
+        return not any(self._vote(Vote.GO_ON if has_batch else Vote.OUT_OF_DATA))
+
+    def gather(self, value: T, patient: bool = False) -> list[T]:
+        self._vote(Vote.GATHER, patient=patient)
+        return self._groups.exchange(value)
+
+    def gather_failures(self, failure: T | None) -> list[T]:
+        """After the user's code, in whose collectives the others may wait for one that failed."""
+        if failure is not None:
+            self._release.announce_failure(ends_the_test=False)
+        failures = [found for found in self.gather(failure) if found is not None]
+        if failures:
+            self._recover()
+        return failures
+
+    def end_test(self, vote: Vote, reason: str = "") -> None:
+        """Raises if another rank ended worse."""
+        if not self._test_over and not (self._broken and vote != Vote.PASSED):
+            if vote != Vote.PASSED:
+                self._release.announce_failure(ends_the_test=True)
+            self._vote(vote, reason)
+
+    def synchronised(self, module: torch.nn.Module) -> torch.nn.Module:
+        self.gather(None)
+        group = self._groups.for_model(self._timeout)
+        return torch.nn.parallel.DistributedDataParallel(module, process_group=group)
+
+    def close(self) -> None:
+        """Waits for rank 0's reports, since torchrun kills all as soon as one exits in failure."""
+        with contextlib.suppress(PipelineError):
+            self._timeout = _REPORTING
+            self._vote(Vote.PASSED)
+        self._release.close()
+        self._groups.close(is_whole=not self._broken)

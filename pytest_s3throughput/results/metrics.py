@@ -1,0 +1,380 @@
+"""The table of metrics. A row drives pooling, thresholds, columns, JUnit and the gate."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, dataclass, field, fields, replace
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+from . import units
+from .labels import CacheState, Task
+
+
+class Unit(NamedTuple):
+    parse: Callable[[object], float]
+    show: Callable[[float], str]
+    brief: Callable[[float], str] | None = None
+    """For a cell under a heading, where that differs."""
+
+
+NUMBER = Unit(units.parse_number, units.format_number)
+RATIO = Unit(units.parse_number, units.format_number, "{:.3g}".format)
+SHARE = Unit(units.parse_share, units.format_share, "{:.0%}".format)
+SECONDS = Unit(units.parse_seconds, units.format_seconds)
+BYTES = Unit(units.parse_size, units.format_size)
+BYTE_RATE = Unit(
+    units.parse_byte_rate,
+    lambda rate: f"{units.format_size(rate)}/s",
+    lambda rate: units.format_number(rate / 1e6),
+)
+
+
+class Better(Enum):
+    HIGHER = 1
+    LOWER = -1
+
+
+class Pool(Enum):
+    """How several values become one."""
+
+    MEAN = auto()
+    MEDIAN = auto()
+    TOTAL = auto()
+    MAX = auto()
+    FIRST = auto()
+    ALL = auto()
+    SAME = auto()
+    PER_HOST = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Metric:
+    unit: Unit = NUMBER
+    better: Better = Better.LOWER
+    epochs: Pool = Pool.MEAN
+    ranks: Pool = Pool.MEAN
+    rounds: Pool = Pool.MEDIAN
+    partial: bool = False
+    """Whether pooling passes over parts that lack the figure. Otherwise the whole lacks it."""
+    column: str | None = None
+    """Its heading in reports. A metric with a column is also a JUnit property."""
+    checkpoint_column: str | None = None
+    """The same, in the tables of checkpoints."""
+    tasks: tuple[Task, ...] = (Task.READING, Task.RESUME)
+    """Those whose results its threshold applies to."""
+    is_optional: bool = False
+    """Whether its column is shown only if a result has the figure."""
+    threshold: str | None = None
+    """The marker's argument that bounds it."""
+    tolerance: str | None = None
+    """The marker's argument that bounds its change against a baseline."""
+    noise: float = 0.12
+    """The spread of its logarithm that the gate assumes where there is only one round."""
+    floor: float = 1e-9
+    """Smaller values are all noise, and the gate takes them for this one."""
+    counted: str | None = None
+    """Its name in words, if it has no noise, so that the gate judges it in one round."""
+    is_speed: bool = True
+    """Whether it means nothing on moto."""
+    unmeasured: str = ""
+    """Why it may be None."""
+    name: str = ""
+
+    def of(self, figures: Figures) -> Any:
+        return getattr(figures, self.name)
+
+    def cell(self, figures: Figures) -> str:
+        if (value := self.of(figures)) is None:
+            return "-"
+        is_bound = self.name in ("samples_per_second", "tokens_per_second") and not figures.steady
+        return ">=" * is_bound + (self.unit.brief or self.unit.show)(value)
+
+
+def _row(unit: Unit = NUMBER, *, default: object = None, **about: Any) -> Any:
+    return field(default=default, metadata={Metric: Metric(unit, **about)})
+
+
+_always = functools.partial(_row, default=MISSING)
+_TOTAL: dict[str, Any] = {"epochs": Pool.TOTAL, "ranks": Pool.TOTAL}
+_RATE: dict[str, Any] = {"better": Better.HIGHER, "ranks": Pool.TOTAL}
+_PEAK: dict[str, Any] = {"epochs": Pool.MAX, "rounds": Pool.MAX, "partial": True}
+_ALL: dict[str, Any] = {"epochs": Pool.ALL, "ranks": Pool.ALL, "rounds": Pool.ALL}
+_OF_ANY: dict[str, Any] = {"tasks": tuple(Task)}
+_OF_CHECKPOINT: dict[str, Any] = {"tasks": (Task.CHECKPOINT,)}
+_SLOWEST: dict[str, Any] = {**_OF_CHECKPOINT, "ranks": Pool.MAX, "floor": 0.02}
+_SAVES: dict[str, Any] = {"epochs": Pool.TOTAL, "ranks": Pool.MAX, "partial": True}
+_COUNT: dict[str, Any] = {
+    "is_speed": False,
+    "unmeasured": "it takes whole epochs of s3_dataset, on a local backend or with a client that "
+    "counts its requests (boto3, fsspec)",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures:
+    """The figures of one epoch, one round or a whole result. docs/reference.md defines them."""
+
+    samples: int = _always(**_TOTAL)
+    seconds: float = _always(SECONDS, epochs=Pool.TOTAL, ranks=Pool.MAX)
+    samples_per_second: float = _always(
+        **_RATE, column="samples/s", threshold="min_samples_per_second", tolerance="max_regression"
+    )
+    tokens_per_second: float | None = _row(
+        **_RATE,
+        column="tokens/s",
+        is_optional=True,
+        threshold="min_tokens_per_second",
+        unmeasured="pass tokens=, the field that holds them or a function of the batch",
+    )
+    padding: float | None = _row(SHARE, column="padding", is_optional=True)
+    bytes_per_second: float | None = _row(
+        BYTE_RATE,
+        **_RATE,
+        column="MB/s",
+        threshold="min_bytes_per_second",
+        unmeasured="read whole epochs of s3_dataset from the store, or pass size=, a function "
+        "that gives a batch's bytes",
+    )
+    gpu_utilization: float | None = _row(
+        SHARE,
+        better=Better.HIGHER,
+        column="GPU",
+        threshold="min_gpu_utilization",
+        unmeasured="no step ran on a GPU or on the emulated accelerator; pass gpu_trainer as the "
+        "step, or use max_data_wait",
+    )
+    data_wait: float = _always(SHARE, column="wait", threshold="max_data_wait")
+    cpu_utilization: float | None = _row(
+        SHARE,
+        **_OF_ANY,
+        ranks=Pool.PER_HOST,
+        column="CPU",
+        threshold="max_cpu_utilization",
+        unmeasured="the window was under 0.2 s; use more samples",
+    )
+    peak_memory: int | None = _row(
+        BYTES,
+        **_PEAK,
+        **_OF_ANY,
+        ranks=Pool.TOTAL,
+        column="memory",
+        threshold="max_memory",
+        tolerance="max_memory_regression",
+        noise=0.04,
+        floor=10e6,
+        is_speed=False,
+        unmeasured="this system does not report it",
+    )
+    time_to_first_batch: float = _always(
+        SECONDS,
+        epochs=Pool.FIRST,
+        ranks=Pool.MAX,
+        column="start",
+        threshold="max_time_to_first_batch",
+        tolerance="max_startup_regression",
+        noise=0.2,
+        floor=0.01,
+    )
+    requests_per_sample: float | None = _row(
+        RATIO,
+        **_COUNT,
+        column="req/sample",
+        threshold="max_requests_per_sample",
+        counted="requests per sample",
+    )
+    bytes_to_first_batch: int | None = _row(
+        BYTES,
+        tasks=(Task.RESUME,),
+        ranks=Pool.TOTAL,
+        column="start bytes",
+        is_optional=True,
+        threshold="max_bytes_to_first_batch",
+        is_speed=False,
+        unmeasured="it takes s3_dataset on a local backend, or a loader that reads by botocore",
+    )
+    blocked_seconds: float | None = _row(
+        SECONDS, **_SLOWEST, checkpoint_column="blocked", threshold="max_blocked_seconds"
+    )
+    save_seconds: float | None = _row(
+        SECONDS, **_SLOWEST, checkpoint_column="save", threshold="max_save_seconds"
+    )
+    load_seconds: float | None = _row(
+        SECONDS, **_SLOWEST, checkpoint_column="load", threshold="max_load_seconds"
+    )
+    save_bytes_per_second: float | None = _row(BYTE_RATE, checkpoint_column="save MB/s")
+    load_bytes_per_second: float | None = _row(BYTE_RATE, checkpoint_column="load MB/s")
+    extra_memory: int | None = _row(
+        BYTES,
+        **_PEAK,
+        **_OF_CHECKPOINT,
+        ranks=Pool.TOTAL,
+        checkpoint_column="extra memory",
+        threshold="max_extra_memory",
+        is_speed=False,
+        unmeasured="this system does not report it",
+    )
+    request_count: int | None = _row(
+        Unit(units.parse_count, "{:,}".format),
+        **_TOTAL,
+        checkpoint_column="requests",
+        counted="requests",
+    )
+    read_amplification: float | None = _row(
+        RATIO,
+        **_COUNT,
+        **_OF_ANY,
+        checkpoint_column="fetched/used",
+        threshold="max_read_amplification",
+        counted="bytes fetched per byte delivered",
+    )
+    bytes_stored: int | None = _row(BYTES, ranks=Pool.MAX, counted="bytes stored")
+    save_cpu_seconds: float | None = _row(SECONDS, **_TOTAL)
+    load_cpu_seconds: float | None = _row(SECONDS, **_TOTAL)
+    save_store_seconds: float | None = _row(SECONDS, **_TOTAL)
+    load_store_seconds: float | None = _row(SECONDS, **_TOTAL)
+    """The time for which its requests were in flight, summed. Only the simulator knows it."""
+    checkpoint_seconds: float | None = _row(SECONDS, **_SAVES)
+    """What uploads cost a training loop: the time that it stood, and what it lost beside them."""
+    checkpoint_blocked_seconds: float | None = _row(SECONDS, **_SAVES)
+    checkpoint_slowdown: float | None = _row(SHARE, **_SAVES | {"epochs": Pool.MAX})
+    """The share of its rate that the loop lost while an upload ran in the background."""
+    tokens: int | None = _row(**_TOTAL)
+    steady: bool = _row(default=True, **_ALL)
+    complete: bool = _row(default=True, **_ALL)
+    cache: str = _row(NUMBER, default=CacheState.UNKNOWN, **dict.fromkeys(_ALL, Pool.SAME))
+    samples_needed: int | None = _row(**_PEAK, ranks=Pool.TOTAL)
+    fewest_samples: int | None = _row(**_TOTAL)
+    most_samples: int | None = _row(**_TOTAL)
+    """With `fewest_samples`, the range of plausible counts. Both are `samples` if there is one."""
+    wait_at_end: float | None = _row(SECONDS, epochs=Pool.TOTAL, ranks=Pool.MAX)
+    """The part of `seconds` for which the loader held the loop after its last batch."""
+    window_seconds: float = _row(SECONDS, default=0.0, epochs=Pool.TOTAL)
+    gpu_memory: int | None = _row(BYTES, **_PEAK, ranks=Pool.MAX)
+    gpu_power: float | None = _row(ranks=Pool.TOTAL)
+    memory_growth: int | None = _row(BYTES, **_TOTAL)
+    wait_p50: float | None = _row(SECONDS)
+    wait_p99: float | None = _row(SECONDS, epochs=Pool.MAX, ranks=Pool.MAX, partial=True)
+    wait_max: float | None = _row(SECONDS, **_PEAK, ranks=Pool.MAX)
+    bytes_delivered: int | None = _row(BYTES, **_TOTAL)
+    bytes_fetched: int | None = _row(BYTES, **_TOTAL)
+    requests: dict[str, int] | None = _row(**_TOTAL)
+    faults: dict[str, int] | None = _row(**_TOTAL)
+    read_seconds_per_sample: float | None = _row(SECONDS)
+    decode_seconds_per_sample: float | None = _row(SECONDS)
+    worker_cpu_seconds_per_sample: float | None = _row(SECONDS)
+    store_seconds_per_sample: float | None = _row(SECONDS)
+    bytes_per_read: float | None = _row(BYTES)
+    cpu_taken_by_test: float | None = _row(SHARE, ranks=Pool.PER_HOST)
+    """Unlike `cpu_utilization`, over the whole epoch, and with the local S3 servers."""
+    cpu_taken_by_others: float | None = _row(SHARE)
+    cpu_wait: float | None = _row(SHARE, ranks=Pool.MAX)
+    """The share of the epoch for which the most delayed process was ready, and had no core."""
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """Then its one sample is a save and a load."""
+        return self.save_seconds is not None
+
+    @property
+    def each(self) -> str:
+        """What its profile's times are for."""
+        return "a checkpoint" if self.is_checkpoint else "a sample"
+
+
+METRICS: dict[str, Metric] = {
+    row.name: replace(row.metadata[Metric], name=row.name) for row in fields(Figures)
+}
+RATE = METRICS["samples_per_second"]
+MEMORY = METRICS["peak_memory"]
+START_UP = METRICS["time_to_first_batch"]
+COLUMNS = {metric.column: metric for metric in METRICS.values() if metric.column}
+CHECKPOINT_COLUMNS = {m.checkpoint_column: m for m in METRICS.values() if m.checkpoint_column}
+BLOCKED, SAVE, LOAD = (METRICS[f"{name}_seconds"] for name in ("blocked", "save", "load"))
+THRESHOLDS = {metric.threshold: metric for metric in METRICS.values() if metric.threshold}
+TOLERANCES = {metric.tolerance: metric for metric in METRICS.values() if metric.tolerance}
+
+
+def columns_for(results: Sequence[Figures]) -> dict[str, Metric]:
+    """For results that are all of checkpoints, or none."""
+    if any(one.is_checkpoint for one in results):
+        return CHECKPOINT_COLUMNS
+    return {
+        name: metric
+        for name, metric in COLUMNS.items()
+        if not metric.is_optional or any(metric.of(one) is not None for one in results)
+    }
+
+
+# Epochs into a round, ranks into a total, and rounds into a result.
+
+
+def with_ratios(figures: Figures) -> Figures:
+    """Only a whole epoch has them: a cut one has fetched samples that it never delivered."""
+    if not figures.complete or figures.requests is None:
+        return replace(figures, requests_per_sample=None, read_amplification=None)
+    fetched, delivered = figures.bytes_fetched, figures.bytes_delivered
+    requests = sum(figures.requests.values())
+    return replace(
+        figures,
+        requests_per_sample=None if figures.is_checkpoint else requests / max(figures.samples, 1),
+        request_count=requests if figures.is_checkpoint else None,
+        read_amplification=fetched / delivered if fetched is not None and delivered else None,
+    )
+
+
+def _pooled(pool: Pool, values: list[Any], weights: Sequence[float]) -> Any:
+    first = values[0]
+    match pool:
+        case Pool.MEAN | Pool.PER_HOST:
+            total = sum(value * weight for value, weight in zip(values, weights, strict=True))
+            return total / sum(weights) if pool is Pool.MEAN else min(1.0, total)
+        case Pool.MEDIAN if isinstance(first, dict):
+            return sorted(values, key=lambda counts: sum(counts.values()))[len(values) // 2]
+        case Pool.MEDIAN:
+            return (statistics.median_low if isinstance(first, int) else statistics.median)(values)
+        case Pool.TOTAL if isinstance(first, dict):
+            return dict(sum(map(Counter, values), Counter()))
+        case Pool.SAME:
+            return first if len(set(values)) == 1 else CacheState.MIXED
+        case Pool.FIRST:
+            return first
+    return {Pool.TOTAL: sum, Pool.MAX: max, Pool.ALL: all}[pool](values)  # type: ignore[operator]
+
+
+def _combine(
+    parts: Sequence[Figures], rule: Callable[[Metric], Pool], weights: Sequence[float] = ()
+) -> Figures:
+    combined: dict[str, Any] = dict.fromkeys(METRICS)
+    for name, metric in METRICS.items():
+        known = [value for value in map(metric.of, parts) if value is not None]
+        if len(known) == len(parts) or (known and metric.partial):
+            combined[name] = _pooled(rule(metric), known, weights)
+    return Figures(**combined)
+
+
+def over_epochs(epochs: Sequence[Figures]) -> Figures:
+    first, last = epochs[0], epochs[-1]
+    if not epochs[1:]:
+        return first
+    pooled = _combine(epochs, lambda m: m.epochs, [max(e.window_seconds, 1e-9) for e in epochs])
+    if first.peak_memory and last.peak_memory:  # what is kept between epochs lies in no window
+        growth = (first.memory_growth or 0) + last.peak_memory - first.peak_memory
+        pooled = replace(pooled, memory_growth=growth)
+    return with_ratios(pooled)
+
+
+def over_ranks(ranks: Sequence[Figures], hosts: int) -> Figures:
+    total = _combine(ranks, lambda m: m.ranks, [1 / hosts] * len(ranks))
+    if total.cpu_taken_by_test is not None and total.cpu_taken_by_others is not None:
+        # Each rank took the rest of its host's ranks for strangers.
+        siblings = total.cpu_taken_by_test * (1 - hosts / len(ranks))
+        total = replace(total, cpu_taken_by_others=max(0.0, total.cpu_taken_by_others - siblings))
+    return with_ratios(total)
+
+
+def over_rounds(rounds: Sequence[Figures]) -> Figures:
+    return _combine(rounds, lambda m: m.rounds)

@@ -1,0 +1,453 @@
+"""Results as plain data. What could not be measured is None, never 0."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+from .labels import BackendKind, Bottleneck, Code, Label, Task, TimeKind
+from .metrics import Figures, columns_for
+from .redaction import redact
+from .traffic import Request
+from .units import format_seconds, format_size, plural, table
+
+# Where a loader's time went.
+
+
+@dataclass(frozen=True)
+class Line:
+    """One kind of time on one line. `call` is the library's function beneath it, if any."""
+
+    line: int
+    call: str | None
+    kind: str
+    seconds_per_sample: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hotspot:
+    """A function, with the time of the library calls beneath it, summed over workers and threads.
+
+    Attributes:
+        line, call, kind: Those of its heaviest line. `kind` is 'computing', 'waiting on S3' or
+            'waiting'.
+        lines: Its heaviest lines.
+        is_own: False for a library's function with none of the user's above it.
+    """
+
+    function: str
+    file: str
+    line: int
+    seconds_per_sample: float
+    kind: str = TimeKind.COMPUTING
+    call: str | None = None
+    is_own: bool = True
+    qualname: str = ""
+    lines: list[Line] = field(default_factory=list, hash=False)
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change(Hotspot):
+    """A hotspot beside its time in the baseline. `line`, `call` and `kind` are what grew most."""
+
+    before: float
+
+    @property
+    def growth(self) -> float:
+        return self.seconds_per_sample - self.before
+
+
+@dataclass(frozen=True)
+class Stack:
+    """For a flame graph. Each frame reads 'function (file)', the outermost first."""
+
+    frames: list[str] = field(hash=False)
+    kind: str
+    seconds_per_sample: float
+
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Check:
+    """One threshold: 'passed', 'failed' or 'not evaluated'."""
+
+    name: str
+    required: float
+    measured: float | None
+    outcome: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A candidate against a baseline.
+
+    Attributes:
+        verdict: 'regressed', 'unchanged', 'improved', 'inconclusive', 'incomparable' or 'new'.
+        message: The verdict's figures, or its reason.
+        ratio: The candidate's rate over the baseline's: the steady one, unless there is none or
+            only the whole epoch regressed.
+        interval: The 90% interval of `ratio`.
+        baseline: Where the baseline came from.
+        figures: The baseline's and the candidate's value of each main figure, by name.
+        gated: Whether a tolerance was given, so that the verdict can fail the test.
+        suspect: Whether an estimate lies beyond its tolerance, though it may not be proven.
+        changes: Each function's time on both sides, ranked by growth, if both have a profile.
+        stacks: The baseline's, for its flame graph.
+
+    Example:
+        comparison = throughput_meter.compare(old_loader, new_loader)
+        assert comparison.verdict != "regressed", comparison.message
+    """
+
+    verdict: str
+    message: str
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None
+    rounds: int = 0
+    tolerance: float | None = None
+    baseline: str | None = None
+    figures: dict[str, list[float | None]] = field(default_factory=dict, hash=False)
+    gated: bool = True
+    suspect: bool = False
+    changes: list[Change] = field(default_factory=list, hash=False, repr=False)
+    stacks: list[Stack] = field(default_factory=list, hash=False, repr=False)
+
+    def __str__(self) -> str:
+        return f"{self.verdict}{f' against {self.baseline}' * bool(self.baseline)}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something amiss in the pipeline. Its message is also among the result's warnings."""
+
+    code: str
+    message: str
+    """The evidence and the fix."""
+    fix: str = ""
+    is_new: bool = False
+    """Whether there is a baseline, and it lacks this finding."""
+
+    @classmethod
+    def of(cls, code: Code, evidence: str, fix: str) -> Finding:
+        return cls(code, f"{code}: {evidence}; {fix}", fix)
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    host: str
+    samples: int
+    samples_per_second: float
+    own_wait: float
+    """The share of the epoch spent on this rank's own loader, not waiting for the others."""
+    own_step: float
+    gpu_utilization: float | None
+    blocked_seconds: float | None = None
+    save_seconds: float | None = None
+    load_seconds: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Figures):
+    """The medians of a measurement's rounds, with their sources. docs/reference.md has each field.
+
+    Example:
+        result = meter.run(loader, step)
+        print(result)  # a table, with the bottleneck
+        assert result.data_wait < 0.05, result.advice
+    """
+
+    test: str = ""
+    backend: str = BackendKind.NONE
+    accelerator: str = "none"
+    gpu_utilization_source: str | None = None
+    workload: dict[str, Any] = field(default_factory=dict)
+    """What was asked for. Baselines match on it."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """How the loader and its client were set up."""
+    cores: float = 1.0
+    memory_limit: int | None = None
+    inherited_memory: int | None = None
+    """The part of `peak_memory` that earlier tests left in the process."""
+    batches_ahead: int | None = None
+    """The most batches that the loader can have read and not delivered, if that is known."""
+    link_bandwidth: float | None = None
+    cost_per_epoch: float | None = None
+    rounds: list[Figures] = field(default_factory=list)
+    warm_rounds: int = 0
+    """Rounds that a cache served, which `rounds` leaves out."""
+    warm_rates: list[float] = field(default_factory=list)
+    """Their samples a second, over the whole epoch."""
+    epochs: list[Figures] = field(default_factory=list)
+    series: list[dict[str, float | None]] = field(default_factory=list)
+    ranks: list[Rank] = field(default_factory=list)
+    slowest_rank: int | None = None
+    bottleneck: str = Bottleneck.UNKNOWN
+    evidence: str = ""
+    advice: str = ""
+    headroom: float | None = None
+    what_ifs: dict[str, float] = field(default_factory=dict)
+    """Measured samples a second, by what was changed."""
+    hotspots: list[Hotspot] = field(default_factory=list)
+    """Empty unless a round was profiled."""
+    stacks: list[Stack] = field(default_factory=list)
+    core_wait_per_sample: float | None = None
+    """Seconds for which the profiled threads were ready and had no core. No hotspot has them."""
+    request_log: list[Request] = field(default_factory=list)
+    """The first requests of the first epoch."""
+    warnings: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    comparison: Comparison | None = None
+    outcome: str | None = None
+    method: int = 2
+    """The format version whose definitions the figures follow. docs/ci.md has the differences."""
+
+    def __repr__(self) -> str:
+        if self.is_checkpoint:
+            main = f"save_seconds={self.save_seconds:.3g}, load_seconds={self.load_seconds:.3g}"
+        else:
+            main = f"{self.samples_per_second:.1f} samples/s, data_wait={self.data_wait:.3f}"
+        return f"<Result {main}, bottleneck={self.bottleneck}, backend={self.backend}>"
+
+    def __str__(self) -> str:
+        shown = {name: m for name, m in columns_for([self]).items() if m.of(self) is not None}
+        parts = {f"epoch {n}": one for n, one in enumerate(self.epochs, 1) if self.epochs[1:]}
+        rows = [
+            [name, *(metric.cell(one) for metric in shown.values())]
+            for name, one in ({"overall": self} | dict(list(parts.items())[-10:])).items()
+        ]
+        size = f"{plural(self.samples, 'sample')} in {format_seconds(self.seconds)}"
+        if self.is_checkpoint:
+            size = f"a checkpoint of {format_size(self.bytes_stored or 0)}"
+        lines = [
+            f"{self.test}: {size}" if self.test else size,
+            *table([["", *shown], *rows]),
+            f"backend: {self.backend}; accelerator: {self.accelerator}; cache: {self.cache}",
+            self.advice and f"bottleneck: {self.bottleneck}; {self.advice}",
+            self.evidence and f"evidence: {self.evidence}",
+            *(
+                f"{format_seconds(one.seconds_per_sample)} {self.each} in {one.function} "
+                f"({one.place}), {one.kind}"
+                for one in self.hotspots[:3]
+            ),
+            *(f"warning: {warning}" for warning in self.warnings),
+        ]
+        return redact("\n".join(filter(None, lines)))
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'
+
+    def to_dict(self) -> dict[str, Any]:
+        """Dicts, lists, text and numbers, as JSON takes them."""
+        return asdict(self, dict_factory=_plain)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> Result:
+        """The inverse of `to_dict`."""
+        return _nested(cls, data)
+
+
+_LISTS: dict[type, dict[str, type]] = {
+    Result: {"rounds": Figures, "epochs": Figures, "ranks": Rank, "checks": Check}
+    | {"findings": Finding, "hotspots": Hotspot, "stacks": Stack, "request_log": Request},
+    Comparison: {"changes": Change, "stacks": Stack},
+    Hotspot: {"lines": Line},
+    Change: {"lines": Line},
+}
+
+
+def _nested(kind: type[T], data: dict[str, Any]) -> T:
+    parts: dict[str, object] = {
+        name: [_nested(inner, item) for item in data.get(name, ())]
+        for name, inner in _LISTS.get(kind, {}).items()
+    }
+    if seen := data.get("comparison"):
+        interval = seen.get("interval")
+        parts["comparison"] = _nested(Comparison, seen | {"interval": interval and tuple(interval)})
+    return build(kind, data | parts)
+
+
+def _plain(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    return {name: value.value if isinstance(value, Label) else value for name, value in pairs}
+
+
+def build(kind: type[T], data: Mapping[str, object]) -> T:
+    """A dataclass from those of the items that it has a field for."""
+    names = {item.name for item in fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in data.items() if name in names})
+
+
+# What was measured, and how: the typed forms of a result's `workload` and `settings`.
+
+
+@dataclass(frozen=True)
+class Workload:
+    epochs: int = 1
+    batches: int | None = None
+    seconds: float | None = None
+    ranks: int = 1
+    samples: int | None = None
+    sample_size: int | None = None
+    seed: int | None = None
+    source: str | None = None
+    kind: str | None = None
+    sequence_length: int | None = None
+    format: str | None = None
+    """None without a dataset."""
+    shard_size: int | None = None
+    access: str | None = None
+    store: str | None = None
+    faults: dict[str, float] | None = None
+    client: str | None = None
+    """Only for a stand-in, whose figures must not pass for the real client's."""
+    task: str | None = None
+    """None for reading."""
+    method: str | None = None
+    """Of the built-in save and load."""
+
+    @classmethod
+    def of(cls, result: Result) -> Workload:
+        return build(cls, result.workload)
+
+    def to_dict(self) -> dict[str, object]:
+        kept = ["epochs", "batches", "seconds", "ranks"]
+        kept += ["samples", "shard_size", "faults"] if self.format else []
+        return {k: value for k, value in vars(self).items() if value is not None or k in kept}
+
+
+def task_of(result: Result) -> Task:
+    return Task(Workload.of(result).task or Task.READING)
+
+
+@dataclass(frozen=True)
+class LoaderSettings:
+    """Of a user's loader, only the first two are known, and `busy_workers` if some are idle."""
+
+    workers: int = 0
+    batch_size: int | None = None
+    client: str | None = None
+    client_options: dict[str, object] = field(default_factory=dict)
+    prefetch_factor: int | None = None
+    concurrency: int = 1
+    streaming: bool = False
+    decode: str | None = None
+    format: str | None = None
+    access: str | None = None
+    objects: int | None = None
+    pin_memory: bool = False
+    busy_workers: int | None = None
+
+    @classmethod
+    def of(cls, result: Result) -> LoaderSettings:
+        return build(cls, result.settings)
+
+    def to_dict(self) -> dict[str, object]:
+        known = ["workers", "batch_size", *["busy_workers"] * (self.busy_workers is not None)]
+        return {name: value for name, value in vars(self).items() if self.client or name in known}
+
+
+@dataclass(frozen=True)
+class Machine:
+    environment: str | None = None
+    """The name on which baselines match: the hardware, unless the user gave another."""
+    hardware: str = ""
+    memory: int | None = None
+    system: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
+    reference_seconds: float | None = None
+    """The CPU time of a fixed workload, in a run that saves or compares. Never matched on."""
+
+
+def series_differences(
+    before: Result, before_on: Machine, after: Result, after_on: Machine
+) -> list[str]:
+    """Why two results of one test are not points of the same series. Empty if they are."""
+    hardware = hardware_differences(before, before_on, after, after_on)
+    return [*workload_differences(before, after), *hardware]
+
+
+def workload_differences(before: Result, after: Result) -> list[str]:
+    """Why nothing of two results of one test can be compared. Empty if something can."""
+    old, new = ({"backend": one.backend, **one.workload} for one in (before, after))
+    if before.method == 1 and old.get("format") == "objects" and "source" in old:
+        # It took the files of formats that it did not know for objects.
+        old |= {name: new.get(name) for name in ("format", "access") if not _was_known(new)}
+    return list(changes(old, new))
+
+
+def _was_known(workload: Mapping[str, object]) -> bool:
+    return workload.get("format") in ("objects", "parquet", "hdf5") or bool(
+        workload.get("shard_size")
+    )
+
+
+def hardware_differences(
+    before: Result, before_on: Machine, after: Result, after_on: Machine
+) -> list[str]:
+    """Why only their counts can be compared."""
+    labels = [before.accelerator, after.accelerator]
+    if before.method == 1 and "own step" in labels:  # it named a GPU that any earlier test had used
+        labels = [label.partition(" on ")[0] for label in labels]
+    old, new = (
+        {"accelerator": label, "environment": machine.environment}
+        for label, machine in zip(labels, (before_on, after_on), strict=True)
+    )
+    return list(changes(old, new))
+
+
+def changes(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[str]:
+    for name in {**before, **after}:
+        if before.get(name) != after.get(name):
+            yield f"{name} {before.get(name)} -> {after.get(name)}"
+
+
+# A round in short slices, between which another process has the machine.
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """Of a loop that can be paused without its loader working on."""
+
+    batches: int
+    batch_size: float
+    workers: int
+    depth: int
+    step_seconds: float
+
+
+@dataclass(frozen=True)
+class SlicePlan:
+    cadence: Cadence
+    batches: int
+    """In each slice but the last, which has the rest."""
+    pauses: int
+    round: int = 0
+
+
+class Part(Enum):
+    OPENING = auto()
+    STEADY = auto()
+    CLOSING = auto()
+
+
+@dataclass(frozen=True)
+class Slice:
+    part: Part
+    samples: float
+    seconds: float
+    cpu_seconds: float
+    bytes_fetched: int | None = None
+    paused_seconds: float = 0.0
+    """Before it began."""
+    paused_cpu_seconds: float = 0.0

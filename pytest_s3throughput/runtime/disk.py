@@ -1,0 +1,81 @@
+"""The local disk's failures in one line: the folder, the cause, and what chooses the folder."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..results.errors import StoreError, ThroughputError
+from ..results.units import format_size
+from .scratch import Scratch
+
+_NEARLY_FULL = 1 << 16
+
+
+@dataclass(frozen=True)
+class Disk:
+    folder: Path
+    setting: str | None = None
+    """The flag or variable that chooses another folder."""
+
+    @classmethod
+    def temporary(cls) -> Disk:
+        try:
+            return cls(Path(tempfile.gettempdir()), "TMPDIR")
+        except OSError as error:
+            raise StoreError(f"{error.strerror}; choose a folder with TMPDIR") from None
+
+    @classmethod
+    def for_caches(cls, folder: str | None) -> Disk:
+        return cls(Path(folder) if folder else cls.temporary().folder, "--s3-cache-dir")
+
+    @classmethod
+    def for_data(cls, folder: Path) -> Disk:
+        return cls(folder, "--s3-data-dir")
+
+    def error(self, cause: str) -> StoreError:
+        remedy = f"; choose another folder with {self.setting}" if self.setting else ""
+        return StoreError(f"cannot write in {self.folder}: {cause}{remedy}")
+
+    def free(self) -> int | None:
+        """None where the file system does not say, as some FUSE mounts do not."""
+        for folder in (self.folder, *self.folder.parents):
+            with contextlib.suppress(OSError):
+                usage = shutil.disk_usage(folder)
+                return usage.free if usage.total else None
+        return None
+
+    def require(self, size: int, what: str) -> None:
+        if (free := self.free()) is not None and size > free:
+            sizes = f"{format_size(size)} needed, {format_size(free)} free"
+            raise self.error(f"No space left on device for {what} ({sizes})")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except ThroughputError:
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno and self.holds(error.filename):
+                is_foreign = len(cause := error.strerror or "") > 80  # h5py's is a paragraph
+                raise self.error(os.strerror(error.errno) if is_foreign else cause) from None
+            # numpy, SQLite and h5py each have their own way to report a full disk.
+            if (free := self.free()) is not None and free < _NEARLY_FULL:
+                raise self.error("No space left on device") from None
+            raise
+
+    def holds(self, name: object) -> bool:
+        """Whether the file that an error names, if any, is on the way to this folder or in it."""
+        if not isinstance(name, str | Path):
+            return True
+        return Path(name).is_relative_to(self.folder) or self.folder.is_relative_to(name)
+
+    def scratch(self, purpose: str) -> Scratch:
+        with self.writing():
+            return Scratch(purpose, self.folder)

@@ -1,0 +1,1 @@
+"""Puts a test's dataset on its backend, and keeps what outlives one test."""

@@ -1,0 +1,329 @@
+"""What the `s3_dataset` fixture gives."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..backends.base import LocalBackend
+from ..backends.location import is_s3_uri, request_cost
+from ..backends.simulated import SimulatedBackend
+from ..clients import CACHE_SUFFIX, client_class, parse_client
+from ..clients.base import Client, LocalPaths
+from ..clients.cache import DEFAULT_SIZE, CachedClient
+from ..datasets.formats import OBJECTS
+from ..datasets.index import Index, Outline
+from ..datasets.spec import DEFAULT_BATCH_SIZE
+from ..hooks.tap import Sent
+from ..loader.loader import workers_for
+from ..meter.context import KnownDataset
+from ..meter.measurement import Sources
+from ..meter.options import ReadingOptions
+from ..meter.reads import ReadHistory
+from ..parsing import parse_workers
+from ..results.errors import MissingClientError, SettingError, StoreError
+from ..results.labels import BackendKind
+from ..results.metrics import Figures
+from ..results.result import Workload, build
+from ..results.traffic import Served, Traffic
+from ..results.units import parse_choice, parse_count, parse_size
+from ..runtime.threads import Pool
+from ..settings import CaseSpec
+from ..simulator.conditions import Faults
+from .epoch_budget import BuiltInLoader, EpochBudget
+from .resources import SessionResources
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+    from ..loader.loader import LoaderConfig, S3Loader
+
+
+# One test's access to its dataset: clients, built-in loaders, and the store's counters.
+
+_CHECK_SECONDS = 20
+
+
+class DatasetAccess(KnownDataset):
+    def __init__(
+        self, resources: SessionResources, case: CaseSpec, pin_memory: bool = False
+    ) -> None:
+        self.resources, self.case, self.pin_memory = resources, case, pin_memory
+        self._client_class(case.client)
+        self.staged = resources.stager.stage(case)
+        self.backend = self.staged.backend
+        self.has_shards = self.staged.format != OBJECTS
+        self.order = case.access or ("sequential" if self.has_shards else "random")
+        self.prefix = self.staged.location.prefix
+        server = self.backend.server if isinstance(self.backend, LocalBackend) else None
+        if server:
+            server.take_reads()  # Those were an earlier test's.
+        self.reads = ReadHistory(server.take_reads if server else None)
+        self.stats_listeners = []
+        self._loaders: list[S3Loader] = []
+        if isinstance(self.backend, SimulatedBackend):
+            self.backend.set_faults(case.faults or Faults())
+        self._budget = self._open_budget() if self.backend.label is BackendKind.S3 else None
+
+    def _open_budget(self) -> EpochBudget:
+        resources, case = self.resources, self.case
+        ranks = resources.ranks.size if resources.ranks else case.ranks
+        by_sample = self.order == "random"
+        budget = EpochBudget(resources.transfers, self.staged, by_sample, ranks, case.workers)
+        if ranks > 1 and not resources.ranks:  # they are yet to be started
+            resources.lend_tally()
+            budget.announce_epoch()
+        return budget
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[DatasetAccess]:
+        """Points the environment at the backend, and stops the loaders afterwards."""
+        with self.backend.environment(), workers_for(self.backend), contextlib.closing(self):
+            if not self.reads.sees_every_client:
+                self.reads.listen_between_epochs()
+            yield self
+
+    def _client_class(self, name: str) -> type[Client]:
+        kind, settings = client_class(name, self.resources.clients), self.resources.settings
+        if reason := kind.missing():
+            raise MissingClientError(reason)
+        if name.removesuffix(CACHE_SUFFIX) == "mount" and not (
+            settings.mount and self.case.backend(settings) is BackendKind.S3
+        ):
+            raise MissingClientError(
+                "the mount client needs --s3-mount=FOLDER, and the --s3-bucket or s3:// source "
+                "that is mounted there"
+            )
+        return kind
+
+    def client(self, name: str, options: Mapping[str, object], cache_size: int | None) -> Client:
+        settings = self.resources.settings
+        client = self._client_class(name)(self.staged.location, **options)
+        client.paths = LocalPaths(
+            settings.mount, settings.cache_dir, cache_size or settings.cache_size
+        )
+        return CachedClient(client) if name.endswith(CACHE_SUFFIX) else client
+
+    def loader(self, client: Client, config: LoaderConfig) -> S3Loader:
+        from ..loader.loader import S3Loader
+
+        loader = S3Loader(client, self.staged.index(), config)
+        loader.stats_listeners = self.stats_listeners
+        self._loaders.append(loader)
+        if self._budget:
+            self._budget.loaders.append(BuiltInLoader(loader.batch_size or 1, _room_of(client)))
+            self._check(config.client_name, loader)
+        return loader
+
+    def _check(self, name: str, loader: S3Loader) -> None:
+        """Each client finds credentials in its own way, and some retry for minutes."""
+        if (name, uri := self.staged.location.uri) in self.resources.checked_clients:
+            return
+        pool = Pool(1)
+        try:
+            loader.start()
+            pool.submit(lambda _: loader.read_one_sample(), None).result(_CHECK_SECONDS)
+        except futures.TimeoutError:
+            raise StoreError(f"{name} read nothing of {uri} in {_CHECK_SECONDS} s") from None
+        except StoreError as error:
+            raise StoreError(f"{name}: {error}") from None
+        finally:
+            pool.close()
+            loader.stop()
+        self.resources.checked_clients.add((name, uri))
+
+    def close(self) -> None:
+        self.reads.close()
+        while self._loaders:
+            self._loaders.pop().stop()
+
+    def plan_reading(self, options: ReadingOptions, fewest_rounds: int, most_rounds: int) -> None:
+        if self._budget:
+            self._budget.plan(options, fewest_rounds, most_rounds)
+
+    def before_epoch(self, options: ReadingOptions) -> None:
+        if self._budget:
+            self._budget.begin_epoch(options)
+
+    def after_epoch(self, figures: Figures) -> None:
+        if self._budget:
+            self._budget.end_epoch(figures)
+
+    def begin_round(self, loader: object, alone: bool) -> None:
+        if self._budget:
+            self._budget.turn_cold()
+        for own in self._loaders:
+            if alone or (own is loader and not own.open_passes):
+                own.forget_caches()
+            if own is loader:
+                own.start()  # mounting is not the loader's start-up
+        if alone:  # only now, or a mount's listing would use up a spike
+            self.backend.begin_round()
+
+    def keys(self) -> list[str]:
+        return [self.prefix + name for name in self.staged.names()]
+
+    def outline(self) -> Outline:
+        return self.staged.outline()
+
+    def traffic(self) -> Traffic | None:
+        return self.backend.traffic()
+
+    def served(self, seconds: float) -> list[Served]:
+        return self.backend.served(seconds)
+
+    def reseed(self, number: int) -> None:
+        self.backend.reseed(number)
+
+    def take_log(self) -> list[Sent] | None:
+        return self.backend.take_log()
+
+    def without_latency(self) -> contextlib.AbstractContextManager[None] | None:
+        return self.backend.without_latency()
+
+    def index(self) -> Index:
+        return self.staged.index()
+
+    def twin_keys(self) -> int:
+        index = self.staged.index()
+        return len(index) - len(set(map(index.key, range(len(index)))))
+
+    def sources(self) -> Sources:
+        backend, faults, spec = self.backend, self.case.faults, self.staged.spec
+        prices = self.resources.settings.prices
+        about = spec.identity() | {"format": self.staged.format, "access": self.order}
+        about |= {"store": backend.detail, "faults": faults and vars(faults)}
+        if spec.source and not is_s3_uri(spec.source):
+            about["source"] = Path(spec.source).resolve().name  # checkouts lie in different places
+        return Sources(
+            build(Workload, about),
+            backend.label,
+            backend.link_bandwidth,
+            (*backend.warnings, *self.staged.warnings),
+            lambda requests, size: request_cost(requests, backend.detail, prices, read=size),
+        )
+
+
+def _room_of(client: Client) -> float:
+    """The bytes that its disk cache may hold."""
+    if client.cache != "fresh":
+        return 0
+    return client.paths.cache_size or (
+        DEFAULT_SIZE if isinstance(client, CachedClient) else math.inf
+    )
+
+
+MAX_CONCURRENCY = 1024
+
+
+class S3Dataset:
+    """A dataset in a bucket, and a reference loader for it. `len()` gives its samples.
+
+    Attributes:
+        uri, bucket, prefix, region, endpoint_url: Where it lies.
+        client, workers: The test's place in its matrix.
+
+    Example:
+        def test_listing(s3_dataset):
+            assert my_listing(s3_dataset.uri) == s3_dataset.keys
+    """
+
+    def __init__(self, access: DatasetAccess) -> None:
+        self._access, location = access, access.staged.location
+        self.uri, self.bucket, self.prefix = location.uri, location.bucket, location.prefix
+        self.region, self.endpoint_url = location.region, location.endpoint_url
+        self.client, self.workers = access.case.client, access.case.workers
+
+    def __repr__(self) -> str:
+        return f"<S3Dataset {self.uri} on {self._access.backend.label}>"
+
+    def __len__(self) -> int:
+        return len(self._access.outline())
+
+    @functools.cached_property
+    def keys(self) -> list[str]:
+        """The full keys of the data objects."""
+        return [self.prefix + name for name in self._access.staged.names()]
+
+    def loader(
+        self,
+        batch_size: int = DEFAULT_BATCH_SIZE,
+        concurrency: int = 1,
+        decode: bool | str | Callable[[bytes], Any] = True,
+        *,
+        client: str | None = None,
+        client_options: Mapping[str, Any] | None = None,
+        shuffle: bool | None = None,
+        shuffle_buffer: int = 0,
+        seed: int = 0,
+        streaming: bool = False,
+        cache_size: int | str | None = None,
+        fields: bool = False,
+        **dataloader_arguments: Any,
+    ) -> DataLoader[Any]:
+        """Return a DataLoader of dicts with `image`, `label` and `key`, or `input_ids` and `key`.
+
+        Args:
+            concurrency: Requests in flight for each worker.
+            decode: True or "turbo", "pillow", False for bytes, or a function of bytes.
+            client, client_options: Another client than the test's, and its own settings.
+            shuffle, seed: A new order of samples, or of shards, in each epoch.
+            shuffle_buffer: Samples to mix across shards.
+            streaming: Read shards in ranges, so that memory does not grow with their size.
+            cache_size: The bound on a caching client's disk cache.
+            fields: Add `fields`: for each sample, a dict of its captions, masks and the like.
+            dataloader_arguments: For DataLoader, such as `prefetch_factor` or `drop_last`.
+
+        Example:
+            throughput_meter.run(s3_dataset.loader(64, concurrency=8), gpu_trainer)
+        """
+        from ..loader.batches import DECODERS
+        from ..loader.loader import LoaderConfig
+
+        access = self._access
+        name = parse_client(client, access.resources.clients) if client else self.client
+        if shuffle is None:  # objects read 'sequentially' come in the order of their keys
+            shuffle = access.order == "random" or access.staged.format != OBJECTS
+        if isinstance(decode, str):
+            decode = parse_choice(decode, DECODERS, "decoder")
+        workers = dataloader_arguments.pop("num_workers", self.workers)
+        ranks = access.resources.ranks
+        config = LoaderConfig(
+            client_name=name,
+            format=access.staged.format,
+            access=access.order,
+            concurrency=_named("concurrency", parse_count, concurrency, 1, MAX_CONCURRENCY),
+            streaming=streaming,
+            decode="turbo" if decode is True else decode or None,
+            seed=_named("seed", parse_count, seed, 0) if shuffle else None,
+            shuffle_buffer=_named("shuffle_buffer", parse_count, shuffle_buffer, 0),
+            rank=ranks.rank if ranks else 0,
+            ranks=ranks.size if ranks else 1,
+            fields=bool(fields),
+            passed_on={
+                "batch_size": _named("batch_size", parse_count, batch_size),
+                "num_workers": _named("num_workers", parse_workers, workers),
+                "pin_memory": access.pin_memory,
+                **dataloader_arguments,
+            },
+        )
+        size = _named("cache_size", parse_size, cache_size) if cache_size else None
+        loader = access.loader(access.client(name, client_options or {}, size), config)
+        same: dict[str, Any] = {"client": client, "client_options": client_options}
+        same |= {"shuffle": shuffle, "shuffle_buffer": shuffle_buffer, "seed": seed}
+        same |= {"streaming": streaming, "cache_size": cache_size, "fields": fields}
+        same |= dataloader_arguments
+        loader.remake = functools.partial(self.loader, batch_size, concurrency, decode, **same)
+        return loader
+
+
+def _named(name: str, parse: Callable[..., int], *arguments: object) -> int:
+    try:
+        return parse(*arguments)
+    except SettingError as error:
+        raise SettingError(f"loader({name}=...): {error}") from None

@@ -1,1 +1,0 @@
-"""Where objects lie, and the clients that read them."""

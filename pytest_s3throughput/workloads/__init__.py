@@ -1,1 +1,0 @@
-"""The work that is measured: reading, with its datasets, loaders and trainers."""

@@ -1,1 +1,0 @@
-"""Looks inside a loader, with no change to its code: requests, workers, orders and generators."""

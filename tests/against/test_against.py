@@ -1,0 +1,557 @@
+"""--throughput-against, with real git and real pytest processes. A made-up clock sets the speed."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from pytest_s3throughput import load_results
+
+from ..support.repositories import commit, contents, git, untouched, write
+from ..support.rig import image_bytes, write_files
+from ..support.waiting import wait_until
+
+pytestmark = pytest.mark.slow
+
+PYTEST = [sys.executable, "-m", "pytest", "-pno:cacheprovider", "-pno:hypothesispytest"]
+PYTEST += ["-pno:anyio", "-pno:huggingface_hub", "-pno:xdist"]
+CONFTEST = """
+    import pytest
+    import team
+
+    @pytest.fixture
+    def meter(throughput_meter):
+        throughput_meter._session.context.monitor.clock = lambda: team.NOW[0]
+        return throughput_meter
+"""
+LIBRARY = """
+    NOW, COST, START, BROKEN = [0.0], {cost}, {start}, {broken}
+
+    def batches(cost=COST, start=0):
+        NOW[0] += start
+        for _ in range(200):
+            NOW[0] += cost
+            yield [0] * 10
+"""
+HEAD = """
+    import os, time, pytest, team
+    from team import batches
+    pytestmark = pytest.mark.throughput
+"""
+ONE_TEST = (
+    HEAD
+    + """
+    def test_it(meter):
+        meter.run(batches)
+"""
+)
+BOTH = (
+    HEAD
+    + """
+    def test_slower(meter):
+        assert meter.run(batches).comparison.verdict == "regressed"
+
+    def test_same(meter):
+        meter.run(lambda: batches(0.01))
+
+    def test_faster(meter):
+        meter.run(lambda: batches(0.0001 / team.COST))
+
+    @pytest.mark.throughput(max_regression=0.4)
+    def test_tolerated(meter):
+        meter.run(batches)
+
+    def test_slower_start(meter):
+        meter.run(lambda: batches(0.01, team.START), prefetch=0)
+
+    @pytest.mark.throughput(max_regression=0.6, max_startup_regression=0.5)
+    def test_gated_start(meter):
+        meter.run(lambda: batches(0.01, team.START), prefetch=0)
+
+    def test_watched(meter):
+        assert sum(1 for _ in meter.watch(batches())) == 200
+
+    def test_nested(meter):
+        for number, _ in enumerate(meter.watch(batches(0.01), name="train")):
+            if number == 100:
+                list(meter.watch(batches(), name="val"))
+
+    def test_generator_and_function(meter):
+        meter.run(batches(0.01))
+        meter.run(batches)
+
+    def test_better_packed(meter):
+        rows = round(0.1 / team.COST)
+        batch = {"input_ids": [[1] * (70 // rows)] * rows}
+        meter.run(lambda: (batch for _ in batches(0.01)), tokens="input_ids", count=rows)
+
+    def test_broken_in_base(meter):
+        assert not team.BROKEN, "an old bug"
+        meter.run(batches)
+
+    def test_base_crashes(meter):
+        if team.BROKEN:
+            os._exit(3)
+        meter.run(batches)
+
+    @pytest.mark.throughput(rounds=2, min_samples_per_second=1e6)
+    def test_after_a_crash(meter):
+        meter.run(lambda: batches(0.01))
+"""
+)
+CHANGED = """
+    def test_changed(meter):
+        meter.run(batches, batches={})
+"""
+ADDED = """
+    def test_added(meter):
+        meter.run(batches)
+"""
+
+
+def library(cost=0.01, start=0.1, broken=False):
+    return LIBRARY.format(cost=cost, start=start, broken=broken)
+
+
+class Project:
+    """In a sub-folder of its repository, with a src layout that is on PYTHONPATH."""
+
+    def __init__(self, folder):
+        self.root, self.out, self.temporary = (folder / name for name in ("repo", "out", "t"))
+        self.folder = self.root / "services/loader"
+        self.temporary.mkdir()
+        (self.folder / ".benchmarks").mkdir(parents=True)  # pytest-benchmark always makes it
+        self.write({"conftest.py": CONFTEST, "src/team.py": library(), "test_it.py": ONE_TEST})
+        paths = [str(self.folder / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
+        self.variables = os.environ | {
+            "PYTHONPATH": os.pathsep.join(paths),
+            "PYTHONDONTWRITEBYTECODE": "1",
+            "TMPDIR": str(self.temporary),
+        }
+
+    def write(self, files):
+        write(self.folder, files)
+
+    def commit(self, files=None):
+        self.write(files or {})
+        return commit(self.root, {})
+
+    def start(self, *command, cwd=None):
+        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        return subprocess.Popen(command, cwd=cwd or self.folder, env=self.variables, **output)
+
+    def run(self, *flags, against="main", command=PYTEST, cwd=None):
+        flags = f"--throughput-against={against}", f"--throughput-json={self.out}/r.json", *flags
+        process = self.start(*command, *flags, cwd=cwd)
+        self.said = process.communicate(timeout=200)[0]
+        print(self.said)
+        return process.returncode
+
+    @property
+    def results(self):
+        return {r.test.partition("::")[2]: r for r in load_results(self.out / "r.json")}
+
+    def verdicts(self):
+        return {name: r.comparison.verdict for name, r in self.results.items() if r.comparison}
+
+
+@pytest.fixture
+def project(tmp_path_factory):
+    return Project(tmp_path_factory.mktemp("p"))  # short, since sockets lie in its TMPDIR
+
+
+def test_every_kind_of_test_and_every_report(project):
+    base = project.commit(
+        {"src/team.py": library(broken=True), "test_it.py": BOTH + CHANGED.format(50)}
+    )
+    git(project.root, "checkout", "-qb", "feature")
+    project.commit({"test_it.py": BOTH + CHANGED.format(150) + ADDED, "test_new.py": ONE_TEST})
+    git(project.root, "checkout", "-q", "main")
+    project.commit({"src/team.py": library(cost=1)})  # main has moved on
+    git(project.root, "checkout", "-q", "feature")
+    project.write({"src/team.py": library(cost=0.0134, start=1), "uv.lock": "new"})
+    git(project.root, "add", "-N", ".")
+    out = project.out
+    reports = f"--junitxml={out}/j.xml", f"--throughput-markdown={out}/r.md"
+    with untouched(project.root):
+        assert (
+            project.run(
+                "test_it.py", "test_new.py::test_it", *reports, f"--throughput-html={out}/r.html"
+            )
+            == 1
+        )
+    assert contents(project.temporary) == {}
+    assert project.verdicts() == {
+        "test_slower": "regressed",
+        "test_same": "unchanged",
+        "test_faster": "improved",
+        "test_tolerated": "unchanged",
+        "test_slower_start": "regressed",
+        "test_gated_start": "regressed",
+        "test_watched": "regressed",
+        "test_nested #train": "regressed",  # validation is in its epoch
+        "test_nested #val": "regressed",
+        "test_generator_and_function": "unchanged",
+        "test_generator_and_function #2": "regressed",
+        "test_better_packed": "unchanged",
+        "test_broken_in_base": "incomparable",
+        "test_base_crashes": "incomparable",
+        "test_after_a_crash": "unchanged",
+        "test_changed": "regressed",
+        "test_added": "new",
+        "test_it": "new",
+    }
+    results, label = project.results, f"main ({base[:7]})"
+    passed = {name for name, result in results.items() if result.outcome == "passed"}
+    names = "same faster tolerated better_packed broken_in_base base_crashes added it"
+    assert passed == {f"test_{name}" for name in names.split()}
+    slower = results["test_slower"]
+    assert slower.comparison.ratio == pytest.approx(1 / 1.34)
+    assert slower.samples_per_second == pytest.approx(1000 / 1.34) and len(slower.rounds) == 1
+    assert "slices" in slower.comparison.message + results["test_watched"].comparison.message
+    assert results["test_changed"].comparison.ratio == pytest.approx(1 / 1.34)
+    assert "the test has changed" in " ".join(results["test_changed"].warnings)
+    assert re.search("uv.lock.*--throughput-base-python", " ".join(slower.warnings))
+    assert "an old bug" in results["test_broken_in_base"].comparison.message
+    assert "status 3" in results["test_base_crashes"].comparison.message
+    assert len(results["test_after_a_crash"].rounds) == 2
+    assert f"REGRESSED against {label}: 1,000 -> 746.3 samples/s, -25.4%" in project.said
+    for name in ("j.xml", "r.md", "r.html"):
+        assert f"regressed against {label}" in (out / name).read_text().replace("**", "")
+
+
+SECRET = "0123456789abcdefghijklmnopqrstuvwxyzABCD"
+AWKWARD = (
+    HEAD
+    + """
+    import logging, sys, queue_of_ours
+    SHARED = [0.01]
+
+    def test_asserts_after_a_loop(meter):
+        list(meter.watch(batches()))
+        assert meter.result.comparison.verdict != "improved"
+
+    def test_asserts_between_runs(meter):
+        assert meter.run(lambda: batches(0.01)).comparison.verdict == "unchanged"
+        meter.run(batches)
+
+    def test_variable_set_on_import(meter):
+        logging.warning("at %s", team.COST)
+        meter.run(lambda: batches(float(os.environ["COST"])))
+
+    @pytest.mark.parametrize("how", ["run", "watch"])
+    def test_undoes_after_measuring(meter, how):
+        cost, SHARED[0] = SHARED[0], 0.005
+        meter.run(lambda: batches(cost)) if how == "run" else list(meter.watch(batches(cost)))
+        SHARED[0] = cost
+
+    def test_after_those(meter):
+        meter.run(lambda: batches(SHARED[0]))
+
+    @pytest.mark.parametrize("path", [__file__], ids=lambda path: path)
+    def test_path(meter, path):
+        meter.run(batches)
+
+    @(pytest.mark.unselected if team.BROKEN else pytest.mark.throughput)
+    def test_newly_selected(meter):
+        meter.run(batches)
+
+    @pytest.mark.gpu_trainer(model=lambda batch: None)
+    def test_model_that_cannot_be_pickled(meter):
+        meter.run(batches)
+
+    def test_compare(meter):
+        meter.compare(batches, batches)
+
+    def test_secret(meter):
+        if team.BROKEN:
+            raise OSError("x" * 360 + " " + os.environ["AWS_SECRET_ACCESS_KEY"])
+        meter.run(batches)
+
+    def test_exits(meter):
+        if team.BROKEN:
+            pytest.exit("no licence")
+        meter.run(batches)
+
+    def test_traced(meter, request):
+        if not team.BROKEN:
+            sys.setprofile(lambda *_: None)
+            request.addfinalizer(lambda: sys.setprofile(None))
+        meter.run(lambda: batches(0.01))
+"""
+)
+
+
+def test_the_base_starts_and_runs_as_the_candidate_does(project):
+    """From outside the repository, and by the script, which has no folder on `sys.path`."""
+    sets = "    import os; os.environ.setdefault('COST', str(COST))"
+    outside = project.root.parent
+    write(outside, {"queue_of_ours.py": "raise ImportError('from the current folder')"})
+    project.commit(
+        {
+            "pytest.ini": "[pytest]\nmarkers = unselected",
+            "src/queue_of_ours.py": "",
+            "src/team.py": library(broken=True) + sets,
+            "test_it.py": AWKWARD,
+        }
+    )
+    project.write({"src/team.py": library(0.0134) + sets})
+    project.variables["AWS_SECRET_ACCESS_KEY"] = SECRET
+    script = [Path(sys.executable).with_name("pytest"), *PYTEST[3:]]
+    flags = "-m", "not unselected", "--strict-config", f"--log-file={outside}/log"
+    assert project.run("repo/services/loader", *flags, command=script, cwd=outside) == 1
+    assert project.verdicts() == {
+        "test_asserts_after_a_loop": "regressed",
+        "test_asserts_between_runs": "unchanged",
+        "test_asserts_between_runs #2": "regressed",
+        "test_variable_set_on_import": "regressed",
+        "test_undoes_after_measuring[run]": "unchanged",
+        "test_undoes_after_measuring[watch]": "unchanged",
+        "test_after_those": "unchanged",
+        f"test_path[{project.folder}/test_it.py]": "regressed",
+        "test_newly_selected": "regressed",
+        "test_model_that_cannot_be_pickled": "regressed",
+        "test_compare #2": "unchanged",
+        "test_secret": "incomparable",
+        "test_exits": "incomparable",
+        "test_traced": "unchanged",
+    }
+    assert SECRET[:10] not in project.said and "no licence" in project.said
+    assert project.said.count("slowed only one side") == 1
+    assert project.said.count("and neither to main") == 1
+    assert re.findall(r"at (\S+)", (outside / "log").read_text()) == ["0.0134"]
+
+
+def test_a_comparison_that_did_not_happen_is_loud(project):
+    project.commit({"test_plain.py": "def test_plain(): pass"})
+    loud = "nothing was compared with main"
+    assert project.run("test_plain.py", f"--throughput-markdown={project.out}/r.md") == 0
+    assert f"NOT DONE: {loud}" in project.said and loud in (project.out / "r.md").read_text()
+    assert project.run("--benchmark-skip", "-kplain", "--no-summary", "--throughput-strict") == 1
+    assert f"NOT DONE: {loud}" in project.said
+    project.commit({"test_ended.py": "def test_ended(): raise KeyboardInterrupt"})
+    assert project.run("test_ended.py") == 2
+    assert f"{loud}, since the run was interrupted" in project.said
+    assert project.run("-n1", "-knot ended", "--s3-backend=moto", command=PYTEST[:-1]) == 1
+    assert "do not run under xdist" in project.said
+    assert not list(project.temporary.glob("s3throughput-*"))
+
+
+def test_both_sides_read_one_folder_through_one_simulator(project):
+    source = """
+        import os, pytest, team
+        from urllib.request import urlopen
+
+        @pytest.mark.s3_dataset(source="data", samples={})
+        @pytest.mark.throughput
+        def test_it(s3_dataset, throughput_meter):
+            url = os.environ["AWS_ENDPOINT_URL"]
+            with open(os.environ["SEEN"], "a") as seen:
+                print(url, len(s3_dataset), file=seen)
+
+            def loader():
+                for key in s3_dataset.keys:
+                    for _ in range(team.COST):
+                        data = urlopen(f"{{url}}/{{s3_dataset.bucket}}/{{key}}").read()
+                    yield [data]
+
+            throughput_meter.run(loader)
+    """
+    write_files(project.folder, {f"data/{n}.jpg": image_bytes(n) for n in range(12)})
+    project.commit(
+        {".gitignore": "data", "test_it.py": source.format(6), "src/team.py": library(1)}
+    )
+    project.write({"test_it.py": source.format(12), "src/team.py": library(2)})
+    project.variables["SEEN"] = str(seen := project.root.parent / "seen")
+    assert project.run("--s3-latency=none") == 1
+    assert "requests per sample grew from 1 to 2" in project.results["test_it"].comparison.message
+    first, second = seen.read_text().splitlines()
+    assert first == second and first.endswith(" 12")
+
+
+PLAIN = """
+    import time
+    from torch.utils.data import DataLoader
+
+    def read(number):
+        time.sleep(0.002)
+
+    def augment(number):
+        time.sleep({cost})
+
+    class Numbers:
+        def __len__(self):
+            return 96
+
+        def __getitem__(self, number):
+            read(number), augment(number)
+            return number
+
+    def loader():
+        return DataLoader(Numbers(), 4, shuffle={shuffle}, num_workers={workers})
+"""
+
+
+def test_a_regression_names_what_grew_and_what_is_new(project):
+    source = """
+        import pytest, plain
+
+        def test_run(throughput_meter):
+            throughput_meter.run(plain.loader())
+
+        def test_watch(throughput_meter):
+            list(throughput_meter.watch(plain.loader()))
+    """
+    before = PLAIN.format(cost=0.001, shuffle=True, workers=2)
+    project.commit({"test_it.py": source, "src/plain.py": before})
+    project.write({"src/plain.py": PLAIN.format(cost=0.015, shuffle=False, workers=1)})
+    assert project.run() == 1 and len(project.results) == 2
+    for result in project.results.values():
+        first = result.comparison.changes[0]
+        assert (first.function, first.file, first.call) == ("augment", "src/plain.py", "time.sleep")
+        assert 0 < first.before < first.seconds_per_sample / 2 and result.comparison.stacks
+        assert "workers 2 -> 1" in result.comparison.message
+        assert [one.is_new for one in result.findings if one.code == "not-shuffled"] == [True]
+
+
+def test_a_base_that_runs_the_working_trees_code_fails_the_test(project):
+    source = (
+        HEAD
+        + f"""
+    from importlib.machinery import SourceFileLoader
+
+    def test_it(meter):
+        SourceFileLoader("by_path", "{project.folder}/src/team.py").get_code("by_path")
+        meter.run(batches)
+    """
+    )
+    project.commit({"test_it.py": source})
+    assert project.run() == 1
+    assert re.search("ran the working tree's code: by_path.*src/team.py", project.said)
+
+
+def test_a_base_that_cannot_start_is_loud_and_its_interpreter_can_be_named(project):
+    project.commit({"conftest.py": "\n    import old_dependency" + CONFTEST})
+    project.write({"conftest.py": CONFTEST})
+    assert project.run() == 0
+    assert re.search("INCOMPARABLE against main.*No module named 'old_dependency'", project.said)
+    assert project.run(f"--throughput-base-python={sys.executable}") == 1
+    assert "the base cannot run under" in project.said
+    other = project.root.parent / "other"
+    script = f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH:{other}" exec {sys.executable} "$@"\n'
+    write(other, {"old_dependency.py": "", "python": script})
+    (other / "python").chmod(0o755)
+    assert project.run(f"--throughput-base-python={other}/python", "--throughput-strict") == 0
+    assert project.verdicts() == {"test_it": "unchanged"}
+
+
+def test_a_revision_that_cannot_be_had_is_a_usage_error(project, monkeypatch):
+    project.variables["GIT_CEILING_DIRECTORIES"] = str(project.root.parent)
+    assert project.run() == pytest.ExitCode.USAGE_ERROR
+    assert "not in the working tree of a git repository" in project.said
+    project.commit()
+    assert project.run(against="origin/main") == pytest.ExitCode.USAGE_ERROR
+    assert "--throughput-against: git knows no commit 'origin/main'" in project.said
+
+
+HANGS = (
+    HEAD
+    + """
+    @pytest.fixture(scope="session")
+    def held():
+        yield
+        if team.BROKEN:
+            open(os.environ["SEEN"] + "-released", "w").close()
+
+    @pytest.mark.parametrize("number", range(2))
+    def test_it(meter, held, number):
+        if team.BROKEN:
+            open(os.environ["SEEN"], "w").close()
+            time.sleep(100)
+        meter.run(batches)
+"""
+)
+
+
+HANGS_ON_IMPORT = """
+    import os, time
+    open(os.environ["SEEN"], "w").close()
+    time.sleep(100)
+"""
+
+
+def hanging(project, on_import=False):
+    broken = HANGS_ON_IMPORT if on_import else library(broken=True)
+    project.commit({"test_it.py": HANGS, "src/team.py": broken})
+    project.write({"src/team.py": library()})
+    project.variables["SEEN"] = str(seen := project.root.parent / "seen")
+    return seen
+
+
+def test_the_budget_ends_a_comparison_and_the_rest_are_inconclusive(project):
+    hanging(project)
+    assert project.run("--throughput-budget=3s") == 0
+    assert list(project.verdicts().values()) == ["inconclusive"] * 2
+    for result in project.results.values():
+        assert result.samples == 2000 and "--throughput-budget" in result.comparison.message
+
+
+@pytest.mark.parametrize(
+    "kind, on_import", [("SIGKILL", False), ("SIGTERM", False), ("SIGHUP", True)]
+)
+def test_nothing_remains_after_a_kill(project, kind, on_import):
+    seen = hanging(project, on_import)
+    with untouched(project.root):
+        process = project.start(*PYTEST, "--throughput-against=main")
+        wait_until(seen.exists, 60)
+        children = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.Signals[kind])
+        process.communicate()
+        wait_until(lambda: not contents(project.temporary), 20)
+    assert children
+    wait_until(lambda: not any(map(is_alive, children)), 5)
+    assert seen.with_name("seen-released").exists() == (kind == "SIGTERM")
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_git_bisect_finds_the_guilty_commit(project):
+    commits = [
+        project.commit({"src/team.py": library(cost) + f"    # {number}"})
+        for number, cost in enumerate([0.01, 0.01, 0.02, 0.02, 0.02])
+    ]
+    git(project.root, "bisect", "start", "HEAD", commits[0])
+    script = 'cd services/loader && exec "$@"'
+    command = "sh", "-c", script, "-", *PYTEST, f"--throughput-against={commits[0]}"
+    process = project.start("git", "-C", project.root, "bisect", "run", *command)
+    assert f"{commits[2]} is the first bad commit" in process.communicate(timeout=200)[0]
+
+
+@pytest.mark.parametrize("launcher", ["s3_ranks", "torchrun"])
+def test_ranks_have_a_base_of_as_many(project, launcher):
+    source = ONE_TEST.replace("    def test_it", "    @pytest.mark.s3_ranks(2)\n    def test_it")
+    project.commit({"test_it.py": source})
+    project.write({"src/team.py": library(0.0134)})
+    if launcher == "s3_ranks":
+        assert project.run() == 1
+    else:
+        torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+        flags = "--throughput-against=main", f"--throughput-json={project.out}/r.json"
+        print(
+            project.start(sys.executable, *torchrun, *PYTEST[1:], *flags).communicate(timeout=200)[
+                0
+            ]
+        )
+    (result,) = project.results.values()
+    assert result.comparison.verdict == "regressed" and len(result.ranks) == 2
+    assert result.comparison.figures["samples_per_second"] == pytest.approx([2000, 2000 / 1.34])

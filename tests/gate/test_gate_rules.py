@@ -1,0 +1,288 @@
+"""What the gate compares with what, on results whose figures are given."""
+
+import math
+import random
+from dataclasses import replace
+
+import boto3
+import pytest
+
+from pytest_s3throughput.gate.baselines import Baseline, History, may_be_baseline
+from pytest_s3throughput.gate.compare import side_by_side
+from pytest_s3throughput.gate.outcome import failures
+from pytest_s3throughput.gate.policy import RoundPolicy, Standing
+from pytest_s3throughput.results import metrics as pooling
+from pytest_s3throughput.results.metrics import MEMORY, RATE, START_UP, Figures
+from pytest_s3throughput.results.result import Machine, Result
+
+from ..support.rig import Clock
+
+HERE, ELSEWHERE = Machine("2 cores"), Machine("64 cores")
+MB = 10**6
+
+
+def one(work=1.0, start=0.1, samples=100, **more):
+    """A round that takes `start`, and then `work` at a steady rate."""
+    rate = samples / (work if more.get("steady", True) else start + work)
+    known = {"samples_per_second": rate, "seconds": start + work, "data_wait": 1.0}
+    return pooling.with_ratios(Figures(samples=samples, time_to_first_batch=start, **known | more))
+
+
+def of(rounds, **more):
+    return Result(**vars(pooling.over_rounds(rounds)), rounds=rounds, test="test", **more)
+
+
+def judged(saved, candidate, tolerances=None, machine=HERE, budget=20):
+    saved = saved if isinstance(saved, list) else [saved]
+    history = History(
+        True, tests={"test": [Baseline(r, HERE, f"run {n}") for n, r in enumerate(saved)]}
+    )
+    return history.judge(
+        candidate, machine, {RATE: 0.1} if tolerances is None else tolerances, budget
+    )
+
+
+def verdict(*arguments, **named):
+    return judged(*arguments, **named).comparison.verdict
+
+
+@pytest.mark.parametrize("steady", [(True, True), (True, False), (False, True), (False, False)])
+@pytest.mark.parametrize("rounds", [(1, 1), (1, 3), (10, 1), (2, 2), (10, 3)])
+def test_twice_as_slow_fails_whatever_the_rounds(rounds, steady):
+    def side(n, factor):
+        wobble = [factor * (1 + 0.08 * (-1) ** k) for k in range(rounds[n])]
+        return of([one(f, f / 10, steady=steady[n]) for f in wobble])
+
+    assert verdict(side(0, 1), side(1, 2)) == "regressed"
+    assert verdict(side(0, 1), side(1, 1.15)) in ("unchanged", "inconclusive")
+
+
+def test_one_unsteady_round_does_not_hide_the_steady_rate():
+    old = of([one(1, 50)] * 9 + [one(1, 50, steady=False)])
+    assert verdict(old, of([one(3, 50)] * 3)) == "regressed"
+    assert verdict(old, of([one(1, 50)] * 3)) == "unchanged"
+
+
+def test_wild_rounds_ask_for_more_and_still_fail_at_the_end():
+    seen = judged(of([one(1), one(2.5)]), of([one(6), one(2.5)]))
+    assert (seen.comparison.verdict, seen.standing) == ("regressed", Standing.OPEN)
+
+
+@pytest.mark.parametrize("judge", [judged, lambda *sides: side_by_side(*sides, {RATE: 0.1}, 20)])
+def test_a_start_up_that_triples_the_epoch_fails(judge):
+    seen = judge(of([one()] * 3), of([one(start=2.3)] * 3)).comparison
+    assert seen.verdict == "regressed" and seen.ratio == pytest.approx(1 / 3)
+    assert "for the whole epoch" in seen.message.partition(";")[0]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ([one()] * 10, [one(start=5), one(), one()], "unchanged"),
+        ([one(start=4), *[one()] * 9], [one(start=5)], "inconclusive"),
+        ([one(start=4), *[one()] * 9], [one(2.5, 4, steady=False)], "regressed"),
+        ([one(start=4, steady=False)], [one(3, 4), one(3), one(3)], "regressed"),
+    ],
+)
+def test_the_first_rounds_imports_neither_fail_nor_hide_anything(old, new, expected):
+    assert verdict(of(old), of(new)) == expected
+
+
+def test_a_cache_is_compared_cold_with_cold():
+    old = of([one()], warm_rounds=9)
+    seen = judged(old, of([one(2)], warm_rounds=2))
+    assert (seen.comparison.verdict, seen.standing) == ("regressed", Standing.SETTLED)
+    unseen = of([one(1), *[one(0.1)] * 9])  # no counter shows this one
+    assert verdict(unseen, of([one(3), one(0.1), one(0.1)])) == "regressed"
+    assert verdict(unseen, of([one(1.1), one(0.1), one(0.1)])) != "regressed"
+
+
+@pytest.mark.slow
+def test_a_cache_is_compared_warm_with_warm(rig):
+    clock = Clock()
+
+    def measured(work, history):
+        dataset, cache = rig.dataset(samples=8), {}
+        s3 = boto3.client("s3")
+
+        def loader():
+            for key in dataset.keys:
+                if key not in cache:
+                    cache[key] = s3.get_object(Bucket=dataset.bucket, Key=key)["Body"].read()
+                    clock.sleep(5)
+                clock.sleep(work)
+                yield [cache[key]]
+
+        return rig.meter(history=history, clock=clock, tolerances={RATE: 0.1}).run(loader)
+
+    saved = Baseline(measured(1, History(saving=True)), rig.resources.machine, "saved")
+    same, slower = (measured(work, History(True, tests={"test": [saved]})) for work in (1, 2))
+    assert (same.comparison.verdict, same.warm_rounds) == ("unchanged", 2)
+    assert slower.comparison.verdict == "regressed"
+    assert "for the warm rounds" in slower.comparison.message.partition(";")[0]
+
+
+def test_a_quick_save_neither_hides_a_full_one_nor_is_ignored():
+    full, slower = of([one()] * 10), of([one(1.3)] * 3)
+    assert judged([of([one(1.3)]), full], slower).comparison.baseline == "run 1"
+    assert verdict([of([one(1.3)]), full], slower) == "regressed"
+    assert verdict([of([one(0.3)]), full], of([one()] * 3)) == "regressed"
+    assert verdict([of([one(1.3)], warm_rounds=9), full], slower) != "regressed"
+
+
+@pytest.mark.parametrize(("saved", "fixed"), [(10, None), (1, None), (10, 1), (1, 1)])
+def test_false_alarms_stay_near_one_in_a_hundred_with_both_tests(saved, fixed):
+    generator, policy = random.Random(1), RoundPolicy(fixed)
+
+    def rounds():
+        drift, imports = generator.gauss(0, 0.03), generator.uniform(1.5, 2)
+        while True:
+            work, start = (math.exp(drift + generator.gauss(0, 0.1)) for _ in range(2))
+            yield one(work, start + imports)
+            imports = 0
+
+    def trial():
+        earlier, later = rounds(), rounds()
+        old, new = of([next(earlier) for _ in range(saved)]), [next(later)]
+        while policy.wants_another(len(new), lambda: judged(old, of(new)).standing):
+            new.append(next(later))
+        return verdict(old, of(new), budget=policy.budget)
+
+    assert [trial() for _ in range(100)].count("regressed") <= 1
+
+
+@pytest.mark.parametrize("tolerance", [0, 0.01, 0.03])
+def test_a_fine_tolerance_settles(tolerance):
+    old = of([one(1.001), one(0.999)] * 5)
+    assert verdict(old, old, {RATE: tolerance}) == "unchanged"
+    assert verdict(old, of([one(1.06)] * 5), {RATE: tolerance}) == "regressed"
+
+
+def test_side_by_side_without_a_tolerance_or_on_moto_fails_nothing():
+    old, new = of([one()] * 3), of([one(2)] * 3)
+    seen = side_by_side(old, new, {}, 20).comparison
+    assert seen.verdict == "regressed" and not failures(replace(new, comparison=seen), True)
+    on_moto = side_by_side(old, replace(new, backend="moto"), {RATE: 0.1}, 20)
+    assert (on_moto.comparison.verdict, on_moto.standing) == ("unchanged", Standing.FINAL)
+
+
+def test_counts_are_compared_across_hardware():
+    old = of([one(requests={"GET": 100})] * 3)
+    new = of([one(0.2, requests={"GET": 100, "HEAD": 100})], accelerator="ViT on H100")
+    seen = judged(old, new, machine=ELSEWHERE).comparison
+    assert seen.verdict == "regressed" and not may_be_baseline(replace(new, comparison=seen))
+    assert "counts are as before" in judged(old, old, machine=ELSEWHERE).comparison.message
+
+
+def bounded(gets, heads=0, size=1000, ahead=None, workers=0, served=0.001):
+    figures = {"requests": {"GET": gets, "HEAD": heads}, "bytes_fetched": gets * size}
+    rounds = [one(samples=40, complete=False, store_seconds_per_sample=served, **figures)] * 3
+    settings = {"workers": workers, "batch_size": 4}
+    return of(rounds, workload={"format": "objects"}, settings=settings, batches_ahead=ahead)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "fails"),
+    [
+        (bounded(40), bounded(40, heads=40), True),
+        (bounded(40), bounded(80), True),
+        (bounded(40), bounded(40, size=2000), True),
+        (bounded(50), bounded(210, size=250), True),
+        (bounded(50, workers=2, ahead=4), bounded(104, workers=2, ahead=4), True),
+        (bounded(44, workers=2, ahead=4), bounded(104, workers=4, ahead=16), False),
+        (bounded(44, 44), bounded(133, 140), False),
+        (bounded(40), bounded(80, served=0.2), False),
+    ],
+    ids="head twice larger ranges twice-in-workers deeper deeper-with-heads threads".split(),
+)
+def test_counts_of_bounded_runs(old, new, fails):
+    assert (verdict(old, new) == "regressed") == fails
+
+
+def memory(megabytes, left=0, rounds=3):
+    return of([one(peak_memory=megabytes and megabytes * MB)] * rounds, inherited_memory=left * MB)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (memory(200), memory(300), "regressed"),
+        (memory(200, rounds=1), memory(300, rounds=1), "regressed"),
+        (memory(200), memory(900, left=700), "unchanged"),
+        (memory(900, left=700), memory(1000, left=700), "regressed"),
+        (memory(900, left=700), memory(900), "inconclusive"),
+        (memory(400), memory(600, left=350), "inconclusive"),
+        (memory(400), memory(400, left=350), "unchanged"),
+        (memory(None), memory(200), "inconclusive"),
+    ],
+)
+def test_memory_is_gated_without_what_earlier_tests_left(old, new, expected):
+    assert verdict(old, new, {MEMORY: 0.25}) == expected
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [(0, 0.0009, "unchanged"), (0, 1, "regressed"), (1, 2.2, "unchanged"), (1, 3, "regressed")],
+)
+def test_start_up_is_gated_alone(old, new, expected):
+    sides = of([one(start=old)] * 5), of([one(5, new)] * 5)
+    assert verdict(*sides, {START_UP: 1.5}) == expected
+
+
+def test_a_large_growth_warns_where_it_is_not_gated():
+    old, new = (of([one(100, n, peak_memory=n * 200 * MB)] * 3) for n in (1, 2))
+    assert judged(old, new).warnings == (
+        "peak_memory grew from 200 MB to 400 MB; max_memory_regression= would gate it",
+        "time_to_first_batch grew from 1 s to 2 s; max_startup_regression= would gate it",
+    )
+    assert not judged(old, old).warnings
+    assert "nothing is gated" in judged(old, old, {}).warnings[0]
+
+
+COUNTED = {"requests": {"GET": 100}, "bytes_fetched": 10**5}
+
+
+@pytest.mark.parametrize(
+    "released",
+    [
+        {"samples_per_second": 6000},
+        {"samples": 10},
+        {"samples": 1600},
+        {"bytes_delivered": 2 * 10**5},
+    ],
+)
+def test_a_corrected_figure_is_no_regression_and_hides_none(released):
+    old = of([one(**COUNTED | released)] * 10, method=1, accelerator="own step on A10G")
+
+    def new(work=1.0, **more):
+        figures = COUNTED | {"bytes_delivered": 10**5, "wait_at_end": 3} | more
+        return of([one(work + 3, **figures)] * 3, accelerator="own step")
+
+    assert verdict(old, new()) == "unchanged"
+    assert "could overstate" in judged(old, new()).comparison.message
+    for worse in (new(2), new(requests={"GET": 200}), new(bytes_fetched=2 * 10**5)):
+        assert verdict(old, worse) == "regressed"
+
+
+def test_a_count_that_was_in_doubt_is_compared_by_the_epoch():
+    old = of([one(samples=800, fewest_samples=100, most_samples=800)] * 5)
+    assert verdict(old, of([one()] * 3)) == "unchanged"
+    assert verdict(old, of([one(2)] * 3)) == "regressed"
+
+
+@pytest.mark.parametrize(
+    ("options", "format", "expected"),
+    [
+        ({"filesystem": "fuse"}, "parquet", "unchanged"),
+        ({"filesystem": "fuse"}, "objects", "regressed"),
+        ({}, "parquet", "regressed"),
+    ],
+)
+def test_a_mounts_read_ahead_does_not_trip_the_count_gate(options, format, expected):
+    def side(gets):
+        rounds = [
+            one(work, requests={"GET": gets}, bytes_fetched=gets * MB) for work in (1, 1.01, 1)
+        ]
+        return of(rounds, settings={"client_options": options}, workload={"format": format})
+
+    assert verdict(side(28), side(34)) == expected

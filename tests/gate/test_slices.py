@@ -1,0 +1,233 @@
+"""Slices of a round: how they are cut, timed and judged. And the budget."""
+
+import math
+import random
+import time
+from multiprocessing import get_context
+
+import pytest
+from torch.utils.data import DataLoader
+
+from pytest_s3throughput.gate.policy import Budget, Standing
+from pytest_s3throughput.gate.revision import against_revision, wants_slices
+from pytest_s3throughput.gate.slices import SlicedRounds, plans
+from pytest_s3throughput.meter.gating import Gate, MeterConfig
+from pytest_s3throughput.meter.monitor import Monitor
+from pytest_s3throughput.meter.session import MeterSession
+from pytest_s3throughput.meter.slicing import Slicer
+from pytest_s3throughput.results.metrics import RATE
+from pytest_s3throughput.results.result import Cadence, Part, Slice, SlicePlan
+
+from ..support.results import result
+from ..support.rig import Clock
+
+LIMITS = {RATE: 0.1}
+
+
+class OneSlicedRound(Gate):
+    """A whole round, and then one in slices."""
+
+    def __init__(self, monitor, batches, pause):
+        super().__init__(monitor)
+        self._batches, self._pause, self.made = batches, pause, None
+
+    def wants_round(self, measurement, config, repeats):
+        return self.made is None
+
+    def begin_round(self, measurement, config, may_cut):
+        if measurement.rounds:
+            plan = SlicePlan(measurement.cadence, self._batches, 3)
+            self.made = Slicer(plan, self.monitor, self._pause, may_cut)
+        return self.made
+
+
+def sliced(loader, step, batches, pause, clock=None):
+    monitor = Monitor()
+    monitor.clock = clock or monitor.clock
+    gate = OneSlicedRound(monitor, batches, pause)
+    return MeterSession(MeterConfig(), monitor, gate).run(loader, step, {}), gate.made.slices
+
+
+def test_a_pause_is_in_no_slice_and_in_no_figure():
+    clock = Clock()
+
+    def loader():
+        clock.sleep(2)
+        for _ in range(20):
+            clock.sleep(0.3)
+            yield [0] * 5
+        clock.sleep(1)
+
+    seen, slices = sliced(loader, lambda _: clock.sleep(0.2), 4, lambda: not clock.sleep(50), clock)
+    assert [one.part for one in slices] == [Part.OPENING, Part.STEADY, Part.STEADY, Part.CLOSING]
+    assert [one.seconds for one in slices] == pytest.approx([4, 2, 2, 5])
+    assert [one.samples for one in slices] == [20, 20, 20, 40]
+    assert len(seen.rounds) == 1 and seen.seconds == pytest.approx(13)
+
+
+class Counted:
+    made = get_context("fork").Value("i", 0)
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, number):
+        time.sleep(0.005)
+        with self.made.get_lock():
+            self.made.value += 1
+        return number
+
+
+def test_workers_have_finished_every_task_before_a_pause():
+    made, got = [], []
+    loader = DataLoader(Counted(), 2, num_workers=2, multiprocessing_context="fork")
+    sliced(loader, got.append, 4, lambda: not made.append(Counted.made.value - 40))
+    assert made == [8 + 8, 16 + 8, 24 + 8]  # those that were taken, and a full queue
+    assert [n for batch in got for n in batch.tolist()] == [*range(40)] * 2
+
+
+def test_a_loader_that_works_in_the_background_unseen_is_not_sliced(rig):
+    loader = DataLoader(range(40), 2, num_workers=1)
+    for source, can_pause in ((loader, True), (lambda: (batch for batch in loader), False)):
+        meter = rig.meter()
+        meter.run(source)
+        assert bool(meter._session._latest.cadence) == can_pause
+        assert meter.result.settings["workers"] == 1
+    meter = rig.meter()
+    rig.dataset(shard_size=10**5)  # a shard's bytes go on arriving in the socket
+    meter.run(lambda: iter([[0] * 4] * 12), cache="warm")
+    assert meter._session._latest.cadence is None
+
+
+def test_both_sides_get_whole_waves_and_about_the_same_samples():
+    old, new = plans([Cadence(400, 8, 4, 8, 0), Cadence(100, 32, 3, 6, 0)], [100, 100])
+    assert (old.batches, new.batches, old.pauses, new.pauses) == (24, 6, 15, 15)
+    stepping = Cadence(400, 8, 4, 8, step_seconds=0.2)
+    assert plans([stepping] * 2, [40, 40])[0].batches == 16
+    assert plans([Cadence(20, 8, 4, 8, 0)] * 2, [100, 100]) is None
+
+
+def whole(seconds, **figures):
+    return result([1000 / seconds], {"seconds": seconds, **figures})
+
+
+def trial(chance, noise, slower=1.0, opening=1.0, first=None, cost=lambda at: 1.0):
+    """Rounds of 10 slices, until there is a verdict."""
+
+    def noisy(seconds, times=1):
+        return seconds * math.exp(chance.gauss(0, noise * times))
+
+    def piece(at, factor):
+        part = {0: Part.OPENING, 9: Part.CLOSING}.get(at, Part.STEADY)
+        return Slice(part, 100, noisy(factor), 0.1)
+
+    costs = [slower * cost(at) * (opening if at == 0 else 1) for at in range(10)]
+    sides = whole(noisy(10, 2)), whole(first or noisy(sum(costs), 2))
+    slices = SlicedRounds()
+    while len(slices.rounds) < 19 and wants_slices(*sides, slices, LIMITS):
+        slices.rounds.append(([], []))
+        for at in range(10):
+            slices.rounds[-1][0].append(piece(at, 1))
+            slices.rounds[-1][1].append(piece(at, costs[at]))
+            if slices.is_look and not wants_slices(*sides, slices, LIMITS):
+                break
+    found = against_revision(*sides, slices, LIMITS, 20)
+    return found.comparison.verdict, len(slices.pairs(Part.STEADY)), found.standing
+
+
+def test_error_rates_under_modelled_noise():
+    chance = random.Random(0)
+    same, slower = ([trial(chance, 0.07, by)[0] for _ in range(100)] for by in (1, 4 / 3))
+    assert same.count("regressed") <= 1 and same.count("unchanged") >= 95
+    assert slower.count("regressed") >= 98
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict", "pairs"),
+    [
+        ({}, "unchanged", 6),
+        ({"slower": 2}, "regressed", 1),
+        ({"slower": 1.33}, "regressed", 4),
+        ({"opening": 4}, "regressed", 8),
+        ({"first": 13}, "unchanged", 8),  # a neighbour, which it takes a full round to show
+        ({"cost": lambda at: 4 if at == 9 else 1}, "regressed", 8),  # a stall at the end
+        ({"cost": lambda at: 4 if at == 4 else 1}, "regressed", 16),  # one in each epoch's middle
+        ({"cost": lambda at: 1.3 if at < 5 else 0.7}, "unchanged", None),  # work that moved
+    ],
+)
+def test_verdicts_without_noise(change, verdict, pairs):
+    seen, spent, _ = trial(random.Random(0), 0, **change)
+    assert seen == verdict and spent == (pairs or spent)
+
+
+def test_a_dataset_that_has_shrunk_is_no_slower_and_is_named():
+    def epoch(steady):
+        parts = [(Part.OPENING, 4), *[(Part.STEADY, 1)] * steady, (Part.CLOSING, 1)]
+        return [Slice(part, 100, seconds, 0.1) for part, seconds in parts]
+
+    before, after = (
+        result([100], {"samples": samples, "seconds": seconds, "time_to_first_batch": 3})
+        for samples, seconds in ((1000, 13), (500, 8))
+    )
+    found = against_revision(before, after, SlicedRounds([(epoch(8), epoch(3))] * 4), LIMITS, 20)
+    assert found.comparison.verdict == "unchanged"
+    assert "a round has 500 samples, where the baseline's had 1,000" in found.warnings
+
+
+def test_the_steady_rates_are_named_beside_a_loss_of_the_whole_epoch():
+    def epoch(opening):
+        parts = [(Part.OPENING, opening), *[(Part.STEADY, 1)] * 8, (Part.CLOSING, 1)]
+        return [Slice(part, 100, seconds, 0.1) for part, seconds in parts]
+
+    slices = SlicedRounds([(epoch(1), epoch(6))] * 4)
+    message = against_revision(whole(10), whole(15), slices, LIMITS, 20).comparison.message
+    assert message.startswith("steady rate 100.0 -> 100.0 samples/s; -33.3% ")
+
+
+def test_slices_never_overrule_a_gross_loss_in_the_whole_round():
+    verdict, _, standing = trial(random.Random(0), 0, first=30)
+    assert verdict == "regressed" and standing is not Standing.FINAL  # more whole rounds follow
+
+
+@pytest.mark.parametrize(
+    ("one", "is_sound"),
+    [
+        (Slice(Part.STEADY, 100, 1, 1, 1000, 1, 0.01), True),
+        (Slice(Part.STEADY, 100, 1, 1, 1000, 1, 0.5), False),  # it worked while paused
+        (Slice(Part.STEADY, 100, 0.5, 1, 1000), False),  # it waited while paused
+        (Slice(Part.STEADY, 100, 1, 1, 100), False),  # a cache served it
+    ],
+)
+def test_slices_that_gained_from_a_pause_or_a_cache_are_void(one, is_sound):
+    side = whole(10, bytes_fetched=10_000)
+    assert SlicedRounds([([one] * 3, [one] * 3)]).are_sound(side, side) == is_sound
+
+
+def test_time_that_a_test_does_not_need_goes_to_those_that_are_open():
+    clock = Clock()
+    budget = Budget(100, clock)
+    budget.begin_test(later_tests=3)
+    assert budget.allows(25) and budget.left_for_test == 25
+    clock.sleep(10)
+    budget.end_test()
+    budget.begin_test(later_tests=2)
+    assert budget.left_for_test == 90 - 2 * 15 and not budget.allows(61)
+    clock.sleep(60)
+    budget.end_test()
+    budget.begin_test(later_tests=0)
+    assert budget.left_for_test == 30
+
+
+@pytest.mark.slow
+def test_the_budget_bounds_a_side_by_side_comparison_too():
+    clock, monitor, chance = Clock(), Monitor(), random.Random(0)
+    monitor.clock = clock
+
+    def loader(cost):
+        cost *= chance.uniform(0.8, 1.2)
+        return (clock.sleep(cost) or [0] for _ in range(10))
+
+    meter = MeterSession(MeterConfig(), monitor, Gate(monitor, Budget(9, clock)))
+    seen = meter.compare([lambda: loader(0.1), lambda: loader(0.11)], None, {})
+    assert clock.now < 9.5 and seen.rounds in (3, 4)
+    assert seen.verdict == "inconclusive" and "--throughput-budget" in seen.message

@@ -1,0 +1,197 @@
+import math
+import random
+from dataclasses import replace
+
+import pytest
+from scipy import stats
+
+from pytest_s3throughput.findings.bottleneck import diagnose
+from pytest_s3throughput.gate import outcome as thresholds
+from pytest_s3throughput.gate.baselines import Baseline, History
+from pytest_s3throughput.gate.outcome import outcome
+from pytest_s3throughput.gate.policy import BASELINE_ROUNDS, RoundPolicy
+from pytest_s3throughput.gate.statistics import t_quantile
+from pytest_s3throughput.results.labels import Task
+from pytest_s3throughput.results.metrics import METRICS, RATE, THRESHOLDS
+from pytest_s3throughput.results.result import Hotspot, Line, Machine, Rank
+
+from ..support.results import result
+
+MACHINE = Machine("2 cores", versions={"torch": "2.5"})
+
+
+@pytest.mark.parametrize("task", Task)
+@pytest.mark.parametrize("name", THRESHOLDS)
+def test_every_threshold_passes_fails_and_never_passes_unmeasured(name, task):
+    figure = "peak_memory" if name == "max_memory" else name[4:]
+
+    def decided(value):
+        one = result(**{figure: value}, workload={"task": task.value})
+        checked = replace(one, checks=thresholds.check_thresholds(one, {name: 0.5}))
+        return outcome([checked], [name], strict=False).outcome
+
+    low, high = ("failed", "passed") if name.startswith("min") else ("passed", "failed")
+    wanted = [low, "passed", high, "failed"] if task in THRESHOLDS[name].tasks else ["failed"] * 4
+    assert [decided(value) for value in (0.4, 0.5, 0.6, None)] == wanted
+
+
+@pytest.mark.parametrize("freedom", [1, 2, 3, 4, 11, 28])
+@pytest.mark.parametrize("probability", [0.95, 0.998])
+def test_students_t_agrees_with_scipy(freedom, probability):
+    assert t_quantile(probability, freedom) == pytest.approx(stats.t.ppf(probability, freedom))
+
+
+def judged(saved, candidate, machine=MACHINE, metric=RATE):
+    baselines = [Baseline(one, MACHINE, f"run {number}") for number, one in enumerate(saved)]
+    history = History(True, tests={candidate.test: baselines})
+    return history.judge(candidate, machine, {metric: 0.1}, 20)
+
+
+def against(*arguments, **named):
+    return judged(*arguments, **named).comparison
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "verdict"),
+    [
+        ("peak_memory", 1.5, "regressed"),
+        ("peak_memory", 1.02, "unchanged"),
+        ("peak_memory", 0.5, "improved"),
+        ("gpu_utilization", 0.5, "regressed"),
+        ("gpu_utilization", 1.5, "improved"),
+    ],
+)
+def test_the_gate_judges_any_metric_in_its_own_direction(name, factor, verdict):
+    usual = 500e6 if name == "peak_memory" else 0.5
+    old, new = (result([100] * 5, {name: value}) for value in (usual, usual * factor))
+    seen = against([old], new, metric=METRICS[name])
+    assert seen.verdict == verdict and name in seen.message
+
+
+@pytest.mark.parametrize(
+    ("rates", "verdict"),
+    [
+        ([99, 100, 101], "unchanged"),
+        ([70, 71, 72], "regressed"),
+        ([140, 141, 142], "improved"),
+        ([89, 90, 91], "inconclusive"),
+        ([88], "inconclusive"),
+        ([50], "regressed"),
+    ],
+)
+def test_verdicts(rates, verdict):
+    assert against([result([99, 101] * 5)], result(rates)).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("other", "machine"),
+    [
+        ({"backend": "s3"}, MACHINE),
+        ({"accelerator": "none"}, MACHINE),
+        ({"workload": {"samples": 5}}, MACHINE),
+        ({}, Machine("64 cores")),
+    ],
+)
+def test_results_from_different_sources_are_never_compared(other, machine):
+    assert (
+        against([result([100] * 5)], result([50] * 5, **other), machine).verdict == "incomparable"
+    )
+
+
+def test_changed_libraries_are_compared_and_named_beside_a_regression():
+    seen = against(
+        [result([100] * 5)], result([50] * 5), Machine("2 cores", versions={"torch": "2.6"})
+    )
+    assert seen.verdict == "regressed" and "torch 2.5 -> 2.6" in seen.message
+
+
+def test_a_run_that_regressed_is_passed_over_as_a_baseline():
+    good = result([100] * 5)
+    bad = result([50] * 5, comparison=against([good], result([50] * 5)))
+    seen = against([bad, good], result([50] * 5))
+    assert (seen.verdict, seen.baseline) == ("regressed", "run 1")
+
+
+def test_a_read_ahead_that_fetches_twice_the_data_is_caught_in_one_round():
+    old, new = (result(counts={"read_amplification": factor}) for factor in (1, 2))
+    seen = against([old], new)
+    assert (seen.verdict, seen.message) == (
+        "regressed",
+        "bytes fetched per byte delivered grew from 1 to 2",
+    )
+
+
+def gated(generator, factor, noise):
+    def rounds(level):
+        drift = generator.gauss(0, 0.03)
+        while True:
+            yield level * math.exp(drift + generator.gauss(0, noise))
+
+    old, new = rounds(100), rounds(100 * factor)
+    saved = result([next(old) for _ in range(BASELINE_ROUNDS)])
+    rates = [next(new)]
+    while RoundPolicy().wants_another(len(rates), lambda: judged([saved], result(rates)).standing):
+        rates.append(next(new))
+    return against([saved], result(rates)).verdict
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.12, 0.2])
+@pytest.mark.slow
+def test_adding_rounds_keeps_false_alarms_under_one_in_a_hundred(noise):
+    generator = random.Random(0)
+    assert [gated(generator, 1, noise) for _ in range(300)].count("regressed") <= 3
+
+
+def test_a_quarter_slower_is_caught():
+    generator = random.Random(0)
+    assert [gated(generator, 0.75, 0.08) for _ in range(200)].count("regressed") >= 190
+
+
+READING = {"read_seconds_per_sample": 0.029, "decode_seconds_per_sample": 0.003}
+OWN = {"store_seconds_per_sample": 0.029}
+LARGE = {"bytes_per_read": 8e6, "bytes_delivered": 2e9}
+RANKS = [Rank(0, "a", 500, 15, 0.1, 0.1, None), Rank(1, "b", 500, 15, 0.1, 0.9, None)]
+DECODING = {"read_seconds_per_sample": 0.001, "decode_seconds_per_sample": 0.02}
+
+
+def profiled(kind, **more):
+    spot = {"function": "augment", "file": "data.py", "line": 7, "seconds_per_sample": 0.02}
+    return {"hotspots": [Hotspot(**spot, kind=kind, lines=[Line(7, None, kind, 0.02)])], **more}
+
+
+@pytest.mark.parametrize(
+    ("figures", "bottleneck", "advice"),
+    [
+        (READING, "latency", "each worker waits 29 ms a sample; about 5 workers"),
+        (READING | LARGE | {"settings": {"client": "boto3"}}, "bandwidth", "concurrency=4"),
+        (OWN | LARGE, "bandwidth", "or parallel ranged reads"),
+        (OWN | {"requests": {"GET": 1000, "HEAD": 1000}}, "latency", "1,000 HEAD requests beside"),
+        (OWN | {"requests": {"GET": 1000, "LIST": 900}}, "latency", "list once"),
+        (OWN | {"requests": {"GET": 1000, "LIST": 2}}, "latency", "about 5 workers"),
+        (OWN | {"read_amplification": 8}, "latency", "fetched 8 times the bytes"),
+        (OWN | {"workload": {"format": "tar"}}, "latency", "fewer and larger reads"),
+        (OWN | {"data_wait": 0.9999}, "latency", "more workers, several requests at a time"),
+        (OWN | {"ranks": RANKS, "slowest_rank": 1}, "straggler", "the step of rank 1 on b"),
+        (READING | {"link_bandwidth": 4e6, "bytes_fetched": 115e6}, "bandwidth", "link is full"),
+        (DECODING, "cpu", "try 4 workers"),
+        (READING | {"cpu_utilization": 0.95}, "cpu", "all cores are busy"),
+        (READING | {"settings": {"workers": 8, "busy_workers": 1}}, "idle-workers", "1 of 8"),
+        (READING | {"data_wait": 0.01, "headroom": 2.5}, "accelerator", "2.5 times"),
+        (OWN, "latency", "waits 29 ms"),
+        (profiled("computing"), "cpu", "20 ms a sample in augment (data.py:7)"),
+        (profiled("computing", worker_cpu_seconds_per_sample=0.0), "cpu", "in augment"),
+        (profiled("computing", store_seconds_per_sample=1e-4), "cpu", "in augment"),
+        (profiled("waiting on S3"), "latency", "waits 20 ms"),
+        ({}, "unknown", "--throughput-profile names the line"),
+    ],
+)
+def test_diagnosis(figures, bottleneck, advice):
+    starved = {
+        "data_wait": 1 - 31 / 138,
+        "cores": 8,
+        "cpu_utilization": 0.02,
+        "settings": {"workers": 1},
+    }
+    found = diagnose(result([31], **starved | figures))
+    assert found.bottleneck == bottleneck and advice in found.advice
+    assert "concurrency=" not in found.advice or "client" in figures["settings"]

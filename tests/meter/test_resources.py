@@ -1,0 +1,156 @@
+import ctypes
+import os
+import struct
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import boto3
+import psutil
+import pytest
+
+from pytest_s3throughput.meter import probes as resources
+from pytest_s3throughput.meter.probes import (
+    CpuProbe,
+    MemoryProbe,
+    ProcessTree,
+    ProportionalMemory,
+    Track,
+)
+from pytest_s3throughput.runtime import limits
+
+from ..support.rig import write_files
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": b"0::/pod/job\n",
+            "sys/fs/cgroup/pod/job/cpu.max": b"max 100000\n",
+            "sys/fs/cgroup/pod/cpu.max": b"50000 100000\n",
+            "sys/fs/cgroup/pod/job/memory.max": b"1000000\n",
+            "sys/fs/cgroup/pod/memory.max": b"max\n",
+        },
+        {
+            "proc/self/cgroup": b"4:memory:/docker/a\n2:cpu,cpuacct:/docker/a\n",
+            "sys/fs/cgroup/cpu/cpu.cfs_quota_us": b"50000\n",
+            "sys/fs/cgroup/cpu/cpu.cfs_period_us": b"100000\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": b"1000000\n",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_cgroup_limits(tmp_path, files):
+    root = write_files(tmp_path, files)
+    assert (limits.cores(root), limits.memory(root)) == (0.5, 1_000_000)
+
+
+@pytest.mark.parametrize(
+    "groups", [b"", b"\n", b"none\n", b"1:cpu\n", b"0::/\xff\n", b"0::/\0\n", b"0::/odd\n"]
+)
+def test_odd_cgroups_set_no_limit(tmp_path, groups):
+    unlimited = (limits.cores(tmp_path), limits.memory(tmp_path))
+    write_files(tmp_path, {"proc/self/cgroup": groups, "sys/fs/cgroup/odd/cpu.max": b"50000 0\n"})
+    assert (limits.cores(tmp_path), limits.memory(tmp_path)) == unlimited
+
+
+@pytest.mark.parametrize("has_footprint", [True, False])
+def test_on_macos_memory_includes_the_workers(rig, monkeypatch, has_footprint):
+    asked = set()
+
+    def proc_pid_rusage(pid, version, usage):
+        asked.add(pid)
+        fields = struct.pack("16x10Q", *[1] * 7, 10**12, 1, 1)
+        ctypes.memmove(usage, fields, len(fields))
+        return 0 if has_footprint else -1
+
+    def refuse(process):
+        raise psutil.AccessDenied(process.pid)
+
+    library = SimpleNamespace(proc_pid_rusage=proc_pid_rusage)
+    monkeypatch.setattr(resources, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(resources, "_system_library", lambda: library)
+    monkeypatch.setattr(psutil.Process, "memory_full_info", refuse)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
+        result = rig.meter().run([[0]] * 8)
+    assert worker.pid in asked
+    if has_footprint:
+        assert result.peak_memory == pytest.approx(len(asked) * 10**12, rel=0.01)
+    else:
+        assert psutil.Process().memory_info().rss / 2 < result.peak_memory < 10**12
+
+
+FAMILY = """
+import os, sys, time
+shared = bytearray(os.urandom(1000) * 200_000)
+while time.process_time() < 0.6: pass
+if all(os.fork() for _ in range(3)): print(flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
+def test_descendants_count_shared_pages_once_and_servers_not_at_all():
+    servers = []
+    tree = ProcessTree(lambda: servers)
+    exact = ProportionalMemory(tree)
+    cpu, memory = CpuProbe(tree), MemoryProbe(tree, exact)
+
+    def read():
+        for probe in (tree, cpu, exact, memory):
+            probe.read(len(cpu.seconds.times))
+        return cpu.seconds.values[-1], memory.size.values[-1]
+
+    cpu_before, memory_before = read()
+    with subprocess.Popen(
+        [sys.executable, "-c", FAMILY], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as child:
+        child.stdout.readline()
+        cpu_after, memory_after = read()
+        assert cpu_after - cpu_before >= 0.55
+        assert memory_after - memory_before == pytest.approx(205e6, abs=30e6)
+        servers.append(child.pid)
+        tree.read(0)
+        pids = {member.pid for member in tree.members}
+        assert child.pid not in pids and os.getpid() in pids
+
+
+def test_memory_growth_and_the_time_series(rig):
+    leak = []
+
+    def step(batch):
+        leak.append(b"x" * 4_000_000)
+        time.sleep(0.08)
+
+    result = rig.meter().run(rig.dataset().loader(1), step)
+    assert 50e6 < result.memory_growth < 250e6 < result.peak_memory
+    width = result.series[1]["time"] - result.series[0]["time"]
+    for name in ("samples_per_second", "requests_per_second"):
+        assert sum(point[name] for point in result.series) * width == pytest.approx(48, abs=3)
+
+
+def test_a_long_track_keeps_its_peaks():
+    for peak in (1, 2, 3, 5000):
+        track = Track()
+        for when in range(20_000):
+            track.add(when, 9 if when == peak else 1)
+        assert len(track.times) <= 4096 and track.within(0, peak + 0.5)[-1] == 9
+
+
+@pytest.mark.parametrize("built_in", [False, True])
+def test_without_workers_the_steps_cpu_is_not_the_loaders(rig, built_in):
+    dataset, s3 = rig.configure("20ms").dataset(client="boto3", samples=24), boto3.client("s3")
+
+    def own():
+        for key in dataset.keys:
+            yield [s3.get_object(Bucket=dataset.bucket, Key=key)["Body"].read()]
+
+    def step(batch):
+        until = time.thread_time() + 0.04
+        while time.thread_time() < until:
+            pass
+
+    result = rig.meter().run(dataset.loader(1, decode=False) if built_in else own, step)
+    assert result.worker_cpu_seconds_per_sample < 0.02 and result.bottleneck != "cpu"

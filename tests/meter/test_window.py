@@ -1,0 +1,218 @@
+"""The steady window, on models of pipelines whose true rate is known."""
+
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from pytest_s3throughput.meter.read_ahead import Prefetch
+from pytest_s3throughput.meter.timeline import MAX_ROWS, Timeline
+from pytest_s3throughput.meter.window import find_window
+
+from ..support.pipelines import Pipeline
+
+BATCH = 10
+HAND_OVER = 0.001
+
+
+def simulate(workers, prefetch, batches, loader_rate, step_rate, late_start=0.0, first_step=0.0):
+    """Batch n goes to worker n % workers, once batch n - workers * prefetch is delivered."""
+    cost, depth = BATCH * workers / loader_rate, workers * prefetch
+    free, done = [late_start] + [0.0] * (workers - 1), []
+
+    def dispatch(now):
+        if len(done) < batches:
+            worker = len(done) % workers
+            free[worker] = max(free[worker], now) + cost
+            done.append(free[worker])
+
+    for _ in range(depth):
+        dispatch(0)
+    line, now = Timeline(0.0), 0.0
+    for number in range(batches):
+        arrived = max(now, done[number]) + HAND_OVER
+        dispatch(arrived)
+        line.add(now, arrived, BATCH, backlog=sum(end > arrived for end in done[number:]))
+        now = arrived + BATCH / step_rate + first_step * (number == 0)
+        line.end(now)
+    return find_window(line, Prefetch(workers, depth, has_backlog=True, is_bounded=True))
+
+
+def test_the_prefetch_trap_is_not_fallen_into():
+    window = simulate(16, 2, 64, loader_rate=290, step_rate=1e9, late_start=5)
+    assert window.steady and window.rate == pytest.approx(290, rel=0.001)
+
+
+def test_a_run_of_prefetched_batches_is_too_short_and_says_what_it_needs():
+    short = simulate(16, 2, 32, loader_rate=290, step_rate=1e9, late_start=5)
+    assert not short.steady and short.rate < 290
+    assert simulate(16, 2, short.samples_needed // BATCH, 290, 1e9, late_start=5).steady
+
+
+pipelines = {
+    "workers": st.sampled_from([1, 2, 4, 8, 16, 32]),
+    "prefetch": st.sampled_from([1, 2, 4, 8]),
+    "step_rate": st.sampled_from([20, 70, 110, 130, 200, 1000, 1e6]),
+    "late_start": st.sampled_from([0, 3, 50]),
+    "first_step": st.sampled_from([0, 3, 50]),
+}
+
+
+@settings(max_examples=400)
+@given(waves=st.integers(1, 14), **pipelines)
+def test_no_run_is_overstated(waves, workers, prefetch, step_rate, late_start, first_step):
+    batches = waves * max(workers, 4)
+    window = simulate(workers, prefetch, batches, 100, step_rate, late_start, first_step)
+    assert window.rate <= 1.03 * min(100, step_rate)
+
+
+@settings(max_examples=30)
+@given(**pipelines)
+def test_a_long_run_is_right(workers, prefetch, step_rate, late_start, first_step):
+    window = simulate(
+        workers, prefetch, workers * 20 * (prefetch + 1), 100, step_rate, late_start, first_step
+    )
+    assert window.steady and window.rate == pytest.approx(min(100, step_rate), rel=0.03)
+
+
+@st.composite
+def shard_pipelines(draw):
+    def one_of(*values):
+        return draw(st.sampled_from(values))
+
+    pipeline = Pipeline(
+        workers=one_of(0, 1, 2, 4, 8),
+        prefetch=one_of(1, 2, 4),
+        shards=draw(st.integers(1, 8)),
+        size=one_of(3, 5, 10, 20),
+        latency=one_of(0, 0.03, 0.3),
+        transfer=one_of(0, 0.002, 0.02, 0.1),
+        decode=one_of(0, 0.003, 0.03, 0.1),
+        step=one_of(0, 0.01, 0.04, 0.1),
+        ahead=one_of(0, 1, 3, math.inf),
+        streams=draw(st.booleans()),
+        start_up=one_of(0, 0.1, 3),
+        first_step=one_of(0, 2),
+        is_wrapped=draw(st.booleans()),
+        sees_store=draw(st.booleans()),
+    )
+    # Only the store can show that a map-style dataset holds a shard.
+    may_be_map_style = pipeline.sees_store and not (pipeline.ahead or pipeline.streams)
+    return replace(pipeline, is_map_style=may_be_map_style and draw(st.booleans()))
+
+
+@settings(max_examples=400)
+@given(shard_pipelines())
+@example(  # the window opens just after a shard does
+    Pipeline(
+        workers=0,
+        prefetch=1,
+        shards=3,
+        size=20,
+        latency=0.03,
+        transfer=0.02,
+        decode=0,
+        step=0,
+        streams=True,
+        start_up=0,
+        first_step=2,
+        is_wrapped=True,
+    )
+)
+@example(  # or in the middle of one
+    Pipeline(
+        shards=4,
+        size=20,
+        transfer=0.02,
+        decode=0.003,
+        ahead=1,
+        streams=True,
+        first_step=2,
+        is_wrapped=True,
+    )
+)
+def test_no_rate_is_above_the_truth_and_no_steady_one_far_below(pipeline):
+    window, (lowest, truth) = pipeline.measure(), pipeline.truth()
+    assert window.rate <= 1.03 * truth
+    assert not window.steady or window.rate >= 0.95 * lowest
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        Pipeline(shards=1, decode=0.01, sees_store=False),
+        Pipeline(workers=8, shards=1, step=0.1),
+        Pipeline(workers=8, shards=1, step=0.1, is_map_style=True),
+        Pipeline(workers=2, shards=4, ahead=math.inf, first_step=9, step=0.01, is_wrapped=True),
+    ],
+    ids=["one-shard", "one-shard-each", "behind-an-index", "all-during-the-first-step"],
+)
+def test_work_before_the_window_gives_the_whole_epochs_rate(pipeline):
+    window = pipeline.measure()
+    assert (window.steady, window.start) == (False, 0)
+    assert window.rate <= 1.001 * pipeline.truth()[1]
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        Pipeline(workers=2, shards=6, step=0.01, sees_store=False),
+        Pipeline(workers=2, shards=6, step=0.01, start_up=5),
+        Pipeline(workers=4, shards=20, size=1, transfer=0.002, step=0.1, start_up=5, first_step=5),
+        Pipeline(shards=40, size=1, start_up=5, is_wrapped=True),
+        Pipeline(workers=2, shards=1, size=60, streams=True, start_up=5),
+    ],
+    ids=["cycles", "cycles-after-start-up", "objects-fed", "objects-starved", "one-stream"],
+)
+def test_with_evidence_start_up_stays_out_of_the_rate(pipeline):
+    window = pipeline.measure()
+    assert window.steady and window.rate == pytest.approx(pipeline.truth()[1], rel=0.03)
+
+
+def test_a_stall_at_each_edge_shows_but_three_shards_are_none():
+    def findings(waits):
+        line, now = Timeline(0.0), 0.0
+        for wait in waits:
+            line.add(now, now + wait, BATCH)
+            now += wait
+        line.end(now)
+        return [finding.message for finding in find_window(line, Prefetch()).findings]
+
+    (both,) = findings([0.01, 1.5, *[0.01] * 97, 1.2])
+    assert "for batch 2 of 100, and 1.2 s for batch 100 of 100" in both
+    assert not findings([1, *[0.01] * 30] * 3)
+
+
+@pytest.mark.parametrize(("core_wait", "is_stall"), [(0, True), (0.5, False)])
+def test_a_start_that_only_a_neighbour_slowed_is_no_stall(core_wait, is_stall):
+    line = Timeline(0.0)
+    line.add(0, 1.5, BATCH)
+    for number in range(40):
+        line.add(1.5 + number / 100, 1.51 + number / 100, BATCH)
+    line.end(1.9)
+    window = find_window(line, Prefetch(2, 4, is_bounded=True), core_wait=core_wait)
+    assert bool(window.findings) == is_stall
+
+
+@pytest.mark.parametrize(
+    ("wave", "core_wait", "steady"), [(0.04, 0, 1), (0.04, 0.4, 0), (0.4, 0.4, 1)]
+)
+def test_a_brief_window_is_not_trusted_while_the_loop_lacks_a_core(wave, core_wait, steady):
+    line = Timeline(0.0)
+    for number in range(10):
+        line.add(wave * ((number + 1) // 2), wave * (number // 2 + 1), BATCH)
+    line.end(5 * wave)
+    window = find_window(line, Prefetch(2, 4, is_bounded=True), core_wait=core_wait)
+    assert window.steady == steady
+
+
+def test_a_million_batches_take_bounded_memory_and_keep_their_percentiles():
+    line = Timeline(0.0)
+    for number in range(1_000_000):
+        line.add(number - (0.5 if number % 50 == 1 else 0.01), number, BATCH)
+    line.end(1e6)
+    assert len(line.arrived) <= MAX_ROWS
+    assert find_window(line, Prefetch()).rate == pytest.approx(BATCH)
+    assert (line.wait_at(0.5), line.wait_at(0.99)) == pytest.approx((0.01, 0.5), rel=0.02)

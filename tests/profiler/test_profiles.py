@@ -1,0 +1,302 @@
+"""Hotspots of real workers. A thread's CPU time and a sleep's least length hold under any load."""
+
+import contextlib
+import queue
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import boto3
+import pytest
+from torch.utils.data import DataLoader
+
+from pytest_s3throughput import Meter, Result, load_results
+from pytest_s3throughput.gate.compare import changes
+from pytest_s3throughput.hooks.sources import SourceFiles
+from pytest_s3throughput.loader import workers
+from pytest_s3throughput.profiler.hotspots import tally
+from pytest_s3throughput.profiler.sampler import Frame, Row, Threads, Tick
+from pytest_s3throughput.results.result import Hotspot, Line
+
+from ..support import team
+
+
+def profiled(loader, step=None, **options):
+    return Meter(profile=True).run(loader, step, ordered=True, **options)
+
+
+def named(result):
+    return {hotspot.function: hotspot for hotspot in result.hotspots}
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {},
+        {"num_workers": 2, "multiprocessing_context": "fork"},
+        {"num_workers": 2, "multiprocessing_context": "fork", "persistent_workers": True},
+        {"num_workers": 1, "multiprocessing_context": "forkserver", "persistent_workers": True},
+        pytest.param(
+            {"num_workers": 1, "multiprocessing_context": "spawn"}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=["none", "fork", "persistent", "forkserver", "spawn"],
+)
+def test_the_slow_function_comes_first_in_any_kind_of_worker(how):
+    workers.warm_up()  # or the fork server would lack our imports, and slow every later test
+    interval = sys.getswitchinterval()
+    result = profiled(DataLoader(team.Numbers(160, team.augment, team.tidy), 8, **how))
+    first = result.hotspots[0]
+    assert (first.function, first.file, first.kind) == (
+        "burn",
+        "tests/support/team.py",
+        "computing",
+    )
+    assert first.seconds_per_sample == pytest.approx(0.004, rel=0.25)
+    assert named(result)["tidy"].call == "time.sleep" and named(result)["tidy"].kind == "waiting"
+    assert any("augment (tests/support/team.py)" in stack.frames for stack in result.stacks)
+    assert len(result.rounds) == 1 and sys.getswitchinterval() == interval
+    assert Result.from_dict(result.to_dict()) == result and "in burn (" in str(result)
+
+
+@pytest.mark.parametrize(
+    "work, kind",
+    [
+        (team.holds_the_gil, "computing"),
+        (team.frees_the_gil, "computing"),
+        (team.waits_with_the_gil, "waiting"),
+    ],
+)
+def test_native_code_is_charged_to_its_caller(work, kind):
+    first = profiled(DataLoader(team.Numbers(64, work, team.tidy), 8)).hotspots[0]
+    assert (first.function, first.kind) == (work.__name__, kind)
+
+
+def test_neither_the_step_nor_the_wait_for_it_is_charged():
+    def prefetched():
+        ready = queue.Queue(1)
+
+        def fill():
+            for number in range(40):
+                team.nap(number)
+                ready.put([number])
+            ready.put(None)
+
+        threading.Thread(target=fill).start()
+        yield from iter(ready.get, None)
+
+    def heartbeat():
+        while not done:
+            time.sleep(0.3)
+
+    done = []
+    threading.Thread(target=heartbeat).start()
+    for loader in (prefetched, DataLoader(team.Numbers(40, team.nap), num_workers=2)):
+        result = profiled(loader, lambda batch: time.sleep(0.015))
+        assert result.hotspots[0].function == "nap"
+        waits = [one for one in result.hotspots[1:] if one.kind == "waiting" and one.is_own]
+        assert sum(one.seconds_per_sample for one in waits) < 0.002
+    done.append(True)
+
+
+def test_a_pool_of_threads_is_charged_and_the_wait_for_it_is_not():
+    def loader():
+        with ThreadPoolExecutor(4) as pool:
+            for _ in range(40):
+                yield list(pool.map(team.nap, range(4)))
+
+    result = profiled(loader, count=4)
+    assert result.hotspots[0].function == "nap" and result.hotspots[0].seconds_per_sample > 0.003
+    assert result.bottleneck == "waiting" and "in nap (tests/support/team.py:" in result.advice
+
+
+def test_threads_that_wait_for_the_gil_are_computing():
+    def loader():
+        with ThreadPoolExecutor(4) as pool:
+            for _ in range(30):
+                yield list(pool.map(team.augment, range(4)))
+
+    first = profiled(loader, count=4).hotspots[0]
+    assert (first.function, first.kind) == ("burn", "computing")
+    assert first.seconds_per_sample == pytest.approx(0.004, rel=0.5)
+
+
+def test_a_loop_that_cannot_be_repeated_is_profiled_as_it_runs():
+    meter = Meter(profile=True)
+    for _ in meter.watch([team.nap(number)] for number in range(60)):
+        team.burn(0.005)
+    assert meter.result.hotspots[0].function == "nap" and "burn" not in named(meter.result)
+    assert Meter().run(lambda: ([team.tidy(0)] for _ in range(9)), count=1).hotspots == []
+
+
+def test_waiting_on_s3_is_told_from_other_waits(rig):
+    """The waits must outweigh the loader's computing on a machine that is many times slower."""
+    dataset = rig.configure(latency="100ms").dataset(samples=16)
+    boto3.client("s3")  # Forked workers inherit the service's model, which is slow to load.
+    loader = DataLoader(team.Objects(dataset), 4, shuffle=True, num_workers=2)
+    first = rig.meter(profile=True).run(loader).hotspots[0]
+    assert (first.function, first.kind) == ("__getitem__", "waiting on S3")
+    assert first.call == "self.s3.get_object" and first.seconds_per_sample > 0.075
+    own = rig.meter(profile=True).run(dataset.loader(4, num_workers=2)).hotspots[0]
+    assert own.kind == "waiting on S3" and not own.is_own
+
+
+def test_sampling_only_shares_out_what_the_kernel_counted():
+    """A sampler without a core saw 20 ticks of computing, where 60 were, and 20 in the queue."""
+    frames = [Frame("m", "m.py", name, name, 1, 1, (None, None)) for name in ("work", "wait")]
+    rows = [Row(7, (0,), True, True, 0.03, 0.01)] * 20 + [Row(7, (1,), True, False, 0, 0)] * 180
+    ticks = [Tick(1, 1, 1, True, 0.01, frames * (not at), [row]) for at, row in enumerate(rows)]
+    found = tally(ticks, lambda *_: True, [], 10)
+    seconds = {sample.frames[0].function: time for sample, time in found.seconds.items()}
+    assert seconds == pytest.approx({"work": 0.6, "wait": 1.2})
+    assert found.core_wait == pytest.approx(0.2)
+
+
+def test_a_thread_that_is_found_late_brings_no_earlier_cpu_time():
+    with contextlib.closing(Threads()) as threads:
+        threads.states([], 0.005, 0)
+        team.burn(0.02)
+        (state,) = threads.states([threading.get_native_id()], 0.005, 0).values()
+    assert state.cpu == 0.005
+
+
+def test_a_thread_that_has_just_begun_to_wait_is_not_running():
+    computed, done = threading.Event(), threading.Event()
+    thread = threading.Thread(target=lambda: (team.burn(0.02), computed.set(), done.wait()))
+    thread.start()
+    computed.wait()
+    time.sleep(0.1)
+    with contextlib.closing(Threads()) as threads:
+        (state,) = threads.states([thread.native_id], 0.02, 0).values()
+    done.set()
+    assert state.cpu == 0.02 and state.is_running is False
+
+
+def test_changes_follow_a_function_that_has_moved_and_name_what_grew():
+    def hotspot(name, file, *lines):
+        lines = [Line(*line) for line in lines]
+        seconds = sum(line.seconds_per_sample for line in lines)
+        about = {"function": name, "qualname": name, "file": file, "lines": lines}
+        return Hotspot(**about, line=lines[0].line, seconds_per_sample=seconds)
+
+    get, head = (5, "s3.get", "waiting on S3", 0.03), (4, "s3.head", "waiting on S3", 0.02)
+    before = [hotspot("read", "a.py", get), hotspot("old", "a.py", (9, None, "computing", 0.001))]
+    after = [
+        hotspot("read", "b/c.py", get, head),
+        hotspot("new", "a.py", (1, None, "waiting", 0.01)),
+    ]
+    found = [(one.function, one.before, one.call) for one in changes(before, after)]
+    assert found == [("read", 0.03, "s3.head"), ("new", 0, None), ("old", 0.001, None)]
+    assert changes([], after) == []
+    many = [hotspot(f"f{n}", "a.py", (1, None, "computing", 1e-5)) for n in range(40)]
+    assert changes(after, [*many, *before])[-1].function == "read"  # a large fall is never cut
+
+
+def test_a_package_that_pip_copied_from_a_folder_is_the_users_own(tmp_path):
+    site = tmp_path / "site-packages"
+    for name, origin in {"ours": tmp_path, "theirs": "/no/such/build"}.items():
+        (about := site / f"{name}-1.dist-info").mkdir(parents=True)
+        (about / "direct_url.json").write_text(f'{{"url": "file://{origin}", "dir_info": {{}}}}')
+        (about / "RECORD").write_text(f"{name}/data.py,,\n")
+    files = SourceFiles(tmp_path)
+    assert files.is_own("ours.data", f"{site}/ours/data.py")
+    assert not files.is_own("theirs.data", f"{site}/theirs/data.py")
+    assert not files.is_own("queue", queue.__file__) and files.name(queue.__file__) == "queue.py"
+
+
+FAILING = """
+    import collections, time, pytest
+    CALLS = collections.Counter()
+
+    def decode(password="hunter2-in-a-local"):
+        time.sleep(0.004)
+
+    def batches(name):
+        CALLS[name] += 1
+        for _ in range(50):
+            decode()
+            yield [0] * 4
+
+    slow = pytest.mark.throughput(min_samples_per_second=5000)
+
+    @slow
+    def test_run(throughput_meter):
+        throughput_meter.run(lambda: batches("run"))
+
+    @slow
+    def test_generator(throughput_meter):
+        throughput_meter.run(batches("generator"))
+
+    @slow
+    def test_watch(throughput_meter):
+        list(throughput_meter.watch(batches("watch")))
+
+    @slow
+    def test_skips_when_called_again(throughput_meter):
+        if CALLS["skips"]:
+            pytest.skip("only once")
+        list(throughput_meter.watch(batches("skips")))
+
+    @pytest.mark.throughput(min_samples_per_second=5000, profile=False)
+    def test_never(throughput_meter):
+        throughput_meter.run(lambda: batches("never"))
+
+    @pytest.mark.throughput(min_samples_per_second=1)
+    def test_passes(throughput_meter):
+        throughput_meter.run(lambda: batches("passes"))
+
+    def test_calls():
+        assert CALLS == dict(run=2, generator=2, watch=2, skips=1, never=1, passes=1)
+"""
+
+
+@pytest.mark.slow
+def test_a_failure_is_profiled_in_a_round_of_its_own(run, pytester):
+    ran = run(FAILING, "--throughput-json=r.json")
+    ran.assert_outcomes(failed=5, passed=2)
+    ran.stdout.fnmatch_lines(["*decode*test_it.py:8*waiting, in time.sleep*"])
+    results = {r.test.partition("::test_")[2]: r for r in load_results(pytester.path / "r.json")}
+    assert {name for name, one in results.items() if one.hotspots} == {"run", "generator", "watch"}
+    assert all(len(one.rounds) == 1 for one in results.values())
+    assert "there is no profile" in " ".join(results["skips_when_called_again"].warnings)
+    assert "hunter2" not in (pytester.path / "r.json").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.slow
+def test_a_regression_names_what_grew_since_the_saved_baseline(run, monkeypatch):
+    source = """
+        import os, time, pytest
+
+        def read():
+            time.sleep(0.002)
+
+        def augment():
+            time.sleep(float(os.environ["COST"]))
+
+        @pytest.mark.throughput(max_regression=0.1, rounds=3)
+        def test_it(throughput_meter):
+            throughput_meter.run(lambda: ([read(), augment()] for _ in range(40)), count=1)
+    """
+    for cost, flag in (("0.001", "--benchmark-autosave"), ("0.012", "--benchmark-compare")):
+        monkeypatch.setenv("COST", cost)
+        ran = run(source, flag)
+    ran.stdout.fnmatch_lines(
+        ["*where the time went*before*now", "*augment*test_it.py:10*"], consecutive=True
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.slow
+def test_what_ifs_are_measured(rig):
+    dataset = rig.configure(latency="40ms", headroom=True).dataset(samples=48)
+    for loader in (
+        DataLoader(team.Objects(dataset), 2, True, num_workers=1),
+        dataset.loader(2, num_workers=1),
+    ):
+        result = rig.meter().run(loader)
+        assert list(result.what_ifs) == ["no latency", "2 workers"] and loader.num_workers == 1
+        assert min(result.what_ifs.values()) > result.samples_per_second
+        assert "2 workers (measured: " in result.advice
+    assert rig.meter().run(loader).samples_per_second < 25.5  # the latency is back
