@@ -1,9 +1,11 @@
-"""What the first release offered. These lists may grow, and nothing may leave them."""
+"""Everything that docs/reference.md names. These lists may grow, and nothing may leave them."""
 
 import dataclasses
 import inspect
 import json
+import re
 import shutil
+from importlib import metadata
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,10 +13,11 @@ import pytest
 from pytest_benchmark.utils import get_machine_id
 
 import pytest_s3throughput as package
+from pytest_s3throughput.cli import main
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
-EXPORTS = "Client Comparison Result S3Dataset ThroughputError ThroughputMeter load_results"
+EXPORTS = "Client Comparison Meter Result S3Dataset ThroughputError ThroughputMeter load_results"
 FIGURES = """
     samples seconds samples_per_second data_wait time_to_first_batch steady complete cache
     samples_needed window_seconds bytes_per_second gpu_utilization gpu_memory gpu_power
@@ -22,12 +25,49 @@ FIGURES = """
     bytes_fetched requests faults requests_per_sample read_amplification read_seconds_per_sample
     decode_seconds_per_sample worker_cpu_seconds_per_sample store_seconds_per_sample bytes_per_read
 """
+LATER_FIGURES = """
+    fewest_samples most_samples tokens tokens_per_second padding wait_at_end cpu_taken_by_test
+    cpu_taken_by_others cpu_wait blocked_seconds save_seconds load_seconds extra_memory
+    checkpoint_seconds bytes_to_first_batch bytes_stored save_bytes_per_second
+"""
 RESULT = """
     test backend accelerator gpu_utilization_source workload settings cores memory_limit
     link_bandwidth cost_per_epoch rounds epochs series ranks slowest_rank bottleneck evidence
-    advice headroom warnings checks comparison outcome
+    advice headroom warnings checks comparison outcome inherited_memory warm_rounds warm_rates
+    batches_ahead what_ifs hotspots stacks core_wait_per_sample request_log findings method
 """
 COMPARISON = "verdict message ratio interval rounds tolerance baseline"
+LATER_COMPARISON = "figures gated suspect changes stacks"
+HOTSPOT = "function file line seconds_per_sample kind call lines"
+FINDING = "code message fix is_new"
+TUNING = "current best comparison lines trials warnings has_missed"
+CODES = """
+    failed-get connection-shared-across-fork same-seed-in-workers not-shuffled same-order-each-epoch
+    client-per-sample head-before-get repeated-get read-ahead-waste resume-replays slow-listing
+    idle-workers straggler memory-leak slowing-epochs stall
+"""
+EXTRAS = "vit dcp html obstore parquet hdf5 tfrecord all"
+REQUIRED = inspect.Parameter.empty
+METER_METHODS = {
+    "__init__": {"timeout": None, "profile": False},
+    "run": {"loader": REQUIRED, "step": None},
+    "watch": {"loader": REQUIRED},
+    "resume": {"make_loader": REQUIRED, "after": None},
+    "snapshot": {},
+}
+FIXTURE_METHODS = {
+    "compare": {"baseline": REQUIRED, "candidate": REQUIRED, "step": None},
+    "tune": {"make_loader": REQUIRED, "step": None, "vary": None, "budget": "2min"},
+    "checkpoint": {
+        "state": REQUIRED,
+        "save": None,
+        "load": None,
+        "method": None,
+        "interrupt": False,
+        "name": None,
+        "rounds": None,
+    },
+}
 CHECK = "name required measured outcome message"
 RANK = "rank host samples samples_per_second own_wait own_step gpu_utilization"
 SERIES = """
@@ -50,6 +90,7 @@ FLAGS = {
     "--s3-profile": "team",
     "--s3-unsigned": None,
     "--s3-backend": "s3",
+    "--s3-simulator-processes": "2",
     "--s3-source": "folder",
     "--s3-samples": "8",
     "--s3-clients": "s3torchconnector,fsspec,boto3,obstore,mountpoint,mountpoint-cache,mount",
@@ -68,6 +109,8 @@ FLAGS = {
     "--throughput-max-regression": "10%",
     "--throughput-environment": "runner",
     "--throughput-headroom": None,
+    "--throughput-profile": None,
+    "--throughput-budget": "5min",
     "--throughput-strict": None,
     "--throughput-scale": "laptop",
     "--throughput-json": "r.json",
@@ -75,16 +118,21 @@ FLAGS = {
     "--throughput-markdown": "r.md",
     "--throughput-speedscope": "r.speedscope.json",
 }
-ACCESS = "--s3-region --s3-endpoint-url --s3-profile --s3-data-dir"
+# These cannot be given beside the others, or need a git repository.
+FLAGS_APART = "--s3-requester-pays --throughput-against --throughput-base-python"
+ACCESS = "--s3-region --s3-endpoint-url --s3-profile --s3-requester-pays --s3-data-dir"
+LINK = "--s3-latency --latency --s3-bandwidth --s3-simulator-processes"
 COMMANDS = {
+    "run": f"--source --seconds --tokens --json --html {LINK}",
+    "probe": f"-o --output --s3-unsigned --s3-max-transfer --s3-prices {ACCESS}",
     "pack": f"""--shard-size --format --keep-order --s3-unsigned --s3-max-transfer --s3-prices
         {ACCESS}""",
-    "clean": f"--delete --unfinished --older-than --s3-bucket --s3-prefix {ACCESS}",
-    "serve": "--bucket --port --s3-latency --latency --s3-bandwidth",
+    "clean": f"--delete --unfinished --older-than --s3-bucket --s3-prefix --s3-cache-dir {ACCESS}",
+    "serve": f"--bucket --port {LINK}",
     "report": "-o --output",
     "tune": f"""--rate --trainer --budget --batch-size --s3-clients --s3-workers --s3-shard-sizes
         --s3-samples --s3-bucket --s3-prefix --s3-latency --s3-unsigned --s3-max-transfer
-        {ACCESS}""",
+        --s3-prices --s3-cache-dir --loader --vary --expect --no-decode {ACCESS}""",
 }
 
 
@@ -96,13 +144,20 @@ def parameters(function):
     return [(p.name, p.default) for p in inspect.signature(function).parameters.values()][1:]
 
 
+def field_names(kind):
+    return [field.name for field in dataclasses.fields(kind)]
+
+
 def test_exports_fields_and_signatures():
     assert not lacking(EXPORTS, package.__all__)
     assert all(getattr(package, name) for name in package.__all__)
-    assert not lacking(FIGURES + RESULT, (f.name for f in dataclasses.fields(package.Result)))
-    assert [f.name for f in dataclasses.fields(package.Comparison)][:7] == COMPARISON.split()
+    assert not lacking(FIGURES + LATER_FIGURES + RESULT, field_names(package.Result))
+    assert hasattr(package.Result, "is_checkpoint") and hasattr(package.Result, "_repr_html_")
+    assert field_names(package.Comparison)[:7] == COMPARISON.split()
+    assert not lacking(LATER_COMPARISON, field_names(package.Comparison))
+    assert not lacking(EXTRAS, metadata.metadata("pytest-s3throughput").get_all("Provides-Extra"))
     assert not lacking(CLIENT, dir(package.Client))
-    assert parameters(package.S3Dataset.loader)[:10] == [
+    assert parameters(package.S3Dataset.loader)[:11] == [
         ("batch_size", 128),
         ("concurrency", 1),
         ("decode", True),
@@ -113,11 +168,63 @@ def test_exports_fields_and_signatures():
         ("seed", 0),
         ("streaming", False),
         ("cache_size", None),
+        ("fields", False),
     ]
-    calls = {"run": "loader step", "watch": "loader", "compare": "baseline candidate step"}
-    for name, arguments in calls.items():
-        found = [argument for argument, _ in parameters(getattr(package.ThroughputMeter, name))]
-        assert found[: len(arguments.split())] == arguments.split()
+
+
+@pytest.mark.parametrize("method", METER_METHODS | FIXTURE_METHODS)
+def test_the_meters_methods(method):
+    expected = list((METER_METHODS | FIXTURE_METHODS)[method].items())
+    owners = [package.Meter] if method in METER_METHODS else []
+    if method != "__init__":
+        owners.append(package.ThroughputMeter)
+    for owner in owners:
+        assert parameters(getattr(owner, method))[: len(expected)] == expected
+
+
+def test_a_meter_without_pytest():
+    meter = package.Meter(timeout="1min", profile=False)
+    assert meter.snapshot().samples == 0
+    batches = [{"id": [n, n + 1], "input_ids": [[7, 8, 9]] * 2} for n in (0, 2)]
+    options = {
+        "count": 2,
+        "key": "id",
+        "tokens": "input_ids",
+        "size": len,
+        "batches": 2,
+        "seconds": "1min",
+    }
+    options |= {
+        "epochs": 1,
+        "rounds": 1,
+        "expect": 4,
+        "drop_last": False,
+        "resampled": False,
+        "prefetch": 0,
+    }
+    options |= {"ordered": True, "cache": "warm"}
+    result = meter.run(lambda: batches, len, name="train", **options)
+    assert (result.samples, result.tokens) == (4, 12) and "4 samples" in str(result)
+    watched = meter.watch(batches, name="val", **options)
+    assert len(watched) == 2 and list(watched) == batches
+    assert watched.result.samples == meter.result.samples == meter.snapshot().samples == 4
+    meter.run(batches, count=2)
+    assert list(meter.results) == ["train", "val", "1"]
+
+
+def test_the_fields_of_a_results_parts():
+    hotspot = dict.fromkeys(HOTSPOT.split(), 0) | {"lines": []}
+    change = hotspot | {"before": 1}
+    parts = {
+        "hotspots": [hotspot],
+        "findings": [dict.fromkeys(FINDING.split(), "")],
+        "comparison": {"verdict": "new", "message": "", "changes": [change]},
+    }
+    stored = package.load_results(FIXTURES / "results-v1.json")[0].to_dict()
+    result = package.Result.from_dict(stored | parts)
+    assert not lacking(HOTSPOT, dir(result.hotspots[0]))
+    assert not lacking(f"{HOTSPOT} before", dir(result.comparison.changes[0]))
+    assert not lacking(FINDING, dir(result.findings[0]))
 
 
 def test_a_result_is_plain_data_both_ways():
@@ -141,10 +248,23 @@ def test_flags_with_their_ini_and_environment_twins(run, monkeypatch):
     run(None, *collect).stdout.fnmatch_lines(["28 tests collected*"])
 
 
+def test_the_other_flags_and_variables(run):
+    words = run(None, "--help").stdout.str().replace("=", " ").split()
+    assert not lacking(FLAGS_APART, words)
+    assert not lacking(FLAGS_APART.replace("--", "").replace("-", "_"), words)
+    sources = "".join(path.read_text() for path in Path(package.__file__).parent.rglob("*.py"))
+    assert "S3THROUGHPUT_ALLOW_ENDPOINTS" in sources and "S3THROUGHPUT_JOIN_TIMEOUT" in sources
+
+
+def test_every_flag_and_command_of_the_reference_is_pinned():
+    reference = (FIXTURES.parent / "docs/reference.md").read_text()
+    flags = re.findall(r"^\| `(--[\w-]+)` \|", reference, re.M)
+    assert set(flags) == {*FLAGS, *FLAGS_APART.split()}
+    assert set(re.findall(r"^\| `s3throughput (\w+)", reference, re.M)) == set(COMMANDS)
+
+
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands(command, capsys):
-    from pytest_s3throughput.cli import main
-
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert not lacking(COMMANDS[command], capsys.readouterr().out.replace(",", " ").split())
@@ -152,13 +272,13 @@ def test_commands(command, capsys):
 
 def test_marker_arguments_and_test_ids(run):
     outcome = run(
-        """
+        f"""
         @pytest.mark.s3_clients("boto3+cache")
         @pytest.mark.s3_workers(16)
         @pytest.mark.s3_shard_sizes(None, "64MB", "1 GiB")
         @pytest.mark.s3_ranks(2)
         @pytest.mark.s3_dataset(samples=8, sample_size="2KB", seed=1, format="tar", access="random")
-        @pytest.mark.gpu_trainer(model="vit", pretrained="x", config={}, precision="bfloat16")
+        @pytest.mark.gpu_trainer(model="vit", pretrained="x", config=dict(), precision="bfloat16")
         @pytest.mark.s3_faults(
             slow_down=0.1, errors=0.1, resets=0.1, truncations=0.1, stalls=0.1, stall_seconds=1,
             request_limit=9, spike_latency="5ms", spike_start=1, spike_seconds=1, seed=1,
@@ -179,6 +299,27 @@ def test_marker_arguments_and_test_ids(run):
 
         @pytest.mark.gpu_trainer("resnet50")
         def test_c(gpu_trainer): ...
+
+        @pytest.mark.s3_dataset(kind="tokens", sequence_length=8, dtype="uint32", source="folder")
+        @pytest.mark.gpu_trainer(tokens_per_second=1000)
+        @pytest.mark.throughput(
+            min_tokens_per_second=1, max_blocked_seconds=1, max_save_seconds="1s",
+            max_load_seconds=1, max_extra_memory="1GB", max_bytes_to_first_batch="1MB",
+            max_memory_regression="25%", max_startup_regression=0.5, profile=True,
+            forbid={CODES.split()},
+        )
+        @pytest.mark.s3_clients("s3torchconnector-stock", "fsspec-stock")
+        def test_d(s3_checkpoint): ...
+
+        @pytest.mark.throughput(forbid="all", profile=False, requires="cuda")
+        @pytest.mark.parametrize("model", [
+            pytest.param(0, marks=pytest.mark.gpu_trainer(model=model), id="m")
+            for model in (
+                "auto", "none", len, "unet3d", "cosmoflow", "resnet50-a100", "resnet50-h100",
+                "unet3d-a100", "unet3d-h100", "cosmoflow-a100", "cosmoflow-h100",
+            )
+        ])
+        def test_e(gpu_trainer, model): ...
         """,
         *("--collect-only", "-q", "--strict-markers"),
     )
@@ -188,6 +329,9 @@ def test_marker_arguments_and_test_ids(run):
         "test_a[boto3+cache-w16-1GiB-r2]",
         "test_b[w2-x]",
         "test_c",
+        "test_d[s3torchconnector-stock]",
+        "test_d[fsspec-stock]",
+        *(f"test_e[m{number}]" for number in range(11)),
     ]
 
 
@@ -318,3 +462,45 @@ def test_the_fixtures_objects(run, pytester):
     )
     outcome.assert_outcomes(passed=2)
     outcome.stdout.fnmatch_lines(["HOLDS: counted", "*6 results"])
+
+
+def test_checkpoints_resuming_and_tuning(run):
+    outcome = run(
+        f"""
+        class Resumable:
+            position = 0
+
+            def __iter__(self):
+                while self.position < 8:
+                    self.position += 2
+                    yield dict(id=[self.position - 2, self.position - 1])
+
+            def state_dict(self):
+                return dict(position=self.position)
+
+            def load_state_dict(self, state):
+                self.position = state["position"]
+
+        @pytest.mark.s3_clients("boto3")
+        @pytest.mark.throughput
+        def test_checkpoint(s3_checkpoint, throughput_meter):
+            place = s3_checkpoint
+            assert place.uri == "s3://" + place.bucket + "/" + place.prefix
+            assert (place.region, place.client) == ("us-east-1", "boto3") and place.endpoint_url
+            state = place.state("10KB", device="cpu")
+            result = throughput_meter.checkpoint(state, method="torch", name="model", rounds=1)
+            assert result.is_checkpoint and throughput_meter.results["model"].samples == 1
+
+        def test_resume(throughput_meter):
+            assert throughput_meter.resume(Resumable, after=1, key="id", count=2).samples == 6
+
+        def test_tune(throughput_meter):
+            def make_loader(threads=1):
+                return [[0, 1]] * 4
+
+            tuning = throughput_meter.tune(make_loader, vary=dict(threads=[1]), budget="1s")
+            assert all(hasattr(tuning, name) for name in {TUNING.split()})
+        """,
+        "--s3-latency=none",
+    )
+    outcome.assert_outcomes(passed=3)
