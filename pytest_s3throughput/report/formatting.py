@@ -46,6 +46,8 @@ _LEAST_SHARE = 0.03
 _NOTABLE_GROWTH = 0.1
 _NOTABLE_CORE_WAIT = 0.2
 _SMALL_MATRIX = 4
+_NOTABLE_SETUP_SECONDS = 0.1
+"""Making a loader object takes less, and is not worth a line."""
 
 
 @dataclass(frozen=True)
@@ -242,6 +244,17 @@ def before_and_after(seen: Comparison | None) -> str:
     return f"baseline -> now: {', '.join(parts)}" if parts else ""
 
 
+def before_the_loop(result: Result) -> str:
+    """Describe what the test did before its loop began, or return "" if it did little."""
+    seconds = result.setup_seconds or 0.0
+    if seconds < _NOTABLE_SETUP_SECONDS and not result.setup_requests:
+        return ""
+    text = f"before the loop: {format_seconds(seconds)}"
+    if result.setup_requests:
+        text += f" and {plural(result.setup_requests, 'request')}"
+    return text
+
+
 def what_ifs(result: Result) -> str:
     """Empty if none was measured."""
     parts = [
@@ -303,6 +316,7 @@ def explain_failure(result: Result, problems: Sequence[str], with_table: bool = 
         *remarks.new,
         before_and_after(result.comparison),
         *([*table.lines(), *remarks.known] if table else ()),
+        before_the_loop(result),
         what_ifs(result),
     ]
     lines = [

@@ -284,7 +284,8 @@ def _notes(result: Result) -> list[str]:
         return []
     remarks = formatting.Remarks.of(result)
     new = [] if result.comparison else remarks.new
-    return [text for text in (*new, *remarks.warnings, formatting.what_ifs(result)) if text]
+    measured = [formatting.before_the_loop(result), formatting.what_ifs(result)]
+    return [text for text in (*new, *remarks.warnings, *measured) if text]
 
 
 def render(runs: Sequence[Run]) -> str:

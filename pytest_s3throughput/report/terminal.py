@@ -153,6 +153,8 @@ def _notes(results: Sequence[Result]) -> Iterator[Line]:
             yield from ((f"  {text}", None) for text in times.lines())
             own = [text for text in remarks.known if sharers[text] == 1 and seen and seen.changes]
             yield from ((f"  {text}", "yellow") for text in own)
+        if setup := formatting.before_the_loop(result):
+            yield label + setup, None
         if measured := formatting.what_ifs(result):
             yield label + measured, None
         if result.headroom is not None:

@@ -107,6 +107,7 @@ _OF_ANY: dict[str, Any] = {"tasks": tuple(Task)}
 _OF_CHECKPOINT: dict[str, Any] = {"tasks": (Task.CHECKPOINT,)}
 _SLOWEST: dict[str, Any] = {**_OF_CHECKPOINT, "ranks": Pool.MAX, "floor": 0.02}
 _SAVES: dict[str, Any] = {"epochs": Pool.TOTAL, "ranks": Pool.MAX, "partial": True}
+_SETUP: dict[str, Any] = {"epochs": Pool.FIRST, "ranks": Pool.MAX, "partial": True}
 _COUNT: dict[str, Any] = {
     "is_speed": False,
     "unmeasured": "it takes whole epochs of s3_dataset, on a local backend or with a client that "
@@ -252,6 +253,10 @@ class Figures:
     """With `fewest_samples`, the range of plausible counts. Both are `samples` if there is one."""
     wait_at_end: float | None = _row(SECONDS, epochs=Pool.TOTAL, ranks=Pool.MAX)
     """The part of `seconds` for which the loader held the loop after its last batch."""
+    setup_seconds: float | None = _row(SECONDS, **_SETUP)
+    """The time from the start of the test function until the loop began."""
+    setup_requests: int | None = _row(**_SETUP)
+    """The S3 requests in that time."""
     window_seconds: float = _row(SECONDS, default=0.0, epochs=Pool.TOTAL)
     gpu_memory: int | None = _row(BYTES, **_PEAK, ranks=Pool.MAX)
     gpu_power: float | None = _row(ranks=Pool.TOTAL)

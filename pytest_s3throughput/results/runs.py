@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from .errors import DataError
 from .redaction import redact
@@ -17,6 +19,8 @@ from .versions import BASELINES, RESULTS, Document
 
 FORMAT = "pytest-s3throughput results"
 BENCHMARK_KEY = "s3throughput"
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,35 +33,74 @@ class Run:
     """Tests that were skipped, or failed before they had a result: test, outcome and reason."""
     claims: list[dict[str, str]] = field(default_factory=list)
     """What the study found: claim, verdict and figures."""
+    commit_times: list[float] = field(default_factory=list)
+    """When the commit was made and when it was authored, as timestamps. Empty if unknown."""
+
+
+def commit_times(commit_info: Mapping[str, Any]) -> list[float]:
+    """Return `Run.commit_times` from pytest-benchmark's description of a commit.
+
+    A rebase gives many commits the same time, and the authors' times then tell them apart.
+    """
+    times = []
+    for name in ("time", "author_time"):
+        # Python 3.10 cannot read the Z that git writes for UTC.
+        text = str(commit_info.get(name)).replace("Z", "+00:00")
+        with contextlib.suppress(ValueError):
+            times.append(datetime.fromisoformat(text).timestamp())
+    return times
+
+
+def sorted_by_commit(saved: Iterable[T], times_of: Callable[[T], list[float]]) -> list[T]:
+    """Sort runs, given in the order in which they were made, from the oldest commit to the newest.
+
+    Runs of one commit keep their order. A run whose commit is unknown follows all earlier runs.
+    """
+    latest = [-math.inf]
+    dated = []
+    for run in saved:
+        times = times_of(run) or latest
+        latest = max(latest, times)
+        dated.append((times, run))
+    dated.sort(key=lambda entry: entry[0])
+    return [run for _, run in dated]
+
+
+def in_commit_order(runs: Iterable[Run]) -> list[Run]:
+    """Sort runs as a history, whose last run is the current one."""
+    by_creation = sorted(runs, key=lambda run: run.created)
+    return sorted_by_commit(by_creation, lambda run: run.commit_times)
 
 
 def combined(runs: Sequence[Run]) -> Run:
-    """The last run, with the tests that only earlier ones have. Each test as it was last run."""
+    """Return the last run, extended by the tests that only earlier runs have."""
     last = runs[-1]
-    results, unmeasured = list(last.results), list(last.unmeasured)
-    for run in runs[-2::-1]:
-        known = {(result.test, result.backend) for result in results}
-        tried = {test["test"] for test in unmeasured}
-        differences = [
-            *[f"on {run.machine.hardware}"] * (run.machine.hardware != last.machine.hardware),
-            *[f"at commit {str(run.commit)[:7]}"] * (run.commit != last.commit),
-        ]
-        notes = [f"from an earlier run, {' and '.join(differences)}"] * bool(differences)
-        unmeasured += [
-            test
-            for test in run.unmeasured
-            if test["test"] not in tried | {name for name, _ in known}
-        ]
+    results = list(last.results)
+    unmeasured = list(last.unmeasured)
+    for run in reversed(runs[:-1]):
+        measured = {(result.test, result.backend) for result in results}
+        tried = {entry["test"] for entry in unmeasured}
+        known = tried | {result.test for result in results}
+        unmeasured += [entry for entry in run.unmeasured if entry["test"] not in known]
         results += [
-            replace(result, warnings=[*result.warnings, *notes])
+            replace(result, warnings=[*result.warnings, *_origin_warnings(run, last)])
             for result in run.results
-            if (result.test, result.backend) not in known and result.test not in tried
+            if (result.test, result.backend) not in measured and result.test not in tried
         ]
     return replace(last, results=results, unmeasured=unmeasured)
 
 
+def _origin_warnings(earlier: Run, last: Run) -> list[str]:
+    differences = []
+    if earlier.machine.hardware != last.machine.hardware:
+        differences.append(f"on {earlier.machine.hardware}")
+    if earlier.commit != last.commit:
+        differences.append(f"at commit {str(earlier.commit)[:7]}")
+    return [f"from an earlier run, {' and '.join(differences)}"] if differences else []
+
+
 def cleaned(value: Any) -> Any:
-    """The same data, with nothing that looks like a credential."""
+    """Return the same plain data, with nothing that looks like a credential."""
     if isinstance(value, dict):
         return {name: cleaned(item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -72,9 +115,9 @@ def dumps(run: Run) -> str:
 
 
 def write_text(path: Path, text: str) -> None:
-    """An interrupted write leaves the earlier file whole."""
+    """Write a file so that an interrupted write leaves its earlier content whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_symlink() or (path.exists() and not path.is_file()):  # /dev/stdout, say
+    if path.is_symlink() or (path.exists() and not path.is_file()):  # Such as /dev/stdout.
         path.write_text(text, encoding="utf-8")
         return
     partial = path.with_name(f".{path.name}.{os.getpid()}")
@@ -88,19 +131,23 @@ def write_text(path: Path, text: str) -> None:
 
 
 def benchmark_entry(result: Result, machine: Machine) -> object:
+    """Return what is stored under `BENCHMARK_KEY` in a benchmark's `extra_info`."""
     entry = {"version": BASELINES.version, "machine": vars(machine), "result": result.to_dict()}
     return cleaned(entry)
 
 
 def from_benchmarks(content: Document, origin: str) -> Run:
+    """Return our results from one of pytest-benchmark's saved runs."""
     try:
+        commit = content.get("commit_info", {})
         found = (bench.get("extra_info", {}).get(BENCHMARK_KEY) for bench in content["benchmarks"])
         entries = [BASELINES.read(entry, origin) for entry in found if entry]
         return Run(
             [_result(entry["result"]) for entry in entries],
             build(Machine, entries[0]["machine"] if entries else {}),
             content.get("datetime", ""),
-            content.get("commit_info", {}).get("id"),
+            commit.get("id"),
+            commit_times=commit_times(commit),
         )
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise DataError(f"{origin} is damaged: {error!r}") from None
@@ -108,7 +155,7 @@ def from_benchmarks(content: Document, origin: str) -> Run:
 
 def _result(data: Document) -> Result:
     result = Result.from_dict(data)
-    if not result.rounds or not all(one.samples_per_second > 0 for one in result.rounds):
+    if not result.rounds or not all(figures.samples_per_second > 0 for figures in result.rounds):
         raise ValueError(f"{result.test} has no rounds, or one with no rate")
     return result
 
@@ -128,13 +175,15 @@ def read_run(path: Path) -> Run:
         content = RESULTS.read(content, str(path))
         results = [_result(result) for result in content["results"]]
         machine = build(Machine, content.get("machine", {}))
-        return build(Run, content | {"results": results, "machine": machine})
+        times = [float(time) for time in content.get("commit_times", ())]
+        parsed = {"results": results, "machine": machine, "commit_times": times}
+        return build(Run, content | parsed)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise DataError(f"{path} is damaged: {error!r}") from None
 
 
 def load_results(path: str | os.PathLike[str]) -> list[Result]:
-    """The results in a file from --throughput-json, --benchmark-json or --benchmark-save.
+    """Return the results in a file from --throughput-json, --benchmark-json or --benchmark-save.
 
     Raises `ThroughputError` if the file is damaged, or from a later release.
 

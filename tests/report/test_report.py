@@ -129,6 +129,17 @@ def test_every_report_gives_both_sides_of_a_verdict(show):
     assert expected in show(html.render([run])).locator(".verdicts").inner_text()
 
 
+@pytest.mark.parametrize(
+    ("seconds", "requests", "expected"),
+    [(2.0, 640, "2 s and 640 requests"), (0.5, None, "500 ms"), (0.01, 0, None)],
+)
+def test_work_before_the_loop_is_shown(seconds, requests, expected):
+    result = replace(run_of(1).results[0], setup_seconds=seconds, setup_requests=requests)
+    summary = "\n".join(text for text, _ in terminal.summary([result]))
+    for text in (summary, formatting.explain_failure(result, [])):
+        assert f"before the loop: {expected}" in text if expected else "before the loop" not in text
+
+
 def test_the_command_draws_a_history(show, tmp_path):
     for day in (1, 2, 3):
         run = replace(run_of(1), created=f"2026-01-0{day}T00:00:00", commit=str(day) * 40)
