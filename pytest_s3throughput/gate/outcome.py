@@ -1,4 +1,4 @@
-"""Whether a test passes. Nothing else decides that."""
+"""Whether a test passes, given its thresholds, its forbidden findings and its verdict."""
 
 from __future__ import annotations
 
@@ -7,48 +7,28 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..results.labels import OPEN_VERDICTS, BackendKind, Code, Outcome, Task, Verdict
-from ..results.metrics import MEMORY, THRESHOLDS, Better, Metric
+from ..results.metrics import MEMORY, THRESHOLDS, Better
 from ..results.result import Check, Finding, Result, task_of
 
-# Findings against the marker's `forbid=`, and against the baseline's.
-
 ALL = "all"
+"""In `forbid=`, this stands for every finding."""
 FORBID = "forbid"
 
-
-def check_findings(
-    result: Result, forbid: Collection[str], blind: Mapping[Code, str]
-) -> list[Check]:
-    found = [one for one in result.findings if ALL in forbid or one.code in forbid]
-    if found or not forbid:
-        return [Check(FORBID, 0, 1, Outcome.FAILED, f"forbidden {one.message}") for one in found]
-    unseen = ", ".join(code for code in blind if ALL in forbid or code in forbid)
-    message = "nothing forbidden was found" + f"; not looked for: {unseen}" * bool(unseen)
-    return [Check(FORBID, 0, 0, Outcome.PASSED, message)]
-
-
-def unchecked(forbid: Collection[str], blind: Mapping[Code, str]) -> list[str]:
-    return [
-        f"{code} is forbidden, but was not looked for; that takes {need}"
-        for code, need in blind.items()
-        if code in forbid
-    ]
-
-
-def new_first(before: Result, after: Result) -> list[Finding]:
-    if before.method == 1:  # it looked for none
-        return after.findings
-    known = {one.code for one in before.findings}
-    marked = [replace(one, is_new=one.code not in known) for one in after.findings]
-    return sorted(marked, key=lambda one: not one.is_new)
-
-
 _STRICT = " (--throughput-strict)"
-_CALLS = {
+_HOW_TO_MEASURE = {
     Task.READING: "call throughput_meter.run(), or loop over throughput_meter.watch()",
     Task.RESUME: "call throughput_meter.resume()",
     Task.CHECKPOINT: "call throughput_meter.checkpoint()",
 }
+_IN_SAMPLES = {"min_samples_per_second", "max_requests_per_sample"}
+_MOVED_BY_SLEEP = {
+    "min_gpu_utilization",
+    "max_data_wait",
+    "max_cpu_utilization",
+    "min_bytes_per_second",
+    "min_tokens_per_second",
+}
+"""The emulated accelerator sleeps by the count, so a wrong count changes these figures too."""
 
 
 class Decision(NamedTuple):
@@ -59,24 +39,6 @@ class Decision(NamedTuple):
     """Reasons that belong to no result."""
 
 
-def failures(result: Result, strict: bool = False) -> list[str]:
-    lines = [check.message for check in result.checks if check.outcome == Outcome.FAILED]
-    if not (seen := result.comparison) or not seen.gated:
-        return lines
-    if seen.verdict == Verdict.REGRESSED:
-        lines.append(str(seen))
-    elif strict and seen.verdict in OPEN_VERDICTS:
-        lines.append(f"{seen}{_STRICT}")
-    return lines
-
-
-def is_slow(result: Result) -> bool:
-    """Whether it fails in a way that a profile may explain."""
-    failed = {check.name for check in result.checks if check.outcome == Outcome.FAILED}
-    has_regressed = result.comparison and result.comparison.verdict == Verdict.REGRESSED
-    return bool(has_regressed or failed - {FORBID, MEMORY.threshold})
-
-
 def outcome(
     results: Sequence[Result],
     declared: Sequence[str],
@@ -84,78 +46,129 @@ def outcome(
     problems: Sequence[str] = (),
     missing: str | None = None,
 ) -> Decision:
-    """`declared` are the test's thresholds, and `problems` those of saving and comparing.
+    """Decide whether a test passes.
 
-    `missing` tells of a saved run that was asked for by name, and is not there.
+    Args:
+        declared: The names of the test's thresholds.
+        problems: What went wrong in saving and comparing.
+        missing: The message about a saved run that was asked for by name, and is not there.
     """
-    failed = [(result, lines) for result in results if (lines := failures(result, strict))]
+    failed = [(result, reasons) for result in results if (reasons := failures(result, strict))]
     others = []
-    measured = {*map(task_of, results)}
-    tasks = {name: THRESHOLDS[name].tasks if name in THRESHOLDS else [*Task] for name in declared}
-    if idle := [name for name in declared if measured.isdisjoint(tasks[name])]:
-        others.append(
-            f"{', '.join(idle)} declared, but nothing {'of that kind ' * bool(results)}was "
-            f"measured; {_CALLS[tasks[idle[0]][0]]}"
-        )
+    measured = {task_of(result) for result in results}
+    unused = [name for name in declared if measured.isdisjoint(_tasks_of(name))]
+    if unused:
+        nothing = "nothing of that kind" if results else "nothing"
+        remedy = _HOW_TO_MEASURE[_tasks_of(unused[0])[0]]
+        others.append(f"{', '.join(unused)} declared, but {nothing} was measured; {remedy}")
     if missing and results:
         others.append(missing)
     if strict and results:
-        others += [text + _STRICT for text in problems]
+        others += [problem + _STRICT for problem in problems]
     return Decision(Outcome.FAILED if failed or others else Outcome.PASSED, failed, others)
 
 
-# A result against the thresholds of its marker.
+def _tasks_of(argument: str) -> tuple[Task, ...]:
+    return THRESHOLDS[argument].tasks if argument in THRESHOLDS else tuple(Task)
+
+
+def failures(result: Result, strict: bool = False) -> list[str]:
+    """Return the reasons for which this result fails its test."""
+    reasons = [check.message for check in result.checks if check.outcome == Outcome.FAILED]
+    comparison = result.comparison
+    if comparison and comparison.gated:
+        if comparison.verdict == Verdict.REGRESSED:
+            reasons.append(str(comparison))
+        elif strict and comparison.verdict in OPEN_VERDICTS:
+            reasons.append(f"{comparison}{_STRICT}")
+    return reasons
+
+
+def is_slow(result: Result) -> bool:
+    """Return whether the result fails in a way that a profile may explain."""
+    if result.comparison and result.comparison.verdict == Verdict.REGRESSED:
+        return True
+    failed = {check.name for check in result.checks if check.outcome == Outcome.FAILED}
+    return any(not _lacks_count(result, name) for name in failed - {FORBID, MEMORY.threshold})
 
 
 def check_thresholds(result: Result, required: Mapping[str, float]) -> list[Check]:
-    """Those of another task are left to that task's results."""
-    own = [name for name in required if task_of(result) in THRESHOLDS[name].tasks]
-    return [_check(result, name, required[name]) for name in own]
+    """Check the thresholds that apply to the result's task."""
+    return [
+        _check(result, name, limit)
+        for name, limit in required.items()
+        if task_of(result) in THRESHOLDS[name].tasks
+    ]
 
 
 def _check(result: Result, name: str, limit: float) -> Check:
     metric = THRESHOLDS[name]
-    measured, show, is_floor = metric.of(result), metric.unit.show, metric.better is Better.HIGHER
-    wanted = f"required {'at least' if is_floor else 'at most'} {show(limit)} ({name})"
+    measured = metric.of(result)
+    show = metric.unit.show
+    is_minimum = metric.better is Better.HIGHER
+    wanted = f"required {'at least' if is_minimum else 'at most'} {show(limit)} ({name})"
     if metric.is_speed and result.backend == BackendKind.MOTO:
         message = f"{name}: moto has no real speed"
         return Check(name, limit, measured, Outcome.NOT_EVALUATED, message)
     if measured is None:
         message = f"{metric.name} was not measured, {wanted}: {metric.unmeasured}"
         return Check(name, limit, None, Outcome.FAILED, message)
-    worst = _at_worst(result, metric, measured)
-    holds = [value >= limit if is_floor else value <= limit for value in (measured, worst)]
+    if _lacks_count(result, name):
+        message = (
+            f"{name} needs the number of samples, and nothing confirms what was counted: "
+            f"{result.unconfirmed_count}. If that is the samples in a batch, pass "
+            f"{result.suggested_count}; otherwise pass a count= that gives them."
+        )
+        return Check(name, limit, measured, Outcome.FAILED, message)
+    holds = measured >= limit if is_minimum else measured <= limit
     shown = show(measured)
-    if not holds[0] and shown == show(limit):
+    if not holds and shown == show(limit):
         shown += f" ({measured:.6g})"
     message = f"{metric.name} is {shown}, {wanted}"
-    if holds[0] and not holds[1]:
-        message += (
-            f", but may be {show(worst)}, since the count of samples is in doubt "
-            f"({result.fewest_samples:,} to {result.most_samples:,}); pass count="
-        )
-    return Check(name, limit, measured, Outcome.PASSED if all(holds) else Outcome.FAILED, message)
+    return Check(name, limit, measured, Outcome.PASSED if holds else Outcome.FAILED, message)
 
 
-def _at_worst(result: Result, metric: Metric, measured: float) -> float:
-    """The figure by the least favourable of the plausible counts.
+def _lacks_count(result: Result, threshold: str) -> bool:
+    """Return whether the threshold's figure rests on a count that nothing confirms."""
+    if threshold in _IN_SAMPLES:
+        return bool(result.unconfirmed_count)
+    return threshold in _MOVED_BY_SLEEP and bool(result.slept_by_count)
 
-    The emulated accelerator sleeps by the count, and too long a sleep may have hidden a wait.
-    """
-    fewer = min(1.0, (result.fewest_samples or result.samples) / max(result.samples, 1))
-    more = max(1.0, (result.most_samples or result.samples) / max(result.samples, 1))
-    slept = result.gpu_utilization or 0.0 if result.gpu_utilization_source == "emulated" else 0.0
-    match metric.name:
-        case "samples_per_second":
-            return measured * fewer
-        case "requests_per_sample":
-            return measured / fewer
-        case "gpu_utilization" if slept:
-            return measured * fewer
-        case "data_wait":
-            return min(1.0, measured + slept * (1 - fewer))
-        case "cpu_utilization":
-            return min(1.0, measured / (1 - slept * (1 - fewer)))
-        case "bytes_per_second":
-            return measured / (1 + slept * (more - 1))
-    return measured
+
+def check_findings(
+    result: Result, forbid: Collection[str], blind: Mapping[Code, str]
+) -> list[Check]:
+    """Check the findings against `forbid=`. `blind` has the codes that could not be looked for."""
+    if not forbid:
+        return []
+    forbidden = [finding for finding in result.findings if ALL in forbid or finding.code in forbid]
+    if forbidden:
+        return [Check(FORBID, 0, 1, Outcome.FAILED, as_forbidden(finding)) for finding in forbidden]
+    message = "nothing forbidden was found"
+    unseen = [code for code in blind if ALL in forbid or code in forbid]
+    if unseen:
+        message += f"; not looked for: {', '.join(unseen)}"
+    return [Check(FORBID, 0, 0, Outcome.PASSED, message)]
+
+
+def as_forbidden(finding: Finding) -> str:
+    """Return the reason with which a forbidden finding fails a test."""
+    return f"forbidden {finding.message}"
+
+
+def unchecked(forbid: Collection[str], blind: Mapping[Code, str]) -> list[str]:
+    """Return a warning for each code that is forbidden by name and could not be looked for."""
+    return [
+        f"{code} is forbidden, but was not looked for; that takes {need}"
+        for code, need in blind.items()
+        if code in forbid
+    ]
+
+
+def new_first(before: Result, after: Result) -> list[Finding]:
+    """Return the candidate's findings, with those that the baseline lacks marked and first."""
+    if before.method == 1:  # It looked for none.
+        return after.findings
+    known = {finding.code for finding in before.findings}
+    marked = [replace(finding, is_new=finding.code not in known) for finding in after.findings]
+    return sorted(marked, key=lambda finding: not finding.is_new)

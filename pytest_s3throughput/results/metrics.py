@@ -108,6 +108,7 @@ _OF_CHECKPOINT: dict[str, Any] = {"tasks": (Task.CHECKPOINT,)}
 _SLOWEST: dict[str, Any] = {**_OF_CHECKPOINT, "ranks": Pool.MAX, "floor": 0.02}
 _SAVES: dict[str, Any] = {"epochs": Pool.TOTAL, "ranks": Pool.MAX, "partial": True}
 _SETUP: dict[str, Any] = {"epochs": Pool.FIRST, "ranks": Pool.MAX, "partial": True}
+_FIRST_KNOWN: dict[str, Any] = {**dict.fromkeys(_ALL, Pool.FIRST), "partial": True}
 _COUNT: dict[str, Any] = {
     "is_speed": False,
     "unmeasured": "it takes whole epochs of s3_dataset, on a local backend or with a client that "
@@ -250,7 +251,13 @@ class Figures:
     samples_needed: int | None = _row(**_PEAK, ranks=Pool.TOTAL)
     fewest_samples: int | None = _row(**_TOTAL)
     most_samples: int | None = _row(**_TOTAL)
-    """With `fewest_samples`, the range of plausible counts. Both are `samples` if there is one."""
+    """This and `fewest_samples` equal `samples` if the count is confirmed."""
+    unconfirmed_count: str | None = _row(**_FIRST_KNOWN)
+    """What was counted, such as 'axis 0 of float32[200, 4, 16]', if no fact confirms the count."""
+    suggested_count: str | None = _row(**_FIRST_KNOWN)
+    """The `count=` argument that would confirm it."""
+    slept_by_count: bool | None = _row(**_FIRST_KNOWN)
+    """Whether the emulated accelerator slept by an unconfirmed count."""
     wait_at_end: float | None = _row(SECONDS, epochs=Pool.TOTAL, ranks=Pool.MAX)
     """The part of `seconds` for which the loader held the loop after its last batch."""
     setup_seconds: float | None = _row(SECONDS, **_SETUP)

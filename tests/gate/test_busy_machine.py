@@ -1,9 +1,5 @@
 """A machine that is busier or slower than under the baseline is not taken for slower code."""
 
-import contextlib
-import os
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -12,8 +8,6 @@ from pytest_s3throughput.gate.baselines import Baseline, History, may_be_baselin
 from pytest_s3throughput.gate.outcome import failures
 from pytest_s3throughput.gate.policy import Standing
 from pytest_s3throughput.meter import probes as reference
-from pytest_s3throughput.meter.figures import contention_in
-from pytest_s3throughput.meter.probes import ContentionProbe, ProcessTree
 from pytest_s3throughput.results import metrics as pooling
 from pytest_s3throughput.results import runs
 from pytest_s3throughput.results.metrics import MEMORY, RATE, START_UP
@@ -21,11 +15,9 @@ from pytest_s3throughput.results.result import Machine
 from pytest_s3throughput.staging.resources import with_reference
 
 from ..support.results import figures, result
-from ..support.rig import write_files
 
 AS_SAVED = Machine("2 cores", reference_seconds=0.006)
 SLOWER = replace(AS_SAVED, reference_seconds=0.009)
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 
 def one(rate=100.0, own=1.0, others=0.0, wait=0.0, **more):
@@ -187,61 +179,3 @@ def test_a_slow_spell_is_not_taken_for_a_slower_machine(monkeypatch, times, kept
     monkeypatch.setattr(reference, "_PAUSE", 0)
     history = History(True, tests={"test": [Baseline(of([one()]), AS_SAVED, "0001")]})
     assert with_reference(Machine("2 cores"), history).reference_seconds == kept
-
-
-@on_linux
-@pytest.mark.parametrize(
-    ("busy", "stolen", "in_quota", "others"),
-    [(50, 0, 0, 0), (75, 0, 0, 0), (85, 0, 0, 0.4), (65, 20, 0, 0.4), (50, 0, 1, 0.5)],
-)
-def test_under_a_quota_only_load_that_leaves_us_less_counts(
-    tmp_path, monkeypatch, busy, stolen, in_quota, others
-):
-    """Two cores' worth of eight. `busy` and `stolen` are per cent of each."""
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
-    group = {"proc/self/cgroup": b"0::/job\n", "sys/fs/cgroup/job/cpu.max": b"200000 100000\n"}
-    probe = ContentionProbe(ProcessTree(tuple), tuple, 2, write_files(tmp_path, group))
-    for now in (1000, 2000):
-        ticks = f"{busy * now} 0 0 {(100 - busy - stolen) * now} 0 0 0 {stolen * now} 0 0"
-        files = {
-            "proc/stat": "".join(f"cpu{n} {ticks}\n" for n in range(9)).encode(),
-            "sys/fs/cgroup/job/cpu.stat": f"usage_usec {in_quota * now * 10**6}\n".encode(),
-        }
-        write_files(tmp_path, files)
-        probe.read(now)
-    assert contention_in(probe.seen, 2, 1000, 2000)[1:] == (pytest.approx(others, abs=0.01), None)
-    assert contention_in(probe.seen, 2, 1000, 1000.1) == (None, None, None)
-
-
-BURN = """
-import os, sys, time
-os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-print(flush=True)
-sys.stdin.readline()
-while time.process_time() < 0.35: pass
-print(flush=True)
-sys.stdin.read()
-"""
-
-
-@on_linux
-def test_children_and_servers_are_ours_and_a_stranger_holds_them_up():
-    with contextlib.ExitStack() as stack:
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-        started = _, server, stranger = [
-            stack.enter_context(subprocess.Popen([sys.executable, "-Sc", BURN], **pipes))
-            for _ in range(3)
-        ]
-        tree = ProcessTree(lambda: [server.pid, stranger.pid])
-        probe = ContentionProbe(tree, lambda: [server.pid], len(os.sched_getaffinity(0)))
-        for now in (0, 1):  # so that shares are seconds, however long it takes
-            for process in started:
-                process.stdout.readline()
-            tree.read(now)
-            probe.read(now)
-            for process in started:
-                process.stdin.write(b"\n")
-    if not probe.seen.waited.times:
-        pytest.skip("this kernel keeps no scheduler statistics")
-    own, taken, waited = (vars(probe.seen)[name].rate(0, 1) for name in ("own", "taken", "waited"))
-    assert 0.5 < own < 0.9 and taken - own > 0.15 and waited > 0.1

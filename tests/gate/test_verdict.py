@@ -6,9 +6,8 @@ import pytest
 from scipy import stats
 
 from pytest_s3throughput.findings.bottleneck import diagnose
-from pytest_s3throughput.gate import outcome as thresholds
 from pytest_s3throughput.gate.baselines import Baseline, History
-from pytest_s3throughput.gate.outcome import outcome
+from pytest_s3throughput.gate.outcome import check_thresholds, is_slow, outcome
 from pytest_s3throughput.gate.policy import BASELINE_ROUNDS, RoundPolicy
 from pytest_s3throughput.gate.statistics import t_quantile
 from pytest_s3throughput.results.labels import Task
@@ -27,12 +26,29 @@ def test_every_threshold_passes_fails_and_never_passes_unmeasured(name, task):
 
     def decided(value):
         one = result(**{figure: value}, workload={"task": task.value})
-        checked = replace(one, checks=thresholds.check_thresholds(one, {name: 0.5}))
+        checked = replace(one, checks=check_thresholds(one, {name: 0.5}))
         return outcome([checked], [name], strict=False).outcome
 
     low, high = ("failed", "passed") if name.startswith("min") else ("passed", "failed")
     wanted = [low, "passed", high, "failed"] if task in THRESHOLDS[name].tasks else ["failed"] * 4
     assert [decided(value) for value in (0.4, 0.5, 0.6, None)] == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "slept", "expected"),
+    [
+        ("min_samples_per_second", None, "failed"),
+        ("max_data_wait", None, "passed"),
+        ("max_data_wait", True, "failed"),
+        ("max_time_to_first_batch", True, "passed"),
+    ],
+)
+def test_a_threshold_that_rests_on_an_unconfirmed_count_fails(name, slept, expected):
+    guessed = result(unconfirmed_count="axis 0", suggested_count="count=len", slept_by_count=slept)
+    (check,) = check_thresholds(guessed, {name: 1})
+    assert check.outcome == expected
+    assert ("pass count=len" in check.message) == (expected == "failed")
+    assert not is_slow(replace(guessed, checks=[check]))
 
 
 @pytest.mark.parametrize("freedom", [1, 2, 3, 4, 11, 28])
