@@ -9,11 +9,10 @@ import math
 import os
 import re
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..hooks.fetches import Fetched
 from ..hooks.tap import Sent
-from ..meter.recording import Order
 from ..results.labels import Code
 from ..results.redaction import redact
 from ..results.result import Finding
@@ -24,6 +23,21 @@ _NEAR_THE_START = 128
 _OVERTAKEN = 16
 """The mean places by which samples move when they are delivered as they are ready."""
 _SAY_SO = "if it is meant to be in order, pass ordered=True"
+
+
+class Order(NamedTuple):
+    """The order of an epoch's samples."""
+
+    fingerprints: dict[int, int]
+    first: str
+    is_sorted: bool
+    has_keys: bool
+    reads: tuple[int, ...] = ()
+
+
+def _is_alike(first: Order, later: Order) -> bool:
+    lengths = first.fingerprints.keys() & later.fingerprints.keys()
+    return bool(lengths) and all(first.fingerprints[n] == later.fingerprints[n] for n in lengths)
 
 
 def _fingerprints(lanes: Sequence[tuple[Hashable, ...]]) -> dict[int, int]:
@@ -137,7 +151,7 @@ def _is_roughly_sorted(keys: Sequence[Hashable]) -> bool:
 
 def _repeats(first: Order, later: Order) -> bool:
     if not first.reads:
-        return later.is_like(first)
+        return _is_alike(first, later)
     places = {read: at for at, read in enumerate(first.reads)}
     again = [places[read] for read in later.reads if read in places]
     # Fewer come roughly in order by chance.

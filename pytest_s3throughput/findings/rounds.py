@@ -131,7 +131,7 @@ def findings_of(rounds: Rounds) -> list[Finding]:
     alike = {*map(id, _alike(rounds[0]))}
     orders = [epoch.order for epoch in rounds[0] if epoch.order or id(epoch) in alike]
     whole = (
-        order.about_orders(orders),
+        order.about_orders(orders),  # type: ignore[arg-type]
         leak_between([e.memory_left for one in rounds for e in _alike(one) if e.memory_left]),
         slowing([epoch.figures for epoch in _alike(rounds[0])]),
     )

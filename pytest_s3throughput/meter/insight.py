@@ -236,7 +236,7 @@ class Insight:
             self._with_saves(record, line),
             findings=tuple(found),
             settings=settings,
-            order=seen_order,
+            order=seen_order,  # type: ignore[arg-type]
             memory_left=[None, *trace.readings.memory.values[-1:]][-1],
             has_fetches=bool(fetches),
             may_repeat=may_repeat,

@@ -25,8 +25,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from ..hooks.devices import wait_for_devices
 from ..hooks.torch_internals import abort_nccl_communicators, default_store
-from ..meter.cuda import wait_for_devices
 from ..results.errors import MissingPartError, PipelineError
 from ..runtime.roles import Role
 
