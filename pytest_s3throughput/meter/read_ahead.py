@@ -1,4 +1,4 @@
-"""What can be seen, from outside, of how a loader works ahead."""
+"""How far a loader works ahead of its loop, as seen in its iterator and at the store."""
 
 from __future__ import annotations
 
@@ -15,20 +15,36 @@ from ..results.traffic import Served
 
 @dataclass(frozen=True)
 class Prefetch:
+    """What is known of the work that a loader does ahead."""
+
     workers: int = 0
     depth: int | None = None
     """The most batches that the loader can have ready, if that is known."""
     has_backlog: bool = False
+    """Whether we can read how many batches its workers were asked for and have not finished."""
     is_bounded: bool = False
     """Whether `depth` is all the work that it does ahead, as with a map-style dataset."""
     set_up: float = 0.0
-    """Seconds at its start that are known to be no work on data."""
+    """The seconds at its start that are known to be no work on data."""
     has_helpers: bool = False
     """Whether there are threads or processes that may be the loader's."""
 
     @property
     def in_background(self) -> bool:
+        """Whether the loader may work while the loop's step runs."""
         return bool(self.workers or self.depth or self.has_helpers)
+
+    @property
+    def batches_ahead(self) -> int | None:
+        """The most batches that it can have read and not delivered, if that is known."""
+        return self.depth if self.is_bounded else None
+
+    def batches_begun(self, backlog: float) -> float:
+        """Return how many batches are ready or being made, while `backlog` are unfinished."""
+        if not self.has_backlog:
+            return 0
+        ready = max(0, (self.depth or 0) - backlog)
+        return ready + min(self.workers, backlog)
 
 
 class Inner(NamedTuple):
@@ -37,10 +53,15 @@ class Inner(NamedTuple):
     iterator: object
     busy_workers: int
     is_wrapped: bool
+    """Whether the user's code lies between the two."""
+
+
+def no_backlog() -> int:
+    return 0
 
 
 class PrefetchObserver:
-    """Made before the loader starts, and asked after its first batch."""
+    """Make it before the loader starts, and ask it after the first batch."""
 
     def __init__(self) -> None:
         self._children = set(multiprocessing.active_children())
@@ -49,30 +70,49 @@ class PrefetchObserver:
     def observe(
         self, iterator: object, inner: Inner | None, declared: int | None, opening: float
     ) -> tuple[Prefetch, Callable[[], int]]:
-        """Also returns a function that reads the workers' backlog. `opening` is `iter`'s time."""
-        seen = inner.iterator if inner else iterator
-        known = workers_and_prefetch(seen)
-        if not known or (inner and inner.is_wrapped and not known[0]):
-            workers = len(set(multiprocessing.active_children()) - self._children)
-            has_helpers = bool(self._children) or threading.active_count() > self._threads
-            is_bounded = declared is not None
-            return Prefetch(workers, declared, is_bounded=is_bounded, has_helpers=has_helpers), int
-        workers = min(known[0], inner.busy_workers) if inner else known[0]
-        depth = workers * known[1]
+        """Return how the loader works ahead, and a function that reads its workers' backlog.
+
+        `declared` is the user's `prefetch=`, and `opening` is the time that `iter` took.
+        """
+        torch_iterator = inner.iterator if inner else iterator
+        settings = workers_and_prefetch(torch_iterator)
+        if settings is None:
+            return self._from_outside(declared), no_backlog
+        workers, prefetch_factor = settings
+        if inner and inner.is_wrapped and not workers:  # The wrapper may have workers of its own.
+            return self._from_outside(declared), no_backlog
+        if inner:
+            workers = min(workers, inner.busy_workers)
+        depth = workers * prefetch_factor
         if declared is not None and declared > depth:
-            return Prefetch(workers, declared, is_bounded=True), int
-        backlog, is_bounded = backlog_reader(seen), declared is not None or is_map_style(seen)
-        # Workers are sent their first task only when all have been started.
-        set_up = opening if workers and seen is iterator else 0.0
-        return Prefetch(workers, depth, bool(backlog), is_bounded, set_up), backlog or int
+            return Prefetch(workers, declared, is_bounded=True), no_backlog
+        backlog = backlog_reader(torch_iterator)
+        prefetch = Prefetch(
+            workers=workers,
+            depth=depth,
+            has_backlog=backlog is not None,
+            is_bounded=declared is not None or is_map_style(torch_iterator),
+            # Workers are sent their first task only when all have been started.
+            set_up=opening if workers and torch_iterator is iterator else 0.0,
+        )
+        return prefetch, backlog or no_backlog
 
-
-# When the store was asked for an epoch's bytes, and when it sent them.
+    def _from_outside(self, declared: int | None) -> Prefetch:
+        """Describe a loader that is no DataLoader, by the processes and threads that appeared."""
+        return Prefetch(
+            workers=len(set(multiprocessing.active_children()) - self._children),
+            depth=declared,
+            is_bounded=declared is not None,
+            has_helpers=bool(self._children) or threading.active_count() > self._threads,
+        )
 
 
 @dataclass(frozen=True)
 class Service:
-    """Running totals from the epoch's start, on the meter's clock."""
+    """When the store was asked for an epoch's bytes, and when it sent them.
+
+    `asked` and `sent` are running totals from the epoch's start, and `times` are the meter's.
+    """
 
     times: Sequence[float]
     asked: Sequence[float]
@@ -82,17 +122,28 @@ class Service:
     def of(cls, points: Sequence[Served], since: float, now: float) -> Service:
         first = points[0]
         return cls(
-            [max(since, now - point.seconds_ago) for point in points],
-            [point.asked - first.asked for point in points],
-            [point.sent - first.sent for point in points],
+            times=[max(since, now - point.seconds_ago) for point in points],
+            asked=[point.asked - first.asked for point in points],
+            sent=[point.sent - first.sent for point in points],
         )
 
     @property
     def total(self) -> float:
         return self.sent[-1]
 
-    def share_by(self, totals: Sequence[float], when: float) -> float:
-        return totals[max(0, bisect.bisect_right(self.times, when) - 1)] / max(totals[-1], 1)
+    def share_asked_by(self, when: float) -> float:
+        return self._share_by(self.asked, when)
 
-    def time_of(self, totals: Sequence[float], share: float) -> float:
-        return self.times[bisect.bisect_left(totals, share * totals[-1])]
+    def share_sent_by(self, when: float) -> float:
+        return self._share_by(self.sent, when)
+
+    def time_asked_for(self, share: float) -> float:
+        """Return when the store had been asked for this share of the bytes."""
+        return self.times[bisect.bisect_left(self.asked, share * self.asked[-1])]
+
+    def time_of_last_byte(self) -> float:
+        return self.times[bisect.bisect_left(self.sent, self.total)]
+
+    def _share_by(self, totals: Sequence[float], when: float) -> float:
+        latest = max(0, bisect.bisect_right(self.times, when) - 1)
+        return totals[latest] / max(totals[-1], 1)

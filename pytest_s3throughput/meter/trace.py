@@ -51,6 +51,11 @@ class Trace:
     gpu: str | None
     """The CUDA device, if the steps used it."""
 
+    @property
+    def batches_ahead(self) -> int | None:
+        """The most batches that the loader can have read and not delivered, if that is known."""
+        return self.prefetch.batches_ahead
+
 
 # What the built-in loaders tell the meter of their own work.
 

@@ -319,12 +319,12 @@ def _is_bounded(line: Timeline, prefetch: Prefetch, window: Window, served: Serv
         return prefetch.is_bounded
     in_flight = ((prefetch.depth or 0) + 1) * line.delivered[0]
     due = line.samples_by(window.start) + in_flight
-    return served.share_by(served.sent, window.start) <= 1.1 * due / line.samples + TOLERANCE
+    return served.share_sent_by(window.start) <= 1.1 * due / line.samples + TOLERANCE
 
 
 def _idle_seconds(line: Timeline, prefetch: Prefetch, served: Service | None) -> float:
     """At the start, before anything but an index or the like was asked of the store."""
-    asked = served.time_of(served.asked, 0.005) - line.started if served else 0.0
+    asked = served.time_asked_for(0.005) - line.started if served else 0.0
     return min(line.waited[0], max(prefetch.set_up, asked))
 
 
@@ -341,25 +341,25 @@ def _explained(
     jitter = (prefetch.workers or 1) * line.delivered[0] * (slow_steps < TOLERANCE * window.seconds)
     if not served or not _keeps_pace(line, window, served, jitter):
         return explained
-    asked_before = served.share_by(served.asked, window.start)
+    asked_before = served.share_asked_by(window.start)
     if asked_before <= 1 - _EVIDENCE:  # what an object costs to open is in the window too
         if not is_lumpy:
             return line.ended - line.started
-    elif asked_before > served.share_by(served.asked, line.arrived[0]):
+    elif asked_before > served.share_asked_by(line.arrived[0]):
         return explained
     return explained + slow_steps + line.wait_at_end
 
 
 def _keeps_pace(line: Timeline, window: Window, served: Service, jitter: float) -> bool:
     """Whether, until its last byte, the store kept its lead and the loop the window's rate."""
-    stop = min(window.stop, served.time_of(served.sent, 1))
+    stop = min(window.stop, served.time_of_last_byte())
     leads = [
-        served.share_by(served.sent, when) * line.samples - delivered
+        served.share_sent_by(when) * line.samples - delivered
         for when, delivered in zip(line.arrived, line.delivered, strict=True)
         if window.start <= when <= stop
     ]
     half, due = len(leads) // 2, window.rate * (stop - window.start)
-    if half < 2 or served.share_by(served.sent, window.start) > 1 - _EVIDENCE:
+    if half < 2 or served.share_sent_by(window.start) > 1 - _EVIDENCE:
         return False
     lost_lead = max(leads[:half]) - max(leads[half:])
     lag = due - (len(leads) + 1) * line.delivered[0]
