@@ -8,20 +8,20 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..hooks.devices import name_and_uuid
 from ..results.traffic import Served, Traffic
 from ..results.units import format_number
 from ..runtime import limits
 from ..runtime.progress import Progress
-from .cuda import name_and_uuid
 from .probes import (
     ContentionProbe,
     CpuProbe,
     MemoryProbe,
-    ProcessTree,
     ProportionalMemory,
     Sampler,
     TrafficProbe,
 )
+from .processes import ProcessTree
 from .read_ahead import Service
 from .timeline import Timeline
 from .trace import Readings
@@ -50,17 +50,18 @@ class Gpu(NamedTuple):
 class Instruments:
     def __init__(
         self,
+        tree: ProcessTree,
         servers: Callable[[], Collection[int]],
         count_traffic: Callable[[], Traffic | None],
         clock: Callable[[], float],
     ) -> None:
         self._cores = limits.cores()
-        tree = ProcessTree(servers)
+        tree.rescan()
         exact = ProportionalMemory(tree)
         self._cpu, self._memory = CpuProbe(tree), MemoryProbe(tree, exact)
         self._traffic = TrafficProbe(count_traffic)
         self._contention = ContentionProbe(tree, servers, self._cores)
-        probes = tree, self._cpu, self._contention, exact, self._memory, self._traffic
+        probes = self._cpu, self._contention, exact, self._memory, self._traffic
         self.sampler = Sampler(probes, clock)
         self._gpus: dict[int, Gpu] = {}
 
@@ -124,10 +125,18 @@ class Monitor:
         self._open: list[Activity] = []
         self._counted: Traffic | None = None
         self._excused = False
+        self._processes = ProcessTree(servers)
+
+    def cpu_seconds(self) -> float:
+        """Return a running total of the pipeline's CPU time, that of ended processes included."""
+        self._processes.read()
+        return self._processes.pipeline_seconds
 
     def begin(self, activity: Activity) -> None:
         if not self._open:
-            self.instruments = Instruments(self._servers, self.count_traffic, self.clock)
+            self.instruments = Instruments(
+                self._processes, self._servers, self.count_traffic, self.clock
+            )
             self.instruments.sampler.start()
             if self._timeout:
                 self.watchdog = Watchdog(

@@ -23,6 +23,8 @@ import psutil
 
 from ..results.traffic import Traffic
 from ..runtime import limits
+from .processes import PROCESS_IS_GONE
+from .processes import ProcessTree as ProcessTree
 
 _MAX_READINGS = 4096
 
@@ -132,37 +134,17 @@ class Sampler:
 
 # CPU, memory and requests of the whole pipeline: this process, its workers and mount daemons.
 
-_GONE = (psutil.Error, OSError)
-
-
-class ProcessTree(Probe):
-    """Finding descendants reads every process on the machine, so it has a budget of its own."""
-
-    interval = 1.0
-    budget = 0.001
-
-    def __init__(self, leave_out: Callable[[], Collection[int]]) -> None:
-        self._leave_out = leave_out
-        self._root = psutil.Process()
-        self.members = [self._root]
-
-    def read(self, now: float) -> None:
-        servers = self._leave_out()
-        descendants = self._root.children(recursive=True)
-        self.members = [self._root, *(child for child in descendants if child.pid not in servers)]
-
 
 class CpuProbe(Probe):
+    """Also keeps the tree's members up to date for the other probes."""
+
     def __init__(self, tree: ProcessTree) -> None:
         self._tree = tree
         self.seconds = Track()
 
     def read(self, now: float) -> None:
-        total = 0.0
-        for process in self._tree.members:
-            with contextlib.suppress(*_GONE):
-                total += sum(process.cpu_times()[:4])  # its own, and its ended children's
-        self.seconds.add(now, max([total, *self.seconds.values[-1:]]))
+        self._tree.read()
+        self.seconds.add(now, self._tree.pipeline_seconds)
 
 
 def shared_memory() -> tuple[int, int] | None:
@@ -187,7 +169,7 @@ class ProportionalMemory(Probe):
     def read(self, now: float) -> None:
         marks = {}
         for process in self._tree.members:
-            with contextlib.suppress(*_GONE):
+            with contextlib.suppress(*PROCESS_IS_GONE):
                 marks[process.pid] = _proportional_size(process), _private_size(process)
         self.marks = marks
 
@@ -207,7 +189,7 @@ class MemoryProbe(Probe):
         total = 0
         for process in self._tree.members:
             if mark := self._exact.marks.get(process.pid):
-                with contextlib.suppress(*_GONE):
+                with contextlib.suppress(*PROCESS_IS_GONE):
                     total += max(0, mark[0] + _private_size(process) - mark[1])
         self.unshared.add(now, total)
         if self._shared_before and (shared := shared_memory()):

@@ -9,17 +9,21 @@ from types import SimpleNamespace
 import boto3
 import psutil
 import pytest
+from torch.utils.data import DataLoader
 
 from pytest_s3throughput.meter import probes as resources
+from pytest_s3throughput.meter import processes
 from pytest_s3throughput.meter.probes import (
     CpuProbe,
     MemoryProbe,
-    ProcessTree,
     ProportionalMemory,
     Track,
 )
+from pytest_s3throughput.meter.processes import ProcessTree
+from pytest_s3throughput.meter.read_ahead import PrefetchObserver
 from pytest_s3throughput.runtime import limits
 
+from ..support import team
 from ..support.rig import write_files
 
 
@@ -70,7 +74,8 @@ def test_on_macos_memory_includes_the_workers(rig, monkeypatch, has_footprint):
         raise psutil.AccessDenied(process.pid)
 
     library = SimpleNamespace(proc_pid_rusage=proc_pid_rusage)
-    monkeypatch.setattr(resources, "sys", SimpleNamespace(platform="darwin"))
+    for module in (resources, processes):
+        monkeypatch.setattr(module, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(resources, "_system_library", lambda: library)
     monkeypatch.setattr(psutil.Process, "memory_full_info", refuse)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
@@ -99,7 +104,7 @@ def test_descendants_count_shared_pages_once_and_servers_not_at_all():
     cpu, memory = CpuProbe(tree), MemoryProbe(tree, exact)
 
     def read():
-        for probe in (tree, cpu, exact, memory):
+        for probe in (cpu, exact, memory):
             probe.read(len(cpu.seconds.times))
         return cpu.seconds.values[-1], memory.size.values[-1]
 
@@ -112,7 +117,7 @@ def test_descendants_count_shared_pages_once_and_servers_not_at_all():
         assert cpu_after - cpu_before >= 0.55
         assert memory_after - memory_before == pytest.approx(205e6, abs=30e6)
         servers.append(child.pid)
-        tree.read(0)
+        tree.read()
         pids = {member.pid for member in tree.members}
         assert child.pid not in pids and os.getpid() in pids
 
@@ -154,3 +159,24 @@ def test_without_workers_the_steps_cpu_is_not_the_loaders(rig, built_in):
 
     result = rig.meter().run(dataset.loader(1, decode=False) if built_in else own, step)
     assert result.worker_cpu_seconds_per_sample < 0.02 and result.bottleneck != "cpu"
+
+
+@pytest.mark.parametrize(
+    ("options", "declared", "ahead"),
+    [
+        ({}, None, 0),
+        ({"num_workers": 1, "prefetch_factor": 3}, None, 3),
+        ({"num_workers": 1}, 5, 5),
+    ],
+)
+def test_a_map_style_loader_is_ahead_by_its_queue(options, declared, ahead):
+    iterator = iter(DataLoader(range(8), **options))
+    prefetch, _ = PrefetchObserver().observe(iterator, None, declared, 0.0)
+    assert prefetch.batches_ahead == ahead
+    list(iterator)
+
+
+def test_an_iterable_may_be_any_number_of_batches_ahead():
+    for loader in (DataLoader(team.Shards(2)), map(str, range(8))):
+        prefetch, _ = PrefetchObserver().observe(iter(loader), None, None, 0.0)
+        assert prefetch.batches_ahead is None
