@@ -1,4 +1,4 @@
-"""What a dataset is asked to be."""
+"""What a test asks its dataset to be, with the defaults and limits of that request."""
 
 from __future__ import annotations
 
@@ -7,13 +7,22 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 DEFAULT_SAMPLE_SIZE = 115_000
+"""About the size of an average ImageNet JPEG."""
 DEFAULT_BATCH_SIZE = 128
 DEFAULT_SEQUENCE_LENGTH = 2048
+
+# These limits turn a mistyped number into an error before it can exhaust the machine.
 MAX_SAMPLES = 50_000_000
 MAX_MEMBER_SIZE = 2 * 1024**3
+MAX_WORKERS = 1024
+
 _BATCHES_PER_WORKER = 4
-"""One to start, and enough after it to tell the steady rate from the prefetched batches."""
+"""One batch to start, and enough after it to tell the steady rate from the prefetched batches."""
+_FEWEST_MEASURED_SAMPLES = 1024
+_UNMEASURED_SAMPLES = 64
+"""A test that measures nothing needs only enough samples to exercise its code."""
 _DEFAULT_SIZE_LIMIT = 4 * 10**9
+"""Many workers or large samples must not make the default dataset fill a disk."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class DatasetSpec:
     kind: str = "images"
     sequence_length: int | None = None
     dtype: str | None = None
-    """Of a source's `.bin` files."""
+    """The type of the tokens in a source's `.bin` files."""
 
     @property
     def has_tokens(self) -> bool:
@@ -37,7 +46,7 @@ class DatasetSpec:
 
     @property
     def samples_per_shard(self) -> int:
-        """For synthetic data. A fixed number gives every worker the same work."""
+        """Return the samples in a synthetic shard. A fixed number gives workers equal work."""
         return max(1, round((self.shard_size or 0) / self.sample_size))
 
     def sized_for(self, readers: int, measured: bool) -> DatasetSpec:
@@ -45,14 +54,21 @@ class DatasetSpec:
         if self.samples or self.source:
             return self
         readers = max(readers, 1)
-        wanted = max(1024, readers * _BATCHES_PER_WORKER * DEFAULT_BATCH_SIZE) if measured else 64
-        wanted = 1 << (max(wanted, readers) - 1).bit_length()  # so that tests share datasets
-        limit = _DEFAULT_SIZE_LIMIT if measured else _DEFAULT_SIZE_LIMIT // 16
-        one_each = self.samples_per_shard * readers
-        wanted = math.ceil(wanted / one_each) * one_each
-        return replace(self, samples=min(wanted, max(limit // self.sample_size, 8)))
+        if measured:
+            wanted = readers * _BATCHES_PER_WORKER * DEFAULT_BATCH_SIZE
+            wanted = max(wanted, _FEWEST_MEASURED_SAMPLES)
+            size_limit = _DEFAULT_SIZE_LIMIT
+        else:
+            wanted = max(readers, _UNMEASURED_SAMPLES)
+            size_limit = _DEFAULT_SIZE_LIMIT // 16  # moto keeps a dataset in memory.
+        wanted = 1 << (wanted - 1).bit_length()  # A power of two lets more tests share a dataset.
+        shard_for_each_reader = self.samples_per_shard * readers
+        wanted = math.ceil(wanted / shard_for_each_reader) * shard_for_each_reader
+        return replace(self, samples=min(wanted, max(size_limit // self.sample_size, 8)))
 
     def identity(self) -> dict[str, Any]:
+        """Return the fields that decide the dataset's content. Cache keys are made from them."""
         unused = ["sample_size", "seed", "repack"] if self.source else ["source", "repack"]
-        unused += [] if self.has_tokens else ["kind", "sequence_length", "dtype"]
+        if not self.has_tokens:
+            unused += ["kind", "sequence_length", "dtype"]
         return {name: value for name, value in asdict(self).items() if name not in unused}

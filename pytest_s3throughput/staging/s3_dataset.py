@@ -18,14 +18,13 @@ from ..clients.base import Client, LocalPaths
 from ..clients.cache import DEFAULT_SIZE, CachedClient
 from ..datasets.formats import OBJECTS
 from ..datasets.index import Index, Outline
-from ..datasets.spec import DEFAULT_BATCH_SIZE
+from ..datasets.spec import DEFAULT_BATCH_SIZE, MAX_WORKERS
 from ..hooks.tap import Sent
 from ..loader.loader import workers_for
 from ..meter.context import KnownDataset
 from ..meter.measurement import Sources
 from ..meter.options import ReadingOptions
 from ..meter.reads import ReadHistory
-from ..parsing import parse_workers
 from ..results.errors import MissingClientError, SettingError, StoreError
 from ..results.labels import BackendKind
 from ..results.metrics import Figures
@@ -307,7 +306,7 @@ class S3Dataset:
             fields=bool(fields),
             passed_on={
                 "batch_size": _named("batch_size", parse_count, batch_size),
-                "num_workers": _named("num_workers", parse_workers, workers),
+                "num_workers": _named("num_workers", parse_count, workers, 0, MAX_WORKERS),
                 "pin_memory": access.pin_memory,
                 **dataloader_arguments,
             },
