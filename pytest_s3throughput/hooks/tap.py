@@ -1,7 +1,8 @@
 """Notes what botocore and aiobotocore send to S3, in any process, while an epoch is open.
 
-botocore has no hook for clients that exist already, hence the patches. They pass everything on
-as it is. Between epochs they note only which objects came, and only in a test on a real store.
+The requests come from the hook in `boto`. What botocore has no event for takes a patch here, and
+each patch passes any arguments on as they are. Between epochs, the tap notes only which objects
+came, and only in a test on a real store.
 """
 
 from __future__ import annotations
@@ -14,28 +15,33 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ..results.traffic import ABSENT, ANY_SIZE, MOST_FAILURES, NOT_MODIFIED, Failure, first_byte
 from ..runtime.roles import Role
-from . import agent
+from . import agent, boto
 from .channel import Channel, Slot
 from .imports import when_imported
 
 FRAME_ROLE = Role.PASSES_THROUGH
 
 MAX_LOGGED = 10_000
+"""The most requests of an epoch that are logged. Findings need no more, and the rest is counted."""
 OPERATIONS = (Slot.GET, Slot.HEAD, Slot.LIST, Slot.PUT, Slot.POST, Slot.DELETE)
 WRITES = ("PUT", "POST", "DELETE")
-OWN_REQUEST = "s3throughput_own"
-"""In the context of a request of the plugin's own."""
-_CONNECTION, _COUNTED = "_s3throughput_connection", "_s3throughput_counted"
+OWN_REQUEST = boto.OWN_REQUEST
+_SLOT_OF = {slot.name: slot for slot in OPERATIONS}
+_READS = ("GetObject", "HeadObject")
+
+# The attributes that we set on other libraries' objects.
+_CONNECTION = "_s3throughput_connection"
+_COUNTED = "_s3throughput_counted"
 _BEGAN = "_s3throughput_began"
 _RECEIPT = "_s3throughput_receipt"
-_READS = ("GetObject", "HeadObject")
-_local = threading.local()
-_numbers = itertools.count()
+
+_thread = threading.local()
+_connection_numbers = itertools.count()
 _failed_keys: set[str] = set()
 """The audit always hears when one of these comes after all."""
 batch_in_work: int | None = None
@@ -43,7 +49,7 @@ batch_in_work: int | None = None
 
 
 class Sent(NamedTuple):
-    """`end` is when the reply's headers had come."""
+    """One request. Its `end` is when the reply's headers had come."""
 
     pid: int
     operation: str
@@ -91,11 +97,10 @@ class InheritedConnection(NamedTuple):
 
 @functools.cache
 def install() -> None:
-    when_imported("botocore.endpoint", lambda module: _time(module.Endpoint))
-    when_imported("aiobotocore.endpoint", lambda module: _time_async(module.AioEndpoint))
+    boto.after_each_attempt(_note_attempt)
     when_imported("botocore.client", lambda module: _count_clients(module.BaseClient))
-    when_imported("botocore.awsrequest", lambda module: _follow(module.AWSConnection))
-    when_imported("botocore.response", lambda module: _refund(module.StreamingBody))
+    when_imported("botocore.awsrequest", lambda module: _follow_connections(module.AWSConnection))
+    when_imported("botocore.response", lambda module: _refund_unread(module.StreamingBody))
     when_imported("botocore.client", lambda module: _watch_calls(module.BaseClient))
     when_imported("aiobotocore.client", lambda module: _watch_calls(module.AioBaseClient))
     when_imported("botocore.response", lambda module: _watch_body(module.StreamingBody))
@@ -106,89 +111,68 @@ def install() -> None:
     when_imported("s3torchconnector.s3writer", lambda module: _time_writer(module.S3Writer))
 
 
-def _channel_for(operation: Any, context: Any) -> Channel | None:
-    is_s3 = operation.service_model.service_name == "s3" and not context.get(OWN_REQUEST)
-    return agent.listening() if is_s3 else None
+def _note_attempt(attempt: boto.Attempt) -> None:
+    if channel := agent.listening():
+        _note_request(channel, attempt)
+    if attempt.operation == "GetObject" and attempt.response and (channel := agent.auditing()):
+        _note_receipt(channel, attempt)
 
 
-def _time(kind: Any) -> None:
-    attempt = kind._do_get_response
-
-    @functools.wraps(attempt)
-    def timed(self: object, request: Any, operation_model: Any, context: Any) -> Any:
-        channel = _channel_for(operation_model, context)
-        _local.connection, began = None, time.monotonic()
-        outcome = attempt(self, request, operation_model, context)
-        if channel:
-            _note(channel, request, operation_model, context, outcome, began, False)
-        _note_receipt(operation_model, context, outcome)
-        return outcome
-
-    kind._do_get_response = timed
-
-
-def _time_async(kind: Any) -> None:
-    attempt = kind._do_get_response
-
-    @functools.wraps(attempt)
-    async def timed(self: object, request: Any, operation_model: Any, context: Any) -> Any:
-        channel, began = _channel_for(operation_model, context), time.monotonic()
-        outcome = await attempt(self, request, operation_model, context)
-        if channel:
-            _note(channel, request, operation_model, context, outcome, began, True)
-        _note_receipt(operation_model, context, outcome)
-        return outcome
-
-    kind._do_get_response = timed
-
-
-def _note(
-    channel: Channel,
-    request: Any,
-    model: Any,
-    context: Any,
-    outcome: Any,
-    began: float,
-    is_async: bool,
-) -> None:
-    ended, answer = time.monotonic(), cast(Any, outcome[0] or (None, {}))
-    response, parsed = answer
-    operation = "LIST" if model.name.startswith("List") else request.method
-    size = parsed.get("ContentLength") or 0 if model.name == "GetObject" else 0
-    if size and not is_async and hasattr(body := parsed.get("Body"), "__dict__"):
+def _note_request(channel: Channel, attempt: boto.Attempt) -> None:
+    ended = time.monotonic()
+    operation = "LIST" if attempt.operation.startswith("List") else attempt.request.method
+    size = 0
+    if attempt.operation == "GetObject":
+        size = attempt.parsed.get("ContentLength") or 0
+    body = attempt.parsed.get("Body")
+    if size and not attempt.is_async and hasattr(body, "__dict__"):
         vars(body)[_COUNTED] = channel.slots[Slot.EPOCH], size
     note = None
     if channel.slots[Slot.LOGGED] < MAX_LOGGED:
-        given = context.get("input_params", {})
-        key = given.get("Key", given.get("Prefix")) or unquote(urlsplit(request.url).path)
-        span = parsed.get("ContentRange")
-        connection = None if is_async else _local.connection
-        reply = first_byte(span) if span else None, size, response.status_code if response else 0
-        sent = Sent(os.getpid(), operation, str(key), began, ended, connection, *reply, is_async)
-        note = agent.attributed(channel, sent)
-    slot = Slot.__members__.get(operation, Slot.POST)
-    time_taken = Slot.NANOSECONDS, int((ended - began) * 1e9)
-    channel.send(note, (slot, 1), (Slot.BYTES, size), (Slot.LOGGED, 1), time_taken)
+        note = agent.attributed(channel, _as_sent(attempt, operation, ended, size))
+    channel.send(
+        note,
+        (_SLOT_OF.get(operation, Slot.POST), 1),
+        (Slot.BYTES, size),
+        (Slot.LOGGED, 1),
+        (Slot.NANOSECONDS, int((ended - attempt.began) * 1e9)),
+    )
     if operation in WRITES:
-        headers = request.headers
-        size = headers.get("X-Amz-Decoded-Content-Length") or headers.get("Content-Length") or 0
-        channel.send(Upload(os.getpid(), began, ended, int(size)))
+        headers = attempt.request.headers
+        length = headers.get("X-Amz-Decoded-Content-Length") or headers.get("Content-Length") or 0
+        channel.send(Upload(os.getpid(), attempt.began, ended, int(length)))
 
 
-def _note_receipt(model: Any, context: Any, outcome: Any) -> None:
-    channel = agent.auditing()
-    if not channel or model.name != "GetObject" or not outcome[0] or context.get(OWN_REQUEST):
-        return
-    response, parsed = outcome[0]
-    key = str(context.get("input_params", {}).get("Key"))
-    if response.status_code == NOT_MODIFIED:  # The client has shown that it has the object.
+def _as_sent(attempt: boto.Attempt, operation: str, ended: float, size: int) -> Sent:
+    parameters = attempt.context.get("input_params", {})
+    key = parameters.get("Key", parameters.get("Prefix"))
+    content_range = attempt.parsed.get("ContentRange")
+    return Sent(
+        pid=os.getpid(),
+        operation=operation,
+        key=str(key or unquote(urlsplit(attempt.request.url).path)),
+        start=attempt.began,
+        end=ended,
+        connection=attempt.connection,
+        offset=first_byte(content_range) if content_range else None,
+        size=size,
+        status=attempt.response.status_code if attempt.response else 0,
+        is_async=attempt.is_async,
+    )
+
+
+def _note_receipt(channel: Channel, attempt: boto.Attempt) -> None:
+    parsed = attempt.parsed
+    status = attempt.response.status_code
+    key = str(attempt.context.get("input_params", {}).get("Key"))
+    if status == NOT_MODIFIED:  # The client has shown that it has the object.
         receipt = Receipt(key, 0, ANY_SIZE)
-    elif response.status_code < 300:
+    elif status < 300:
         start = first_byte(parsed.get("ContentRange")) or 0
         receipt = Receipt(key, start, start + (parsed.get("ContentLength") or ANY_SIZE))
         with contextlib.suppress(AttributeError, KeyError):
             setattr(parsed["Body"], _RECEIPT, receipt)
-            setattr(response.raw, _RECEIPT, receipt)
+            setattr(attempt.response.raw, _RECEIPT, receipt)
     else:
         return
     if channel.slots[Slot.RECEIPTS] > 0 or key in _failed_keys:
@@ -203,23 +187,24 @@ def _note_failure(channel: Channel, failure: Failure) -> None:
         channel.send(agent.attributed(channel, failure))
 
 
-def _note_failed_call(
-    error: Exception, operation_name: object = None, api_params: Any = None, *_: Any, **__: Any
-) -> None:
-    """The call has used up its retries, or has raised before it sent anything."""
+def _note_failed_call(error: Exception, *arguments: Any) -> None:
+    """Note a read that has used up its retries, or has raised before it sent anything."""
+    # The method is private, so its arguments are known by their types and not by their places.
+    operation = next((value for value in arguments if isinstance(value, str)), None)
+    parameters = next((value for value in arguments if isinstance(value, dict)), None)
     channel = agent.auditing()
-    if not channel or operation_name not in _READS or not isinstance(api_params, dict):
+    if not channel or operation not in _READS or parameters is None:
         return
     reply = getattr(error, "response", None)
-    about = reply.get("ResponseMetadata", {}) if isinstance(reply, dict) else {}
-    status = about.get("HTTPStatusCode", 0)
+    metadata = reply.get("ResponseMetadata", {}) if isinstance(reply, dict) else {}
+    status = metadata.get("HTTPStatusCode", 0)
     if status == NOT_MODIFIED:
         return
-    is_get = operation_name == "GetObject"
-    has_position = is_get and "PartNumber" not in api_params
+    is_get = operation == "GetObject"
+    has_position = is_get and "PartNumber" not in parameters
     failure = Failure(
-        key=str(api_params.get("Key")),
-        position=first_byte(api_params.get("Range")) if has_position else None,
+        key=str(parameters.get("Key")),
+        position=first_byte(parameters.get("Range")) if has_position else None,
         status=status,
         cause=f"HTTP {status}" if status else type(error).__name__,
         at=time.monotonic(),
@@ -229,7 +214,7 @@ def _note_failed_call(
     _note_failure(channel, failure)
 
 
-def _note_broken_body(error: Exception, body: Any, *_: Any, **__: Any) -> None:
+def _note_broken_body(error: Exception, body: Any, *_: Any) -> None:
     receipt = getattr(body, _RECEIPT, None)
     if not receipt or not (channel := agent.auditing()):
         return
@@ -243,10 +228,7 @@ def _note_broken_body(error: Exception, body: Any, *_: Any, **__: Any) -> None:
 
 
 def _watch_calls(kind: Any) -> None:
-    def note(error: Exception, _client: object, *arguments: Any, **options: Any) -> None:
-        _note_failed_call(error, *arguments, **options)
-
-    kind._make_api_call = _noting_errors(kind._make_api_call, note)
+    kind._make_api_call = _noting_errors(kind._make_api_call, _note_failed_call)
 
 
 def _watch_body(kind: Any) -> None:
@@ -261,7 +243,7 @@ def _noting_errors(method: Any, note: Callable[..., None]) -> Any:
         try:
             return method(*arguments, **options)
         except Exception as error:
-            note(error, *arguments, **options)
+            note(error, *arguments, *options.values())
             raise
 
     @functools.wraps(method)
@@ -269,7 +251,7 @@ def _noting_errors(method: Any, note: Callable[..., None]) -> Any:
         try:
             return await method(*arguments, **options)
         except Exception as error:
-            note(error, *arguments, **options)
+            note(error, *arguments, *options.values())
             raise
 
     return call_async if inspect.iscoroutinefunction(inspect.unwrap(method)) else call
@@ -288,82 +270,92 @@ def _flag_reads(kind: Any) -> None:
 
 
 def _time_writer(kind: Any) -> None:
-    """The connector's requests are native code's, and only its writer shows them."""
-    write, close = kind.write, kind.close
+    """Note the connector's uploads at its writer, since native code sends its requests."""
+    original_write = kind.write
+    original_close = kind.close
 
-    @functools.wraps(write)
-    def writing(self: Any, data: Any) -> Any:
+    @functools.wraps(original_write)
+    def write(self: Any, *arguments: Any, **options: Any) -> Any:
         vars(self).setdefault(_BEGAN, time.monotonic())
-        return write(self, data)
+        return original_write(self, *arguments, **options)
 
-    @functools.wraps(close)
-    def closing(self: Any) -> Any:
-        began, size = vars(self).pop(_BEGAN, None), getattr(self, "_position", 0)
+    @functools.wraps(original_close)
+    def close(self: Any, *arguments: Any, **options: Any) -> Any:
+        began = vars(self).pop(_BEGAN, None)
+        size = getattr(self, "_position", 0)
         try:
-            return close(self)
+            return original_close(self, *arguments, **options)
         finally:
             if began and (channel := agent.listening()):
                 channel.send(Upload(os.getpid(), began, time.monotonic(), size))
 
-    kind.write, kind.close = writing, closing
+    kind.write = write
+    kind.close = close
 
 
-def _refund(kind: Any) -> None:
-    """Readers that seek ask for the rest of an object, and drop the reply part-way."""
+def _refund_unread(kind: Any) -> None:
+    """Take unread bytes off the count. A reader that seeks drops its reply part-way."""
 
-    def refunding(end: Any) -> Any:
-        @functools.wraps(end)
-        def ending(self: Any) -> Any:
+    def refunding(original: Any) -> Any:
+        @functools.wraps(original)
+        def end(self: Any, *arguments: Any, **options: Any) -> Any:
             epoch, size = vars(self).pop(_COUNTED, (0, 0))
             unread = size - getattr(self, "_amount_read", size)
             # A body that was never read may have been handed on as its raw stream.
             channel = agent.listening() if 0 < unread < size else None
             if channel and channel.slots[Slot.EPOCH] == epoch:
                 channel.send(None, (Slot.BYTES, -unread))
-            return end(self)
+            return original(self, *arguments, **options)
 
-        return ending
+        return end
 
-    kind.close, kind.__del__ = refunding(kind.close), refunding(kind.__del__)
+    kind.close = refunding(kind.close)
+    kind.__del__ = refunding(kind.__del__)
 
 
 def _count_clients(kind: Any) -> None:
-    initialise = kind.__init__
+    original = kind.__init__
 
-    @functools.wraps(initialise)
-    def counted(self: Any, *arguments: object, **options: object) -> None:
-        initialise(self, *arguments, **options)
-        if (channel := agent.listening()) and self.meta.service_model.service_name == "s3":
+    @functools.wraps(original)
+    def initialise(self: Any, *arguments: object, **options: object) -> None:
+        original(self, *arguments, **options)
+        channel = agent.listening()
+        if channel and self.meta.service_model.service_name == "s3":
             made_in = os.getpid(), channel.slots[Slot.EPOCH]
-            is_another = getattr(_local, "made_in", None) == made_in
+            is_another = getattr(_thread, "made_in", None) == made_in
             if is_another and channel.slots[Slot.LOGGED] < MAX_LOGGED:
                 note = AnotherClient(os.getpid(), agent.callers(inspect.currentframe()))
                 channel.send(agent.attributed(channel, note), (Slot.LOGGED, 1))
-            _local.made_in = made_in
+            _thread.made_in = made_in
 
-    kind.__init__ = counted
+    kind.__init__ = initialise
 
 
-def _follow(kind: Any) -> None:
-    """A connection without a mark was opened before these patches, and so in this process."""
-    send, first_pid = kind.request, os.getpid()
+def _follow_connections(kind: Any) -> None:
+    """Mark each socket with its process and a number, and note one that crosses a fork."""
+    original = kind.request
+    first_pid = os.getpid()
 
-    def connect(self: Any) -> Any:
-        vars(self)[_CONNECTION] = os.getpid(), next(_numbers)
-        return super(kind, self)._new_conn()
+    def connect(self: Any, *arguments: object, **options: object) -> Any:
+        vars(self)[_CONNECTION] = os.getpid(), next(_connection_numbers)
+        return super(kind, self)._new_conn(*arguments, **options)
 
-    @functools.wraps(send)
+    @functools.wraps(original)
     def request(self: Any, *arguments: object, **options: object) -> Any:
-        if not (channel := agent.listening()):
-            return send(self, *arguments, **options)
-        mark = vars(self).setdefault(_CONNECTION, (first_pid, next(_numbers)))
-        if self.sock is not None and mark[0] != os.getpid():
-            vars(self)[_CONNECTION] = os.getpid(), mark[1]  # once is enough
+        channel = agent.listening()
+        if not channel:
+            return original(self, *arguments, **options)
+        # A connection without a mark was opened before this patch, and so in its process.
+        pid, number = vars(self).setdefault(_CONNECTION, (first_pid, next(_connection_numbers)))
+        if self.sock is not None and pid != os.getpid():
+            vars(self)[_CONNECTION] = os.getpid(), number  # One note for each socket is enough.
             note = InheritedConnection(os.getpid(), agent.callers(inspect.currentframe()))
             channel.send(agent.attributed(channel, note))
         try:
-            return send(self, *arguments, **options)
+            return original(self, *arguments, **options)
         finally:
-            _local.connection = vars(self)[_CONNECTION]
+            if attempt := boto.current_attempt():
+                attempt.connection = vars(self)[_CONNECTION]
 
-    kind._new_conn, kind.request = connect, request
+    kind._new_conn = connect
+    kind.request = request
