@@ -13,7 +13,7 @@ from pathlib import Path
 
 from ..results.errors import SettingError
 from .git import SUBMODULE, SYMLINK, Git, GitError, dependencies, lists_dependencies
-from .untracked import Linker, is_litter, some, stale_extensions
+from .untracked import Linker, first_few, is_litter, stale_extensions
 
 # Writes a commit into a repository of its own, which borrows the user's objects.
 #
@@ -61,7 +61,7 @@ class _Checkout:
         found = ours.run("cat-file", "--batch-check", feed="\n".join([*files.values(), ""]))
         absent = set(re.findall(r"(\w+) missing", found))
         if missing := [name for name, oid in files.items() if oid in absent]:
-            raise _missing_objects(tree, commit, some(missing))
+            raise _missing_objects(tree, commit, first_few(missing))
         ours.run("read-tree", commit)
         ours.run("checkout-index", "-u", "-z", "--stdin", feed="\0".join([*files, ""]))
 
@@ -132,7 +132,7 @@ class _Checkout:
         for driver, names in left.items():
             fetch = f"run `git lfs fetch origin {ours.line('rev-parse', 'HEAD')}`"
             self.warnings.append(
-                f"the base has {some(names)} as git stores it, without the filter {driver}: "
+                f"the base has {first_few(names)} as git stores it, without the filter {driver}: "
                 + (fetch if driver == "lfs" else "its tests may not be able to read that")
             )
 

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -22,20 +21,33 @@ from ..options import BASE_VARIABLE
 from ..results.errors import PipelineError, SettingError
 from ..results.redaction import redact
 from ..runtime.disk import Disk
-from ..runtime.scratch import Scratch
+from ..runtime.scratch import Janitor
 from ..settings import SessionSettings
-from . import checkout as revisions
+from ..staging.backends import records_of
 from . import redirect, write_protection
-from .janitor import Janitor
+from .checkout import Revision, check_out
 from .messages import Goal, Greeting, Reply, Start
-from .untracked import is_environment, some
+from .untracked import first_few, is_environment
 
-# How the candidate's pytest was started, so that the base's can start alike.
+_log = logging.getLogger(__name__)
 
 _AS_A_SCRIPT = (
     "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
     "runpy.run_module('pytest', run_name='__main__', alter_sys=True)"
 )
+"""Runs pytest as its own script does, without the current folder on sys.path."""
+
+# These bound what an error quotes of a dead base's output, which is enough for one exception.
+_LAST_LINES = 6
+_LONGEST_QUOTE = 600
+_UP_TO_THE_TESTS = re.compile(r".*\bcollected \d+ items?( / \d+ (de)?selected)* ?")
+
+# The base's fixtures get this long to tear down: at the end of a test, and after SIGTERM.
+_SECONDS_TO_LEAVE = 30.0
+_SECONDS_TO_CLEAN_UP = 5.0
+_SECONDS_TO_EXIT = 2.0
+"""A base that has closed its connection gets this long to exit with a status of its own."""
+_POLL_SECONDS = 0.2
 
 
 def _is_script() -> bool:
@@ -43,28 +55,35 @@ def _is_script() -> bool:
 
 
 def _first_environment() -> dict[str, str]:
-    """From before any conftest.py was imported: what the candidate's code sets is not the base's.
+    """Return the variables from before any conftest.py, whose changes are not for the base.
 
     A program that calls `pytest.main()` may have set variables for it, and the base needs those.
     """
     if _is_script() or Path(sys.argv[0]).parts[-2:] == ("pytest", "__main__.py"):
         with contextlib.suppress(psutil.Error, OSError):
-            if "PATH" in (first := psutil.Process().environ()):  # a process title overwrites it
+            first = psutil.Process().environ()
+            if "PATH" in first:  # Setting a process title overwrites them.
                 return first
     return dict(os.environ)
 
 
-def _launcher() -> list[str]:
-    """The interpreter's arguments. Unlike `pytest`, `python -m` imports from the current folder."""
-    options = sys._xoptions.items()  # noqa: SLF001
-    flags = [f"-X{name}" + f"={value}" * (value is not True) for name, value in options]
-    flags += ["-O"] * sys.flags.optimize
-    is_safe = _is_script() or getattr(sys.flags, "safe_path", False)
-    return [*flags, *(["-c", _AS_A_SCRIPT] if is_safe else ["-m", "pytest"])]
+def _interpreter_arguments() -> list[str]:
+    """Return the arguments with which Python starts pytest as it was started here."""
+    arguments = []
+    for name, value in sys._xoptions.items():  # noqa: SLF001
+        arguments.append(f"-X{name}" if value is True else f"-X{name}={value}")
+    if sys.flags.optimize:
+        arguments.append("-O" if sys.flags.optimize == 1 else "-OO")
+    # Unlike `pytest`, `python -m pytest` imports from the current folder.
+    if _is_script() or getattr(sys.flags, "safe_path", False):
+        return [*arguments, "-c", _AS_A_SCRIPT]
+    return [*arguments, "-m", "pytest"]
 
 
 @dataclass(frozen=True)
 class Invocation:
+    """How the candidate's pytest was started, so that the base's can start alike."""
+
     arguments: Sequence[str]
     tests: Sequence[str]
     """The arguments that name folders, files and tests."""
@@ -72,10 +91,13 @@ class Invocation:
     root: Path
     has_cache: bool
     environment: Mapping[str, str] = field(default_factory=_first_environment)
-    launcher: Sequence[str] = field(default_factory=_launcher)
+    launcher: Sequence[str] = field(default_factory=_interpreter_arguments)
 
     def anchored_arguments(self, tree: Path) -> list[str]:
-        """A relative path into or out of the working tree would lead elsewhere for the base."""
+        """Return the arguments, with each path into or out of the working tree made absolute.
+
+        From the base's folder, such a relative path would lead elsewhere.
+        """
 
         def anchored(argument: str) -> str:
             name, separator, test = argument.partition("::")
@@ -86,10 +108,7 @@ class Invocation:
                 return f"{path}{separator}{test}"
             return argument
 
-        return [*map(anchored, self.arguments)]
-
-
-# Keeps the base revision's code from changing the user's files.
+        return [anchored(argument) for argument in self.arguments]
 
 
 def launcher_for_base(
@@ -115,7 +134,7 @@ def launcher_for_base(
         if not lent:  # Nothing in the checkout leads to a file of the user's.
             return []
         raise SettingError(
-            f"the base's code could change your files ({some(lent)}), and this system cannot "
+            f"the base's code could change your files ({first_few(lent)}), and this system cannot "
             f"protect them ({error}). Run on Linux 6.2 or later, or where user namespaces are "
             "allowed, or in a clone that has no untracked or ignored files"
         ) from None
@@ -141,31 +160,25 @@ def _is_worth_searching(folder: Path) -> bool:
     return not (folder.name == ".git" or os.path.ismount(folder) or is_environment(folder))
 
 
-_log = logging.getLogger(__name__)
-_LAST_LINES = 6
-_LONGEST_QUOTE = 600
-_UP_TO_THE_TESTS = re.compile(r".*\bcollected \d+ items?( / \d+ (de)?selected)* ?")
-_SECONDS_TO_LEAVE = 30.0
-_SECONDS_TO_CLEAN_UP = 5.0
-
-
 class BaseDied(PipelineError):
-    pass
+    """The base's pytest has ended, and the message quotes its last output."""
 
 
 class BaseProcess:
-    def __init__(self, revision: revisions.Revision, settings: SessionSettings) -> None:
-        self.revision, self._settings = revision, settings
+    """Checks the base out on first use, and starts, asks and stops its pytest."""
+
+    def __init__(self, revision: Revision, settings: SessionSettings) -> None:
+        self.revision = revision
         self.warnings: list[str] = []
+        self._settings = settings
         self._pids: list[int] = []
-        self._scratch: Scratch | None = None
         self._janitor: Janitor | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._is_ready = False
 
     @property
     def pids(self) -> list[int]:
-        """With its workers, as of its last reply. They stand still until the next."""
+        """Its processes as of its last reply. They stand still until the next request."""
         return [*self._pids, self._janitor.pid] if self._janitor else self._pids
 
     @property
@@ -176,67 +189,72 @@ class BaseProcess:
     def is_ready(self) -> bool:
         return self.is_running and self._is_ready
 
-    def _checkout(self) -> Path:
-        """Named like the working tree, since a package may take its name from that folder."""
-        is_new = self._scratch is None
-        self._scratch = self._scratch or Disk.temporary().scratch("base")
-        checkout = self._scratch.path.resolve() / "tree" / (self.revision.root.name or "root")
-        if is_new:
-            try:
-                self._janitor = Janitor(self._scratch.path)
-                with Disk.temporary().writing():
-                    checkout.parent.mkdir()
-                    self.warnings = revisions.check_out(self.revision, checkout)
-            except BaseException:
-                self.close()  # or the next test would take half a checkout for the base
-                raise
-        return checkout
+    def _check_out(self) -> Janitor:
+        """Make the checkout unless it exists, and return the janitor that owns it."""
+        if self._janitor:
+            return self._janitor
+        scratch = Disk.temporary().scratch("base")
+        self._folder = scratch.path.resolve()
+        # It is named like the working tree, since a package may take its name from that folder.
+        self._checkout = self._folder / "tree" / (self.revision.root.name or "root")
+        try:
+            self._janitor = Janitor(scratch, records=records_of(self._settings))
+            with Disk.temporary().writing():
+                self._checkout.parent.mkdir()
+                self.warnings = check_out(self.revision, self._checkout)
+        except BaseException:
+            # Otherwise the next test would take half a checkout for the base.
+            self.close()
+            scratch.remove()
+            raise
+        return self._janitor
 
     def moved(self, path: str | Path) -> str:
-        return redirect.moved(str(path), self.revision.root, self._checkout())
+        """Return the checkout's counterpart of a path, or of an argument that holds paths."""
+        self._check_out()
+        return redirect.moved(str(path), self.revision.root, self._checkout)
 
     def start(self, invocation: Invocation) -> None:
-        """Does not wait, so that both sides collect at the same time."""
-        checkout = self._checkout()
-        folder = checkout.parent.parent
-        for name in (self.moved(invocation.folder), self.moved(invocation.root), folder / "tmp"):
-            os.makedirs(name, exist_ok=True)
-        arguments = [*map(self.moved, invocation.anchored_arguments(self.revision.root))]
-        end = arguments.index("--") if "--" in arguments else len(arguments)
-        arguments[end:end] = [
-            f"--rootdir={self.moved(invocation.root)}",
-            f"--basetemp={folder}/pytest",
-            *[f"-ocache_dir={folder}/cache"] * invocation.has_cache,
+        """Start the base's pytest without waiting, so that both sides collect at the same time."""
+        janitor = self._check_out()
+        tree = self.revision.root
+        working_folder = self.moved(invocation.folder)
+        temporary = self._folder / "tmp"
+        for folder in (working_folder, self.moved(invocation.root), temporary):
+            os.makedirs(folder, exist_ok=True)
+        command = [
+            *launcher_for_base(tree, self._checkout, self._folder, self._settings),
+            self._settings.base_python or sys.executable,
+            *invocation.launcher,
+            *self._pytest_arguments(invocation),
         ]
-        python = self._settings.base_python or sys.executable
-        launcher = launcher_for_base(self.revision.root, checkout, folder, self._settings)
-        ours, theirs = socket.socketpair()
-        self._connection, self._log = Connection(ours.detach()), folder / "log"
-        variables = redirect.environment(
-            self.revision.root, checkout, folder, invocation.environment
-        )
-        variables |= {BASE_VARIABLE: str(theirs.fileno()), "TMPDIR": str(folder / "tmp")}
-        with theirs, open(self._log, "wb") as log:
-            self._process = subprocess.Popen(
-                [*launcher, python, *invocation.launcher, *arguments],
-                cwd=self.moved(invocation.folder),
+        variables = redirect.environment(tree, self._checkout, self._folder, invocation.environment)
+        variables["TMPDIR"] = str(temporary)
+        our_end, its_end = socket.socketpair()
+        self._connection = Connection(our_end.detach())
+        variables[BASE_VARIABLE] = str(its_end.fileno())
+        with its_end, open(self._folder / "log", "wb") as log:
+            self._process = janitor.start(
+                command,
+                cwd=working_folder,
                 env=variables,
-                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                pass_fds=[theirs.fileno()],
-                # It outlives a kill of our group, to clean up. A session of its own would
-                # get another share of the cores than ours, under Linux's autogroups.
-                preexec_fn=os.setpgrp,
+                pass_fds=[its_end.fileno()],
             )
-        self._pids, self._is_ready = [self._process.pid], False
-        assert self._janitor
-        self._janitor.watch(self._process.pid)
-        quiet = replace(self._settings, json=None, html=None, markdown=None, speedscope=None)
-        quiet = replace(quiet, headroom=False)
-        ungated = replace(quiet, against=None, base_python=None, budget=None, strict=False)
-        self._send(Greeting(ungated, os.getpid(), folder, checkout, self.revision.root))
-        _log.debug("the base runs in %s as process %d", checkout, self._process.pid)
+        self._pids = [self._process.pid]
+        self._is_ready = False
+        settings = _without_reports_and_gate(self._settings)
+        self._send(Greeting(settings, os.getpid(), self._folder, self._checkout, tree))
+        _log.debug("the base runs in %s as process %d", self._checkout, self._process.pid)
+
+    def _pytest_arguments(self, invocation: Invocation) -> list[str]:
+        arguments = [self.moved(word) for word in invocation.anchored_arguments(self.revision.root)]
+        added = [f"--rootdir={self.moved(invocation.root)}", f"--basetemp={self._folder}/pytest"]
+        if invocation.has_cache:
+            added.append(f"-ocache_dir={self._folder}/cache")
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        return [*arguments[:end], *added, *arguments[end:]]
 
     def wait_until_ready(self, seconds: float) -> None:
         if not self._is_ready:
@@ -244,77 +262,90 @@ class BaseProcess:
             self._is_ready = True
 
     def ask(self, message: Start | Goal, seconds: float) -> Reply:
-        """Raises `BaseDied` or `TimeoutError`, after which the process is gone."""
+        """Return the base's reply. After `BaseDied` or `TimeoutError`, the process is gone."""
         self._send(message)
         return self._receive(seconds)
 
     def release(self, seconds: float = _SECONDS_TO_LEAVE) -> None:
-        """Ends the base's test, or between tests its session."""
+        """End the base's test, or between tests its session."""
         with contextlib.suppress(BaseDied, TimeoutError):
             self._send(None)
             self._receive(min(max(seconds, _SECONDS_TO_CLEAN_UP), _SECONDS_TO_LEAVE))
 
     def _send(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # `_receive` finds out why
+        with contextlib.suppress(OSError):  # `_receive` finds out why.
             self._connection.send(message)
 
     def _receive(self, seconds: float) -> Reply:
-        process, deadline = self._process, time.monotonic() + seconds
+        process = self._process
         assert process
         try:
-            # Its workers hold the connection open too, so its end would not show there.
-            while not self._connection.poll(min(0.2, max(0.0, deadline - time.monotonic()))):
-                if process.poll() is not None:
-                    raise EOFError
-                if time.monotonic() >= deadline:
-                    raise TimeoutError
+            self._wait_for_message(process, time.monotonic() + seconds)
             reply: Reply = self._connection.recv()
         except (EOFError, ConnectionError):
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(2)
+                process.wait(_SECONDS_TO_EXIT)
             self.stop()
-            lines = map(str.strip, self._log.read_text(errors="replace").splitlines())
-            text = " ".join([*filter(None, lines)][-_LAST_LINES:])
-            said = self.as_in_tree(_UP_TO_THE_TESTS.sub("", text))
-            said = said if len(said) <= _LONGEST_QUOTE else f"...{said[-_LONGEST_QUOTE:]}"
-            raise BaseDied(f"its pytest ended with status {process.returncode}: {said}") from None
+            message = f"its pytest ended with status {process.returncode}: {self._last_output()}"
+            raise BaseDied(message) from None
         except BaseException:
             self.stop()
             raise
-        self._pids = [process.pid, *(one.pid for one in self._descendants())]
+        self._pids = [process.pid]
+        with contextlib.suppress(psutil.Error):
+            descendants = psutil.Process(process.pid).children(recursive=True)
+            self._pids += [descendant.pid for descendant in descendants]
         return reply
 
-    def as_in_tree(self, text: str) -> str:
-        """Without the path of the checkout, which will be gone when anyone reads it."""
-        return redact(text.replace(f"{self._checkout()}{os.sep}", ""))
+    def _wait_for_message(self, process: subprocess.Popen[bytes], deadline: float) -> None:
+        # The base's workers hold the connection open too, so its end would not show there.
+        while not self._connection.poll(min(_POLL_SECONDS, max(0.0, deadline - time.monotonic()))):
+            if process.poll() is not None:
+                raise EOFError
+            if time.monotonic() >= deadline:
+                raise TimeoutError
 
-    def _descendants(self) -> list[psutil.Process]:
-        with contextlib.suppress(psutil.Error):
-            return psutil.Process(self._pids[0]).children(recursive=True)
-        return []
+    def _last_output(self) -> str:
+        output = (self._folder / "log").read_text(errors="replace")
+        lines = [line.strip() for line in output.splitlines() if line.strip()]
+        text = self.as_in_tree(_UP_TO_THE_TESTS.sub("", " ".join(lines[-_LAST_LINES:])))
+        return text if len(text) <= _LONGEST_QUOTE else f"...{text[-_LONGEST_QUOTE:]}"
+
+    def as_in_tree(self, text: str) -> str:
+        """Return `text` without secrets, and without the path of the checkout, which will go."""
+        self._check_out()
+        return redact(text.replace(f"{self._checkout}{os.sep}", ""))
 
     def stop(self) -> None:
-        if not (process := self._process):
+        """End the base's processes, and keep the checkout."""
+        if not (self._janitor and self._process):
             return
         try:
-            if self._is_ready:  # its fixtures may hold what no kill takes away
-                process.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(_SECONDS_TO_CLEAN_UP)
+            # Once it is ready, its fixtures may hold what no kill takes away.
+            self._janitor.stop(_SECONDS_TO_CLEAN_UP if self._is_ready else 0)
         finally:
-            with contextlib.suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
             self._connection.close()
-            self._process, self._pids = None, []
-            if self._janitor:
-                self._janitor.watch(None)
+            self._process = None
+            self._pids = []
 
     def close(self) -> None:
+        """End the base's processes, and remove the checkout."""
         self.stop()
-        if self._scratch:
-            self._scratch.remove()
-            self._scratch = None
         if self._janitor:
-            self._janitor.dismiss()
+            self._janitor.close()
             self._janitor = None
+
+
+def _without_reports_and_gate(settings: SessionSettings) -> SessionSettings:
+    return replace(
+        settings,
+        json=None,
+        html=None,
+        markdown=None,
+        speedscope=None,
+        headroom=False,
+        against=None,
+        base_python=None,
+        budget=None,
+        strict=False,
+    )

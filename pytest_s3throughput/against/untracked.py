@@ -31,7 +31,7 @@ def is_litter(name: str) -> bool:
     return any(_LITTER.fullmatch(part) for part in name.split("/"))
 
 
-def some(names: Sequence[str]) -> str:
+def first_few(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
@@ -143,8 +143,8 @@ def stale_extensions(root: Path, linked: list[Path], changes: list[str]) -> list
     recipes = [folder / name for folder in projects for name in ("setup.py", "pyproject.toml")]
     if not built and not any(p.is_file() and _COMPILES.search(p.read_bytes()) for p in recipes):
         return []
-    what = some([str(path.relative_to(root)) for path in built]) or "the compiled extensions"
+    what = first_few([str(path.relative_to(root)) for path in built]) or "the compiled extensions"
     return [
-        f"{some(sources)} changed, but both sides use the working tree's build of {what}, "
+        f"{first_few(sources)} changed, but both sides use the working tree's build of {what}, "
         "so that change is not measured: compare it with a saved baseline"
     ]

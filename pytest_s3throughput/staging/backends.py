@@ -1,4 +1,4 @@
-"""The servers and buckets of a run, each started or checked once."""
+"""The servers, buckets and temporary folders of a run, each started or checked once."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..backends.base import Backend
@@ -20,7 +20,6 @@ from ..results.errors import StoreError
 from ..results.labels import BackendKind
 from ..runtime import scratch
 from ..runtime.disk import Disk
-from ..runtime.scratch import settle_sockets
 from ..settings import SessionSettings
 
 _log = logging.getLogger(__name__)
@@ -53,7 +52,8 @@ class BackendPool:
 
     def simulator(self, folder: Path, is_source: bool = False) -> Backend:
         profile = self._settings.latency.limited_to(self._settings.bandwidth)
-        server, processes = self._adopted.get(folder), self._settings.simulator_processes
+        server = self._adopted.get(folder)
+        processes = self._settings.simulator_processes
         return self._get(
             folder, lambda: SimulatedBackend(folder, profile, server, is_source, processes)
         )
@@ -66,7 +66,7 @@ class BackendPool:
         }
 
     def adopt(self, simulators: Mapping[Path, Server]) -> None:
-        """Use those of another process."""
+        """Use these simulators of another process, in place of our own for the same folders."""
         for folder, own in self.simulators().items():
             if folder in simulators and simulators[folder].pid != own.pid:
                 self._started.pop(folder).stop()
@@ -89,7 +89,7 @@ class BackendPool:
         )
 
     def home(self, kind: BackendKind, client: str, layout: str) -> Backend:
-        """The backend on which the plugin's own datasets lie."""
+        """Return the backend on which the plugin's own datasets lie."""
         if kind is BackendKind.MOTO:
             return self._get(kind, MotoBackend)
         if kind is BackendKind.SIMULATED:
@@ -103,55 +103,38 @@ class BackendPool:
         return self.bucket(*self._settings.home_of(client, layout))
 
 
-# A run's temporary folders, and finding those of runs that were killed.
-#
-# While it lives, a run keeps a record under the data folder of the places that it uses. So a later
-# run, or `clean`, finds its leftovers under another TMPDIR or --s3-cache-dir too.
-
-_RECORDS = ".runs"
-_PLACES = "places"
+def records_of(settings: SessionSettings) -> Path:
+    """Return the folder in which runs record the places of their temporary folders."""
+    return settings.data_dir / ".runs"
 
 
 def leftovers(settings: SessionSettings) -> list[Path]:
-    places = _usual_places(settings)
-    places += [place for _, used in _records_of_dead_runs(settings) for place in used]
-    return sorted({folder for place in set(places) for folder in scratch.abandoned(place)})
+    """Return the temporary folders of runs that were killed."""
+    return scratch.leftovers(*_usual_places(settings), records=records_of(settings))
 
 
 def sweep(settings: SessionSettings) -> None:
-    for folder in leftovers(settings):
-        scratch.remove_folder(folder)
-    forget_swept(settings)
+    scratch.sweep(*_usual_places(settings), records=records_of(settings))
 
 
 def forget_swept(settings: SessionSettings) -> None:
-    """Drops the records of dead runs that have nothing left."""
-    for record, places in _records_of_dead_runs(settings):
-        if not any(map(scratch.abandoned, places)):
-            scratch.remove_folder(record)
-    with contextlib.suppress(OSError):  # not empty
-        (settings.data_dir / _RECORDS).rmdir()
+    scratch.forget_swept(records_of(settings))
 
 
 def _usual_places(settings: SessionSettings) -> list[Path]:
     places = [Path(settings.cache_dir)] if settings.cache_dir else []
     with contextlib.suppress(StoreError):
         places.append(Disk.temporary().folder)
-    if named := os.environ.get("TMPDIR"):  # Python passes over one that leftovers have filled
+    if named := os.environ.get("TMPDIR"):  # Python passes over one that leftovers have filled.
         places.append(Path(named).absolute())
     return places
 
 
-def _records_of_dead_runs(settings: SessionSettings) -> Iterator[tuple[Path, list[Path]]]:
-    for record in scratch.abandoned(settings.data_dir / _RECORDS):
-        stored = b""
-        with contextlib.suppress(OSError):
-            stored = (record / _PLACES).read_bytes()
-        yield record, [Path(os.fsdecode(place)) for place in stored.split(b"\0") if place]
-
-
 class RunFolders:
-    """Touches no disk until `open`, since `clean` must list before anything is swept."""
+    """A run's temporary folders.
+
+    It touches no disk until `open`, since `clean` must list leftovers before they are swept.
+    """
 
     def __init__(self, settings: SessionSettings) -> None:
         self._settings = settings
@@ -159,20 +142,17 @@ class RunFolders:
         self._record: scratch.Scratch | None = None
 
     def open(self) -> Path:
-        """Sweeps up after dead runs, the first time. Returns this run's own folder."""
+        """Return this run's own folder. The first call also sweeps up after dead runs."""
         if self._own is None:
             sweep(self._settings)
             disk = Disk.temporary()
             with disk.writing():
-                places = [*_usual_places(self._settings), settle_sockets()]
+                places = [*_usual_places(self._settings), scratch.settle_sockets()]
             self._own = disk.scratch("run")
-            self._keep_record(places)
+            # A run may need nothing else of a home folder that is read-only.
+            with contextlib.suppress(OSError):
+                self._record = scratch.record_places(places, records_of(self._settings))
         return self._own.path
-
-    def _keep_record(self, places: list[Path]) -> None:
-        with contextlib.suppress(OSError):  # a run may need nothing else of a read-only home
-            self._record = scratch.Scratch("record", self._settings.data_dir / _RECORDS)
-            (self._record.path / _PLACES).write_bytes(b"\0".join(map(os.fsencode, places)))
 
     def new_folder(self) -> Path:
         own = self.open()
@@ -180,8 +160,11 @@ class RunFolders:
             return Path(tempfile.mkdtemp(dir=own))
 
     def close(self) -> None:
-        if self._own:
-            for made in filter(None, (self._own, self._record)):
-                made.remove()
-            self._own = self._record = None
-            sweep(self._settings)  # the ranks that we killed could not clean up
+        if not self._own:
+            return
+        self._own.remove()
+        self._own = None
+        if self._record:
+            self._record.remove()
+            self._record = None
+        sweep(self._settings)  # The ranks that we killed could not clean up.

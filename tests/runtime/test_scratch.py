@@ -6,12 +6,14 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from pytest_s3throughput.runtime import scratch
 from pytest_s3throughput.runtime.scratch import Scratch
 
 from ..support.rig import write_files
+from ..support.waiting import wait_until
 
 OWNER = """
 import os, sys
@@ -68,3 +70,49 @@ def test_a_mount_is_never_entered(tmp_path):
     assert in_own_mounts(bind, sys.executable, "-c", sweep, dead.parent).stdout == "False\n"
     assert (data / "a.jpg").exists() and not (dead / "block").exists()
     assert scratch.sweep(dead.parent) and not dead.exists()
+
+
+EMPLOYER = """
+import os, sys, time
+from pathlib import Path
+from pytest_s3throughput.runtime.scratch import Janitor, Scratch, record_places
+
+top = Path(sys.argv[1])
+Scratch("cache", top / "elsewhere")
+record_places([top / "elsewhere"], top / "records")
+Scratch("run", top / "tmp")
+home = Scratch("base", top / "tmp")
+mount = home.path / "mount" if sys.argv[2] == "mount" else None
+janitor = Janitor(home, mount, top / "records")
+script = "trap '' TERM; sleep 100 & echo $!; wait"
+if mount:
+    script = f"mkdir {mount} && mount -t tmpfs none {mount} || exit; sleep 100 & echo $!; wait"
+program = janitor.start(["sh", "-c", script], stdout=-1)
+print(janitor.pid, program.pid, int(program.stdout.readline()), flush=True)
+if sys.argv[2] == "close":
+    janitor.stop(0.01)
+    janitor.close()
+else:
+    os.kill(os.getpid(), 9)
+"""
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize("ending", ["kill", "mount", "close"])
+def test_a_janitor_leaves_no_program_mount_or_folder(tmp_path, ending):
+    command = [sys.executable, "-c", EMPLOYER, tmp_path, ending]
+    if ending == "mount":
+        done = in_own_mounts("true", *command)
+    else:
+        done = subprocess.run(command, capture_output=True, text=True)
+    pids = done.stdout.split()
+    assert len(pids) == 3, done.stderr
+    wait_until(lambda: all(map(has_ended, pids)), 60)
+    left = [folder.name.split("-")[1] for folder in tmp_path.glob("*/*")]
+    assert sorted(left) == (["cache", "record", "run"] if ending == "close" else [])
