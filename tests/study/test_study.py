@@ -91,6 +91,39 @@ def test_a_lead_is_of_the_stock_client_beyond_the_noise_and_not_of_the_cpu(
         )
         for client, own in (rates | {"fsspec": 9000}).items()
     ]
-    (claim,) = [one for one in check_claims(runs) if one["claim"].endswith("leads")]
+    (claim,) = [claim for claim in check_claims(runs) if claim["claim"].endswith("leads")]
     published, tuned = claim["figures"].split("With our tuned clients")
     assert claim["verdict"] == verdict and words in published and "9,000/s" in tuned
+
+
+def sweep(client, small, large):
+    """Return the runs of two shard sizes. A rate in a list is only a lower bound."""
+    return [
+        result(
+            test="test_experiments.py::test_4_loader_alone[x]",
+            settings={"client": f"{client}-stock", "workers": 8},
+            workload={"shard_size": size},
+            rates=rate if isinstance(rate, list) else [rate],
+            steady=not isinstance(rate, list),
+        )
+        for size, rate in ((4 * 10**6, small), (32 * 10**6, large))
+    ]
+
+
+@pytest.mark.parametrize(
+    ("connector", "fsspec", "growth", "lead"),
+    [
+        ((500, 900), (500, 500), "holds", "holds"),
+        ((500, [900]), (500, 500), "holds", "holds"),
+        ((500, 900), (300, [1000]), "does not hold", "does not hold"),
+        ((500, 900), ([300], [700]), "not tested here", "not tested here"),
+        ((500, 900), (500, [500]), "not tested here", "not tested here"),
+        (([500], 900), (900, 900), "not tested here", "not tested here"),
+        ((500, 900), None, "not tested here", "not tested here"),
+    ],
+)
+def test_a_lower_bound_is_never_left_out_of_a_claim(connector, fsspec, growth, lead):
+    runs = sweep("s3torchconnector", *connector) + (sweep("fsspec", *fsspec) if fsspec else [])
+    claims = [claim for claim in check_claims(runs) if claim["claim"].startswith("4.")]
+    assert [claim["verdict"] for claim in claims[:2]] == [growth, lead]
+    assert (">=" in claims[0]["figures"]) == any(not run.steady for run in runs)
