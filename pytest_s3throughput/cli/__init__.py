@@ -15,11 +15,13 @@ from . import clean, pack, probe, report, run, serve, tune
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        super().error(redact(message))  # argparse echoes the arguments that it rejects
+        super().error(redact(message))  # argparse echoes the arguments that it rejects.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for argument in sys.argv[1:] if argv is None else argv:
+    if argv is None:
+        argv = sys.argv[1:]
+    for argument in argv:
         conceal(argument.partition("=")[2] if argument.startswith("--") else argument)
     parser = _Parser(
         prog="s3throughput", description="Tools for ML data pipelines that read from Amazon S3."
@@ -33,10 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return int(arguments.run(arguments) or 0)
+        return int(arguments.run(arguments) or 0)  # A command that returns None has succeeded.
     except (ThroughputError, OSError) as error:
         print(f"s3throughput: {redact(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, SettingError) else 1
     except KeyboardInterrupt:
         print("s3throughput: interrupted", file=sys.stderr)
-        return 130
+        return 128 + signal.SIGINT

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..backends.location import Location
     from ..backends.stores import Store
     from ..datasets.cache import Build
-    from ..settings import SessionSettings
+    from ..options import SessionSettings
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -34,9 +34,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         help="spare what was begun more recently, such as 24h; in a bucket, a running test's "
         "checkpoints look unfinished",
     )
-    parser.add_argument(
-        "--s3-bucket", metavar="BUCKET", help="clean this real bucket, and not the local disk"
-    )
+    shared.add_option(parser, "--s3-bucket", help="clean this real bucket, and not the local disk")
     shared.add_options(parser, "--s3-prefix", "--s3-cache-dir", *shared.ACCESS)
 
 
@@ -56,11 +54,13 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             cleaner.indexes(settings.data_dir / "indexes")
             cleaner.datasets(FolderStore(settings.data_dir / "datasets"))
-    return int(cleaner.delete and cleaner.has_refused)
+    return 1 if cleaner.delete and cleaner.has_refused else 0
 
 
 @dataclass
 class _Cleaner:
+    """Lists each kind of thing that the plugin leaves, and deletes it if asked to."""
+
     delete: bool
     only_unfinished: bool
     older_than: float
@@ -75,18 +75,22 @@ class _Cleaner:
         print(f"kept: {reason}")
 
     def _total(self, sizes: list[int], what: str, where: str = "") -> None:
-        total = f"{what}, {format_size(sum(sizes))}" + (where and f", under {where}")
+        total = f"{what}, {format_size(sum(sizes))}"
+        if where:
+            total += f", under {where}"
         if self.delete:
             print(f"deleted {total}")
+        elif sizes:
+            print(f"{total}; add --delete to delete")
         else:
-            print(total + ("; add --delete to delete" if sizes else ""))
+            print(total)
 
     def leftovers(self, settings: SessionSettings) -> None:
         from ..staging import backends as folders
 
         sizes = []
         for folder in folders.leftovers(settings):
-            with contextlib.suppress(FileNotFoundError):  # a run has just swept it up
+            with contextlib.suppress(FileNotFoundError):  # A run has just swept it up.
                 if self._spares((folder / scratch.MARK).stat().st_mtime):
                     continue
                 size = scratch.size_of(folder)
@@ -106,7 +110,8 @@ class _Cleaner:
         from ..backends.stores import FolderStore
         from ..datasets.index import IndexCache, check_version
 
-        cache, sizes = IndexCache(FolderStore(folder)), []
+        cache = IndexCache(FolderStore(folder))
+        sizes = []
         for path in cache.files():
             status = path.stat()
             if self._spares(status.st_mtime, is_whole=path.suffix == ".npz"):
@@ -120,7 +125,7 @@ class _Cleaner:
                 cache.store.delete([path.name])
             sizes.append(status.st_size)
         if self.delete:
-            with contextlib.suppress(OSError):  # not empty
+            with contextlib.suppress(OSError):  # It is not empty.
                 folder.rmdir()
         if sizes:
             self._total(sizes, plural(len(sizes), "index file"), cache.store.uri)
@@ -132,26 +137,31 @@ class _Cleaner:
         for found in areas_in(home):
             if isinstance(found, DataError):
                 self._refuse(found)
-            elif not self._spares(found[1]):
-                area, objects = found[0], found[0].objects()
-                sizes.append(sum(one.size for one in objects.values()))
-                parts = [plural(len(objects), "object"), format_size(sizes[-1])]
-                if uploads := area.uploads():
-                    parts.append(plural(len(uploads), "abandoned multipart upload"))
-                print(f"{area.location.uri}  of a test that was killed or runs, {', '.join(parts)}")
-                if self.delete:
-                    area.remove()
+                continue
+            area, created = found
+            if self._spares(created):
+                continue
+            objects = area.objects()
+            size = sum(stored.size for stored in objects.values())
+            parts = [plural(len(objects), "object"), format_size(size)]
+            if uploads := area.uploads():
+                parts.append(plural(len(uploads), "abandoned multipart upload"))
+            print(f"{area.location.uri}  of a test that was killed or runs, {', '.join(parts)}")
+            if self.delete:
+                area.remove()
+            sizes.append(size)
         if sizes:
             self._total(sizes, f"the checkpoints of {plural(len(sizes), 'test')}")
 
     def datasets(self, store: Store) -> None:
         from ..datasets.cache import DatasetCache, InUse
 
-        cache, sizes = DatasetCache(store), []
-        running = cache.running_builds()  # first too, in case one ends while we list
+        cache = DatasetCache(store)
+        sizes = []
+        running = cache.running_builds()  # A build may end while we list, so ask twice.
         try:
             builds = list(cache.builds())
-        except StoreError as error:  # listing uploads takes a right on the whole bucket
+        except StoreError as error:  # Listing uploads takes a right on the whole bucket.
             builds = list(cache.builds(uploads=False))
             print(f"warning: abandoned multipart uploads were not looked for: {error}")
         running |= cache.running_builds()

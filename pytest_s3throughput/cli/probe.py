@@ -6,14 +6,15 @@ import argparse
 import os
 
 from ..backends.location import is_s3_uri, split_uri
-from ..parsing import parse_file, parse_source
+from ..options import parse_file, parse_source
 from ..results import runs
 from ..results.errors import SettingError
 from ..results.units import format_seconds, format_size, plural
-from ..simulator import conditions as profile_file
+from ..simulator import conditions
 from . import shared
 
 _LEAST_BYTES = 10**6
+"""Fewer bytes than this say nothing about a store's bandwidth."""
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -37,11 +38,12 @@ def run(arguments: argparse.Namespace) -> None:
     output = arguments.output
     if os.path.isfile(output) and os.path.getsize(output):
         try:
-            profile_file.parse_profile(output.absolute())
+            conditions.parse_profile(output.absolute())
         except SettingError as error:
             raise SettingError(f"--output would replace another file: {error}") from None
     with shared.resources(arguments) as resources:
-        if (most := min(MOST_BYTES, resources.settings.max_transfer)) < _LEAST_BYTES:
+        most = min(MOST_BYTES, resources.settings.max_transfer)
+        if most < _LEAST_BYTES:
             raise SettingError(f"probing needs --s3-max-transfer of {format_size(_LEAST_BYTES)}")
         backend = resources.backends.bucket(*split_uri(arguments.prefix), read_only=True)
         price = resources.transfers.price_of_reading(backend, most, MOST_REQUESTS)
@@ -49,12 +51,13 @@ def run(arguments: argparse.Namespace) -> None:
         probe = Probe(backend.location, most)
         found = probe.run(resources.progress.update)
         resources.progress.clear()
-    text = profile_file.dumps(
+    text = conditions.dumps(
         output.stem, found.quantiles, found.connection, found.total, found.burst
     )
     runs.write_text(output, text)
-    profile = profile_file.parse_profile(output.absolute())
-    median, p99 = map(format_seconds, (profile.median, profile.p99))
+    profile = conditions.parse_profile(output.absolute())
+    median = format_seconds(profile.median)
+    p99 = format_seconds(profile.p99)
     limit = "the link's limit" if found.total else "with no limit in sight"
     print(f"first byte: {median} at the median, {p99} at p99")
     print(f"one connection: {format_size(found.connection or 0)}/s")

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..report import markdown, speedscope
 from ..results.errors import DataError, SettingError
-from ..results.runs import combined, read_run, write_text
+from ..results.runs import Run, combined, in_commit_order, read_run, write_text
 from ..results.units import plural
 
 
@@ -30,24 +31,33 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(arguments: argparse.Namespace) -> None:
-    runs, named, output = [], [], arguments.output
-    for path in arguments.paths:
-        for file in sorted(path.rglob("*.json")) if path.is_dir() else [path]:
-            if file != path and file.name.endswith(speedscope.SUFFIX):
-                continue
-            if file.resolve() == output.resolve():
-                raise SettingError(
-                    f"{output} is an input, and would be lost; choose another --output"
-                )
+def _read_folder(folder: Path, output: Path) -> Iterator[Run]:
+    """Yield the runs in a folder, and warn of each file that holds none."""
+    for file in sorted(folder.rglob("*.json")):
+        if not file.name.endswith(speedscope.SUFFIX):
             try:
-                runs.append(read_run(file))
-                named += runs[-1:] * (file == path)
+                yield _read_file(file, output)
             except DataError as error:
-                if file == path:
-                    raise
                 print(f"warning: left out: {error}", file=sys.stderr)
-    runs = sorted((r for r in runs if r.results or r.unmeasured), key=lambda run: run.created)
+
+
+def _read_file(file: Path, output: Path) -> Run:
+    if file.resolve() == output.resolve():
+        raise SettingError(f"{output} is an input, and would be lost; choose another --output")
+    return read_run(file)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    output = arguments.output
+    found: list[Run] = []
+    named: list[Run] = []
+    for path in arguments.paths:
+        if path.is_dir():
+            found += _read_folder(path, output)
+        else:
+            named.append(_read_file(path, output))
+            found.append(named[-1])
+    runs = in_commit_order(run for run in found if run.results or run.unmeasured)
     if not runs:
         raise DataError(f"no throughput results in {', '.join(map(str, arguments.paths))}")
     # A folder is a history, whose old commits may have tests that are gone.

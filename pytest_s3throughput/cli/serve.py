@@ -10,24 +10,24 @@ from ..backends.location import split_uri
 from ..report import formatting
 from ..results.errors import SettingError
 from ..results.units import parse_count
-from .shared import add_link_options, checked
+from . import shared
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder")
     parser.add_argument(
         "--bucket",
-        type=checked(lambda name: split_uri(name)[0]),
+        type=shared.checked(lambda name: split_uri(name)[0]),
         default="data",
         help="default: data",
     )
     parser.add_argument(
         "--port",
-        type=checked(lambda port: parse_count(port, 0, 65535)),
+        type=shared.checked(lambda port: parse_count(port, 0, 65535)),
         default=0,
         help="default: any free one",
     )
-    add_link_options(parser)
+    shared.add_link_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Results into pytest-benchmark's entries, and baselines out of its saved runs."""
+"""Stores results as pytest-benchmark's entries, and reads baselines from its saved runs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..gate.baselines import History, saved_runs, whole_or_nothing
 from ..results import runs
 from ..results.redaction import redact
 from ..results.result import Machine, Result
-from .privacy import allowed, public_id
+from .privacy import public_id, public_values
 
 Groups = list[tuple[str | None, list[dict[str, Any]]]]
 """pytest-benchmark's tables: the name and the entries of each."""
@@ -28,7 +28,10 @@ _TABLE_FLAGS = tuple(
 
 class Benchmarks:
     def __init__(self, config: pytest.Config, has_base: bool, is_base: bool) -> None:
-        self._config, self._has_base, self._is_base = config, has_base, is_base
+        """`has_base` and `is_base` tell the two sides of --throughput-against."""
+        self._config = config
+        self._has_base = has_base
+        self._is_base = is_base
         self._collected: set[str] = set()
         self._replayed: list[float] = []
 
@@ -38,31 +41,36 @@ class Benchmarks:
             self.prepare(item)
 
     def prepare(self, item: pytest.Item) -> None:
-        """A timer of one's own is the only public way to hand pytest-benchmark a time."""
+        """Give the test our timer, which is the only public way to hand over a time."""
         own = item.get_closest_marker("benchmark")
         chosen = {"group": "throughput (time per sample)", **(own.kwargs if own else {})}
         timed = pytest.mark.benchmark(**chosen | {"timer": self.seconds_per_sample})
+        others = [marker for marker in item.own_markers if marker.name != "benchmark"]
+        item.own_markers[:] = others
         item.add_marker(timed, append=False)
-        item.own_markers[1:] = [m for m in item.own_markers[1:] if m.name != "benchmark"]
 
     def seconds_per_sample(self) -> float:
+        """Return the next time to replay. pytest-benchmark saves this method's name."""
         return self._replayed.pop(0) if self._replayed else time.perf_counter()
 
     def record(self, benchmark: Any, test: str, result: Result, machine: Machine) -> None:
-        """`test` is the public ID."""
-        entry = copy.copy(benchmark)  # the fixture gives one entry, and a test may have several
-        function, param = benchmark.name, benchmark.param
-        if param is not None and function.endswith(f"[{param}]"):
-            start = len(benchmark.fullname) - len(param) - 2
-            function, entry.param = function.partition("[")[0] + test[start:], test[start + 1 : -1]
-        entry.name, entry.fullname = function + result.test.removeprefix(test), result.test
+        """Add an entry for a result of the test whose public ID is `test`."""
+        entry = copy.copy(benchmark)  # The fixture gives one entry, and a test may need several.
+        name = benchmark.name
+        if benchmark.param is not None and name.endswith(f"[{benchmark.param}]"):
+            public_suffix = test[len(benchmark.fullname) - len(f"[{benchmark.param}]") :]
+            name = name.partition("[")[0] + public_suffix
+            entry.param = public_suffix[1:-1]
+        entry.name = name + result.test.removeprefix(test)
+        entry.fullname = result.test
         if entry.params:
-            own = {name: value for name, value in entry.params.items() if name != "_s3_matrix"}
-            entry.params = allowed(own, test) | entry.params.get("_s3_matrix", {})
-        entry.extra_info = allowed(benchmark.extra_info, test) | {
-            runs.BENCHMARK_KEY: runs.benchmark_entry(result, machine)
-        }
-        self._replayed = [t for one in result.rounds for t in (0.0, 1 / one.samples_per_second)]
+            params = dict(entry.params)
+            cell = params.pop("_s3_matrix", {})
+            entry.params = public_values(params, test) | cell
+        entry.extra_info = public_values(benchmark.extra_info, test)
+        entry.extra_info[runs.BENCHMARK_KEY] = runs.benchmark_entry(result, machine)
+        for figures in result.rounds:  # The timer is read as each round begins, and as it ends.
+            self._replayed += [0.0, 1 / figures.samples_per_second]
         try:
             entry.pedantic(lambda: None, rounds=len(result.rounds))
         finally:
@@ -107,16 +115,16 @@ class Benchmarks:
             storage.save = save
 
     def for_their_table(self, groups: Groups) -> Groups:
-        """Without our entries, which our own table has. Saving does not pass through here."""
-        if self._is_table_wanted or any(
-            _only_they_compare(e) for _, group in groups for e in group
-        ):
+        """Return the tables to print, without the entries that our own table shows."""
+        if self._is_table_wanted:
             return groups
-        theirs = (
-            (name, [one for one in entries if runs.BENCHMARK_KEY not in one.get("extra_info", ())])
-            for name, entries in groups
-        )
-        return [(name, entries) for name, entries in theirs if entries]
+        if any(_only_they_compare(entry) for _, entries in groups for entry in entries):
+            return groups
+        tables: Groups = []
+        for name, entries in groups:
+            if theirs := [entry for entry in entries if not _our_part(entry)]:
+                tables.append((name, theirs))
+        return tables
 
     @property
     def _is_table_wanted(self) -> bool:
@@ -124,7 +132,7 @@ class Benchmarks:
         # pytest-benchmark gates and draws only while it shows a table.
         if config.getoption("benchmark_compare_fail") or config.getoption("benchmark_histogram"):
             return True
-        # The words, since an option's value does not tell a default from a choice.
+        # An option's value does not tell a default from a choice, so look at what was typed.
         words = [*config.invocation_params.args, *config.getini("addopts")]
         words += os.environ.get("PYTEST_ADDOPTS", "").split()
         return any(str(word).startswith(_TABLE_FLAGS) for word in words)
@@ -134,24 +142,29 @@ class Benchmarks:
         option = self._config.getoption
         if self._is_base:
             return History()
-        wanted = not self._has_base and option("benchmark_compare", None)
+        wanted = None if self._has_base else option("benchmark_compare", None)
         saving = bool(option("benchmark_save", None) or option("benchmark_autosave", None))
         history = History(bool(wanted), saving, collected=self._collected)
         history.has_other_gate = bool(option("benchmark_compare_fail", None))
-        if wanted:
-            storage = self._config.pluginmanager.getplugin("pytest-benchmark").storage
-            history.add(found := saved_runs(storage, wanted, history.problems))
-            if wanted is not True and not found:
-                history.missing = redact(
-                    f"--benchmark-compare={wanted} names no saved run that can be read, so nothing "
-                    "was compared; `pytest-benchmark list` shows the runs"
-                )
+        if not wanted:
+            return history
+        storage = self._config.pluginmanager.getplugin("pytest-benchmark").storage
+        has_found_a_run = False
+        for saved in saved_runs(storage, wanted, history.problems):
+            history.add([saved])
+            has_found_a_run = True
+        if wanted is not True and not has_found_a_run:
+            history.missing = redact(
+                f"--benchmark-compare={wanted} names no saved run that can be read, so nothing "
+                "was compared; `pytest-benchmark list` shows the runs"
+            )
         return history
 
     @property
     def ignored(self) -> list[str]:
-        """What was asked of pytest-benchmark, and does not happen."""
-        option, ignored = self._config.getoption, []
+        """A sentence for each flag of pytest-benchmark's that has no effect in this run."""
+        option = self._config.getoption
+        ignored = []
         if self._has_base and option("benchmark_compare", None):
             ignored.append("--benchmark-compare gates nothing beside --throughput-against")
         flags = ("save", "autosave", "json", "compare-fail")
@@ -162,7 +175,11 @@ class Benchmarks:
         return ignored
 
 
+def _our_part(entry: dict[str, Any]) -> Any:
+    return entry.get("extra_info", {}).get(runs.BENCHMARK_KEY)
+
+
 def _only_they_compare(entry: dict[str, Any]) -> bool:
-    """Without a tolerance we give no verdict, and their table is all of --benchmark-compare."""
-    ours = entry.get("extra_info", {}).get(runs.BENCHMARK_KEY)
+    """Return whether this is a saved entry on which we give no verdict, for lack of a tolerance."""
+    ours = _our_part(entry)
     return bool(ours and entry.get("path") and not ours["result"]["comparison"])

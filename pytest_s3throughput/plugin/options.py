@@ -1,4 +1,4 @@
-"""Each option as a flag, an ini key and, for --s3-*, an environment variable."""
+"""Declares the options to pytest, and finds what a run was given."""
 
 from __future__ import annotations
 
@@ -10,22 +10,18 @@ from collections.abc import Iterator
 
 import pytest
 
-from ..options import BASE_VARIABLE, OPTIONS, SWITCHES, ini_name, variable_name
+from ..options import BASE_VARIABLE, OPTIONS, Given, Option
 
 
 def declare(parser: pytest.Parser, plugins: pytest.PytestPluginManager) -> None:
     group = parser.getgroup("s3throughput", "S3 data pipeline throughput")
     with _clashes_explained(parser):
-        for flag, text in OPTIONS.items():
+        for option in OPTIONS.values():
             # The plain name may be taken by a suite's own option, such as --s3_bucket.
-            dest = f"s3throughput_{ini_name(flag)}"
-            if flag in SWITCHES:
-                group.addoption(flag, dest=dest, action="store_const", const=True, help=text)
-            else:
-                metavar = flag.split("-")[-1].upper()
-                group.addoption(flag, dest=dest, action="append", metavar=metavar, help=text)
-            if _ini_help(parser, flag) is None:
-                parser.addini(ini_name(flag), text, default=None)
+            dest = f"s3throughput_{option.ini_key}"
+            group.addoption(option.flag, dest=dest, **option.argparse_keywords())
+            if _ini_help(parser, option) is None:
+                parser.addini(option.ini_key, option.help, default=None)
 
     # Later plugins and conftest.py files add their options as they are registered, and pytest
     # has no hook around that.
@@ -57,10 +53,48 @@ def _clashes_explained(parser: pytest.Parser) -> Iterator[None]:
         ) from None
 
 
-def _ini_help(parser: pytest.Parser, flag: str) -> str | None:
-    """Return the help text of the flag's ini key, which shows who declared that key last."""
-    declaration = parser._inidict.get(ini_name(flag))  # noqa: SLF001
+def given(config: pytest.Config) -> dict[str, Given]:
+    """Return the options that a flag, a variable or the ini file has set, by flag."""
+    found = {}
+    for flag, option in OPTIONS.items():
+        if value := option.find(config.getoption(flag)) or _from_ini(config, option):
+            found[flag] = value
+    return found
+
+
+def _from_ini(config: pytest.Config, option: Option) -> Given | None:
+    # A suite's own `s3_bucket` key is no consent for us to use that bucket.
+    if _ini_help(config._parser, option) != option.help:  # noqa: SLF001
+        return None
+    value = _ini_value(config, option.ini_key)
+    if value in (None, ""):
+        return None
+    if not config.inipath:
+        return Given(value, f"-o {option.ini_key}")
+    if option.flag == "--s3-latency" and "." in str(value):
+        # A probe's file lies beside the ini file, but pytest may be started in any folder below.
+        file = config.inipath.parent / str(value)
+        if os.path.isfile(file):
+            value = file
+    return Given(value, f"{config.inipath.name} {option.ini_key}")
+
+
+def _ini_help(parser: pytest.Parser, option: Option) -> str | None:
+    """Return the help text of the option's ini key, which shows who declared that key last."""
+    declaration = parser._inidict.get(option.ini_key)  # noqa: SLF001
     return declaration[0] if declaration else None
+
+
+def _ini_value(config: pytest.Config, key: str) -> object:
+    try:
+        value = config.getini(key)
+    except (TypeError, pytest.UsageError):
+        # [tool.pytest] keeps TOML's types, and an ini key can be declared with only one of them.
+        stored = getattr(config, "_inicfg", None) or config.inicfg
+        return getattr(stored[key], "value", stored[key])
+    if isinstance(value, str):  # Ini files keep comments and quotes as part of the value.
+        return re.sub(r"(?m)(^|\s)[#;]\s.*", "", value).strip().strip("'\"")
+    return value
 
 
 def selects_throughput(config: pytest.Config) -> bool:
@@ -68,40 +102,5 @@ def selects_throughput(config: pytest.Config) -> bool:
 
 
 def is_base() -> bool:
+    """Return whether this is the pytest that --throughput-against starts for the base revision."""
     return BASE_VARIABLE in os.environ
-
-
-def _from_ini(config: pytest.Config, flag: str) -> object:
-    # A suite's own `s3_bucket` key is no consent for us to use that bucket.
-    if _ini_help(config._parser, flag) != OPTIONS[flag]:  # noqa: SLF001
-        return None
-    name = ini_name(flag)
-    try:
-        value = config.getini(name)
-    except (TypeError, pytest.UsageError):
-        # [tool.pytest] keeps TOML's types, and an ini key can be declared with only one of them.
-        stored = getattr(config, "_inicfg", None) or config.inicfg
-        return getattr(stored[name], "value", stored[name])
-    if isinstance(value, str):  # ini files keep comments and quotes as part of the value
-        return re.sub(r"(?m)(^|\s)[#;]\s.*", "", value).strip().strip("'\"")
-    return value
-
-
-def given(config: pytest.Config) -> dict[str, tuple[object, str]]:
-    """By flag: the value, and where it came from."""
-    found = {}
-    for flag in OPTIONS:
-        name, variable = ini_name(flag), variable_name(flag)
-        if (value := config.getoption(flag)) is not None:
-            if isinstance(value, list):  # a repeated list adds up; otherwise the last one holds
-                is_list = flag in ("--s3-clients", "--s3-workers", "--s3-shard-sizes")
-                value = ",".join(value) if is_list else value[-1]
-            found[flag] = value, flag
-        elif variable and (value := os.environ.get(variable)):
-            found[flag] = value, variable
-        elif (value := _from_ini(config, flag)) not in (None, ""):
-            beside = config.inipath and config.inipath.parent / str(value)
-            if flag == "--s3-latency" and beside and os.path.isfile(beside) and "." in str(value):
-                value = beside  # pytest may have been started in any folder below
-            found[flag] = value, f"{config.inipath.name if config.inipath else '-o'} {name}"
-    return found

@@ -1,4 +1,4 @@
-"""Runs under torchrun, and the ranks that `s3_ranks` starts on one machine."""
+"""Distributed tests: joins the ranks under torchrun, and starts those that `s3_ranks` asks for."""
 
 from __future__ import annotations
 
@@ -28,10 +28,15 @@ if TYPE_CHECKING:
 _ASSIGNMENT = "S3THROUGHPUT_ASSIGNMENT"
 """Set for the ranks that we start: the test, the file for its outcome, and their parent."""
 _SECONDS_TO_FOLLOW = 15
+"""The time that the other ranks get to clean up and end, once one has ended."""
+_LOG_TAIL = 2000
+"""The characters of a dead rank's output that are shown, which is enough for a traceback."""
+_LEAST_GROUP_TIMEOUT = 60
+"""Ranks wait this long for each other even if every test has a short timeout."""
 _JOIN_VARIABLE = "S3THROUGHPUT_JOIN_TIMEOUT"
 _JOIN_SECONDS = 30
 _joined: set[Peers] = set()
-"""Global, as torch's process group is."""
+"""This is global because torch's process group is."""
 
 
 def has_rank_variables() -> bool:
@@ -40,7 +45,7 @@ def has_rank_variables() -> bool:
 
 
 def _is_launched() -> bool:
-    """By torchrun or by us. Otherwise the variables may be stray, as in a cluster's shell."""
+    """Return whether torchrun or we started this rank. A cluster's shell may set RANK too."""
     return has_rank_variables() and bool({"TORCHELASTIC_RUN_ID", _ASSIGNMENT} & set(os.environ))
 
 
@@ -53,6 +58,7 @@ def is_first() -> bool:
 
 
 def delegates(case: CaseSpec) -> bool:
+    """Return whether this process only starts the ranks that run the test."""
     return case.ranks > 1 and not is_distributed()
 
 
@@ -67,6 +73,7 @@ def keep_only_assigned(items: list[pytest.Item]) -> None:
 
 
 def mute_unless_first(config: pytest.Config) -> None:
+    """Leave the reports to rank 0 under torchrun, and to the parent of the ranks that we start."""
     if is_first() and not _assignment():
         return
     plugins = config.pluginmanager
@@ -75,7 +82,8 @@ def mute_unless_first(config: pytest.Config) -> None:
             plugins.unregister(plugin)
     if benchmarks := plugins.getplugin("pytest-benchmark"):
         benchmarks.save = benchmarks.autosave = benchmarks.json = benchmarks.histogram = None
-        benchmarks.compare_fail, benchmarks.quiet = None, True
+        benchmarks.compare_fail = None
+        benchmarks.quiet = True
     if not _assignment() and plugins.has_plugin("terminalreporter"):
         sink = open(os.devnull, "w")  # noqa: SIM115 - the terminal is written to until exit
         config.get_terminal_writer()._file = sink  # noqa: SLF001
@@ -92,7 +100,8 @@ class _Alone:
     """Fails the measured tests of a rank without peers, whose figures would pass for the total."""
 
     def __init__(self, tests: set[str], cause: str) -> None:
-        self._tests, self._cause = tests, cause
+        self._tests = tests
+        self._cause = cause
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         starts_its_own = item.get_closest_marker("s3_ranks") and not _is_launched()
@@ -110,10 +119,12 @@ class Peers:
     """Gives every rank the same outcome for each of our tests."""
 
     def __init__(self, group: RankGroup, timeouts: dict[str, float]) -> None:
-        self.group, self._timeouts = group, timeouts
+        self.group = group
+        self._timeouts = timeouts
 
     @classmethod
     def join(cls, config: pytest.Config, cases: dict[str, CaseSpec]) -> Peers | None:
+        """Join the other ranks. Return None if this process is no rank, or they do not come."""
         measured = {test: case for test, case in cases.items() if case.measured}
         if not _is_launched() and not (measured and has_rank_variables()):
             return None
@@ -124,7 +135,7 @@ class Peers:
         timeouts = {test: case.timeout for test, case in cases.items()}
         try:
             patience = None if _is_launched() else _join_seconds()
-            group = RankGroup(max(60, *timeouts.values()), patience)
+            group = RankGroup(max(_LEAST_GROUP_TIMEOUT, *timeouts.values()), patience)
         except PipelineError as error:
             config.pluginmanager.register(_Alone(set(measured), str(error)))
             return None
@@ -146,21 +157,24 @@ class Peers:
             pytest.skip(f"torchrun started {self.group.size} ranks, and this case has {case.ranks}")
 
     def end_test(self, item: pytest.Item, report: pytest.TestReport, results: list[Any]) -> None:
+        """Change the report to the outcome on which the ranks agree."""
         from ..ranks.group import PeerLeftError, Vote
 
         try:
-            self.group.end_test(
-                Vote[report.outcome.upper()], "" if report.passed else reason_of(report)
-            )
+            own_reason = "" if report.passed else reason_of(report)
+            self.group.end_test(Vote[report.outcome.upper()], own_reason)
         except MissingPartError as error:
-            report.outcome, report.longrepr = "skipped", (str(item.path), 0, str(error))
+            report.outcome = "skipped"
+            report.longrepr = (str(item.path), 0, str(error))
         except PipelineError as error:
             if not report.failed:
-                report.outcome, report.longrepr = "failed", str(error)
+                report.outcome = "failed"
+                report.longrepr = str(error)
             elif isinstance(error, PeerLeftError):
                 own = f"Then, on rank {self.group.rank}: {reason_of(report)}"
                 report.longrepr = f"{error}\n{own}"
-        if (assignment := _assignment()) and self.group.rank == 0:
+        assignment = _assignment()
+        if assignment and self.group.rank == 0:
             reason = report.longreprtext if report.failed else reason_of(report)
             Path(assignment["outcome"]).write_text(json.dumps([report.outcome, reason, results]))
 
@@ -172,7 +186,7 @@ def _free_port() -> int:
 
 
 def for_another_group(variables: Mapping[str, str], group: RankGroup | None) -> dict[str, str]:
-    """For a process that has this one's rank in a group of its own, or else no rank."""
+    """Return the environment for a child that has our rank, if any, in a group of its own."""
     kept = {name: value for name, value in variables.items() if name != _ASSIGNMENT}
     if group is None:
         return kept | {"WORLD_SIZE": "1"} if has_rank_variables() else kept
@@ -184,17 +198,11 @@ def for_another_group(variables: Mapping[str, str], group: RankGroup | None) -> 
 def launch(
     item: pytest.Item, case: CaseSpec, extra: Sequence[str] = ()
 ) -> tuple[str, str, list[Result]]:
-    """Runs the same pytest command on each rank, for this test alone."""
-    invocation = item.config.invocation_params
-    has_cache = item.config.pluginmanager.has_plugin("cacheprovider")
+    """Run the test on ranks of its own, and return its outcome, the reason and its results."""
     with Disk.temporary().scratch("ranks") as folder:
-        processes = []
-        assignment = {
-            "test": item.nodeid,
-            "outcome": str(folder / "outcome"),
-            "parent": os.getpid(),
-        }
-        shared = {
+        outcome_file = folder / "outcome"
+        assignment = {"test": item.nodeid, "outcome": str(outcome_file), "parent": os.getpid()}
+        variables = {
             "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
             "OMP_NUM_THREADS": "1",
             **os.environ,
@@ -203,39 +211,52 @@ def launch(
             "MASTER_PORT": str(_free_port()),
             "WORLD_SIZE": str(case.ranks),
         }
+        processes = []
         try:
             for rank in range(case.ranks):
-                own = [f"--basetemp={folder}/tmp{rank}", *extra]
-                own += ["-o", f"cache_dir={folder}/cache{rank}"] * has_cache
-                with open(folder / f"log{rank}", "wb") as log:
-                    processes.append(
-                        subprocess.Popen(
-                            [sys.executable, "-m", "pytest", *map(str, invocation.args), *own],
-                            cwd=invocation.dir,
-                            env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                            stdin=subprocess.DEVNULL,
-                            stdout=log,
-                            stderr=log,
-                        )
-                    )
+                processes.append(_start_rank(item.config, rank, folder, variables, extra))
             first_to_end = _wait_for(processes)
         finally:
             for process in processes:
                 process.kill()
                 process.wait()
         code = processes[first_to_end].returncode
-        if code in (0, 1) and (folder / "outcome").exists():
-            outcome, reason, results = json.loads((folder / "outcome").read_text())
+        if code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED) and outcome_file.exists():
+            outcome, reason, results = json.loads(outcome_file.read_text())
             return outcome, reason, [Result.from_dict(result) for result in results]
-        log_end = (folder / f"log{first_to_end}").read_text(errors="replace")[-2000:]
+        log_end = (folder / f"log{first_to_end}").read_text(errors="replace")[-_LOG_TAIL:]
         return "failed", f"rank {first_to_end} died with exit status {code}:\n{log_end}", []
 
 
+def _start_rank(
+    config: pytest.Config, rank: int, folder: Path, variables: dict[str, str], extra: Sequence[str]
+) -> subprocess.Popen[bytes]:
+    """Start this run's pytest command again, with its own temporary folder and cache."""
+    invocation = config.invocation_params
+    command = [sys.executable, "-m", "pytest", *map(str, invocation.args)]
+    command += [f"--basetemp={folder}/tmp{rank}", *extra]
+    if config.pluginmanager.has_plugin("cacheprovider"):
+        command += ["-o", f"cache_dir={folder}/cache{rank}"]
+    with open(folder / f"log{rank}", "wb") as log:
+        return subprocess.Popen(
+            command,
+            cwd=invocation.dir,
+            env=variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+
+
 def _wait_for(processes: list[subprocess.Popen[bytes]]) -> int:
-    """Returns the rank that ended first. The others get a little time to follow."""
-    while not (ended := [rank for rank, one in enumerate(processes) if one.poll() is not None]):
+    """Return the rank that ended first, once the others have had a little time to follow."""
+
+    def ended() -> list[int]:
+        return [rank for rank, process in enumerate(processes) if process.poll() is not None]
+
+    while not (first := ended()):
         time.sleep(0.05)
     deadline = time.monotonic() + _SECONDS_TO_FOLLOW
-    while time.monotonic() < deadline and any(one.poll() is None for one in processes):
+    while time.monotonic() < deadline and len(ended()) < len(processes):
         time.sleep(0.05)
-    return ended[0]
+    return first[0]

@@ -11,25 +11,26 @@ from typing import TYPE_CHECKING
 
 import pytest
 
+from ..options import SessionSettings
 from ..report import markdown, speedscope, terminal
 from ..results import runs
 from ..results.errors import DataError
 from ..results.labels import OPEN_VERDICTS
 from ..results.redaction import redact
 from ..results.result import Result
-from ..settings import SessionSettings
 from .benchmarks import Benchmarks, Groups
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
 RESULTS = "s3throughput_results"
-"""An attribute of the reports of our tests. Plain data, so that xdist carries it."""
+"""The attribute of a test's report that holds its results, as plain data that xdist can carry."""
 PUBLIC_ID = "s3throughput_id"
-"""Another: the test's ID, without secrets."""
+"""The attribute of a test's report that holds its ID without secrets."""
 
 
 def reason_of(report: pytest.TestReport | pytest.CollectReport) -> str:
+    """Return why a test was skipped or has failed, without a traceback."""
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2].removeprefix("Skipped: ")
     crash = getattr(report.longrepr, "reprcrash", None)
@@ -40,7 +41,9 @@ class Reporter:
     def __init__(
         self, config: pytest.Config, settings: SessionSettings, benchmarks: Benchmarks
     ) -> None:
-        self._config, self._settings, self._benchmarks = config, settings, benchmarks
+        self._config = config
+        self._settings = settings
+        self._benchmarks = benchmarks
         self._results: list[Result] = []
         self._unmeasured: list[dict[str, str]] = []
         self._written: list[str] = []
@@ -72,67 +75,75 @@ class Reporter:
     @property
     def _not_compared(self) -> str | None:
         """Why a run that was given a revision to compare with has no verdict on it."""
-        seen = [result.comparison for result in self._results]
         if not self._settings.against or self._config.option.collectonly:
             return None
-        if any(one and one.baseline for one in seen):
+        if any(result.comparison and result.comparison.baseline for result in self._results):
             return None
         why = "no test that ran measured a loader with run() or watch(); check -m, -k and the skips"
-        why = "the run was interrupted" if self._was_interrupted else why
+        if self._was_interrupted:
+            why = "the run was interrupted"
         return redact(f"nothing was compared with {self._settings.against}, since {why}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_sessionfinish")
     def pytest_sessionfinish_around_saving(
         self, session: pytest.Session
     ) -> Generator[None, None, None]:
-        """This must enclose pytest-benchmark's own wrapper, which saves as it begins."""
+        """Enclose pytest-benchmark's own wrapper, which saves as it begins."""
         if self._config.pluginmanager.has_plugin("pytest-benchmark"):
             self._benchmarks.guard_saving(self._failed_to_write)
         yield
-        if self._write_errors:
-            session.exitstatus = session.exitstatus or pytest.ExitCode.USAGE_ERROR
+        if self._write_errors and not session.exitstatus:
+            session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        settings = self._settings
         self._was_interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
         if reason := self._not_compared:
             entry = {"test": "--throughput-against", "outcome": "not done", "reason": reason}
             self._unmeasured.append(entry)
-            # An ini file's key also reaches the runs that are not about throughput.
-            if settings.strict and self._config.getoption("--throughput-against"):
-                session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
-        if (
-            not (settings.json or settings.html or settings.markdown or settings.speedscope)
-            or session.config.option.collectonly
-        ):
+            # Only the flag counts, since an ini key also reaches runs that measure nothing.
+            is_demanded = self._settings.strict and self._config.getoption("--throughput-against")
+            if is_demanded and not session.exitstatus:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if not self._config.option.collectonly:
+            self._write_files()
+
+    def _write_files(self) -> None:
+        settings = self._settings
+        formats = [
+            (settings.json, runs.dumps),
+            (settings.markdown, markdown.render),
+            (settings.html, _html),
+            (settings.speedscope, speedscope.render),
+        ]
+        wanted = [(path, render) for path, render in formats if path]
+        if not wanted:
             return
+        run = self._whole_run()
+        for path, render in wanted:
+            try:
+                runs.write_text(path, render(run))
+            except DataError as error:
+                self._written.append(f"NOT DONE: {path} was not written: {error}")
+            except OSError as error:
+                self._failed_to_write(path, error)
+            else:
+                self._written.append(f"wrote {path}")
+
+    def _whole_run(self) -> runs.Run:
         from ..staging.resources import describe_machine
 
         commit = {}
         if self._config.pluginmanager.has_plugin("pytest-benchmark"):
             commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
-        run = runs.Run(
-            self._results,
-            describe_machine(settings.environment),
-            datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            commit.get("id"),
-            self._unmeasured,
-            self._claims,
+        return runs.Run(
+            results=self._results,
+            machine=describe_machine(self._settings.environment),
+            created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            commit=commit.get("id"),
+            commit_times=runs.commit_times(commit),
+            unmeasured=self._unmeasured,
+            claims=self._claims,
         )
-        for path, render in (
-            (settings.json, runs.dumps),
-            (settings.markdown, markdown.render),
-            (settings.html, _html),
-            (settings.speedscope, speedscope.render),
-        ):
-            if path:
-                try:
-                    runs.write_text(path, render(run))
-                    self._written.append(f"wrote {path}")
-                except DataError as error:
-                    self._written.append(f"NOT DONE: {path} was not written: {error}")
-                except OSError as error:
-                    self._failed_to_write(path, error)
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)
     def pytest_benchmark_group_stats(self) -> Generator[None, Groups, Groups]:
@@ -144,7 +155,7 @@ class Reporter:
     ) -> Generator[None, None, None]:
         try:
             return (yield)
-        finally:  # after pytest-benchmark's table, even when that ends in an exception
+        finally:  # Ours follows pytest-benchmark's table, even if that ends in an exception.
             self._summarise(terminalreporter)
 
     def _summarise(self, out: TerminalReporter) -> None:
@@ -152,9 +163,8 @@ class Reporter:
         skipped = [test["reason"] for test in self._unmeasured if test["outcome"] == "skipped"]
         if self._results or skipped:
             out.section("throughput")
-        for text, colour in terminal.summary(
-            self._results, self._config.get_terminal_writer().fullwidth
-        ):
+        width = self._config.get_terminal_writer().fullwidth
+        for text, colour in terminal.summary(self._results, width):
             out.line(text, **({colour: True} if colour else {}))
         for reason in dict.fromkeys(skipped):
             out.line(f"{skipped.count(reason)} skipped: {reason}", yellow=True)
@@ -177,7 +187,7 @@ class Reporter:
             out.line(line, red=True, bold=True)
 
     def pytest_unconfigure(self) -> None:
-        """Without a summary, a gate that did not gate would look like one that passed."""
+        """Print what must not go unseen under --no-summary, such as a gate that did not gate."""
         if not self._has_summarised:
             for line in self._write_errors:
                 print(line, file=sys.stderr)

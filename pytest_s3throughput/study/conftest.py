@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import re
-
 import pytest
 
 from pytest_s3throughput import Result
+from pytest_s3throughput.plugin.session import session_of
 
 from .claims import check_claims
 from .scales import SCALES, Scale
 
 
 def _scale(config: pytest.Config) -> Scale:
-    flags = config.getoption("--throughput-scale") or [config.getini("throughput_scale") or "quick"]
-    return SCALES[re.findall(r"\w+", flags[-1].lower())[0]]  # the plugin has checked it
+    return SCALES[session_of(config).settings.scale]
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ import pytest
 
 mark = pytest.mark
 STOCK = ("s3torchconnector-stock", "fsspec-stock")
-PUBLISHED, TUNED = (*STOCK, "mountpoint"), ("s3torchconnector", "fsspec")
+PUBLISHED = (*STOCK, "mountpoint")
+TUNED = ("s3torchconnector", "fsspec")
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,13 @@ class Scale:
     batches_per_worker: int | None = None
     seconds: float | None = None
     markers: dict[int, list[pytest.MarkDecorator]] = field(default_factory=dict)
-    """By the number of the experiment."""
+    """The markers to add, by the number of the experiment."""
 
     def batches(self, workers: int) -> int | None:
-        return self.batches_per_worker and self.batches_per_worker * max(workers, 3)
+        """Return the bound on an epoch. Even one worker needs enough batches for a steady rate."""
+        if self.batches_per_worker is None:
+            return None
+        return self.batches_per_worker * max(workers, 3)
 
 
 _TWO_CLIENTS = mark.s3_clients(*STOCK)

@@ -20,7 +20,7 @@ pytestmark = [
 
 
 def require_a_shard_for_each_worker(dataset: S3Dataset) -> None:
-    """Or larger shards would also mean fewer busy workers, and the sweep would measure that."""
+    """Skip a case with idle workers, which would measure their number and not the shard size."""
     if len(dataset.keys) < dataset.workers:
         pytest.skip(f"too few shards ({len(dataset.keys)}) to keep {dataset.workers} workers busy")
 

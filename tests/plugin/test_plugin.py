@@ -1,9 +1,11 @@
 """The plugin as users meet it, in a pytest of its own."""
 
 import json
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from pytest_benchmark.utils import get_machine_id
 
 from pytest_s3throughput import load_results
 
@@ -37,7 +39,11 @@ def test_an_idle_plugin_prints_nothing_and_imports_nothing_heavy(run):
         def test_idle():
             heavy = {"torch", "boto3", "botocore", "numpy", "moto", "psutil"}
             assert not heavy & sys.modules.keys()
-            assert "pytest_s3throughput.plugin.session" not in sys.modules
+            ours = {name.partition(".")[2] for name in sys.modules if "s3throughput." in name}
+            assert ours == {
+                "options", "plugin", "plugin.hookspecs", "plugin.options",
+                "results", "results.errors", "results.units",
+            }
         """,
         "-q",
     )
@@ -170,6 +176,31 @@ def test_thresholds_reports_and_benchmark_entries(run, pytester):
     assert float(properties["samples_per_second"]) == results[0].samples_per_second
     assert first.find("failure") is not None
     assert "3 failed" in (pytester.path / "s.md").read_text().splitlines()[0]
+
+
+def test_a_long_history_is_not_the_loaders_memory(run, pytester):
+    source = """
+        @pytest.mark.throughput(rounds=1)
+        def test_it(throughput_meter):
+            throughput_meter.run([[0] * 4] * 4, lambda batch: time.sleep(0.05))
+    """
+
+    def peak_memory():
+        outcome = run(source, "--benchmark-compare", "--throughput-json=r.json")
+        outcome.assert_outcomes(passed=1)
+        return load_results(pytester.path / "r.json")[0].peak_memory, outcome
+
+    folder = pytester.path / ".benchmarks" / get_machine_id()
+    folder.mkdir(parents=True)
+    saved = Path(__file__).parents[2] / "fixtures/baseline-v2.json"
+    (folder / "0001_run.json").symlink_to(saved)
+    with_one_run, _ = peak_memory()
+    for number in range(2, 5001):
+        (folder / f"{number:04}_run.json").symlink_to(saved)
+    (folder / "5001_damaged.json").write_text("{")
+    with_all, outcome = peak_memory()
+    assert with_all - with_one_run < 30 * 10**6  # All of them take over 100 MB.
+    outcome.stderr.fnmatch_lines(["Comparing against benchmarks from: *5000_run.json"])
 
 
 @pytest.mark.slow
