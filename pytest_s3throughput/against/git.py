@@ -1,25 +1,46 @@
-"""Runs git so that it only reads: no lock, hook, filter or fetch."""
+"""Runs git so that it takes no lock, runs no hook or filter, and fetches nothing."""
 
 from __future__ import annotations
 
 import os
-import re
 import subprocess
+from collections.abc import Mapping
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import NamedTuple
 
 from ..results.errors import SettingError
-from .redirect import GIT_VARIABLES
 
-SUBMODULE, SYMLINK = "160000", "120000"
+# These are git's modes.
+SUBMODULE = "160000"
+SYMLINK = "120000"
+
+_REPOSITORY_VARIABLES = frozenset(
+    "GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE GIT_COMMON_DIR GIT_PREFIX GIT_IMPLICIT_WORK_TREE "
+    "GIT_OBJECT_DIRECTORY GIT_ALTERNATE_OBJECT_DIRECTORIES GIT_QUARANTINE_PATH GIT_SHALLOW_FILE "
+    "GIT_GRAFT_FILE GIT_CONFIG GIT_LITERAL_PATHSPECS GIT_GLOB_PATHSPECS GIT_NOGLOB_PATHSPECS "
+    "GIT_ICASE_PATHSPECS".split()
+)
 _VARIABLES = {
     "GIT_OPTIONAL_LOCKS": "0",
     "GIT_NO_LAZY_FETCH": "1",
-    "GIT_ALLOW_PROTOCOL": "",  # for a git that is too old for the line above
+    "GIT_ALLOW_PROTOCOL": "",  # This is for a git that is too old for the line above.
     "GIT_TERMINAL_PROMPT": "0",
     "LC_ALL": "C",
 }
 _SETTINGS = (f"core.hooksPath={os.devnull}", "core.fsmonitor=", "core.splitIndex=false")
+
+
+def without_git_variables(variables: Mapping[str, str]) -> dict[str, str]:
+    """Drop the variables with which git ties a hook's or an alias's commands to one repository."""
+    return {name: value for name, value in variables.items() if name not in _REPOSITORY_VARIABLES}
+
+
+class Entry(NamedTuple):
+    """A file of a commit."""
+
+    mode: str
+    hash: str
 
 
 class GitError(SettingError):
@@ -33,8 +54,9 @@ class GitError(SettingError):
 class Git:
     """The repository that holds `folder`, whichever one a hook's variables name."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, variables: Mapping[str, str] | None = None) -> None:
         self.folder = folder
+        self._variables = _VARIABLES | dict(variables or {})
 
     def run(self, *arguments: str, feed: str = "") -> str:
         return self._run(arguments, feed, [*_SETTINGS, *self._without_filters])
@@ -43,30 +65,40 @@ class Git:
         return self.run(*arguments).removesuffix("\n")
 
     def ask(self, *arguments: str) -> str | None:
-        """The answer, or None if git has none."""
+        """Return git's answer, or None if the command fails."""
         try:
             return self.line(*arguments)
         except GitError:
             return None
 
     def fields(self, *arguments: str, feed: str = "") -> list[str]:
-        """The output of a command that was given -z."""
+        """Return the output of a command that was given -z."""
         return self.run(*arguments, feed=feed).split("\0")[:-1]
 
     def path(self, name: str) -> Path:
-        """Where the repository keeps `name`, which a linked worktree may share."""
+        """Return where the repository keeps `name`, which a linked worktree may share."""
         return self.folder / self.line("rev-parse", "--git-path", name)
 
-    def entries(self, commit: str, *paths: str) -> dict[str, tuple[str, str]]:
-        """The mode and the hash of each of `paths`, or else of every file."""
-        which = (commit, "--", *paths) if paths else ("-r", commit)
-        rows = self.fields("--literal-pathspecs", "ls-tree", "-z", *which)
-        pairs = (row.split("\t", 1) for row in rows)
-        return {name: (about.split()[0], about.split()[2]) for about, name in pairs}
+    def has_object(self, name: str) -> bool:
+        return self.ask("cat-file", "-e", name) is not None
+
+    def verify(self, name: str) -> str | None:
+        """Return the hash that `name` stands for, if any."""
+        return self.ask("rev-parse", "-q", "--verify", name)
+
+    def entries(self, commit: str, *paths: str) -> dict[str, Entry]:
+        """Return the commit's entries for `paths`, or else for every file."""
+        selection = (commit, "--", *paths) if paths else ("-r", commit)
+        entries = {}
+        for row in self.fields("--literal-pathspecs", "ls-tree", "-z", *selection):
+            details, name = row.split("\t", 1)
+            mode, _, hash = details.split()
+            entries[name] = Entry(mode, hash)
+        return entries
 
     def changes(self, commit: str) -> set[str]:
-        """The paths that differ between `commit` and the working tree, untracked ones included."""
-        # Not `git diff`, which rewrites the index even when told to take no lock.
+        """Return the paths that differ between `commit` and the working tree, untracked or not."""
+        # `git diff` would rewrite the index even when told to take no lock.
         options = "-z", "--no-renames", "--ignore-submodules=none"
         committed = self.fields("diff-tree", "-r", "--name-only", *options, commit, "HEAD")
         pending = self.fields("status", "--porcelain", "--untracked-files=all", *options)
@@ -74,7 +106,7 @@ class Git:
 
     @cached_property
     def _without_filters(self) -> list[str]:
-        """Git LFS's filters download files, and store them under .git."""
+        """The settings that turn filters off. Git LFS's would download files into .git."""
         keys = self._run(("config", "-z", "--name-only", "--list"), "", []).split("\0")
         drivers = {key.rpartition(".")[0] for key in keys if key.startswith("filter.")}
         parts = "clean=", "smudge=", "process=", "required=false"
@@ -99,55 +131,12 @@ class Git:
         return os.fsdecode(done.stdout)
 
     def _environment(self) -> dict[str, str]:
-        kept = {name: value for name, value in os.environ.items() if name not in GIT_VARIABLES}
+        kept = without_git_variables(os.environ)
         if os.environ.get("GIT_DIR") and os.environ.get("GIT_WORK_TREE"):
             top = Path(os.environ["GIT_WORK_TREE"]).resolve()
-            inside = [p for p in (self.folder, *self.folder.parents) if p.is_relative_to(top)]
-            if inside and not any((p / ".git").exists() for p in inside):  # no other way to find it
+            inside = [up for up in (self.folder, *self.folder.parents) if up.is_relative_to(top)]
+            # Without a .git, nothing but these variables leads to the repository.
+            if inside and not any((folder / ".git").exists() for folder in inside):
                 kept["GIT_DIR"] = os.path.abspath(os.environ["GIT_DIR"])
                 kept["GIT_WORK_TREE"] = str(top)
-        return kept | _VARIABLES
-
-
-# Tells whether two versions of a file ask for different packages.
-
-_LOCK = re.compile(
-    r"(uv|poetry|pdm|pixi|Pipfile)\.lock|Pipfile|pylock.*\.toml|conda-.*\.lock"
-    r"|.*(requirements|constraints).*\.(txt|in|lock)|(.*conda-lock|environment).*\.ya?ml"
-)
-_PROJECTS = {"pyproject.toml", "setup.cfg", "setup.py", "pixi.toml"}
-_ABOUT_PACKAGES = re.compile(r"dependenc|require(?!d)|uv\.sources", re.IGNORECASE)
-_COMMENT = re.compile(r"(^|\s)#.*")
-_STRING = re.compile(r""""[^"]*"|'[^']*'""")
-
-
-def lists_dependencies(name: str) -> bool:
-    path = PurePosixPath(name)
-    in_folder = path.parent.name in ("requirements", "constraints") and path.suffix == ".txt"
-    return in_folder or path.name in _PROJECTS or bool(_LOCK.fullmatch(path.name))
-
-
-def dependencies(name: str, text: str) -> list[str]:
-    """The words of `text` that plausibly name packages, whatever its layout and comments."""
-    lines = [kept for line in text.splitlines() if (kept := _COMMENT.sub("", line).rstrip())]
-    if PurePosixPath(name).name not in _PROJECTS:
-        return lines
-    # By eye and not by a parser, since Python 3.10 reads no TOML, and setup.py is a program.
-    words: list[str] = []
-    in_section, depth, indent = False, 0, None
-    for line in lines:
-        margin = len(line) - len(line.lstrip())
-        continues = depth > 0 or (indent is not None and margin > indent)
-        if not continues:
-            indent = None
-            if re.fullmatch(r"\s*\[.*\]", line):
-                in_section = bool(_ABOUT_PACKAGES.search(line))
-                continue
-            key = re.search(rf"[\w-]*({_ABOUT_PACKAGES.pattern})[\w-]*\W?\s*[=:]", line, re.I)
-            if not (in_section or key):
-                continue
-            indent, line = margin, line[key.start() if key and not in_section else 0 :]
-        bare = _STRING.sub("", line)
-        depth = max(0, depth + sum(map(bare.count, "[{(")) - sum(map(bare.count, "]})")))
-        words += re.findall(r"[\w.*+/@-]+|[<>=!~^]+", line)
-    return words
+        return kept | self._variables

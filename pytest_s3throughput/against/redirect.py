@@ -1,4 +1,7 @@
-"""Makes a process import a checkout of the base, wherever it would import the working tree."""
+"""Prepares the base's environment, and checks that each side runs its own code.
+
+What then happens inside the base's processes is in `base_imports`.
+"""
 
 from __future__ import annotations
 
@@ -6,43 +9,31 @@ import contextlib
 import marshal
 import os
 import re
-import shutil
-import subprocess
 import sys
 from collections.abc import Mapping
+from importlib import metadata
 from pathlib import Path
 
+from ..hooks import children
+from ..results.errors import SettingError
+from ..runtime.roles import PACKAGE
 from ..runtime.scratch import MARK
-from .redirection.copies import Sources, read, survey
-from .redirection.places import PINNED, SITE, Places, in_environment, within
-from .redirection.watch import loaded
+from . import base_imports
+from .base_imports import MARSHAL_VERSION, SITE, Places, in_environment
+from .copies import Sources, read, within
+from .git import Git, without_git_variables
 
-GIT_VARIABLES = frozenset(
-    "GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE GIT_COMMON_DIR GIT_PREFIX GIT_IMPLICIT_WORK_TREE "
-    "GIT_OBJECT_DIRECTORY GIT_ALTERNATE_OBJECT_DIRECTORIES GIT_QUARANTINE_PATH GIT_SHALLOW_FILE "
-    "GIT_GRAFT_FILE GIT_CONFIG GIT_LITERAL_PATHSPECS GIT_GLOB_PATHSPECS GIT_NOGLOB_PATHSPECS "
-    "GIT_ICASE_PATHSPECS".split()
-)
-"""Those with which git ties a hook's or an alias's commands to one repository."""
-
-_ALIAS = "s3throughput_redirection"
-# PYTHONPATH reaches every Python that a test starts, however old.
-_SITECUSTOMIZE = f"""\
-import sys
-
-if sys.version_info >= (3, 10):
-    sys.dont_write_bytecode = False
-    from {_ALIAS} import start
-
-    start.install(*{{arguments!a}})
-"""
-_ENDS = r"""\s:;,="'"""
-_PATH_START = re.compile(rf"(?:^|(?<=[{_ENDS}@\[(])|(?<=file://)|(?<=^-\w))/(?!/)")
-_PART_END = re.compile(rf"[/{_ENDS}\])]|\Z")
+_SEPARATORS = r"""\s:;,="'"""
+_PATH_START = re.compile(rf"(?:^|(?<=[{_SEPARATORS}@\[(])|(?<=file://)|(?<=^-\w))/(?!/)")
+_PART_END = re.compile(rf"[/{_SEPARATORS}\])]|\Z")
+# No real path is longer or deeper, and a long value must not cost a system call for each word.
+_LONGEST_PATH = 4096
+_MOST_PARTS = 64
+_BUILT = re.compile(r"(^|/)(site-packages|build/(lib[^/]*|__editable__[^/]*))/")
 
 
 def environment(tree: Path, base: Path, folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
-    """The environment for the base's process, with every variable's paths moved to the checkout.
+    """Return the variables for the base's process, with the paths in them moved to the checkout.
 
     Args:
         tree: the root of the working tree.
@@ -50,104 +41,101 @@ def environment(tree: Path, base: Path, folder: Path, environ: Mapping[str, str]
         folder: a scratch folder, which must outlive the base's processes.
         environ: the candidate's environment.
     """
-    tree, base, site = tree.resolve(), base.resolve(), folder.resolve() / SITE
-    here = Path(__file__).resolve().parent
-    arguments = str(tree), str(base), str(site), str(here.parent)
+    tree = tree.resolve()
+    base = base.resolve()
+    site = folder.resolve() / SITE
     if not site.exists():
-        (site / _ALIAS).mkdir(parents=True)
-        for module in (here / "redirection").glob("*.py"):
-            shutil.copyfile(module, site / _ALIAS / module.name)
-        (site / "sources").write_bytes(marshal.dumps(_sources(tree), 4))
-        settings = (*arguments, environ.get("PYTHONDONTWRITEBYTECODE", "") not in ("", "0"))
-        (site / "sitecustomize.py").write_text(_SITECUSTOMIZE.format(arguments=settings))
-        _copy_metadata(site)
-        places = Places(*arguments)
-        for entry in sys.path:  # now, so that it does not count in the base's start-up
-            survey(places, entry)
+        never_writes_bytecode = environ.get("PYTHONDONTWRITEBYTECODE", "") not in ("", "0")
+        _make_site(site, tree, base, never_writes_bytecode)
 
-    kept = {name: value for name, value in environ.items() if name not in GIT_VARIABLES}
+    kept = without_git_variables(environ)
     variables = {name: moved(value, tree, base) for name, value in kept.items()}
-    if "HOME" in environ:  # it holds the user's own site-packages
+    if "HOME" in environ:  # It holds the user's own site-packages.
         variables["HOME"] = environ["HOME"]
-    # For what .pth files import. After those, the redirect decides where bytecode may go.
+    # This is for what .pth files import. After those, the redirect decides where bytecode may go.
     variables["PYTHONDONTWRITEBYTECODE"] = "1"
-    entries = [str(site)]
-    for entry in environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else ():
-        if ".." in entry.split("/") and Path.cwd().is_relative_to(tree):
-            entry = os.path.abspath(entry)  # it may lead out of the tree
-        if os.path.basename(entry) != SITE:
-            ours = moved(entry, tree, base)
-            entries.append(ours if os.path.exists(ours) and not _is_built(entry) else entry)
-    return variables | {"PYTHONPATH": os.pathsep.join(entries)}
+    entries = environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else []
+    others = [_moved_entry(entry, tree, base) for entry in entries if Path(entry).name != SITE]
+    variables["PYTHONPATH"] = os.pathsep.join([str(site), *others])
+    return variables
 
 
-def strays() -> list[str]:
-    """In the base's process: the candidate's modules that it, or any of its children, imported."""
-    watch = getattr(sys.modules.get(f"{_ALIAS}.start"), "watch", None)
-    if watch is None:
-        return [
-            f"imports were not redirected to the base, since {sys.executable} did not run our "
-            "sitecustomize.py: it must keep PYTHONPATH, and start without -E, -I and -S"
-        ]
-    found: list[str] = watch.strays()
-    return found
+def _make_site(site: Path, tree: Path, base: Path, never_writes_bytecode: bool) -> None:
+    site.mkdir(parents=True)
+    children.link_sitecustomize(site)
+    settings = str(tree), str(base), never_writes_bytecode
+    (site / base_imports.SETTINGS).write_bytes(marshal.dumps(settings, MARSHAL_VERSION))
+    (site / base_imports.SOURCES).write_bytes(marshal.dumps(_python_files(tree), MARSHAL_VERSION))
+    # With this, pytest loads the plugin under an interpreter that lacks it, or has another.
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        plugin = metadata.distribution(PACKAGE)
+        copy = site / base_imports.METADATA / f"{PACKAGE}-{plugin.version}.dist-info"
+        copy.mkdir(parents=True)
+        for name in ("METADATA", "entry_points.txt"):
+            (copy / name).write_text(plugin.read_text(name) or "", encoding="utf-8")
+    # The search for copies is done now, so that it does not count in the base's start-up.
+    places = Places(str(tree), str(base), str(site))
+    for entry in sys.path:
+        places.survey(entry)
 
 
-def outdated(tree: Path) -> list[str]:
-    """In the candidate's process: modules from an installed copy that the working tree has left.
+def _moved_entry(entry: str, tree: Path, base: Path) -> str:
+    """Return what the base gets for an entry of PYTHONPATH."""
+    if entry == children.SITE_FOLDER:
+        return entry
+    if ".." in entry.split("/") and Path.cwd().is_relative_to(tree):
+        entry = os.path.abspath(entry)  # It may lead out of the tree.
+    in_base = moved(entry, tree, base)
+    # The checkout lacks a build's copies and a project's metadata, so the finders map those.
+    return in_base if os.path.exists(in_base) and not _is_built(entry) else entry
 
-    With one of these, it is the candidate that does not run its own code.
-    """
-    sources = Sources(str(tree.resolve()), _sources(tree))
-    copies: dict[str, str] = {}
-    for folder in {os.path.realpath(entry) for entry in sys.path}:
-        copies |= sources.copies_in(folder)
-    lines = []
-    for name, path in loaded() if copies else ():
-        real = os.path.realpath(path)
-        for copy in (copy for copy in copies if within(real, copy)):
-            source = tree / (copies[copy] + real[len(copy) :])
-            if source.suffix == ".py" and source.is_file() and read(real) != source.read_bytes():
-                lines.append(f"{name} was imported from {path}, which differs from {source}")
-    return lines
+
+def _is_built(entry: str) -> bool:
+    if "build" in entry.split("/"):
+        return True
+    try:
+        return any(name.endswith((".egg-info", ".dist-info")) for name in os.listdir(entry))
+    except OSError:
+        return False
 
 
 def moved(text: str, tree: Path, base: Path) -> str:
-    """`text` with each absolute path into the working tree changed to the checkout's.
+    """Return `text` with each absolute path into the working tree changed to the checkout's.
 
     A path stays if both sides share it: in a virtual environment, or linked from the checkout.
     """
-    top, ours = os.path.realpath(tree), os.path.realpath(base)
-    result, done = "", 0
-    for start in (match.start() for match in _PATH_START.finditer(text)):
+    real_tree = os.path.realpath(tree)
+    real_base = os.path.realpath(base)
+    result = ""
+    done = 0
+    for match in _PATH_START.finditer(text):
+        start = match.start()
         if start < done:
             continue
-        # A name may hold a space or a colon, so the file system says where a path ends.
-        ends = [match.start() for match in _PART_END.finditer(text, start + 1, start + 4096)]
-        paths = [(end, text[start:end]) for end in ends[:64] if "\0" not in text[start:end]]
-        known = [(end, path) for end, path in paths if os.path.lexists(path)]
-        for end, path in known:
-            if within(real := os.path.realpath(path), top):
-                last, whole = known[-1]
-                name = os.path.normpath(real + whole[len(path) :])
-                if within(name, top) and not _is_shared(name, top, ours):
-                    result += text[done:start] + ours + real[len(top) :]
-                    done = end
-                else:
-                    result, done = result + text[done:last], last
-                break
+        paths = _existing_paths_at(text, start)
+        for path in paths:
+            real = os.path.realpath(path)
+            if not within(real, real_tree):
+                continue
+            whole = os.path.normpath(real + paths[-1][len(path) :])
+            if within(whole, real_tree) and not _is_shared(whole, real_tree, real_base):
+                result += text[done:start] + real_base + real[len(real_tree) :]
+                done = start + len(path)
+            else:
+                result += text[done:start] + paths[-1]
+                done = start + len(paths[-1])
+            break
     return result + text[done:]
 
 
-def _copy_metadata(site: Path) -> None:
-    """So that pytest loads the plugin under an interpreter that lacks it, or has another."""
-    from importlib import metadata
+def _existing_paths_at(text: str, start: int) -> list[str]:
+    """Return the paths that begin at `start`, the shortest first.
 
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        ours = metadata.distribution(PINNED)
-        (folder := site / f"{PINNED}-{ours.version}.dist-info").mkdir()
-        for name in ("METADATA", "entry_points.txt"):
-            (folder / name).write_text(ours.read_text(name) or "", encoding="utf-8")
+    A name may hold a space or a colon, so only the file system can say where a path ends.
+    """
+    ends = [match.start() for match in _PART_END.finditer(text, start + 1, start + _LONGEST_PATH)]
+    paths = [text[start:end] for end in ends[:_MOST_PARTS]]
+    return [path for path in paths if "\0" not in path and os.path.lexists(path)]
 
 
 def _is_shared(path: str, tree: str, base: str) -> bool:
@@ -159,25 +147,45 @@ def _is_shared(path: str, tree: str, base: str) -> bool:
     return os.path.realpath(base / inside) == os.path.realpath(path)
 
 
-def _is_built(entry: str) -> bool:
-    """The checkout lacks a build's copies and a project's metadata, so the finders map these."""
-    with contextlib.suppress(OSError):
-        return "build" in entry.split("/") or any(
-            name.endswith((".egg-info", ".dist-info")) for name in os.listdir(entry)
-        )
-    return False
+def strays() -> list[str]:
+    """In the base's process, describe the candidate's modules that it or its children imported."""
+    if base_imports.watch is None:
+        return [
+            f"imports were not redirected to the base, since {sys.executable} did not run our "
+            "sitecustomize.py: it must keep PYTHONPATH, and start without -E, -I and -S"
+        ]
+    return base_imports.watch.strays()
 
 
-def _sources(tree: Path) -> list[str]:
-    """The Python files of the working tree that git does not ignore."""
-    variables = {name: value for name, value in os.environ.items() if name not in GIT_VARIABLES}
-    git = "git", "-C", str(tree), "-c", "core.fsmonitor=", "ls-files", "-z"
-    names: list[str] = []
+def outdated(tree: Path) -> list[str]:
+    """In the candidate's process, describe the modules that came from an outdated installed copy.
+
+    With one of these, it is the candidate that does not run its own code.
+    """
+    sources = Sources(str(tree.resolve()), _python_files(tree))
+    copies: dict[str, str] = {}
+    for folder in {os.path.realpath(entry) for entry in sys.path}:
+        copies |= sources.copies_in(folder)
+    if not copies:
+        return []
+    lines = []
+    for name, path in base_imports.loaded_modules():
+        real = os.path.realpath(path)
+        for copy in copies:
+            if not within(real, copy):
+                continue
+            source = tree / (copies[copy] + real[len(copy) :])
+            if source.suffix == ".py" and source.is_file() and read(real) != source.read_bytes():
+                lines.append(f"{name} was imported from {path}, which differs from {source}")
+    return lines
+
+
+def _python_files(tree: Path) -> list[str]:
+    """Return the Python files of the working tree that git does not ignore, and no build made."""
+    git = Git(tree)
     try:
-        for which in (["--recurse-submodules"], ["--others", "--exclude-standard"]):
-            listed = subprocess.run([*git, *which], env=variables, capture_output=True, check=True)
-            names += os.fsdecode(listed.stdout).split("\0")
-    except (OSError, subprocess.CalledProcessError):
+        names = git.fields("ls-files", "-z", "--recurse-submodules")
+        names += git.fields("ls-files", "-z", "--others", "--exclude-standard")
+    except SettingError:
         names = [str(path.relative_to(tree)) for path in tree.rglob("*.py")]
-    built = re.compile(r"(^|/)(site-packages|build/(lib[^/]*|__editable__[^/]*))/")
-    return [name for name in names if name.endswith(".py") and not built.search(name)]
+    return [name for name in names if name.endswith(".py") and not _BUILT.search(name)]

@@ -22,40 +22,44 @@ _COMPILED = re.compile(r".*\.(so(\.\d+)*|pyd|dylib)")
 _NATIVE = re.compile(r".*\.(c|cc|cpp|cxx|h|hh|hpp|cu|cuh|pyx|pxd|pxi|rs|f|f90)|Cargo\.(toml|lock)")
 _COMPILES = re.compile(rb"ext.modules|cythonize|maturin|setuptools.rust|scikit.build|mesonpy")
 _BUILD_FOLDERS = {"build", "_build", "_skbuild", "dist"}
+_MOST_NAMED = 3
+"""A message names this many files, so that it stays on a line or two."""
 _MOST_LINKS = 5000
 """A folder with more entries is lent as one link. This many take about a second to link."""
 
 
 def is_litter(name: str) -> bool:
-    """Whether this path is, or is in, what Python or a tool leaves behind."""
+    """Return whether this path is, or is in, what Python or a tool leaves behind."""
     return any(_LITTER.fullmatch(part) for part in name.split("/"))
 
 
 def first_few(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    shown = ", ".join(names[:_MOST_NAMED])
+    return f"{shown} and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else shown
 
 
 class Linker:
     """Makes links in the checkout `into`. Its methods take paths of the working tree `root`."""
 
     def __init__(self, root: Path, into: Path) -> None:
-        self._root, self._into = root, into
+        self._root = root
+        self._into = into
         self.linked: list[Path] = []
 
     def link_untracked(self, git: Git) -> None:
         listing = "ls-files", "-z", "--others", "--exclude-standard", "--directory"
-        # Untracked first, so that a folder of data becomes one link and not one for each file.
+        # Untracked paths go first, so that a folder of data is lent as a whole.
         for name in git.fields(*listing, "--no-empty-directory"):
             self._link(git.folder / name, with_code=False)
         for name in git.fields(*listing, "--ignored"):
             is_build = not _BUILD_FOLDERS.isdisjoint(name.split("/")[:-1])
             self._link(git.folder / name, with_code=not is_build)
-        for name in git.fields(*listing):  # what is left is empty: a place for output, say
+        for name in git.fields(*listing):  # What is left is empty, such as a folder for output.
             if name.endswith("/") and (place := self._free_place(git.folder / name)):
                 place.mkdir(parents=True, exist_ok=True)
 
     def retarget(self, path: Path) -> None:
-        """Mends a tracked link that leads to the working tree, or out of the checkout."""
+        """Mend a tracked link that leads to the working tree, or out of the checkout."""
         link = self._place(path)
         if link.is_symlink():
             target = os.readlink(link)
@@ -68,15 +72,16 @@ class Linker:
         return self._into / path.relative_to(self._root)
 
     def _destination(self, path: Path) -> Path:
-        """Where a link to `path` must lead: in the checkout, if that is in the working tree."""
+        """Return where a link to `path` must lead, which is never into the working tree."""
         path = Path(os.path.abspath(path))
         for parent in (*reversed(path.parents), path):
-            if (real := Path(os.path.realpath(parent))).is_relative_to(self._root):
+            real = Path(os.path.realpath(parent))
+            if real.is_relative_to(self._root):
                 return self._place(real / path.relative_to(parent))
         return path
 
     def _free_place(self, path: Path) -> Path | None:
-        """The checkout's place for `path`, unless a file or a link is in the way."""
+        """Return the checkout's place for `path`, unless a file or a link is in the way."""
         place = self._place(path)
         if is_litter(str(path.relative_to(self._root))) or os.path.exists(path / MARK):
             return None
@@ -130,10 +135,15 @@ def _holds_code(folder: Path) -> bool:
 
 
 def stale_extensions(root: Path, linked: list[Path], changes: list[str]) -> list[str]:
-    """A warning if both sides will run one build of native code that differs between them."""
+    """Return a warning if both sides will run one build of native code that has changed."""
     built = [path for path in linked if _COMPILED.fullmatch(path.name)]
-    shadowed = {path.parent / f"{path.name.split('.')[0]}.py" for path in built}  # Cython, mypyc
-    sources = [n for n in changes if _NATIVE.fullmatch(os.path.basename(n)) or root / n in shadowed]
+    # Cython and mypyc compile a Python module into a file beside it.
+    compiled_modules = {path.parent / f"{path.name.split('.')[0]}.py" for path in built}
+    sources = [
+        name
+        for name in changes
+        if _NATIVE.fullmatch(os.path.basename(name)) or root / name in compiled_modules
+    ]
     if not sources:
         return []
     for folder in linked:
@@ -141,7 +151,8 @@ def stale_extensions(root: Path, linked: list[Path], changes: list[str]) -> list
             built += [path for path in folder.rglob("*") if _COMPILED.fullmatch(path.name)]
     projects = {root / parent for name in sources for parent in Path(name).parents}
     recipes = [folder / name for folder in projects for name in ("setup.py", "pyproject.toml")]
-    if not built and not any(p.is_file() and _COMPILES.search(p.read_bytes()) for p in recipes):
+    compiles = any(recipe.is_file() and _COMPILES.search(recipe.read_bytes()) for recipe in recipes)
+    if not built and not compiles:
         return []
     what = first_few([str(path.relative_to(root)) for path in built]) or "the compiled extensions"
     return [

@@ -1,7 +1,8 @@
-"""Runs first in each Python that a simulated run, or `s3throughput run`, starts.
+"""Runs first in each Python that a simulated run, `s3throughput run` or a base revision starts.
 
-This folder is put on PYTHONPATH, or this file is linked into the folder of a `run`. It must do no
-harm in any Python 3, with or without the plugin installed.
+This folder is put on PYTHONPATH, or this file is linked into a scratch folder that is. The files
+beside the link then say what to install. This file must do no harm in any Python 3, with or without
+the plugin installed.
 """
 
 import os
@@ -23,9 +24,14 @@ def _load_package() -> None:
 
 def _install_hooks(folder: str) -> None:
     _load_package()
-    from pytest_s3throughput.hooks import guard
+    if os.path.exists(os.path.join(folder, "redirect")):
+        from pytest_s3throughput.against import base_imports
 
-    guard.inherit()
+        base_imports.install(folder)
+    if "S3THROUGHPUT_GUARD" in os.environ:
+        from pytest_s3throughput.hooks import guard
+
+        guard.inherit()
     if os.path.exists(os.path.join(folder, "orders")):
         from pytest_s3throughput.script import hooks
 

@@ -162,6 +162,20 @@ def test_the_candidate_learns_that_its_installed_copy_is_old(project, monkeypatc
     assert line.endswith(f"differs from {project.src}/single.py")
 
 
+def test_a_copy_from_a_wheel_is_known_by_one_unchanged_file(project):
+    project.install_copy(record=False)
+    write(project.src, dict.fromkeys(["shop/__init__.py", "shop/load.py"], "edited = 'since'"))
+    assert project.code("import shop.load; print(shop.load.SIDE)") == "base"
+
+
+def test_a_package_that_the_build_renamed(project):
+    shutil.copytree(project.src / "shop", project.site / "store")
+    origin = json.dumps({"url": project.tree.as_uri(), "dir_info": {}})
+    metadata = {"RECORD": "store/__init__.py,,\n", "direct_url.json": origin}
+    write(project.site / "store-1.dist-info", metadata)
+    assert project.code("import store.load; print(store.load.SIDE)") == "base"
+
+
 def test_a_copy_in_an_ignored_folder(project):
     shutil.copytree(project.src, project.tree / "packages.bin")
     project.code(CHECK, PYTHONPATH="packages.bin")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pytest_s3throughput.against.checkout import check_out, resolve
-from pytest_s3throughput.against.git import dependencies, lists_dependencies
+from pytest_s3throughput.against.dependencies import dependencies, lists_dependencies
 from pytest_s3throughput.results.errors import SettingError
 from pytest_s3throughput.runtime.scratch import Scratch
 
@@ -195,6 +195,8 @@ def test_a_repository_that_only_variables_lead_to(tree, tmp_path, checked_out, m
     monkeypatch.setenv("GIT_DIR", str((tree / ".git").rename(tmp_path / "store")))
     monkeypatch.setenv("GIT_WORK_TREE", str(tree))
     assert files(checked_out(tree, "main", tmp_path / "store")[0])["app/load.py"] == b"base"
+    with untouched(tmp_path / "store"), Scratch("base", tree / "tmp") as folder:
+        check_out(resolve("main", tree), folder / "base")
 
 
 def test_data_is_lent_and_code_is_not(tree, checked_out):
@@ -305,6 +307,14 @@ def test_submodules_are_at_the_commits_that_the_base_pins(tree, tmp_path, checke
     assert (checked_out(tree, "HEAD")[0] / "outer/outer.py").read_text() == "unseen"
 
 
+def test_git_describes_the_checkout_of_a_shallow_clone(tree, checked_out):
+    git(tree, "tag", "-am", "Release", "v1")
+    commit(tree, {"later": ""})
+    base, _ = checked_out(clone(tree, "--depth=2"), "HEAD~1")
+    assert git(base, "describe") == "v1"
+    assert git(base, "rev-list", "--count", "HEAD") == "1"
+
+
 def test_a_repository_with_sha256_hashes(tmp_path, checked_out):
     git(tmp_path, "init", "-q", "--object-format=sha256", "new")
     commit(tmp_path / "new", {"a": "base"})
@@ -327,6 +337,8 @@ def test_changed_lock_files(tree):
         ("pyproject.toml", '[project]\ndependencies = [\n"a[b]", # X\n"c>=V",\n]\nname = "X"'),
         ("pyproject.toml", '[tool.poetry.dependencies]\na = "^V"\n[tool.ruff]\nsrc = "X"'),
         ("pyproject.toml", '[project.optional-dependencies]\ngpu = ["a==V"]\n[tool.X]'),
+        ("pyproject.toml", '[tool.uv.sources]\na = {git = "V"}\n[tool.b]\nsources = "X"'),
+        ("pyproject.toml", '# X\n[project\ndependencies = ["V"]'),
         ("setup.cfg", "[options]\ninstall_requires =\n  a==V\npackages = X"),
         ("setup.py", 'setup(\n  name="X",\n  install_requires=[\n    "a==V",\n  ],\n  url="X",\n)'),
         ("requirements-dev.txt", "# X\na==V"),

@@ -1,0 +1,371 @@
+"""Makes one of the base's processes import the checkout wherever it would import the working tree.
+
+Our sitecustomize.py calls `install` as each of them starts, so this module imports little. The
+work is done below sys.meta_path, since pytest's hook goes first there and asks PathFinder. The
+entries of sys.path stay as they are, so that a project's metadata is still found.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import marshal
+import os
+import sys
+import zipimport
+from collections.abc import Mapping
+from importlib import machinery
+from importlib.machinery import FileFinder, ModuleSpec, SourceFileLoader
+from types import CodeType, ModuleType
+from typing import Any
+
+from ..hooks import children
+from ..hooks.imports import when_imported
+from ..runtime.roles import PACKAGE
+from .copies import Sources, read, within
+
+SITE = "s3throughput-site"
+"""The name of the folder on PYTHONPATH through which the base's processes get here."""
+SETTINGS = "redirect"
+"""The file in it with the two roots, and whether bytecode is unwanted."""
+SOURCES = "sources"
+"""The file in it with the names of the working tree's Python files."""
+METADATA = "plugin"
+"""The folder in it with this plugin's entry point."""
+MARSHAL_VERSION = 4
+"""The base may run under another Python, and every supported one reads this version."""
+
+_OUR_FOLDER = os.path.dirname(os.path.dirname(os.path.realpath(__file__)))
+_LOADERS = (
+    (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+    (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+    (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+)
+_spec_from_file = importlib.util.spec_from_file_location
+
+watch: StrayWatch | None = None
+"""This is set once all is installed."""
+
+
+def install(site: str) -> None:
+    global watch
+    tree, base, never_writes_bytecode = marshal.loads(read(f"{site}/{SETTINGS}"))
+    sys.dont_write_bytecode = True
+    sys.path.insert(0, f"{site}/{METADATA}")
+    places = Places(tree, base, site)
+    _restart_script(places)
+    _redirect_imports(places)
+    new_watch = StrayWatch(places)
+    new_watch.install(never_writes_bytecode)
+    when_imported("runpy", lambda module: _redirect_run_path(module, places))
+    _pass_on(site)
+    watch = new_watch
+
+
+def in_environment(path: str, tree: str) -> bool:
+    """Return whether `path` belongs to an interpreter or a virtual environment inside `tree`."""
+    prefix = os.path.realpath(sys.base_prefix)
+    while path != tree and within(path, tree):
+        if path == prefix or os.path.basename(path) in ("site-packages", "dist-packages"):
+            return True
+        if os.path.exists(f"{path}/pyvenv.cfg") or os.path.exists(f"{path}/conda-meta"):
+            return True
+        path = os.path.dirname(path)
+    return False
+
+
+class Places:
+    """Knows which paths hold the candidate's code, and where the base has the same.
+
+    Its arguments are real paths.
+    """
+
+    def __init__(self, tree: str, base: str, site: str) -> None:
+        self.tree = tree
+        self.base = base
+        self.site = site
+        self.copies: dict[str, str] = {}
+        """Each installed copy of a package or module, and its source relative to the tree."""
+        self._surveyed = {os.path.dirname(os.path.realpath(os.__file__ or ""))}
+        self._real_folders: dict[str, str] = {}
+        self._environments: dict[str, bool] = {}
+
+    def survey(self, entry: str) -> None:
+        """Learn of the copies in an entry of sys.path. The first process to look tells the rest."""
+        folder = os.path.realpath(entry)
+        if folder in self._surveyed or within(folder, self.base) or within(folder, self.site):
+            return
+        self._surveyed.add(folder)
+        if not os.path.isdir(folder):
+            return
+        status = os.stat(folder)
+        note = f"{self.site}/copies-{status.st_dev}-{status.st_ino}-{status.st_mtime_ns}"
+        if not os.path.exists(note):
+            sources = Sources(self.tree, marshal.loads(read(f"{self.site}/{SOURCES}")))
+            copies = sources.copies_in(folder)
+            sources.lend_built_files(copies, self.base)
+            copies |= sources.only_in_base(copies, self.base)
+            with open(f"{note}.{os.getpid()}", "wb") as file:
+                marshal.dump(copies, file, MARSHAL_VERSION)
+            os.replace(file.name, note)
+        self.copies.update(marshal.loads(read(note)))
+
+    def real(self, path: str) -> str:
+        """Return the real path, with only one system call for a file in a known folder."""
+        folder, name = os.path.split(path)
+        if not os.path.isabs(path) or name in ("", ".", "..") or os.path.islink(path):
+            return os.path.realpath(path)
+        if folder not in self._real_folders:
+            self._real_folders[folder] = self.real(folder)
+        return os.path.join(self._real_folders[folder], name)
+
+    def is_users(self, real: str) -> bool:
+        """Return whether writing there would change the working tree."""
+        return within(real, self.tree) and not (within(real, self.base) or within(real, self.site))
+
+    def counterpart(self, path: str) -> str | None:
+        """Return where the base has, or would have, this code of the candidate's, or else None."""
+        real = self.real(path)
+        # Both sides run the same copy of this plugin, even if it lies in the working tree.
+        name = None if within(real, _OUR_FOLDER) else self._name_in_tree(real)
+        if name is None:
+            return None
+        in_base = os.path.normpath(os.path.join(self.base, name))
+        is_shared_by_link = os.path.realpath(in_base) == real
+        return None if is_shared_by_link else in_base
+
+    def _name_in_tree(self, real: str) -> str | None:
+        folder = real
+        while self.copies and folder:
+            if folder in self.copies:
+                return self.copies[folder] + real[len(folder) :]
+            folder = folder.rpartition("/")[0]
+        if not self.is_users(real):
+            return None
+        folder = real if os.path.isdir(real) else os.path.dirname(real)
+        if folder not in self._environments:
+            self._environments[folder] = in_environment(folder, self.tree)
+        return None if self._environments[folder] else os.path.relpath(real, self.tree)
+
+
+def _restart_script(places: Places) -> None:
+    """Run the base's file in place of `python /tree/train.py`, which takes no import."""
+    script = sys.argv[0]
+    is_file = script not in ("", "-", "-c", "-m") and os.path.isfile(script)
+    if is_file and (in_base := places.counterpart(script)):
+        options = sys.orig_argv[1 : -len(sys.argv)]
+        os.execv(sys.executable, [sys.executable, *options, in_base, *sys.argv[1:]])
+
+
+def _redirect_run_path(runpy: Any, places: Places) -> None:
+    original = runpy.run_path
+
+    def run_path(path_name: Any, *arguments: Any, **options: Any) -> Any:
+        in_base = places.counterpart(os.fsdecode(path_name))
+        return original(in_base or path_name, *arguments, **options)
+
+    runpy.run_path = run_path
+
+
+def _pass_on(site: str) -> None:
+    """Keep the redirect in children, though a test sets PYTHONPATH or gives a bare environment."""
+
+    def with_site(python_path: str) -> str:
+        # A test that compares revisions itself has a site of its own, which replaces ours.
+        entries = python_path.split(os.pathsep)
+        first = next((entry for entry in entries if os.path.basename(entry) == SITE), site)
+        return children.python_path_with(first, python_path)
+
+    def missing_from(variables: Mapping[str, str]) -> dict[str, str]:
+        python_path = with_site(variables.get("PYTHONPATH", ""))
+        needed = {"PYTHONPATH": python_path, "PYTHONDONTWRITEBYTECODE": "1"}
+        return {name: value for name, value in needed.items() if variables.get(name) != value}
+
+    children.keep_in_environment(missing_from)
+
+    # multiprocessing and os.system start their children without the subprocess module.
+    original_put = os.putenv
+    original_unset = os.unsetenv
+
+    def putenv(name: Any, value: Any) -> None:
+        if os.fsdecode(name) == "PYTHONPATH":
+            value = with_site(os.fsdecode(value))
+        original_put(name, value)
+
+    def unsetenv(name: Any) -> None:
+        if os.fsdecode(name) == "PYTHONPATH":
+            original_put(name, site)
+        else:
+            original_unset(name)
+
+    os.putenv = putenv
+    os.unsetenv = unsetenv
+
+
+def _redirect_imports(places: Places) -> None:
+    def finder_for(entry: str) -> Any:
+        if entry in sys.path or ("" in sys.path and entry == os.getcwd()):
+            places.survey(entry)
+        real = places.real(entry)
+        in_base = places.counterpart(entry)
+        if in_base and os.path.isfile(in_base):
+            return zipimport.zipimporter(in_base)
+        if in_base and (os.path.exists(entry) or os.path.exists(in_base)):
+            holds_copies = any(within(copy, real) and copy != real for copy in places.copies)
+            return _Finder(entry if holds_copies and real != places.tree else in_base, places)
+        if os.path.isdir(entry):
+            return _Finder(entry, places)
+        raise ImportError("not a folder", path=entry)
+
+    def spec_from_file(name: str, location: Any = None, **options: Any) -> ModuleSpec | None:
+        in_base = None
+        if location and not options.get("loader"):
+            in_base = places.counterpart(os.fsdecode(location))
+        if in_base and not os.path.exists(in_base):
+            raise ModuleNotFoundError(f"the base revision has no {location}", name=name)
+        return _spec_from_file(name, in_base or location, **options)
+
+    for entry in list(sys.path):
+        places.survey(entry)
+    sys.path_hooks.insert(0, finder_for)
+    sys.path_importer_cache.clear()
+    standard = machinery.BuiltinImporter, machinery.FrozenImporter, machinery.PathFinder
+    for finder in sys.meta_path:
+        if finder not in standard and hasattr(finder, "find_spec"):
+            _redirect_finder(finder, places)
+    importlib.util.spec_from_file_location = spec_from_file  # type: ignore[assignment]
+
+
+def _redirect_finder(finder: Any, places: Places) -> None:
+    """Redirect an editable install's finder, which has its own table of the candidate's files."""
+    original = finder.find_spec
+
+    def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name.partition(".")[0] == PACKAGE:
+            return None
+        return _relocated(original(name, path, target), places)
+
+    finder.find_spec = find_spec
+
+
+class _Finder(FileFinder):
+    """Finds the modules of one folder, with the base's in place of any of the candidate's."""
+
+    def __init__(self, path: str, places: Places) -> None:
+        super().__init__(path, *_LOADERS)
+        self._places = places
+        self._real = places.real(path)
+
+    def find_spec(self, fullname: str, target: ModuleType | None = None) -> ModuleSpec | None:
+        places = self._places
+        stem = f"{self._real}/{fullname.rpartition('.')[2]}"
+        if source := places.copies.get(stem) or places.copies.get(f"{stem}.py"):
+            return _spec_at(fullname, os.path.normpath(f"{places.base}/{source}"))
+        spec = super().find_spec(fullname, target)
+        if spec and not spec.loader and _holds_only_lent_data(stem, places):
+            return None
+        return _relocated(spec, places)
+
+
+def _relocated(spec: ModuleSpec | None, places: Places) -> ModuleSpec | None:
+    if not (spec and spec.has_location and spec.origin):
+        return spec
+    in_base = places.counterpart(spec.origin)
+    if not in_base:
+        return spec
+    is_package = os.path.basename(in_base).startswith("__init__.")
+    return _spec_at(spec.name, os.path.dirname(in_base) if is_package else in_base)
+
+
+def _spec_at(name: str, path: str) -> ModuleSpec | None:
+    """Find the package or module at `path`. In the base it may be the other of the two."""
+    folder, stem = os.path.split(path)
+    if not os.path.isdir(path):
+        stem = stem.partition(".")[0]
+    package = f"{folder}/{stem}"
+    if os.path.isfile(f"{package}/__init__.py"):
+        return _spec_from_file(name, f"{package}/__init__.py")
+    found = FileFinder(folder, *_LOADERS).find_spec(stem)
+    if found and found.origin:
+        return _spec_from_file(name, found.origin)
+    if not found or not _holds_code(package):
+        return None
+    namespace = ModuleSpec(name, None, is_package=True)
+    namespace.submodule_search_locations = [package]
+    return namespace
+
+
+def _holds_only_lent_data(folder: str, places: Places) -> bool:
+    """Return whether the base has this package of the candidate's only for its links to data."""
+    if not within(folder, places.base) or os.path.islink(folder):
+        return False
+    in_tree = places.tree + folder[len(places.base) :]
+    return os.path.exists(f"{in_tree}/__init__.py") and not _holds_code(folder)
+
+
+def _holds_code(folder: str) -> bool:
+    paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
+    return any(path.endswith(".py") and not os.path.islink(path) for path in paths)
+
+
+def loaded_modules() -> list[tuple[str, str]]:
+    """Return each module's name and file, without waking a lazy module."""
+    found = []
+    for name, module in sys.modules.copy().items():
+        try:
+            path = object.__getattribute__(module, "__dict__").get("__file__")
+        except AttributeError:
+            continue
+        if isinstance(path, str):
+            found.append((name, path))
+    return found
+
+
+class StrayWatch:
+    """Notes each of the candidate's modules that runs all the same, in a file for all processes."""
+
+    def __init__(self, places: Places) -> None:
+        self._places = places
+        self._file = f"{places.site}/strays"
+        self._seen: set[str] = set()
+
+    def install(self, never_writes_bytecode: bool) -> None:
+        """Check each module as it loads, since a worker may end without notice."""
+        places = self._places
+        original = SourceFileLoader.get_code
+        prefix = sys.pycache_prefix
+
+        def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
+            path = os.fsdecode(loader.path)
+            self._check(fullname, path)
+            # Bytecode is kept as on the candidate's side, but never in the working tree.
+            is_users = not prefix and places.is_users(places.real(os.path.dirname(path)))
+            goes_aside = is_users and not os.path.exists(importlib.util.cache_from_source(path))
+            if goes_aside:
+                sys.pycache_prefix = f"{places.site}/bytecode"
+            sys.dont_write_bytecode = never_writes_bytecode or (is_users and not goes_aside)
+            try:
+                return original(loader, fullname)
+            finally:
+                sys.dont_write_bytecode = True  # This is for pytest, which writes its own.
+                if goes_aside:
+                    sys.pycache_prefix = prefix
+
+        SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
+        self._check_loaded_modules()
+
+    def _check(self, name: str, path: str) -> None:
+        if path not in self._seen:
+            self._seen.add(path)
+            if self._places.counterpart(path):
+                with open(self._file, "ab") as file:
+                    file.write(os.fsencode(f"{name} was imported from {path}\0"))
+
+    def _check_loaded_modules(self) -> None:
+        """Find what was loaded earlier, or by other loaders."""
+        for name, path in loaded_modules():
+            if path not in self._seen and os.path.isfile(path):
+                self._check(name, path)
+
+    def strays(self) -> list[str]:
+        self._check_loaded_modules()
+        return list(dict.fromkeys(os.fsdecode(read(self._file)).split("\0")[:-1]))
