@@ -1,4 +1,4 @@
-"""Which saved result a test is compared with, and the verdict against it."""
+"""Saved runs: reading them, and choosing the one that a test is compared with."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import difflib
 import json
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ..results.errors import DataError
@@ -16,22 +17,24 @@ from ..results.result import (
     Comparison,
     Machine,
     Result,
-    changes,
+    differences,
     hardware_differences,
     series_differences,
     workload_differences,
 )
-from ..results.runs import Run, from_benchmarks, read_run
-from . import compare as comparison
-from . import machine as blame
-from .compare import Judgement, Tolerances
-from .machine import MachineChange
+from ..results.runs import Run, commit_times, from_benchmarks, read_run, sorted_by_commit
+from ..results.versions import as_baseline
+from . import wording
+from .compare import Judgement, Tolerances, assess_counts, in_words, incomparable, main_figures
+from .facts import Absence, Against, Assessment
+from .machine import MachineChange, assess_on_machine, busy_while_saving
 from .policy import FEWEST_ROUNDS
 
-_UNGATED = (
-    "nothing is gated: --benchmark-compare needs max_regression= on the marker, "
-    "or --throughput-max-regression"
-)
+_SAVED_RUN = "[0-9][0-9][0-9][0-9]_"
+_RUNS_CONSULTED = 100
+"""This bounds the time for reading a long history. Older runs would be stale baselines anyway."""
+_HEAD_BYTES = 64 * 1024
+"""A saved run describes its machine and its commit first, in about a tenth of this."""
 
 
 @dataclass(frozen=True)
@@ -44,25 +47,19 @@ class Baseline:
     def is_quick(self) -> bool:
         return len(self.result.rounds) + self.result.warm_rounds < FEWEST_ROUNDS
 
+    def replaces(self, older: Baseline) -> bool:
+        """Return whether no candidate would be compared with `older` while this one exists."""
+        if self.is_quick and not older.is_quick:
+            return False
+        return not series_differences(older.result, older.machine, self.result, self.machine)
+
 
 def may_be_baseline(result: Result) -> bool:
-    """Not a run that regressed, or that looked as if it had."""
-    seen = result.comparison
-    if seen is None or seen.baseline is None:
+    """Return False for a run that regressed, or that looked as if it had."""
+    comparison = result.comparison
+    if comparison is None or comparison.baseline is None:
         return True
-    return seen.verdict != Verdict.REGRESSED and not seen.suspect
-
-
-def _has_regressed(judgement: Judgement) -> bool:
-    return judgement.comparison is not None and judgement.comparison.verdict == Verdict.REGRESSED
-
-
-def _amended(judgement: Judgement, origin: str, if_regressed: str = "") -> Judgement:
-    if not (seen := judgement.comparison) or seen.verdict == Verdict.INCOMPARABLE:
-        return judgement
-    message = seen.message + if_regressed * _has_regressed(judgement)
-    seen = replace(seen, baseline=origin, message=message)
-    return judgement._replace(comparison=seen)
+    return comparison.verdict != Verdict.REGRESSED and not comparison.suspect
 
 
 @dataclass
@@ -80,115 +77,145 @@ class History:
     """Whether pytest-benchmark's own --benchmark-compare-fail is in force."""
 
     def add(self, runs: Iterable[tuple[str, Run]]) -> None:
+        """Take in runs, the newest first.
+
+        What is held here counts in each test's peak memory, so only what can be chosen is kept.
+        """
         for origin, run in runs:
             for result in run.results:
-                self.tests.setdefault(result.test, []).append(Baseline(result, run.machine, origin))
+                newer = self.tests.setdefault(result.test, [])
+                if not may_be_baseline(result):
+                    continue
+                slim = replace(result, series=[], request_log=[], comparison=None)
+                baseline = Baseline(slim, run.machine, origin)
+                if not any(kept.replaces(baseline) for kept in newer):
+                    newer.append(baseline)
 
     def rename(self, old: str, new: str) -> None:
-        """Results that were saved under `old` serve `new`, after its own."""
+        """Let the results that were saved under `old` serve `new`, after its own."""
         for test in [test for test in self.tests if test == old or test.startswith(f"{old} #")]:
             saved = self.tests.pop(test)
             self.tests.setdefault(new + test.removeprefix(old), []).extend(saved)
 
     def reference_seconds(self, machine: Machine) -> float | None:
-        """The reference workload's best time beside the newest baselines from such a machine."""
+        """Return the reference workload's best time beside this machine's newest baselines."""
         times = []
-        for saved in self.tests.values():
-            usable = (one.machine for one in saved if may_be_baseline(one.result))
-            alike = (on.reference_seconds for on in usable if on.environment == machine.environment)
-            times.append(next(alike, None))
-        return min(filter(None, times), default=None)
+        for baselines in self.tests.values():
+            machines = [baseline.machine for baseline in baselines]
+            alike = [saved for saved in machines if saved.environment == machine.environment]
+            if alike and alike[0].reference_seconds:
+                times.append(alike[0].reference_seconds)
+        return min(times, default=None)
 
     def judge(
-        self, result: Result, machine: Machine, tolerances: Tolerances, budget: int
+        self, result: Result, machine: Machine, tolerances: Tolerances, max_rounds: int
     ) -> Judgement:
-        on_saving = blame.warnings_on_saving(result) if self.saving else ()
-        if not self.requested and (self.saving or not tolerances):
-            return Judgement(None, warnings=on_saving)
-        found = self._judge(result, machine, tolerances, budget)
-        found = found._replace(warnings=(*found.warnings, *on_saving))
-        if tolerances:
-            return found
-        warnings = (*[_UNGATED] * (not self.has_other_gate), *found.warnings)
-        return Judgement(None, warnings=warnings, before=found.before)
+        """Compare a result with its baseline. Without a tolerance, only the warnings are kept."""
+        judgement = Judgement(None)
+        if self.requested or (tolerances and not self.saving):
+            judgement = self._compare(result, machine, tolerances, max_rounds)
+        warnings = list(judgement.warnings)
+        if self.requested and not tolerances and not self.has_other_gate:
+            warnings.insert(0, wording.NOTHING_GATED)
+        busy = busy_while_saving(result) if self.saving else None
+        if busy:
+            warnings.append(wording.busy_while_saving(busy))
+        if not tolerances:
+            return Judgement(None, warnings=tuple(warnings), before=judgement.before)
+        return judgement._replace(warnings=tuple(warnings))
 
-    def _judge(
-        self, result: Result, machine: Machine, tolerances: Tolerances, budget: int
+    def _compare(
+        self, result: Result, machine: Machine, tolerances: Tolerances, max_rounds: int
     ) -> Judgement:
-        stored = self.tests.get(result.test) or self.tests.get(redact(result.test), [])
-        usable = [one for one in stored if may_be_baseline(one.result)]
-        if not usable:
-            figures = comparison.main_figures(None, result)
+        stored = self.tests.get(result.test) or self.tests.get(redact(result.test))
+        if not stored:
             message = self._why_new(result.test, tolerances)
-            return Judgement(Comparison(Verdict.NEW, message, figures=figures))
+            return Judgement(Comparison(Verdict.NEW, message, figures=main_figures(None, result)))
+        saved = [replace(old, result=as_baseline(old.result, result)) for old in stored]
 
-        def hardware(saved: Baseline) -> list[str]:
-            return hardware_differences(saved.result, saved.machine, result, machine)
-
-        def why_not(saved: Baseline) -> str:
-            differences = series_differences(saved.result, saved.machine, result, machine)
-            return f"{saved.origin} measured something else: {'; '.join(differences)}"
-
-        def against(saved: Baseline, note: str = "") -> Judgement:
-            changed = [
-                *changes(saved.machine.versions, machine.versions),
-                *changes(saved.result.settings, result.settings),
-            ]
-            note = f". Changed since the baseline: {', '.join(changed)}" * bool(changed) + note
-            if hardware(saved):
-                found = comparison.across_hardware(saved.result, result, tolerances, why_not(saved))
-            else:
-                change = MachineChange(saved.result, saved.machine, result, machine)
-                found = blame.judge(change, tolerances, budget)
-            return _amended(found, saved.origin, note)._replace(before=saved.result)
-
-        alike = [one for one in usable if not workload_differences(one.result, result)]
+        alike = [old for old in saved if not workload_differences(old.result, result)]
         if not alike:
-            figures = comparison.main_figures(usable[0].result, result)
-            return Judgement(Comparison(Verdict.INCOMPARABLE, why_not(usable[0]), figures=figures))
-        series = [one for one in alike if not hardware(one)] or alike[:1]
-        newest, full = series[0], next((one for one in series if not one.is_quick), series[0])
-        if newest is full:
-            return against(newest)
-        note = (
-            f". {newest.origin} is newer, but it takes {FEWEST_ROUNDS} rounds to replace this one"
-        )
-        both = against(full, note), against(newest)
-        return next(filter(_has_regressed, both), both[0])
+            unlike = series_differences(saved[0].result, saved[0].machine, result, machine)
+            found = incomparable(saved[0].result, result, Against.SAVED_RUN, unlike)
+            return in_words(replace(found, origin=saved[0].origin))._replace(before=None)
+        local = [
+            old
+            for old in alike
+            if not hardware_differences(old.result, old.machine, result, machine)
+        ]
+        newest = (local or alike)[0]
+        found = _assess(newest, result, machine, tolerances, max_rounds)
+
+        # A quick save neither hides a regression against the last full one, nor is it ignored.
+        full = next((old for old in local if not old.is_quick), newest)
+        if full is not newest:
+            against_full = _assess(full, result, machine, tolerances, max_rounds)
+            if against_full.verdict == Verdict.REGRESSED or found.verdict != Verdict.REGRESSED:
+                found = replace(against_full, newer_origin=newest.origin)
+        return in_words(found)
 
     def _why_new(self, test: str, tolerances: Tolerances) -> str:
+        former_name = None
         if not self.requested:
-            names = ", ".join(str(metric.tolerance) for metric in tolerances)
-            return f"{names} was not evaluated without --throughput-against or --benchmark-compare"
-        if not self.tests:
-            return "no baseline was found; save one with --benchmark-autosave"
-        if test in self.tests:
-            return "every saved run of this test had regressed; save a new baseline"
-        if close := difflib.get_close_matches(test, self.tests.keys() - set(self.collected), n=1):
-            return f"the baseline has no such test. Was it renamed from {close[0]}?"
-        return "the baseline has no such test; save one that has, with --benchmark-autosave"
+            cause = Absence.NOT_REQUESTED
+        elif not self.tests:
+            cause = Absence.NO_SAVED_RUN
+        elif test in self.tests:
+            cause = Absence.ALL_REGRESSED
+        else:
+            cause = Absence.NO_SUCH_TEST
+            gone = self.tests.keys() - set(self.collected)
+            former_name = next(iter(difflib.get_close_matches(test, gone, n=1)), None)
+        return wording.absence(cause, tolerances, former_name)
 
 
-# Saved runs out of pytest-benchmark's storage, whose own loading passes over a damaged file.
+def _assess(
+    baseline: Baseline, result: Result, machine: Machine, tolerances: Tolerances, max_rounds: int
+) -> Assessment:
+    unlike = hardware_differences(baseline.result, baseline.machine, result, machine)
+    if unlike:
+        found = assess_counts(baseline.result, result, tolerances, unlike)
+    else:
+        change = MachineChange(baseline.result, baseline.machine, result, machine)
+        found = assess_on_machine(change, tolerances, max_rounds)
+    changed = differences(baseline.machine.versions, machine.versions)
+    changed += differences(baseline.result.settings, result.settings)
+    return replace(found, origin=baseline.origin, changed=changed)
 
-_SAVED_RUN = "[0-9][0-9][0-9][0-9]_"
-_RUNS_CONSULTED = 100
 
+def saved_runs(storage: Any, wanted: str | bool, problems: list[str]) -> Iterator[tuple[str, Run]]:
+    """Yield the runs in pytest-benchmark's storage with their names, the newest commit's first.
 
-def saved_runs(storage: Any, wanted: str | bool, problems: list[str]) -> list[tuple[str, Run]]:
-    """The newest first. `wanted` is the value of --benchmark-compare."""
-    if not hasattr(storage, "path"):  # Elasticsearch
-        found = storage.load() if wanted is True else storage.load(wanted)
-        return [(str(at), from_benchmarks(data, str(at))) for at, data in found][::-1]
-    runs = []
-    paths = list(dict.fromkeys(storage.query(_SAVED_RUN if wanted is True else wanted)))
-    for path in paths[::-1][:_RUNS_CONSULTED]:
+    `wanted` is the value of --benchmark-compare. The files are read here, since pytest-benchmark
+    passes over a damaged one. Those that are newer than any sound run are added to `problems`.
+    """
+    if not hasattr(storage, "path"):  # Elasticsearch has no files.
+        stored = storage.load() if wanted is True else storage.load(wanted)
+        runs = [(str(name), from_benchmarks(content, str(name))) for name, content in stored]
+        yield from reversed(sorted_by_commit(runs, lambda named: named[1].commit_times))
+        return
+    paths = dict.fromkeys(storage.query(_SAVED_RUN if wanted is True else wanted))
+    has_sound_run = False
+    for path in reversed(sorted_by_commit(paths, _commit_times_in)[-_RUNS_CONSULTED:]):
         try:
-            runs.append((path.stem[:16], read_run(path)))
+            run = read_run(path)
         except DataError as error:
-            if not runs:  # an older one does no harm
+            if not has_sound_run:
                 problems.append(str(error))
-    return runs
+        else:
+            has_sound_run = True
+            yield path.stem[:16], run
+
+
+def _commit_times_in(path: Path) -> list[float]:
+    """Read only the head of a saved run, since a history may have thousands."""
+    try:
+        with path.open(encoding="utf-8") as file:
+            text = file.read(_HEAD_BYTES).partition('"commit_info":')[2]
+        commit_info, _ = json.JSONDecoder().raw_decode(text.lstrip())
+    except (OSError, ValueError):
+        return []
+    return commit_times(commit_info) if isinstance(commit_info, dict) else []
 
 
 @contextlib.contextmanager

@@ -167,8 +167,6 @@ def unchecked(forbid: Collection[str], blind: Mapping[Code, str]) -> list[str]:
 
 def new_first(before: Result, after: Result) -> list[Finding]:
     """Return the candidate's findings, with those that the baseline lacks marked and first."""
-    if before.method == 1:  # It looked for none.
-        return after.findings
     known = {finding.code for finding in before.findings}
     marked = [replace(finding, is_new=finding.code not in known) for finding in after.findings]
     return sorted(marked, key=lambda finding: not finding.is_new)

@@ -1,4 +1,7 @@
-"""Two revisions' rates, from slices run in turn. docs/pull-requests.md gives the method."""
+"""Estimates of two revisions' rates, from slices of a round that they run in turn.
+
+docs/pull-requests.md explains the method.
+"""
 
 from __future__ import annotations
 
@@ -7,53 +10,43 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import NamedTuple
 
-from ..results.labels import Verdict
-from ..results.result import Cadence, Part, Result, Slice, SlicePlan
-from ..results.units import plural
-from .statistics import FALSE_ALARMS, Estimate, Ruling, drift_at, plain_loss, rule
+from ..results.labels import BackendKind, Verdict
+from ..results.result import Cadence, Part, Result, Slice, SlicePlan, workload_differences
+from . import counts
+from .facts import MainFigures, Ruling, Speed
+from .sides import Sides, Terms
+from .statistics import FALSE_ALARMS, Estimate, decide, drift_at, from_spread, plain_loss
 
-_SHORTEST = 0.25
+_SHORTEST_SECONDS = 0.25
+"""Handing over takes some milliseconds, which must be a small part of a slice."""
 _FEWEST_WAVES = 2
+"""A wave is one batch from each worker. A slice of one wave would only time the queue."""
 _MOST_PAUSES = 40
+"""Longer epochs get longer slices, so that the limit on pairs still covers three epochs."""
 _STAGGERS = 5
 """A slice lasts this many times as long as it takes to set all workers going again."""
 _LOOKS = (3, 4, 6, 8, 11, 15, 20, 27, 36, 48, 64, 90, 120)
-"""Counted in pairs of steady slices."""
+"""A verdict is sought after this many pairs of steady slices. Each look is a chance of error."""
 _FEWEST_TO_PASS = 6
+"""Fewer pairs can agree by luck, and a wrong pass is never looked at again."""
 _NOISE_OF_EDGES = 0.1
+"""An epoch's start and end have few pairs, which are taken to be at least this noisy."""
 _FREE_WORK = 1.7
 """Slices this much faster than a whole round have gained from their pauses, or from a cache."""
 _BUSY_IN_PAUSE = 0.1
-_CPU_SLACK = 0.05
-
-Pair = tuple[Slice, Slice]
-
-
-def plans(cadences: Sequence[Cadence], rates: Sequence[float]) -> list[SlicePlan] | None:
-    """For each side, with about the same samples in a slice. None if an epoch has too few."""
-
-    def least(one: Cadence, rate: float) -> float:
-        seconds = max(_SHORTEST, _STAGGERS * (one.workers - 1) * one.step_seconds)
-        batches = max(_FEWEST_WAVES * one.workers, one.batches / _MOST_PAUSES, 1)
-        return max(seconds * rate, batches * one.batch_size)
-
-    def whole_waves(one: Cadence, samples: float) -> int:
-        wave = max(one.workers, 1)
-        return wave * math.ceil(samples / one.batch_size / wave - 1e-6)
-
-    samples = max(map(least, cadences, rates))
-    samples = max(whole_waves(one, samples) * one.batch_size for one in cadences)
-    sizes = [(one, whole_waves(one, samples)) for one in cadences]
-    # The workers must have a full queue of tasks at every pause.
-    pauses = min((one.batches - max(one.depth, 1)) // size for one, size in sizes)
-    return [SlicePlan(one, size, pauses) for one, size in sizes] if pauses > 1 else None
+"""A side that uses more than this share of a core in its pauses has worked for free."""
+_CPU_SLACK_SECONDS = 0.05
+"""The kernel counts CPU time in ticks of 10 ms."""
+_LEAST_FETCHED = 0.5
+"""Slices that fetch less than this share of a whole round's bytes were served by a cache."""
 
 
-def whole_ratios(before: Result, after: Result) -> list[float]:
-    """Of the rates over the whole epoch, in each pair of rounds."""
-    pairs = zip(before.rounds, after.rounds, strict=False)
-    return [new.samples / new.seconds * old.seconds / old.samples for old, new in pairs]
+class Pair(NamedTuple):
+    base: Slice
+    candidate: Slice
 
 
 @dataclass
@@ -62,171 +55,268 @@ class SlicedRounds:
 
     rounds: list[tuple[Sequence[Slice], Sequence[Slice]]] = field(default_factory=list)
 
-    def with_base_scaled(self, factor: float) -> SlicedRounds:
-        """With that many times the samples in each of the base's slices."""
-        return SlicedRounds(
-            [
-                ([replace(o, samples=o.samples * factor) for o in old], new)
-                for old, new in self.rounds
-            ]
-        )
-
     def pairs(self, part: Part) -> list[Pair]:
         if part is Part.CLOSING:
-            found = [(old[-1], new[-1]) for old, new in self.rounds if old and new]
+            pairs = [Pair(old[-1], new[-1]) for old, new in self.rounds if old and new]
         else:
-            found = [pair for old, new in self.rounds for pair in zip(old, new, strict=False)]
-        return [pair for pair in found if pair[0].part is part is pair[1].part]
+            pairs = [pair for old, new in self.rounds for pair in map(Pair, old, new)]
+        return [pair for pair in pairs if _is_of(part, pair)]
 
     @property
     def is_look(self) -> bool:
-        return len(self.pairs(Part.STEADY)) in (*range(1, _LOOKS[0]), *_LOOKS)
+        """Whether a verdict is due. Before the first look, a plain loss can already give one."""
+        pairs = len(self.pairs(Part.STEADY))
+        return 0 < pairs < _LOOKS[0] or pairs in _LOOKS
 
-    @property
-    def is_exhausted(self) -> bool:
-        return len(self.pairs(Part.STEADY)) >= _LOOKS[-1]
 
-    def are_sound(self, before: Result, after: Result) -> bool:
-        """Whether they did the work of the whole rounds, and none of it in a pause."""
-        for side, whole in enumerate((before.rounds[0], after.rounds[0])):
-            every = [one for both in self.rounds for one in both[side]]
-            steady = [one for one in every if one.part is Part.STEADY]
-            idle = sum(one.paused_seconds for one in every) * _BUSY_IN_PAUSE + _CPU_SLACK
-            if sum(one.paused_cpu_seconds for one in every) > idle:
-                return False
-            is_faster = steady[2:] and _cost(steady) * whole.samples_per_second * _FREE_WORK < 1
-            if is_faster and whole.steady:
-                return False
-            if steady[2:] and whole.bytes_fetched and every[0].bytes_fetched is not None:
-                fetched = _cost(every, lambda one: one.bytes_fetched or 0)
-                if fetched < 0.5 * whole.bytes_fetched / whole.samples:
-                    return False
-        return True
+def plans(cadences: Sequence[Cadence], rates: Sequence[float]) -> list[SlicePlan] | None:
+    """Plan slices of about the same samples for each side. Return None if an epoch is too short."""
+    samples = max(map(_fewest_samples, cadences, rates))
+    samples = max(_in_whole_waves(cadence, samples) * cadence.batch_size for cadence in cadences)
+    sizes = [(cadence, _in_whole_waves(cadence, samples)) for cadence in cadences]
+    # The workers must have a full queue of tasks at every pause.
+    pauses = min((cadence.batches - max(cadence.depth, 1)) // size for cadence, size in sizes)
+    return [SlicePlan(cadence, size, pauses) for cadence, size in sizes] if pauses > 1 else None
 
-    def figures(self, before: Result, after: Result) -> dict[str, list[float | None]]:
-        sides = list(zip(*self.pairs(Part.STEADY), strict=True))
+
+def _fewest_samples(cadence: Cadence, rate: float) -> float:
+    seconds = max(_SHORTEST_SECONDS, _STAGGERS * (cadence.workers - 1) * cadence.step_seconds)
+    batches = max(_FEWEST_WAVES * cadence.workers, cadence.batches / _MOST_PAUSES, 1)
+    return max(seconds * rate, batches * cadence.batch_size)
+
+
+def _in_whole_waves(cadence: Cadence, samples: float) -> int:
+    """Return the batches that hold at least that many samples, and equally many of each worker."""
+    wave = max(cadence.workers, 1)
+    return wave * math.ceil(samples / cadence.batch_size / wave - 1e-6)
+
+
+class Wanted(Enum):
+    """What could still change the verdict on the rate."""
+
+    NOTHING = auto()
+    OPENINGS = auto()
+    """Starting a new round would teach more than going on with this one."""
+    SLICES = auto()
+
+
+def wanted(before: Result, after: Result, sliced: SlicedRounds, tolerance: float) -> Wanted:
+    """Return whether more slices could still change the verdict, and which."""
+    if after.backend == BackendKind.MOTO or workload_differences(before, after):
+        return Wanted.NOTHING
+    sides = Sides.aligned(before, after)
+    # Without a common count, the two sides' slices cannot be cut to the same length.
+    if sides.terms not in (Terms.SAMPLES, Terms.TOKENS):
+        return Wanted.NOTHING
+    trial = SlicedTrial(sides, sliced)
+    if counts.growths(sides.before, sides.after) or not trial.is_sound():
+        return Wanted.NOTHING
+    decisions = [ruling.decision for ruling in trial.rulings(tolerance)]
+    if not decisions:
+        return Wanted.SLICES
+    has_failed = any(decision.has_regressed and decision.is_settled for decision in decisions)
+    is_settled = all(decision.is_settled for decision in decisions)
+    if has_failed or is_settled or len(trial.steady) >= _LOOKS[-1]:
+        return Wanted.NOTHING
+    if len(decisions) > 1 and decisions[0].is_settled and trial.is_start_most_in_doubt():
+        return Wanted.OPENINGS
+    return Wanted.SLICES
+
+
+def whole_ratios(sides: Sides) -> list[float]:
+    """Return the ratio of the rates over the whole epoch, for each pair of whole rounds."""
+    pairs = zip(sides.before.rounds, sides.after.rounds, strict=False)
+    return [new.samples / new.seconds * old.seconds / old.samples for old, new in pairs]
+
+
+class SlicedTrial:
+    """The slices of both sides, beside the whole rounds that came before them."""
+
+    def __init__(self, sides: Sides, sliced: SlicedRounds) -> None:
+        self._sides = sides
+        self._sliced = SlicedRounds()
+        for base, candidate in sliced.rounds:
+            restated = [replace(piece, samples=piece.samples * sides.scale) for piece in base]
+            self._sliced.rounds.append((restated, candidate))
+        self.steady = self._sliced.pairs(Part.STEADY)
+
+    def is_sound(self) -> bool:
+        """Return whether both sides did the work of a whole round, and none of it in a pause."""
+        base = [piece for pieces, _ in self._sliced.rounds for piece in pieces]
+        candidate = [piece for _, pieces in self._sliced.rounds for piece in pieces]
+        return _are_sound(base, self._sides.before) and _are_sound(candidate, self._sides.after)
+
+    def rulings(self, tolerance: float) -> list[Ruling]:
+        """Rule on the steady rate and on the whole epoch, once there are enough slices."""
+        pairs = len(self.steady)
+        first_round = whole_ratios(self._sides)[0]
+        if pairs < _LOOKS[0]:
+            ratios = [_cost([base]) / _cost([candidate]) for base, candidate in self.steady]
+            loss = plain_loss([first_round, *ratios], tolerance)
+            return [Ruling(Speed.STEADY, loss, rounds=1, pairs_of_slices=pairs)] if loss else []
+
+        estimates = {Speed.STEADY: self._steady_rate(), Speed.WHOLE_EPOCH: self._whole_epoch()}
+        chance = FALSE_ALARMS / len(_LOOKS) / len(estimates)
+        if self._has_more_cpu(tolerance, chance):
+            chance = 0.5  # The quieter signal has shown that the change is no accident.
+        # Until a sliced round has ended, only the first round has seen all of the epoch.
+        has_ended = bool(self._sliced.pairs(Part.CLOSING))
+        looked_slower = first_round < 1 - tolerance
+        may_fail = has_ended or looked_slower
+        may_pass = pairs >= _FEWEST_TO_PASS and (has_ended or not looked_slower)
+        rulings = []
+        for subject, estimate in estimates.items():
+            error = math.hypot(estimate.error, drift_at(tolerance))
+            decision = decide(replace(estimate, error=error), tolerance, chance)
+            if decision.has_regressed and not may_fail:
+                decision = replace(decision, is_settled=False)
+            elif not decision.has_regressed and not may_pass:
+                decision = replace(decision, verdict=Verdict.INCONCLUSIVE, is_settled=False)
+            rulings.append(Ruling(subject, decision, pairs_of_slices=pairs))
+        return rulings
+
+    def figures(self) -> MainFigures:
+        """Return the main figures that the slices measure better than the whole rounds."""
+        sides = list(zip(*self.steady, strict=True))
+        after = self._sides.after
+        if self._sides.terms is Terms.TOKENS:
+            tokens_per_sample = (after.tokens or 0) / after.samples
+            return {"tokens_per_second": [tokens_per_sample / _cost(side) for side in sides]}
+        epochs = [self._seconds_by_part(0, self._sides.before), self._seconds_by_part(1, after)]
         return {
             "samples_per_second": [1 / _cost(side) for side in sides],
-            "seconds": [sum(self._parts(n, of).values()) for n, of in enumerate((before, after))],
+            "seconds": [sum(parts.values()) for parts in epochs],
             "cpu_seconds_per_sample": [_cost(side, _cpu) for side in sides],
         }
 
-    def judge(self, before: Result, after: Result, tolerance: float) -> list[Ruling]:
-        """On the steady rate and on the whole epoch. Empty until there are enough slices."""
-        steady, drift = self.pairs(Part.STEADY), drift_at(tolerance)
-        chance = FALSE_ALARMS / len(_LOOKS) / 2
-        basis = f"{plural(len(steady), 'pair')} of slices"
-        first = whole_ratios(before, after)[0]
-        if len(steady) < _LOOKS[0]:
-            ratios = [first, *(_cost([old]) / _cost([new]) for old, new in steady)]
-            return [*filter(None, [plain_loss(ratios, f"a round and {basis}", tolerance)])]
-        estimates = {
-            "the steady rate": self._steady(),
-            "the whole epoch": self._whole(before, after),
-        }
-        if _has_more_cpu(steady, tolerance, chance):
-            chance = 0.5  # the quieter signal has shown that the change is no accident
-        # Until a sliced round has ended, only the first round has seen all of the epoch.
-        has_all = bool(self.pairs(Part.CLOSING))
-        looked_slower = first < 1 - tolerance
-        rulings = []
-        for name, found in estimates.items():
-            found = replace(found, error=math.hypot(found.error, drift))
-            seen, is_settled = rule(found, f"{basis} for {name}", tolerance, chance)
-            if seen.verdict == Verdict.REGRESSED:
-                is_settled &= has_all or looked_slower
-            elif len(steady) < _FEWEST_TO_PASS or (looked_slower and not has_all):
-                seen, is_settled = replace(seen, verdict=Verdict.INCONCLUSIVE), False
-            rulings.append(Ruling(seen, is_settled))
-        return rulings
-
-    def _steady(self) -> Estimate:
-        """A wait that comes at the same place in each epoch is no noise, once it has come twice."""
-        steady = self.pairs(Part.STEADY)
-        found, places = _gain(steady), defaultdict(list)
-        residuals = iter(_residuals(steady))
-        for old, new in self.rounds:
-            for place, pair in enumerate(zip(old, new, strict=False)):
-                if pair[0].part is Part.STEADY is pair[1].part:
-                    places[place].append(next(residuals))
-        freedom, visits = len(steady) - len(places), {*map(len, places.values())}
-        if len(visits) > 1 or freedom < _LOOKS[0] or not self.pairs(Part.CLOSING):
-            return found
-        within = statistics.fmean(map(statistics.variance, places.values()))
-        error = math.sqrt(within / len(steady))
-        return Estimate(found.change, error, freedom) if 2 * error < found.error else found
-
-    def _parts(self, side: int, whole: Result) -> dict[Part, float]:
-        """The seconds that an epoch spends in each."""
-        edges = {
-            part: [pair[side] for pair in pairs]
-            for part in (Part.OPENING, Part.CLOSING)
-            if (pairs := self.pairs(part))
-        }
-        seconds = {part: statistics.fmean(o.seconds for o in own) for part, own in edges.items()}
-        at_edges = sum(statistics.fmean(one.samples for one in own) for own in edges.values())
-        cost = _cost([pair[side] for pair in self.pairs(Part.STEADY)])
-        return seconds | {Part.STEADY: max(whole.samples - at_edges, 0) * cost}
-
-    def lacks_only_openings(self, before: Result, after: Result, tolerance: float) -> bool:
-        """Whether starting a new round would teach more than going on with this one."""
-        rulings = self.judge(before, after, tolerance)
-        if len(rulings) < 2 or not rulings[0].is_settled:
-            return False
-        variances = self._variances(before, after)
+    def is_start_most_in_doubt(self) -> bool:
+        variances = self._variances_by_part()
         return variances[Part.OPENING] > sum(variances.values()) / 2
 
-    def _epochs(self, before: Result, after: Result) -> list[dict[Part, float]]:
-        """The seconds in each part, for as many samples as the base had."""
+    def _steady_rate(self) -> Estimate:
+        """A wait that comes at the same place in each epoch is no noise, once it has come twice."""
+        estimate = _gain(self.steady)
+        places = [
+            place
+            for base, candidate in self._sliced.rounds
+            for place, pair in enumerate(map(Pair, base, candidate))
+            if _is_of(Part.STEADY, pair)
+        ]
+        by_place = defaultdict(list)
+        for place, residual in zip(places, _residuals(self.steady), strict=True):
+            by_place[place].append(residual)
+        freedom = len(self.steady) - len(by_place)
+        is_balanced = len({len(residuals) for residuals in by_place.values()}) == 1
+        if not is_balanced or freedom < _LOOKS[0] or not self._sliced.pairs(Part.CLOSING):
+            return estimate
+        within_places = statistics.fmean(map(statistics.variance, by_place.values()))
+        error = math.sqrt(within_places / len(self.steady))
+        # Taking the smaller of two like errors would understate the noise.
+        return Estimate(estimate.change, error, freedom) if 2 * error < estimate.error else estimate
+
+    def _whole_epoch(self) -> Estimate:
+        old, new = (sum(parts.values()) for parts in self._like_epochs())
+        error = math.sqrt(sum(self._variances_by_part().values()))
+        return Estimate(math.log(old / new), error, self._steady_rate().freedom)
+
+    def _like_epochs(self) -> list[dict[Part, float]]:
+        """Return each side's seconds by part, for an epoch of as many samples as the base's."""
+        before = self._sides.before
+        after = self._sides.after
+        base = self._seconds_by_part(0, before)
         # seconds= gives the slower side fewer, and a dataset that has shrunk has the same start-up.
         if not (before.complete and after.complete) or after.samples < before.samples:
-            return [self._parts(side, before) for side in (0, 1)]
-        new, scale = self._parts(1, after), before.samples / after.samples
-        return [self._parts(0, before), {part: time * scale for part, time in new.items()}]
+            return [base, self._seconds_by_part(1, before)]
+        candidate = self._seconds_by_part(1, after)
+        scale = before.samples / after.samples
+        return [base, {part: seconds * scale for part, seconds in candidate.items()}]
 
-    def _variances(self, before: Result, after: Result) -> dict[Part, float]:
-        epochs, variances = self._epochs(before, after), {}
-        usual = self._steady().error ** 2 * len(self.pairs(Part.STEADY))
+    def _seconds_by_part(self, side: int, epoch: Result) -> dict[Part, float]:
+        """Return the seconds that one side of each pair would spend in the parts of that epoch."""
+        seconds = {}
+        samples_at_edges = 0.0
+        for part in (Part.OPENING, Part.CLOSING):
+            pieces = [pair[side] for pair in self._sliced.pairs(part)]
+            if pieces:
+                seconds[part] = statistics.fmean(piece.seconds for piece in pieces)
+                samples_at_edges += statistics.fmean(piece.samples for piece in pieces)
+        cost = _cost([pair[side] for pair in self.steady])
+        seconds[Part.STEADY] = max(epoch.samples - samples_at_edges, 0) * cost
+        return seconds
+
+    def _variances_by_part(self) -> dict[Part, float]:
+        """Return what each part adds to the variance of the whole epoch's estimate."""
+        epochs = self._like_epochs()
+        of_steady_pair = self._steady_rate().error ** 2 * len(self.steady)
+        variances = {}
         for part in epochs[0]:
-            own, spread = _residuals(self.pairs(part)), usual
-            if part is not Part.STEADY:  # a few pairs can agree by luck
-                spread = (max(usual, _NOISE_OF_EDGES**2) + sum(r * r for r in own)) / len(own)
-            share = max(one[part] / sum(one.values()) for one in epochs)
-            variances[part] = share**2 * spread / len(own)
+            residuals = _residuals(self._sliced.pairs(part))
+            of_pair = of_steady_pair
+            if part is not Part.STEADY:
+                squares = sum(residual**2 for residual in residuals)
+                of_pair = (max(of_steady_pair, _NOISE_OF_EDGES**2) + squares) / len(residuals)
+            share = max(parts[part] / sum(parts.values()) for parts in epochs)
+            variances[part] = share**2 * of_pair / len(residuals)
         return variances
 
-    def _whole(self, before: Result, after: Result) -> Estimate:
-        old, new = (sum(one.values()) for one in self._epochs(before, after))
-        error = math.sqrt(sum(self._variances(before, after).values()))
-        return Estimate(math.log(old / new), error, self._steady().freedom)
+    def _has_more_cpu(self, tolerance: float, chance: float) -> bool:
+        """Return whether CPU time, which a neighbour hardly moves, shows the loss too."""
+        added = [_cost([candidate], _cpu) - _cost([base], _cpu) for base, candidate in self.steady]
+        allowed = tolerance * _cost([pair.base for pair in self.steady])
+        return statistics.fmean(added) > allowed and _gain(self.steady, _cpu).bounds(chance)[1] < 0
 
 
-def _seconds(one: Slice) -> float:
-    return one.seconds
+def _is_of(part: Part, pair: Pair) -> bool:
+    return pair.base.part is part and pair.candidate.part is part
 
 
-def _cpu(one: Slice) -> float:
-    return max(one.cpu_seconds, 1e-9)
+def _are_sound(pieces: Sequence[Slice], result: Result) -> bool:
+    paused_seconds = sum(piece.paused_seconds for piece in pieces)
+    paused_cpu_seconds = sum(piece.paused_cpu_seconds for piece in pieces)
+    if paused_cpu_seconds > paused_seconds * _BUSY_IN_PAUSE + _CPU_SLACK_SECONDS:
+        return False
+    steady = [piece for piece in pieces if piece.part is Part.STEADY]
+    if len(steady) < _LOOKS[0]:
+        return True
+    whole = result.rounds[0]
+    if whole.steady and 1 / _cost(steady) > whole.samples_per_second * _FREE_WORK:
+        return False
+    if not whole.bytes_fetched or pieces[0].bytes_fetched is None:
+        return True
+    fetched = _cost(pieces, lambda piece: piece.bytes_fetched or 0)
+    return fetched >= _LEAST_FETCHED * whole.bytes_fetched / whole.samples
 
 
-def _cost(slices: Sequence[Slice], of: Callable[[Slice], float] = _seconds) -> float:
-    """For a sample. Of the totals, since a mean of ratios would make light of a rare, long wait."""
-    return sum(map(of, slices)) / sum(one.samples for one in slices)
+Measure = Callable[[Slice], float]
 
 
-def _residuals(pairs: Sequence[Pair], of: Callable[[Slice], float] = _seconds) -> list[float]:
-    usual = [_cost(side, of) for side in zip(*pairs, strict=True)]
-    return [_cost([old], of) / usual[0] - _cost([new], of) / usual[1] for old, new in pairs]
+def _seconds(piece: Slice) -> float:
+    return piece.seconds
 
 
-def _gain(pairs: Sequence[Pair], of: Callable[[Slice], float] = _seconds) -> Estimate:
-    old, new = (_cost(side, of) for side in zip(*pairs, strict=True))
-    error = statistics.stdev(_residuals(pairs, of)) / math.sqrt(len(pairs))
-    return Estimate(math.log(old / new), error, len(pairs) - 1)
+def _cpu(piece: Slice) -> float:
+    return max(piece.cpu_seconds, 1e-9)
 
 
-def _has_more_cpu(pairs: Sequence[Pair], tolerance: float, chance: float) -> bool:
-    """Whether CPU time, which a neighbour hardly moves, grew by enough to cost the tolerance."""
-    added = [_cost([new], _cpu) - _cost([old], _cpu) for old, new in pairs]
-    matters = statistics.fmean(added) > tolerance * _cost([old for old, _ in pairs])
-    return matters and _gain(pairs, _cpu).bounds(chance)[1] < 0
+def _cost(pieces: Sequence[Slice], measure: Measure = _seconds) -> float:
+    """Return the cost of a sample. A mean of ratios would make light of a rare, long wait."""
+    return sum(map(measure, pieces)) / sum(piece.samples for piece in pieces)
+
+
+def _costs(pairs: Sequence[Pair], measure: Measure) -> tuple[float, float]:
+    base, candidate = zip(*pairs, strict=True)
+    return _cost(base, measure), _cost(candidate, measure)
+
+
+def _residuals(pairs: Sequence[Pair], measure: Measure = _seconds) -> list[float]:
+    """Return how far each pair's ratio lies from that of all pairs together."""
+    usual_base, usual_candidate = _costs(pairs, measure)
+    return [
+        _cost([base], measure) / usual_base - _cost([candidate], measure) / usual_candidate
+        for base, candidate in pairs
+    ]
+
+
+def _gain(pairs: Sequence[Pair], measure: Measure = _seconds) -> Estimate:
+    base, candidate = _costs(pairs, measure)
+    return from_spread(math.log(base / candidate), _residuals(pairs, measure))

@@ -1,4 +1,7 @@
-"""Decides whether one set of rounds is worse than another. docs/ci.md gives the method."""
+"""Estimates of a change, and the one rule that turns an estimate into a verdict.
+
+docs/ci.md explains the method.
+"""
 
 from __future__ import annotations
 
@@ -6,45 +9,20 @@ import functools
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ..results.labels import Verdict
 from ..results.metrics import RATE, Better
-from ..results.result import Comparison
-from ..results.units import plural
-from .policy import MAX_ROUNDS, looks
-
-# Student's t, which is all that the gate needs of SciPy.
-
-
-def _t_cdf(t: float, freedom: int) -> float:
-    """The exact finite series for a whole number of degrees of freedom."""
-    angle = math.atan(t / math.sqrt(freedom))
-    odd, cosine = freedom % 2, math.cos(angle)
-    term, total = cosine if odd else 1.0, 0.0
-    for step in range(odd, freedom - 1, 2):
-        total += term
-        term *= cosine**2 * (step + 1) / (step + 2)
-    inside = math.sin(angle) * total
-    return 0.5 + ((angle + inside) / math.pi if odd else inside / 2)
-
-
-@functools.cache
-def t_quantile(probability: float, freedom: int) -> float:
-    low, high = 0.0, 1e6
-    for _ in range(60):
-        middle = (low + high) / 2
-        low, high = (middle, high) if _t_cdf(middle, freedom) < probability else (low, middle)
-    return high
-
 
 DEFAULT_TOLERANCE = 0.10
+FALSE_ALARMS = 0.01
+"""The chance that unchanged code fails. It is divided among all looks at all figures."""
+_INTERVAL = 0.90
+"""The coverage of the interval that must lie beyond the tolerance."""
 _FINEST_TOLERANCE = 0.005
 """No number of rounds proves a change of exactly 0."""
-FALSE_ALARMS = 0.01
-_INTERVAL = 0.90
 _DRIFT = 0.02
+"""Two runs of the same code differ by about this much, however many rounds they have."""
 _DRIFT_PER_TOLERANCE = 1 / 4
 """A fine tolerance vouches for a quiet machine, and could never be met under the full allowance."""
 _DRIFT_PER_NOISE = 1 / 3
@@ -52,124 +30,167 @@ _DRIFT_PER_NOISE = 1 / 3
 _PRIOR_WEIGHT = 4
 """The assumed noise counts for this many rounds, beside those of the other side."""
 _PRIOR_FREEDOM = 30
+"""An assumed noise is taken as known, and Student's t is then nearly normal."""
 _GROSS = 5
 """A change of this many times the assumed noise fails, however wide its interval."""
 _PLAIN = 0.3
 """At a tolerance of 10%, a loss this far beyond it is 1.5 times the time."""
-
-
-@dataclass(frozen=True)
-class Series:
-    """One figure in each round of both sides."""
-
-    name: str
-    before: Sequence[float]
-    after: Sequence[float]
-    better: Better = Better.HIGHER
-    noise: float = RATE.noise
-    paired: bool = False
-    """Interleaved rounds share their drift, so it cancels."""
+_LARGEST_LOGARITHM = 50
+"""Two wild rounds can give a bound that would overflow."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Of the logarithm of the candidate's figure over the baseline's."""
+    """The logarithm of the candidate's figure over the baseline's, with its standard error."""
 
     change: float
     error: float
     freedom: int
 
     def bounds(self, one_sided: float) -> tuple[float, float]:
+        """Return the two values that the change lies beyond with that chance each."""
         margin = t_quantile(1 - one_sided, self.freedom) * self.error
         return self.change - margin, self.change + margin
 
 
-class Ruling(NamedTuple):
-    comparison: Comparison
+@dataclass(frozen=True)
+class Decision:
+    verdict: Verdict
     is_settled: bool
+    """Whether more measurements are unlikely to change the verdict."""
+    is_suspect: bool
+    """Whether the estimate lies beyond the tolerance, proven or not."""
+    ratio: float
+    interval: tuple[float, float]
+    tolerance: float
+
+    @property
+    def has_regressed(self) -> bool:
+        return self.verdict == Verdict.REGRESSED
 
 
-def between_pairs(baseline: Sequence[float], candidate: Sequence[float]) -> Estimate:
-    changes = [math.log(after / before) for before, after in zip(baseline, candidate, strict=True)]
-    error = statistics.stdev(changes) / math.sqrt(len(changes))
-    return Estimate(statistics.fmean(changes), error, len(changes) - 1)
-
-
-def _estimate(series: Series, drift: float) -> Estimate:
-    if series.paired and len(series.before) == len(series.after) > 1:
-        return between_pairs(series.before, series.after)
-    old, new = groups = [[*map(math.log, side)] for side in (series.before, series.after)]
-    change = statistics.fmean(new) - statistics.fmean(old)
-    freedom = len(old) + len(new) - 2
-    variances = [statistics.variance(group) if group[1:] else 0.0 for group in groups]
-    squares = sum(v * (len(g) - 1) for v, g in zip(variances, groups, strict=True))
-    if old[1:] and new[1:]:
-        pooled = squares / freedom
-    else:
-        assumed = (_PRIOR_WEIGHT * series.noise**2 + squares) / (_PRIOR_WEIGHT + freedom)
-        pooled, freedom = max(assumed, *variances), _PRIOR_FREEDOM
-    # Each side is taken to be at least as noisy as both together: three rounds can agree by luck.
-    sampling = sum(max(v, pooled) / len(g) for v, g in zip(variances, groups, strict=True))
-    return Estimate(change, math.sqrt(sampling + drift**2 + _DRIFT_PER_NOISE**2 * pooled), freedom)
-
-
-def drift_at(tolerance: float) -> float:
-    return min(_DRIFT, _DRIFT_PER_TOLERANCE * max(tolerance, _FINEST_TOLERANCE))
-
-
-def _allowed_loss(tolerance: float) -> float:
-    """The logarithm of the growth in time that a fall of the rate by `tolerance` comes to."""
-    return -math.log(1 - tolerance) if tolerance < 1 else math.inf
-
-
-def plain_loss(ratios: Sequence[float], basis: str, tolerance: float) -> Ruling | None:
-    """For too few pairs to know their spread: a neighbour does not hit one side so hard twice."""
-    changes = [*map(math.log, ratios)]
-    if len(changes) < 2 or -max(changes) < _allowed_loss(tolerance) + _PLAIN:
-        return None
-    error = RATE.noise / math.sqrt(len(changes))
-    found = Estimate(statistics.fmean(changes), error, _PRIOR_FREEDOM)
-    return rule(found, basis, tolerance, FALSE_ALARMS)
-
-
-def judge(series: Series, tolerance: float, budget: int = MAX_ROUNDS, tests: int = 1) -> Ruling:
-    """The chance of a false alarm is divided among the looks, and among `tests` series."""
-    found, rounds = _estimate(series, drift_at(tolerance)), len(series.after)
-    basis = f"{plural(rounds, 'round')} for {series.name}"
-    chance = FALSE_ALARMS / len(looks(budget)) / tests
-    seen, is_settled = rule(found, basis, tolerance, chance, series.better, series.noise)
-    return Ruling(replace(seen, rounds=rounds), is_settled)
-
-
-def rule(
-    found: Estimate,
-    basis: str,
+def decide(
+    estimate: Estimate,
     tolerance: float,
     chance: float,
     better: Better = Better.HIGHER,
     noise: float = RATE.noise,
-) -> Ruling:
-    """A change must be significant at `chance`, and its interval beyond the tolerance."""
+) -> Decision:
+    """Require that a change is significant at `chance`, and its interval beyond the tolerance."""
     limit = max(tolerance, _FINEST_TOLERANCE)
-    (low, high), sure = found.bounds((1 - _INTERVAL) / 2), found.bounds(chance)
-    less, more = -_allowed_loss(limit), math.log(1 + limit)
-    fell, rose = high < less and sure[1] < 0, low > more and sure[0] > 0
-    higher_is_better = better is Better.HIGHER
-    loss, allowed = (-found.change, -less) if higher_is_better else (found.change, more)
-    if fell or rose:
-        verdict = Verdict.IMPROVED if rose == higher_is_better else Verdict.REGRESSED
-        is_settled = True
-    elif low > less if higher_is_better else high < more:
-        # One that looks like a gain in speed is worth more rounds, to tell whether it is one.
-        is_gain = higher_is_better and found.change >= math.log(1 + 2 * limit)
-        verdict, is_settled = Verdict.UNCHANGED, not is_gain
+    lowest_allowed = -_allowed_fall(limit)
+    highest_allowed = math.log(1 + limit)
+    low, high = estimate.bounds((1 - _INTERVAL) / 2)
+    surely_above, surely_below = estimate.bounds(chance)
+    has_fallen = high < lowest_allowed and surely_below < 0
+    has_risen = low > highest_allowed and surely_above > 0
+
+    if better is Better.HIGHER:
+        loss = -estimate.change
+        allowed_loss = -lowest_allowed
+        is_within_tolerance = low > lowest_allowed
     else:
-        is_gross = loss > max(_GROSS * noise, allowed + noise)
-        verdict, is_settled = Verdict.REGRESSED if is_gross else Verdict.INCONCLUSIVE, False
-    ratio, interval = math.exp(found.change), (math.exp(low), math.exp(min(high, 50)))
-    message = (
-        f"{round(ratio, 6) - 1:+.1%} ({interval[0] - 1:+.1%} to {interval[1] - 1:+.1%}) in "
-        f"{basis}, at a tolerance of {tolerance * 100:g}%"
-    )
-    seen = Comparison(verdict, message, ratio, interval, 0, tolerance, suspect=loss > allowed)
-    return Ruling(seen, is_settled)
+        loss = estimate.change
+        allowed_loss = highest_allowed
+        is_within_tolerance = high < highest_allowed
+
+    if has_fallen or has_risen:
+        verdict = Verdict.REGRESSED if loss > 0 else Verdict.IMPROVED
+        is_settled = True
+    elif is_within_tolerance:
+        verdict = Verdict.UNCHANGED
+        # What looks like a gain in speed is worth more rounds, to tell whether it is one.
+        is_settled = better is Better.LOWER or estimate.change < math.log(1 + 2 * limit)
+    else:
+        is_gross = loss > max(_GROSS * noise, allowed_loss + noise)
+        verdict = Verdict.REGRESSED if is_gross else Verdict.INCONCLUSIVE
+        is_settled = False
+
+    ratio = math.exp(estimate.change)
+    interval = (math.exp(low), math.exp(min(high, _LARGEST_LOGARITHM)))
+    return Decision(verdict, is_settled, loss > allowed_loss, ratio, interval, tolerance)
+
+
+def plain_loss(ratios: Sequence[float], tolerance: float) -> Decision | None:
+    """Decide on too few pairs to know their spread, provided that each shows a large loss.
+
+    A neighbour does not hit the same side so hard twice.
+    """
+    changes = [math.log(ratio) for ratio in ratios]
+    if len(changes) < 2 or -max(changes) < _allowed_fall(tolerance) + _PLAIN:
+        return None
+    error = RATE.noise / math.sqrt(len(changes))
+    estimate = Estimate(statistics.fmean(changes), error, _PRIOR_FREEDOM)
+    return decide(estimate, tolerance, FALSE_ALARMS)
+
+
+def _allowed_fall(tolerance: float) -> float:
+    """Return the logarithm of the growth in time when a rate falls by `tolerance`."""
+    return -math.log(1 - tolerance) if tolerance < 1 else math.inf
+
+
+def drift_at(tolerance: float) -> float:
+    """Return the error that is allowed for the difference between two processes or runs."""
+    return min(_DRIFT, _DRIFT_PER_TOLERANCE * max(tolerance, _FINEST_TOLERANCE))
+
+
+def between_pairs(baseline: Sequence[float], candidate: Sequence[float]) -> Estimate:
+    """Estimate the change from values that were measured in turn, so that their drift cancels."""
+    changes = [math.log(after / before) for before, after in zip(baseline, candidate, strict=True)]
+    return from_spread(statistics.fmean(changes), changes)
+
+
+def from_spread(change: float, by_pair: Sequence[float]) -> Estimate:
+    """Give a change the error that follows from how much pairs of rounds or slices disagree."""
+    error = statistics.stdev(by_pair) / math.sqrt(len(by_pair))
+    return Estimate(change, error, len(by_pair) - 1)
+
+
+def between_runs(
+    baseline: Sequence[float], candidate: Sequence[float], noise: float, drift: float
+) -> Estimate:
+    """Estimate the change from values that form no pairs. `noise` serves a side with only one."""
+    old = [math.log(value) for value in baseline]
+    new = [math.log(value) for value in candidate]
+    old_variance = statistics.variance(old) if len(old) > 1 else 0.0
+    new_variance = statistics.variance(new) if len(new) > 1 else 0.0
+    squares = old_variance * (len(old) - 1) + new_variance * (len(new) - 1)
+    freedom = len(old) + len(new) - 2
+    if len(old) > 1 and len(new) > 1:
+        pooled = squares / freedom
+    else:
+        assumed = (_PRIOR_WEIGHT * noise**2 + squares) / (_PRIOR_WEIGHT + freedom)
+        pooled = max(assumed, old_variance, new_variance)
+        freedom = _PRIOR_FREEDOM
+    # Each side is taken to be at least as noisy as both together: three rounds can agree by luck.
+    sampling = max(old_variance, pooled) / len(old) + max(new_variance, pooled) / len(new)
+    error = math.sqrt(sampling + drift**2 + _DRIFT_PER_NOISE**2 * pooled)
+    return Estimate(statistics.fmean(new) - statistics.fmean(old), error, freedom)
+
+
+@functools.cache
+def t_quantile(probability: float, freedom: int) -> float:
+    """Return a quantile of Student's t, by bisection. SciPy is too large a dependency for this."""
+    low = 0.0
+    high = 1e6
+    for _ in range(60):
+        middle = (low + high) / 2
+        if _t_cdf(middle, freedom) < probability:
+            low = middle
+        else:
+            high = middle
+    return high
+
+
+def _t_cdf(t: float, freedom: int) -> float:
+    """Sum the finite series that is exact for a whole number of degrees of freedom."""
+    angle = math.atan(t / math.sqrt(freedom))
+    cosine = math.cos(angle)
+    is_odd = freedom % 2 == 1
+    term = cosine if is_odd else 1.0
+    total = 0.0
+    for step in range(freedom % 2, freedom - 1, 2):
+        total += term
+        term *= cosine**2 * (step + 1) / (step + 2)
+    inside = math.sin(angle) * total
+    return 0.5 + ((angle + inside) / math.pi if is_odd else inside / 2)

@@ -21,6 +21,7 @@ from ..results.metrics import METRICS, RATE, SAVE
 from ..results.result import LoaderSettings, Result, Workload, series_differences
 from ..results.runs import Run
 from ..results.units import format_size, size_label
+from ..results.versions import as_baseline
 from . import formatting
 
 _MAX_LINES = 6
@@ -235,8 +236,10 @@ def _history(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
     metric, unit = (SAVE, "seconds to save") if results[0].is_checkpoint else (RATE, "samples/s")
 
     def alike(earlier: Result, run: Run, latest: Result) -> bool:
-        differences = series_differences(earlier, run.machine, latest, runs[-1].machine)
-        return earlier.test == latest.test and not differences
+        if earlier.test != latest.test:
+            return False
+        saved = as_baseline(earlier, latest)
+        return not series_differences(saved, run.machine, latest, runs[-1].machine)
 
     runs = [run for run in runs if any(alike(r, run, one) for r in run.results for one in results)]
     lines = {

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .labels import BackendKind, Bottleneck, Code, Label, Task, TimeKind
 from .metrics import Figures, columns_for
@@ -369,47 +369,43 @@ class Machine:
     """The CPU time of a fixed workload, in a run that saves or compares. Never matched on."""
 
 
-def series_differences(
-    before: Result, before_on: Machine, after: Result, after_on: Machine
-) -> list[str]:
-    """Why two results of one test are not points of the same series. Empty if they are."""
-    hardware = hardware_differences(before, before_on, after, after_on)
-    return [*workload_differences(before, after), *hardware]
+class Difference(NamedTuple):
+    name: str
+    before: object
+    after: object
 
 
-def workload_differences(before: Result, after: Result) -> list[str]:
-    """Why nothing of two results of one test can be compared. Empty if something can."""
-    old, new = ({"backend": one.backend, **one.workload} for one in (before, after))
-    if before.method == 1 and old.get("format") == "objects" and "source" in old:
-        # It took the files of formats that it did not know for objects.
-        old |= {name: new.get(name) for name in ("format", "access") if not _was_known(new)}
-    return list(changes(old, new))
+def differences(before: Mapping[str, object], after: Mapping[str, object]) -> list[Difference]:
+    return [
+        Difference(name, before.get(name), after.get(name))
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    ]
 
 
-def _was_known(workload: Mapping[str, object]) -> bool:
-    return workload.get("format") in ("objects", "parquet", "hdf5") or bool(
-        workload.get("shard_size")
+def workload_differences(before: Result, after: Result) -> list[Difference]:
+    """Return the differences that leave nothing to compare between two results of one test."""
+    return differences(
+        {"backend": before.backend, **before.workload}, {"backend": after.backend, **after.workload}
     )
 
 
 def hardware_differences(
     before: Result, before_on: Machine, after: Result, after_on: Machine
-) -> list[str]:
-    """Why only their counts can be compared."""
-    labels = [before.accelerator, after.accelerator]
-    if before.method == 1 and "own step" in labels:  # it named a GPU that any earlier test had used
-        labels = [label.partition(" on ")[0] for label in labels]
-    old, new = (
-        {"accelerator": label, "environment": machine.environment}
-        for label, machine in zip(labels, (before_on, after_on), strict=True)
+) -> list[Difference]:
+    """Return the differences that leave only the counts to compare."""
+    return differences(
+        {"accelerator": before.accelerator, "environment": before_on.environment},
+        {"accelerator": after.accelerator, "environment": after_on.environment},
     )
-    return list(changes(old, new))
 
 
-def changes(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[str]:
-    for name in {**before, **after}:
-        if before.get(name) != after.get(name):
-            yield f"{name} {before.get(name)} -> {after.get(name)}"
+def series_differences(
+    before: Result, before_on: Machine, after: Result, after_on: Machine
+) -> list[Difference]:
+    """Return the differences that keep two results of one test from being points of one series."""
+    hardware = hardware_differences(before, before_on, after, after_on)
+    return [*workload_differences(before, after), *hardware]
 
 
 # A round in short slices, between which another process has the machine.

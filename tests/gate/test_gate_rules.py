@@ -8,12 +8,14 @@ import boto3
 import pytest
 
 from pytest_s3throughput.gate.baselines import Baseline, History, may_be_baseline
-from pytest_s3throughput.gate.compare import side_by_side
-from pytest_s3throughput.gate.outcome import failures
+from pytest_s3throughput.gate.compare import compare
+from pytest_s3throughput.gate.facts import Against
+from pytest_s3throughput.gate.outcome import failures, new_first
 from pytest_s3throughput.gate.policy import RoundPolicy, Standing
 from pytest_s3throughput.results import metrics as pooling
 from pytest_s3throughput.results.metrics import MEMORY, RATE, START_UP, Figures
-from pytest_s3throughput.results.result import Machine, Result
+from pytest_s3throughput.results.result import Finding, Machine, Result
+from pytest_s3throughput.results.runs import Run
 
 from ..support.rig import Clock
 
@@ -34,12 +36,15 @@ def of(rounds, **more):
 
 def judged(saved, candidate, tolerances=None, machine=HERE, budget=20):
     saved = saved if isinstance(saved, list) else [saved]
-    history = History(
-        True, tests={"test": [Baseline(r, HERE, f"run {n}") for n, r in enumerate(saved)]}
-    )
+    history = History(True)
+    history.add((f"run {number}", Run([old], HERE)) for number, old in enumerate(saved))
     return history.judge(
         candidate, machine, {RATE: 0.1} if tolerances is None else tolerances, budget
     )
+
+
+def side_by_side(before, after, tolerances, max_rounds):
+    return compare(before, after, tolerances, max_rounds, Against.LOADER)
 
 
 def verdict(*arguments, **named):
@@ -259,7 +264,7 @@ def test_a_corrected_figure_is_no_regression_and_hides_none(released):
         return of([one(work + 3, **figures)] * 3, accelerator="own step")
 
     assert verdict(old, new()) == "unchanged"
-    assert "could overstate" in judged(old, new()).comparison.message
+    assert "steady rate" not in judged(old, new()).comparison.message
     for worse in (new(2), new(requests={"GET": 200}), new(bytes_fetched=2 * 10**5)):
         assert verdict(old, worse) == "regressed"
 
@@ -268,6 +273,40 @@ def test_a_count_that_was_in_doubt_is_compared_by_the_epoch():
     old = of([one(samples=800, fewest_samples=100, most_samples=800)] * 5)
     assert verdict(old, of([one()] * 3)) == "unchanged"
     assert verdict(old, of([one(2)] * 3)) == "regressed"
+
+
+def counted(samples, what, work=1.0, **more):
+    rounds = [one(work, samples=samples, unconfirmed_count=what, **more)] * 3
+    return of(rounds, settings={"batch_size": samples // 25})
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (counted(100, "axis 0"), counted(50, "axis 0"), "regressed"),
+        (counted(800, "axis 0"), counted(100, "axis 1"), "unchanged"),
+        (counted(100, "axis 0"), counted(800, None, work=2), "regressed"),
+        (counted(100, "axis 0", complete=False), counted(100, None, complete=False), "unchanged"),
+        (counted(800, "axis 0", complete=False), counted(100, None), "incomparable"),
+        (counted(800, "axis 0", slept_by_count=True), counted(100, None), "incomparable"),
+    ],
+    ids=["one layout", "by the epoch", "slower", "confirmed since", "bounded", "emulated"],
+)
+def test_the_gate_needs_no_confirmed_count(old, new, expected):
+    seen = judged(old, new).comparison
+    assert seen.verdict == expected
+    assert ("pass count=" in seen.message) == (expected == "incomparable")
+
+
+def test_version_1_knew_neither_findings_nor_every_format():
+    source = {"source": "data", "format": "objects", "access": "random"}
+    old = of([one()] * 3, method=1, workload=source)
+    shards = source | {"format": "tar", "access": "sequential"}
+    new = of([one()] * 3, workload=shards, findings=[Finding("stall", "It stalled.")])
+    judgement = judged(old, new)
+    assert judgement.comparison.verdict == "unchanged"
+    assert not new_first(judgement.before, new)[0].is_new
+    assert verdict(replace(old, method=2), new) == "incomparable"
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,10 @@ from multiprocessing import get_context
 import pytest
 from torch.utils.data import DataLoader
 
+from pytest_s3throughput.gate.compare import compare
+from pytest_s3throughput.gate.facts import Against
 from pytest_s3throughput.gate.policy import Budget, Standing
-from pytest_s3throughput.gate.revision import against_revision, wants_slices
-from pytest_s3throughput.gate.slices import SlicedRounds, plans
+from pytest_s3throughput.gate.slices import SlicedRounds, Wanted, plans, wanted
 from pytest_s3throughput.meter.gating import Gate, MeterConfig
 from pytest_s3throughput.meter.monitor import Monitor
 from pytest_s3throughput.meter.session import MeterSession
@@ -107,6 +108,14 @@ def test_both_sides_get_whole_waves_and_about_the_same_samples():
     assert plans([Cadence(20, 8, 4, 8, 0)] * 2, [100, 100]) is None
 
 
+def wants_slices(before, after, slices):
+    return wanted(before, after, slices, LIMITS[RATE]) is not Wanted.NOTHING
+
+
+def against_revision(before, after, slices):
+    return compare(before, after, LIMITS, 20, Against.REVISION, slices)
+
+
 def whole(seconds, **figures):
     return result([1000 / seconds], {"seconds": seconds, **figures})
 
@@ -124,14 +133,14 @@ def trial(chance, noise, slower=1.0, opening=1.0, first=None, cost=lambda at: 1.
     costs = [slower * cost(at) * (opening if at == 0 else 1) for at in range(10)]
     sides = whole(noisy(10, 2)), whole(first or noisy(sum(costs), 2))
     slices = SlicedRounds()
-    while len(slices.rounds) < 19 and wants_slices(*sides, slices, LIMITS):
+    while len(slices.rounds) < 19 and wants_slices(*sides, slices):
         slices.rounds.append(([], []))
         for at in range(10):
             slices.rounds[-1][0].append(piece(at, 1))
             slices.rounds[-1][1].append(piece(at, costs[at]))
-            if slices.is_look and not wants_slices(*sides, slices, LIMITS):
+            if slices.is_look and not wants_slices(*sides, slices):
                 break
-    found = against_revision(*sides, slices, LIMITS, 20)
+    found = against_revision(*sides, slices)
     return found.comparison.verdict, len(slices.pairs(Part.STEADY)), found.standing
 
 
@@ -169,7 +178,7 @@ def test_a_dataset_that_has_shrunk_is_no_slower_and_is_named():
         result([100], {"samples": samples, "seconds": seconds, "time_to_first_batch": 3})
         for samples, seconds in ((1000, 13), (500, 8))
     )
-    found = against_revision(before, after, SlicedRounds([(epoch(8), epoch(3))] * 4), LIMITS, 20)
+    found = against_revision(before, after, SlicedRounds([(epoch(8), epoch(3))] * 4))
     assert found.comparison.verdict == "unchanged"
     assert "a round has 500 samples, where the baseline's had 1,000" in found.warnings
 
@@ -180,7 +189,7 @@ def test_the_steady_rates_are_named_beside_a_loss_of_the_whole_epoch():
         return [Slice(part, 100, seconds, 0.1) for part, seconds in parts]
 
     slices = SlicedRounds([(epoch(1), epoch(6))] * 4)
-    message = against_revision(whole(10), whole(15), slices, LIMITS, 20).comparison.message
+    message = against_revision(whole(10), whole(15), slices).comparison.message
     assert message.startswith("steady rate 100.0 -> 100.0 samples/s; -33.3% ")
 
 
@@ -190,7 +199,7 @@ def test_slices_never_overrule_a_gross_loss_in_the_whole_round():
 
 
 @pytest.mark.parametrize(
-    ("one", "is_sound"),
+    ("piece", "is_sound"),
     [
         (Slice(Part.STEADY, 100, 1, 1, 1000, 1, 0.01), True),
         (Slice(Part.STEADY, 100, 1, 1, 1000, 1, 0.5), False),  # it worked while paused
@@ -198,9 +207,9 @@ def test_slices_never_overrule_a_gross_loss_in_the_whole_round():
         (Slice(Part.STEADY, 100, 1, 1, 100), False),  # a cache served it
     ],
 )
-def test_slices_that_gained_from_a_pause_or_a_cache_are_void(one, is_sound):
+def test_slices_that_gained_from_a_pause_or_a_cache_are_void(piece, is_sound):
     side = whole(10, bytes_fetched=10_000)
-    assert SlicedRounds([([one] * 3, [one] * 3)]).are_sound(side, side) == is_sound
+    assert wants_slices(side, side, SlicedRounds([([piece] * 3, [piece] * 3)])) == is_sound
 
 
 def test_time_that_a_test_does_not_need_goes_to_those_that_are_open():

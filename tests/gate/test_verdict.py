@@ -6,13 +6,14 @@ import pytest
 from scipy import stats
 
 from pytest_s3throughput.findings.bottleneck import diagnose
-from pytest_s3throughput.gate.baselines import Baseline, History
+from pytest_s3throughput.gate.baselines import History
 from pytest_s3throughput.gate.outcome import check_thresholds, is_slow, outcome
 from pytest_s3throughput.gate.policy import BASELINE_ROUNDS, RoundPolicy
 from pytest_s3throughput.gate.statistics import t_quantile
 from pytest_s3throughput.results.labels import Task
 from pytest_s3throughput.results.metrics import METRICS, RATE, THRESHOLDS
 from pytest_s3throughput.results.result import Hotspot, Line, Machine, Rank
+from pytest_s3throughput.results.runs import Run
 
 from ..support.results import result
 
@@ -58,8 +59,8 @@ def test_students_t_agrees_with_scipy(freedom, probability):
 
 
 def judged(saved, candidate, machine=MACHINE, metric=RATE):
-    baselines = [Baseline(one, MACHINE, f"run {number}") for number, one in enumerate(saved)]
-    history = History(True, tests={candidate.test: baselines})
+    history = History(True)
+    history.add((f"run {number}", Run([old], MACHINE)) for number, old in enumerate(saved))
     return history.judge(candidate, machine, {metric: 0.1}, 20)
 
 

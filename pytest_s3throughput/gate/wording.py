@@ -1,0 +1,263 @@
+"""The sentences that describe a comparison. Nothing here decides anything."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from ..results.labels import BackendKind, Verdict
+from ..results.metrics import MEMORY, RATE, Metric
+from ..results.result import Difference, Result
+from ..results.units import format_number, format_seconds, format_size, plural
+from .facts import (
+    Absence,
+    Against,
+    Assessment,
+    BeforeAndAfter,
+    Blame,
+    BusyWhileSaving,
+    Fact,
+    Growth,
+    Note,
+    Ruling,
+    Speed,
+    Ungated,
+    Unmeasured,
+    WorseBaseline,
+    WorseMachine,
+)
+from .policy import FEWEST_ROUNDS
+
+NOTHING_GATED = (
+    "nothing is gated: --benchmark-compare needs max_regression= on the marker, "
+    "or --throughput-max-regression"
+)
+_SPEEDS = {
+    Speed.STEADY: "the steady rate",
+    Speed.WHOLE_EPOCH: "the whole epoch",
+    Speed.COLD_ROUND: "the first, cold round",
+    Speed.WARM_ROUNDS: "the warm rounds",
+    Speed.SAVE: "the speed of the save",
+    Speed.LOAD: "the speed of the load",
+    Speed.RETURN_OF_SAVE: "the speed with which the save returns",
+    Speed.SAVE_AND_LOAD: "the save and the load",
+}
+
+
+def message(found: Assessment) -> str:
+    """Return `Comparison.message`."""
+    text = "; ".join(sentence(fact, found) for fact in found.reasons)
+    if found.verdict == Verdict.INCOMPARABLE and found.differences:
+        unlike = "; ".join(map(_difference, found.differences))
+        why = f"{found.origin or 'the base'} measured something else: {unlike}"
+        return f"{text}; nothing else was compared, since {why}" if text else why
+    changed = ", ".join(map(_difference, found.changed))
+    if found.against is Against.REVISION and _is_about_speed(found):
+        text = _rates(found) + text
+        if changed:
+            text += f"; changed since the base: {changed}"
+    text += "".join(_worse_machine(machine, found) for machine in found.machine)
+    if found.against is Against.SAVED_RUN and found.verdict == Verdict.REGRESSED:
+        if changed:
+            text += f". Changed since the baseline: {changed}"
+        if found.newer_origin:
+            text += (
+                f". {found.newer_origin} is newer, but it takes {FEWEST_ROUNDS} rounds to replace "
+                "this one"
+            )
+    return text
+
+
+def sentence(fact: Fact, found: Assessment) -> str:
+    match fact:
+        case Ruling():
+            return _ruling(fact, found)
+        case Growth():
+            return _growth(fact, found)
+        case Unmeasured(metric):
+            return f"{metric.name} was not measured on both sides, so {metric.tolerance} has no say"
+        case Ungated(metric):
+            old = metric.unit.show(metric.of(found.before))
+            new = metric.unit.show(metric.of(found.after))
+            return f"{metric.name} grew from {old} to {new}; {metric.tolerance}= would gate it"
+        case WorseBaseline():
+            return _worse_baseline(fact)
+        case Note():
+            return _note(fact, found)
+
+
+def absence(cause: Absence, tolerances: Iterable[Metric], former_name: str | None) -> str:
+    """Return the message of the verdict `new`."""
+    match cause:
+        case Absence.NOT_REQUESTED:
+            names = ", ".join(str(metric.tolerance) for metric in tolerances)
+            return f"{names} was not evaluated without --throughput-against or --benchmark-compare"
+        case Absence.NO_SAVED_RUN:
+            return "no baseline was found; save one with --benchmark-autosave"
+        case Absence.ALL_REGRESSED:
+            return "every saved run of this test had regressed; save a new baseline"
+        case Absence.NO_SUCH_TEST if former_name:
+            return f"the baseline has no such test. Was it renamed from {former_name}?"
+        case Absence.NO_SUCH_TEST:
+            return "the baseline has no such test; save one that has, with --benchmark-autosave"
+
+
+def busy_while_saving(fact: BusyWhileSaving) -> str:
+    return (
+        f"other processes took {_share(fact.load)} of the cores and held this test up, "
+        "so as a baseline it can hide a regression; save it on a quiet machine"
+    )
+
+
+def _is_about_speed(found: Assessment) -> bool:
+    is_timed = found.after.backend != BackendKind.MOTO and found.verdict != Verdict.INCOMPARABLE
+    return is_timed and not found.growths
+
+
+def _rates(found: Assessment) -> str:
+    """Return the opening of a verdict against a revision."""
+    if found.after.is_checkpoint:
+        return ""  # Its three times have a line of their own.
+    unit = "tokens" if found.is_in_tokens else "samples"
+    old, new = (format_number(rate or 0) for rate in found.figures[f"{unit}_per_second"])
+    decisive = found.reasons[0]
+    is_of_whole_epoch = isinstance(decisive, Ruling) and decisive.subject is Speed.WHOLE_EPOCH
+    if found.has_steady_rates and is_of_whole_epoch:
+        return f"steady rate {old} -> {new} {unit}/s; "
+    return f"{old} -> {new} {unit}/s, "
+
+
+def _ruling(ruling: Ruling, found: Assessment) -> str:
+    subject = _subject(ruling.subject, found)
+    if ruling.pairs_of_slices is None:
+        basis = f"{plural(ruling.rounds, 'round')} for {subject}"
+    elif ruling.rounds:
+        basis = f"a round and {plural(ruling.pairs_of_slices, 'pair')} of slices"
+    else:
+        basis = f"{plural(ruling.pairs_of_slices, 'pair')} of slices for {subject}"
+    decision = ruling.decision
+    change = round(decision.ratio, 6) - 1  # Rounded, so that no change reads -0.0%.
+    low, high = decision.interval
+    return (
+        f"{change:+.1%} ({low - 1:+.1%} to {high - 1:+.1%}) in {basis}, "
+        f"at a tolerance of {decision.tolerance * 100:g}%"
+    )
+
+
+def _subject(subject: Speed | Metric, found: Assessment) -> str:
+    if isinstance(subject, Speed):
+        return f"{_SPEEDS[subject]} in tokens" if found.is_in_tokens else _SPEEDS[subject]
+    if subject is MEMORY and (found.after.inherited_memory or 0) > MEMORY.floor:
+        return f"{subject.name} less what earlier tests left"
+    return subject.name
+
+
+def _growth(growth: Growth, found: Assessment) -> str:
+    name = growth.metric.counted
+    if not name:
+        name = "bytes fetched" if found.after.is_checkpoint else "bytes fetched per sample"
+    text = f"{name} grew from {_count(growth.before)} to {_count(growth.after)}"
+    old = found.before.requests or {}
+    kinds = [
+        f"{kind} {old.get(kind, 0):,} -> {count:,}"
+        for kind, count in (found.after.requests or {}).items()
+        if count > old.get(kind, 0)
+    ]
+    is_of_requests = growth.metric.name in ("requests_per_sample", "request_count")
+    return f"{text} ({', '.join(kinds)})" if kinds and is_of_requests else text
+
+
+def _count(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _note(note: Note, found: Assessment) -> str:
+    before = found.before
+    after = found.after
+    match note:
+        case Note.SPEED_NOT_JUDGED_ON_MOTO:
+            return "speed is not evaluated on moto"
+        case Note.COUNTS_AS_BEFORE:
+            return "the counts are as before"
+        case Note.COUNTS_NOT_GATED:
+            growths = "; ".join(_growth(growth, found) for growth in found.growths)
+            return f"{growths}; {RATE.tolerance}= would fail this"
+        case Note.MEMORY_MAY_HIDE_GROWTH:
+            return (
+                f"earlier tests left {format_size(before.inherited_memory or 0)} in the baseline's "
+                f"run and {format_size(after.inherited_memory or 0)} in this one, which may hide a "
+                "growth of peak_memory; run the same tests on both sides"
+            )
+        case Note.ONE_COLD_ROUND:
+            return "a cache leaves one cold round, so pass a function that makes a fresh loader"
+        case Note.SHORT_BASELINE:
+            return f"the baseline has too few rounds ({len(before.rounds)}), save it with more"
+        case Note.FEWER_SAMPLES:
+            return (
+                f"a round has {after.samples:,} samples, "
+                f"where the baseline's had {before.samples:,}"
+            )
+        case Note.NO_COMMON_COUNT:
+            return (
+                f"the batches changed from {_counted(before)} to {_counted(after)} and nothing "
+                "confirms their count; pass count="
+            )
+
+
+def _counted(result: Result) -> str:
+    return result.unconfirmed_count or "a confirmed count"
+
+
+def _difference(difference: Difference) -> str:
+    return f"{difference.name} {difference.before} -> {difference.after}"
+
+
+def _worse_machine(machine: WorseMachine, found: Assessment) -> str:
+    ways = []
+    if machine.load:
+        load = f"other processes took {_share(machine.load.after)} of the cores"
+        if machine.busy_rounds < machine.rounds:
+            load += f" in {machine.busy_rounds} of {machine.rounds} rounds"
+        ways.append(f"busier ({load}, against {_share(machine.load.before)})")
+    if machine.reference:
+        ways.append(f"slower ({_reference(machine.reference)})")
+    how = " and ".join(ways)
+    match machine.blame:
+        case Blame.CANNOT_EXPLAIN:
+            return f". The machine is {how}, but that cannot explain it all"
+        case Blame.CODE_COMPUTES_MORE:
+            unit = "checkpoint" if found.after.is_checkpoint else "sample"
+            return (
+                f". The machine is {how}, but CPU time per {unit} grew by "
+                f"{machine.cpu_growth:.0%} more than that explains"
+            )
+        case Blame.ROUNDS_LEFT_OUT:
+            return f". Rounds were left out, since the machine was {how}"
+        case Blame.MAY_BE_THE_CAUSE:
+            return (
+                f". The machine is {how}, which may be the cause; --throughput-against=REF "
+                "measures both revisions side by side"
+            )
+
+
+def _worse_baseline(fact: WorseBaseline) -> str:
+    ways = []
+    if fact.load:
+        ways.append(
+            f"busier (other processes took {_share(fact.load.before)} of the cores, "
+            f"against {_share(fact.load.after)} now)"
+        )
+    if fact.reference:
+        ways.append(f"slower ({_reference(fact.reference)} then)")
+    return (
+        f"the baseline was saved while the machine was {' and '.join(ways)}, which can hide a "
+        "regression or pass for an improvement; save a new one"
+    )
+
+
+def _share(load: float | None) -> str:
+    return "an assumed 0%" if load is None else f"{load:.0%}"
+
+
+def _reference(seconds: BeforeAndAfter) -> str:
+    now = format_seconds(seconds.after or 0)
+    return f"a fixed workload takes {now}, against {format_seconds(seconds.before or 0)}"
