@@ -7,6 +7,11 @@
     <hash>/<build>/in-use/...   in a bucket, the leases of the runs that use the build
 
 Each build has a folder of its own, so two runs that build at once cannot damage each other.
+
+A run claims the builds that it uses, so that `clean` leaves them alone. In a folder, it holds a
+shared lock on the build's owner.json, and the kernel drops that lock however the run ends. A bucket
+has no locks and is used from many machines, so there the run writes a lease into the build. Each
+test renews the lease, and the run deletes it when it ends.
 """
 
 from __future__ import annotations
@@ -32,16 +37,21 @@ from ..results.errors import DataError, StoreError
 from ..results.versions import DATASET_LEASES, DATASETS
 from .index import Index
 
-# How a run tells `clean` that it is using a build.
-#
-# In a folder, the run holds a shared lock on the build's owner.json, and the kernel drops that lock
-# however the run ends. A bucket has no locks and is used from many machines, so there the run
-# writes a lease into the build. Each test renews the lease, and the run deletes it when it ends.
-
-OWNER_FILE = "owner.json"
-LEASES = "in-use/"
+_OWNER_FILE = "owner.json"
+_LEASES = "in-use/"
 _LEASE_SECONDS = 24 * 3600
 """A lease must outlast one test, since nothing renews it while the test is being measured."""
+_OWNER = "pytest-s3throughput"
+_BUILD_OBJECT = re.compile(r"([0-9a-f]{20}/[0-9a-f]{8})/(.+)", re.S)
+_SYNTHETIC_NAME = re.compile(
+    r"data/((\d{3}/)?\d{8}\.(jpg|bin)|shard-\d{6}\.\w+)(\.\w{8}\.partial)?"
+)
+_BOOKKEEPING = re.compile(
+    rf"(owner\.json|index\.npz)(\.\w{{8}}\.partial)?|{_LEASES}[0-9a-f]{{16}}\.json"
+)
+_LOCK = re.compile(r"\.([0-9a-f]{20})\.lock")
+_OBJECTS_CHECKED_IN_BUCKET = 1000
+"""This is one page of a listing. An object that is lost beyond it is named when it is read."""
 
 
 class InUse(Exception):
@@ -52,7 +62,7 @@ class Claims:
     """The builds that one run is using."""
 
     def __init__(self) -> None:
-        self._lease_name = f"{LEASES}{uuid.uuid4().hex[:16]}.json"
+        self._lease_name = f"{_LEASES}{uuid.uuid4().hex[:16]}.json"
         self._locks: dict[Path, int] = {}
         self._leased: dict[str, Store] = {}
 
@@ -63,7 +73,7 @@ class Claims:
         """
         with contextlib.suppress(OSError, StoreError):
             if isinstance(build, FolderStore):
-                self._lock(build.root / OWNER_FILE)
+                self._lock(build.root / _OWNER_FILE)
             else:
                 lease = {"version": DATASET_LEASES.version, "expires": time.time() + _LEASE_SECONDS}
                 build.write(self._lease_name, json.dumps(lease).encode())
@@ -93,7 +103,7 @@ def unclaimed(build: Store) -> Iterator[None]:
         refuse_if_leased(build)
         yield
         return
-    path = build.root / OWNER_FILE
+    path = build.root / _OWNER_FILE
     with contextlib.ExitStack() as stack:
         try:
             # NFS grants an exclusive lock only on a file that is open for writing.
@@ -112,7 +122,7 @@ def unclaimed(build: Store) -> Iterator[None]:
 
 
 def refuse_if_leased(build: Store) -> None:
-    for item in build.list(LEASES):
+    for item in build.list(_LEASES):
         try:
             lease = DATASET_LEASES.read(json.loads(build.read(item.name) or b""), item.name)
             seconds_left = float(lease["expires"]) - time.time()
@@ -127,28 +137,16 @@ def refuse_if_leased(build: Store) -> None:
             )
 
 
-_OWNER = "pytest-s3throughput"
-_BUILD_OBJECT = re.compile(r"([0-9a-f]{20}/[0-9a-f]{8})/(.+)", re.S)
-_SYNTHETIC_NAME = re.compile(
-    r"data/((\d{3}/)?\d{8}\.(jpg|bin)|shard-\d{6}\.\w+)(\.\w{8}\.partial)?"
-)
-_BOOKKEEPING = re.compile(r"(owner\.json|index\.npz)(\.\w{8}\.partial)?")
-_LEASE = re.compile(rf"{LEASES}[0-9a-f]{{16}}\.json")
-_LOCK = re.compile(r"\.([0-9a-f]{20})\.lock")
-_OBJECTS_CHECKED_IN_BUCKET = 1000
-"""One page. An object lost beyond it is named when it is read."""
-
-
 @dataclass(frozen=True)
 class CachedDataset:
     folder: str
-    """Of the data objects, relative to the store."""
+    """The folder of the data objects, relative to the store."""
     index: Index
 
 
 @dataclass
 class Build:
-    """What `clean` may delete."""
+    """One attempt to write a dataset, finished or not, which `clean` may delete."""
 
     folder: str
     spec: dict[str, Any]
@@ -158,9 +156,9 @@ class Build:
     size: int = 0
     uploads: list[tuple[str, str]] = field(default_factory=list)
     foreign: int = 0
-    """Objects in the build's folder that someone else put there."""
+    """The number of objects in the build's folder that someone else put there."""
     refusal: str | None = None
-    """Why it may not be deleted after all: this release cannot read what describes it."""
+    """The reason to keep it after all, if this release cannot read what describes it."""
 
     @property
     def address(self) -> str:
@@ -169,7 +167,7 @@ class Build:
 
 class DatasetCache:
     def __init__(self, store: Store, claims: Claims | None = None) -> None:
-        """Each build that is made or found is added to `claims`, which keeps `clean` from it."""
+        """Each build that is made or found is added to `claims`, so that `clean` spares it."""
         self.store = store
         self._claims = claims
 
@@ -185,16 +183,16 @@ class DatasetCache:
 
     @contextlib.contextmanager
     def _one_at_a_time(self, address: str) -> Iterator[None]:
-        """On one machine, waiting for another run's build is quicker than repeating it."""
+        """Wait for another run's build on this machine, which is quicker than repeating it."""
         with contextlib.ExitStack() as stack:
             if isinstance(self.store, FolderStore):
-                with contextlib.suppress(OSError):  # a read-only folder may hold it already
+                with contextlib.suppress(OSError):  # A read-only folder may hold it already.
                     self.store.root.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(FileLock(self.store.root / f".{address}.lock"))
             yield
 
     def _locks(self) -> Iterator[tuple[Path, bool]]:
-        """Each lock file, and whether a run holds it. If none does, we do until the next."""
+        """Yield each lock file and whether a run holds it. We hold a free one until the next."""
         if not isinstance(self.store, FolderStore):
             return
         for path in sorted(self.store.root.glob(".*.lock")):
@@ -208,7 +206,7 @@ class DatasetCache:
                         yield path, False
 
     def running_builds(self) -> set[str]:
-        """Their addresses. Only a folder can tell."""
+        """Return the addresses that are being built now. Only a folder can tell."""
         return {path.name.split(".")[1] for path, is_held in self._locks() if is_held}
 
     def delete_stale_locks(self) -> None:
@@ -222,16 +220,21 @@ class DatasetCache:
         if "build" not in manifest:
             return None
         folder = f"{address}/{manifest['build']}"
-        self._json(f"{folder}/owner.json")  # raises for a later version
+        self._json(f"{folder}/owner.json")  # This raises for a later version.
         self._claim(folder)
         if not self._json(f"{address}/manifest.json"):
             return None  # `clean` began to delete the build before it could see our claim.
-        try:
-            index = Index.from_bytes(self.store.read(f"{folder}/index.npz") or b"", folder)
-        except DataError:
+        index = self._index_of(folder)
+        if index is None:
             return None
         found = CachedDataset(f"{folder}/data/", index)
         return found if self.is_intact(found) else None
+
+    def _index_of(self, folder: str) -> Index | None:
+        try:
+            return Index.from_bytes(self.store.read(f"{folder}/index.npz") or b"", folder)
+        except DataError:
+            return None
 
     def reuse(self, cached: CachedDataset) -> bool:
         """Renew the claim for another test, and return whether the dataset is still intact."""
@@ -242,9 +245,9 @@ class DatasetCache:
         expected = dict(cached.index.files())
         limit = None if isinstance(self.store, FolderStore) else _OBJECTS_CHECKED_IN_BUCKET
         listed = list(itertools.islice(self.store.under(cached.folder).list(), limit))
-        return len(listed) == min(len(expected), limit or len(expected)) and all(
-            expected.get(item.name) == item.size for item in listed
-        )
+        if len(listed) != min(len(expected), limit or len(expected)):
+            return False
+        return all(expected.get(item.name) == item.size for item in listed)
 
     def _build(
         self, address: str, spec: dict[str, Any], build: Callable[[Store], Index]
@@ -257,7 +260,8 @@ class DatasetCache:
             self._claim(folder)
             index = build(self.store.under(f"{folder}/data"))
             self.store.write(f"{folder}/index.npz", index.to_bytes())
-            if not (rival := self.find(address)):
+            rival = self.find(address)  # Another run may have finished the same dataset first.
+            if rival is None:
                 about |= {"build": name, "samples": len(index), "objects": index.objects}
                 self.store.write(f"{address}/manifest.json", json.dumps(about, indent=1).encode())
         except BaseException:
@@ -275,6 +279,7 @@ class DatasetCache:
                 self._delete(build)
 
     def _json(self, name: str) -> dict[str, Any]:
+        """Read a manifest or an owner.json. One that is missing or not ours reads as empty."""
         try:
             content = json.loads(self.store.read(name) or b"{}")
         except ValueError:
@@ -284,20 +289,18 @@ class DatasetCache:
         return DATASETS.read(content, self.store.uri + name)
 
     def builds(self, prefix: str = "", uploads: bool = True) -> Iterator[Build]:
+        """Yield each of our builds, with its objects and, if asked, its unfinished uploads."""
         unfinished = list(self.store.open_uploads(prefix)) if uploads else []
-        listed = sorted(self.store.list(prefix))  # directory buckets list in no order
+        listed = sorted(self.store.list(prefix))  # Directory buckets list in no order.
         matches = ((_BUILD_OBJECT.fullmatch(item.name), item) for item in listed)
         found = ((match[1], match[2], item) for match, item in matches if match)
         for folder, items in itertools.groupby(found, key=lambda row: row[0]):
-            if not (build := self._described(folder)):
+            build = self._describe(folder)
+            if build is None:
                 continue
-            is_ours = self._recogniser(build)
+            is_our_data = self._data_matcher(build)
             for _, relative, item in items:
-                if (
-                    _BOOKKEEPING.fullmatch(relative)
-                    or _LEASE.fullmatch(relative)
-                    or is_ours(relative)
-                ):
+                if _BOOKKEEPING.fullmatch(relative) or is_our_data(relative):
                     build.names.append(item.name)
                     build.size += item.size
                 else:
@@ -305,12 +308,15 @@ class DatasetCache:
             build.uploads = [row for row in unfinished if row[0].startswith(f"{folder}/data/")]
             yield build
 
-    def _described(self, folder: str) -> Build | None:
+    def _describe(self, folder: str) -> Build | None:
+        """Return the build in `folder`, or None if nothing proves that it is ours."""
         build = Build(folder, {}, 0, whole=False)
         try:
-            if not (owner := self._json(f"{folder}/owner.json")):
+            owner = self._json(f"{folder}/owner.json")
+            if not owner:
                 return None
-            build.spec, build.created = dict(owner["spec"]), float(owner["created"])
+            build.spec = dict(owner["spec"])
+            build.created = float(owner["created"])
             manifest = self._json(f"{build.address}/manifest.json")
             build.whole = f"{build.address}/{manifest.get('build')}" == folder
         except DataError as error:
@@ -319,11 +325,12 @@ class DatasetCache:
             build.refusal = f"{self.store.uri}{folder}/owner.json is damaged"
         return build
 
-    def _recogniser(self, build: Build) -> Callable[[str], object]:
-        with contextlib.suppress(DataError):
-            index = Index.from_bytes(self.store.read(f"{build.folder}/index.npz") or b"", "")
+    def _data_matcher(self, build: Build) -> Callable[[str], object]:
+        """Return a test of whether we wrote the data object that has a name inside the build."""
+        index = self._index_of(build.folder)
+        if index is not None:
             return {f"data/{name}" for name, _ in index.files()}.__contains__
-        if build.spec.get("source"):  # unfinished, so its folder was never shown to anyone
+        if build.spec.get("source"):  # It is unfinished, so nobody was ever shown its folder.
             return lambda relative: relative.startswith("data/")
         return _SYNTHETIC_NAME.fullmatch
 
@@ -355,7 +362,7 @@ class DatasetCache:
             raise
 
     def _delete(self, build: Build) -> None:
-        """The manifest goes first and the proof of ownership last, in case we are interrupted."""
+        """Delete the manifest first and the proof of ownership last, in case we are stopped."""
         if build.whole:
             self.store.delete([f"{build.address}/manifest.json"])
         for name, upload_id in build.uploads:

@@ -1,12 +1,11 @@
-"""What an object, a tar member or a field is, going by its name."""
+"""Tells from names what a file is, which files make one sample, and what class it has."""
 
 from __future__ import annotations
 
 import contextlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 IMAGE_EXTENSIONS = frozenset(
@@ -18,22 +17,37 @@ NOTE_EXTENSIONS = frozenset(
     "txt caption md json jsonl csv tsv xml yaml yml idx index crc md5 sha256".split()
 )
 CODE_EXTENSIONS = frozenset("py pyc sh ipynb toml cfg ini log lock".split())
-SPLITS = frozenset("train training val valid validation dev eval test testing".split())
+_SPLITS = frozenset("train training val valid validation dev eval test testing".split())
 _CLUTTER_STEMS = {"readme", "license", "licence", "_success", "_metadata", "_common_metadata"}
-_CLUTTER_FOLDERS = ("__macosx", "_temporary", "_versions", "_transactions")  # the last are Lance's
+_CLUTTER_FOLDERS = ("__macosx", "_temporary", "_versions", "_transactions")  # The last two: Lance.
 _CLUTTER_NAMES = {"thumbs.db", "desktop.ini"}
 _ANNOTATION = re.compile(
     r"(?<![a-z])(masks?|seg[a-z]*|depth|disparity|normals?|alpha|matte|flow|labels?|target|gt|"
     r"ann[a-z]*|thumb[a-z]*|preview|conditioning|control|edges?)(?![a-z])"
 )
-_IMAGE_HEADS = {
+_MAGIC_NUMBERS = {
     b"\xff\xd8": "jpg",
     b"\x89PNG": "png",
     b"GIF8": "gif",
     b"II*\0": "tif",
     b"MM\0*": "tif",
+    b"\x93NUMPY": "npy",
+    b"fLaC": "flac",
+    b"OggS": "ogg",
 }
-_OTHER_HEADS = {b"\x93NUMPY": "npy", b"fLaC": "flac", b"OggS": "ogg"}
+_RIFF_TYPES = {b"WEBP": "webp", b"WAVE": "wav"}
+_SERIAL = re.compile(r"((?:.*\.)?(?:\d[\d_-]*|[0-9a-f]{16,}))\.(.+)", re.S)
+"""Matches what follows a name's first dot, if a number or a hash in it tells files apart."""
+_MOST_VIEWS = 8
+"""More numbered files than this, under a key that is no ID, are samples and not one's views."""
+
+Label = int | str
+"""A class's number, or its name until the whole dataset has been seen. -1 means no label."""
+MAX_LABEL_FILE_SIZE = 4096
+"""A larger file holds no single label, and is not read."""
+_LONGEST_CLASS_NAME = 200
+"""Longer text is a caption."""
+NO_CLASS = "labels that are no class, so that `label` is -1 and loader(fields=True) has them"
 
 
 def extension(name: str) -> str:
@@ -45,8 +59,14 @@ def without_extension(name: str) -> str:
     return name.rpartition(".")[0] if extension(name) else name
 
 
+def stem(name: str) -> str:
+    """Return the name up to the first dot of its last part, which is WebDataset's key."""
+    dot = name.find(".", name.rfind("/") + 1)
+    return name[:dot] if dot >= 0 else name
+
+
 def is_clutter(name: str) -> bool:
-    """Folder markers, hidden files, and what tools leave beside data."""
+    """Return whether this is a folder marker, a hidden file, or what a tool left beside data."""
     parts = name.lower().split("/")
     last = parts[-1]
     return (
@@ -60,7 +80,7 @@ def is_clutter(name: str) -> bool:
 
 
 def is_resource_fork(name: str) -> bool:
-    """macOS names these like the files that they describe."""
+    """Return whether this is macOS's metadata, which is named like the file that it describes."""
     return name.rpartition("/")[2].startswith("._")
 
 
@@ -69,47 +89,46 @@ def is_annotation(field: str) -> bool:
 
 
 def sniff_extension(data: bytes) -> str:
-    """For formats whose samples have no name."""
+    """Return the extension that suits this content, for formats whose samples have no name."""
     head = bytes(data[:12])
-    for start, found in (_IMAGE_HEADS | _OTHER_HEADS).items():
+    for start, found in _MAGIC_NUMBERS.items():
         if head.startswith(start):
             return found
-    return {b"WEBP": "webp", b"WAVE": "wav"}.get(head[8:], "bin")
-
-
-# Which files make one sample: `0.jpg` with `0.txt` and `0.seg.png`, but not `cat.0.jpg` with
-# `cat.1.jpg`.
-
-_SERIAL = re.compile(r"((?:.*\.)?(?:\d[\d_-]*|[0-9a-f]{16,}))\.(.+)", re.S)
-"""What follows a name's first dot, if a number or a hash in it tells one file from the next."""
-_FEW = 8
+    return _RIFF_TYPES.get(head[8:], "bin")
 
 
 class Group(NamedTuple):
+    """The files of one sample, such as `0.jpg`, `0.txt` and `0.seg.png`."""
+
     key: str
     members: list[str]
 
     def field(self, member: str) -> str:
-        if member.startswith(self.key):
-            return member[len(self.key) + 1 :]
-        return member[len(stem(member)) + 1 :]
+        """Return what follows the key in a member's name."""
+        key = self.key if member.startswith(self.key) else stem(member)
+        return member[len(key) + 1 :]
 
 
-def stem(name: str) -> str:
-    """Up to the first dot of its last part, which is WebDataset's key."""
-    dot = name.find(".", name.rfind("/") + 1)
-    return name[:dot] if dot >= 0 else name
+class Standing(NamedTuple):
+    """Ranks the members of a group. The highest is the sample's payload."""
+
+    is_no_label: bool
+    is_image: bool
+    is_no_note: bool
+    is_no_annotation: bool
+    has_plain_extension: bool
+    is_photo_or_media: bool
+
+    @property
+    def kind(self) -> tuple[bool, ...]:
+        """Return the part of the rank that all the payloads of a shard must share."""
+        return self[:3]
 
 
-def _serial(name: str) -> str:
-    found = _SERIAL.fullmatch(name, len(stem(name)) + 1)
-    return found[1] if found else ""
-
-
-def standing(member: str) -> tuple[bool, ...]:
-    """The member with the highest is its sample's payload."""
-    ending, field = extension(member), member[len(stem(member)) + 1 :]
-    return (
+def standing(member: str) -> Standing:
+    ending = extension(member)
+    field = member[len(stem(member)) + 1 :]
+    return Standing(
         ending not in LABEL_EXTENSIONS,
         ending in IMAGE_EXTENSIONS,
         ending not in NOTE_EXTENSIONS,
@@ -119,13 +138,42 @@ def standing(member: str) -> tuple[bool, ...]:
     )
 
 
-def in_archive(members: Iterable[str]) -> Iterator[Group]:
-    """As WebDataset does, except where that would make one sample of many numbered files."""
-    return _by_stem(members, lambda member: True, is_archive=True)
+def groups_in_archive(members: Iterable[str]) -> Iterator[Group]:
+    """Group as WebDataset does, except that `cat.0.jpg` and `cat.1.jpg` stay two samples."""
+    return _groups_by_stem(members, data=(), is_archive=True)
 
 
-def _by_stem(
-    members: Iterable[str], may_share: Callable[[str], bool], is_archive: bool
+def groups_in_folder(data: Collection[str], others: Iterable[str], apart: bool) -> Iterator[Group]:
+    """Group loose files, with each group's payload as its first member.
+
+    Two files of `data` join only if the folder shows that they belong together, and never if
+    `apart` is set.
+    """
+    groups = list(_groups_by_stem([*data, *others], data, is_archive=False))
+
+    def data_fields(group: Group) -> frozenset[str]:
+        return frozenset(group.field(name).lower() for name in group.members if name in data)
+
+    frequency = Counter(filter(None, map(data_fields, groups)))
+    half = frequency.total() / 2
+    for group in groups:
+        payloads = [name for name in group.members if name in data]
+        rest = [name for name in group.members if name not in data]
+        if len(payloads) > 1:
+            payloads.sort(key=standing, reverse=True)
+            fields = data_fields(group)
+            has_plain_field = any("." not in field for field in fields)
+            recurs = frequency[fields] >= half and (frequency[fields] > 1 or has_plain_field)
+            are_views = bool(rest) and all(_SERIAL.fullmatch(field) for field in fields)
+            are_annotations = sum(not is_annotation(field) for field in fields) == 1
+            if not apart and (recurs or are_views or are_annotations):
+                yield Group(group.key, [*payloads, *rest])
+                continue
+        yield from _group_for_each(payloads, rest)
+
+
+def _groups_by_stem(
+    members: Iterable[str], data: Collection[str], is_archive: bool
 ) -> Iterator[Group]:
     by_stem = defaultdict(list)
     for member in members:
@@ -135,135 +183,39 @@ def _by_stem(
         numbers = set(serials.values()) - {""}
         is_id = any(letter.isdigit() for letter in key.rpartition("/")[2])
         # A caption or a label that they share makes them the views or frames of one sample.
-        is_shared = any(not serials[member] and may_share(member) for member in together)
+        share_a_file = any(not serials[member] and member not in data for member in together)
         are_views = is_archive and is_id and all(len(number) < 3 for number in numbers)
-        if not numbers or are_views or (is_shared and (is_id or len(numbers) <= _FEW)):
+        if not numbers or are_views or (share_a_file and (is_id or len(numbers) <= _MOST_VIEWS)):
             yield Group(key, together)
             continue
-        apart = defaultdict(list)
+        by_serial = defaultdict(list)
         for member, serial in serials.items():
-            apart[f"{key}.{serial}" if serial else key].append(member)
-        yield from (Group(*pair) for pair in apart.items())
+            by_serial[f"{key}.{serial}" if serial else key].append(member)
+        yield from (Group(*pair) for pair in by_serial.items())
 
 
-def in_folder(data: Collection[str], others: Iterable[str], is_each_own: bool) -> Iterator[Group]:
-    """Each group's first member is its payload. Files of `data` stay apart without evidence."""
-    groups = list(_by_stem([*data, *others], lambda name: name not in data, is_archive=False))
-
-    def fields(group: Group) -> frozenset[str]:
-        return frozenset(group.field(name).lower() for name in group.members if name in data)
-
-    usual = Counter(filter(None, map(fields, groups)))
-    half = usual.total() / 2
-    for group in groups:
-        own = sorted((name for name in group.members if name in data), key=standing, reverse=True)
-        rest, found = [name for name in group.members if name not in data], fields(group)
-        if own[1:] and not is_each_own:
-            is_plain = any("." not in field for field in found)
-            recurs = usual[found] >= half and (usual[found] > 1 or is_plain)
-            are_views = bool(rest) and all(_SERIAL.fullmatch(field) for field in found)
-            if recurs or are_views or sum(not is_annotation(f) for f in found) == 1:
-                yield Group(group.key, [*own, *rest])
-                continue
-        yield from _one_each(own, rest)
+def _serial(name: str) -> str:
+    found = _SERIAL.fullmatch(name, len(stem(name)) + 1)
+    return found[1] if found else ""
 
 
-def _one_each(data: list[str], others: list[str]) -> Iterator[Group]:
-    groups = [Group(without_extension(name), [name]) for name in data]
-    by_key = {group.key: group for group in groups[::-1]}
+def _group_for_each(payloads: list[str], others: list[str]) -> list[Group]:
+    """Return a group for each payload, with those of `others` that are named after it."""
+    groups = [Group(without_extension(name), [name]) for name in payloads]
+    by_key = {group.key: group for group in reversed(groups)}
     for name in others:
         key = name
         while key not in by_key and extension(key):
             key = without_extension(key)
-        if owner := by_key.get(key) or (groups[0] if len(groups) == 1 else None):
-            owner.members.append(name)
-    return iter(groups)
+        if key in by_key:
+            by_key[key].members.append(name)
+        elif len(groups) == 1:
+            groups[0].members.append(name)
+    return groups
 
 
-# What reading a source came across, that its user should hear of or the audit allow for.
-
-
-@dataclass
-class Remarks:
-    """Plain data, since it is stored with the index."""
-
-    notes: dict[str, tuple[int, str]] = field(default_factory=dict)
-    """By what happened: how often, and the first place."""
-    rivals: dict[str, int] = field(default_factory=dict)
-    """By another ordinary way of reading the same files: its samples, less ours."""
-    doubt: str = ""
-    """Why the number of samples is not known."""
-    tokens: int = 0
-    sequence_length: int = 0
-
-    def note(self, text: str, place: str, times: int = 1) -> None:
-        if times:
-            before, first = self.notes.get(text, (0, place))
-            self.notes[text] = before + times, first
-
-    def rival(self, reading: str, more: int) -> None:
-        if more:
-            self.rivals[reading] = self.rivals.get(reading, 0) + more
-
-    def add_tokens(self, tokens: int, length: int) -> None:
-        """Of one file."""
-        self.tokens, self.sequence_length = self.tokens + tokens, length
-        for reading, sequences in _sequences(tokens, length).items():
-            self.rival(reading, sequences - tokens // length)
-
-    def add(self, other: Remarks, name: str = "") -> None:
-        """`name` is that of the shard that `other` is about."""
-        for text, (times, place) in other.notes.items():
-            self.note(text, f"{place} of {name}" if name else place, times)
-        for reading, more in other.rivals.items():
-            self.rival(reading, more)
-        self.doubt, self.tokens = self.doubt or other.doubt, self.tokens + other.tokens
-        self.sequence_length = self.sequence_length or other.sequence_length
-
-    def other_counts(self, samples: int) -> list[int]:
-        joined = _sequences(self.tokens, self.sequence_length) if self.tokens else {}
-        counts = {*(samples + more for more in self.rivals.values()), *joined.values()}
-        return sorted(counts - {samples, 0})
-
-    def warnings(self) -> list[str]:
-        return [f"{text}: {n:,}, such as {place}" for text, (n, place) in self.notes.items()]
-
-
-def _sequences(tokens: int, length: int) -> dict[str, int]:
-    """The usual ways to cut tokens up. Targets are the inputs shifted by one, and need one more."""
-    return {
-        "whole": tokens // length,
-        "padded": -(-tokens // length),
-        "overlapping by one": max(tokens - 1, 0) // length,
-        "one longer": tokens // (length + 1),
-    }
-
-
-# Class numbers: from whatever a format stores, or else from folders.
-
-Label = int | str
-"""A class's number, or its name until the whole dataset has been seen. -1 if there is none."""
-MAX_FILE_SIZE = 4096
-"""A larger file holds no single label, and is not read."""
-_LONGEST_NAME = 200
-NO_CLASS = "labels that are no class, so that `label` is -1 and loader(fields=True) has them"
-
-
-def label_of(value: object, remarks: Remarks, place: str) -> Label:
-    if value is None:
-        return -1
-    if (label := _parsed(value)) is None:
-        remarks.note(NO_CLASS, place)
-    return -1 if label is None else label
-
-
-def is_plain(value: object) -> bool:
-    """Whether the class number says all that the value does, so that no field need keep it."""
-    label = _parsed(value)
-    return value is None or (isinstance(label, int) and label >= -1)
-
-
-def _parsed(value: object) -> Label | None:
+def parse_label(value: object) -> Label | None:
+    """Return the class that a stored value names, or None if it names no class."""
     value = value.tolist() if hasattr(value, "tolist") else value
     while isinstance(value, list) and len(value) == 1:
         value = value[0]
@@ -278,24 +230,32 @@ def _parsed(value: object) -> Label | None:
 
 
 def _number_or_name(text: str) -> float | str | None:
-    if not 0 < len(text) <= _LONGEST_NAME or not text.isprintable():
+    if not 0 < len(text) <= _LONGEST_CLASS_NAME or not text.isprintable():
         return None
-    for kind in (int, float):
-        with contextlib.suppress(ValueError):
-            return kind(text)  # type: ignore[no-any-return]
+    with contextlib.suppress(ValueError):
+        return int(text)
+    with contextlib.suppress(ValueError):
+        return float(text)
     return text if any(letter.isalpha() for letter in text) else None
 
 
+def is_plain_label(value: object) -> bool:
+    """Return whether the class number says all that the value does, so no field need keep it."""
+    label = parse_label(value)
+    return value is None or (isinstance(label, int) and label >= -1)
+
+
 def classes_of(folders: Collection[str]) -> list[int]:
-    """The top folders in order, as torchvision's ImageFolder has it. No folder, no label.
+    """Return each folder's class, which is its top folder's place as in torchvision's ImageFolder.
 
     A folder that holds everything is no class, and nor is a split that holds classes.
     """
     paths = [folder.split("/") if folder else [] for folder in folders]
-    while any(path[1:] for path in paths):
+    while any(len(path) > 1 for path in paths):
         tops = {path[0] if path else "" for path in paths}
-        if len(tops) > 1 and not {top.lower() for top in tops} <= {*SPLITS, ""}:
+        if len(tops) > 1 and not {top.lower() for top in tops} <= {*_SPLITS, ""}:
             break
         paths = [path[1:] for path in paths]
-    numbers = {name: n for n, name in enumerate(sorted({path[0] for path in paths if path}))}
+    classes = sorted({path[0] for path in paths if path})
+    numbers = {name: number for number, name in enumerate(classes)}
     return [numbers[path[0]] if path else -1 for path in paths]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..backends.stores import Store
@@ -12,11 +13,14 @@ from ..results.versions import PACK_RECORDS
 from ..runtime.progress import Progress
 from ..runtime.threads import parallel_map
 from .formats import load_format
+from .formats.base import scan_shard
 from .index import Index
-from .layout import Plan, require_room_for_shards, shard_threads, write_shard
-from .source import Source, scan_shard
+from .layout import Plan, threads_with_room, write_shard
+from .samples import Entry
+from .source import Source
 
 RECORD = ".s3throughput-pack.json"
+_START_ANEW = "pack into a new folder or prefix"
 
 
 class Packed(NamedTuple):
@@ -24,67 +28,78 @@ class Packed(NamedTuple):
     kept: int
 
 
-def _read_record(stored: bytes, origin: str) -> dict[str, object]:
+def pack(
+    plan: Plan, source: Source, index: Index, destination: Store, progress: Progress
+) -> Packed:
+    """Write the shards that `destination` lacks.
+
+    A shard appears whole or not at all, so one that exists under our record is finished.
+    """
+    record = {
+        "version": PACK_RECORDS.version,
+        "source": source.fingerprint,
+        "format": plan.format,
+        "shard_ends": [*plan.shard_starts[1:], plan.samples],
+    }
+    numbers = {plan.shard_name(number): number for number in range(plan.shards)}
+    present = {item.name for item in destination.list()}
+    found = _read_record(destination)
+    if found is None:
+        if present - {""}:
+            raise SettingError(f"{destination.uri} is not empty; {_START_ANEW}")
+    elif found.get("may_lack_fields"):
+        if found != record | {"source": source.first_fingerprint, "may_lack_fields": True}:
+            raise SettingError(
+                f"{destination.uri} was packed from other data or with other settings, or by an "
+                f"earlier release that left fields out; {_START_ANEW}"
+            )
+        for name, number in numbers.items():
+            if name in present:
+                _require_same_samples(plan, number, index, destination)
+    elif found != record:
+        raise SettingError(
+            f"{destination.uri} was packed from other data or with other settings; {_START_ANEW}"
+        )
+
+    lacking = [number for name, number in numbers.items() if name not in present]
+    kept = plan.shards - len(lacking)
+    partial = [
+        name for name in present if name.endswith(".partial") and name.rsplit(".", 2)[0] in numbers
+    ]
+    threads = threads_with_room(plan, lacking, destination)
+    written = parallel_map(lambda number: write_shard(plan, number, destination), lacking, threads)
+    with plan.reading(map(plan.samples_of, lacking)), contextlib.closing(written):
+        if found != record:
+            destination.write(RECORD, json.dumps(record).encode())
+        destination.delete(partial)
+        for done, _ in enumerate(written, start=kept + 1):
+            progress.update(f"packed {done:,} of {plan.shards:,} shards")
+    progress.clear()
+    return Packed(len(lacking), kept)
+
+
+def _read_record(destination: Store) -> dict[str, object] | None:
+    stored = destination.read(RECORD)
+    if stored is None:
+        return None
+    origin = destination.uri + RECORD
     try:
         return PACK_RECORDS.read(dict(json.loads(stored)), origin)
     except (ValueError, TypeError) as error:
         raise DataError(f"{origin} is damaged: {error}") from None
 
 
-def _require_same_samples(plan: Plan, index: Index, present: set[str], destination: Store) -> None:
-    """Version 1 dropped fields, and labelled by the innermost folder."""
-    for number, shard in enumerate(plan.shards):
-        if (name := plan.shard_name(number)) not in present:
-            continue
-        with destination.local_copy(name) as path:
-            found = scan_shard(load_format(plan.format), path, name, destination.uri)
-        wanted = [(one.length, one.label, bool(one.extra)) for one in map(index.entry, shard)]
-        if [(one.length, one.label, bool(one.extra)) for one in found] != wanted:
-            raise SettingError(
-                f"an earlier release packed {destination.uri}{name} without some fields, or with "
-                "wrong labels; pack into a new folder or prefix"
-            )
+def _require_same_samples(plan: Plan, number: int, index: Index, destination: Store) -> None:
+    """Check a shard of version 1, which dropped fields and labelled by the innermost folder."""
 
+    def summary(entries: Iterable[Entry]) -> list[object]:
+        return [(entry.length, entry.label, bool(entry.extra)) for entry in entries]
 
-def pack(
-    plan: Plan, source: Source, index: Index, destination: Store, progress: Progress
-) -> Packed:
-    """A shard appears whole or not at all, so one that exists under our record is finished."""
-    record = {
-        "version": PACK_RECORDS.version,
-        "source": source.fingerprint,
-        "format": plan.format,
-        "shard_ends": [shard.stop for shard in plan.shards],
-    }
-    present = {item.name for item in destination.list()}
-    stored = destination.read(RECORD)
-    if stored is None and present - {""}:
-        raise SettingError(f"{destination.uri} is not empty; pack into a new folder or prefix")
-    found = record if stored is None else _read_record(stored, destination.uri + RECORD)
-    is_old = bool(found.get("may_lack_fields"))
-    if is_old and found.get("source") == source.first_fingerprint:
-        found = {name: found.get(name) for name in record} | {"source": source.fingerprint}
-    if found != record:
+    name = plan.shard_name(number)
+    with destination.local_copy(name) as path:
+        found = scan_shard(load_format(plan.format), path, name, destination.uri)
+    if summary(found) != summary(map(index.entry, plan.samples_of(number))):
         raise SettingError(
-            f"{destination.uri} was packed from other data or with other settings"
-            f"{', or by an earlier release that left fields out' * is_old}; "
-            "pack into a new folder or prefix"
+            f"an earlier release packed {destination.uri}{name} without some fields, or with "
+            f"wrong labels; {_START_ANEW}"
         )
-    if is_old:
-        _require_same_samples(plan, index, present, destination)
-    ours = {plan.shard_name(number) for number in range(len(plan.shards))}
-    partial = [n for n in present if n.endswith(".partial") and n.rsplit(".", 2)[0] in ours]
-    lacking = [n for n in range(len(plan.shards)) if plan.shard_name(n) not in present]
-    shards = parallel_map(
-        lambda number: write_shard(plan, number, destination), lacking, shard_threads(destination)
-    )
-    require_room_for_shards(plan, lacking, destination)
-    kept = len(plan.shards) - len(lacking)
-    with plan.reading(plan.shards[number] for number in lacking), contextlib.closing(shards):
-        if stored is None or is_old:
-            destination.write(RECORD, json.dumps(record).encode())
-        destination.delete(partial)
-        for done, _ in enumerate(shards, start=kept + 1):
-            progress.update(f"packed {done:,} of {len(plan.shards):,} shards")
-    progress.clear()
-    return Packed(len(lacking), kept)

@@ -1,8 +1,11 @@
-"""Which of a prefix's objects are the dataset, and in what format."""
+"""Decides which of a prefix's objects are the dataset, and what format they have.
+
+Each object has a kind, which is a shard format or else images, labels, notes, code or other. One
+kind is chosen as the data, and the rest either go with it or are left out.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
 from collections import defaultdict
@@ -15,24 +18,37 @@ from ..backends.stores import Store, Stored
 from ..results.errors import DataError, SettingError, ThroughputError
 from ..results.units import plural
 from . import names
-from . import names as grouping
-from .formats import COMPRESSED, OBJECTS, SHARD_FORMATS, TOKENS, chunks
-from .formats.files import compression_of, inflated
-from .names import Group
+from .formats import COMPRESSED, OBJECTS, SHARD_FORMATS, TOKENS
+from .formats.base import compression_of, inflated
+from .formats.records import ChunkIndex, read_chunk_index
 
-_PATTERNS = (f"(?P<{name}>{it.pattern})" for name, it in SHARD_FORMATS.items() if it.pattern)
-SHARD_NAME = re.compile(f"(?:{'|'.join(_PATTERNS)})$", re.I)
-_MAY_BE = {
+_PATTERNS = (f"(?P<{name}>{info.pattern})" for name, info in SHARD_FORMATS.items() if info.pattern)
+_SHARD_NAME = re.compile(f"(?:{'|'.join(_PATTERNS)})$", re.I)
+_HINTS = {
     "tfrecord": re.compile(rf"(-\d+-of-\d+|\.records?){COMPRESSED}$"),
     "jsonl": re.compile(rf"\.json{COMPRESSED}$"),
 }
-_ABOUT_OTHERS = re.compile(r"(^|/)(metadata\.(jsonl|parquet)|cache-\w+\.arrow)$")
-_KINDS = ("tar", "images", *(f for f in SHARD_FORMATS if f not in ("tar", "jsonl")), "other")
+"""Names that only hint at a format, so that a file's first bytes must confirm it."""
+_METADATA = re.compile(r"(^|/)(metadata\.(jsonl|parquet)|cache-\w+\.arrow)$")
+"""Hugging Face's files that describe other files."""
+_DATA_KINDS = ("tar", "images", *(name for name in SHARD_FORMATS if name not in ("tar", "jsonl")))
 _WEAK_KINDS = ("jsonl", "notes", "code")
-"""They more often describe a dataset than are one."""
+"""These more often describe a dataset than are one."""
+_NOTES_PER_DATA_FILE = 5
+"""Notes count as the data only if they outnumber every other candidate by this much."""
 _MINOR_SHARE = 0.1
-_HEAD = 1 << 18
+"""A second kind with less than this share of the chosen kind's bytes is taken for strays."""
+_PEEK_SIZE = 1 << 18
+"""This is enough to hold a long first line of JSON and the start of the second."""
 _LONGEST_INDEX = 1 << 30
+
+# These limits keep a mistyped brace pattern from exhausting the memory.
+MAX_NAMES = 1_000_000
+_MAX_DEPTH = 20
+_MAX_DIGITS = 32
+_NUMBER_RANGE = re.compile(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\n?")
+_LETTER_RANGE = re.compile(r"[A-Za-z]\.\.[A-Za-z](?:\.\.-?\d+)?\n?")
+
 Kinds = dict[str, list[Stored]]
 Peek = Callable[[Stored, int], bytes]
 """Gives at most that many of an object's first bytes."""
@@ -42,66 +58,78 @@ Peek = Callable[[Stored, int], bytes]
 class Selection:
     format: str
     objects: list[Stored]
-    groups: dict[str, Group] = field(default_factory=dict)
-    """For loose files, by payload."""
-    beside: dict[str, Stored] = field(default_factory=dict)
-    """The groups' other members."""
+    groups: dict[str, names.Group] = field(default_factory=dict)
+    """The loose files that have companions, by the name of the payload."""
+    companions: dict[str, Stored] = field(default_factory=dict)
+    """The other members of those groups."""
     notes: list[Stored] = field(default_factory=list)
-    """No samples, though a user's loader may read them."""
+    """Files that hold no samples, though a user's loader may read them."""
     left_out: list[str] = field(default_factory=list)
     clutter: list[str] = field(default_factory=list)
     counts: dict[str, int] = field(default_factory=dict)
-    """Of each shard, if the format has an index of its own."""
+    """The samples in each shard, if the format has an index of its own."""
     doubt: str = ""
+    """The reason why the number of samples is not known."""
 
 
 def select(listed: list[Stored], format: str | None, uri: str, peek: Peek) -> Selection:
+    """Choose the objects of `format`, or of the likeliest format if it is None."""
     visible = [item for item in listed if not names.is_clutter(item.name)]
-    indexes = {} if format == OBJECTS else dict(_indexes(visible, uri, peek))
-    described = {name: one for one in indexes.values() for name in one.samples}
+    indexes = {} if format == OBJECTS else dict(_chunk_indexes(visible, uri, peek))
+    index_of = {name: index for index in indexes.values() for name in index.samples}
     kinds: Kinds = defaultdict(list)
     for item in visible:
-        kinds[described[item.name].format if item.name in described else _kind(item.name)] += [item]
-    if not format and not kinds.keys() & {*_KINDS} - {"other"}:
-        _look_inside(kinds, peek)
-    if not (kind := _named(kinds, format) if format else _likeliest(kinds, uri)):
+        kind = index_of[item.name].format if item.name in index_of else _kind(item.name)
+        kinds[kind].append(item)
+    if not format and kinds.keys().isdisjoint(_DATA_KINDS):
+        _confirm_hints(kinds, peek)
+    data_kind = _kind_for(format, kinds) if format else _likeliest_kind(kinds, uri)
+    if not data_kind:
         found = plural(len(listed), "object") if listed else "nothing at all"
         wanted = "samples" if format in (None, OBJECTS) else f"{format} shards"
         hint = ", only labels" if kinds.keys() == {"labels"} else ""
         raise DataError(f"{uri} holds no {wanted}: found {found}{hint}")
-    chosen = Selection(format or (kind if kind in SHARD_FORMATS else OBJECTS), kinds[kind])
+
+    found_format = data_kind if data_kind in SHARD_FORMATS else OBJECTS
+    chosen = Selection(format or found_format, kinds[data_kind])
     if chosen.format == OBJECTS:
-        _group(chosen, visible, is_each_own=format == OBJECTS)
-    if chosen.format == OBJECTS and kind != "images" and not format:
-        chosen.doubt = f"a file such as {chosen.objects[0].name} may hold any number of samples"
-    for item in chosen.objects if described.keys() >= {it.name for it in chosen.objects} else ():
-        chosen.counts[item.name] = described[item.name].samples[item.name]
-        chosen.doubt = chosen.doubt or described[item.name].doubt
-    used = {item.name for item in chosen.objects} | chosen.beside.keys()
-    chosen.notes = [
-        item for item in visible if item.name not in used and _kind(item.name) in ("notes", "jsonl")
-    ]
-    for name in (
-        item.name for item in listed if item.name not in used and item.name not in indexes
-    ):
-        if not names.is_clutter(name) or (_kind(name) == kind != "other" and _is_hidden_data(name)):
-            chosen.left_out.append(name)
-        elif name.rpartition("/")[2]:
-            chosen.clutter.append(name)
+        _group_loose_files(chosen, visible, apart=format == OBJECTS)
+        if not format and data_kind != "images":
+            chosen.doubt = f"a file such as {chosen.objects[0].name} may hold any number of samples"
+    if all(item.name in index_of for item in chosen.objects):
+        for item in chosen.objects:
+            chosen.counts[item.name] = index_of[item.name].samples[item.name]
+            chosen.doubt = chosen.doubt or index_of[item.name].doubt
+
+    used = {item.name for item in chosen.objects} | chosen.companions.keys()
+    for item in listed:
+        if item.name in used:
+            continue
+        is_visible = not names.is_clutter(item.name)
+        if is_visible and _kind(item.name) in ("notes", "jsonl"):
+            chosen.notes.append(item)
+        if item.name in indexes:
+            continue
+        if is_visible or _is_hidden_data(item.name, data_kind):
+            chosen.left_out.append(item.name)
+        elif item.name.rpartition("/")[2]:  # Folder markers are not worth a mention.
+            chosen.clutter.append(item.name)
     return chosen
 
 
-def _is_hidden_data(name: str) -> bool:
-    return not names.is_resource_fork(name) and _kind(name) not in _WEAK_KINDS[1:]
+def _is_hidden_data(name: str, data_kind: str) -> bool:
+    if names.is_resource_fork(name) or data_kind in ("other", "notes", "code"):
+        return False
+    return _kind(name) == data_kind
 
 
 def _kind(name: str) -> str:
     extension = names.extension(name)
     if extension in names.IMAGE_EXTENSIONS:
         return "images"
-    if _ABOUT_OTHERS.search(name):
+    if _METADATA.search(name):
         return "notes"
-    if shard := SHARD_NAME.search(name):
+    if shard := _SHARD_NAME.search(name):
         return next(format for format, text in shard.groupdict().items() if text)
     if extension in names.LABEL_EXTENSIONS:
         return "labels"
@@ -110,28 +138,29 @@ def _kind(name: str) -> str:
     return "notes" if extension in names.NOTE_EXTENSIONS else "other"
 
 
-def _indexes(items: list[Stored], uri: str, peek: Peek) -> Iterator[tuple[str, chunks.Described]]:
-    """Those of MDS and LitData."""
+def _chunk_indexes(items: list[Stored], uri: str, peek: Peek) -> Iterator[tuple[str, ChunkIndex]]:
+    """Yield the name and the content of each `index.json` of MDS or LitData."""
     present = {item.name for item in items}
     if not any(re.search(r"\.(mds|bin)\b|shard\.\d+\.", name) for name in present):
         return
-    for item in (item for item in items if item.name.rpartition("/")[2] == chunks.INDEX):
-        if found := chunks.described(item.name, peek(item, _LONGEST_INDEX), present):
-            if missing := sorted(found.samples.keys() - present):
+    for item in items:
+        if item.name.rpartition("/")[2] != "index.json":
+            continue
+        if index := read_chunk_index(item.name, peek(item, _LONGEST_INDEX), present):
+            if missing := sorted(index.samples.keys() - present):
                 raise DataError(f"{uri}{item.name} lists {missing[0]}, which does not exist")
-            yield item.name, found
+            yield item.name, index
         elif any(".mds" in name for name in present):
             raise DataError(f"cannot read {uri}{item.name}: it is damaged, or no index of MDS")
 
 
-def _look_inside(kinds: Kinds, peek: Peek) -> None:
-    """At the largest of the files whose names only hint at a format."""
-    for format, pattern in _MAY_BE.items():
-        hinted = [
-            it for k in ("other", "notes") for it in kinds.get(k, ()) if pattern.search(it.name)
-        ]
+def _confirm_hints(kinds: Kinds, peek: Peek) -> None:
+    """Give a format the files whose names hint at it, if the largest of them begins like it."""
+    for format, pattern in _HINTS.items():
+        unknown = [*kinds.get("other", ()), *kinds.get("notes", ())]
+        hinted = [item for item in unknown if pattern.search(item.name)]
         largest = max(hinted, key=lambda item: item.size, default=None)
-        if largest and _begins_like(format, _plain_head(peek(largest, _HEAD))):
+        if largest and _begins_like(format, peek(largest, _PEEK_SIZE)):
             kinds[format] = sorted([*kinds[format], *hinted])
             for kind in kinds.keys() & {"other", "notes"}:
                 kinds[kind] = [item for item in kinds[kind] if not pattern.search(item.name)]
@@ -139,19 +168,14 @@ def _look_inside(kinds: Kinds, peek: Peek) -> None:
                     del kinds[kind]
 
 
-def _plain_head(head: bytes) -> bytes:
-    with contextlib.suppress(ThroughputError):
-        return next(inflated([head], compression_of(head), len(head)), b"")
-    return b""
-
-
-def _begins_like(format: str, head: bytes) -> bool:
-    if format == "tfrecord":  # a length of 64 bits, its checksum, and a message
-        return any(head[:4]) and head[4:8] == bytes(4) and head[12:13] in (b"\x0a", b"\x12")
-    first, _, rest = head.partition(b"\n")
+def _begins_like(format: str, stored: bytes) -> bool:
     try:
+        head = next(inflated([stored], compression_of(stored), len(stored)), b"")
+        if format == "tfrecord":  # It begins with a 64-bit length, its checksum, and a message.
+            return any(head[:4]) and head[4:8] == bytes(4) and head[12:13] in (b"\x0a", b"\x12")
+        first, _, rest = head.partition(b"\n")
         return isinstance(json.loads(first), dict) and rest.lstrip().startswith(b"{")
-    except (ValueError, RecursionError):
+    except (ThroughputError, ValueError, RecursionError):
         return False
 
 
@@ -159,78 +183,78 @@ def _size(items: list[Stored]) -> int:
     return sum(item.size for item in items)
 
 
-def _named(kinds: Kinds, format: str) -> str | None:
-    """What was named need not have the usual extension."""
-    if format == TOKENS:
-        arrays = [it for it in kinds["other"] if names.extension(it.name) in ("bin", "npy")]
-        kinds["other"] = arrays or kinds["other"]
-    preferred = ["images" if format == OBJECTS else format, "other"]
+def _kind_for(format: str, kinds: Kinds) -> str | None:
+    """Return the kind to read as a format that the user named. Any extension may have it."""
+    preferred = [format, "other"]
     if format == OBJECTS:
-        preferred += sorted(kinds.keys() - {"labels"}, key=lambda kind: -_size(kinds[kind]))
-    return next(
-        (kind for kind in preferred + ["notes"] * (format == "jsonl") if kinds.get(kind)), None
-    )
+        by_size = sorted(kinds.keys() - {"labels"}, key=lambda kind: -_size(kinds[kind]))
+        preferred = ["images", "other", *by_size]
+    elif format == "jsonl":
+        preferred.append("notes")
+    elif format == TOKENS:
+        arrays = [item for item in kinds["other"] if names.extension(item.name) in ("bin", "npy")]
+        kinds["other"] = arrays or kinds["other"]
+    return next((kind for kind in preferred if kinds.get(kind)), None)
 
 
-def _likeliest(kinds: Kinds, uri: str) -> str | None:
+def _likeliest_kind(kinds: Kinds, uri: str) -> str | None:
     candidates: list[str] = []
-    stems: set[str] = set()
-    for kind in (kind for kind in (*_KINDS, *_WEAK_KINDS) if kind in kinds):
-        own = [grouping.stem(item.name) for item in kinds[kind]]
-        goes_with_others = 2 * sum(stem in stems for stem in own) > len(own)
-        stems.update(own)
-        is_outweighed = kind in _WEAK_KINDS and any(
-            kind == "code" or not _outweighs(kinds[kind], kinds[other], 1 if kind == "jsonl" else 5)
-            for other in candidates
-        )
-        if not (goes_with_others or is_outweighed):
+    earlier_stems: set[str] = set()
+    for kind in (*_DATA_KINDS, "other", *_WEAK_KINDS):
+        if kind not in kinds:
+            continue
+        stems = [names.stem(item.name) for item in kinds[kind]]
+        goes_with_others = 2 * sum(stem in earlier_stems for stem in stems) > len(stems)
+        earlier_stems.update(stems)
+        if not goes_with_others and all(_rivals(kind, other, kinds) for other in candidates):
             candidates.append(kind)
-    kind, *rest = sorted(candidates, key=lambda kind: -_size(kinds[kind])) or [""]
-    for rival in rest:
-        if _size(kinds[rival]) > _MINOR_SHARE * _size(kinds[kind]) and kinds[rival][1:]:
+    if not candidates:
+        return None
+    largest, *smaller = sorted(candidates, key=lambda kind: -_size(kinds[kind]))
+    for rival in smaller:
+        if len(kinds[rival]) > 1 and _size(kinds[rival]) > _MINOR_SHARE * _size(kinds[largest]):
             raise DataError(
-                f"{uri} holds both {kinds[kind][0].name} and {kinds[rival][0].name}"
+                f"{uri} holds both {kinds[largest][0].name} and {kinds[rival][0].name}"
                 ", and more like each; choose with s3_dataset(format=...) or a longer prefix"
             )
-    return kind
+    return largest
 
 
-def _outweighs(these: list[Stored], those: list[Stored], times: int) -> bool:
-    return len(these) >= times * len(those) and _size(these) > _size(those)
+def _rivals(kind: str, other: str, kinds: Kinds) -> bool:
+    """Return whether `kind` could be the data, although files of the `other` kind are there."""
+    if kind not in _WEAK_KINDS:
+        return True
+    factor = 1 if kind == "jsonl" else _NOTES_PER_DATA_FILE
+    outnumbers = len(kinds[kind]) >= factor * len(kinds[other])
+    return kind != "code" and outnumbers and _size(kinds[kind]) > _size(kinds[other])
 
 
-def _group(chosen: Selection, visible: list[Stored], is_each_own: bool) -> None:
+def _group_loose_files(chosen: Selection, visible: list[Stored], apart: bool) -> None:
     data = {item.name: item for item in chosen.objects}
-    everything = {item.name: item for item in visible}
-    others = [name for name in everything if name not in data and _kind(name) != "code"]
-    groups = {one.members[0]: one for one in grouping.in_folder(data, others, is_each_own)}
-    chosen.groups = {name: group for name, group in groups.items() if group.members[1:]}
+    by_name = {item.name: item for item in visible}
+    others = [name for name in by_name if name not in data and _kind(name) != "code"]
+    groups = {group.members[0]: group for group in names.groups_in_folder(data, others, apart)}
     chosen.objects = [item for item in chosen.objects if item.name in groups]
-    chosen.beside = {n: everything[n] for one in chosen.groups.values() for n in one.members[1:]}
+    chosen.groups = {name: group for name, group in groups.items() if len(group.members) > 1}
+    for group in chosen.groups.values():
+        chosen.companions.update((name, by_name[name]) for name in group.members[1:])
 
 
-# Brace patterns, such as `shard-{000..127}.tar`, counted before they are expanded.
-
-MAX_NAMES = 1_000_000
-_MAX_DEPTH = 20
-_MAX_DIGITS = 32
-_NUMBERS = re.compile(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\n?")
-_LETTERS = re.compile(r"[A-Za-z]\.\.[A-Za-z](?:\.\.-?\d+)?\n?")
-
-
-@dataclass
-class _Group:
-    start: int
-    earlier: int = 0
-    """The names that its alternatives before the last comma give."""
-    current: int = 1
+def split_pattern(path: str) -> tuple[str, str | None]:
+    """Split a source into its folder and, if it has one, a brace pattern or a shard's name."""
+    brace = re.search(r"\{[^{}]*(\.\.|,)[^{}]*\}", path)
+    if not (brace or _SHARD_NAME.search(path) or path.endswith((".bin", ".npy"))):
+        return path, None
+    cut = path.rfind("/", 0, brace.start() if brace else None) + 1
+    return path[:cut], path[cut:]
 
 
 def matching(store: Store, pattern: str) -> list[Stored]:
+    """Return the objects that a pattern such as `shard-{000..127}.tar` names. All must exist."""
     wanted = expand(pattern)
     found = {item.name: item for item in store.list(pattern.partition("{")[0])}
     if below := [item for name, item in found.items() if name.startswith(f"{pattern}/")]:
-        return below  # Spark names its folders 'table.parquet'
+        return below  # Spark gives its folders names such as 'table.parquet'.
     chosen: dict[str, Stored] = {}
     for name in wanted:
         if name not in found:
@@ -242,42 +266,52 @@ def matching(store: Store, pattern: str) -> list[Stored]:
 
 
 def expand(pattern: str) -> Iterator[str]:
-    """braceexpand is lazy only in its results: it holds each range whole before the first."""
+    """Expand a brace pattern. It is counted first, since braceexpand holds each range whole."""
     try:
-        if _count(pattern) <= MAX_NAMES:
+        if _count_names(pattern) <= MAX_NAMES:
             return iter(braceexpand(pattern))
     except ValueError as error:
         raise SettingError(f"{pattern!r} is not a brace pattern: {error}") from None
     raise SettingError(f"{pattern!r} names more than {MAX_NAMES:,} objects")
 
 
-def _count(pattern: str) -> int:
-    groups = [_Group(0)]
+@dataclass
+class _OpenBrace:
+    start: int
+    earlier: int = 0
+    """The number of names that its alternatives before the last comma give."""
+    current: int = 1
+
+
+def _count_names(pattern: str) -> int:
+    stack = [_OpenBrace(0)]
     for token in re.finditer(r"\\.|[{},]", pattern, re.S):
-        group = groups[-1]
+        brace = stack[-1]
         if token[0] == "{":
-            groups.append(_Group(token.end()))
-            if len(groups) > _MAX_DEPTH:
+            stack.append(_OpenBrace(token.end()))
+            if len(stack) > _MAX_DEPTH:
                 raise ValueError("its braces are nested too deeply")
-        elif token[0] == "," and groups[1:]:
-            group.earlier, group.current = group.earlier + group.current, 1
+        elif token[0] == "," and len(stack) > 1:
+            brace.earlier += brace.current
+            brace.current = 1
         elif token[0] == "}":
-            groups.pop()
-            if not groups:
+            stack.pop()
+            if not stack:
                 break
-            inside = pattern[group.start : token.start()]
-            groups[-1].current *= _range_length(inside) or group.earlier + group.current
-    if len(groups) != 1:
+            inside = pattern[brace.start : token.start()]
+            stack[-1].current *= _range_length(inside) or brace.earlier + brace.current
+    if len(stack) != 1:
         raise ValueError("its braces are unbalanced")
-    return groups[0].current
+    return stack[0].current
 
 
 def _range_length(text: str) -> int | None:
-    if _LETTERS.fullmatch(text):
+    if _LETTER_RANGE.fullmatch(text):
         return len(list(braceexpand(f"{{{text}}}")))
-    if not (numbers := _NUMBERS.fullmatch(text)):
+    numbers = _NUMBER_RANGE.fullmatch(text)
+    if not numbers:
         return None
     first, last, step = numbers.groups("1")
-    if max(len(first), len(last)) > _MAX_DIGITS:  # each name would be padded to that length
+    if max(len(first), len(last)) > _MAX_DIGITS:  # Each name would be padded to that length.
         raise ValueError(f"a number has more than {_MAX_DIGITS} digits")
     return abs(int(last) - int(first)) // (int(step) or 1) + 1

@@ -1,4 +1,8 @@
-"""Turns fetched samples into a batch, in the worker, with a receipt for the audit."""
+"""Turns fetched samples into a batch, in the worker, with a receipt for the audit.
+
+Images become 3×224×224 uint8, through libjpeg-turbo and torch or through Pillow, and tokens become
+int64. A batch of images is decoded straight into the shared memory that carries it to the loop.
+"""
 
 from __future__ import annotations
 
@@ -20,21 +24,22 @@ from torch.nn.functional import interpolate
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from ..datasets.formats.base import Traits
+from ..datasets.samples import Traits
 from ..meter.trace import Work
 from ..results.errors import DataError, PipelineError, ThroughputError
 from ..results.traffic import Traffic
 from .reader import Fetched, Reader
 from .workers import Portable
 
-# Images to 3×224×224 uint8, by libjpeg-turbo and torch or by Pillow, and tokens to int64.
-
 SIDE = 224
 MAX_PIXELS = 170_000_000
+"""This is just below the size at which Pillow refuses an image as a decompression bomb."""
 _CHANNELS = (1, 3, 4)
 _FOR_OTHER_DATA = "for other data pass decode=False or a function"
 _MARGIN = 1.5
 """Decoding to less than this multiple of the target blurs, to below 33 dB against Pillow."""
+_SEGMENTS_KEPT = 8
+"""This covers the usual prefetching. A loop that keeps more batches gets fresh segments."""
 
 
 def _check_pixels(width: int, height: int) -> None:
@@ -49,15 +54,16 @@ def decode_turbo(data: bytes) -> torch.Tensor:
         if colours in ("CMYK", "YCCK"):
             return decode_pillow(data)
         # libjpeg-turbo can decode straight to a half, quarter or eighth, and does so with SIMD.
-        shrink = next(n for n in (8, 4, 2, 1) if n == 1 or min(height, width) >= n * _MARGIN * SIDE)
+        most_shrink = min(height, width) / (_MARGIN * SIDE)
+        shrink = next((factor for factor in (8, 4, 2) if factor <= most_shrink), 1)
         pixels = simplejpeg.decode_jpeg(
             data,
-            "RGBX",  # torch's vectorised resize works on four channels, and would repack three
+            "RGBX",  # torch's vectorised resize works on four channels, and would repack three.
             fastdct=True,
             min_height=-(-height // shrink) if shrink > 1 else 0,
             min_width=-(-width // shrink) if shrink > 1 else 0,
         )
-    except ValueError:  # another type of image, or a flaw that Pillow may forgive
+    except ValueError:  # It is another type of image, or has a flaw that Pillow may forgive.
         return decode_pillow(data)
     image = torch.from_numpy(pixels).unsqueeze(0).permute(0, 3, 1, 2)
     if shrink == 1:
@@ -73,10 +79,10 @@ def decode_pillow(data: bytes) -> torch.Tensor:
         raise DataError("it is empty")
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about large images, which have a limit here
+            warnings.simplefilter("ignore")  # Pillow warns of large images; we have our own limit.
             image = Image.open(io.BytesIO(data))
             _check_pixels(*image.size)
-            if image.mode[0] in "IF":  # convert() would clip these to white
+            if image.mode[0] in "IF":  # convert() would clip these to white.
                 pixels = np.asarray(image)
                 return _resized(Image.fromarray(_eight_bits(pixels, image.format == "PNG")))
             return _resized(image)
@@ -96,19 +102,20 @@ def _resized(image: Image.Image) -> torch.Tensor:
     return torch.from_numpy(np.array(resized)).permute(2, 0, 1)
 
 
-def _eight_bits(pixels: Any, has_sixteen: bool = False) -> Any:
-    """Types without a usual range are stretched to their own."""
+def _eight_bits(pixels: Any, has_sixteen_bits: bool = False) -> Any:
+    """Convert pixels to uint8. A type without a usual range is stretched to the image's own."""
     if pixels.dtype == np.uint8:
         return pixels
-    if has_sixteen or pixels.dtype.str[1:] == "u2":
+    if has_sixteen_bits or pixels.dtype.str[1:] == "u2":
         return (pixels >> 8).astype(np.uint8)
     values = np.nan_to_num(pixels.astype(np.float32), posinf=0, neginf=0)
-    low, high = min(values.min(), 0), max(values.max(), 1)
+    low = min(values.min(), 0)
+    high = max(values.max(), 1)
     return ((values - low) * (255 / (high - low))).astype(np.uint8)
 
 
-def decode_pixels(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
-    """From an array, with its channels first, last or absent."""
+def _decode_pixels(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """Make an image of a stored array, whose channels may come first, last or not at all."""
     pixels = np.frombuffer(data, dtype).reshape(shape)
     if pixels.ndim == 3 and shape[2] not in _CHANNELS:
         pixels = np.moveaxis(pixels, 0, 2)
@@ -119,21 +126,11 @@ def decode_pixels(data: bytes, dtype: str, shape: tuple[int, ...]) -> torch.Tens
     return _resized(Image.fromarray(np.ascontiguousarray(_eight_bits(pixels))))
 
 
-def decode_tokens(data: bytes, dtype: str) -> torch.Tensor:
-    return torch.from_numpy(np.frombuffer(data, dtype).astype(np.int64))
-
-
 DECODERS = {"turbo": decode_turbo, "pillow": decode_pillow}
 
 
-# Shared memory for batches, used again once the training process has let go of it.
-#
-# A fresh segment for each batch costs a page fault for every 4 KB: a tenth of decoding's time. A
-# segment's last byte says whether it is in use. The worker sets it, and the receiver clears it when
-# the batch and all its views are gone.
-
-_MOST_KEPT = 8
 _forks = 0
+"""How often this process has forked."""
 
 
 def _note_fork() -> None:
@@ -144,8 +141,8 @@ def _note_fork() -> None:
 os.register_at_fork(before=_note_fork)
 
 
-def new_shared(size: int) -> torch.Tensor:
-    try:  # as default_collate does: what is made in shared memory need not be copied there
+def _new_segment(size: int) -> torch.Tensor:
+    try:  # default_collate does the same, to spare a copy into shared memory.
         storage = torch.UntypedStorage._new_shared(size)  # noqa: SLF001
     except RuntimeError as error:
         raise PipelineError(f"a worker could not allocate a batch: {error}") from None
@@ -154,7 +151,7 @@ def new_shared(size: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Lease:
-    """Arrives in another process as a plain tensor."""
+    """The use of a segment for one batch. It arrives in another process as a plain tensor."""
 
     segment: torch.Tensor
     shape: tuple[int, ...]
@@ -168,18 +165,23 @@ class Lease:
 
 
 class SegmentPool:
-    """One worker's."""
+    """One worker's shared memory, which is used again once the training process lets go of it.
+
+    A fresh segment for each batch costs a page fault for every 4 KB, a tenth of decoding's time. A
+    segment's last byte says whether it is in use. The worker sets it, and the receiver clears it
+    when the batch and all its views are gone.
+    """
 
     def __init__(self) -> None:
         self._kept: list[torch.Tensor] = []
 
     def lease(self, shape: tuple[int, ...]) -> Lease:
         size = math.prod(shape) + 1
-        self._kept = [one for one in self._kept if len(one) >= size]
-        segment = next((one for one in self._kept if not one[-1]), None)
+        self._kept = [kept for kept in self._kept if len(kept) >= size]
+        segment = next((kept for kept in self._kept if not kept[-1]), None)
         if segment is None:
-            segment = new_shared(size)
-            if len(self._kept) < _MOST_KEPT:
+            segment = _new_segment(size)
+            if len(self._kept) < _SEGMENTS_KEPT:
                 self._kept.append(segment)
         segment[-1] = 1
         return Lease(segment, shape)
@@ -194,7 +196,7 @@ def _receive(segment: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 def _release(whole: Any, forks: int) -> None:
-    if forks == _forks:  # or the other side of the fork may still hold the batch
+    if forks == _forks:  # After a fork, the other process may still hold the batch.
         whole[-1] = 0
 
 
@@ -207,7 +209,7 @@ class WorkerBatch:
     work: Work = field(default_factory=Work)
     traffic: Traffic | None = None
     error: ThroughputError | None = None
-    """Sent as a value, since torch would bury a raised one's message in a traceback."""
+    """An error is sent as a value, since torch would bury a raised one in a traceback."""
 
     def pin_memory(self) -> WorkerBatch:
         self.batch = pin_memory(self.batch)
@@ -220,11 +222,11 @@ class Pending:
 
     size: int
     samples: Callable[[], Iterable[tuple[int, Fetched]]]
-    """Each with its place in the batch."""
+    """Gives each sample with its place in the batch."""
 
 
 class Assembler:
-    """A collate_fn."""
+    """The built-in loader's `collate_fn`, which decodes the samples and builds their batch."""
 
     def __init__(
         self,
@@ -233,15 +235,18 @@ class Assembler:
         collate: Callable[[list[dict[str, Any]]], Any] | None,
         has_workers: bool,
     ) -> None:
-        self._reader, self._has_workers = reader, has_workers
-        self._decode, self._collate = Portable(decode), Portable(collate)
+        self._reader = reader
+        self._has_workers = has_workers
+        self._decode = Portable(decode)
+        self._collate = Portable(collate)
         self._segments = SegmentPool()
         self._has_tokens = bool(reader.index.remarks.sequence_length)
+        self._makes_images = isinstance(decode, str) and not self._has_tokens
 
     def __call__(
         self, wanted: Pending | list[Fetched | ThroughputError], is_sent: bool = True
     ) -> WorkerBatch:
-        """`is_sent` unless the caller itself looks into the batch."""
+        """Build a batch. `is_sent` is False if the caller will look into the batch itself."""
         try:
             if isinstance(wanted, Pending):
                 return self._assemble(wanted.size, wanted.samples(), is_sent)
@@ -254,16 +259,21 @@ class Assembler:
     def _assemble(
         self, size: int, samples: Iterable[tuple[int, Fetched]], is_sent: bool
     ) -> WorkerBatch:
-        decode, collate = self._decode.value, self._collate.value
-        is_image = isinstance(decode, str) and not self._has_tokens
-        shape, lease = (size, 3, SIDE, SIDE), None
-        if is_image and is_sent and self._has_workers and not collate and get_worker_info():
+        collate = self._collate.value
+        shape = (size, 3, SIDE, SIDE)
+        lease = None
+        values: Any
+        if not self._makes_images:
+            values = [None] * size
+        elif is_sent and self._has_workers and not collate and get_worker_info():
             lease = self._segments.lease(shape)
-        values: Any = [None] * size
-        if is_image:
-            values = lease.tensor if lease else torch.empty(shape, dtype=torch.uint8)
-        done: list[Any] = [None] * size
-        seconds, delivered = 0.0, 0
+            values = lease.tensor
+        else:
+            values = torch.empty(shape, dtype=torch.uint8)
+
+        details: list[Any] = [None] * size
+        decode_seconds = 0.0
+        bytes_delivered = 0
         for slot, (number, entry, data, fields) in samples:
             began = time.perf_counter()
             try:
@@ -271,24 +281,29 @@ class Assembler:
             except Exception as error:
                 cause = error if isinstance(error, DataError) else repr(error)
                 raise DataError(f"cannot decode {self._reader.describe(number)}: {cause}") from None
-            seconds += time.perf_counter() - began
-            delivered += len(data)
-            done[slot] = number, entry.label, entry.key, fields or {}
-        numbers, labels, keys, others = map(list, zip(*done, strict=True))
-        batch: Any = (
-            {"input_ids": values} if self._has_tokens else {"image": values, "label": labels}
-        )
-        batch |= {"key": keys} | ({"fields": others} if self._reader.with_fields else {})
+            decode_seconds += time.perf_counter() - began
+            bytes_delivered += len(data)
+            details[slot] = (number, entry.label, entry.key, fields or {})
+        numbers, labels, keys, all_fields = map(list, zip(*details, strict=True))
+
+        if not collate and self._decode.value and not self._makes_images:
+            values = _stack(values)
+        batch: Any
+        if self._has_tokens:
+            batch = {"input_ids": values, "key": keys}
+        else:
+            label_column = labels if collate else torch.tensor(labels)
+            batch = {"image": lease or values, "label": label_column, "key": keys}
+        if self._reader.with_fields:
+            batch["fields"] = all_fields
         if collate:
             rows = zip(*batch.values(), strict=True)
             batch = collate([dict(zip(batch, row, strict=True)) for row in rows])
-        else:
-            batch[next(iter(batch))] = (
-                _stack(values) if decode and not is_image else lease or values
-            )
-            batch |= {} if self._has_tokens else {"label": torch.tensor(labels)}
-        work, traffic = self._reader.connection.take()
-        work.decode_seconds, work.bytes_delivered, work.timed_samples = seconds, delivered, size
+
+        work, traffic = self._reader.connection.take_work()
+        work.decode_seconds = decode_seconds
+        work.bytes_delivered = bytes_delivered
+        work.timed_samples = size
         return WorkerBatch(batch, numbers, work, traffic)
 
     def _decoded(self, data: bytes, traits: Traits) -> Any:
@@ -296,14 +311,14 @@ class Assembler:
         if not isinstance(decode, str):
             return decode(bytes(data)) if decode else bytes(data)
         if self._has_tokens:
-            return decode_tokens(data, traits.dtype)
-        if traits.shape[1:]:
-            return decode_pixels(data, traits.dtype, traits.shape)
+            return torch.from_numpy(np.frombuffer(data, traits.dtype).astype(np.int64))
+        if len(traits.shape) > 1:
+            return _decode_pixels(data, traits.dtype, traits.shape)
         return DECODERS[decode](data)
 
 
 def _stack(values: list[Any]) -> Any:
-    """What a user's decoder returns is stacked where it can be, and else stays a list."""
+    """Stack what a decoder returned if that is possible, and else leave it a list."""
     try:
         return default_collate(values)
     except (TypeError, RuntimeError):

@@ -1,17 +1,15 @@
-"""The DataLoader that `s3_dataset.loader()` returns. Every pass audits itself."""
+"""The DataLoader that `s3_dataset.loader()` returns. Every epoch audits itself.
+
+Who reads what, and in which order, is a pure function of the seed and the epoch.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import gc
 import heapq
 import itertools
 import math
-import multiprocessing
 import random
-import sys
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -23,7 +21,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, get_
 from ..clients.base import Client
 from ..datasets.formats import OBJECTS
 from ..datasets.index import Index
-from ..hooks.torch_internals import drop_persistent_workers, shut_down
+from ..hooks.torch_internals import shut_down
 from ..meter.trace import LoaderStats, ReportsStats
 from ..results.errors import AuditError, SettingError, StoreError, ThroughputError
 from ..results.labels import CacheState
@@ -35,13 +33,19 @@ from . import workers
 from .batches import Assembler, Pending
 from .reader import Fetched, Reader
 
-# Who reads what, in which order. Pure functions of a seed and an epoch.
-
 T = TypeVar("T")
 
 
+@dataclass
+class Schedule:
+    seed: int | None
+    """None keeps the stored order."""
+    rank: int = 0
+    ranks: int = 1
+    epoch: int = 0
+
+
 def shuffled(count: int, seed: int | None, epoch: int) -> NDArray[np.int64]:
-    """With no seed, the stored order."""
     if seed is None:
         return np.arange(count)
     return np.random.default_rng([seed, epoch]).permutation(count)
@@ -50,7 +54,7 @@ def shuffled(count: int, seed: int | None, epoch: int) -> NDArray[np.int64]:
 def deal(
     samples_per_shard: Sequence[int], readers: int, seed: int | None, epoch: int
 ) -> list[list[int]]:
-    """Each reader's shards. Every shard goes to the reader that has the fewest samples so far."""
+    """Return each reader's shards. A shard goes to the reader with the fewest samples so far."""
     hands: list[list[int]] = [[] for _ in range(readers)]
     loads = [(0, reader) for reader in range(readers)]
     for shard in shuffled(len(samples_per_shard), seed, epoch).tolist():
@@ -61,6 +65,7 @@ def deal(
 
 
 def through_buffer(items: Iterable[T], size: int, generator: random.Random) -> Iterator[T]:
+    """Shuffle a stream while holding at most `size` of its items."""
     buffer: list[T] = []
     for item in items:
         if len(buffer) < size:
@@ -73,21 +78,12 @@ def through_buffer(items: Iterable[T], size: int, generator: random.Random) -> I
     yield from buffer
 
 
-# The torch datasets: map-style for random access, iterable for shards read in order.
-
-
-@dataclass
-class Schedule:
-    seed: int | None
-    """None keeps the stored order."""
-    rank: int = 0
-    ranks: int = 1
-    epoch: int = 0
-
-
 class RandomSamples(Dataset[Any]):
+    """The map-style dataset, which fetches each sample by requests of its own."""
+
     def __init__(self, reader: Reader, assemble: Assembler) -> None:
-        self._reader, self._assemble = reader, assemble
+        self._reader = reader
+        self._assemble = assemble
 
     def __len__(self) -> int:
         return len(self._reader.index)
@@ -96,17 +92,19 @@ class RandomSamples(Dataset[Any]):
         return Pending(len(samples), lambda: self._reader.connection.pick(samples))
 
     def __getitem__(self, sample: int) -> dict[str, Any]:
-        sent = self._assemble(self.__getitems__([range(len(self))[sample]]), is_sent=False)
-        if sent.error:
-            raise sent.error
-        return {name: values[0] for name, values in sent.batch.items()}
+        number = range(len(self))[sample]  # This allows negative numbers, and raises IndexError.
+        assembled = self._assemble(self.__getitems__([number]), is_sent=False)
+        if assembled.error:
+            raise assembled.error
+        return {name: values[0] for name, values in assembled.batch.items()}
 
 
 class RankSampler(Sampler[int]):
-    """Unlike DistributedSampler, repeats no sample to even out the ranks."""
+    """Gives one rank's samples. Unlike DistributedSampler, it repeats none to even out ranks."""
 
     def __init__(self, samples: int, schedule: Schedule) -> None:
-        self._samples, self._schedule = samples, schedule
+        self._samples = samples
+        self._schedule = schedule
 
     def __len__(self) -> int:
         return len(range(self._schedule.rank, self._samples, self._schedule.ranks))
@@ -118,31 +116,37 @@ class RankSampler(Sampler[int]):
 
 
 class ShardSamples(IterableDataset[Any]):
-    def __init__(self, reader: Reader, schedule: Schedule, workers: int, buffer: int) -> None:
-        self._reader, self._schedule = reader, schedule
-        self._workers, self._buffer = max(workers, 1), buffer
+    """The iterable dataset, in which each worker reads its own shards from start to end."""
 
-    def _counts(self) -> list[int]:
+    def __init__(self, reader: Reader, schedule: Schedule, workers: int, buffer: int) -> None:
+        self._reader = reader
+        self._schedule = schedule
+        self._workers = max(workers, 1)
+        self._buffer = buffer
+
+    def _samples_per_shard(self) -> list[int]:
         counts: list[int] = np.diff(self._reader.index.sample_ends, prepend=0).tolist()
         return counts
 
-    def hands(self) -> list[list[int]]:
-        """The shards of each of this rank's workers, in the coming epoch."""
+    def _shards_per_worker(self) -> list[list[int]]:
+        """Return the shards that each of this rank's workers reads in the coming epoch."""
         schedule = self._schedule
-        hands = deal(self._counts(), self._workers * schedule.ranks, schedule.seed, schedule.epoch)
+        readers = self._workers * schedule.ranks
+        hands = deal(self._samples_per_shard(), readers, schedule.seed, schedule.epoch)
         return hands[schedule.rank :: schedule.ranks]
 
     def samples_per_worker(self) -> list[int]:
-        counts = self._counts()
-        return [sum(counts[shard] for shard in hand) for hand in self.hands()]
+        counts = self._samples_per_shard()
+        return [sum(counts[shard] for shard in shards) for shards in self._shards_per_worker()]
 
     def __iter__(self) -> Iterator[Fetched | ThroughputError]:
-        info, schedule = get_worker_info(), self._schedule
+        info = get_worker_info()
         worker = info.id if info else 0
-        shards = self.hands()[worker]
+        schedule = self._schedule
+        shards = self._shards_per_worker()[worker]
         generator = random.Random(f"{schedule.seed} {schedule.epoch} {schedule.rank} {worker}")
         if info:
-            schedule.epoch += 1  # a persistent worker is not sent the next epoch's number
+            schedule.epoch += 1  # A persistent worker is not sent the next epoch's number.
         return self._read(shards, generator)
 
     def _read(self, shards: list[int], generator: random.Random) -> Iterator[Any]:
@@ -150,19 +154,17 @@ class ShardSamples(IterableDataset[Any]):
             return
         try:
             samples = self._reader.connection.in_order(shards)
-            if self._buffer:  # a copy, or each buffered sample would keep its whole block alive
+            if self._buffer:  # Without a copy, each buffered sample would keep its block alive.
                 copies = (sample._replace(data=bytes(sample.data)) for sample in samples)
                 samples = through_buffer(copies, self._buffer, generator)
             yield from samples
         except ThroughputError as error:
-            # As a batch's worth at least, since drop_last would discard a short one unseen.
+            # The error must fill its batch, since drop_last would discard a short one unseen.
             yield from itertools.repeat(error)
 
 
 @dataclass(frozen=True)
 class LoaderConfig:
-    """How to read, apart from what DataLoader itself is told."""
-
     client_name: str
     format: str
     access: str
@@ -174,61 +176,72 @@ class LoaderConfig:
     rank: int = 0
     ranks: int = 1
     fields: bool = False
-    passed_on: dict[str, Any] = field(default_factory=dict)
+    dataloader_arguments: dict[str, Any] = field(default_factory=dict)
 
 
 class S3Loader(DataLoader[Any], ReportsStats):
     remake: Callable[..., object]
-    """Gives its like, with other arguments."""
+    """Makes a loader like this one, with some arguments changed."""
 
     def __init__(self, client: Client, index: Index, config: LoaderConfig) -> None:
-        options = dict(config.passed_on)
-        self._client, self._config, self.stats_listeners = client, config, []
+        options = dict(config.dataloader_arguments)
+        self.stats_listeners = []
+        self.open_passes = 0
+        self._client = client
+        self._config = config
         self._reader = Reader(
             client, index, config.format, config.concurrency, config.streaming, config.fields
         )
         self._schedule = Schedule(config.seed, config.rank, config.ranks)
         self._setup = workers.Setup(options.pop("worker_init_fn", None))
-        self._started, self._passes_since_start, self._next_epoch = False, 0, 0
-        self.open_passes = 0
-        self._own_order = not options.keys() & {"sampler", "batch_sampler"}
-        count, collate = options.get("num_workers", 0), options.pop("collate_fn", None)
-        assemble = Assembler(self._reader, config.decode, collate, bool(count))
+        self._started = False
+        self._passes_since_start = 0
+        self._next_epoch = 0
+        self._has_own_order = "sampler" not in options and "batch_sampler" not in options
+
+        worker_count = options.get("num_workers", 0)
+        collate = options.pop("collate_fn", None)
+        assemble = Assembler(self._reader, config.decode, collate, has_workers=bool(worker_count))
         dataset: Any
         if config.format != OBJECTS and config.access == "sequential":
-            dataset = ShardSamples(self._reader, self._schedule, count, config.shuffle_buffer)
+            buffer = config.shuffle_buffer
+            dataset = ShardSamples(self._reader, self._schedule, worker_count, buffer)
         else:
             dataset = RandomSamples(self._reader, assemble)
-            if self._own_order:
+            if self._has_own_order:
                 options["sampler"] = RankSampler(len(index), self._schedule)
         if "batch_sampler" in options:
             del options["batch_size"]
-        if count and "multiprocessing_context" not in options:
-            options["multiprocessing_context"] = workers.context()
-            workers.warm_up()
-        elif not count:  # so that one test can sweep over 0 workers too
+        if not worker_count:  # DataLoader would refuse these, but a test may sweep over 0 workers.
             for name in ("prefetch_factor", "persistent_workers", "multiprocessing_context"):
                 options.pop(name, None)
+        elif "multiprocessing_context" not in options:
+            options["multiprocessing_context"] = workers.context()
+            workers.warm_up()
         try:
             super().__init__(dataset, collate_fn=assemble, worker_init_fn=self._setup, **options)
         except (TypeError, ValueError) as error:
             raise SettingError(f"loader(): {error}") from None
 
     def check_worker_number_rationality(self) -> None:
-        """More workers than cores is the right choice for latency-bound reads."""
+        """Do not warn: more workers than cores is the right choice for latency-bound reads."""
 
     def __len__(self) -> int:
         if not isinstance(self.dataset, ShardSamples):
             return super().__len__()
-        whole = math.floor if self.drop_last else math.ceil
-        return sum(whole(n / (self.batch_size or 1)) for n in self.dataset.samples_per_worker())
+        rounded = math.floor if self.drop_last else math.ceil
+        shares = self.dataset.samples_per_worker()
+        return sum(rounded(samples / (self.batch_size or 1)) for samples in shares)
 
     def start(self) -> None:
-        if not self._started:
-            self._client.start()
-            self._started, self._passes_since_start = True, 0
-            prefix = self._client.location.prefix
-            self._client.announce((prefix + name, n) for name, n in self._reader.index.files())
+        """Make the client's mount or cache ready, unless that has been done."""
+        if self._started:
+            return
+        self._client.start()
+        self._started = True
+        self._passes_since_start = 0
+        prefix = self._client.location.prefix
+        self._client.announce((prefix + name, size) for name, size in self._reader.index.files())
 
     def stop(self) -> None:
         """End the workers, and drop every mount and cache. The next pass starts cold."""
@@ -244,8 +257,8 @@ class S3Loader(DataLoader[Any], ReportsStats):
         if self._passes_since_start:
             self.stop()
 
-    def read_one_sample(self) -> None:
-        """Proves, before any worker starts, that this client can read this store."""
+    def read_one_byte(self) -> None:
+        """Prove, before any worker starts, that this client can read this store."""
         try:
             self._reader.connection.read(self._reader.index.name(0), 0, 1)
         finally:
@@ -254,12 +267,13 @@ class S3Loader(DataLoader[Any], ReportsStats):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         self.start()
         self._setup.refresh()
-        self._schedule.epoch, self._next_epoch = self._next_epoch, self._next_epoch + 1
+        self._schedule.epoch = self._next_epoch
+        self._next_epoch += 1
         shares = self._samples_per_worker()
-        current = LoaderStats(
-            settings=self._settings(busy_workers=sum(map(bool, shares))),
+        stats = LoaderStats(
+            settings=self._settings(busy_workers=len(shares) - shares.count(0)),
             cache=self._cache_state(),
-            idle=self._idle(shares),
+            idle=self._idle_workers(shares),
             seen=np.zeros(len(self._reader.index), np.uint8),
             with_fields=self._config.fields,
             sequence_length=self._reader.index.remarks.sequence_length,
@@ -267,65 +281,72 @@ class S3Loader(DataLoader[Any], ReportsStats):
         self._passes_since_start += 1
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*pin_memory.*")
-            current.iterator = super().__iter__()
+            stats.iterator = super().__iter__()
         for listener in self.stats_listeners:
-            listener(current)
-        return self._deliver(current, shares)
+            listener(stats)
+        return self._deliver(stats, shares)
 
-    def _deliver(self, current: LoaderStats, shares: list[int]) -> Iterator[Any]:
+    def _deliver(self, stats: LoaderStats, shares: list[int]) -> Iterator[Any]:
+        """Yield the batches that workers send, keep their receipts, and audit them at the end."""
         self.open_passes += 1
         try:
-            for sent in current.iterator:
+            for sent in stats.iterator:
                 if sent.error:
                     failure = self._client.failure()
                     raise StoreError(f"{sent.error}\n{failure}") if failure else sent.error
-                np.add.at(current.seen, sent.samples, 1)
-                if not current.work.timed_samples:
-                    current.first_batch_seconds = sent.work.read_seconds + sent.work.decode_seconds
-                current.work.add(sent.work)
+                np.add.at(stats.seen, sent.samples, 1)
+                if not stats.work.timed_samples:
+                    stats.first_batch_seconds = sent.work.read_seconds + sent.work.decode_seconds
+                stats.work.add(sent.work)
                 if sent.traffic is not None:
-                    current.traffic = (current.traffic or Traffic()) + sent.traffic
+                    stats.traffic = (stats.traffic or Traffic()) + sent.traffic
                 yield sent.batch
-                del sent
+                del sent  # Its shared memory can be used again while we wait for the next batch.
         except GeneratorExit:
             raise
         except BaseException:
-            shut_down(current.iterator, at_once=True)
+            shut_down(stats.iterator, at_once=True)
             self._iterator = None
             raise
         finally:
             if not self.persistent_workers:
-                shut_down(current.iterator)
-            current.iterator = None
+                shut_down(stats.iterator)
+            stats.iterator = None
             self.open_passes -= 1
-        current.finished = True
-        if self._own_order:
-            dropped = sum(n % (self.batch_size or 1) for n in shares) if self.drop_last else 0
-            self._audit(current.seen, sum(shares) - dropped)
-            current.audit_ranks = self._audit_ranks
+        stats.finished = True
+        if self._has_own_order:
+            expected = sum(shares)
+            if self.drop_last:
+                expected -= sum(samples % (self.batch_size or 1) for samples in shares)
+            self._audit(stats.seen, expected)
+            stats.audit_ranks = self._audit_ranks
 
     def _samples_per_worker(self) -> list[int]:
         if isinstance(self.dataset, ShardSamples):
             return self.dataset.samples_per_worker()
-        samples = len(self.sampler) if self._own_order else len(self._reader.index)  # type: ignore[arg-type]
-        size, count = self.batch_size or 1, max(self.num_workers, 1)
-        whole, rest = divmod(samples, size)
-        shares = [len(range(worker, whole, count)) * size for worker in range(count)]
-        shares[whole % count] += rest
+        samples: Any = self.sampler if self._has_own_order else self._reader.index
+        batch_size = self.batch_size or 1
+        count = max(self.num_workers, 1)
+        batches, rest = divmod(len(samples), batch_size)
+        # DataLoader hands the batches to its workers in turn.
+        shares = [len(range(worker, batches, count)) * batch_size for worker in range(count)]
+        shares[batches % count] += rest
         return shares
 
     def _audit(self, seen: Any, expected: int) -> None:
-        if (repeated := np.flatnonzero(seen > 1)).size:
+        repeated = np.flatnonzero(seen > 1)
+        if repeated.size:
             raise AuditError(
                 f"{plural(repeated.size, 'sample')} arrived more than once, "
                 f"first {self._reader.describe(int(repeated[0]))}"
             )
-        if (arrived := np.count_nonzero(seen)) != expected:
+        arrived = np.count_nonzero(seen)
+        if arrived != expected:
             raise AuditError(f"{arrived:,} samples of {self._reader.uri} arrived, not {expected:,}")
 
     def _audit_ranks(self, seen_by_rank: list[Any]) -> None:
-        total = np.sum(seen_by_rank, axis=0)
-        self._audit(total, int(np.count_nonzero(total)) if self.drop_last else len(total))
+        seen = np.sum(seen_by_rank, axis=0)
+        self._audit(seen, int(np.count_nonzero(seen)) if self.drop_last else len(seen))
 
     def _cache_state(self) -> CacheState:
         if self._client.cache == "unknown":
@@ -333,18 +354,23 @@ class S3Loader(DataLoader[Any], ReportsStats):
         is_warm = self._client.cache == "fresh" and self._passes_since_start
         return CacheState.WARM if is_warm else CacheState.COLD
 
-    def _idle(self, shares: list[int]) -> tuple[str, str] | None:
-        if not (idle := shares.count(0)):
+    def _idle_workers(self, shares: list[int]) -> tuple[str, str] | None:
+        """Return a warning and its remedy, if some workers have nothing to read."""
+        idle = shares.count(0)
+        if not idle:
             return None
-        objects, readers = self._reader.index.objects, len(shares) * self._config.ranks
-        cause, remedy = "too few batches", "more samples or smaller batches"
         if isinstance(self.dataset, ShardSamples):
-            cause = f"{plural(objects, 'shard')} for {plural(readers, 'worker')}"
-            remedy = "smaller shards or more samples"
-        return f"{idle} of {len(shares)} workers have no work ({cause})", f"use {remedy}"
+            readers = len(shares) * self._config.ranks
+            cause = f"{plural(self._reader.index.objects, 'shard')} for {plural(readers, 'worker')}"
+            remedy = "use smaller shards or more samples"
+        else:
+            cause = "too few batches"
+            remedy = "use more samples or smaller batches"
+        return f"{idle} of {len(shares)} workers have no work ({cause})", remedy
 
     def _settings(self, busy_workers: int) -> LoaderSettings:
-        config, decode = self._config, self._config.decode
+        config = self._config
+        decode = config.decode
         try:
             client_settings = self._client.settings()
         except TypeError as error:
@@ -364,25 +390,3 @@ class S3Loader(DataLoader[Any], ReportsStats):
             pin_memory=self.pin_memory,
             busy_workers=busy_workers,
         )
-
-
-# Persistent workers that outlive a test, and with them its endpoint and keys.
-
-_started_on: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
-"""For each worker process, the backend of the test that started it."""
-
-
-@contextlib.contextmanager
-def workers_for(backend: object) -> Iterator[None]:
-    """Makes each DataLoader whose workers began elsewhere start new ones for its next epoch."""
-    stale = {
-        one for one in multiprocessing.active_children() if _started_on.get(one) is not backend
-    }
-    if stale and (data := sys.modules.get("torch.utils.data")):
-        for found in gc.get_objects():
-            if issubclass(type(found), data.DataLoader):
-                drop_persistent_workers(found, stale)
-    try:
-        yield
-    finally:
-        _started_on.update(dict.fromkeys(set(multiprocessing.active_children()) - stale, backend))

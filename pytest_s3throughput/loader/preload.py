@@ -1,4 +1,4 @@
-"""Imported once by the fork server, so that no worker spends seconds on it.
+"""The fork server imports this module once, so that no worker spends seconds on imports.
 
 Nothing here may start a thread or open a connection: workers are forked from this state.
 """
@@ -25,4 +25,4 @@ for _model in ("service-2", "endpoint-rule-set-1"):
 for _data in ("endpoints", "partitions", "sdk-default-configuration", "_retry"):
     _loader.load_data_with_path(_data)
 
-gc.freeze()  # or each worker's first collection would copy every page
+gc.freeze()  # Each worker's first collection would otherwise copy every page.

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import itertools
+import math
 import os
 import re
 import threading
@@ -15,9 +16,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..clients.base import Client
 from ..datasets.formats import OBJECTS, load_format
-from ..datasets.formats.base import Content, Entry, Fields, digest
-from ..datasets.formats.files import Remote
+from ..datasets.formats.base import Content, Shard
 from ..datasets.index import Index
+from ..datasets.samples import Entry, Fields, digest
 from ..meter.trace import Work
 from ..results.errors import DataError, StoreError, ThroughputError
 from ..results.redaction import redact
@@ -26,8 +27,13 @@ from ..runtime.threads import Pool
 from .workers import Portable
 
 T = TypeVar("T")
-STREAM_BLOCK = 4 * 1024 * 1024
+_STREAM_BLOCK = 4 * 1024 * 1024
+"""A worker holds one such range of a shard for each request in flight, and one more."""
 _OPEN_SHARDS = 256
+"""An open shard holds its footer or its tables in memory, so only this many stay open."""
+_SMALL_SAMPLE = 1 << 20
+"""A whole batch of smaller samples may be in memory before any of it is decoded."""
+_MISSING = re.compile("NoSuchKey|key does not exist|404 Not Found", re.I)
 
 
 class Fetched(NamedTuple):
@@ -38,7 +44,7 @@ class Fetched(NamedTuple):
 
 
 class Reader:
-    """Plain data until it is first used in a process; then connected, in that process alone."""
+    """Says what to read and how. It is plain data, and connects in each process that uses it."""
 
     def __init__(
         self,
@@ -47,13 +53,15 @@ class Reader:
         format: str,
         concurrency: int,
         streaming: bool,
-        with_fields: bool = False,
+        with_fields: bool,
     ) -> None:
+        self.index = index
+        self.format = format
+        self.concurrency = concurrency
+        self.streaming = streaming
         self.with_fields = with_fields
-        self._template = Portable(client)
-        self.index, self.format = index, format
-        self.concurrency, self.streaming = concurrency, streaming
         self.uri = client.location.uri
+        self._client = Portable(client)
         self._owner = os.getpid()
         self._connection: _Connection | None = None
 
@@ -63,10 +71,8 @@ class Reader:
     @property
     def connection(self) -> _Connection:
         if self._connection is None or self._connection.pid != os.getpid():
-            client = copy.deepcopy(self._template.value)
-            # Without workers, reads still go to a thread: a timeout cannot interrupt native code.
-            threaded = self.concurrency > 1 or os.getpid() == self._owner
-            self._connection = _Connection(self, client, threaded, os.getpid() == self._owner)
+            client = copy.deepcopy(self._client.value)
+            self._connection = _Connection(self, client, in_worker=os.getpid() != self._owner)
         return self._connection
 
     def disconnect(self) -> None:
@@ -80,19 +86,26 @@ class Reader:
 
 
 class _Connection:
-    def __init__(self, reader: Reader, client: Client, threaded: bool, beside_step: bool) -> None:
-        self.pid, self._beside_step = os.getpid(), beside_step
-        self._reader, self._index, self._client = reader, reader.index, client
-        with self._naming(reader.uri):
+    """One process's client and threads, and the tally of what they have done."""
+
+    def __init__(self, reader: Reader, client: Client, in_worker: bool) -> None:
+        self.pid = os.getpid()
+        self._in_worker = in_worker
+        self._reader = reader
+        self._index = reader.index
+        self._client = client
+        with _naming(reader.uri):
             client.connect(reader.concurrency)
         if reader.format != OBJECTS:
             self._format = load_format(reader.format)
-        self._pool = Pool(reader.concurrency) if threaded else None
+        # Without workers, reads still go to a thread: a timeout cannot interrupt native code.
+        needs_threads = reader.concurrency > 1 or not in_worker
+        self._pool = Pool(reader.concurrency) if needs_threads else None
         self._entry = functools.partial(reader.index.entry, with_parts=reader.with_fields)
-        self._lock = threading.Lock()
-        self.work = Work()
-        self._cpu_mark: float | None = time.process_time()
         self._picker = functools.lru_cache(_OPEN_SHARDS)(self._open_at_random)
+        self._lock = threading.Lock()
+        self._work = Work()
+        self._cpu_mark: float | None = time.process_time()
 
     def close(self) -> None:
         if self._pool:
@@ -100,38 +113,35 @@ class _Connection:
         self._picker.cache_clear()
         self._client.close()
 
-    def take(self) -> tuple[Work, Traffic | None]:
-        """What was done since the last call."""
+    def take_work(self) -> tuple[Work, Traffic | None]:
+        """Return what has been done since the last call."""
         with self._lock:
-            work, self.work = self.work, Work()
+            work = self._work
+            self._work = Work()
         now = time.process_time()
         work.cpu_seconds = now - (self._cpu_mark or now)
-        self._cpu_mark = None if self._beside_step else now  # the step's time is not ours
+        # Without workers the training step runs next, and its time is not ours.
+        self._cpu_mark = now if self._in_worker else None
         return work, self._client.take_traffic()
 
-    @contextlib.contextmanager
-    def _naming(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except ThroughputError as error:
-            if what in str(error) or type(error) is not DataError:
-                raise
-            raise DataError(f"cannot read {what}: {error}") from None
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            if isinstance(error, FileNotFoundError) or _MISSING.search(cause):
-                cause = f"the object does not exist ({cause.splitlines()[0]})"
-            raise StoreError(redact(f"cannot read {what}: {cause}")) from None
+    def pick(self, samples: Sequence[int]) -> Iterator[tuple[int, Fetched]]:
+        """Fetch any samples, each by its own requests, and yield each with its place among them.
 
-    def _tally(self, reads: int, size: int) -> None:
-        with self._lock:
-            self.work.reads += reads
-            self.work.bytes_read += size
+        Small samples come as they arrive, so that decoding does not wait for the slowest.
+        """
+        concurrency = self._reader.concurrency
+        if self._pool and concurrency > 1 and self._index.lengths[samples[0]] < _SMALL_SAMPLE:
+            return self._timed(self._pool.as_completed(self._pick, samples))
+        return self._timed(enumerate(self._map(self._pick, samples, concurrency)))
+
+    def in_order(self, shards: list[int]) -> Iterator[Fetched]:
+        """Fetch every sample of these shards, in the order in which they are stored."""
+        return self._timed(self._in_order(shards))
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         if start == stop:
             return b""
-        with self._naming(self._reader.uri + name):
+        with _naming(self._reader.uri + name):
             data = self._client.read(self._client.location.prefix + name, start, stop)
             if len(data) != stop - start:
                 raise DataError(
@@ -141,10 +151,10 @@ class _Connection:
         self._tally(1, len(data))
         return data
 
-    def stream(self, name: str, size: int) -> Iterator[bytes]:
+    def _stream(self, name: str, size: int) -> Iterator[bytes]:
         self._tally(1, 0)
-        key, arrived = self._client.location.prefix + name, 0
-        pieces = iter(self._client.stream(key, size))
+        pieces = iter(self._client.stream(self._client.location.prefix + name, size))
+        arrived = 0
         while True:
             if self._pool:
                 piece = self._pool.submit(lambda source: next(source, None), pieces).result()
@@ -160,6 +170,11 @@ class _Connection:
                 f"it is truncated or was replaced: {arrived:,} bytes came, not {size:,}"
             )
 
+    def _tally(self, reads: int, size: int) -> None:
+        with self._lock:
+            self._work.reads += reads
+            self._work.bytes_read += size
+
     def _map(
         self, function: Callable[[Any], Any], items: Iterable[Any], ahead: int
     ) -> Iterator[Any]:
@@ -168,12 +183,13 @@ class _Connection:
         return self._pool.map(function, items, ahead if self._reader.concurrency > 1 else 1)
 
     def _timed(self, samples: Iterator[T]) -> Iterator[T]:
-        """Adds up the time for which the decoding thread waits for reads."""
+        """Add up the time for which the decoding thread waits for reads."""
         while True:
-            self._cpu_mark = self._cpu_mark or time.process_time()
+            if self._cpu_mark is None:
+                self._cpu_mark = time.process_time()
             began = time.perf_counter()
             sample = next(samples, None)
-            self.work.read_seconds += time.perf_counter() - began
+            self._work.read_seconds += time.perf_counter() - began
             if sample is None:
                 return
             yield sample
@@ -187,72 +203,73 @@ class _Connection:
             )
         return Fetched(number, entry, data, fields)
 
-    def pick(self, samples: Sequence[int]) -> Iterator[tuple[int, Fetched]]:
-        """Any samples, each by its own requests, with its place among them.
-
-        Small ones come as they arrive, so that decoding does not wait for the slowest.
-        """
-        concurrency = self._reader.concurrency
-        if self._pool and concurrency > 1 and self._index.lengths[samples[0]] < 1 << 20:
-            return self._timed(self._pool.as_completed(self._pick, samples))
-        return self._timed(enumerate(self._map(self._pick, samples, concurrency)))
-
     def _pick(self, number: int) -> Fetched:
-        entry, shard = self._entry(number), self._index.object_of(number)
-        name = self._index.name(shard)
+        entry = self._entry(number)
+        object_number = self._index.object_of(number)
+        name = self._index.name(object_number)
         if self._reader.format == OBJECTS:
-            data, names = self.read(name, 0, entry.length), self._index.companion
+            data = self.read(name, 0, entry.length)
             fields = {
-                it.name: bytes(self.read(names(it.offset), 0, it.length)) for it in entry.parts
+                part.name: bytes(self.read(self._index.companion(part.offset), 0, part.length))
+                for part in entry.parts
             }
             return self._checked(number, entry, (data, fields))
-        with self._naming(self._reader.uri + name):
-            return self._checked(number, entry, self._picker(shard)(entry))
+        with _naming(self._reader.uri + name):
+            return self._checked(number, entry, self._picker(object_number)(entry))
 
     def _open_at_random(self, shard: int) -> Callable[[Entry], Content]:
         return self._format.at_random(self._shard(shard), self._reader.with_fields)
 
-    def _shard(self, shard: int) -> Remote:
-        name, size = self._index.name(shard), int(self._index.sizes[shard])
-        read, stream = (
-            functools.partial(self.read, name),
-            functools.partial(self.stream, name, size),
-        )
-        return Remote(name, size, self._reader.streaming, read, stream)
+    def _shard(self, number: int) -> Shard:
+        name = self._index.name(number)
+        size = int(self._index.sizes[number])
+        read = functools.partial(self.read, name)
+        stream = functools.partial(self._stream, name, size)
+        return Shard(name, size, self._reader.streaming, read, stream)
 
-    def in_order(self, shards: list[int]) -> Iterator[Fetched]:
-        return self._timed(self._in_order(shards))
-
-    def _in_order(self, shards: list[int]) -> Iterator[Fetched]:
-        remotes = [self._shard(shard) for shard in shards]
-        is_ranged = self._reader.streaming or self._reader.concurrency > 1
-        if is_ranged and not self._client.reads_ahead:
-            remotes = self._in_blocks(remotes, self._format.seeks)
-        for shard, remote in zip(shards, remotes, strict=True):
-            numbers = self._index.samples_of(shard)
+    def _in_order(self, shard_numbers: list[int]) -> Iterator[Fetched]:
+        reader = self._reader
+        shards = [self._shard(number) for number in shard_numbers]
+        wants_blocks = reader.streaming or reader.concurrency > 1
+        has_own_blocks = self._client.reads_ahead or (reader.streaming and self._format.seeks)
+        if wants_blocks and not has_own_blocks:
+            shards = self._in_blocks(shards)
+        for shard_number, shard in zip(shard_numbers, shards, strict=True):
+            numbers = self._index.samples_of(shard_number)
             entries, wanted = itertools.tee(map(self._entry, numbers))
-            with self._naming(self._reader.uri + remote.name):
-                contents = self._format.in_order(remote, wanted, self._reader.with_fields)
+            with _naming(reader.uri + shard.name):
+                contents = self._format.in_order(shard, wanted, reader.with_fields)
                 for number, entry, content in zip(numbers, entries, contents, strict=True):
                     yield self._checked(number, entry, content)
 
-    def _in_blocks(self, remotes: list[Remote], seeks: bool) -> list[Remote]:
-        """One queue of ranged reads runs through all the shards, so the next is fetched early."""
-        if seeks and self._reader.streaming:
-            return remotes
+    def _in_blocks(self, shards: list[Shard]) -> list[Shard]:
+        """Stream all the shards from one queue of ranged reads, so the next is fetched early."""
         ranges = (
-            (remote.name, start, min(start + STREAM_BLOCK, remote.size))
-            for remote in remotes
-            for start in range(0, remote.size, STREAM_BLOCK)
+            (shard.name, start, min(start + _STREAM_BLOCK, shard.size))
+            for shard in shards
+            for start in range(0, shard.size, _STREAM_BLOCK)
         )
-        # One more than the threads, so that all of them work while a block is being decoded.
+        # With one block more than threads, all of them work while a block is being decoded.
         blocks = self._map(lambda span: self.read(*span), ranges, self._reader.concurrency + 1)
-        return [
-            remote._replace(
-                stream=functools.partial(itertools.islice, blocks, -(-remote.size // STREAM_BLOCK))
-            )
-            for remote in remotes
-        ]
+
+        def from_the_queue(shard: Shard) -> Shard:
+            count = math.ceil(shard.size / _STREAM_BLOCK)
+            return shard._replace(stream=lambda: itertools.islice(blocks, count))
+
+        return list(map(from_the_queue, shards))
 
 
-_MISSING = re.compile("NoSuchKey|key does not exist|404 Not Found", re.I)
+@contextlib.contextmanager
+def _naming(place: str) -> Iterator[None]:
+    """Turn what a client or a format raises into an error of ours that names the object."""
+    try:
+        yield
+    except ThroughputError as error:
+        if place in str(error) or type(error) is not DataError:
+            raise
+        raise DataError(f"cannot read {place}: {error}") from None
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, FileNotFoundError) or _MISSING.search(cause):
+            cause = f"the object does not exist ({cause.splitlines()[0]})"
+        raise StoreError(redact(f"cannot read {place}: {cause}")) from None

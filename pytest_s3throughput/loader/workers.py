@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
+import gc
 import multiprocessing
 import os
 import pickle
@@ -15,15 +17,18 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
 import psutil
 
+from ..hooks.torch_internals import drop_persistent_workers
 from ..meter.watchdog import STACK_SIGNAL, STACKS_VARIABLE
 
-_warm = threading.Event()
+_backend_of: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
+"""For each worker process, the backend of the test that started it."""
 
 
 def context() -> Any:
@@ -32,13 +37,31 @@ def context() -> Any:
     return forkserver
 
 
+@functools.cache
 def warm_up() -> None:
     """Start the fork server now, so that the first test's start-up is like the others'."""
-    if not _warm.is_set():
-        process = context().Process(target=os.getpid)
-        process.start()
-        process.join()
-        _warm.set()
+    process = context().Process(target=os.getpid)
+    process.start()
+    process.join()
+
+
+@contextlib.contextmanager
+def workers_for(backend: object) -> Iterator[None]:
+    """Make each DataLoader whose workers began on another backend start new ones.
+
+    Persistent workers outlive their test, and still have its endpoint and its keys.
+    """
+    children = multiprocessing.active_children()
+    stale = {child for child in children if _backend_of.get(child) is not backend}
+    torch_data = sys.modules.get("torch.utils.data")
+    if stale and torch_data:
+        for found in gc.get_objects():
+            if issubclass(type(found), torch_data.DataLoader):
+                drop_persistent_workers(found, stale)
+    try:
+        yield
+    finally:
+        _backend_of.update(dict.fromkeys(set(multiprocessing.active_children()) - stale, backend))
 
 
 class Portable:
@@ -68,15 +91,15 @@ def _unpack(data: bytes) -> Portable:
 
 
 class Setup:
-    """A worker_init_fn."""
+    """The built-in loader's `worker_init_fn`. It ends by calling the user's own."""
 
-    def __init__(self, then: Callable[[int], None] | None) -> None:
-        self._then = Portable(then)
+    def __init__(self, users_own: Callable[[int], None] | None) -> None:
+        self._users_own = Portable(users_own)
         self._owner = os.getpid()
         self.refresh()
 
     def refresh(self) -> None:
-        """A fork server keeps the environment that it started with; workers need today's."""
+        """Note the environment for the next workers, since the fork server's is out of date."""
         self._environment = dict(os.environ)
 
     def __call__(self, worker: int) -> None:
@@ -85,10 +108,10 @@ class Setup:
         if path := os.environ.get(STACKS_VARIABLE):
             with contextlib.suppress(OSError):
                 faulthandler.register(STACK_SIGNAL, os.open(path, os.O_WRONLY | os.O_APPEND))
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the owner's to handle
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the owner's to handle.
         threading.Thread(target=self._follow_owner, name="s3throughput-orphan", daemon=True).start()
-        if self._then.value:
-            self._then.value(worker)
+        if self._users_own.value:
+            self._users_own.value(worker)
 
     def _follow_owner(self) -> None:
         # torch watches a worker's parent, but that is the fork server, which waits for the workers.

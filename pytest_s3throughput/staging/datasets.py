@@ -1,4 +1,8 @@
-"""Puts each test's dataset on its backend, once for the whole run."""
+"""Puts each test's dataset on its backend, once for the whole run.
+
+A source is read in place where a backend can serve it. Synthetic data, and a source that is
+repacked or must be copied, is written into the backend's cache of datasets.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +10,9 @@ import contextlib
 import functools
 import logging
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -19,10 +24,10 @@ from ..backends.stores import FolderStore, Store
 from ..datasets import layout
 from ..datasets.cache import CachedDataset, Claims, DatasetCache
 from ..datasets.formats import FOR_ANY_SAMPLE, OBJECTS, TOKENS, WRITTEN, load_format
-from ..datasets.formats.tokens import Tokens
+from ..datasets.formats.records import Tokens
 from ..datasets.index import Index, IndexCache, Outline
-from ..datasets.layout import encoder_version
-from ..datasets.source import Source, split_pattern
+from ..datasets.selection import split_pattern
+from ..datasets.source import Source
 from ..datasets.spec import DEFAULT_SEQUENCE_LENGTH, DatasetSpec
 from ..results.errors import DataError, MissingPartError, SettingError
 from ..results.labels import BackendKind
@@ -39,43 +44,116 @@ if TYPE_CHECKING:
     from ..ranks.group import RankGroup
 
 _log = logging.getLogger(__name__)
-_TOKEN_SHARD = 2**19
-"""128 sequences of the default length, so that small datasets have work for many workers."""
+_DEFAULT_SHARD_SIZE = 16 * 10**6
+_DEFAULT_TOKEN_SHARD_SIZE = 2**19
+"""Both hold about 128 default samples, so that small datasets have work for many workers."""
 _MOTO_SPILLS = 5 * 10**6
-"""moto keeps a larger object in a temporary file."""
+"""moto keeps a larger object in a temporary file, and not in memory."""
 
 
 class Extent(NamedTuple):
     size: int
     objects: int
     samples: int | None
-    """None for shards that were never indexed."""
-
-    @classmethod
-    def of(cls, index: Outline) -> Extent:
-        return cls(int(index.sizes.sum()), index.objects, len(index))
+    """None for shards that have not been counted."""
 
 
-@dataclass
-class StagedDataset:
+class StagedDataset(ABC):
     """A dataset on a backend, ready to be read."""
 
-    backend: Backend
-    location: Location
-    format: str
-    spec: DatasetSpec
-    names: Callable[[], list[str]]
-    index: Callable[[], Index]
-    """Cached. For a source's shards, the first call reads them."""
-    outline: Callable[[], Outline]
-    """Cached. The index, unless the format tells its counts more cheaply."""
-    extent: Callable[[], Extent]
-    """As far as it is known without reading from the store."""
-    warnings: list[str]
-    reuse: Callable[[], bool] = lambda: True
-    """Called for each later test. Returns False if the dataset must be staged again."""
-    estimate_samples: Callable[[int], int | None] = lambda most: None
-    """For shards that were never indexed. Cached. Reads one, of at most that many bytes."""
+    def __init__(self, backend: Backend, location: Location, format: str, spec: DatasetSpec):
+        self.backend = backend
+        self.location = location
+        self.format = format
+        self.spec = spec
+        self.warnings: list[str] = []
+
+    @abstractmethod
+    def index(self) -> Index:
+        """Return the index. The first call may read every shard."""
+
+    def outline(self) -> Outline:
+        """Return the index, or just the counts if the format tells them more cheaply."""
+        return self.index()
+
+    def names(self) -> list[str]:
+        """Return the names of the data objects."""
+        outline = self.outline()
+        return [outline.name(number) for number in range(outline.objects)]
+
+    def extent(self) -> Extent:
+        """Return as much of its extent as is known without reading the data."""
+        outline = self.outline()
+        return Extent(int(outline.sizes.sum()), outline.objects, len(outline))
+
+    def estimate_samples(self, most: int) -> int | None:
+        """Estimate the samples where `extent` lacks them, by reading at most `most` bytes."""
+        return None
+
+    def reuse(self) -> bool:
+        """Prepare for another test, or return False if the dataset must be staged again."""
+        return True
+
+
+class _WrittenDataset(StagedDataset):
+    """A dataset that the plugin wrote, in this run or in an earlier one."""
+
+    def __init__(
+        self, backend: Backend, spec: DatasetSpec, cache: DatasetCache, cached: CachedDataset
+    ) -> None:
+        super().__init__(backend, backend.location.under(cached.folder), str(spec.format), spec)
+        self._cache = cache
+        self._cached = cached
+
+    def index(self) -> Index:
+        return self._cached.index
+
+    def reuse(self) -> bool:
+        return self._cache.reuse(self._cached)
+
+
+class _SourceInPlace(StagedDataset):
+    """A source that is read where it lies. Its shards are read only if a test needs the counts."""
+
+    def __init__(
+        self, backend: Backend, spec: DatasetSpec, source: Source, stager: DatasetStager
+    ) -> None:
+        super().__init__(backend, backend.location, source.format, spec)
+        self.warnings = source.warnings
+        self._source = source
+        self._stager = stager
+        self._index: Index | None = None
+        self._outline: Outline | None = None
+        self._estimate = functools.cache(source.estimate_samples)
+
+    def index(self) -> Index:
+        if self._index is None:
+            self._index = self._stager.shared(self._stager.index_of(self._source))
+        return self._index
+
+    def outline(self) -> Outline:
+        if self._outline is None:
+            only_count = self._index is None and self._source.is_counted
+            self._outline = self._stager.outline_of(self._source) if only_count else self.index()
+        return self._outline
+
+    def names(self) -> list[str]:
+        if self.spec.samples:  # Only counting tells which objects hold that many.
+            return super().names()
+        return [item.name for item in self._source.objects]
+
+    def extent(self) -> Extent:
+        source = self._source
+        if source.format == OBJECTS:
+            return Extent(source.size, len(source.objects), len(source.objects))
+        is_at_hand = self._index is not None or self._outline is not None
+        with contextlib.suppress(MissingPartError, DataError):  # A user's loader may still read it.
+            if is_at_hand or source.is_known(self._stager.indexes):
+                return super().extent()
+        return Extent(source.size, len(source.objects), None)
+
+    def estimate_samples(self, most: int) -> int | None:
+        return self._estimate(most)
 
 
 class DatasetStager:
@@ -87,14 +165,17 @@ class DatasetStager:
         progress: Progress,
         ranks: RankGroup | None,
     ) -> None:
-        self._settings, self._progress = settings, progress
-        self._backends, self._transfers, self._ranks = backends, transfers, ranks
+        self._settings = settings
+        self._backends = backends
+        self._transfers = transfers
+        self._progress = progress
+        self._ranks = ranks
         self._staged: dict[object, StagedDataset] = {}
         self._claims = Claims()
         self.folders = RunFolders(settings)
         data = Disk.for_data(settings.data_dir)
-        self._indexes = IndexCache(FolderStore(data.folder / "indexes", data))
-        if ranks and not ranks.rank:
+        self.indexes = IndexCache(FolderStore(data.folder / "indexes", data))
+        if ranks and ranks.rank == 0:
             transfers.read.borrow()
 
     def close(self) -> None:
@@ -102,9 +183,25 @@ class DatasetStager:
         self._transfers.read.close()
         self.folders.close()
 
-    def _home(self, case: CaseSpec, spec: DatasetSpec) -> Backend:
-        label = size_label(spec.shard_size) if spec.shard_size else OBJECTS
-        return self._backends.home(case.backend(self._settings), case.client, label)
+    def stage(self, case: CaseSpec) -> StagedDataset:
+        """Return the test's dataset, and write it first if no earlier test or run has."""
+        self.folders.open()
+        spec = self._complete_spec(case)
+        has_own_bucket = "{client}" in (self._settings.bucket or "")
+        key = (spec, case.backend(self._settings), case.client if has_own_bucket else None)
+        ranks = self._ranks
+        if ranks and ranks.rank != 0:
+            ranks.gather(None, patient=True)  # Rank 0 builds, and the others then find it.
+        known = self._staged.get(key)
+        if not known or not known.backend.alive or not known.reuse():
+            _log.debug("staging %s", spec)
+            stage = self._stage_source if spec.source else self._stage_synthetic
+            self._staged[key] = stage(case, spec)
+        if ranks:
+            if ranks.rank == 0:
+                ranks.gather(None, patient=True)
+            ranks.gather(None, patient=True)  # Ranks on other machines build local data again.
+        return self._staged[key]
 
     def open_source(
         self,
@@ -114,6 +211,7 @@ class DatasetStager:
         readers: int = 1,
         tokens: Tokens | None = None,
     ) -> tuple[Source, Backend | None]:
+        """List a source, which `readers` processes will each read. A folder has no backend."""
         self.folders.open()
         if is_s3_uri(text):
             bucket, path = split_uri(text)
@@ -128,185 +226,113 @@ class DatasetStager:
         return Source(store, pattern, format, limit, tokens=tokens), None
 
     def index_of(self, source: Source, to_repack: bool = False) -> Index:
-        return source.index(self._progress, self._indexes, to_repack)
+        return source.index(self._progress, self.indexes, to_repack)
 
-    def stage(self, case: CaseSpec) -> StagedDataset:
-        self.folders.open()
-        spec = self._spec(case)
-        key = (
-            spec,
-            case.backend(self._settings),
-            "{client}" in (self._settings.bucket or "") and case.client,
-        )
-        if self._ranks and self._ranks.rank:
-            self._ranks.gather(None, patient=True)  # rank 0 builds, and the others then find it
-        known = self._staged.get(key)
-        if not known or not known.backend.alive or not known.reuse():
-            _log.debug("staging %s", spec)
-            self._staged[key] = (
-                self._stage_source(case, spec) if spec.source else self._synthesize(case, spec)
-            )
-        if self._ranks and not self._ranks.rank:
-            self._ranks.gather(None, patient=True)
-        if self._ranks:
-            self._ranks.gather(None, patient=True)  # on other machines, local data is built again
-        return self._staged[key]
+    def outline_of(self, source: Source) -> Outline:
+        return source.outline(self._progress, self.indexes)
 
-    def _spec(self, case: CaseSpec) -> DatasetSpec:
+    def shared(self, index: Index) -> Index:
+        """Move an index into a file of this run, which workers map and do not copy."""
+        with Disk.temporary().writing():
+            return index.shared_through(self.folders.new_folder())
+
+    def _complete_spec(self, case: CaseSpec) -> DatasetSpec:
         spec = replace(case.dataset, shard_size=case.shard_size, repack=case.relaid)
         if spec.source and not spec.repack:
             return spec
-        spec = _laid_out(spec)
         ranks = self._ranks.size if self._ranks else case.ranks
-        return spec.sized_for(
-            max(case.workers, 1) * ranks,
-            case.measured and case.backend(self._settings) != BackendKind.MOTO,
-        )
+        is_measured = case.measured and case.backend(self._settings) != BackendKind.MOTO
+        return _with_layout(spec).sized_for(max(case.workers, 1) * ranks, is_measured)
 
-    def _synthesize(self, case: CaseSpec, spec: DatasetSpec) -> StagedDataset:
-        identity = spec.identity() | {"encoder": encoder_version(spec.has_tokens)}
-        return self._from_cache(
-            self._home(case, spec), spec, identity, lambda: layout.plan_synthetic(spec)
-        )
+    def _stage_synthetic(self, case: CaseSpec, spec: DatasetSpec) -> StagedDataset:
+        def build(backend: Backend, store: Store) -> Index:
+            return self._write(layout.plan_synthetic(spec), backend, store)
+
+        identity = spec.identity() | {"encoder": layout.encoder_version(spec)}
+        return self._find_or_build(case, spec, identity, build)
 
     def _stage_source(self, case: CaseSpec, spec: DatasetSpec) -> StagedDataset:
         assert spec.source
-        indexers = self._ranks.size if self._ranks and not spec.repack else 1
+        readers = self._ranks.size if self._ranks and not spec.repack else 1
         tokens = Tokens(spec.sequence_length, spec.dtype) if spec.has_tokens else None
-        source, backend = self.open_source(
-            spec.source, None if spec.repack else spec.format, spec.samples, indexers, tokens
-        )
-        # With the version, since an earlier one read some sources' labels wrongly.
+        stored_format = None if spec.repack else spec.format
+        source, server = self.open_source(spec.source, stored_format, spec.samples, readers, tokens)
+        if not spec.repack:
+            if case.backend(self._settings) == BackendKind.SIMULATED and _can_serve(source):
+                server = self._backends.simulator(Path(source.store.uri), is_source=True)
+            if server:
+                return _SourceInPlace(server, spec, source, self)
+
+        def build(backend: Backend, store: Store) -> Index:
+            index = self.index_of(source, to_repack=spec.repack)
+            if spec.repack:
+                plan = layout.plan_repack(source, index, str(spec.format), spec.shard_size)
+                return self._write(plan, backend, store)
+            self._check_upload(backend, int(index.sizes.sum()), index.objects)
+            layout.copy(source, index, store, self._progress)
+            return index
+
+        # The version is part of the key, since an earlier one read some sources' labels wrongly.
         identity = spec.identity() | {"fingerprint": source.fingerprint, "rules": DATASETS.version}
-        if spec.repack:
-            staged = self._from_cache(
-                self._home(case, spec),
-                spec,
-                identity,
-                lambda: layout.plan_repack(
-                    source, self.index_of(source, to_repack=True), str(spec.format), spec.shard_size
-                ),
-            )
-            return _with_warnings(staged, source)
-        if case.backend(self._settings) == BackendKind.SIMULATED and _can_serve(source):
-            backend = self._backends.simulator(Path(source.store.uri), is_source=True)
-        if backend is None:
-            home = self._home(case, spec)
-            staged = self._from_cache(home, replace(spec, format=source.format), identity, source)
-            return _with_warnings(staged, source)
-        index = functools.cache(lambda: self._shared(self.index_of(source)))
+        written_spec = spec if spec.repack else replace(spec, format=source.format)
+        staged = self._find_or_build(case, written_spec, identity, build)
+        source.warn_if_too_few(len(staged.index()))  # A copy that was found left it uncounted.
+        staged.warnings = source.warnings
+        return staged
 
-        @functools.cache
-        def outline() -> Outline:
-            if index.cache_info().currsize or not source.is_counted:
-                return index()
-            return source.outline(self._progress, self._indexes)
-
-        def names() -> list[str]:
-            kept = outline().objects if spec.samples else None
-            return [item.name for item in source.objects[:kept]]
-
-        def extent() -> Extent:
-            if source.format == OBJECTS:
-                return Extent(source.size, len(source.objects), len(source.objects))
-            with contextlib.suppress(MissingPartError, DataError):  # a loader may read it still
-                if outline.cache_info().currsize or source.is_known(self._indexes):
-                    return Extent.of(outline())
-                if index.cache_info().currsize:
-                    return Extent.of(index())
-            return Extent(source.size, len(source.objects), None)
-
-        return StagedDataset(
-            backend,
-            backend.location,
-            source.format,
-            spec,
-            names,
-            index,
-            outline,
-            extent,
-            source.warnings,
-            estimate_samples=functools.cache(source.estimate_samples),
-        )
-
-    def _from_cache(
+    def _find_or_build(
         self,
-        backend: Backend,
+        case: CaseSpec,
         spec: DatasetSpec,
         identity: dict[str, object],
-        content: Callable[[], layout.Plan] | Source,
+        build: Callable[[Backend, Store], Index],
     ) -> StagedDataset:
-        def build(store: Store) -> Index:
-            if isinstance(content, Source):
-                index = self.index_of(content)
-                self._before_upload(backend, int(index.sizes.sum()), index.objects)
-                layout.copy(content, index, store, self._progress)
-                return index
-            plan = content()
-            self._before_upload(backend, plan.size, plan.objects)
-            return layout.write(plan, store, self._progress)
-
+        label = size_label(spec.shard_size) if spec.shard_size else OBJECTS
+        backend = self._backends.home(case.backend(self._settings), case.client, label)
         is_private = backend.label is BackendKind.MOTO  # `clean` cannot reach a run's own moto.
         cache = DatasetCache(backend.store, None if is_private else self._claims)
-        found = cache.get(identity, build)
-        index = self._shared(found.index)
-        cached = CachedDataset(found.folder, index)
-        return StagedDataset(
-            backend,
-            backend.location.under(found.folder),
-            str(spec.format),
-            spec,
-            lambda: [index.name(number) for number in range(index.objects)],
-            lambda: index,
-            lambda: index,
-            lambda: Extent.of(index),
-            [],
-            lambda: cache.reuse(cached),
-        )
+        found = cache.get(identity, functools.partial(build, backend))
+        return _WrittenDataset(backend, spec, cache, replace(found, index=self.shared(found.index)))
 
-    def _before_upload(self, backend: Backend, size: int, objects: int) -> None:
+    def _write(self, plan: layout.Plan, backend: Backend, store: Store) -> Index:
+        self._check_upload(backend, plan.size, plan.objects)
+        return layout.write(plan, store, self._progress)
+
+    def _check_upload(self, backend: Backend, size: int, objects: int) -> None:
         self._transfers.announce_upload(backend, size, objects)
         if backend.label is not BackendKind.MOTO:
             return
+        memory = psutil.virtual_memory().total
         if size / objects > _MOTO_SPILLS:
             Disk.temporary().require(size, "moto's copy of a dataset")
-        elif size > (memory := psutil.virtual_memory().total):
+        elif size > memory:
             raise SettingError(
                 f"moto keeps a dataset in memory, and this one is {format_size(size)} on a machine "
                 f"with {format_size(memory)}; use fewer samples"
             )
 
-    def _shared(self, index: Index) -> Index:
-        with Disk.temporary().writing():
-            return index.shared_through(self.folders.new_folder())
 
-
-def _with_warnings(copy: StagedDataset, source: Source) -> StagedDataset:
-    """Add the source's warnings. If the copy was already there, the source was not counted."""
-    source.warn_if_too_few(len(copy.index()))
-    return replace(copy, warnings=source.warnings)
-
-
-def _laid_out(spec: DatasetSpec) -> DatasetSpec:
-    """With the format and the shard size that it is to be written in."""
-    format, size = spec.format, spec.shard_size
-    if spec.has_tokens:
-        format = TOKENS
-        if not spec.source:
-            length = spec.sequence_length or DEFAULT_SEQUENCE_LENGTH
-            spec = replace(spec, sequence_length=length, sample_size=2 * length)
-    if not size and not spec.repack and format not in (None, OBJECTS):
-        size = _TOKEN_SHARD if spec.has_tokens else 16 * 10**6
-    if not size:
-        return replace(spec, format=OBJECTS)
-    format = "tar" if format is None or format == OBJECTS else format
-    if format not in (TOKENS, *(known := WRITTEN if spec.source else FOR_ANY_SAMPLE)):
-        raise SettingError(f"{format} is only read, from a source; we write {', '.join(known)}")
-    load_format(format)
-    return replace(spec, format=format, shard_size=size)
+def _with_layout(spec: DatasetSpec) -> DatasetSpec:
+    """Fill in the format and the shard size that the dataset is to be written in."""
+    format = TOKENS if spec.has_tokens else spec.format or OBJECTS
+    if spec.has_tokens and not spec.source:
+        length = spec.sequence_length or DEFAULT_SEQUENCE_LENGTH
+        spec = replace(spec, sequence_length=length, sample_size=2 * length)  # They are uint16.
+    shard_size = spec.shard_size
+    if not shard_size:
+        if spec.repack or format == OBJECTS:
+            return replace(spec, format=OBJECTS)
+        shard_size = _DEFAULT_TOKEN_SHARD_SIZE if spec.has_tokens else _DEFAULT_SHARD_SIZE
+    if format == OBJECTS:
+        format = "tar"
+    writable = WRITTEN if spec.source else FOR_ANY_SAMPLE
+    if format not in (TOKENS, *writable):
+        raise SettingError(f"{format} is only read, from a source; we write {', '.join(writable)}")
+    load_format(format)  # This raises now if its library is missing.
+    return replace(spec, format=format, shard_size=shard_size)
 
 
 def _can_serve(source: Source) -> bool:
-    """The simulator follows no link out of its folder, so a folder with such links is copied."""
+    """Return whether the simulator finds every file. It follows no link out of its folder."""
     folder = Folder(source.store.uri)
-    return all(folder.find(item.name) for item in source.files())
+    return all(folder.find(item.name) for item in (*source.objects, *source.companions()))

@@ -1,4 +1,4 @@
-"""What the `s3_dataset` fixture gives."""
+"""The `S3Dataset` that the `s3_dataset` fixture gives, and the meter's view of that dataset."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ..datasets.formats import OBJECTS
 from ..datasets.index import Index, Outline
 from ..datasets.spec import DEFAULT_BATCH_SIZE, MAX_WORKERS
 from ..hooks.tap import Sent
-from ..loader.loader import workers_for
+from ..loader.workers import workers_for
 from ..meter.context import KnownDataset
 from ..meter.measurement import Sources
 from ..meter.options import ReadingOptions
@@ -42,18 +42,22 @@ if TYPE_CHECKING:
 
     from ..loader.loader import LoaderConfig, S3Loader
 
-
-# One test's access to its dataset: clients, built-in loaders, and the store's counters.
-
+MAX_CONCURRENCY = 1024
+"""Each request in flight takes a thread, so a mistyped number must be refused."""
 _CHECK_SECONDS = 20
+"""Fetching one byte takes far less, even with a slow search for credentials."""
 
 
 class DatasetAccess(KnownDataset):
+    """One test's access to its dataset: clients, built-in loaders, and the store's counters."""
+
     def __init__(
         self, resources: SessionResources, case: CaseSpec, pin_memory: bool = False
     ) -> None:
-        self.resources, self.case, self.pin_memory = resources, case, pin_memory
-        self._client_class(case.client)
+        self.resources = resources
+        self.case = case
+        self.pin_memory = pin_memory
+        self._client_class(case.client)  # A missing client is reported before any data is made.
         self.staged = resources.stager.stage(case)
         self.backend = self.staged.backend
         self.has_shards = self.staged.format != OBJECTS
@@ -70,30 +74,31 @@ class DatasetAccess(KnownDataset):
         self._budget = self._open_budget() if self.backend.label is BackendKind.S3 else None
 
     def _open_budget(self) -> EpochBudget:
-        resources, case = self.resources, self.case
+        resources = self.resources
+        case = self.case
         ranks = resources.ranks.size if resources.ranks else case.ranks
         by_sample = self.order == "random"
         budget = EpochBudget(resources.transfers, self.staged, by_sample, ranks, case.workers)
-        if ranks > 1 and not resources.ranks:  # they are yet to be started
+        if ranks > 1 and not resources.ranks:  # The ranks have yet to be started.
             resources.lend_tally()
             budget.announce_epoch()
         return budget
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[DatasetAccess]:
-        """Points the environment at the backend, and stops the loaders afterwards."""
+        """Point the environment at the backend, and stop the loaders afterwards."""
         with self.backend.environment(), workers_for(self.backend), contextlib.closing(self):
             if not self.reads.sees_every_client:
                 self.reads.listen_between_epochs()
             yield self
 
     def _client_class(self, name: str) -> type[Client]:
-        kind, settings = client_class(name, self.resources.clients), self.resources.settings
+        kind = client_class(name, self.resources.clients)
         if reason := kind.missing():
             raise MissingClientError(reason)
-        if name.removesuffix(CACHE_SUFFIX) == "mount" and not (
-            settings.mount and self.case.backend(settings) is BackendKind.S3
-        ):
+        settings = self.resources.settings
+        has_mount = settings.mount and self.case.backend(settings) is BackendKind.S3
+        if name.removesuffix(CACHE_SUFFIX) == "mount" and not has_mount:
             raise MissingClientError(
                 "the mount client needs --s3-mount=FOLDER, and the --s3-bucket or s3:// source "
                 "that is mounted there"
@@ -115,18 +120,19 @@ class DatasetAccess(KnownDataset):
         loader.stats_listeners = self.stats_listeners
         self._loaders.append(loader)
         if self._budget:
-            self._budget.loaders.append(BuiltInLoader(loader.batch_size or 1, _room_of(client)))
-            self._check(config.client_name, loader)
+            self._budget.loaders.append(BuiltInLoader(loader.batch_size or 1, _cache_size(client)))
+            self._check_access(config.client_name, loader)
         return loader
 
-    def _check(self, name: str, loader: S3Loader) -> None:
-        """Each client finds credentials in its own way, and some retry for minutes."""
-        if (name, uri := self.staged.location.uri) in self.resources.checked_clients:
+    def _check_access(self, name: str, loader: S3Loader) -> None:
+        """Read one byte now. Each client finds its own credentials, and some retry for minutes."""
+        uri = self.staged.location.uri
+        if (name, uri) in self.resources.checked_clients:
             return
         pool = Pool(1)
         try:
             loader.start()
-            pool.submit(lambda _: loader.read_one_sample(), None).result(_CHECK_SECONDS)
+            pool.submit(lambda _: loader.read_one_byte(), None).result(_CHECK_SECONDS)
         except futures.TimeoutError:
             raise StoreError(f"{name} read nothing of {uri} in {_CHECK_SECONDS} s") from None
         except StoreError as error:
@@ -156,12 +162,12 @@ class DatasetAccess(KnownDataset):
     def begin_round(self, loader: object, alone: bool) -> None:
         if self._budget:
             self._budget.turn_cold()
-        for own in self._loaders:
-            if alone or (own is loader and not own.open_passes):
-                own.forget_caches()
-            if own is loader:
-                own.start()  # mounting is not the loader's start-up
-        if alone:  # only now, or a mount's listing would use up a spike
+        for built_in in self._loaders:
+            if alone or (built_in is loader and not built_in.open_passes):
+                built_in.forget_caches()
+            if built_in is loader:
+                built_in.start()  # Mounting is no part of the loader's start-up.
+        if alone:  # This comes last, or a mount's listing would use up a latency spike.
             self.backend.begin_round()
 
     def keys(self) -> list[str]:
@@ -193,12 +199,16 @@ class DatasetAccess(KnownDataset):
         return len(index) - len(set(map(index.key, range(len(index)))))
 
     def sources(self) -> Sources:
-        backend, faults, spec = self.backend, self.case.faults, self.staged.spec
+        """Describe where a result's data came from."""
+        backend = self.backend
+        faults = self.case.faults
+        spec = self.staged.spec
         prices = self.resources.settings.prices
         about = spec.identity() | {"format": self.staged.format, "access": self.order}
-        about |= {"store": backend.detail, "faults": faults and vars(faults)}
+        about |= {"store": backend.detail, "faults": vars(faults) if faults else None}
         if spec.source and not is_s3_uri(spec.source):
-            about["source"] = Path(spec.source).resolve().name  # checkouts lie in different places
+            # Only the folder's name counts, since checkouts lie in different places.
+            about["source"] = Path(spec.source).resolve().name
         return Sources(
             build(Workload, about),
             backend.label,
@@ -208,16 +218,12 @@ class DatasetAccess(KnownDataset):
         )
 
 
-def _room_of(client: Client) -> float:
-    """The bytes that its disk cache may hold."""
+def _cache_size(client: Client) -> float:
+    """Return the bytes that a client's disk cache may hold."""
     if client.cache != "fresh":
         return 0
-    return client.paths.cache_size or (
-        DEFAULT_SIZE if isinstance(client, CachedClient) else math.inf
-    )
-
-
-MAX_CONCURRENCY = 1024
+    default = DEFAULT_SIZE if isinstance(client, CachedClient) else math.inf
+    return client.paths.cache_size or default
 
 
 class S3Dataset:
@@ -233,10 +239,15 @@ class S3Dataset:
     """
 
     def __init__(self, access: DatasetAccess) -> None:
-        self._access, location = access, access.staged.location
-        self.uri, self.bucket, self.prefix = location.uri, location.bucket, location.prefix
-        self.region, self.endpoint_url = location.region, location.endpoint_url
-        self.client, self.workers = access.case.client, access.case.workers
+        self._access = access
+        location = access.staged.location
+        self.uri = location.uri
+        self.bucket = location.bucket
+        self.prefix = location.prefix
+        self.region = location.region
+        self.endpoint_url = location.endpoint_url
+        self.client = access.case.client
+        self.workers = access.case.workers
 
     def __repr__(self) -> str:
         return f"<S3Dataset {self.uri} on {self._access.backend.label}>"
@@ -247,7 +258,7 @@ class S3Dataset:
     @functools.cached_property
     def keys(self) -> list[str]:
         """The full keys of the data objects."""
-        return [self.prefix + name for name in self._access.staged.names()]
+        return self._access.keys()
 
     def loader(
         self,
@@ -286,8 +297,8 @@ class S3Dataset:
 
         access = self._access
         name = parse_client(client, access.resources.clients) if client else self.client
-        if shuffle is None:  # objects read 'sequentially' come in the order of their keys
-            shuffle = access.order == "random" or access.staged.format != OBJECTS
+        if shuffle is None:  # Objects that are read sequentially come in the order of their keys.
+            shuffle = access.order == "random" or access.has_shards
         if isinstance(decode, str):
             decode = parse_choice(decode, DECODERS, "decoder")
         workers = dataloader_arguments.pop("num_workers", self.workers)
@@ -304,7 +315,7 @@ class S3Dataset:
             rank=ranks.rank if ranks else 0,
             ranks=ranks.size if ranks else 1,
             fields=bool(fields),
-            passed_on={
+            dataloader_arguments={
                 "batch_size": _named("batch_size", parse_count, batch_size),
                 "num_workers": _named("num_workers", parse_count, workers, 0, MAX_WORKERS),
                 "pin_memory": access.pin_memory,
@@ -313,15 +324,26 @@ class S3Dataset:
         )
         size = _named("cache_size", parse_size, cache_size) if cache_size else None
         loader = access.loader(access.client(name, client_options or {}, size), config)
-        same: dict[str, Any] = {"client": client, "client_options": client_options}
-        same |= {"shuffle": shuffle, "shuffle_buffer": shuffle_buffer, "seed": seed}
-        same |= {"streaming": streaming, "cache_size": cache_size, "fields": fields}
-        same |= dataloader_arguments
-        loader.remake = functools.partial(self.loader, batch_size, concurrency, decode, **same)
+        loader.remake = functools.partial(
+            self.loader,
+            batch_size,
+            concurrency,
+            decode,
+            client=client,
+            client_options=client_options,
+            shuffle=shuffle,
+            shuffle_buffer=shuffle_buffer,
+            seed=seed,
+            streaming=streaming,
+            cache_size=cache_size,
+            fields=fields,
+            **dataloader_arguments,
+        )
         return loader
 
 
 def _named(name: str, parse: Callable[..., int], *arguments: object) -> int:
+    """Parse an argument of `loader()`, and name it in any error."""
     try:
         return parse(*arguments)
     except SettingError as error:

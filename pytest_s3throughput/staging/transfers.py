@@ -22,20 +22,21 @@ from ..runtime.progress import Progress
 from ..settings import SessionSettings
 
 FEWER_SAMPLES = "use fewer samples (--s3-samples)"
-_SMALLER_STATE = "use a smaller state or fewer rounds"
 _UPLOAD_PART = 8 * 2**20
+"""boto3 uploads a larger object in parts of this size."""
 _TALLY_VARIABLE = "S3THROUGHPUT_READ_TALLY"
 
 
 class ReadTally:
-    """The bytes that a run has read. Its ranks and its base go on with it, through a file."""
+    """The bytes that a run has read. Its ranks and its base revision add to it through a file."""
 
     def __init__(self) -> None:
-        self._total, self._lock = 0, threading.Lock()
+        self._total = 0
+        self._lock = threading.Lock()
         self._file: Path | None = None
 
     def lend(self, folder: Path) -> Path:
-        """To the processes that this one starts."""
+        """Move the tally into a file, which the processes that this one starts can borrow."""
         if self._file is None:
             self._file = folder / "read"
             self._file.write_text(str(self._total))
@@ -43,7 +44,7 @@ class ReadTally:
         return self._file
 
     def borrow(self, file: Path | None = None) -> None:
-        """For rank 0 alone: it counts for all ranks, and its refusal stops them all."""
+        """Go on with a lent tally. Only rank 0 does: it counts, and refuses, for all ranks."""
         if name := file or os.environ.get(_TALLY_VARIABLE):
             self._file = Path(name)
 
@@ -68,11 +69,13 @@ class ReadTally:
 
 class TransferBudget:
     def __init__(self, settings: SessionSettings, progress: Progress) -> None:
-        self.settings, self.progress, self.read = settings, progress, ReadTally()
+        self.settings = settings
+        self.progress = progress
+        self.read = ReadTally()
         self._unsettled: list[Callable[[], None]] = []
 
     def charge_later(self, charge: Callable[[], None]) -> None:
-        """For a charge that takes a read to work out, and matters only if the run reads on."""
+        """Put off a charge that takes a read to work out, and matters only if the run reads on."""
         self._unsettled.append(charge)
 
     def settle(self) -> None:
@@ -85,9 +88,11 @@ class TransferBudget:
             f"{remedy}, or raise --s3-max-transfer"
         )
 
-    def allow_reading(self, what: str, size: int, remedy: str = FEWER_SAMPLES) -> None:
+    def allow_reading(self, what: str, size: int, remedy: str) -> None:
+        """Raise unless the run may read `size` more bytes. A size of 0 is an unknown amount."""
         self.settle()
-        cap, spent = self.settings.max_transfer, self.read.total
+        cap = self.settings.max_transfer
+        spent = self.read.total
         problem = f"{what} would read " + (format_size(size) if size else "more")
         if size > cap:
             raise self._refuse(f"{problem}, above", remedy)
@@ -104,18 +109,20 @@ class TransferBudget:
         )
 
     def account(self, backend: Backend, readers: int) -> ReadAccount:
-        """For a source that each of `readers` processes reads for itself."""
+        """Return the account for a source that each of `readers` processes reads for itself."""
         is_real = backend.label is BackendKind.S3
         return _BucketAccount(self, backend, readers) if is_real else ReadAccount()
 
     def announce_upload(self, backend: Backend, size: int, objects: int) -> None:
+        """Say what an upload to a real store will cost, or refuse it if it is above the cap."""
         if backend.label is not BackendKind.S3:
             return
         if size > self.settings.max_transfer:
             upload = f"the upload to {backend.location.uri} would be {format_size(size)}"
             raise self._refuse(f"{upload}, above", FEWER_SAMPLES)
-        in_parts = size / objects > _UPLOAD_PART
-        requests = 3 + (3 * objects + size // _UPLOAD_PART if in_parts else objects)
+        is_multipart = size / objects > _UPLOAD_PART
+        requests = _multipart_requests(size, objects) if is_multipart else objects
+        requests += 3  # These are for the owner file, the index and the manifest.
         cost = request_cost({"PUT": requests}, backend.detail, self.settings.prices, written=size)
         self.progress.say(
             f"uploading {format_size(size)} in {plural(objects, 'object')} to "
@@ -124,18 +131,26 @@ class TransferBudget:
         )
 
     def announce_checkpoint(self, backend: Backend, size: int) -> None:
-        self.allow_reading("loading the checkpoint", size, _SMALLER_STATE)
-        parts, prices = size // _UPLOAD_PART + 3, self.settings.prices
-        cost = request_cost({"PUT": parts}, backend.detail, prices, written=size)
+        self._allow_checkpoint(size)
+        parts = _multipart_requests(size, 1)
+        cost = request_cost({"PUT": parts}, backend.detail, self.settings.prices, written=size)
         self.progress.say(
             f"each round saves {format_size(size)} under {backend.location.uri} in about {parts:,} "
             f"requests, ${cost:.4f}, and loads {self.price_of_reading(backend, size, parts)}"
         )
 
     def charge_checkpoint(self, size: int) -> None:
-        """Each is read once, so the cap on reading bounds the writing too."""
-        self.allow_reading("loading the checkpoint", size, _SMALLER_STATE)
+        """Charge one load. Each save is loaded once, so the cap bounds the writing too."""
+        self._allow_checkpoint(size)
         self.read.add(size)
+
+    def _allow_checkpoint(self, size: int) -> None:
+        self.allow_reading("loading the checkpoint", size, "use a smaller state or fewer rounds")
+
+
+def _multipart_requests(size: int, objects: int) -> int:
+    """Count the whole parts and, for each object, its start, its last part and its completion."""
+    return size // _UPLOAD_PART + 3 * objects
 
 
 @dataclass(frozen=True)
@@ -150,8 +165,8 @@ class _BucketAccount(ReadAccount):
 
     def announce(self, what: str, size: int, requests: int) -> None:
         self.check(what, size)
-        size, requests = size * self.readers, requests * self.readers
-        price = self.budget.price_of_reading(self.backend, size, requests)
+        readers = self.readers
+        price = self.budget.price_of_reading(self.backend, size * readers, requests * readers)
         self.budget.progress.say(f"{what} reads {price}")
 
     def charge(self, size: int) -> None:

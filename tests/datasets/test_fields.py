@@ -10,8 +10,7 @@ import pytest
 import webdataset
 
 from pytest_s3throughput.cli import main
-from pytest_s3throughput.datasets.formats import FOR_ANY_SAMPLE
-from pytest_s3throughput.datasets.formats import parquet as our_parquet
+from pytest_s3throughput.datasets.formats import FOR_ANY_SAMPLE, tables
 from pytest_s3throughput.results.errors import DataError
 
 from ..support.files import example, parquet, records
@@ -97,7 +96,7 @@ def test_a_tables_columns_become_files(pack, tmp_path):
 
 
 def test_columns_stay_columns_even_if_they_come_late(pack, tmp_path, monkeypatch):
-    monkeypatch.setattr(our_parquet, "ROW_GROUP_SIZE", 1)
+    monkeypatch.setattr(tables, "ROW_GROUP_SIZE", 1)
     lines = b'{"text": "a", "n": 1}\n{"text": "b", "n": 1.5, "tags": ["x"]}\n'
     assert pack({"a.jsonl": lines}, "--format=parquet")[0] == 0
     table = pq.read_table(tmp_path / "out/shard-000000.parquet").drop_columns(["key", "label"])

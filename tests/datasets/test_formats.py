@@ -15,8 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_s3throughput.datasets.formats import FOR_ANY_SAMPLE, load_format
-from pytest_s3throughput.datasets.formats.files import local_shard
-from pytest_s3throughput.datasets.source import scan_shard
+from pytest_s3throughput.datasets.formats.base import local_shard, scan_shard
 from pytest_s3throughput.results.errors import DataError, SettingError, StoreError
 
 from ..support.rig import image_bytes, read_all, tar_bytes, write_files
@@ -247,7 +246,7 @@ def test_a_tar_is_read_whole_or_refused(tmp_path_factory, samples, dialect, piec
     entries = scan_shard(TAR, path, path.name)
     pieces = [data[start : start + piece] for start in range(0, len(data), piece)]
     shard = local_shard(path, path.name)._replace(stream=lambda: iter(pieces))
-    read = (bytes(data) for data, _ in TAR.in_order(shard, entries, whole=False))
+    read = (bytes(data) for data, _ in TAR.in_order(shard, entries, with_fields=False))
     assert dict(zip((entry.key for entry in entries), read, strict=True)) == samples
     path.write_bytes(data[: int(len(data) * cut)])
     try:

@@ -11,10 +11,10 @@ import zlib
 
 import numpy as np
 
-from pytest_s3throughput.datasets.formats import chunks, load_format
-from pytest_s3throughput.datasets.formats.files import local_shard
-from pytest_s3throughput.datasets.names import Remarks
-from pytest_s3throughput.datasets.source import scan_shard
+from pytest_s3throughput.datasets.formats import load_format
+from pytest_s3throughput.datasets.formats.base import local_shard, scan_shard
+from pytest_s3throughput.datasets.formats.records import read_chunk_index
+from pytest_s3throughput.datasets.samples import Remarks
 from pytest_s3throughput.results.errors import DataError
 
 from .files import chunk, example, npy, records
@@ -90,7 +90,7 @@ def case(name, number):
 def is_accepted(name, data, path):
     """Any error but one that names the file is raised."""
     if name == "index":
-        return chunks.described("index.json", data, ()) is not None
+        return read_chunk_index("index.json", data, ()) is not None
     path.write_bytes(data)
     format = load_format("tfrecord" if name == "example" else name)
     try:
@@ -99,7 +99,7 @@ def is_accepted(name, data, path):
         assert path.name in str(error)
         return False
     try:
-        contents = list(format.in_order(local_shard(path), entries, whole=True))
+        contents = list(format.in_order(local_shard(path), entries, with_fields=True))
         counted = format.count(local_shard(path), Remarks())
     except DataError:  # the reader adds the name
         return False

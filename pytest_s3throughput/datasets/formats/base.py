@@ -1,191 +1,166 @@
-"""What a shard format must do."""
+"""What a shard format must do, and the ways in which it can read a shard's bytes."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import importlib
+import importlib.util
+import io
 import itertools
+import re
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
-import xxhash
-
-from ...results.errors import DataError, SettingError
+from ...results.errors import DataError, MissingPartError, SettingError
 from ...results.units import format_size
-from ..names import Label, Remarks
-from ..spec import MAX_MEMBER_SIZE
-from .files import Remote, inflated
+from ..samples import Count, Entry, Fields, Part, Remarks, Sample, digest
 
-Fields = dict[str, Any]
-"""All of a sample but its payload, its key and a plain label. Files are bytes."""
-
-
-class Traits(NamedTuple):
-    """Of a payload. Many samples share them."""
-
-    extension: str = ""
-    """Of a file, from its first dot on. Empty if only the content can tell."""
-    column: str = ""
-    """In a table or a record."""
-    compression: str = ""
-    """Of its shard."""
-    dtype: str = ""
-    """With `shape`, if the bytes are those of an array."""
-    shape: tuple[int, ...] = ()
-
-
-class Sample(NamedTuple):
-    key: str
-    extension: str
-    data: bytes
-    label: int
-    fields: Fields | None = None
-    traits: Traits = Traits()
-
-
-class Part(NamedTuple):
-    """Bytes of a sample beside its payload."""
-
-    name: str
-    offset: int
-    """Into the shard. For a file of its own, its number among the index's companions."""
-    length: int
-    digest: int = 0
-
-
-class Entry(NamedTuple):
-    key: str
-    offset: int
-    """Bytes into the shard, or rows where the format's own library does the reading."""
-    length: int
-    label: Label
-    digest: int
-    """0 if it is not known."""
-    extra: int = 0
-    """The bytes of its other parts, such as a second image, a mask or a caption."""
-    traits: Traits = Traits()
-    parts: tuple[Part, ...] = ()
-
-
-class Count(NamedTuple):
-    samples: int
-    least_bytes: int
-    """What a loader must fetch that takes only the main field."""
-
+_PIECE = 1 << 20
+"""Local files are read and inflated in pieces of this size, which bounds the memory in use."""
+_LOOK_BACK = 1024
+"""tarfile seeks back over what it has just read, but by less than two of its blocks."""
+_SEEKING_BLOCK = 4 << 20
+_BLOCKS_KEPT = 3
+"""A library that reads in order still goes back to its footer or its tables, so keep a few."""
+HEAD = 12
+"""This many first bytes tell a shard's compression, and are a TFRecord's header."""
+_COMPRESSIONS = {
+    "gzip": rb"\x1f\x8b\x08",
+    "xz": rb"\xfd7zXZ\0",
+    "bzip2": rb"BZh[1-9]1AY&SY",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+}
+_MODULES = {"gzip": "gzip", "xz": "lzma", "bzip2": "bz2"}
+"""They are imported only when needed, since a Python may have been built without the last two."""
 
 Content = tuple[bytes, Fields | None]
+"""A sample's payload and, if they were asked for, its fields."""
 
 
-def digest(data: bytes) -> int:
-    return xxhash.xxh3_64_intdigest(data) or 1
+class Shard(NamedTuple):
+    """A stored shard, with the two ways in which a client can read it."""
+
+    name: str
+    size: int
+    streaming: bool
+    """Whether the memory in use must stay independent of the shard's size."""
+    read: Callable[[int, int], bytes]
+    stream: Callable[[], Iterator[bytes]]
+    path: Path | None = None
+    """The file, if the shard lies on this machine."""
+
+    def compression(self) -> str:
+        return compression_of(self.read(0, HEAD))
 
 
-def digest_of(pieces: Iterable[memoryview]) -> tuple[int, int]:
-    """Their length and their digest, without joining them."""
-    state, length = xxhash.xxh3_64(), 0
-    for piece in pieces:
-        state.update(piece)
-        length += len(piece)
-    return length, state.intdigest() or 1
+def local_shard(path: Path, name: str = "") -> Shard:
+    def read(start: int, stop: int) -> bytes:
+        with open(path, "rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
 
+    def stream() -> Iterator[bytes]:
+        with open(path, "rb") as file:
+            yield from iter(lambda: file.read(_PIECE), b"")
 
-def with_rest_as_extra(entries: list[Entry], path: Path) -> list[Entry]:
-    """For a table with further columns, which are not stored row by row."""
-    rest = max(0, path.stat().st_size - sum(entry.length for entry in entries))
-    return [entry._replace(extra=rest // len(entries)) for entry in entries]
-
-
-def check_size(name: str, size: int) -> None:
-    if size > MAX_MEMBER_SIZE:
-        shown = format_size(min(size, 2**63))
-        raise DataError(f"{name} holds {shown}; the limit for one sample is 2 GiB")
+    return Shard(name or path.name, path.stat().st_size, True, read, stream, path)
 
 
 class Format:
-    """The defaults suit a format whose samples lie in the shard as they are."""
+    """Writes, lists and reads shards. The defaults suit samples that lie in a shard as they are."""
 
     extension = ""
-    """Of the shards that it writes."""
+    """The extension of the shards that it writes."""
     seeks = False
     """Whether even reading in order needs to seek, as to a footer."""
     is_counted = False
-    """Whether it has `count`."""
+    """Whether it implements `count`."""
     counts_cheaply = False
     """Whether `count` reads only a few ranges."""
+    may_be_empty = False
+    """Whether a file of no bytes is a valid shard."""
 
     def write(self, samples: Iterable[Sample], path: Path) -> list[Entry] | None:
-        """May return what `scan` would, which spares reading the shard back."""
+        """Write a shard. Returning what `scan` would find spares the caller reading it back."""
         raise NotImplementedError
 
-    def scan(self, path: Path, remarks: Remarks) -> Iterable[Entry]:
-        """Check a shard and list its samples, in the order in which they are stored."""
+    def scan(self, shard: Shard, remarks: Remarks) -> Iterable[Entry]:
+        """Check a local shard and list its samples, in the order in which they are stored."""
         raise NotImplementedError
 
-    def count(self, shard: Remote, remarks: Remarks) -> Count | None:
-        """None where only `scan` can tell."""
+    def count(self, shard: Shard, remarks: Remarks) -> Count | None:
+        """Count a shard's samples, or return None if only `scan` can tell."""
         return None
 
     def fields_of(self, entry: Entry, data: bytes, parts: dict[str, bytes]) -> Fields:
+        """Return a sample's fields, given its payload and the content of its other parts."""
         return parts
 
-    def in_order(self, shard: Remote, entries: Iterable[Entry], whole: bool) -> Iterator[Content]:
-        """Each payload, and if `whole` its fields."""
+    def in_order(
+        self, shard: Shard, entries: Iterable[Entry], with_fields: bool
+    ) -> Iterator[Content]:
+        """Read the shard once from its start, and yield the content of each entry."""
         entries = iter(entries)
         first = list(itertools.islice(entries, 1))
         pieces = inflated(shard.stream(), first[0].traits.compression if first else "")
-        if whole:
-            return self._with_parts(pieces, [*first, *entries])
-        return zip(slices(pieces, itertools.chain(first, entries)), itertools.repeat(None))
+        if with_fields:
+            return self._in_order_with_fields(pieces, [*first, *entries])
+        return zip(_slices(pieces, itertools.chain(first, entries)), itertools.repeat(None))
 
-    def _with_parts(self, pieces: Iterable[bytes], entries: list[Entry]) -> Iterator[Content]:
-        """A sample waits until all its parts have come, since they need not be adjacent."""
-        spans = [(n, span) for n, entry in enumerate(entries) for span in _spans(entry)]
-        spans.sort(key=lambda pair: (pair[1].offset, pair[1].length))
-        arrived: defaultdict[int, dict[Entry | Part, bytes]] = defaultdict(dict)
-        done = 0
-        for (number, span), data in zip(spans, slices(pieces, (s for _, s in spans)), strict=True):
-            arrived[number][span] = bytes(data)
-            while done < len(entries) and len(arrived[done]) > len(entries[done].parts):
-                yield self._whole(entries[done], arrived.pop(done).__getitem__)
-                done += 1
+    def at_random(self, shard: Shard, with_fields: bool) -> Callable[[Entry], Content]:
+        """Return a function that fetches the content of any entry, by ranged reads."""
 
-    def _whole(self, entry: Entry, read: Callable[[Entry | Part], bytes]) -> Content:
-        data, parts = read(entry), {part.name: read(part) for part in entry.parts}
-        for span, content in zip(_spans(entry), (data, *parts.values()), strict=True):
-            if span.digest and digest(content) != span.digest:
-                raise DataError(f"sample {entry.key} is not as it was written or indexed")
-        return data, self.fields_of(entry, data, parts)
-
-    def at_random(self, shard: Remote, whole: bool) -> Callable[[Entry], Content]:
         def read(span: Entry | Part) -> bytes:
             return shard.read(span.offset, span.offset + span.length)
 
         def pick(entry: Entry) -> Content:
             if entry.traits.compression:
                 raise no_ranges(shard, "is compressed")
-            return self._whole(entry, read) if whole else (read(entry), None)
+            return self._with_fields(entry, read) if with_fields else (read(entry), None)
 
         return pick
+
+    def _in_order_with_fields(
+        self, pieces: Iterable[bytes], entries: list[Entry]
+    ) -> Iterator[Content]:
+        """Hold each sample back until all its parts have come, since they need not be adjacent."""
+        spans = [(number, span) for number, entry in enumerate(entries) for span in _spans(entry)]
+        spans.sort(key=lambda pair: (pair[1].offset, pair[1].length))
+        contents = _slices(pieces, (span for _, span in spans))
+        arrived: defaultdict[int, dict[Entry | Part, bytes]] = defaultdict(dict)
+        done = 0
+        for (number, span), data in zip(spans, contents, strict=True):
+            arrived[number][span] = bytes(data)
+            while done < len(entries) and len(arrived[done]) > len(entries[done].parts):
+                yield self._with_fields(entries[done], arrived.pop(done).__getitem__)
+                done += 1
+
+    def _with_fields(self, entry: Entry, read: Callable[[Entry | Part], bytes]) -> Content:
+        data = read(entry)
+        parts = {part.name: read(part) for part in entry.parts}
+        for span, content in zip(_spans(entry), (data, *parts.values()), strict=True):
+            if span.digest and digest(content) != span.digest:
+                raise DataError(f"sample {entry.key} is not as it was written or indexed")
+        return data, self.fields_of(entry, data, parts)
 
 
 def _spans(entry: Entry) -> list[Entry | Part]:
     return [entry, *entry.parts]
 
 
-def no_ranges(shard: Remote, why: str) -> SettingError:
-    return SettingError(
-        f"{shard.name} {why}, so it cannot be read by ranges; "
-        "use access='sequential', or repack it with s3_shard_sizes"
-    )
-
-
-def slices(pieces: Iterable[bytes], entries: Iterable[Entry | Part]) -> Iterator[bytes]:
-    """Cut samples from a stream. Only one that straddles two pieces is copied."""
+def _slices(pieces: Iterable[bytes], spans: Iterable[Entry | Part]) -> Iterator[bytes]:
+    """Cut samples from a stream. Only a sample that straddles two pieces is copied."""
     source = iter(pieces)
-    piece, start = memoryview(b""), 0
-    for entry in entries:
+    piece = memoryview(b"")
+    start = 0
+    for span in spans:
         parts = []
-        position, stop = entry.offset, entry.offset + entry.length
+        position = span.offset
+        stop = position + span.length
         while position < stop:
             if position < start + len(piece):
                 parts.append(piece[position - start : stop - start])
@@ -194,8 +169,205 @@ def slices(pieces: Iterable[bytes], entries: Iterable[Entry | Part]) -> Iterator
             start += len(piece)
             following = next(source, None)
             if following is None:
-                raise DataError(f"it ends after {start:,} bytes, before the end of {entry[0]}")
+                raise DataError(f"it ends after {start:,} bytes, before the end of {span[0]}")
             piece = memoryview(following)
         yield parts[0] if len(parts) == 1 else b"".join(parts)  # type: ignore[misc]
-    for _ in source:  # the end is where a client reports a damaged transfer
+    for _ in source:  # A client reports a damaged transfer only at its end.
         pass
+
+
+def no_ranges(shard: Shard, why: str) -> SettingError:
+    return SettingError(
+        f"{shard.name} {why}, so it cannot be read by ranges; "
+        "use access='sequential', or repack it with s3_shard_sizes"
+    )
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Add the shard's name to a format's errors, which call the shard "it"."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"cannot read {place}: {error}") from None
+
+
+def check_not_empty(format: Format, shard: Shard) -> None:
+    if not (shard.size or format.may_be_empty):
+        raise DataError("it is empty")
+
+
+def scan_shard(
+    format: Format, path: Path, name: str, folder: str = "", remarks: Remarks | None = None
+) -> list[Entry]:
+    """List a local shard's samples. One without a key is named after its place in the shard."""
+    shard = local_shard(path, name)
+    with naming(folder + name):
+        check_not_empty(format, shard)
+        return [
+            entry if entry.key else entry._replace(key=f"{name.replace('/', '-')}#{number}")
+            for number, entry in enumerate(format.scan(shard, remarks or Remarks()))
+        ]
+
+
+def with_rest_as_extra(entries: list[Entry], shard: Shard) -> list[Entry]:
+    """Share the bytes of a table's other columns evenly, as they are not stored row by row."""
+    rest = max(0, shard.size - sum(entry.length for entry in entries))
+    return [entry._replace(extra=rest // len(entries)) for entry in entries]
+
+
+class ForwardFile:
+    """A file over a shard's inflated stream, for a parser that reads from start to end.
+
+    A length that a damaged header claims allocates nothing by itself.
+    """
+
+    def __init__(self, shard: Shard, compression: str, longest_read: int) -> None:
+        self._source = inflated(shard.stream(), compression)
+        self._longest_read = longest_read
+        self._buffer = b""
+        self._buffer_start = 0
+        self._position = 0
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        if position < self._buffer_start:
+            raise DataError("it is damaged: a header points backwards")
+        self._position = position
+
+    def pieces(self, size: int) -> Iterator[memoryview]:
+        """Yield the next `size` bytes, or as many as are left, without joining them."""
+        while size > 0:
+            offset = self._position - self._buffer_start
+            if offset < len(self._buffer):
+                part = memoryview(self._buffer)[offset : offset + size]
+                self._position += len(part)
+                size -= len(part)
+                yield part
+                continue
+            piece = next(self._source, None)
+            if piece is None:
+                return
+            kept = self._buffer[-_LOOK_BACK:]
+            self._buffer_start += len(self._buffer) - len(kept)
+            self._buffer = kept + piece
+
+    def read(self, size: int) -> bytes:
+        if size > self._longest_read:
+            raise DataError(f"it is damaged: a header claims {format_size(min(size, 2**63))}")
+        return b"".join(self.pieces(size))
+
+
+class RangeFile(io.RawIOBase):
+    """A seekable file over a shard's ranged reads."""
+
+    def __init__(self, shard: Shard) -> None:
+        self._shard = shard
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._shard.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
+        target = memoryview(buffer).cast("B")
+        first = self._position
+        stop = min(first + len(target), self._shard.size)
+        while self._position < stop:
+            data = self._shard.read(self._position, stop)
+            done = self._position - first
+            target[done : done + len(data)] = data
+            self._position += len(data)
+        return self._position - first
+
+
+def as_file(shard: Shard) -> BinaryIO:
+    """Return the shard as a file, for a library that must seek although it reads every sample."""
+    if not shard.streaming:
+        file = io.BytesIO()
+        file.writelines(shard.stream())
+        return file
+
+    @functools.lru_cache(_BLOCKS_KEPT)
+    def block_at(start: int) -> memoryview:
+        return memoryview(shard.read(start, min(start + _SEEKING_BLOCK, shard.size)))
+
+    def read_within_block(start: int, stop: int) -> Any:
+        base = start - start % _SEEKING_BLOCK
+        return block_at(base)[start - base : stop - base]
+
+    return RangeFile(shard._replace(read=read_within_block))  # type: ignore[return-value]
+
+
+def compression_of(head: bytes) -> str:
+    """Return the compression of a file that begins with these bytes, or "" for none."""
+    return next((name for name, magic in _COMPRESSIONS.items() if re.match(magic, head)), "")
+
+
+def inflated(pieces: Iterable[bytes], compression: str, size: int = _PIECE) -> Iterator[bytes]:
+    """Yield a stream's content. What has to be inflated comes in pieces of at most `size`."""
+    if not compression:
+        yield from pieces
+        return
+    if compression == "zstd" and not importlib.util.find_spec("pyarrow"):
+        raise MissingPartError("zstd needs the 'parquet' extra (pip install pyarrow)")
+    source = _StreamFile(pieces)
+    try:
+        yield from _inflate(io.BufferedReader(source), compression, size)
+    except Exception as error:  # Each library raises errors of its own.
+        if source.transfer_error:
+            raise source.transfer_error from None
+        raise DataError(f"its {compression} stream is truncated or damaged: {error}") from None
+
+
+def _inflate(source: Any, compression: str, size: int) -> Iterator[bytes]:
+    if compression == "zlib":
+        inflater = zlib.decompressobj()
+        while not inflater.eof:
+            data = inflater.unconsumed_tail or source.read(_PIECE)
+            piece = inflater.decompress(data, size)
+            if not piece and not data:
+                raise EOFError("it has no end")
+            yield piece
+        return
+    if compression == "zstd":
+        import pyarrow
+
+        file = pyarrow.CompressedInputStream(pyarrow.PythonFile(source, "r"), "zstd")
+    else:
+        file = importlib.import_module(_MODULES[compression]).open(source)
+    with file:
+        yield from iter(lambda: file.read(size), b"")
+
+
+class _StreamFile(io.RawIOBase):
+    """A stream as the file that a decompressor wants."""
+
+    def __init__(self, pieces: Iterable[bytes]) -> None:
+        self._source = filter(None, pieces)
+        self._left = memoryview(b"")
+        self.transfer_error: Exception | None = None
+        """What the stream itself raised, which must not be reported as damage to the shard."""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._left:
+            try:
+                self._left = memoryview(next(self._source, b""))
+            except Exception as error:
+                self.transfer_error = error
+                raise
+        size = min(len(buffer), len(self._left))
+        buffer[:size] = self._left[:size]
+        self._left = self._left[size:]
+        return size

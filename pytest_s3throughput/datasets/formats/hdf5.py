@@ -1,4 +1,7 @@
-"""HDF5 files with a row for each sample: encoded bytes, text, or an array."""
+"""HDF5 files with a row for each sample: encoded bytes, text, or an array.
+
+What HDF5 calls a dataset is called a table here.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +14,27 @@ import h5py
 import numpy as np
 
 from ...results.errors import DataError
-from .. import names as labels
-from ..names import Remarks
-from .base import Content, Entry, Format, Sample, Traits, check_size, digest, with_rest_as_extra
-from .fields import DATA_FIELDS, Roles, as_files, choose_field, choose_payload, key_of
-from .files import RangeFile, Remote, as_file
+from ..samples import (
+    DATA_FIELDS,
+    Entry,
+    Remarks,
+    Roles,
+    Sample,
+    Traits,
+    as_files,
+    check_size,
+    choose_field,
+    choose_payload,
+    digest,
+    key_of,
+    other_fields,
+)
+from .base import Content, Format, RangeFile, Shard, as_file, with_rest_as_extra
 
 with contextlib.suppress(ImportError):
-    import hdf5plugin  # noqa: F401  # registers Blosc and other filters
+    import hdf5plugin  # noqa: F401  # Importing it registers Blosc and other filters.
+
+_GROWING_TABLE = {"dtype": h5py.vlen_dtype(np.uint8), "maxshape": (None,), "chunks": (1024,)}
 
 
 class HDF5(Format):
@@ -26,69 +42,71 @@ class HDF5(Format):
     seeks = True
 
     def write(self, samples: Iterable[Sample], path: Path) -> None:
-        keys, numbers = [], []
-        kind, tables = h5py.vlen_dtype(np.uint8), {}
+        keys = []
+        labels = []
+        tables = {}
         with h5py.File(path, "w") as file:
             for number, sample in enumerate(samples):
                 files = {"image": sample.data} | as_files(sample, ["image", "key", "label", ""])
                 for name, data in files.items():
                     if name not in tables:
-                        options = {"maxshape": (None,), "chunks": (1024,)}
-                        tables[name] = file.create_dataset(name, (0,), kind, **options)
+                        tables[name] = file.create_dataset(name, (0,), **_GROWING_TABLE)
                     tables[name].resize((number + 1,))
                     tables[name][number] = np.frombuffer(data, np.uint8)
                 keys.append(sample.key)
-                numbers.append(sample.label)
+                labels.append(sample.label)
             for table in tables.values():
                 table.resize((len(keys),))
             file.create_dataset("key", data=keys, dtype=h5py.string_dtype())
-            file.create_dataset("label", data=numbers, dtype=np.int64)
+            file.create_dataset("label", data=labels, dtype=np.int64)
 
-    def scan(self, path: Path, remarks: Remarks) -> list[Entry]:
-        entries = []
+    def scan(self, shard: Shard, remarks: Remarks) -> list[Entry]:
         try:
-            with h5py.File(path, "r") as file:
-                column = _payload_table(_tables(file))
-                beside = _beside(file, column)
-                rows, roles = beside[column], Roles.among(beside, column)
-                for name in sorted(file.keys() - beside.keys()):
-                    remarks.note(
-                        "HDF5 datasets left out, as they have no row for each sample", name
-                    )
-                traits = _traits(rows, column)
-                stored, keys = (beside[name][:] if name else None for name in roles[1:])
-                for number in range(len(rows)):
-                    data, place = _bytes(rows[number]), f"row {number}"
-                    key = "" if keys is None else key_of(_value(keys, number))
-                    label = (
-                        -1 if stored is None else labels.label_of(stored[number], remarks, place)
-                    )
-                    entries.append(Entry(key, number, len(data), label, digest(data), 0, traits))
-                has_more = bool(beside.keys() - {*roles})
+            with h5py.File(shard.path, "r") as file:
+                return _scan(shard, file, remarks)
         except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise DataError(f"it is truncated, damaged or not HDF5: {error}") from None
-        return with_rest_as_extra(entries, path) if has_more else entries
 
-    def in_order(self, shard: Remote, entries: Iterable[Entry], whole: bool) -> Iterator[Content]:
+    def in_order(
+        self, shard: Shard, entries: Iterable[Entry], with_fields: bool
+    ) -> Iterator[Content]:
         with h5py.File(as_file(shard), "r") as file:
-            yield from map(_picker(file, whole), entries)
+            yield from map(_picker(file, with_fields), entries)
 
-    def at_random(self, shard: Remote, whole: bool) -> Callable[[Entry], Content]:
-        return _picker(h5py.File(RangeFile(shard), "r"), whole)
+    def at_random(self, shard: Shard, with_fields: bool) -> Callable[[Entry], Content]:
+        return _picker(h5py.File(RangeFile(shard), "r"), with_fields)
 
 
-def _picker(file: Any, whole: bool) -> Callable[[Entry], Content]:
+def _scan(shard: Shard, file: Any, remarks: Remarks) -> list[Entry]:
+    column = _payload_table(_tables(file))
+    tables = _tables_like(file, column)
+    for name in sorted(file.keys() - tables.keys()):
+        remarks.note("HDF5 datasets left out, as they have no row for each sample", name)
+    roles = Roles.among(tables, column)
+    traits = _traits(tables[column], column)
+    labels = tables[roles.label][:] if roles.label else None
+    keys = tables[roles.key][:] if roles.key else None
+    entries = []
+    for number in range(len(tables[column])):
+        data = _bytes(tables[column][number])
+        key = "" if keys is None else key_of(_value(keys, number))
+        label = -1 if labels is None else remarks.label_of(labels[number], f"row {number}")
+        entries.append(Entry(key, number, len(data), label, digest(data), 0, traits))
+    return with_rest_as_extra(entries, shard) if tables.keys() - set(roles) else entries
+
+
+def _picker(file: Any, with_fields: bool) -> Callable[[Entry], Content]:
     tables: dict[str, Any] = {}
 
     def pick(entry: Entry) -> Content:
-        column = entry.traits.column or "image"
+        column = entry.traits.payload_column
         if not tables:
-            tables.update(_beside(file, column) if whole else {column: file[column]})
+            tables.update(_tables_like(file, column) if with_fields else {column: file[column]})
         data = _bytes(tables[column][entry.offset])
-        if not whole:
+        if not with_fields:
             return data, None
-        row = {name: _value(it, entry.offset) for name, it in tables.items() if name != column}
-        return data, Roles.among(row, column).others(row)
+        row = {name: _value(tables[name], entry.offset) for name in tables if name != column}
+        return data, other_fields(row, column)
 
     return pick
 
@@ -96,14 +114,14 @@ def _picker(file: Any, whole: bool) -> Callable[[Entry], Content]:
 def _tables(file: Any) -> dict[str, Any]:
     found = {}
     for name, item in file.items():
-        with contextlib.suppress(TypeError):  # a type that NumPy lacks, such as PyTables' times
+        with contextlib.suppress(TypeError):  # NumPy lacks some types, such as PyTables' times.
             if isinstance(item, h5py.Dataset) and item.dtype and item.ndim:
                 found[name] = item
     return found
 
 
-def _beside(file: Any, column: str) -> dict[str, Any]:
-    """Those that can be read, and have as many rows."""
+def _tables_like(file: Any, column: str) -> dict[str, Any]:
+    """Return the tables that can be read and have as many rows as the one named `column`."""
     rows = len(file[column])
     return {
         name: table
@@ -124,28 +142,30 @@ def _payload_table(tables: dict[str, Any]) -> str:
     if name is None:
         found = ", ".join(tables) or "none"
         raise DataError(f"it has no top-level dataset named image or data (found: {found})")
-    if (number := _missing_filter(tables[name])) is not None:
-        raise DataError(f"its dataset {name} needs HDF5's filter {number}; pip install hdf5plugin")
+    missing = _missing_filter(tables[name])
+    if missing is not None:
+        raise DataError(f"its dataset {name} needs HDF5's filter {missing}; pip install hdf5plugin")
     check_size(f"a row of {name}", tables[name].nbytes // max(len(tables[name]), 1))
     return name
 
 
 def _missing_filter(table: Any) -> int | None:
     settings = table.id.get_create_plist()
-    numbers = (settings.get_filter(at)[0] for at in range(settings.get_nfilters()))
-    return next((number for number in numbers if not h5py.h5z.filter_avail(number)), None)
+    filters = (settings.get_filter(place)[0] for place in range(settings.get_nfilters()))
+    return next((number for number in filters if not h5py.h5z.filter_avail(number)), None)
 
 
-def _traits(rows: Any, column: str) -> Traits:
-    """One row of uint8 is an encoded file."""
-    if rows.dtype.kind in "biuf" and (rows.ndim > 2 or rows.dtype != np.uint8):
-        return Traits("bin", column, dtype=rows.dtype.str, shape=rows.shape[1:])
-    is_text = rows.dtype.kind == "O" and rows.ndim == 1 and h5py.check_string_dtype(rows.dtype)
+def _traits(table: Any, column: str) -> Traits:
+    """Describe the table's rows. Numbers are an array, but a flat row of uint8 is a file."""
+    dtype = table.dtype
+    if dtype.kind in "biuf" and (table.ndim > 2 or dtype != np.uint8):
+        return Traits("bin", column, dtype=dtype.str, shape=table.shape[1:])
+    is_text = dtype.kind == "O" and table.ndim == 1 and h5py.check_string_dtype(dtype)
     return Traits("txt" if is_text else "", column)
 
 
 def _bytes(row: Any) -> bytes:
-    if isinstance(row, np.ndarray) and row.dtype.hasobject:  # several of variable length
+    if isinstance(row, np.ndarray) and row.dtype.hasobject:  # It has several variable-length items.
         return b"".join(map(_bytes, row))
     return bytes(row) if isinstance(row, bytes) else bytes(row.tobytes())
 
@@ -153,8 +173,6 @@ def _bytes(row: Any) -> bytes:
 def _value(table: Any, number: int) -> Any:
     row = table[number]
     if isinstance(row, np.ndarray) and not row.dtype.hasobject:
-        return row.tobytes() if table.dtype.hasobject and row.dtype == np.uint8 else row
+        is_file = table.dtype.hasobject and row.dtype == np.uint8
+        return row.tobytes() if is_file else row
     return row.tolist() if hasattr(row, "tolist") else row
-
-
-FORMAT = HDF5()

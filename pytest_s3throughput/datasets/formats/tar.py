@@ -12,17 +12,24 @@ from typing import Any
 
 from ...results.errors import DataError
 from .. import names
-from .. import names as grouping
-from .. import names as labels
-from ..names import Remarks
-from .base import Entry, Format, Part, Sample, Traits, check_size, digest, digest_of
-from .fields import as_files
-from .files import HEAD, Forward, compression_of, inflated, local_shard
+from ..samples import (
+    Entry,
+    Part,
+    Remarks,
+    Sample,
+    Traits,
+    as_files,
+    check_size,
+    digest,
+    length_and_digest,
+)
+from .base import Format, ForwardFile, Shard
 
 _END_MARKER = 2 * tarfile.BLOCKSIZE
 _LONGEST_HEADER = 16 << 20
+"""tarfile reads an extended header whole, so a damaged length must be refused."""
 _METADATA = re.compile(r"__[^/]*__($|/)")
-"""WebDataset passes over these."""
+"""Matches the members that WebDataset passes over."""
 _NUMBERED = "tar members that are samples of their own, though WebDataset would join them by name"
 
 
@@ -42,42 +49,40 @@ class Tar(Format):
                 return Part(field, offset, len(data), digest(data))
 
             for sample in samples:
-                key, label = sample.key, sample.label
-                own = add(key, sample.extension or "bin", sample.data)
-                files = as_files(sample, [own.name])
-                if label >= 0 and not files.keys() & names.LABEL_EXTENSIONS:
-                    add(key, "cls", str(label).encode())
-                parts = tuple(add(key, *named) for named in files.items())
-                entries.append(_entry(key, own, label, parts, Traits(own.name)))
+                payload = add(sample.key, sample.extension or "bin", sample.data)
+                files = as_files(sample, [payload.name])
+                if sample.label >= 0 and not files.keys() & names.LABEL_EXTENSIONS:
+                    add(sample.key, "cls", str(sample.label).encode())
+                parts = [add(sample.key, field, data) for field, data in files.items()]
+                traits = Traits(payload.name)
+                entries.append(Entry.of(sample.key, payload, sample.label, traits, parts))
             file.write(bytes(_END_MARKER))
         return entries
 
-    def scan(self, path: Path, remarks: Remarks) -> list[Entry]:
-        shard = local_shard(path)
-        compression = compression_of(shard.read(0, HEAD))
-        file = Forward(inflated(shard.stream(), compression), _LONGEST_HEADER)
+    def scan(self, shard: Shard, remarks: Remarks) -> list[Entry]:
+        compression = shard.compression()
+        file = ForwardFile(shard, compression, _LONGEST_HEADER)
         members, label_files = _read_members(file, remarks)
-        groups = list(grouping.in_archive(members))
-        payloads = [max(group.members, key=grouping.standing) for group in groups]
-        kind = max((grouping.standing(name)[:3] for name in payloads), default=())
+        groups = list(names.groups_in_archive(members))
+        payloads = [max(group.members, key=names.standing) for group in groups]
+        best = max(map(names.standing, payloads), default=names.standing(""))
         entries = []
         for group, payload in zip(groups, payloads, strict=True):
-            own = grouping.standing(payload)[:3]
-            if own != kind or not own[0]:
-                _leave_out(group, kind, remarks)
+            if names.standing(payload).kind != best.kind or not best.is_no_label:
+                _leave_out(group, "image" if best.is_image else "data", remarks)
                 continue
-            stored = next((name for name in group.members if name in label_files), None)
-            value = label_files[stored] if stored else None
-            spent = payload, stored if labels.is_plain(value) else None
-            parts = tuple(
+            label_file = next((name for name in group.members if name in label_files), "")
+            value = label_files.get(label_file)
+            no_fields = [payload, label_file] if names.is_plain_label(value) else [payload]
+            parts = [
                 members[name]._replace(name=group.field(name))
                 for name in group.members
-                if name not in spent
-            )
-            label = labels.label_of(value, remarks, f"member {stored}")
+                if name not in no_fields
+            ]
+            label = remarks.label_of(value, f"member {label_file}")
             traits = Traits(group.field(payload), compression=compression)
-            entries.append(_entry(group.key, members[payload], label, parts, traits))
-        stems = {grouping.stem(name) for name in members}
+            entries.append(Entry.of(group.key, members[payload], label, traits, parts))
+        stems = {names.stem(name) for name in members}
         remarks.rival("WebDataset", len(stems) - len(entries))
         if len(groups) > len(stems):
             numbered = [group.members[0] for group in groups if group.key not in stems]
@@ -85,31 +90,22 @@ class Tar(Format):
         return sorted(entries, key=lambda entry: (entry.offset, entry.length))
 
 
-def _entry(
-    key: str, payload: Part, label: labels.Label, parts: tuple[Part, ...], traits: Traits
-) -> Entry:
-    extra = sum(part.length for part in parts)
-    return Entry(key, payload.offset, payload.length, label, payload.digest, extra, traits, parts)
-
-
-def _leave_out(group: grouping.Group, kind: tuple[bool, ...], remarks: Remarks) -> None:
-    """Notes may stand alone. Anything else that lacks what the others have is a broken sample."""
+def _leave_out(group: names.Group, lacking: str, remarks: Remarks) -> None:
+    """Pass over notes that stand alone. Any other group without a payload is a broken sample."""
     if any(names.extension(name) not in names.NOTE_EXTENSIONS for name in group.members):
-        lacking = "image" if kind[1] else "data"
         raise DataError(f"sample {group.key} has no {lacking}, unlike the shard's other samples")
     remarks.note("tar members left out, as of no sample", group.members[0], len(group.members))
 
 
-def _read_members(file: Forward, remarks: Remarks) -> tuple[dict[str, Part], dict[str, bytes]]:
-    """Each member's place, and what those that are labels hold."""
+def _read_members(file: ForwardFile, remarks: Remarks) -> tuple[dict[str, Part], dict[str, bytes]]:
+    """Return the place of each member, and the content of those that are labels."""
     members: dict[str, Part] = {}
     label_files: dict[str, bytes] = {}
     for name, header in _headers(file):
-        if header.isdir():
+        if header.isdir() or names.is_resource_fork(name):
             continue
         if names.is_clutter(name) or _METADATA.match(name):
-            times = not names.is_resource_fork(name)
-            remarks.note("tar members left out, as hidden or as metadata", name, times)
+            remarks.note("tar members left out, as hidden or as metadata", name)
             continue
         if not header.isreg() or header.issparse():
             raise DataError(
@@ -123,50 +119,43 @@ def _read_members(file: Forward, remarks: Remarks) -> tuple[dict[str, Part], dic
         pieces: Iterable[memoryview] = file.pieces(header.size)
         if names.extension(name) in names.LABEL_EXTENSIONS:
             label_files[name] = b""
-            if header.size <= labels.MAX_FILE_SIZE:
+            if header.size <= names.MAX_LABEL_FILE_SIZE:
                 label_files[name] = b"".join(pieces)
                 pieces = [memoryview(label_files[name])]
-        members[name] = Part(name, header.offset_data, *digest_of(pieces))
+        members[name] = Part(name, header.offset_data, *length_and_digest(pieces))
         if members[name].length < header.size:
             raise DataError(f"it is truncated inside member {name}")
     return members, label_files
 
 
 def _headers(file: Any) -> Iterator[tuple[str, tarfile.TarInfo]]:
-    name, position = None, -1
+    name = None
+    position = -1
     try:
         with tarfile.open(fileobj=file, mode="r:") as tar:
             for header in tar:
-                if (
-                    header.size < 0 or header.offset <= position
-                ):  # tarfile would go round in circles
-                    raise ValueError("a negative size")
-                name, position = posixpath.normpath(header.name).lstrip("/"), header.offset
+                if header.size < 0 or header.offset <= position:
+                    raise ValueError("a negative size")  # tarfile would go round in circles.
+                name = posixpath.normpath(header.name).lstrip("/")
+                position = header.offset
                 yield name, header
             end = tar.offset
     # tarfile lets the errors of its own parsing through.
     except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError) as error:
-        where = f"truncated or damaged after member {name}" if name else "not a tar file"
-        raise DataError(f"it is {where} ({error})") from None
+        problem = f"truncated or damaged after member {name}" if name else "not a tar file"
+        raise DataError(f"it is {problem} ({error})") from None
     _check_end(file, end, name)
 
 
-def _check_end(file: Forward, end: int, last: str | None) -> None:
-    """tarfile takes a bad header, or the end of the file, for the end of the archive."""
+def _check_end(file: ForwardFile, end: int, last: str | None) -> None:
+    """Check that only zeros follow. tarfile also stops at a bad header or the end of the file."""
     file.seek(end)
-    first = file.read(tarfile.BLOCKSIZE)
-    padding = len(first)
-    is_bad = padding == tarfile.BLOCKSIZE and any(first)
-    for piece in () if is_bad else file.pieces(sys.maxsize):
-        if is_bad := bytes(piece) != bytes(len(piece)):
-            break
-        padding += len(piece)
-    if is_bad:
-        raise DataError(f"it has a bad header, or a second archive, after member {last}")
-    if padding < _END_MARKER:
+    block = file.read(tarfile.BLOCKSIZE)
+    if len(block) == tarfile.BLOCKSIZE:
+        rest = map(bytes, file.pieces(sys.maxsize))
+        if any(block) or any(piece != bytes(len(piece)) for piece in rest):
+            raise DataError(f"it has a bad header, or a second archive, after member {last}")
+    if file.tell() - end < _END_MARKER:
         raise DataError(
             f"it is truncated after member {last}: the end-of-archive marker is missing"
         )
-
-
-FORMAT = Tar()

@@ -1,4 +1,8 @@
-"""TFRecord files, without TensorFlow."""
+"""TFRecord files of `tf.train.Example` and `SequenceExample` messages, without TensorFlow.
+
+The messages are parsed here because protobuf's own parser does not tell where a value lies, and a
+ranged read needs that.
+"""
 
 from __future__ import annotations
 
@@ -12,63 +16,191 @@ from typing import Any, NamedTuple
 import google_crc32c
 
 from ...results.errors import DataError
-from .. import names as labels
-from ..names import Remarks
+from ..names import is_plain_label
+from ..samples import (
+    Entry,
+    Fields,
+    Part,
+    Remarks,
+    Roles,
+    Sample,
+    Traits,
+    as_row,
+    check_size,
+    choose_payload,
+    digest,
+    files_of,
+    key_of,
+    other_fields,
+)
 from ..spec import MAX_MEMBER_SIZE
-from .base import Entry, Fields, Format, Part, Sample, Traits, check_size, digest
-from .fields import Roles, as_row, choose_payload, files_of, key_of
-from .files import HEAD, Forward, compression_of, inflated, local_shard
+from .base import HEAD, Format, ForwardFile, Shard, compression_of
 
-# tf.train.Example and SequenceExample, on the wire.
-#
-# protobuf's own parser does not tell where a value lies, and a ranged read needs that.
+_WHOLE_RECORD = "record"
+"""The extension of a payload that is a whole record, because it has no bytes feature."""
 
-_BYTES, _FLOATS, _INTEGERS = 1, 2, 3
-_WIDTHS = {1: 8, 5: 4}
+# The field numbers in an Example, in an entry of its map of features, and in a Feature.
+_FEATURES = 1
+_FEATURE_LISTS = 2
+_NAME = 1
+_VALUE = 2
+_BYTES = 1
+_FLOATS = 2
+_INTEGERS = 3
+
+# Protobuf's wire types.
+_VARINT = 0
+_DELIMITED = 2
+_FIXED_WIDTHS = {1: 8, 5: 4}
+
 Span = tuple[int, int]
 
 
-class Feature(NamedTuple):
+class _Feature(NamedTuple):
     lists: list[tuple[int, Span]]
-    """The kind and the place of each. Only a sequence has several."""
+    """The kind and the place of each list of values. Only a sequence has several."""
     is_sequence: bool
 
 
-def features_of(record: bytes) -> dict[str, Feature]:
-    """Raises ValueError for a record that is something else."""
+class TFRecord(Format):
+    extension = "tfrecord"
+
+    def write(self, samples: Iterable[Sample], path: Path) -> None:
+        with open(path, "wb") as file:
+            for sample in samples:
+                is_record = sample.extension == _WHOLE_RECORD
+                record = bytes(sample.data) if is_record else _encode_example(as_row(sample))
+                length = struct.pack("<Q", len(record))
+                file.writelines([length, _checksum(length), record, _checksum(record)])
+
+    def scan(self, shard: Shard, remarks: Remarks) -> Iterator[Entry]:
+        compression = _compression(shard.read(0, HEAD))
+        file = ForwardFile(shard, compression, MAX_MEMBER_SIZE)
+        traits = Traits(_WHOLE_RECORD, compression=compression)
+        for number in itertools.count():
+            place = f"record {number}"
+            header = file.read(HEAD)
+            if not header:
+                return
+            if len(header) < HEAD:
+                raise DataError(f"it is truncated in the header of {place}")
+            if not _is_header(header):
+                raise DataError(f"{place} has a bad header")
+            (length,) = struct.unpack("<Q", header[:8])
+            check_size(place, length)
+            offset = file.tell()
+            record = file.read(length)
+            checksum = file.read(4)
+            if len(checksum) < 4:
+                raise DataError(f"it is truncated inside {place}")
+            if checksum != _checksum(record):
+                raise DataError(f"{place} fails its checksum")
+            entry = Entry("", offset, length, -1, digest(record), 0, traits)
+            # TensorFlow's reader hands on a record that is no Example, and so do we.
+            with contextlib.suppress(ValueError):
+                entry = _example_entry(record, entry, remarks, place)
+            yield entry
+
+    def fields_of(self, entry: Entry, data: bytes, parts: dict[str, bytes]) -> Fields:
+        if not parts:
+            return {}
+        record = parts["before"] + data + parts["after"]
+        column = entry.traits.column
+        try:
+            features = _features_of(record)
+            row = {name: _value_of(record, feature) for name, feature in features.items()}
+            _, *more_blobs = _blobs_of(record, features[column])
+        except ValueError as error:
+            raise DataError(f"sample {entry.key} is no tf.train.Example: {error}") from None
+        fields = other_fields(row, column)
+        if more_blobs:
+            fields[column] = [record[start:stop] for start, stop in more_blobs]
+        return fields
+
+
+def _checksum(data: bytes) -> bytes:
+    """Return the masked CRC-32C that TFRecord uses."""
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _is_header(header: bytes) -> bool:
+    return header[8:] == _checksum(header[:8])
+
+
+def _compression(head: bytes) -> str:
+    if _is_header(head):  # A record's length may happen to look like a magic number.
+        return ""
+    is_zlib = head[:1] == b"\x78" and int.from_bytes(head[:2], "big") % 31 == 0
+    return "zlib" if is_zlib else compression_of(head)
+
+
+def _example_entry(record: bytes, whole: Entry, remarks: Remarks, place: str) -> Entry:
+    """Narrow a whole record's entry to its payload. One without a bytes feature stays whole."""
+    features = _features_of(record)
+    blobs = {
+        name: list(itertools.islice(_blobs_of(record, features[name]), 2)) for name in features
+    }
+    examples = {name: record[slice(*spans[0])] for name, spans in blobs.items() if spans}
+    column = choose_payload(examples, {})
+    roles = Roles.among(features, column)
+    stored_label = _value_of(record, features[roles.label]) if roles.label else None
+    key = key_of(_value_of(record, features[roles.key])) if roles.key else ""
+    label = remarks.label_of(stored_label, place)
+    if column is None:
+        return whole._replace(key=key, label=label)
+
+    def part(name: str, start: int, stop: int) -> Part:
+        return Part(name, whole.offset + start, stop - start, digest(record[start:stop]))
+
+    (start, stop), *more_blobs = blobs[column]
+    parts = []
+    if more_blobs or features.keys() - set(roles) or not is_plain_label(stored_label):
+        parts = [part("before", 0, start), part("after", stop, len(record))]
+    traits = Traits(column=column, compression=whole.traits.compression)
+    return Entry.of(key, part(column, start, stop), label, traits, parts)
+
+
+def _features_of(record: bytes) -> dict[str, _Feature]:
+    """Return an Example's features by name. Raise ValueError if the record is something else."""
     found = {}
     for section, features in _fields(record, (0, len(record))):
         for number, pair in _fields(record, features):
             parts = dict(_fields(record, pair))
-            if section not in (1, 2) or number != 1 or not parts.keys() <= {1, 2}:
+            is_map_entry = number == 1 and parts.keys() <= {_NAME, _VALUE}
+            if section not in (_FEATURES, _FEATURE_LISTS) or not is_map_entry:
                 raise ValueError("unknown field")
-            value = parts.get(2, (0, 0))
-            steps = [value] if section == 1 else [span for _, span in _fields(record, value)]
-            lists = [one for step in steps for one in _fields(record, step)]
-            found[record[slice(*parts.get(1, (0, 0)))].decode()] = Feature(lists, section == 2)
+            value = parts.get(_VALUE, (0, 0))
+            is_sequence = section == _FEATURE_LISTS
+            steps = [span for _, span in _fields(record, value)] if is_sequence else [value]
+            lists = [field for step in steps for field in _fields(record, step)]
+            name = record[slice(*parts.get(_NAME, (0, 0)))].decode()
+            found[name] = _Feature(lists, is_sequence)
     return found
 
 
-def blobs_of(record: bytes, feature: Feature) -> Iterator[Span]:
+def _blobs_of(record: bytes, feature: _Feature) -> Iterator[Span]:
     for kind, values in feature.lists:
         if kind == _BYTES:
             yield from (span for _, span in _fields(record, values))
 
 
-def value_of(record: bytes, feature: Feature) -> Any:
-    """A list of one is its item."""
-    steps = [_values(record, *one) for one in feature.lists]
+def _value_of(record: bytes, feature: _Feature) -> Any:
+    """Return a feature's value. A list of one item becomes that item."""
+    steps = [_values(record, kind, span) for kind, span in feature.lists]
     steps = [values[0] if len(values) == 1 else values for values in steps]
     return steps if feature.is_sequence else next(iter(steps), None)
 
 
-def _values(record: bytes, kind: int, values: Span) -> Any:
-    parts = [record[start:stop] for _, (start, stop) in _fields(record, values)]
+def _values(record: bytes, kind: int, span: Span) -> Any:
+    parts = [record[start:stop] for _, (start, stop) in _fields(record, span)]
     if kind == _BYTES:
         return parts
-    packed, numbers, position = b"".join(parts), [], 0
+    packed = b"".join(parts)
     if kind == _FLOATS:
         return list(struct.unpack_from(f"<{len(packed) // 4}f", packed))
+    numbers = []
+    position = 0
     while position < len(packed):
         number, position = _read_varint(packed, position)
         numbers.append((number + 2**63) % 2**64 - 2**63)
@@ -76,6 +208,7 @@ def _values(record: bytes, kind: int, values: Span) -> Any:
 
 
 def _read_varint(data: bytes, position: int) -> tuple[int, int]:
+    """Return the number at `position`, and the position after it."""
     number = 0
     for count, byte in enumerate(data[position : position + 10]):
         number |= (byte & 127) << 7 * count
@@ -84,18 +217,19 @@ def _read_varint(data: bytes, position: int) -> tuple[int, int]:
     raise ValueError("overlong varint")
 
 
-def _fields(data: bytes, span: Span) -> Iterator[tuple[int, Span]]:
-    """Each field's number and place."""
-    position, stop = span
+def _fields(data: bytes, message: Span) -> Iterator[tuple[int, Span]]:
+    """Yield the number and the place of each field of a message."""
+    position, stop = message
     while position < stop:
         tag, start = _read_varint(data, position)
-        if tag & 7 == 2:
+        wire_type = tag & 7
+        if wire_type == _DELIMITED:
             length, start = _read_varint(data, start)
             position = start + length
-        elif tag & 7 == 0:
+        elif wire_type == _VARINT:
             position = _read_varint(data, start)[1]
-        elif tag & 7 in _WIDTHS:
-            position = start + _WIDTHS[tag & 7]
+        elif wire_type in _FIXED_WIDTHS:
+            position = start + _FIXED_WIDTHS[wire_type]
         else:
             raise ValueError("unknown wire type")
         if position > stop:
@@ -103,30 +237,37 @@ def _fields(data: bytes, span: Span) -> Iterator[tuple[int, Span]]:
         yield tag >> 3, (start, position)
 
 
-def encoded(row: Mapping[str, Any]) -> bytes:
-    """What no feature can hold exactly goes in as a file's bytes."""
+def _encode_example(row: Mapping[str, Any]) -> bytes:
+    """Encode a row. A value that no feature can hold exactly goes in as the bytes of a file."""
     features = []
     for name, value in row.items():
-        if (feature := _feature(value if isinstance(value, list) else [value])) is not None:
+        feature = _encode_feature(value if isinstance(value, list) else [value])
+        if feature is not None:
             features.append((name, feature))
         else:
-            features += [(file, _feature([data]) or b"") for file, data in files_of(name, value)]
-    pairs = (_field(1, name.encode()) + _field(2, feature) for name, feature in features)
-    return _field(1, b"".join(_field(1, pair) for pair in pairs))
+            features += [(file, _encode_blobs([data])) for file, data in files_of(name, value)]
+    pairs = (_field(_NAME, name.encode()) + _field(_VALUE, feature) for name, feature in features)
+    return _field(_FEATURES, b"".join(_field(1, pair) for pair in pairs))
 
 
-def _feature(values: list[Any]) -> bytes | None:
-    kinds = set(map(type, values))
-    if kinds <= {bytes, str}:
-        blobs = (one.encode(errors="replace") if type(one) is str else one for one in values)
-        return _field(_BYTES, b"".join(_field(1, blob) for blob in blobs))
-    if kinds == {int} and all(-(2**63) <= one < 2**63 for one in values):
-        return _field(_INTEGERS, _field(1, b"".join(_varint(one % 2**64) for one in values)))
-    if kinds == {float} and all(abs(one) < 1e38 for one in values):
-        packed = struct.pack(layout := f"<{len(values)}f", *values)
+def _encode_feature(values: list[Any]) -> bytes | None:
+    types = set(map(type, values))
+    if types <= {bytes, str}:
+        return _encode_blobs(values)
+    if types == {int} and all(-(2**63) <= value < 2**63 for value in values):
+        packed = b"".join(_varint(value % 2**64) for value in values)
+        return _field(_INTEGERS, _field(1, packed))
+    if types == {float} and all(abs(value) < 1e38 for value in values):  # They fit in a float32.
+        layout = f"<{len(values)}f"
+        packed = struct.pack(layout, *values)
         if list(struct.unpack(layout, packed)) == values:
             return _field(_FLOATS, _field(1, packed))
     return None
+
+
+def _encode_blobs(values: list[Any]) -> bytes:
+    blobs = (value.encode(errors="replace") if type(value) is str else value for value in values)
+    return _field(_BYTES, b"".join(_field(1, blob) for blob in blobs))
 
 
 def _varint(number: int) -> bytes:
@@ -138,99 +279,4 @@ def _varint(number: int) -> bytes:
 
 
 def _field(number: int, content: bytes) -> bytes:
-    return _varint(number << 3 | 2) + _varint(len(content)) + content
-
-
-_WHOLE_RECORD = "record"
-
-
-class TFRecord(Format):
-    extension = "tfrecord"
-
-    def write(self, samples: Iterable[Sample], path: Path) -> None:
-        with open(path, "wb") as file:
-            for sample in samples:
-                is_record = sample.extension == _WHOLE_RECORD
-                record = bytes(sample.data) if is_record else encoded(as_row(sample))
-                length = struct.pack("<Q", len(record))
-                file.writelines([length, _checksum(length), record, _checksum(record)])
-
-    def scan(self, path: Path, remarks: Remarks) -> Iterator[Entry]:
-        shard, compression = local_shard(path), ""
-        if not _is_header(head := shard.read(0, HEAD)):
-            is_zlib = head[:1] == b"\x78" and int.from_bytes(head[:2], "big") % 31 == 0
-            compression = "zlib" if is_zlib else compression_of(head)
-        file = Forward(inflated(shard.stream(), compression), MAX_MEMBER_SIZE)
-        for number in itertools.count():
-            if not (header := file.read(12)):
-                return
-            if len(header) < 12:
-                raise DataError(f"it is truncated in the header of record {number}")
-            if not _is_header(header):
-                raise DataError(f"record {number} has a bad header")
-            (length,) = struct.unpack("<Q", header[:8])
-            check_size(f"record {number}", length)
-            offset, record, checksum = file.tell(), file.read(length), file.read(4)
-            if len(checksum) < 4:
-                raise DataError(f"it is truncated inside record {number}")
-            if checksum != _checksum(record):
-                raise DataError(f"record {number} fails its checksum")
-            # TensorFlow's reader hands on any record, and so do we.
-            entry = Entry("", offset, length, -1, digest(record), 0, Traits(_WHOLE_RECORD))
-            with contextlib.suppress(ValueError):
-                entry = _of_example(record, entry, remarks, f"record {number}")
-            yield entry._replace(traits=entry.traits._replace(compression=compression))
-
-    def fields_of(self, entry: Entry, data: bytes, parts: dict[str, bytes]) -> Fields:
-        if not parts:
-            return {}
-        record, column = parts["before"] + data + parts["after"], entry.traits.column
-        try:
-            features = features_of(record)
-            row = {name: value_of(record, one) for name, one in features.items()}
-            _, *more = blobs_of(record, features[column])
-        except ValueError as error:
-            raise DataError(f"sample {entry.key} is no tf.train.Example: {error}") from None
-        rest = {column: [record[start:stop] for start, stop in more]} if more else {}
-        return Roles.among(row, column).others(row) | rest
-
-
-def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def _is_header(header: bytes) -> bool:
-    return header[8:] == _checksum(header[:8])
-
-
-def _of_example(record: bytes, whole: Entry, remarks: Remarks, place: str) -> Entry:
-    """One without a bytes feature, such as of tokens, stays whole."""
-    features = features_of(record)
-    blobs = {
-        name: spans
-        for name, feature in features.items()
-        if (spans := list(itertools.islice(blobs_of(record, feature), 2)))
-    }
-    column = choose_payload({name: record[slice(*spans[0])] for name, spans in blobs.items()}, {})
-    roles = Roles.among(features, column)
-    label, key = (name and value_of(record, features[name]) for name in roles[1:])
-    whole = whole._replace(key=key_of(key), label=labels.label_of(label, remarks, place))
-    if column is None:
-        return whole
-    (start, stop), *more = blobs[column]
-    data, parts = record[start:stop], []
-    if more or features.keys() - {*roles} or not labels.is_plain(label):
-        for name, at, part in (("before", 0, record[:start]), ("after", stop, record[stop:])):
-            parts.append(Part(name, whole.offset + at, len(part), digest(part)))
-    return whole._replace(
-        offset=whole.offset + start,
-        length=len(data),
-        digest=digest(data),
-        extra=sum(part.length for part in parts),
-        traits=Traits(column=column),
-        parts=tuple(parts),
-    )
-
-
-FORMAT = TFRecord()
+    return _varint(number << 3 | _DELIMITED) + _varint(len(content)) + content
