@@ -1,19 +1,22 @@
-"""The base's side of a test, which measures only what the candidate asks for."""
+"""The gate of the base revision's pytest, which takes the turns that the candidate asks for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ..gate.compare import Judgement, main_figures
-from ..meter.gating import Gate, MeterConfig, level_the_heap
+from ..meter.gating import Gate, MeterConfig
+from ..meter.measure import Policy
 from ..meter.measurement import Measurement
 from ..meter.monitor import Monitor
 from ..meter.options import ReadingOptions
-from ..meter.slicing import Slicer
+from ..meter.policy import EachOnce, Recordings
+from ..meter.recording import BASE, CANDIDATE, Purpose, Recording, Turn, rounds_of
+from ..meter.summary import summarize
 from ..results.errors import MissingPartError
 from ..results.labels import Verdict
-from ..results.result import Comparison, Result, SlicePlan
+from ..results.result import Comparison
 from .messages import Goal, Reply
 
 
@@ -21,11 +24,28 @@ class Released(MissingPartError):
     """Ends the base's test as a skip, where it would begin a measurement that nobody wants."""
 
 
+@dataclass(frozen=True)
+class _AsAsked:
+    """The policy of one measurement: the turn that the candidate asks for is next."""
+
+    follower: Follower
+    name: str
+    may_answer: bool
+
+    def next_turn(self, recordings: Recordings) -> Turn | None:
+        goal = self.follower.answer() if self.may_answer else self.follower.open_goal()
+        if not rounds_of(recordings, CANDIDATE):  # The test needs a result to go on.
+            return Turn()
+        return goal.turn if goal and goal.name == self.name else None
+
+
 class Follower(Gate):
     """`exchange` sends a reply, and waits for the next goal.
 
-    Without one the test runs on to its end, since it may have something to undo for later tests.
+    When there is none, the test runs on to its end, since it may have something to undo.
     """
+
+    has_other_process = True
 
     def __init__(
         self, monitor: Monitor, goal: Goal, exchange: Callable[[Reply], Goal | None]
@@ -33,99 +53,84 @@ class Follower(Gate):
         super().__init__(monitor)
         self._goal: Goal | None = goal
         self._exchange = exchange
-        self._slicers: dict[tuple[str, SlicePlan | None], Slicer] = {}
-        self._config = MeterConfig()
-        self._last_call: tuple[Goal, int] | None = None
-
-    @property
-    def goal(self) -> Goal:
-        if self._goal is None:
-            raise Released("the comparison is over")
-        return self._goal
+        self._called_for: Goal | None = None
+        """The goal for which the test function was last called again."""
 
     def bounded(self, name: str, options: ReadingOptions) -> ReadingOptions:
-        bounds = self.goal.bounds.get(name)
+        if self._goal is None:
+            raise Released("the comparison is over")
+        bounds = self._goal.bounds.get(name)
         return replace(options, **bounds._asdict()) if bounds else options
 
-    def compared(self, measurement: Measurement, config: MeterConfig, result: Result) -> Judgement:
-        if self.is_paired(measurement):
-            return super().compared(measurement, config, result)
-        # The test may assert on its comparison, and must get past that here too.
-        same, figures = "this is the base", main_figures(result, result)
-        return Judgement(Comparison(Verdict.UNCHANGED, same, 1.0, (1.0, 1.0), figures=figures))
+    def policy(self, measurement: Measurement, config: MeterConfig) -> Policy:
+        if measurement.partner:  # Nobody asks for these, so one round of each loader will do.
+            return EachOnce([Turn(BASE), Turn(CANDIDATE)])
+        # An answer gives the machine away, which no loop that is being recorded must see.
+        return _AsAsked(self, measurement.name, may_answer=not self.monitor.is_recording)
 
-    def wants_round(self, measurement: Measurement, config: MeterConfig, repeats: bool) -> bool:
-        self._config = config
-        if self.is_paired(measurement) or measurement.error:
-            return False
-        if not repeats:
-            return True
-        if not self.monitor.is_recording:
-            self._answer_what_is_done()
-        goal = self._goal
-        is_wanted = goal is not None and goal.name == measurement.name and not self._reply_to(goal)
-        return is_wanted or not measurement.rounds
+    def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:
+        policy = _AsAsked(self, measurement.name, may_answer=True)
+        measurement.waiting_turn = policy.next_turn(measurement.recordings)
 
-    def wants_profile(self, measurement: Measurement, config: MeterConfig) -> bool:
-        return False
-
-    def is_profile_asked(self, measurement: Measurement) -> bool:
-        goal = self._goal
-        return bool(goal and goal.profile and goal.name == measurement.name and measurement.rounds)
-
-    def wants_call(self, called: Sequence[Measurement], config: MeterConfig) -> bool:
-        self._config = config
-        while True:
-            self._answer_what_is_done()
-            wanted = self.measurements.get(self.goal.name)
-            progress = self.goal, len(wanted.rounds) if wanted else 0
-            if wanted and wanted.result() and not wanted.error and progress != self._last_call:
-                self._last_call = progress
-                return True
+    def next_call(
+        self, measured: Sequence[Measurement], config: MeterConfig
+    ) -> dict[Measurement, Turn]:
+        while goal := self.answer():
+            wanted = self.measurements.get(goal.name)
             if wanted and wanted.error:
                 raise wanted.error
-            name = self.goal.name
-            which = f"a measurement named {name!r}" if not name.isdigit() else "this measurement"
-            problem = f"the base's test lacks {which}"
+            if wanted and rounds_of(wanted.recordings, CANDIDATE) and goal != self._called_for:
+                self._called_for = goal
+                for measurement in self.measurements.values():
+                    measurement.waiting_turn = self._turn_in_next_call(measurement, goal)
+                waiting = self.measurements.values()
+                return {each: each.waiting_turn for each in waiting if each.waiting_turn}
+            if goal.name.isdigit():
+                problem = "the base's test lacks this measurement"
+            else:
+                problem = f"the base's test lacks a measurement named {goal.name!r}"
             self._goal = self._exchange(Reply(problem=problem, verdict=Verdict.NEW))
+        raise Released("the comparison is over")
 
-    def begin_round(
-        self, measurement: Measurement, config: MeterConfig, may_cut: bool
-    ) -> Slicer | None:
-        if not measurement.rounds:
-            level_the_heap()
-        if not (goal := self._goal):
-            return None
-        key = goal.name, goal.plan
-        if not goal.plan or goal.name != measurement.name or key in self._slicers:
-            return None
+    def _turn_in_next_call(self, measurement: Measurement, goal: Goal) -> Turn | None:
+        if measurement.name == goal.name:
+            return goal.turn
+        if goal.turn.purpose is Purpose.PROFILE:
+            return None if _recording_for(measurement, goal.turn) else goal.turn
+        # The test's other loops run in that call anyway, and the candidate will ask for them next.
+        return Turn(number=len(rounds_of(measurement.recordings, CANDIDATE)))
 
-        def pause() -> bool:
-            self._answer_what_is_done()
-            return self._goal is not None and (self._goal.name, self._goal.plan) == key
+    def answer(self) -> Goal | None:
+        """Reply to each goal that has been reached, and return the first that has not."""
+        while self._goal and not self.open_goal():
+            self._goal = self._exchange(self.last_reply())
+        return self._goal
 
-        self._slicers[key] = Slicer(goal.plan, self.monitor, pause, may_cut)
-        return self._slicers[key]
-
-    def _answer_what_is_done(self) -> None:
-        while self._goal and (reply := self._reply_to(self._goal)):
-            self._goal = self._exchange(reply)
-
-    def _reply_to(self, goal: Goal) -> Reply | None:
-        if goal.plan:
-            slicer = self._slicers.get((goal.name, goal.plan))
-            is_done = slicer and (slicer.is_over or len(slicer.slices) >= goal.count)
-            return Reply(slices=tuple(slicer.slices)) if slicer and is_done else None
-        wanted = self.measurements.get(goal.name)
-        if not wanted or wanted.error or len(wanted.rounds) < goal.count:
-            return None
-        if any(one.open for one in wanted.rounds[: goal.count]):
-            return None
-        if goal.profile and (not wanted.profiled or wanted.profiled.open):
-            return None
-        result = self.measured(wanted.first(goal.count), self._config)
-        return Reply(result, wanted.cadence) if result else None
+    def open_goal(self) -> Goal | None:
+        return None if self.last_reply().recording else self._goal
 
     def last_reply(self) -> Reply:
-        """After the test has failed, perhaps on an assertion about what it had measured."""
-        return (self._goal and self._reply_to(self._goal)) or Reply()
+        """Return the reply to the current goal, which has no recording unless that is reached."""
+        wanted = self._goal and self.measurements.get(self._goal.name)
+        if not (self._goal and wanted) or wanted.error:
+            return Reply()
+        recording = _recording_for(wanted, self._goal.turn)
+        if recording is None:
+            return Reply()
+        # The function that prices requests cannot be sent, and no verdict needs it.
+        return Reply(replace(recording, sources=replace(recording.sources, cost=None)))
+
+    def judge(
+        self, measurement: Measurement, config: MeterConfig, recordings: Recordings
+    ) -> Judgement:
+        result = summarize(recordings)
+        if measurement.partner or not result:
+            return super().judge(measurement, config, recordings)
+        # The test may assert on its comparison, and must get past that here too.
+        figures = main_figures(result, result)
+        same = Comparison(Verdict.UNCHANGED, "this is the base", 1.0, (1.0, 1.0), figures=figures)
+        return Judgement(same)
+
+
+def _recording_for(measurement: Measurement, turn: Turn) -> Recording | None:
+    return next((each for each in measurement.recordings if each.turn == turn), None)

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..backends.control import Server
+from ..meter.recording import Recording, Turn
 from ..results.labels import Verdict
-from ..results.result import Cadence, Result, Slice, SlicePlan
 from ..settings import CaseSpec, SessionSettings
 
 OWN_MODEL = "own"
@@ -35,14 +35,13 @@ class Bounds(NamedTuple):
 
 @dataclass(frozen=True)
 class Goal:
-    """Have this many whole rounds of a measurement; with a plan, that many slices of a round."""
+    """A turn that the candidate asks the base to take."""
 
     name: str
-    count: int
-    plan: SlicePlan | None = None
+    """The name of the measurement."""
+    turn: Turn
     bounds: Mapping[str, Bounds] = field(default_factory=dict)
-    profile: bool = False
-    """Have a profile too."""
+    """The candidate's, for each measurement, so that both sides read as much."""
 
 
 @dataclass(frozen=True)
@@ -66,9 +65,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Reply:
-    result: Result | None = None
-    cadence: Cadence | None = None
-    slices: tuple[Slice, ...] = ()
+    recording: Recording | None = None
     problem: str | None = None
     """Why the base can do no more for this goal."""
     verdict: Verdict = Verdict.INCOMPARABLE

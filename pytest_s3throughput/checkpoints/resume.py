@@ -15,7 +15,7 @@ from ..hooks.channel import Slot
 from ..meter.contents import keys_of
 from ..meter.measurement import Measurement
 from ..meter.options import is_factory
-from ..meter.recording import EpochRecord
+from ..meter.recording import EpochRecord, Purpose, Turn
 from ..meter.round import Loop, Round
 from ..meter.session import MeterSession
 from ..results.errors import AuditError, SettingError
@@ -138,20 +138,21 @@ class Resumer:
             )
         return loader
 
-    def _perform(self, measurement: Measurement, purpose: str, profiles: bool) -> EpochRecord:
-        driver = self._session.driver
+    def _perform(self, measurement: Measurement, turn: Turn) -> EpochRecord:
         if not self._whole:
-            self._whole = self._read(driver.round(measurement, "whole epoch"), self._new_loader)
+            self._whole = self._read(
+                measurement.new_round(turn, part="whole epoch"), self._new_loader
+            )
         whole, after = self._whole, self._after or self._whole.batches // 2
         if not 0 < after < whole.batches:
             raise SettingError(f"cannot stop after batch {after} of an epoch of {whole.batches}")
-        first, state = self._first_part(driver.round(measurement, f"{purpose}, first part"), after)
+        first, state = self._first_part(measurement.new_round(turn, part="first part"), after)
 
         def resumed() -> Any:
             (loader := self._new_loader()).load_state_dict(pickle.loads(state))
             return loader
 
-        one = driver.round(measurement, f"{purpose}, resumed", profiles=profiles)
+        one = measurement.new_round(turn, profiles=turn.purpose is Purpose.PROFILE, part="resumed")
         second = self._read(one, resumed, is_part=True)
         audit(after, *map(self._of_all_ranks, (whole, first, second)))
         record, sizes = one.epochs[0], self._gather(second.first_bytes)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from ..clients import client_class
 from ..meter.measurement import CheckpointPlace, Measurement
-from ..meter.recording import EpochRecord
+from ..meter.recording import EpochRecord, Purpose, Turn
 from ..meter.session import MeterSession
 from ..results.errors import MissingClientError, MissingPartError, SettingError
 from ..results.labels import Task
@@ -47,19 +47,19 @@ def measure_checkpoint(
             )
         checkpointer = Checkpointer(state, method, place.new_uri, place.allow)
 
-        def perform(measurement: Measurement, purpose: str, profiles: bool) -> EpochRecord:
-            title = measurement.title(purpose)
+        def perform(measurement: Measurement, turn: Turn) -> EpochRecord:
+            title = measurement.title(turn)
+            profiles = turn.purpose is Purpose.PROFILE
             phases = Phases(context.monitor, place.area, context.files, title, profiles)
             record = checkpointer.round(phases)
-            if interrupt and not measurement.rounds:
-                if place.area.can_cut:
-                    check_interruptions(checkpointer, replace(phases, is_timed=False))
-                else:
-                    measurement.problems.append(_UNCUT)
+            if interrupt and place.area.can_cut and turn == Turn():
+                check_interruptions(checkpointer, replace(phases, is_timed=False))
             return record
 
         workload = replace(place.sources.workload, method=method_name)
         sources = replace(place.sources, workload=workload)
+        if interrupt and not place.area.can_cut:
+            sources = replace(sources, warnings=(*sources.warnings, _UNCUT))
         return session.measure(Task.CHECKPOINT, given, sources, perform)
 
 

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from ..hooks.sources import SourceFiles
 from ..hooks.tap import Sent
-from ..results.traffic import Served, Traffic
 from ..trainers.base import Trainer
 from .monitor import Monitor
 from .options import ReadingOptions
@@ -18,8 +17,7 @@ from .reads import ReadHistory
 from .trace import ReportsStats
 
 if TYPE_CHECKING:
-    from contextlib import AbstractContextManager
-
+    from ..backends.base import Backend
     from ..backends.scratch_area import ScratchArea
     from ..datasets.index import Index, Outline
     from ..results.metrics import Figures
@@ -28,6 +26,7 @@ if TYPE_CHECKING:
 class KnownDataset(ReportsStats, ABC):
     """The dataset of the test, against which deliveries are audited."""
 
+    backend: Backend
     has_shards: bool
     prefix: str
     """What comes before an object's name in its key."""
@@ -53,21 +52,6 @@ class KnownDataset(ReportsStats, ABC):
     def begin_round(self, loader: object, alone: bool) -> None:
         """Make `loader` cold. Unless it is `alone`, other loaders are in use and stay warm."""
 
-    @abstractmethod
-    def traffic(self) -> Traffic | None: ...
-
-    @abstractmethod
-    def served(self, seconds: float) -> list[Served]: ...
-
-    @abstractmethod
-    def reseed(self, number: int) -> None: ...
-
-    @abstractmethod
-    def take_log(self) -> list[Sent] | None: ...
-
-    @abstractmethod
-    def without_latency(self) -> AbstractContextManager[None] | None: ...
-
     def plan_reading(self, options: ReadingOptions, fewest_rounds: int, most_rounds: int) -> None:
         """Called once for each measurement, before it reads."""
 
@@ -90,6 +74,7 @@ class ReadingContext:
     counted: set[object] = field(default_factory=set)
     """The subjects of rounds that have been seen to read their data through botocore."""
     reads_without_dataset: ReadHistory = field(default_factory=ReadHistory)
+    after_epoch: Callable[[], None] = lambda: None
 
     @property
     def reads(self) -> ReadHistory:
@@ -97,14 +82,14 @@ class ReadingContext:
 
     def __post_init__(self) -> None:
         self.take_log: Callable[[], list[Sent] | None] = lambda: (
-            None if self.dataset is None else self.dataset.take_log()
+            None if self.dataset is None else self.dataset.backend.take_log()
         )
         self.monitor.count_traffic = lambda: (
-            None if self.dataset is None else self.dataset.traffic()
+            None if self.dataset is None else self.dataset.backend.traffic()
         )
         self.monitor.read_served = lambda span: (
-            [] if self.dataset is None else self.dataset.served(span)
+            [] if self.dataset is None else self.dataset.backend.served(span)
         )
         self.monitor.reseed = lambda number: (
-            None if self.dataset is None else self.dataset.reseed(number)
+            None if self.dataset is None else self.dataset.backend.reseed(number)
         )

@@ -37,7 +37,7 @@ from .options import Loader, ReadingOptions, is_factory
 from .read_ahead import Inner
 from .recorder import LoopSpec, Recorder
 from .recording import EpochRecord
-from .slicing import Slicer, cadence_of
+from .slicing import cadence_of
 from .timeline import Window, steps_of, whole_run
 from .tokens import USUAL_FIELD, TokenCounter, holds_tokens
 from .trace import LoaderStats, ReportsStats, Trace
@@ -55,7 +55,7 @@ class Epoch:
         context: ReadingContext,
         activity: Activity,
         on_error: Callable[[Exception], None],
-        slicer: Slicer | None,
+        is_sliced: bool,
         insight: Insight,
     ) -> None:
         never_free_in_children(self, options, options.step)
@@ -82,9 +82,9 @@ class Epoch:
             prefetch=options.prefetch,
             inner=self._inner,
             accelerator=trainer,
-            accelerator_is_step=is_step,
+            # A pause between slices would look like time that the trainer may make up for.
+            accelerator_is_step=is_step and not is_sliced,
             may_use_gpu=trainer.uses_cuda if trainer and is_step else options.has_step,
-            slicer=slicer,
         )
         self.recorder = Recorder(spec, context.monitor, activity)
 
@@ -267,6 +267,7 @@ class Epoch:
             cores=trace.readings.cores,
             warnings=(*doubts, *self._about_the_data()),
             cadence=cadence_of(trace, tally.samples, dataset is not None and dataset.has_shards),
+            batches_ahead=trace.batches_ahead,
             steps=steps_of(trace.line, window),
         )
         keys, options = self._contents.keys, self._options

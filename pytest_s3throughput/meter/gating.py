@@ -1,34 +1,34 @@
-"""What one meter's results are held to, how many rounds that takes, and their verdicts."""
+"""What one meter's results are held to, which turns that takes, and their verdicts."""
 
 from __future__ import annotations
 
-import gc
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..findings.rounds import blind_spots
-from ..gate import compare as comparison
-from ..gate import outcome as findings
-from ..gate import outcome as thresholds
+from ..gate import outcome
 from ..gate.baselines import History
-from ..gate.compare import Judgement, Tolerances, changes
-from ..gate.outcome import is_slow
+from ..gate.compare import Judgement, Tolerances, changes, compare
+from ..gate.facts import Against
 from ..gate.policy import MAX_ROUNDS, Budget, Standing
 from ..results.labels import BackendKind, Verdict
 from ..results.result import Machine, Result
 from ..results.units import format_seconds
+from .measure import Policy, Side, measure
 from .measurement import Measurement
 from .monitor import Monitor
 from .options import ReadingOptions
-from .slicing import Slicer
+from .policy import InOrder, Profiles, Recordings, Rounds
+from .recording import BASE, CANDIDATE, Turn, of_side, rounds_of
+from .summary import summarize, summarize_pair
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class MeterConfig:
-    """The defaults are those of a meter outside pytest."""
+    """What a test's markers and the run's options ask for. The defaults serve outside pytest."""
 
     test: str | None = None
     thresholds: Mapping[str, float] = field(default_factory=dict)
@@ -41,161 +41,135 @@ class MeterConfig:
     max_rounds: int = MAX_ROUNDS
     headroom: bool = False
     profile: bool | None = None
-    """None: only to explain a failure, or to be saved with a baseline."""
+    """With None, a profile is taken only to explain a failure, or to be saved with a baseline."""
     forbid: tuple[str, ...] = ()
     backend: BackendKind = BackendKind.NONE
     inherited_memory: int | None = None
 
 
 class Gate:
-    """Against saved baselines, or a reference loader. Its subclasses compare two revisions.
+    """Holds a test's results to their saved baselines, or one loader to another.
 
-    Judges anew each time, since a marker may bring a tolerance after the rounds have run.
+    Its two subclasses are the two processes of --throughput-against. A verdict is worked out anew
+    each time, since a marker may bring a tolerance after the rounds have run.
     """
 
+    has_other_process = False
+
     def __init__(self, monitor: Monitor, budget: Budget | None = None) -> None:
-        self.monitor, self.budget = monitor, budget
+        self.monitor = monitor
+        self.budget = budget
         self.measurements: dict[str, Measurement] = {}
-        self._references: dict[Measurement, Measurement] = {}
-        self._out_of_time: set[Measurement] = set()
-
-    def pair(self, reference: Measurement, candidate: Measurement) -> None:
-        reference.is_reference, self._references[candidate] = True, reference
-
-    def is_paired(self, measurement: Measurement) -> bool:
-        return measurement.is_reference or measurement in self._references
 
     def bounded(self, name: str, options: ReadingOptions) -> ReadingOptions:
-        """The options with which the measurement of that name is to run."""
+        """Return the options with which the measurement of this name is to run."""
         return options
 
-    def wants_round(self, measurement: Measurement, config: MeterConfig, repeats: bool) -> bool:
-        """`repeats` is false where another round takes another call of the test function."""
+    def take_turns(
+        self, measurement: Measurement, config: MeterConfig, sides: Mapping[str, Side]
+    ) -> None:
+        """Measure with these sides of this process, until it is enough or another one is next."""
+        everyone = {**self.other_sides(measurement), **sides}
+        policy = self.policy(measurement, config)
+        measurement.waiting_turn = measure(everyone, policy, measurement.recordings)
 
-        def standing() -> Standing:
-            seen = self.judge(measurement, config)
-            _log.debug("%s: %s (%s)", measurement.test, seen.comparison, seen.standing.name)
-            return seen.standing
+    def other_sides(self, measurement: Measurement) -> Mapping[str, Side]:
+        """Return the sides in other processes that may take a turn now."""
+        return {}
 
-        policy, spent = measurement.policy, len(measurement.rounds)
-        if measurement.error or not policy.wants_another(spent, standing):
+    def policy(self, measurement: Measurement, config: MeterConfig) -> Policy:
+        sides = (BASE, CANDIDATE) if measurement.partner else (CANDIDATE,)
+        return InOrder(self.rounds_and_profiles(measurement, config, sides))
+
+    def rounds_and_profiles(
+        self, measurement: Measurement, config: MeterConfig, sides: Sequence[str]
+    ) -> list[Policy]:
+        def standing(recordings: Recordings) -> Standing:
+            judged = self.judge(measurement, config, recordings)
+            _log.debug("%s: %s", measurement.sources.test, judged.comparison)
+            return judged.standing
+
+        return [
+            Rounds(sides, measurement.limits, standing, measurement.time),
+            Profiles(sides, lambda: self._wants_profile(measurement, config)),
+        ]
+
+    def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:
+        """Let the other process run while a watched loop is paused, and set the waiting turn."""
+        raise NotImplementedError("only a comparison of revisions takes slices")
+
+    def next_call(
+        self, measured: Sequence[Measurement], config: MeterConfig
+    ) -> dict[Measurement, Turn]:
+        """Return the turns that need another call of the test function, if any."""
+        for measurement in measured:
+            self.take_turns(measurement, config, {})
+        return {each: each.waiting_turn for each in measured if each.waiting_turn}
+
+    def before_result(self, measurement: Measurement) -> None:
+        """Called when the user reads a result. It may take time to complete that result."""
+
+    def _wants_profile(self, measurement: Measurement, config: MeterConfig) -> bool:
+        if config.profile is not None or measurement.partner:
+            return bool(config.profile)
+        result = self.checked(measurement, config)
+        if not result or result.backend == BackendKind.MOTO:
             return False
-        seconds = measurement.round_seconds * (1 + self.is_paired(measurement))
-        return policy.owes(spent) or self.has_time(measurement, seconds)
-
-    def wants_call(self, called: Sequence[Measurement], config: MeterConfig) -> bool:
-        """Whether to call the test function again, for one of those that its last call measured."""
-        wishes = [self.wants_round(one, config, False) for one in called]
-        return any(wishes)
-
-    def begin_round(
-        self, measurement: Measurement, config: MeterConfig, may_cut: bool
-    ) -> Slicer | None:
-        """Returns the round's slicer, unless it is to be whole."""
-        if not measurement.rounds and (config.history.saving or config.history.requested):
-            level_the_heap()
-        return None
-
-    def wants_profile(self, measurement: Measurement, config: MeterConfig) -> bool:
-        """Whether a round is due that only profiles. Asked when the measuring is done."""
-        if measurement.profiled or measurement.error or config.profile is False:
-            return False
-        if not (result := self.checked(measurement, config)) or config.profile:
-            return bool(result)
-        is_due = config.history.saving or is_slow(result)
-        if not is_due or result.backend == BackendKind.MOTO:
-            return False
-        return config.history.saving or self.has_time(measurement, measurement.round_seconds)
-
-    def is_profile_asked(self, measurement: Measurement) -> bool:
-        """Whether the round that `wants_round` has just granted is only to profile."""
-        return False
-
-    def after_profile(self, measurement: Measurement) -> None:
-        """Called outside any loop, once the measurement has its profile."""
-
-    def before_result(self, measurement: Measurement, config: MeterConfig) -> None:
-        """Called when the user reads a result, and may wait for it."""
-
-    def has_time(self, measurement: Measurement, seconds: float) -> bool:
-        if self.budget and measurement not in self._out_of_time:
-            fits, ranks = self.budget.allows(seconds), self.monitor.ranks
-            if not all(ranks.gather(fits) if ranks else [fits]):
-                self._out_of_time.add(measurement)
-        return measurement not in self._out_of_time
-
-    def measured(self, measurement: Measurement, config: MeterConfig) -> Result | None:
-        result = measurement.result()
-        return result and replace(result, inherited_memory=config.inherited_memory)
+        if config.history.saving:
+            return True
+        seconds = rounds_of(measurement.recordings, CANDIDATE)[-1].seconds
+        return outcome.is_slow(result) and measurement.time.allows(seconds)
 
     def checked(self, measurement: Measurement, config: MeterConfig) -> Result | None:
-        """With its thresholds, its forbidden findings and its verdict."""
-        if not (result := self.measured(measurement, config)) or measurement.is_reference:
+        """Return the result with its verdict, and checked for thresholds and forbidden findings."""
+        recordings = measurement.so_far()
+        result = summarize(of_side(recordings, measurement.side))
+        if not result or measurement.side == BASE:
             return result
-        judged = self.judge(measurement, config, result)
-        result = replace(result, comparison=judged.comparison)
-        if before := judged.before:
-            result = replace(result, findings=findings.new_first(before, result))
-            if result.comparison and (grown := changes(before.hotspots, result.hotspots)):
-                seen = replace(result.comparison, changes=grown, stacks=before.stacks)
-                result = replace(result, comparison=seen)
-        ended = [one.epochs for one in measurement.rounds if one.epochs]
-        forbid = () if result.is_checkpoint else config.forbid  # findings are a loader's
+        judged = self.judge(measurement, config, recordings)
+        result = self._with_verdict(measurement, result, judged)
+
+        forbid = () if result.is_checkpoint else config.forbid  # Findings are about loaders.
+        ended = [each.epochs for each in rounds_of(recordings, CANDIDATE) if each.epochs]
         blind = blind_spots(ended) if ended and forbid else {}
-        checks = thresholds.check_thresholds(result, config.thresholds)
-        checks += findings.check_findings(result, forbid, blind)
-        new = [one.message for one in result.findings if one.is_new]
+        checks = outcome.check_thresholds(result, config.thresholds)
+        checks += outcome.check_findings(result, forbid, blind)
         warnings = (
-            *new,
+            *(finding.message for finding in result.findings if finding.is_new),
             *result.warnings,
+            *measurement.remarks,
             *judged.warnings,
-            *findings.unchecked(forbid, blind),
+            *outcome.unchecked(forbid, blind),
         )
         return replace(result, checks=checks, warnings=list(dict.fromkeys(warnings)))
 
+    def _with_verdict(self, measurement: Measurement, result: Result, judged: Judgement) -> Result:
+        comparison = judged.comparison
+        if judged.before:
+            result = replace(result, findings=outcome.new_first(judged.before, result))
+            grown = changes(judged.before.hotspots, result.hotspots)
+            if comparison and grown:
+                comparison = replace(comparison, changes=grown, stacks=judged.before.stacks)
+        was_cut_short = comparison and comparison.verdict == Verdict.INCONCLUSIVE
+        if comparison and was_cut_short and self.budget and measurement.time.has_run_out:
+            comparison = replace(comparison, message=f"{comparison.message}; {out_of(self.budget)}")
+        return replace(result, comparison=comparison)
+
     def judge(
-        self, measurement: Measurement, config: MeterConfig, result: Result | None = None
+        self, measurement: Measurement, config: MeterConfig, recordings: Recordings
     ) -> Judgement:
-        if not (result := result or self.measured(measurement, config)):
+        most_rounds = measurement.limits.budget
+        if measurement.partner:
+            results = summarize_pair(recordings)
+            if not results:
+                return Judgement(None)
+            return compare(*results, config.tolerances, most_rounds, Against.LOADER)
+        result = summarize(recordings)
+        if not result:
             return Judgement(None)
-        found = self.compared(measurement, config, result)
-        seen, is_cut = found.comparison, measurement in self._out_of_time
-        if self.budget and is_cut and seen and seen.verdict == Verdict.INCONCLUSIVE:
-            message = f"{seen.message}; {out_of(self.budget)}"
-            return found._replace(comparison=replace(seen, message=message))
-        return found
-
-    def compared(self, measurement: Measurement, config: MeterConfig, result: Result) -> Judgement:
-        most = measurement.policy.budget
-        if measurement not in self._references:
-            return config.history.judge(result, config.machine, config.tolerances, most)
-        if before := self.measured(self._references[measurement], config):
-            found = comparison.side_by_side(before, result, config.tolerances, most)
-            return found._replace(before=before)
-        return Judgement(None)
-
-
-def level_the_heap() -> None:
-    """Gives two processes that will be compared the same start, whatever each has done so far.
-
-    A forked worker inherits a full collection that is nearly due, which with torch loaded takes
-    0.3 s and 50 MB.
-    """
-    gc.collect()
+        return config.history.judge(result, config.machine, config.tolerances, most_rounds)
 
 
 def out_of(budget: Budget) -> str:
-    return (
-        f"--throughput-budget={format_seconds(budget.seconds).replace(' ', '')} left no more time"
-    )
-
-
-def batches_ahead(loader: object, options: ReadingOptions) -> int | None:
-    """Known of a DataLoader over a map-style dataset. An iterable one may hold any number."""
-    if options.prefetch is not None:
-        return options.prefetch
-    if type(loader).__name__ not in ("DataLoader", "StatefulDataLoader"):
-        return None
-    if hasattr(getattr(loader, "dataset", ()), "__iter__"):
-        return None
-    return int(getattr(loader, "num_workers", 0) * (getattr(loader, "prefetch_factor", 0) or 0))
+    seconds = format_seconds(budget.seconds).replace(" ", "")
+    return f"--throughput-budget={seconds} left no more time"

@@ -100,3 +100,24 @@ def is_factory(loader: object) -> bool:
 
 def is_one_shot(loader: object) -> bool:
     return hasattr(loader, "__next__")
+
+
+class _MadeOnce:
+    """Stands in for a function that makes a loader, and keeps that loader from epoch to epoch."""
+
+    def __init__(self, make: Callable[[], Iterable[Any]]) -> None:
+        self._make = make
+        self._loader: Iterable[Any] | None = None
+
+    def __call__(self) -> Iterable[Any]:
+        if self._loader is not None:
+            return self._loader
+        loader = self._make()
+        if not is_one_shot(loader):  # An iterator gives one epoch, so each needs a new one.
+            self._loader = loader
+        return loader
+
+
+def made_once(loader: Loader) -> Loader:
+    """Return the same loader, such that its persistent workers and caches outlive an epoch."""
+    return _MadeOnce(loader) if callable(loader) and is_factory(loader) else loader

@@ -16,7 +16,6 @@ from ..runtime.roles import Role
 from .cuda import DeviceClock, Usage, busiest_device, devices_in_use
 from .monitor import Activity, Gpu, Monitor
 from .read_ahead import Inner, Prefetch, PrefetchObserver
-from .slicing import Slicer
 from .timeline import Timeline
 from .trace import Trace
 
@@ -45,7 +44,6 @@ class LoopSpec:
     accelerator: Accelerator | None = None
     accelerator_is_step: bool = False
     may_use_gpu: bool = False
-    slicer: Slicer | None = None
 
 
 class Recorder:
@@ -61,8 +59,6 @@ class Recorder:
         monitor.begin(self._activity)
         self._instruments = monitor.instruments
         self._observer = PrefetchObserver()  # a function that makes a loader may start workers
-        if spec.slicer:
-            spec.slicer.begin()
         self.line = self._activity.line = Timeline(self._clock())
         self.samples = self.batches = 0
         self.complete = self.failed = self.is_cut = False
@@ -73,7 +69,8 @@ class Recorder:
         self._step: tuple[int, int] | None = None
         """The samples and the backlog of the batch that the loop is working on."""
         self._prefetch = Prefetch()
-        self._backlog: Callable[[], int] = int
+        self.backlog: Callable[[], int] = int
+        """Gives the batches that the workers have been asked for, and have yet to make."""
         self._device: DeviceClock | None = None
         self._gpu: Gpu | None = None
         self._usage_at_start: dict[int, Usage] = {}
@@ -122,9 +119,6 @@ class Recorder:
             monitor.switch_to(self._activity)
         monitor.check()
         asked = clock() - self._owed
-        if spec.slicer and not spec.slicer.before_batch(self.line, self._backlog):
-            self.is_cut = True
-            raise StopIteration
         self._batch = None  # freeing a batch takes time, and is the loader's doing
         try:
             batch = next(self.iterator, _END)
@@ -139,7 +133,7 @@ class Recorder:
             self._read_the_rest(batch)
             raise StopIteration
         arrived = clock()
-        self._step = samples, backlog = self._take(batch), self._backlog()
+        self._step = samples, backlog = self._take(batch), self.backlog()
         if accelerator := spec.accelerator:
             is_known = spec.accelerator_is_step and self.batches > 1
             accelerator.announce(samples, arrived - asked if is_known else None)
@@ -199,7 +193,7 @@ class Recorder:
         self._first_wait = waited
         self.workers = list({*self.workers, *multiprocessing.active_children()})
         depth = 0 if isinstance(self._loader, list | tuple | range) else self._spec.prefetch
-        self._prefetch, self._backlog = self._observer.observe(
+        self._prefetch, self.backlog = self._observer.observe(
             self.iterator, self._spec.inner(), depth, self._opening
         )
         self._instruments.sampler.read_soon()
@@ -247,13 +241,11 @@ class Recorder:
             elif self._device:
                 self._device.leave()
             self.line.add_last_wait(self._last_wait)
-            if self._spec.slicer:
-                self._spec.slicer.end(self.line)
             if release:
                 self._release()
             self._instruments.sampler.read_all()
         finally:
-            self.iterator, self._batch, self._backlog = iter(()), None, int
+            self.iterator, self._batch, self.backlog = iter(()), None, int
             if self._spec.accelerator:
                 self._spec.accelerator.announce(None, None)
             self._monitor.end(self._activity)

@@ -1,46 +1,84 @@
-"""What a workload keeps of each epoch."""
+"""What is kept of each turn that a side takes. Every result is a function of these recordings."""
 
 from __future__ import annotations
 
 import socket
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from enum import Enum, auto
+from typing import TYPE_CHECKING
 
-from ..results import metrics as pooling
+from ..results import metrics
+from ..results.labels import BackendKind
 from ..results.metrics import Figures
-from ..results.result import Cadence, Finding, LoaderSettings, Rank
+from ..results.result import Cadence, Finding, LoaderSettings, Rank, Slice, SlicePlan, Workload
 from ..results.traffic import Request
 from .timeline import Steps
 from .trace import Trace
 
 if TYPE_CHECKING:
+    from ..findings.order import Order
     from ..profiler.hotspots import Profile
     from ..ranks.group import RankGroup
 
+CANDIDATE = "candidate"
+"""The side whose result is reported. Most measurements have no other."""
+BASE = "base"
+"""The side that the candidate is compared with: another loader, or another revision."""
 
-class Order(NamedTuple):
-    """That of an epoch's samples."""
 
-    fingerprints: dict[int, int]
-    """Of its beginnings, by their length, since a bounded epoch may end anywhere."""
-    first: str
-    """A few keys or indices, as text."""
-    is_sorted: bool
-    has_keys: bool
-    reads: tuple[int, ...] = ()
-    """Hashes of its GETs, if its indices ascend and they do not: a shuffle, or a manifest."""
+class Purpose(Enum):
+    ROUND = auto()
+    """A cold start and then every epoch. The figures of a result come from these alone."""
+    SLICE = auto()
+    """A few batches of an epoch, after which the other side has the machine."""
+    PROFILE = auto()
+    """A round whose stacks are sampled, which explains a result."""
+    WHAT_IF = auto()
+    """A round of the candidate with one thing changed. Its side is named after that change."""
 
-    def is_like(self, other: Order) -> bool:
-        both = self.fingerprints.keys() & other.fingerprints.keys()
-        return bool(both) and all(self.fingerprints[at] == other.fingerprints[at] for at in both)
+
+@dataclass(frozen=True)
+class Turn:
+    side: str = CANDIDATE
+    purpose: Purpose = Purpose.ROUND
+    number: int = 0
+    """How many rounds the side has run before, or how many slices of this epoch."""
+    plan: SlicePlan | None = None
+    """How the epoch is cut, if the turn is a slice."""
+
+    def following(self) -> Turn:
+        return replace(self, number=self.number + 1)
+
+    def __str__(self) -> str:
+        if self.purpose is Purpose.ROUND:
+            return f"round {self.number + 1}"
+        if self.purpose is Purpose.WHAT_IF:
+            return f"with {self.side}"
+        return "in slices" if self.purpose is Purpose.SLICE else "profile"
+
+
+@dataclass(frozen=True)
+class Sources:
+    """What a result says that no round measures."""
+
+    workload: Workload = field(default_factory=Workload)
+    backend: BackendKind = BackendKind.NONE
+    link_bandwidth: float | None = None
+    warnings: tuple[str, ...] = ()
+    cost: Callable[[Mapping[str, int], int], float] | None = None
+    """Gives the price of some requests, and of the bytes that they fetched."""
+    test: str = ""
+    memory_limit: int | None = None
+    inherited_memory: int | None = None
 
 
 @dataclass(frozen=True)
 class EpochRecord:
     figures: Figures
     whole: Figures
-    """The same over the whole epoch, start-up included."""
+    """The same figures over the whole epoch, start-up included."""
     findings: tuple[Finding, ...]
     series: list[dict[str, float | None]]
     settings: LoaderSettings
@@ -50,70 +88,74 @@ class EpochRecord:
     warnings: tuple[str, ...] = ()
     ranks: tuple[Rank, ...] = ()
     cadence: Cadence | None = None
+    """None unless the loader stands still when it is paused, so that it can be cut into slices."""
+    batches_ahead: int | None = None
     order: Order | None = None
     request_log: Sequence[Request] = ()
     profile: Profile | None = None
     memory_left: float | None = None
-    """After its end. A peak varies with what its forked workers happened to copy."""
+    """The memory in use after the epoch. Its peak varies with what forked workers have copied."""
     has_fetches: bool = False
     """Whether a DataLoader was seen at work."""
     may_repeat: bool = False
     steps: Steps | None = None
 
 
-class Recorded(Protocol):
-    """A round of any workload."""
-
-    epochs: list[EpochRecord]
-    error: Exception | None
-    error_is_news: bool
+@dataclass(frozen=True)
+class Recording:
+    turn: Turn
+    sources: Sources
+    epochs: tuple[EpochRecord, ...] = ()
+    open_epochs: tuple[EpochRecord, ...] = ()
+    """Those that have not ended, and that neither the audit nor the other ranks have seen."""
+    slice: Slice | None = None
+    is_profiled: bool = False
+    problem: str | None = None
+    """Why the side can take no more turns like this one. It does not fail the test."""
+    error: Exception | None = None
+    """What voids the result, such as lost samples."""
+    ended_at: float = field(default_factory=time.monotonic)
 
     @property
-    def open(self) -> Sequence[object]:
-        """The epochs that have yet to end."""
+    def is_round(self) -> bool:
+        return self.turn.purpose is Purpose.ROUND and bool(self.epochs or self.open_epochs)
 
-    def so_far(self) -> list[EpochRecord]: ...
+    @property
+    def seconds(self) -> float:
+        return sum(epoch.figures.seconds for epoch in self.epochs)
 
-    def close(self, settle: bool = True) -> None: ...
+
+def of_side(recordings: Iterable[Recording], side: str) -> list[Recording]:
+    """Return the recordings that make up a side's result. What-ifs belong to the candidate's."""
+    return [each for each in recordings if (each.turn.side == BASE) == (side == BASE)]
 
 
-@dataclass(eq=False)
-class Finished:
-    """A round that had ended before anyone saw it."""
-
-    epochs: list[EpochRecord] = field(default_factory=list)
-    error: Exception | None = None
-    error_is_news: bool = False
-    open: Sequence[object] = ()
-
-    def so_far(self) -> list[EpochRecord]:
-        return self.epochs
-
-    def close(self, settle: bool = True) -> None:
-        pass
+def rounds_of(recordings: Iterable[Recording], side: str) -> list[Recording]:
+    return [each for each in recordings if each.turn.side == side and each.is_round]
 
 
 def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochRecord:
-    line, figures = trace.line, record.figures
+    """Meet the other ranks, and return the record of them all."""
+    line = trace.line
     seconds = max(line.ended - line.started, 1e-9)
     own = Rank(
         rank=group.rank,
         host=socket.gethostname(),
-        samples=figures.samples,
-        samples_per_second=figures.samples_per_second,
+        samples=record.figures.samples,
+        samples_per_second=record.figures.samples_per_second,
         own_wait=max(0.0, line.total_wait - trace.rank_wait) / seconds,
         own_step=1 - line.total_wait / seconds,
-        gpu_utilization=figures.gpu_utilization,
+        gpu_utilization=record.figures.gpu_utilization,
     )
     everyone = group.gather((own, replace(record, series=[], request_log=(), steps=None)))
-    ranks, parts = tuple(rank for rank, _ in everyone), [part for _, part in everyone]
-    return combined(record, parts, ranks)
+    ranks = tuple(rank for rank, _ in everyone)
+    return combined(record, [part for _, part in everyone], ranks)
 
 
 def combined(
     record: EpochRecord, parts: Sequence[EpochRecord], ranks: tuple[Rank, ...]
 ) -> EpochRecord:
-    """`record` gives what is not pooled."""
+    """Pool one epoch's records from several ranks. What cannot be pooled comes from `record`."""
     hosts = len({rank.host for rank in ranks})
     profiles = [part.profile for part in parts if part.profile]
     return replace(
@@ -122,8 +164,8 @@ def combined(
         order=parts[0].order,
         memory_left=sum(part.memory_left or 0 for part in parts) or None,
         profile=sum(profiles[1:], profiles[0]) if profiles else None,
-        figures=pooling.over_ranks([part.figures for part in parts], hosts),
-        whole=pooling.over_ranks([part.whole for part in parts], hosts),
+        figures=metrics.over_ranks([part.figures for part in parts], hosts),
+        whole=metrics.over_ranks([part.whole for part in parts], hosts),
         findings=tuple(finding for part in parts for finding in part.findings),
         warnings=tuple(warning for part in parts for warning in part.warnings),
         ranks=ranks,

@@ -1,9 +1,8 @@
-"""The life of a round: a cold start, then epochs, each audited and recorded as it ends."""
+"""A round of reading: a cold start, and then epochs, each audited and recorded as it ends."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import logging
 import multiprocessing
 import os
@@ -16,24 +15,32 @@ from typing import Any, NoReturn
 from ..hooks.torch_internals import never_free_in_children
 from ..results.errors import AuditError, PipelineError, WorkerError
 from ..results.labels import CacheState
-from . import watchdog as workers
+from ..results.result import Slice
 from .context import ReadingContext
 from .epoch import Epoch
+from .head_start import Setup, with_setup
 from .insight import Insight
 from .monitor import Activity
-from .options import Loader, ReadingOptions
+from .options import Loader, ReadingOptions, is_factory, made_once
 from .recording import EpochRecord, over_ranks
 from .slicing import Slicer
 from .trace import Trace
-from .watchdog import Stalled, cause_of, force_out
+from .watchdog import Stalled, cause_of, force_out, kill
 
 _log = logging.getLogger(__name__)
 
 
 class Round:
-    """`subject` is the same for all rounds of one loader.
+    """The epochs of one round, some of which may still be open.
 
-    `raises` says whether an error of the measurement may be raised into the loop.
+    Args:
+        subject: Any object that is the same for all rounds of one loader.
+        title: What the progress line calls the round.
+        raises: Whether an error of the measurement may be raised into the loop.
+        on_active: Called whenever one of its loops becomes the one that asks for batches.
+        slicer: Times the first epoch in slices.
+        profiles: Whether to sample the loader's stacks.
+        setup: What came before the first epoch, if that is known.
     """
 
     def __init__(
@@ -45,45 +52,76 @@ class Round:
         on_active: Callable[[], None] = lambda: None,
         slicer: Slicer | None = None,
         profiles: bool = False,
+        setup: Setup | None = None,
     ) -> None:
-        self._new_insight = functools.partial(Insight, context, subject, not slicer)
+        self.slicer = slicer
         self.profiles = profiles
-        self._context, self._title, self._raises = context, title, raises
-        self._on_active, self._slicer = on_active, slicer
         self.epochs: list[EpochRecord] = []
         self.open: list[Epoch] = []
-        self._unsettled: list[tuple[Epoch, Trace]] = []
         self.error: Exception | None = None
         """What voids the round."""
         self.error_is_news = False
+        """Whether the user's code has yet to see that error."""
         self.stall: str | None = None
-        self._origin: float | None = None
-        self._lock = threading.RLock()  # so that a snapshot never falls between open and ended
-        self._earlier = set(multiprocessing.active_children())
+        self._context = context
+        self._subject = subject
+        self._title = title
+        self._raises = raises
+        self._on_active = on_active
+        self._setup = setup
+        self._has_begun = False
+        self._first_epoch: Epoch | None = None
+        """It is let go once it has been concluded, since it holds the keys of its samples."""
+        self._first_options = ReadingOptions()
+        self._is_made_inside = False
+        self._unsettled: list[tuple[Epoch, Trace]] = []
+        """Epochs that were left early, and whose ranks have not met yet."""
+        self._origin = 0.0
+        self._lock = threading.RLock()  # A snapshot must not fall between open and ended.
+        self._earlier_children = set(multiprocessing.active_children())
 
     def fail(self, error: Exception, may_raise: bool = True) -> None:
         raises = may_raise and self._raises
-        self.error, self.error_is_news = self.error or error, not raises
+        self.error = self.error or error
+        self.error_is_news = not raises
         if raises:
             raise error
 
     def begin_epoch(self, loader: Loader, options: ReadingOptions, alone: bool) -> Epoch:
-        dataset, monitor = self._context.dataset, self._context.monitor
-        slicer, self._slicer = self._slicer, None
-        if slicer and options.seconds:  # which the pauses would use up
+        dataset = self._context.dataset
+        monitor = self._context.monitor
+        is_first = not self._has_begun
+        slicer = self.slicer if is_first else None
+        if slicer and options.seconds:  # The pauses would use those seconds up.
             options = replace(options, seconds=None, batches=slicer.plan.cadence.batches)
         if dataset is not None:
             dataset.before_epoch(options)
-        if self._origin is None:
+        if is_first:
             if dataset is not None:
                 dataset.begin_round(loader, alone)
             self._origin = monitor.clock()
         if monitor.ranks:
             monitor.ranks.gather(None)
+        epoch = self._new_epoch(options)
+        self.open.append(epoch)
+        if is_first:
+            self._has_begun = True
+            self._first_epoch = epoch
+            self._first_options = options
+            self._is_made_inside = is_factory(loader)
+        if slicer:
+            slicer.start()
+        return epoch
+
+    def _new_epoch(self, options: ReadingOptions) -> Epoch:
         number = len(self.epochs) + len(self.open) + 1
-        title = self._title + f", epoch {number}" * (number > 1 or options.epochs > 1)
+        title = self._title
+        if number > 1 or options.epochs > 1:
+            title += f", epoch {number}"
         _log.debug("%s: begins", title)
-        insight = self._new_insight(self.profiles, options.cache == CacheState.WARM)
+        is_sliced = self.slicer is not None
+        is_warm = options.cache == CacheState.WARM
+        insight = Insight(self._context, self._subject, not is_sliced, self.profiles, is_warm)
 
         def on_active() -> None:
             self._on_active()
@@ -91,38 +129,40 @@ class Round:
 
         try:
             activity = Activity(title, on_active)
-            self.open.append(Epoch(options, self._context, activity, self.fail, slicer, insight))
+            return Epoch(options, self._context, activity, self.fail, is_sliced, insight)
         except BaseException:
             insight.close()
             raise
-        return self.open[-1]
 
-    def end_epoch(self, epoch: Epoch, is_asked_for: bool = False, release: bool = True) -> None:
-        """`is_asked_for` makes an epoch without samples an error."""
-        is_left = not (epoch.recorder.complete or epoch.recorder.is_cut)
-        self._lock.acquire()
-        try:
-            self.open.remove(epoch)
-            trace = epoch.stop(release)
-            if self.error or epoch.recorder.failed:
-                return
-            if not trace.line.samples:
-                self._note_empty(is_asked_for, trace)
-            elif is_left and self._context.monitor.ranks:
-                self._unsettled.append((epoch, trace))  # ranks must meet, and this may be the GC
-            else:
-                self._conclude(epoch, trace)
-        except Exception as error:
-            self.fail(error, may_raise=not is_left)
-        finally:
-            self._lock.release()
+    def end_epoch(self, epoch: Epoch, needs_samples: bool = False, release: bool = True) -> None:
+        """Stop the epoch and audit it. `release` also ends its iterator's workers."""
+        was_left = not (epoch.recorder.complete or epoch.recorder.is_cut)
+        with self._lock:
+            try:
+                self.open.remove(epoch)
+                trace = epoch.stop(release)
+                if self.slicer and epoch is self._first_epoch:
+                    self.slicer.finish(trace.line)
+                if self.error or epoch.recorder.failed:
+                    return
+                if not trace.line.samples:
+                    self._note_empty(trace, needs_samples)
+                elif was_left and self._context.monitor.ranks:
+                    # The ranks must meet to conclude it, and this may be the garbage collector.
+                    self._unsettled.append((epoch, trace))
+                else:
+                    self._conclude(epoch, trace)
+                self._context.after_epoch()
+            except Exception as error:
+                self.fail(error, may_raise=not was_left)
 
-    def _note_empty(self, is_error: bool, trace: Trace) -> None:
+    def _note_empty(self, trace: Trace, is_error: bool) -> None:
         text = "the loader delivered no samples"
         if self.epochs:
             text += f" in epoch {len(self.epochs) + 1}; is it an exhausted iterator?"
         if is_error:
-            ranks, dataset = self._context.monitor.ranks, self._context.dataset
+            ranks = self._context.monitor.ranks
+            dataset = self._context.dataset
             if ranks:
                 text += f" on rank {ranks.rank}, and each of the {ranks.size} needs a batch"
             if ranks and dataset is not None and dataset.has_shards:
@@ -133,71 +173,100 @@ class Round:
 
     def _conclude(self, epoch: Epoch, trace: Trace) -> None:
         monitor = self._context.monitor
-        with monitor.excused():  # the audit may have to index a source
+        with monitor.excused():  # The audit may have to index a source.
             try:
                 is_whole = epoch.audit(trace)
             except AuditError as error:
                 if cause := epoch.insight.cause_of_failure():
                     raise AuditError(f"{error}\n{cause}") from None
                 raise
-            record = epoch.record(trace, self._origin or 0, len(self.epochs) + 1, is_whole)
+            record = self._record(epoch, trace, len(self.epochs) + 1, is_whole)
         epoch.forget_loader()
-        record = replace(record, request_log=()) if self.epochs else record
-        self.epochs.append(over_ranks(record, trace, monitor.ranks) if monitor.ranks else record)
+        if epoch is self._first_epoch:
+            self._first_epoch = None
+        if self.epochs:  # Only the first epoch's requests are shown.
+            record = replace(record, request_log=())
+        if monitor.ranks:
+            record = over_ranks(record, trace, monitor.ranks)
+        self.epochs.append(record)
         if self._context.dataset is not None:
-            self._context.dataset.after_epoch(self.epochs[-1].figures)
-        _log.debug("%s: %s, %s", self._title, trace.prefetch, self.epochs[-1].figures)
+            self._context.dataset.after_epoch(record.figures)
+        _log.debug("%s: %s, %s", self._title, trace.prefetch, record.figures)
 
-    def so_far(self) -> list[EpochRecord]:
-        """With the epochs that have not ended, which no audit or other rank has seen."""
+    def _record(self, epoch: Epoch, trace: Trace, number: int, is_whole: bool) -> EpochRecord:
+        record = epoch.record(trace, self._origin, number, is_whole)
+        if self._setup and epoch is self._first_epoch:
+            return with_setup(record, self._setup, self._first_options, self._is_made_inside)
+        return record
+
+    def so_far(self) -> tuple[tuple[EpochRecord, ...], tuple[EpochRecord, ...]]:
+        """Return the records of the epochs that have ended, and of those that have not.
+
+        Any thread may call this.
+        """
         with self._lock:
-            records = list(self.epochs)
-            traces = [*self._unsettled, *((one, one.recorder.peek()) for one in list(self.open))]
+            ended = tuple(self.epochs)
+            traces = [*self._unsettled, *((epoch, epoch.recorder.peek()) for epoch in self.open[:])]
+        records: list[EpochRecord] = []
         for epoch, trace in traces:
             if trace.line.samples:
-                record = epoch.record(trace, self._origin or 0, len(records) + 1, False)
+                record = self._record(epoch, trace, len(ended) + len(records) + 1, is_whole=False)
                 if self._context.monitor.ranks:
                     record = replace(record, warnings=("an open loop has one rank's figures",))
                 records.append(record)
-        return records
+        return ended, tuple(records)
 
     def abort(self) -> None:
-        """After a failure: drops the open epochs, and ends the workers that the round started."""
-        workers.kill([c for c in multiprocessing.active_children() if c not in self._earlier])
+        """Drop the open epochs after a failure, and end the workers that the round started."""
+        children = multiprocessing.active_children()
+        kill([child for child in children if child not in self._earlier_children])
         while self.open:
             with contextlib.suppress(Exception):
                 self.open.pop().stop(release=True)
 
     def close(self, settle: bool = True) -> None:
+        """End the open epochs. Only with `settle` do the ranks meet to conclude them."""
         for epoch in self.open[::-1]:
             self.end_epoch(epoch)
         while self._unsettled and settle:
             self._conclude(*self._unsettled.pop(0))
 
 
-# One `for` loop over a loader: the meter's own, or the user's.
-
-
 class Loop:
-    """An iterator over `options.epochs` epochs. Dropping it, as `break` does, ends the epoch."""
+    """One `for` loop over `options.epochs` epochs. Dropping it, as `break` does, ends the epoch.
+
+    `before_batch` is called whenever the loop asks for a batch.
+    """
 
     _epoch: Epoch | None = None
 
-    def __init__(self, round: Round, loader: Loader, options: ReadingOptions, alone: bool) -> None:
-        self._round, self._loader, self._options, self._alone = round, loader, options, alone
-        self._epochs_left, self._pid = options.epochs, os.getpid()
-        self._is_first = not round.epochs
+    def __init__(
+        self,
+        round: Round,
+        loader: Loader,
+        options: ReadingOptions,
+        alone: bool,
+        before_batch: Callable[[Epoch], None] | None = None,
+    ) -> None:
+        self._round = round
+        self._loader = made_once(loader)
+        self._options = options
+        self._alone = alone
+        self._before_batch = before_batch
+        self._epochs_left = options.epochs
+        self._pid = os.getpid()
+        self._needs_samples = not round.epochs or options.epochs > 1
         never_free_in_children(round)  # It keeps its error, whose frames hold batches.
-        self._begin()
+        self._begin_epoch()
 
-    def _begin(self) -> None:
+    def _begin_epoch(self) -> None:
         self._refuse_after_stall()
         self._epochs_left -= 1
-        self._epoch = epoch = self._round.begin_epoch(self._loader, self._options, self._alone)
+        self._epoch = self._round.begin_epoch(self._loader, self._options, self._alone)
         try:
-            epoch.open(self._loader)
+            self._epoch.open(self._loader)
         except Stalled as stall:
-            self._stalled(stall)
+            self._raise_stall(stall)
         except BaseException:
             self.close()
             raise
@@ -210,51 +279,61 @@ class Loop:
         return self
 
     def __next__(self) -> Any:
-        while (epoch := self._epoch) in self._round.open and epoch:
+        epoch = self._epoch
+        while epoch is not None and epoch in self._round.open:
             try:
+                if self._before_batch:
+                    self._before_batch(epoch)
                 return next(epoch.recorder)
             except StopIteration:
                 pass
             except Stalled as stall:
-                self._stalled(stall)
+                self._raise_stall(stall)
             except Exception as error:
-                if cause := self._cause_of(error) or self._suspect():
+                if cause := self._lost_worker(error) or epoch.insight.cause_of_failure():
                     error.__notes__ = [*getattr(error, "__notes__", ()), cause]
                 raise
-            self._round.end_epoch(epoch, self._is_first or self._options.epochs > 1)
+            self._round.end_epoch(epoch, self._needs_samples)
             if self._epochs_left:
-                self._begin()
+                self._begin_epoch()
+            epoch = self._epoch
         self._epoch = None
+        self._loader = ()  # Persistent workers end with a loader that only we held.
         self._refuse_after_stall()
         raise StopIteration
 
+    @property
+    def _iterator(self) -> Any:
+        return self._epoch.recorder.iterator if self._epoch else None
+
     def __len__(self) -> int:
-        """As a DataLoader's iterator has one. Raises TypeError for any other."""
-        return len(self._epoch and self._epoch.recorder.iterator)  # type: ignore[arg-type]
+        """Return the length of a DataLoader's iterator. Most others raise TypeError."""
+        return len(self._iterator)
 
     def __bool__(self) -> bool:
         return True
 
     def __getattr__(self, name: str) -> Any:
         """The loader's iterator may have more to offer, such as `state_dict`."""
-        return getattr(self._epoch and self._epoch.recorder.iterator, name)
+        return getattr(self._iterator, name)
 
-    def _cause_of(self, error: BaseException) -> str | None:
-        recorder = self._epoch and self._epoch.recorder
-        return cause_of(error, recorder.workers, recorder.failed) if recorder else None
+    def _lost_worker(self, error: BaseException) -> str | None:
+        """Return why a worker died, if that is what the error is about."""
+        if not self._epoch:
+            return None
+        return cause_of(error, self._epoch.recorder.workers, self._epoch.recorder.failed)
 
-    def _suspect(self) -> str | None:
-        """A finding that can make a loader fail in any way."""
-        return self._epoch.insight.cause_of_failure() if self._epoch else None
-
-    def _stalled(self, stall: Stalled) -> NoReturn:
+    def _raise_stall(self, stall: Stalled) -> NoReturn:
         self._round.abort()
-        text = "\n".join(filter(None, [str(stall), self._suspect()]))
-        self._round.stall, self._round.error = text, PipelineError(text)
+        text = str(stall)
+        if cause := self._epoch and self._epoch.insight.cause_of_failure():
+            text += f"\n{cause}"
+        self._round.stall = text
+        self._round.error = PipelineError(text)
         raise self._round.error from None
 
     def _refuse_after_stall(self) -> None:
-        if self._round.stall:  # a retry loop has swallowed the error, and would spin for ever
+        if self._round.stall:  # A retry loop has swallowed the error, and would spin for ever.
             self._round.error_is_news = True
             force_out(sys._getframe(1), self._round.stall)  # noqa: SLF001
 
@@ -263,22 +342,23 @@ class Loop:
             self._epoch.insight.stop_profiling(self._epoch.recorder.batches)
 
     def close(self, release: bool = True) -> None:
-        if (epoch := self._epoch) and self.is_open:
-            self._round.end_epoch(epoch, release=release)
+        if self._epoch and self.is_open:
+            self._round.end_epoch(self._epoch, release=release)
 
     def leave(self, stepped: float | None) -> None:
-        """Keeps what the epoch has, even after an error. Its open step ended at `stepped`."""
+        """End the epoch and keep what it has, even after an error. Its step ended at `stepped`."""
         if self._epoch and self.is_open:
             self._epoch.recorder.interrupt(stepped)
         self.close(release=False)
 
     def __del__(self) -> None:
         if self._epoch and self._pid == os.getpid() and not sys.is_finalizing():
-            self.close(release=False)  # the iterator may live on, in a StatefulDataLoader
+            self.close(release=False)  # The iterator may live on, in a StatefulDataLoader.
 
-    def drive(self) -> None:
-        """Feed every batch to the step."""
+    def drive(self, in_slices: bool = False) -> Slice | None:
+        """Feed batches to the step until the loop ends, or until a slice does, and return that."""
         step = self._options.step
+        slicer = self._round.slicer if in_slices else None
         try:
             for batch in self:
                 try:
@@ -286,12 +366,15 @@ class Loop:
                         step(batch)
                 finally:
                     del batch  # A traceback would keep it, for a later loader's workers to free.
+                if slicer and self._epoch and slicer.is_due(self._epoch.recorder):
+                    return slicer.pause(self._epoch.recorder)
         except Stalled as stall:
-            self._stalled(stall)
+            self._raise_stall(stall)
         except BaseException as error:
-            cause = self._cause_of(error)
+            cause = self._lost_worker(error)
             self._round.abort()
             if cause:
                 last_line = str(error).strip().rpartition("\n")[2]
                 raise WorkerError(f"{cause}\n{last_line}") from error
             raise
+        return None

@@ -14,15 +14,21 @@ from ..profiler.inspector import new_agent
 from ..results.errors import SettingError
 from ..results.labels import BackendKind, Task
 from ..results.result import Comparison, Result
+from ..runtime import limits
 from ..runtime.roles import Role
 from .context import KnownDataset, ReadingContext
-from .driver import NO_PROFILE, Driver, Perform
-from .gating import Gate, MeterConfig, batches_ahead
-from .measurement import CheckpointPlace, Measurement, Sources
+from .epoch import Epoch
+from .gating import Gate, MeterConfig
+from .head_start import SetupTimer
+from .measure import measure
+from .measurement import CheckpointPlace, Measurement
 from .monitor import Monitor
-from .options import Loader, ReadingOptions, Step, is_one_shot, parse_options
+from .options import Loader, ReadingOptions, Step, is_one_shot, made_once, parse_options
+from .policy import EachOnce, TimeLimit
+from .recording import BASE, CANDIDATE, EpochRecord, Purpose, Recording, Sources, Turn, of_side
 from .round import Loop, Round
-from .slicing import Slicer
+from .sides import LoaderSide, WholeRounds, failed_explanation, is_excused, what_ifs
+from .summary import summarize
 from .watch import Passes, stand_in
 
 FRAME_ROLE = Role.CATCHES_STALLS
@@ -30,94 +36,109 @@ FRAME_ROLE = Role.CATCHES_STALLS
 __all__ = ["MeterConfig", "MeterSession"]
 
 
-class MeterSession:
-    """A test function is called again when only that gives a `watch` another round.
+class _Call:
+    """What a meter knows of one call of the test function."""
 
-    Its measurements are found again by their names, or by their order.
+    def __init__(self) -> None:
+        self.names: dict[Measurement, bool] = {}
+        """The measurements that the call has named, and whether it did so in `watch`."""
+        self.measured: dict[Measurement, None] = {}
+        """Those for which it has read a batch, in their order."""
+        self.rounds: dict[Measurement, Round] = {}
+        """The rounds of the user's own loops, with those that nobody wanted measured."""
+        self.watched: weakref.WeakKeyDictionary[Passes, Measurement] = weakref.WeakKeyDictionary()
+        self.afterwards: dict[Measurement, Callable[[], None]] = {}
+
+
+class MeterSession:
+    """A test function is called again when only that can give one of its loops another round.
+
+    Its measurements are then found again by their names, or by their order.
     """
 
     def __init__(self, config: MeterConfig, monitor: Monitor, gate: Gate | None = None) -> None:
-        self.config, self.context = config, ReadingContext(monitor)
+        self.config = config
         self.refresh: Callable[[], object] = lambda: None
         """Brings `config` up to date with markers that were added since."""
-        self._gate = gate or Gate(monitor)
-        self.driver = Driver(self.context, functools.partial(setattr, self, "_latest"))
         self.checkpoints: CheckpointPlace | None = None
-        self._sources: Sources | None = None
-        self._finished: set[Measurement] = set()
-        """Those that `measure` has served in this call of the test function."""
+        self.context = ReadingContext(monitor)
+        self._setup_timer = SetupTimer(monitor)
+        self.context.after_epoch = self._setup_timer.restart
+        self._gate = gate or Gate(monitor)
         self._measurements = self._gate.measurements
+        self._sources: Sources | None = None
         self._latest: Measurement | None = None
-        self._unnamed = self._unnamed_in_setup = 0
-        self._rounds: dict[Measurement, Round] = {}
-        """The latest of each measurement, in this call of the test function."""
-        self._in_use: weakref.WeakKeyDictionary[Passes, Measurement] = weakref.WeakKeyDictionary()
-        self._named: set[Measurement] = set()
-        self._afterwards: dict[Measurement, Callable[[], None]] = {}
-        self._to_profile: list[Measurement] = []
-        """Those for whose profile alone the test function is being called."""
-        self._agent = new_agent(may_profile=self._is_test or bool(config.profile))
+        self._call = _Call()
+        self._unnamed = 0
+        self._unnamed_in_fixtures = 0
+        self._is_call_for_profiles = False
         self._is_closed = False
+        self._agent = new_agent(may_profile=self._is_test or bool(config.profile))
 
     def use_dataset(self, dataset: KnownDataset, sources: Sources) -> None:
-        self.context.dataset, self._sources = dataset, sources
+        self.context.dataset = dataset
+        self._sources = sources
+        self._setup_timer.restart()  # Staging the dataset was not the user's work.
 
     def use_checkpoints(self, place: CheckpointPlace) -> None:
-        self.checkpoints, self.context.scratch = place, place.area
+        self.checkpoints = place
+        self.context.scratch = place.area
 
     @property
     def sources(self) -> Sources:
         return self._sources or Sources(backend=self.config.backend)
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._measurements)
+
+    @property
+    def _is_test(self) -> bool:
+        return self.config.test is not None
+
+    # The ways to measure.
+
     def run(self, loader: Loader, step: Step | None, given: Mapping[str, object]) -> Result:
         options = self.options(given, [loader], step)
-        repeats, gate = not is_one_shot(loader), self._gate
-        measurement = self._measurement(options, repeats)
-        measurement.batches_ahead = batches_ahead(loader, options)
-        while gate.wants_round(measurement, self.config, repeats):
-            if gate.is_profile_asked(measurement):
-                self.driver.profile(measurement, loader, options)
-            else:
-                slicer = gate.begin_round(measurement, self.config, may_cut=True)
-                self._drive(measurement, loader, options, slicer)
-            if not repeats:
-                return self.result(measurement)
-        if self._is_profile_due(measurement, repeats):
-            self.driver.profile(measurement, loader, options)
-            gate.after_profile(measurement)
-        if self.config.headroom:
-            self.driver.try_what_ifs(measurement, loader, options)
+        measurement = self._measurement(options, repeats=not is_one_shot(loader))
+        if measurement.repeats:
+            self._note_setup(measurement)
+            with contextlib.closing(LoaderSide(measurement, loader, options)) as side:
+                self._gate.take_turns(measurement, self.config, {CANDIDATE: side})
+            self._call.measured[measurement] = None
+            self._try_what_ifs(measurement, loader, options)
+        elif self._turn_for_loop(measurement):
+            self._run_once(measurement, loader, options)
         return self.result(measurement)
 
-    def measure(
-        self, task: Task, given: Mapping[str, object], sources: Sources, perform: Perform
-    ) -> Result:
-        """The rounds of a workload that runs to its end each time, in one epoch."""
-        options = replace(self.options(given, [], None), epochs=1)
-        sources = replace(sources, workload=replace(sources.workload, task=task.value))
-        self._finished.add(measurement := self._measurement(options, True, sources))
-        self.driver.repeat(measurement, self._gate, self.config, perform)
-        self._latest = measurement
-        return self.result(measurement)
+    def _run_once(self, measurement: Measurement, loader: Loader, options: ReadingOptions) -> None:
+        """Read an iterator. Like a loop of the user's, it gives one round in each call."""
+        round = self._round_for_loops(measurement, raises=True)
+        try:
+            self._loop(measurement, round, loader, options).drive()
+        except BaseException:
+            measurement.open_round = None
+            self._call.rounds.pop(measurement, None)
+            raise
 
     def watch(self, loader: Loader, given: Mapping[str, object]) -> Any:
         options = replace(self.options(given, [loader], None), has_step=True)
-        measurement = self._measurement(options, repeats=False)
-        measurement.batches_ahead = batches_ahead(loader, options)
-        if options.name:
-            self._named.add(measurement)
-        if self.config.headroom:  # not sooner, since another pass would change the training
-            later = functools.partial(self.driver.try_what_ifs, measurement, loader, options)
-            self._afterwards[measurement] = later
-
-        def begin(loader: Loader) -> Loop:
-            if measurement not in self._rounds:
-                self._rounds[measurement] = self._watched_round(measurement)
-            return Loop(self._rounds[measurement], loader, options, self._is_alone(measurement))
+        measurement = self._measurement(options, repeats=False, is_watched=True)
+        if self.config.headroom:  # Not sooner, since another pass would change the training.
+            later = functools.partial(self._try_what_ifs, measurement, loader, options)
+            self._call.afterwards[measurement] = later
 
         def wrap(loader: Loader) -> Any:
+            @functools.lru_cache(maxsize=1)
+            def loader_for(round: Round) -> Loader:
+                return made_once(loader)
+
+            def begin() -> Loop:
+                round = self._round_for_loops(measurement, raises=self._is_test)
+                return self._loop(measurement, round, loader_for(round), options)
+
             passes = Passes(loader, options, begin, lambda: self.result(measurement))
-            self._in_use[passes] = measurement
+            self._call.watched[passes] = measurement
             return stand_in(passes, wrap)
 
         return wrap(loader)
@@ -130,24 +151,44 @@ class MeterSession:
                 "compare() reads each loader many times; pass the functions that make them"
             )
         options = self.options(given, loaders, step)
-        reference = replace(options, name=options.name and f"{options.name} baseline")
-        before, after = sides = [self._measurement(one, True) for one in (reference, options)]
-        self._gate.pair(before, after)
+        before = self._measurement(
+            replace(options, name=options.name and f"{options.name} baseline")
+        )
+        after = self._measurement(options)
+        before.side = BASE
+        before.recordings = after.recordings
+        before.partner = after
+        after.partner = before
+        after.limits = replace(after.limits, least=1)
         if loaders[0] is not loaders[1]:
             self.context.reads.keep_apart(before, after)
-        after.batches_ahead = batches_ahead(loaders[1], options)
-        after.policy = replace(after.policy, least=1)
-        while after.side_by_side is None:
-            # ABBA, so that neither side always has the warmer machine.
-            for side, loader in [*zip(sides, loaders, strict=True)][:: (-1) ** len(after.rounds)]:
-                self._drive(side, loader, options)
-            if not self._gate.wants_round(after, self.config, repeats=True):
-                if self.config.profile:  # else its passes are those of the verdict, and no more
-                    for side, loader in zip(sides, loaders, strict=True):
-                        self.driver.profile(side, loader, options)
-                after.side_by_side = self.result(after).comparison
+        sides = {
+            BASE: LoaderSide(before, loaders[0], options),
+            CANDIDATE: LoaderSide(after, loaders[1], options),
+        }
+        self._gate.take_turns(after, self.config, sides)
         self._latest = after
-        return after.side_by_side
+        comparison = self.result(after).comparison
+        assert comparison
+        return comparison
+
+    def measure(
+        self,
+        task: Task,
+        given: Mapping[str, object],
+        sources: Sources,
+        perform: Callable[[Measurement, Turn], EpochRecord],
+    ) -> Result:
+        """Measure work that `perform` runs to its end in each round."""
+        options = replace(self.options(given, [], None), epochs=1)
+        sources = replace(sources, workload=replace(sources.workload, task=task.value))
+        measurement = self._measurement(options, sources=sources)
+        side = WholeRounds(measurement, perform)
+        self._gate.take_turns(measurement, self.config, {CANDIDATE: side})
+        self._call.measured[measurement] = None
+        self._setup_timer.restart()
+        self._latest = measurement
+        return self.result(measurement)
 
     def try_out(
         self,
@@ -156,22 +197,35 @@ class MeterSession:
         given: Mapping[str, object],
         drive: Callable[[Loop], None],
     ) -> Result:
-        """A round that no threshold judges and no report shows."""
-        trial = Measurement("trial", self.config.test or "", self.sources, RoundPolicy())
-        return self.driver.try_out(trial, loader, self.options(given, [loader], step), drive)
+        """Run a round that no threshold judges and no report shows."""
+        options = self.options(given, [loader], step)
+        sources = replace(self.sources, test=self.config.test or "", memory_limit=limits.memory())
+        trial = Measurement("trial", sources, RoundPolicy(), TimeLimit(None, None), self.context)
+        round = trial.new_round(Turn(), part="trial")
+        try:
+            loop = Loop(round, loader, options, alone=True)
+            drive(loop)
+            loop.close()
+        except BaseException:
+            round.abort()
+            raise
+        if round.error:
+            raise round.error
+        result = summarize([trial.recording_of(Turn(), round)])
+        assert result
+        return result
 
-    def remark(self, text: str) -> None:
-        """Among the latest result's warnings, since pytest hides what a passing test prints."""
-        if self._latest:
-            self._latest.problems.append(text)
+    def _try_what_ifs(
+        self, measurement: Measurement, loader: Loader, options: ReadingOptions
+    ) -> None:
+        if not self.config.headroom or is_one_shot(loader):
+            return
+        if result := summarize(of_side(measurement.recordings, CANDIDATE)):
+            sides = dict(what_ifs(measurement, result, loader, options))
+            turns = [Turn(name, Purpose.WHAT_IF) for name in sides]
+            measure(sides, EachOnce(turns), measurement.recordings)
 
-    @property
-    def has_begun(self) -> bool:
-        return bool(self._measurements)
-
-    @property
-    def _is_test(self) -> bool:
-        return self.config.test is not None
+    # Options and names.
 
     def options(
         self, given: Mapping[str, object], loaders: list[Loader], step: Step | None
@@ -179,9 +233,14 @@ class MeterSession:
         if step is not None and not callable(step):
             raise SettingError(f"a step is a function of a batch, not {step!r}")
         self.refresh()
-        defaults: dict[str, Any] = {"epochs": self.config.epochs, "rounds": self.config.rounds}
-        defaults["may_have_tokens"] = "min_tokens_per_second" in self.config.thresholds
-        options = ReadingOptions(step, step is not None, **defaults | parse_options(given))
+        defaults = ReadingOptions(
+            step=step,
+            has_step=step is not None,
+            may_have_tokens="min_tokens_per_second" in self.config.thresholds,
+            epochs=self.config.epochs,
+            rounds=self.config.rounds,
+        )
+        options = replace(defaults, **parse_options(given))
         options = self._gate.bounded(options.name or str(self._unnamed + 1), options)
         if options.epochs > 1 and any(map(is_one_shot, loaders)):
             raise SettingError(
@@ -191,150 +250,222 @@ class MeterSession:
         return options
 
     def _measurement(
-        self, options: ReadingOptions, repeats: bool, sources: Sources | None = None
+        self,
+        options: ReadingOptions,
+        repeats: bool = True,
+        is_watched: bool = False,
+        sources: Sources | None = None,
     ) -> Measurement:
-        config, ranks, sources = self.config, self.context.monitor.ranks, sources or self.sources
+        """Return the measurement that the options name, which an earlier call may have begun."""
         if (options.rounds or 1) > 1 and not (repeats or self._is_test):
             raise SettingError("outside pytest, rounds= needs run() and a loader that repeats")
-        self._unnamed += not options.name
+        if not options.name:
+            self._unnamed += 1
         name = options.name or str(self._unnamed)
         if name not in self._measurements:
-            workload = replace(
-                sources.workload,
-                epochs=options.epochs,
-                batches=options.batches,
-                seconds=options.seconds,
-                ranks=ranks.size if ranks else 1,
-            )
-            test = f"{config.test} #{name}" if self._is_test else options.name or ""
-            saves = config.history.saving and sources.backend != BackendKind.MOTO
-            least = BASELINE_ROUNDS if saves else 1
-            policy = RoundPolicy(config.forced_rounds or options.rounds, least, config.max_rounds)
-            if self.context.dataset is not None and workload.task != Task.CHECKPOINT:
-                fewest = min(policy.fixed or policy.least, policy.budget)
-                most = policy.budget if config.tolerances else fewest
-                self.context.dataset.plan_reading(options, fewest, most)
-            self._measurements[name] = Measurement(
-                name,
-                config.test or "" if name == "1" else test,
-                replace(sources, workload=workload),
-                policy,
-            )
-        elif (old := self._measurements[name]) in self._finished or (
-            old in self._rounds and (repeats or options.step)
-        ):
+            self._measurements[name] = self._new_measurement(name, options, sources or self.sources)
+        measurement = self._measurements[name]
+        if measurement in self._call.names and not (is_watched and self._call.names[measurement]):
             raise SettingError(f"name={name!r} is taken; only watch() adds epochs to a name")
-        self._latest = self._measurements[name]
-        return self._latest
+        self._call.names[measurement] = is_watched
+        measurement.repeats = repeats
+        self._latest = measurement
+        return measurement
+
+    def _new_measurement(self, name: str, options: ReadingOptions, sources: Sources) -> Measurement:
+        config = self.config
+        ranks = self.context.monitor.ranks
+        if config.test is None:
+            test = options.name or ""
+        else:
+            test = config.test if name == "1" else f"{config.test} #{name}"
+        workload = replace(
+            sources.workload,
+            epochs=options.epochs,
+            batches=options.batches,
+            seconds=options.seconds,
+            ranks=ranks.size if ranks else 1,
+        )
+        sources = replace(
+            sources,
+            test=test,
+            workload=workload,
+            memory_limit=limits.memory(),
+            inherited_memory=config.inherited_memory,
+        )
+        is_saved = config.history.saving and sources.backend != BackendKind.MOTO
+        rounds = RoundPolicy(
+            fixed=config.forced_rounds or options.rounds,
+            least=BASELINE_ROUNDS if is_saved else 1,
+            most=config.max_rounds,
+        )
+        if self.context.dataset is not None and workload.task != Task.CHECKPOINT:
+            fewest = min(rounds.fixed or rounds.least, rounds.budget)
+            most = rounds.budget if config.tolerances else fewest
+            self.context.dataset.plan_reading(options, fewest, most)
+        has_baseline = bool(config.history.saving or config.history.requested)
+        return Measurement(
+            name,
+            sources,
+            rounds,
+            TimeLimit(self._gate.budget, ranks),
+            self.context,
+            on_active=functools.partial(setattr, self, "_latest"),
+            is_compared=has_baseline or self._gate.has_other_process,
+        )
+
+    def _note_setup(self, measurement: Measurement) -> None:
+        is_in_another_loop = self.context.monitor.is_recording
+        measurement.setup = None if is_in_another_loop else self._setup_timer.read()
+
+    # Loops that the user owns.
+
+    def _turn_for_loop(self, measurement: Measurement) -> Turn | None:
+        """Return the turn that this call's loops take. Profiles have a call of their own."""
+        turn = measurement.waiting_turn
+        if not turn or turn.side != CANDIDATE:
+            return None
+        return turn if (turn.purpose is Purpose.PROFILE) == self._is_call_for_profiles else None
+
+    def _loop(
+        self, measurement: Measurement, round: Round, loader: Loader, options: ReadingOptions
+    ) -> Loop:
+        pause = functools.partial(self._pause_if_due, measurement, round) if round.slicer else None
+        return Loop(round, loader, options, self._is_alone(measurement), pause)
+
+    def _round_for_loops(self, measurement: Measurement, raises: bool) -> Round:
+        if measurement not in self._call.rounds:
+            self._call.rounds[measurement] = self._open_round(measurement, raises)
+        return self._call.rounds[measurement]
+
+    def _open_round(self, measurement: Measurement, raises: bool) -> Round:
+        turn = self._turn_for_loop(measurement)
+        if turn is None:
+            return measurement.new_round(Turn(), raises, part="unmeasured")
+        self._note_setup(measurement)
+        measurement.prepare(turn)
+        # The user may never run this loop again, so `profile=True` takes its first round.
+        profiles = turn.purpose is Purpose.PROFILE or bool(self.config.profile and turn == Turn())
+        round = measurement.new_round(turn, raises, profiles)
+        measurement.open_round = (turn, round)
+        return round
+
+    def _pause_if_due(self, measurement: Measurement, round: Round, epoch: Epoch) -> None:
+        """End a watched loop's slice, let the other side run, and begin the next slice if any."""
+        slicer = round.slicer
+        if not (slicer and measurement.open_round and slicer.is_due(epoch.recorder)):
+            return
+        turn, _ = measurement.open_round
+        done = slicer.pause(epoch.recorder)
+        measurement.recordings.append(Recording(turn, measurement.sources, slice=done))
+        measurement.open_round = None
+        with self.context.monitor.excused():
+            self._gate.after_slice(measurement, self.config)
+        if measurement.waiting_turn == turn.following():
+            measurement.open_round = (turn.following(), round)
+            slicer.start()
 
     def _is_alone(self, measurement: Measurement) -> bool:
-        others = {*self._in_use.values(), *self._named} - {measurement}
-        return not others and not self.context.monitor.is_recording
+        """Return whether no other loader is in use, so that a round may make all caches cold."""
+        named = [each for each, is_watched in self._call.names.items() if is_watched]
+        others = {
+            *self._call.watched.values(),
+            *(each for each in named if not each.name.isdigit()),
+        }
+        return not others - {measurement} and not self.context.monitor.is_recording
 
-    def _new_round(
-        self, measurement: Measurement, slicer: Slicer | None, repeats: bool, raises: bool = True
-    ) -> Round:
-        """A round in slices serves only the gate, since its pauses would distort the figures."""
-        purpose = "in slices" if slicer else f"round {len(measurement.rounds) + 1}"
-        profiles = bool(self.config.profile) and not (repeats or slicer or measurement.profiled)
-        one = self.driver.round(
-            measurement, purpose, raises=raises, slicer=slicer, profiles=profiles
-        )
-        self._rounds[measurement] = one
-        measurement.rounds += [one] * (not slicer)
-        measurement.profiled = one if profiles else measurement.profiled
-        return one
-
-    def _watched_round(self, measurement: Measurement) -> Round:
-        gate, raises = self._gate, self._is_test
-        is_wanted = gate.wants_round(measurement, self.config, repeats=False)
-        if gate.is_profile_asked(measurement) or self._is_profile_due(measurement, False):
-            measurement.profiled = self.driver.round(measurement, "profile", profiles=True)
-            return measurement.profiled
-        if not is_wanted:
-            return self.driver.round(measurement, "unmeasured", raises=raises)
-        slicer = gate.begin_round(measurement, self.config, may_cut=False)
-        return self._new_round(measurement, slicer, repeats=False, raises=raises)
-
-    def _drive(
-        self,
-        measurement: Measurement,
-        loader: Loader,
-        options: ReadingOptions,
-        slicer: Slicer | None = None,
-    ) -> None:
-        one = self._new_round(measurement, slicer, not is_one_shot(loader))
-        try:
-            self.driver.drive(one, loader, options)
-        except BaseException:
-            measurement.rounds[:] = [other for other in measurement.rounds if other is not one]
-            raise
-
-    def _is_profile_due(self, measurement: Measurement, repeats: bool) -> bool:
-        if repeats:
-            return self._gate.wants_profile(measurement, self.config)
-        return measurement in self._to_profile and not measurement.profiled
+    # Results.
 
     def snapshot(self, measurement: Measurement | None = None) -> Result | None:
         measurement = measurement or self._latest
         return self._gate.checked(measurement, self.config) if measurement else None
 
     def result(self, measurement: Measurement | None = None) -> Result:
-        if (measurement := measurement or self._latest) and measurement.error:
-            for one in measurement.rounds:
-                one.error_is_news = False
+        measurement = measurement or self._latest
+        if measurement and measurement.error:
+            if measurement in self._call.rounds:
+                self._call.rounds[measurement].error_is_news = False
             raise measurement.error
         if measurement and not self._is_closed:
-            self._gate.before_result(measurement, self.config)
-        if not (result := self.snapshot(measurement)):
+            self._gate.before_result(measurement)
+        result = self.snapshot(measurement)
+        if not result:
             raise SettingError("nothing was measured yet; call run(), or loop over watch()")
         return result
 
     def results(self, skip_void: bool = False) -> dict[str, Result]:
-        return {
-            name: self.result(one)
-            for name, one in list(self._measurements.items())
-            if (not skip_void if one.error else one.result())
-        }
+        found = {}
+        for name, measurement in list(self._measurements.items()):
+            recordings = of_side(measurement.so_far(), measurement.side)
+            has_result = any(recording.is_round for recording in recordings)
+            if measurement.error and skip_void:
+                continue
+            if measurement.error or has_result:
+                found[name] = self.result(measurement)
+        return found
+
+    def remark(self, text: str) -> None:
+        """Add to the latest result's warnings, since pytest hides what a passing test prints."""
+        if self._latest:
+            self._latest.remarks.append(text)
+
+    # The calls of the test function.
 
     def end_setup(self) -> None:
-        self._unnamed_in_setup = self._unnamed
+        """Note that the fixtures are done, and that the test function begins."""
+        self._unnamed_in_fixtures = self._unnamed
+        self._setup_timer.restart()
 
     def finish(self, call_again: Callable[[], object]) -> None:
-        """After the test function's first call: calls it as often as its loops need."""
-        gate, called = self._gate, self._end_call()
-        while gate.wants_call(called, self.config):
+        """After the test function's first call, call it as often as its loops need."""
+        measured = self._end_call()
+        while turns := self._gate.next_call(measured, self.config):
+            purposes = {turn.purpose for turn in turns.values()}
+            self._is_call_for_profiles = purposes == {Purpose.PROFILE}
+            self._setup_timer.restart()
+            if self._is_call_for_profiles:
+                measured = self._call_for_profiles(call_again, turns)
+            else:
+                call_again()
+                # A loop that sat this call out may still be waiting for its profile.
+                waiting = [each for each, turn in turns.items() if turn.purpose is Purpose.PROFILE]
+                measured = list(dict.fromkeys([*self._end_call(), *waiting]))
+
+    def _call_for_profiles(
+        self, call_again: Callable[[], object], turns: Mapping[Measurement, Turn]
+    ) -> list[Measurement]:
+        latest = self._latest
+        try:
             call_again()
-            called = self._end_call()
-        self._to_profile = [one for one in called if gate.wants_profile(one, self.config)]
-        if self._to_profile:
-            latest = self._latest
-            with self.driver.explaining(self._to_profile, NO_PROFILE):
-                try:
-                    call_again()
-                    self._end_call()
-                finally:
-                    self._latest = latest
-                    self._drop_open_loops()
-        for measurement in self._measurements.values():
-            if measurement.profile.samples:
-                gate.after_profile(measurement)
+            return self._end_call()
+        except BaseException as error:
+            for measurement, turn in turns.items():
+                if not is_excused(measurement, turn, error):
+                    raise
+                measurement.open_round = None
+                measurement.recordings.append(failed_explanation(measurement, turn, error))
+            self._drop_open_loops()
+            self._call = _Call()
+            return list(turns)
+        finally:
+            self._latest = latest
 
     def _end_call(self) -> list[Measurement]:
-        """Ends the open loops. Returns the measurements that the call has read for."""
+        """End the open loops, and return the measurements for which the call has read."""
         self.refresh()
-        rounds = dict(self._rounds)
-        for one in rounds.values():
-            one.close()
-            if one.error and one.error_is_news:
-                raise one.error
-        while self._afterwards:
-            self._afterwards.popitem()[1]()
-        for state in (self._rounds, self._finished, self._in_use, self._named):
-            state.clear()
-        self._unnamed = self._unnamed_in_setup
-        read = [of for of, one in rounds.items() if one.epochs]
-        return [one for one in read if not self._gate.is_paired(one)]
+        call = self._call
+        for measurement, round in call.rounds.items():
+            round.close()
+            if round.error and round.error_is_news:
+                raise round.error
+            measurement.close_round()
+            if round.epochs:
+                call.measured[measurement] = None
+        for action in call.afterwards.values():
+            action()
+        self._call = _Call()
+        self._unnamed = self._unnamed_in_fixtures
+        return list(call.measured)
 
     def close(self) -> None:
         self._is_closed = True
@@ -342,6 +473,7 @@ class MeterSession:
         self._agent.dismiss()
 
     def _drop_open_loops(self) -> None:
-        for one in self._rounds.values():
-            with contextlib.suppress(Exception):  # the test has failed already
-                one.close(settle=False)
+        for measurement, round in self._call.rounds.items():
+            with contextlib.suppress(Exception):  # The test has failed already.
+                round.close(settle=False)
+                measurement.close_round()

@@ -1,100 +1,117 @@
-"""Times a loop in slices, and pauses it between them.
+"""Times an epoch in slices, between which the loop stands still.
 
 A pause begins only when the workers have filled their queue again. So each slice starts and ends
-with the same stock, and holds all the work for its batches.
+with the same stock of batches, and holds all the work for those that it delivered.
 """
 
 from __future__ import annotations
 
-import contextlib
-import multiprocessing
 import time
-from collections.abc import Callable
-
-import psutil
+from typing import TYPE_CHECKING
 
 from ..results.result import Cadence, Part, Slice, SlicePlan
 from .monitor import Monitor
 from .timeline import Timeline
 from .trace import Trace
 
-_POLL = 0.001
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+_POLL_SECONDS = 0.001
+"""The wait for the workers counts in the slice, which lasts 0.25 s or more."""
 
 
 def cadence_of(trace: Trace, samples: int, may_stream: bool) -> Cadence | None:
-    """None if work could go on during a pause. `may_stream` says that a socket could fill."""
-    line, prefetch = trace.line, trace.prefetch
+    """Return the pace of a loop, or None if its loader could work on during a pause.
+
+    `may_stream` says that a shard's bytes could go on arriving in a socket.
+    """
+    line = trace.line
+    prefetch = trace.prefetch
     if prefetch.in_background:
         can_pause = prefetch.has_backlog and prefetch.is_bounded
     else:
         can_pause = prefetch.is_bounded or not may_stream
     if not can_pause or trace.gpu or line.stride > 1:
         return None
-    step = (line.ended - line.started - line.total_wait) / line.batches
     return Cadence(
-        line.batches, samples / line.batches, prefetch.workers, prefetch.depth or 0, step
+        batches=line.batches,
+        batch_size=samples / line.batches,
+        workers=prefetch.workers,
+        depth=prefetch.depth or 0,
+        step_seconds=(line.ended - line.started - line.total_wait) / line.batches,
     )
 
 
-def _cpu_seconds() -> float:
-    total = time.process_time()
-    for worker in multiprocessing.active_children():
-        with contextlib.suppress(psutil.Error, OSError):
-            total += sum(psutil.Process(worker.pid).cpu_times()[:2])
-    return total
-
-
 class Slicer:
-    """For one epoch. `pause` returns when the loop may go on, and says whether in slices."""
+    """The stopwatch of one epoch. Each slice runs from `start` to `pause`, the last to `finish`."""
 
-    def __init__(
-        self, plan: SlicePlan, monitor: Monitor, pause: Callable[[], bool], may_cut: bool
-    ) -> None:
-        self.plan, self._monitor, self._pause, self._may_cut = plan, monitor, pause, may_cut
-        self.slices: list[Slice] = []
-        self.is_over = False
+    def __init__(self, plan: SlicePlan, monitor: Monitor) -> None:
+        self.plan = plan
+        self.last_slice: Slice | None = None
+        """The slice that the end of the epoch closed, if one was running and had any batch."""
+        self._monitor = monitor
+        self._is_running = False
+        self._number = 0
         self._first_batch = 0
-        self._paused = self._paused_cpu = 0.0
+        self._pause_began: tuple[float, float] | None = None
 
-    def begin(self) -> None:
+    def start(self) -> None:
+        monitor = self._monitor
         # Both sides get the same slow replies in the same slice, so that those cancel.
-        self._monitor.reseed(-1 - self.plan.round * (self.plan.pauses + 1) - len(self.slices))
-        self._traffic, self._cpu = self._monitor.count_traffic(), _cpu_seconds()
-        self._stagger, self._began = 0.0, self._monitor.clock()
+        monitor.reseed(-1 - self.plan.round * (self.plan.pauses + 1) - self._number)
+        self._traffic = monitor.count_traffic()
+        self._cpu_seconds = monitor.cpu_seconds()
+        self._paused_seconds = 0.0
+        self._paused_cpu_seconds = 0.0
+        if self._pause_began:
+            paused_at, cpu_seconds = self._pause_began
+            self._paused_seconds = monitor.clock() - paused_at
+            self._paused_cpu_seconds = self._cpu_seconds - time.thread_time() - cpu_seconds
+        self._stagger = 0.0
+        self._is_running = True
+        self._began = monitor.clock()
 
-    def before_batch(self, line: Timeline, backlog: Callable[[], int]) -> bool:
-        """Returns whether the loop goes on."""
-        taken = line.batches - self._first_batch
-        if self.is_over or len(self.slices) == self.plan.pauses:
-            return True
-        if self.slices and 0 < taken < self.plan.cadence.workers:
+    def is_due(self, recorder: Recorder) -> bool:
+        """Return whether the slice has all its batches. Call this once after each step."""
+        taken = recorder.batches - self._first_batch
+        if not self._is_running or self._number == self.plan.pauses:
+            return False
+        if self._number and 0 < taken < self.plan.cadence.workers:
             # A paused worker gets its next task only when its batch is taken, a step apart.
-            self._stagger += line.ended - line.arrived[-1]
-        if taken < self.plan.batches:
-            return True
-        clock = self._monitor.clock
-        stepped = clock()
-        while backlog() > 0:
-            self._monitor.check()
-            time.sleep(_POLL)
-        seconds = max(stepped, clock() - self._stagger) - self._began
-        self._add(Part.STEADY if self.slices else Part.OPENING, line, seconds)
-        paused, cpu = clock(), _cpu_seconds() - time.thread_time()  # this thread has work to do
-        with self._monitor.excused():
-            self.is_over = not self._pause()
-        self.begin()
-        self._paused, self._paused_cpu = self._began - paused, self._cpu - time.thread_time() - cpu
-        return not (self.is_over and self._may_cut)
+            self._stagger += self._monitor.clock() - recorder.line.arrived[-1]
+        return taken >= self.plan.batches
 
-    def end(self, line: Timeline) -> None:
-        if not self.is_over and line.batches > self._first_batch:
-            self._add(Part.CLOSING, line, line.ended - self._began)
-        self.is_over = True
+    def pause(self, recorder: Recorder) -> Slice:
+        """Wait until the workers have no task left, and end the slice."""
+        monitor = self._monitor
+        stepped = monitor.clock()
+        while recorder.backlog() > 0:
+            monitor.check()
+            time.sleep(_POLL_SECONDS)
+        ended = max(stepped, monitor.clock() - self._stagger)
+        done = self._stop(Part.STEADY if self._number else Part.OPENING, recorder.batches, ended)
+        # This thread has the gate's work to do during the pause, so its CPU time is left out.
+        self._pause_began = (monitor.clock(), monitor.cpu_seconds() - time.thread_time())
+        return done
 
-    def _add(self, part: Part, line: Timeline, seconds: float) -> None:
-        samples = (line.batches - self._first_batch) * self.plan.cadence.batch_size
-        cpu, now = max(0.0, _cpu_seconds() - self._cpu), self._monitor.count_traffic()
-        fetched = (now - self._traffic).bytes_fetched if now and self._traffic else None
-        pause = self._paused, self._paused_cpu
-        self.slices.append(Slice(part, samples, max(seconds, 1e-9), cpu, fetched, *pause))
-        self._first_batch = line.batches
+    def finish(self, line: Timeline) -> None:
+        if self._is_running and line.batches > self._first_batch:
+            self.last_slice = self._stop(Part.CLOSING, line.batches, line.ended)
+
+    def _stop(self, part: Part, batches: int, ended: float) -> Slice:
+        traffic = self._monitor.count_traffic()
+        fetched = (traffic - self._traffic).bytes_fetched if traffic and self._traffic else None
+        done = Slice(
+            part=part,
+            samples=(batches - self._first_batch) * self.plan.cadence.batch_size,
+            seconds=max(ended - self._began, 1e-9),
+            cpu_seconds=max(0.0, self._monitor.cpu_seconds() - self._cpu_seconds),
+            bytes_fetched=fetched,
+            paused_seconds=self._paused_seconds,
+            paused_cpu_seconds=self._paused_cpu_seconds,
+        )
+        self._is_running = False
+        self._number += 1
+        self._first_batch = batches
+        return done

@@ -20,11 +20,13 @@ class Passes:
         self,
         loader: Any,
         options: ReadingOptions,
-        begin: Callable[[Loader], Loop],
+        begin: Callable[[], Loop],
         result: Callable[[], Result],
     ) -> None:
-        self.loader, self.result = loader, result
-        self._options, self._begin = options, begin
+        self.loader = loader
+        self.result = result
+        self._options = options
+        self._begin = begin
         self._handed_out: list[weakref.ref[Loop]] = []
         self._own: Iterator[object] | None = None
         """The loop of those who use the stand-in itself as an iterator."""
@@ -52,7 +54,7 @@ class Passes:
         return self._new_loop()
 
     def _new_loop(self) -> Loop:
-        loop = self._begin(self.loader)
+        loop = self._begin()
         self._handed_out = [*map(weakref.ref, self._open_loops()), weakref.ref(loop)]
         return loop
 

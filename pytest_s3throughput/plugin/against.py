@@ -160,7 +160,7 @@ class Against:
             reply = Reply(problem=f"the base gave no answer in {patience:.0f} s", is_over=True)
         reply = replace(reply, problem=reply.problem and process.as_in_tree(reply.problem))
         if reply.is_over:
-            self._is_in_test, self._over = False, replace(reply, result=None, slices=())
+            self._is_in_test, self._over = False, replace(reply, recording=None)
         return reply
 
     def _start(

@@ -21,10 +21,8 @@ from ..meter.monitor import Monitor
 from ..options import BASE_VARIABLE
 from ..results.labels import Verdict
 from ..results.redaction import redact
-from ..runtime import scratch
 from ..runtime.threads import when_orphaned
 from ..settings import CaseSpec
-from ..staging import backends as folders
 from ..staging.resources import SessionResources
 from .against import source_of
 from .reporter import reason_of
@@ -49,20 +47,12 @@ class BaseSide:
             config.option.log_file = str(self._greeting.folder / "pytest.log")  # not the user's
 
     def _vanish(self) -> NoReturn:
-        """The candidate was killed, and could remove nothing."""
-        folder = self._greeting.folder
-        if os.fork() == 0:  # nothing must write to the folder while it is removed
-            group = os.getpgrp()
-            os.setsid()
-            os.killpg(group, signal.SIGKILL)
-            try:
-                any(scratch.remove_folder(folder) for _ in range(3))
-                scratch.sweep(folder.parent)
-                folders.sweep(self.settings)
-            finally:
-                os._exit(0)
-        while True:
-            signal.pause()
+        """End this process and its workers, since the candidate was killed.
+
+        The candidate's janitor does so too, and removes the checkout, unless it was killed as well.
+        """
+        os.killpg(0, signal.SIGKILL)
+        os._exit(1)
 
     def case(self, own: CaseSpec) -> CaseSpec:
         case = self._start.test.case if self._start else own

@@ -349,10 +349,11 @@ class Observer:
     def report(self, is_final: bool = False) -> None:
         if self._is_finished and not is_final:
             return
-        loaders = [
-            replace(one.record, epochs=one.round.so_far(), error=redact(str(one.round.error or "")))
-            for one in list(self._streams)
-        ]
+        loaders = []
+        for stream in list(self._streams):
+            ended, still_open = stream.round.so_far()
+            error = redact(str(stream.round.error or ""))
+            loaders.append(replace(stream.record, epochs=[*ended, *still_open], error=error))
         with self._writing:
             if is_final or not self._is_finished:
                 self._folder.report(replace(self._record, loaders=loaders, is_final=is_final))

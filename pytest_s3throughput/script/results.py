@@ -7,16 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from ..gate.policy import RoundPolicy
-from ..meter.context import ReadingContext
-from ..meter.measurement import Measurement, Sources
-from ..meter.monitor import Monitor
-from ..meter.recording import EpochRecord, combined
-from ..meter.round import Round
+from ..meter.recording import EpochRecord, Recording, Sources, Turn, combined
+from ..meter.summary import summarize
 from ..meter.timeline import shares_lost_to_peers
 from ..results.metrics import Figures
 from ..results.result import Rank, Result
 from ..results.units import plural
+from ..runtime import limits
 from .records import LoaderRecord, ProcessRecord
 
 TRAIN, VALIDATION = "train", "val"
@@ -83,12 +80,14 @@ def _result(test: str, role: str, parts: _Parts, sources: Sources) -> Result | N
         warnings.append(f"the figures are of {len(parts)} of {plural(process.ranks, 'rank')}")
     warnings += [_KILLED] * any(not one.is_final for one, _ in parts)
     workload = replace(sources.workload, epochs=len(kept), ranks=len(parts))
-    done = Round(ReadingContext(Monitor()), None, test)
-    done.epochs = kept
-    sources = replace(sources, workload=workload, warnings=tuple(warnings))
-    about = first.about
-    ahead = 2 * about.workers if about.length is not None else None
-    return Measurement(test, test, sources, RoundPolicy(), [done], ahead, profiled=done).result()
+    sources = replace(
+        sources,
+        test=test,
+        workload=workload,
+        warnings=tuple(warnings),
+        memory_limit=limits.memory(),
+    )
+    return summarize([Recording(Turn(), sources, tuple(kept), is_profiled=True)])
 
 
 def _over_ranks(parts: _Parts, epochs: Sequence[EpochRecord]) -> EpochRecord:

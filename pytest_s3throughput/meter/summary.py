@@ -1,0 +1,164 @@
+"""Sums the recordings of one side up as a result. It reads no clock and changes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..findings.bottleneck import diagnose, is_warmer, straggler_finding, warnings_about
+from ..findings.rounds import findings_of
+from ..profiler.hotspots import Profile
+from ..results import metrics
+from ..results.labels import CacheState
+from ..results.metrics import Figures
+from ..results.result import Result
+from .recording import BASE, CANDIDATE, EpochRecord, Purpose, Recording, of_side, rounds_of
+
+NO_STEP = "no step"
+"""The name of the what-if that gives the loader's headroom."""
+
+Epochs = Sequence[EpochRecord]
+
+
+def summarize(recordings: Sequence[Recording]) -> Result | None:
+    """Return the result of these recordings, or None if no round has had a batch yet."""
+    rounds = [each for each in recordings if each.is_round]
+    if not rounds:
+        return None
+    result = _result_of_rounds(rounds)
+    result = _with_profile(result, recordings)
+    result = _with_what_ifs(result, recordings)
+    if straggler := straggler_finding(result):
+        others = [finding for finding in result.findings if finding.code != straggler.code]
+        result = replace(result, findings=[straggler, *others])
+    problems = [each.problem for each in recordings if each.problem]
+    warnings = [*result.warnings, *problems, *warnings_about(result, len(rounds))]
+    return replace(result, **diagnose(result)._asdict(), warnings=list(dict.fromkeys(warnings)))
+
+
+def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
+    sources = rounds[0].sources
+    first, *later = ([*each.epochs, *each.open_epochs] for each in rounds)
+    # A round that found the user's own cache filled would flatter the loader.
+    cold = [first, *(epochs for epochs in later if not _is_warmer(epochs, first))]
+    warm = [_pooled(each.epochs) for each in rounds[1:] if _is_warmer(each.epochs, first)]
+
+    by_round = _comparable_figures(cold)
+    of_rounds = [metrics.over_epochs(epochs) for epochs in by_round]
+    of_epochs = [metrics.over_rounds(same) for same in zip(*by_round, strict=False)]
+    figures = metrics.over_rounds(of_rounds)
+
+    last = cold[-1][-1]
+    workload = sources.workload
+    settings = last.settings
+    warnings = [*sources.warnings, *(text for epoch in cold[-1] for text in epoch.warnings)]
+    if stand_in := settings.client_options.get("stand_in"):
+        workload = replace(workload, client=f"stand-in ({stand_in})")
+        settings = replace(settings, client=workload.client)
+        warnings.append(f"the mount-s3 on PATH is not Mountpoint: its file system is {stand_in}")
+    cost = None
+    if sources.cost and figures.requests is not None and figures.complete:
+        cost = sources.cost(figures.requests, figures.bytes_fetched or 0) / len(of_epochs)
+    slowest = max(last.ranks, key=lambda rank: rank.own_wait + rank.own_step, default=None)
+
+    return Result(
+        **vars(_without_unread_bytes(figures)),
+        test=sources.test,
+        backend=sources.backend,
+        accelerator=last.accelerator,
+        gpu_utilization_source=last.gpu_utilization_source,
+        workload=workload.to_dict(),
+        settings=settings.to_dict(),
+        cores=last.cores,
+        memory_limit=sources.memory_limit,
+        inherited_memory=sources.inherited_memory,
+        link_bandwidth=sources.link_bandwidth,
+        cost_per_epoch=cost,
+        rounds=[_without_unread_bytes(each) for each in of_rounds],
+        epochs=[_without_unread_bytes(each) for each in of_epochs],
+        warm_rounds=len(warm),
+        warm_rates=[max(each.samples, 1) / max(each.seconds, 1e-9) for each in warm],
+        batches_ahead=last.batches_ahead,
+        series=[point for epoch in first for point in epoch.series],
+        ranks=list(last.ranks),
+        slowest_rank=slowest.rank if slowest else None,
+        findings=findings_of(cold),
+        request_log=list(first[0].request_log),
+        warnings=warnings,
+    )
+
+
+def _is_warmer(epochs: Epochs, first: Epochs) -> bool:
+    return bool(epochs) and is_warmer(epochs[0].figures, first[0].figures)
+
+
+def _pooled(epochs: Epochs) -> Figures:
+    return metrics.over_epochs([epoch.figures for epoch in epochs])
+
+
+def _comparable_figures(rounds: Sequence[Epochs]) -> list[list[Figures]]:
+    """Return the figures of each epoch of each round.
+
+    If an epoch was too short for a steady rate in one round, it is given whole in all of them.
+    """
+    samples_needed = {
+        number: epoch.figures.samples_needed
+        for epochs in rounds
+        for number, epoch in enumerate(epochs)
+        if epoch.figures.samples_needed
+    }
+
+    def figures_of(number: int, epoch: EpochRecord) -> Figures:
+        if number in samples_needed and epoch.figures.steady:
+            return replace(epoch.whole, samples_needed=samples_needed[number])
+        return epoch.figures
+
+    return [[figures_of(*numbered) for numbered in enumerate(epochs)] for epochs in rounds]
+
+
+def _without_unread_bytes(figures: Figures) -> Figures:
+    """Take the MB/s away from a loader that read nothing from the store.
+
+    This comes after pooling, so that a round keeps its rate if only its later epochs were cached.
+    """
+    is_warm_and_unseen = figures.bytes_fetched is None and figures.cache == CacheState.WARM
+    if figures.bytes_fetched == 0 or is_warm_and_unseen:
+        return replace(figures, bytes_per_second=None)
+    return figures
+
+
+def _with_profile(result: Result, recordings: Sequence[Recording]) -> Result:
+    epochs = [epoch for each in recordings if each.is_profiled for epoch in each.epochs]
+    if not epochs:
+        return result
+    profile = sum((epoch.profile for epoch in epochs if epoch.profile), Profile())
+    warnings = list(result.warnings)
+    if not profile.seconds:
+        warnings.append("the profile is empty, since the loader took no time that can be seen")
+    return replace(
+        result,
+        hotspots=profile.hotspots(),
+        stacks=profile.stacks(),
+        core_wait_per_sample=profile.core_wait / profile.samples if profile.samples else None,
+        warnings=warnings,
+    )
+
+
+def _with_what_ifs(result: Result, recordings: Sequence[Recording]) -> Result:
+    rates = {
+        each.turn.side: _pooled(each.epochs).samples_per_second
+        for each in recordings
+        if each.turn.purpose is Purpose.WHAT_IF and each.epochs
+    }
+    alone = rates.pop(NO_STEP, None)
+    headroom = alone / result.samples_per_second if alone else None
+    return replace(result, what_ifs=rates, headroom=headroom)
+
+
+def summarize_pair(recordings: Sequence[Recording]) -> tuple[Result, Result] | None:
+    """Return the base's result and the candidate's, from the rounds that both sides have run."""
+    pairs = min(len(rounds_of(recordings, side)) for side in (BASE, CANDIDATE))
+    paired = [each for each in recordings if not each.is_round or each.turn.number < pairs]
+    before = summarize(of_side(paired, BASE))
+    after = summarize(of_side(paired, CANDIDATE))
+    return (before, after) if before and after else None
