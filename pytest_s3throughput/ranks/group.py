@@ -32,25 +32,19 @@ from ..runtime.roles import Role
 
 FRAME_ROLE = Role.MEASURES
 
-
-# torch.distributed's groups: a private one for the ranks' votes, and a default one on loan.
-
 T = TypeVar("T")
 _UNUSED_TAG = 0x53335450
+"""No rank ever sends a message with this tag, so a wait for one runs out."""
 _FOREVER = timedelta(hours=24)
+"""The votes have a timeout of their own, which changes from test to test."""
 
 
 def _meet(seconds: float) -> tuple[Any, int, int]:
-    """The store, the rank and the size, once every rank has come to MASTER_ADDR."""
-    deadline = time.monotonic() + seconds
+    """Return the store, the rank and the size, once every rank has come to MASTER_ADDR."""
     try:
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        while int(os.environ["RANK"]) and not _is_listening(
-            address
-        ):  # torch would retry for longer
-            if time.monotonic() > deadline:
-                raise PipelineError(f"nothing listened on port {address[1]} in {seconds:g} s")
-            time.sleep(0.1)
+        if int(os.environ["RANK"]) != 0:
+            _wait_for_listener(address, seconds)
         return next(rendezvous("env://", timeout=timedelta(seconds=seconds)))  # type: ignore[no-any-return]
     except KeyError as error:
         raise PipelineError(f"{error.args[0]} is not set") from None
@@ -58,14 +52,19 @@ def _meet(seconds: float) -> tuple[Any, int, int]:
         raise PipelineError(str(error).splitlines()[0].rstrip(".")) from None
 
 
-def _is_listening(address: tuple[str, int]) -> bool:
-    with contextlib.suppress(OSError), socket.create_connection(address, timeout=1):
-        return True
-    return False
+def _wait_for_listener(address: tuple[str, int], seconds: float) -> None:
+    """Give up in time, since torch would go on retrying for longer."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with contextlib.suppress(OSError), socket.create_connection(address, timeout=1):
+            return
+        if time.monotonic() > deadline:
+            raise PipelineError(f"nothing listened on port {address[1]} in {seconds:g} s")
+        time.sleep(0.1)
 
 
 def _gpu() -> Hashable | None:
-    """Tells this rank's from the others', without starting CUDA."""
+    """Return what tells this rank's GPU from the others', without starting CUDA."""
     if not torch.cuda.is_available():
         return None
     number = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()
@@ -73,51 +72,73 @@ def _gpu() -> Hashable | None:
 
 
 def backend_for(gpus: Sequence[Hashable | None]) -> str:
-    """NCCL refuses two ranks on one GPU."""
+    """Choose NCCL only if each rank has a GPU to itself, since it refuses two ranks on one."""
     return "cpu:gloo,cuda:nccl" if all(gpus) and len(set(gpus)) == len(gpus) else "gloo"
 
 
 class ProcessGroups:
+    """A private group for the ranks' votes, a default one on loan, and one for each model."""
+
     def __init__(self, timeout: float, join_seconds: float) -> None:
         if dist.is_initialized():
-            store, self.rank, self.size = default_store(), dist.get_rank(), dist.get_world_size()
+            self._store = default_store()
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
         else:
-            store, self.rank, self.size = _meet(join_seconds)
-            store.set_timeout(timedelta(seconds=timeout))
+            self._store, self.rank, self.size = _meet(join_seconds)
+            self._store.set_timeout(timedelta(seconds=timeout))
+        self._timeout = timeout
         # torchrun's store outlives the ranks that it restarts.
         self._prefix = f"s3throughput/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        self._store, self._timeout, self._numbers = store, timeout, itertools.count()
-        # torch does not know of it, so it outlives the user's destroy_process_group().
+        self._store_numbers = itertools.count()
+        # torch does not know of this group, so it outlives the user's destroy_process_group().
         self._own: Any = dist.ProcessGroupGloo(self.new_store(), self.rank, self.size, _FOREVER)
         self._backend = backend_for(self.exchange(_gpu()))
         self._lent: object = None
         self._of_models: list[Any] = []
-        self._initialise = dist.init_process_group
-        self._yielding = functools.wraps(self._initialise)(lambda *a, **k: self._give_way(*a, **k))
-        _rebind(self._initialise, self._yielding)
+        self._torchs_init = dist.init_process_group
+
+        @functools.wraps(self._torchs_init)
+        def give_way(*arguments: Any, **options: Any) -> None:
+            self._take_back_default()
+            self._torchs_init(*arguments, **options)
+
+        self._our_init = give_way
+        _replace_init(self._torchs_init, self._our_init)
 
     def new_store(self) -> Any:
-        return dist.PrefixStore(f"{self._prefix}/{next(self._numbers)}", self._store)  # type: ignore[attr-defined]
+        return dist.PrefixStore(f"{self._prefix}/{next(self._store_numbers)}", self._store)  # type: ignore[attr-defined]
 
     def start_sum(self, tensor: torch.Tensor) -> Any:
         return self._own.allreduce([tensor])
 
     def exchange(self, value: T) -> list[T]:
-        data, sizes = pickle.dumps(value), torch.zeros(self.size, dtype=torch.int64)
+        """Return every rank's value, in the order of the ranks."""
+        data = pickle.dumps(value)
+        sizes = torch.zeros(self.size, dtype=torch.int64)
         sizes[self.rank] = len(data)
         self.start_sum(sizes).wait()
         own = torch.frombuffer(bytearray(data.ljust(int(sizes.max()))), dtype=torch.uint8)
-        every = [torch.empty_like(own) for _ in range(self.size)]
-        self._own.allgather([every], [own]).wait()
-        return [pickle.loads(one.numpy().tobytes()) for one in every]
+        buffers = [torch.empty_like(own) for _ in range(self.size)]
+        self._own.allgather([buffers], [own]).wait()
+        return [pickle.loads(buffer.numpy().tobytes()) for buffer in buffers]
 
     def lend_default(self) -> None:
-        """Unless there is one. A DistributedSampler, for one, needs it."""
-        store = self.new_store()
+        """Start a default group unless there is one. A DistributedSampler needs it."""
+        store = self.new_store()  # Every rank takes a number, whether or not it has a group.
         if not dist.is_initialized():
-            place: dict[str, Any] = {"store": store, "rank": self.rank, "world_size": self.size}
-            self._initialise(self._backend, timeout=timedelta(seconds=self._timeout), **place)
+            self._torchs_init(
+                self._backend,
+                timeout=timedelta(seconds=self._timeout),
+                store=store,
+                rank=self.rank,
+                world_size=self.size,
+            )
             self._lent = dist.group.WORLD
+
+    @property
+    def _default_is_ours(self) -> bool:
+        return self._lent is not None and self._lent is dist.group.WORLD
 
     def hang_up(self, on_models: bool) -> None:
         """End the others' gloo collectives on our groups with an error.
@@ -126,7 +147,7 @@ class ProcessGroups:
         wait runs out.
         """
         groups = list(self._of_models) if on_models else []
-        if self._lent is not None and self._lent is dist.group.WORLD:
+        if self._default_is_ours:
             groups.append(self._lent)
         peer = (self.rank + 1) % self.size
         for group in groups:
@@ -139,13 +160,9 @@ class ProcessGroups:
         self.lend_default()
 
     def _take_back_default(self) -> None:
-        if self._lent is not None and self._lent is dist.group.WORLD:
+        if self._default_is_ours:
             dist.destroy_process_group()
         self._lent = None
-
-    def _give_way(self, *arguments: Any, **options: Any) -> None:
-        self._take_back_default()
-        self._initialise(*arguments, **options)
 
     def for_model(self, timeout: float) -> Any:
         self.lend_default()
@@ -154,30 +171,25 @@ class ProcessGroups:
         return group
 
     def destroy_those_of_models(self) -> None:
-        """Each of NCCL's holds GPU memory."""
+        """Free the GPU memory that each of NCCL's groups holds."""
         while self._of_models:
-            with contextlib.suppress(ValueError, RuntimeError, AssertionError):  # the user did
+            # The user may have destroyed it.
+            with contextlib.suppress(ValueError, RuntimeError, AssertionError):
                 dist.destroy_process_group(self._of_models.pop())
 
     def close(self, is_whole: bool) -> None:
-        _rebind(self._yielding, self._initialise)
+        _replace_init(self._our_init, self._torchs_init)
         if is_whole:
             self._take_back_default()
 
 
-def _rebind(old: object, new: object) -> None:
-    """Also where a module has imported it by name."""
+def _replace_init(old: object, new: object) -> None:
+    """Replace `init_process_group`, even where a module has imported it by name."""
     for module in list(sys.modules.values()):
         names = getattr(module, "__dict__", None)
         if isinstance(names, dict) and names.get("init_process_group") is old:
             names["init_process_group"] = new
 
-
-# Frees the ranks that wait in a collective for one that has failed.
-#
-# gloo's collectives end with an error once the failed rank hangs up. NCCL's go on spinning on the
-# device until every rank aborts its own communicators, and the host may be blocked behind them. So
-# each rank has a thread that looks for failures in the store that the ranks share.
 
 _RELEASE_GRACE = 3
 """In this many seconds, the other ranks may still end a collective by themselves."""
@@ -195,7 +207,14 @@ class _State(NamedTuple):
 
 
 class Release:
-    """Serves one failure. All ranks make theirs at the same point."""
+    """Frees the ranks that wait in a collective for one that has failed.
+
+    gloo's collectives end with an error once the failed rank hangs up. NCCL's go on spinning on the
+    device until every rank aborts its own communicators, and the host may be blocked behind them.
+    So each rank has a thread that looks for failures in the store that the ranks share.
+
+    A `Release` serves one failure. All ranks make theirs at the same point.
+    """
 
     def __init__(self, groups: ProcessGroups) -> None:
         self._groups = groups
@@ -289,9 +308,10 @@ def _returns_within(seconds: float, function: Callable[[], None]) -> bool:
     return not thread.is_alive()
 
 
-_GRACE = 10
+_VOTE_GRACE = 10
 """Seconds beyond the timeout, in which a stalled rank can say so itself."""
 _REPORTING = 300
+"""Rank 0 may take this many seconds to write the reports of a large run."""
 
 
 class Vote(IntEnum):
@@ -308,33 +328,50 @@ class PeerLeftError(PipelineError):
 
 
 class RankGroup:
+    """What the meter and the plugin call to keep this rank in step with the others."""
+
     def __init__(self, timeout: float, join_seconds: float | None = None) -> None:
         """`join_seconds` bounds the wait for ranks that may not exist."""
         self._groups = ProcessGroups(timeout, join_seconds or timeout)
-        self.rank, self.size = self._groups.rank, self._groups.size
+        self.rank = self._groups.rank
+        self.size = self._groups.size
         self._broken: str | None = None
+        """Why no vote can be held any more."""
         self.waiting = False
         self._release = Release(self._groups)
         self.begin_test(timeout)
 
     def begin_test(self, timeout: float) -> None:
-        self._timeout, self._test_over = timeout, False
+        self._timeout = timeout
+        self._test_over = False
         if not self._broken:
             self._groups.destroy_those_of_models()
             self._groups.lend_default()
 
     def _vote(self, vote: Vote, reason: str = "", patient: bool = False) -> list[int]:
+        """Return every rank's vote. Raise if they show that the ranks are not in step."""
+        cast = self._collect_votes(vote, patient)
+        if max(cast) >= Vote.PASSED:
+            self._end_test_on_all(vote, cast, reason)
+        elif max(cast) == Vote.GATHER and min(cast) < Vote.GATHER:
+            raise PipelineError(
+                f"rank {cast.index(Vote.GATHER)} left its loop before rank {cast.index(min(cast))}"
+                "; bound the loop with batches= or seconds="
+            )
+        return cast
+
+    def _collect_votes(self, vote: Vote, patient: bool) -> list[int]:
         if self._broken:
             raise PipelineError(self._broken)
         votes = torch.zeros(self.size, dtype=torch.int32)
         votes[self.rank] = vote
-        done = threading.Event()  # unlike torch's own wait, this one lets Ctrl-C through
+        done = threading.Event()  # Unlike torch's own wait, this one lets Ctrl-C through.
         self.waiting = True
         try:
             work = self._groups.start_sum(votes)
             work.get_future().add_done_callback(lambda _: done.set())
-            if not done.wait(None if patient else self._timeout + _GRACE):
-                raise RuntimeError(f"no answer in {self._timeout + _GRACE:g} s")
+            if not done.wait(None if patient else self._timeout + _VOTE_GRACE):
+                raise RuntimeError(f"no answer in {self._timeout + _VOTE_GRACE:g} s")
             work.wait()
         except RuntimeError as error:
             self._broken = f"another rank has died or hangs; rank {self.rank} saw: {error}"
@@ -343,33 +380,23 @@ class RankGroup:
         finally:
             self.waiting = False
         cast: list[int] = votes.tolist()
-        if max(cast) >= Vote.PASSED:
-            self._test_over = True
-            reasons = self._groups.exchange(reason)
-            culprit = None if set(cast) == {Vote.PASSED} else self._recover()
-            if culprit is not None and culprit != self.rank and max(cast) == Vote.FAILED:
-                # Whatever failed on this rank may only have lost its peer.
-                outcome = Vote(cast[culprit]).name.lower()
-                raise PeerLeftError(f"rank {culprit} {outcome}: {reasons[culprit]}")
-            self._raise_for_others(vote, cast, reasons)
-        elif min(cast) < max(cast) == Vote.GATHER:
-            raise PipelineError(
-                f"rank {cast.index(Vote.GATHER)} left its loop before rank {cast.index(min(cast))}"
-                "; bound the loop with batches= or seconds="
-            )
         return cast
 
-    def _recover(self) -> int | None:
-        """Return the rank that failed first, if the others had to be freed from a collective."""
-        culprit = self._release.settle()
-        self._release = Release(self._groups)
-        return culprit
-
-    def _raise_for_others(self, own: Vote, cast: list[int], reasons: list[str]) -> None:
+    def _end_test_on_all(self, own: Vote, cast: list[int], reason: str) -> None:
+        """Exchange the reasons, and raise if another rank ended the test worse or sooner."""
+        self._test_over = True
+        reasons = self._groups.exchange(reason)
+        if set(cast) == {Vote.PASSED}:
+            return
+        culprit = self._recover()
         worst = max(cast)
         rank = cast.index(worst)
+        if worst == Vote.FAILED and culprit is not None and culprit != self.rank:
+            # Whatever failed on this rank may only have lost its peer.
+            outcome = Vote(cast[culprit]).name.lower()
+            raise PeerLeftError(f"rank {culprit} {outcome}: {reasons[culprit]}")
         if own == worst:
-            if own == Vote.PASSED and min(cast) < Vote.PASSED:
+            if own == Vote.PASSED:
                 raise PipelineError(f"rank {cast.index(min(cast))} measures more than this one")
         elif worst == Vote.FAILED:
             raise PipelineError(f"rank {rank} failed: {reasons[rank]}")
@@ -378,16 +405,23 @@ class RankGroup:
         else:
             raise PipelineError(f"rank {rank} ended the test while this one still measures")
 
+    def _recover(self) -> int | None:
+        """Return the rank that failed first, if the others had to be freed from a collective."""
+        culprit = self._release.settle()
+        self._release = Release(self._groups)
+        return culprit
+
     def all_have_a_batch(self, has_batch: bool) -> bool:
-        """The synchronisation of one data-parallel step."""
+        """Wait for every rank's batch, as a data-parallel step does."""
         return not any(self._vote(Vote.GO_ON if has_batch else Vote.OUT_OF_DATA))
 
     def gather(self, value: T, patient: bool = False) -> list[T]:
+        """Return every rank's value. A `patient` rank waits without a timeout."""
         self._vote(Vote.GATHER, patient=patient)
         return self._groups.exchange(value)
 
     def gather_failures(self, failure: T | None) -> list[T]:
-        """After the user's code, in whose collectives the others may wait for one that failed."""
+        """Gather after the user's code, in whose collectives others may wait for a failed rank."""
         if failure is not None:
             self._release.announce_failure(ends_the_test=False)
         failures = [found for found in self.gather(failure) if found is not None]
@@ -396,11 +430,14 @@ class RankGroup:
         return failures
 
     def end_test(self, vote: Vote, reason: str = "") -> None:
-        """Raises if another rank ended worse."""
-        if not self._test_over and not (self._broken and vote != Vote.PASSED):
-            if vote != Vote.PASSED:
-                self._release.announce_failure(ends_the_test=True)
-            self._vote(vote, reason)
+        """Tell the others how this rank ended the test. Raise if another one ended it worse."""
+        if self._test_over:
+            return
+        if vote != Vote.PASSED:
+            if self._broken:  # This rank's own failure says more.
+                return
+            self._release.announce_failure(ends_the_test=True)
+        self._vote(vote, reason)
 
     def synchronised(self, module: torch.nn.Module) -> torch.nn.Module:
         self.gather(None)
@@ -408,7 +445,7 @@ class RankGroup:
         return torch.nn.parallel.DistributedDataParallel(module, process_group=group)
 
     def close(self) -> None:
-        """Waits for rank 0's reports, since torchrun kills all as soon as one exits in failure."""
+        """Wait for rank 0's reports, since torchrun kills all as soon as one exits in failure."""
         with contextlib.suppress(PipelineError):
             self._timeout = _REPORTING
             self._vote(Vote.PASSED)
