@@ -1,14 +1,13 @@
-"""From a trace and its window to figures."""
+"""Turns an epoch's trace into figures. Everything here is a pure function."""
 
 from __future__ import annotations
 
-import math
 import statistics
 from dataclasses import replace
+from typing import NamedTuple
 
-from ..results import metrics as pooling
 from ..results.labels import CacheState
-from ..results.metrics import Figures
+from ..results.metrics import Figures, with_ratios
 from ..results.traffic import Traffic
 from .contents import Volume
 from .counting import Tally
@@ -20,58 +19,105 @@ from .window import OwnWork, find_window
 
 _SHORTEST_CPU_SPAN = 0.2
 """The kernel counts CPU time in ticks of 10 ms."""
+_NEIGHBOUR = 0.1
+"""Daemons and the kernel take up to this share of the cores on a quiet machine."""
 _POINTS_PER_EPOCH = 40
+"""This is enough for a chart, and keeps a saved run small."""
+_SHORTEST_POINT = 0.25
+"""The probes are read no more often than this, so a finer series would show nothing more."""
+
+
+def window_of(trace: Trace, stats: LoaderStats | None) -> Window:
+    """Return the epoch's window, using what a built-in loader knows of its own work."""
+    own = None
+    if stats and stats.settings.access == "sequential" and stats.settings.format != "objects":
+        # A client may have fetched much of a shard before the window opened.
+        workers = stats.settings.busy_workers or 1
+        worked = max(stats.work.read_seconds + stats.work.decode_seconds, 1e-9)
+        own = OwnWork(workers * stats.work.timed_samples / worked, stats.first_batch_seconds)
+    shares = contention_in(trace.readings.contention, trace.readings.cores, *trace.span)
+    has_neighbour = (shares.others or 0) > _NEIGHBOUR
+    core_wait = (shares.waited or 0.0) if has_neighbour else 0.0
+    return find_window(trace.line, trace.prefetch, trace.served, own, core_wait)
 
 
 def gpu_utilization(trace: Trace, window: Window) -> tuple[float | None, str | None]:
-    """The share, and its source."""
-    nvml, seconds = trace.readings.nvml, max(window.seconds, 1e-9)
-    if trace.gpu and nvml and (share := nvml.utilization(window.start, window.stop)) is not None:
-        return min(1.0, share * (window.stop - window.start) / seconds), "nvml"
+    """Return the share of the window for which the accelerator was busy, and its source."""
+    seconds = max(window.seconds, 1e-9)
+    if trace.gpu and trace.readings.nvml:
+        share = trace.readings.nvml.utilization(window.start, window.stop)
+        if share is not None:
+            return min(1.0, share * (window.stop - window.start) / seconds), "nvml"
     if trace.gpu or trace.line.total_busy:
         return min(1.0, window.busy / seconds), "cuda-events" if trace.gpu else "emulated"
     return None, None
 
 
 def _cpu_share(readings: Readings, start: float, stop: float) -> float | None:
-    used = readings.cpu_seconds.rate(start, min(stop, *readings.cpu_seconds.times[-1:], stop))
-    return None if used is None else min(1.0, used / readings.cores)
+    track = readings.cpu_seconds
+    if not track.times:
+        return None
+    cores_used = track.rate(start, min(stop, track.times[-1]))
+    return None if cores_used is None else min(1.0, cores_used / readings.cores)
 
 
-def _loader_cpu(trace: Trace, window: Window, share: float) -> float:
-    """For one sample: all of the pipeline's CPU time but the step's."""
-    line, used = trace.line, share * trace.readings.cores * (window.stop - window.start)
-    in_step = trace.step_cpu / max(line.samples - line.delivered[0], 1)
+def _loader_cpu_per_sample(trace: Trace, window: Window, share: float) -> float:
+    """Return all of the pipeline's CPU time for one sample, less the step's."""
+    used = share * trace.readings.cores * (window.stop - window.start)
+    in_step = trace.step_cpu / max(trace.line.samples - trace.line.batch_size, 1)
     return max(0.0, used / max(window.samples, 1) - in_step)
 
 
-def contention_in(
-    seen: Contention, cores: float, start: float, stop: float
-) -> tuple[float | None, float | None, float | None]:
-    """The shares of the cores that we and that others took, and the share of time that we waited.
+class CoreShares(NamedTuple):
+    ours: float | None = None
+    others: float | None = None
+    waited: float | None = None
+    """The share of the time for which our processes waited for a core."""
 
-    Give it a whole epoch: only at its ends are all of our processes known.
+
+def contention_in(seen: Contention, cores: float, start: float, stop: float) -> CoreShares:
+    """Return the shares of the cores that we and that others took.
+
+    Give it a whole epoch, since only at its ends are all probes read at the same moment.
     """
-    stop = min([stop, *seen.own.times[-1:]])
-    if stop - start < _SHORTEST_CPU_SPAN or (own := seen.own.rate(start, stop)) is None:
-        return None, None, None
-    taken = max(own, *(track.rate(start, stop) or 0 for track in (seen.taken, seen.in_quota)))
-    ours, waited = min(1.0, own / cores), seen.waited.rate(start, stop)
-    return ours, min(1.0, taken / cores) - ours, waited and min(1.0, waited)
+    if not seen.taken.times:
+        return CoreShares()
+    stop = min(stop, seen.taken.times[-1])
+    own = seen.own.rate(start, stop)
+    if own is None or stop - start < _SHORTEST_CPU_SPAN:
+        return CoreShares()
+    taken = max(own, seen.taken.rate(start, stop) or 0, seen.in_quota.rate(start, stop) or 0)
+    ours = min(1.0, own / cores)
+    waited = seen.waited.rate(start, stop)
+    return CoreShares(
+        ours=ours,
+        others=min(1.0, taken / cores) - ours,
+        waited=None if waited is None else min(1.0, waited),
+    )
+
+
+def _growth(sizes: list[float]) -> int | None:
+    """Return by how much the last quarter of the readings lies above the first."""
+    quarter = len(sizes) // 4
+    if not quarter:
+        return None
+    return int(statistics.median(sizes[-quarter:]) - statistics.median(sizes[:quarter]))
 
 
 def figures_of(trace: Trace, window: Window) -> Figures:
-    line, readings, span = trace.line, trace.readings, (window.start, window.stop)
+    line = trace.line
+    readings = trace.readings
     nvml = readings.nvml if trace.gpu else None
-    sizes = readings.memory.within(*span)
-    quarter = len(sizes) // 4
-    power = nvml.power.within(*span) if nvml else None
+    power = nvml.power.within(window.start, window.stop) if nvml else None
     gpu_memory = nvml.memory.within(*trace.span) if nvml else None
-    cpu = _cpu_share(readings, *span) if span[1] - span[0] >= _SHORTEST_CPU_SPAN else None
-    ours, others, waited = contention_in(readings.contention, readings.cores, *trace.span)
+    cpu = None
+    if window.stop - window.start >= _SHORTEST_CPU_SPAN:
+        cpu = _cpu_share(readings, window.start, window.stop)
+    loader_cpu = None if cpu is None else _loader_cpu_per_sample(trace, window, cpu)
+    shares = contention_in(readings.contention, readings.cores, *trace.span)
     return Figures(
         samples=trace.samples,
-        seconds=line.ended - line.started,
+        seconds=line.seconds,
         samples_per_second=window.rate,
         data_wait=min(1.0, window.waited / max(window.seconds, 1e-9)),
         time_to_first_batch=trace.time_to_first_batch,
@@ -87,48 +133,51 @@ def figures_of(trace: Trace, window: Window) -> Figures:
         gpu_power=statistics.fmean(power) if power else None,
         gpu_memory=int(max(gpu_memory)) if gpu_memory else None,
         cpu_utilization=cpu,
-        cpu_taken_by_test=ours,
-        cpu_taken_by_others=others,
-        cpu_wait=waited,
-        worker_cpu_seconds_per_sample=None if cpu is None else _loader_cpu(trace, window, cpu),
+        cpu_taken_by_test=shares.ours,
+        cpu_taken_by_others=shares.others,
+        cpu_wait=shares.waited,
+        worker_cpu_seconds_per_sample=loader_cpu,
         peak_memory=int(max(readings.memory.within(*trace.span), default=0)) or None,
-        memory_growth=(
-            int(statistics.median(sizes[-quarter:]) - statistics.median(sizes[:quarter]))
-            if quarter
-            else None
-        ),
+        memory_growth=_growth(readings.memory.within(window.start, window.stop)),
     )
 
 
 def series_of(trace: Trace, origin: float, epoch: int) -> list[dict[str, float | None]]:
-    line, readings = trace.line, trace.readings
-    stepped, busy = Track(), Track()
-    stepped.times = busy.times = [*line.arrived, line.ended]
-    stepped.values, busy.values = [*line.stepped, line.samples], [*line.busy, line.total_busy]
-    count = max(1, min(_POINTS_PER_EPOCH, line.batches, int((line.ended - line.started) / 0.25)))
-    width = (line.ended - line.started) / count
+    """Return the epoch as a time series, whose times count from `origin`."""
+    line = trace.line
+    readings = trace.readings
+    times = [*line.arrived, line.ended]
+    stepped = Track(times, [*line.stepped, line.samples])
+    busy = Track(times, [*line.busy, line.total_busy])
+    count = max(1, min(_POINTS_PER_EPOCH, line.batches, int(line.seconds / _SHORTEST_POINT)))
+    width = line.seconds / count
     points = []
-    for start in (line.started + number * width for number in range(count)):
-        span = start, start + width
+    for number in range(count):
+        start = line.started + number * width
+        stop = start + width
         point = {
-            "time": span[1] - origin,
+            "time": stop - origin,
             "epoch": epoch,
-            "samples_per_second": stepped.rate(*span),
-            "gpu_utilization": busy.rate(*span) if trace.gpu or line.total_busy else None,
-            "cpu_utilization": _cpu_share(readings, *span),
-            "memory": readings.memory.at(span[1]),
-            "requests_per_second": readings.requests.rate(*span),
-            "bytes_fetched_per_second": readings.bytes_fetched.rate(*span),
+            "samples_per_second": stepped.rate(start, stop),
+            "gpu_utilization": busy.rate(start, stop) if trace.gpu or line.total_busy else None,
+            "cpu_utilization": _cpu_share(readings, start, stop),
+            "memory": readings.memory.at(stop),
+            "requests_per_second": readings.requests.rate(start, stop),
+            "bytes_fetched_per_second": readings.bytes_fetched.rate(start, stop),
         }
-        points.append({name: value and round(value, 4) for name, value in point.items()})
+        points.append({name: _rounded(value) for name, value in point.items()})
     return points
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, 4)
 
 
 # The figures that reading adds to the meter's: counts, bytes, requests and the workers' times.
 
 
 def with_count(figures: Figures, tally: Tally, is_emulated: bool, overlaps: bool) -> Figures:
-    """Restates figures that were recorded by another count than the final one.
+    """Restate figures that were recorded by another count than the final one.
 
     The emulated accelerator slept by that count. Where loading `overlaps` with the step, the
     effect of the right sleep cannot be known, and the worse outcome is taken.
@@ -139,10 +188,11 @@ def with_count(figures: Figures, tally: Tally, is_emulated: bool, overlaps: bool
     )
     if factor == 1:
         return figures
-    busy = figures.gpu_utilization or 0.0 if is_emulated else 0.0
+    busy = (figures.gpu_utilization or 0.0) if is_emulated else 0.0
     more = busy * (factor - 1)
     hidden_wait = max(0.0, -more) if overlaps else 0.0
     stretch = 1 + more + hidden_wait
+    needed = figures.samples_needed
     return replace(
         figures,
         samples_per_second=figures.samples_per_second * factor / stretch,
@@ -150,22 +200,25 @@ def with_count(figures: Figures, tally: Tally, is_emulated: bool, overlaps: bool
         gpu_utilization=min(1.0, (busy + more) / stretch) if busy else figures.gpu_utilization,
         seconds=figures.seconds * stretch,
         window_seconds=figures.window_seconds * stretch,
-        samples_needed=figures.samples_needed and round(figures.samples_needed * factor),
+        samples_needed=None if needed is None else round(needed * factor),
     )
 
 
 def with_tokens(figures: Figures, tokens: Tokens, line: Timeline, window: Window) -> Figures:
-    """Long samples may be no slower than short ones, so a window that has them earns nothing."""
-    each = tokens.total / figures.samples
+    """Add the tokens. A window that happens to have the longer samples gains nothing by them."""
+    per_sample = tokens.total / figures.samples
     if window.steady:
         inside = tokens.running.rate(line.samples_by(window.start), line.samples_by(window.stop))
-        each *= min(1.0, (inside or math.inf) * tokens.running.times[-1] / max(tokens.total, 1))
-    rate = figures.samples_per_second * each
+        if inside:
+            per_sample *= min(1.0, inside * tokens.running.times[-1] / max(tokens.total, 1))
+    rate = figures.samples_per_second * per_sample
     return replace(figures, tokens=tokens.total, tokens_per_second=rate, padding=tokens.padding)
 
 
 def with_work(figures: Figures, stats: LoaderStats) -> Figures:
-    work, timed = stats.work, stats.work.timed_samples or 1
+    """Add the times that a built-in loader took of its own work."""
+    work = stats.work
+    timed = work.timed_samples or 1
     return replace(
         figures,
         cache=stats.cache,
@@ -185,7 +238,8 @@ def with_traffic(figures: Figures, volume: Volume, traffic: Traffic | None) -> F
             bytes_delivered=volume.bytes if volume.is_exact else None,
         )
     if traffic:
-        fetched, gets = traffic.bytes_fetched, traffic.requests["GET"]
+        fetched = traffic.bytes_fetched
+        gets = traffic.requests["GET"]
         figures = replace(
             figures,
             requests=dict(traffic.requests),
@@ -195,21 +249,4 @@ def with_traffic(figures: Figures, volume: Volume, traffic: Traffic | None) -> F
             bytes_per_read=figures.bytes_per_read or (fetched / gets if gets else None),
             cache=volume.cache if figures.cache == CacheState.UNKNOWN else figures.cache,
         )
-    return pooling.with_ratios(figures)
-
-
-# The window of a pass, with what a built-in loader knows of its own work.
-
-_NEIGHBOUR = 0.1
-
-
-def window_of(trace: Trace, stats: LoaderStats | None) -> Window:
-    own = None
-    if stats and stats.settings.access == "sequential" and stats.settings.format != "objects":
-        # A client may have fetched much of a shard before the window opened.
-        work, workers = stats.work, stats.settings.busy_workers or 1
-        worked = max(work.read_seconds + work.decode_seconds, 1e-9)
-        own = OwnWork(workers * work.timed_samples / worked, stats.first_batch_seconds)
-    _, others, waited = contention_in(trace.readings.contention, trace.readings.cores, *trace.span)
-    core_wait = (waited or 0) * ((others or 0) > _NEIGHBOUR)
-    return find_window(trace.line, trace.prefetch, trace.served, own, core_wait)
+    return with_ratios(figures)

@@ -32,9 +32,8 @@ if TYPE_CHECKING:
     from .nvml import NvmlProbe
 
 
-# All the probes, under one sampler.
-
 _IDLE_GPU = 0.05
+"""A display or another process keeps an idle device about this busy."""
 
 
 class Gpu(NamedTuple):
@@ -42,12 +41,14 @@ class Gpu(NamedTuple):
     nvml: NvmlProbe | None
 
     def was_busy(self, line: Timeline) -> bool:
-        """The only sign of steps that replay a CUDA graph and then wait for it."""
+        """Ask NVML, which alone sees steps that replay a CUDA graph and then wait for it."""
         share = self.nvml.utilization(line.started, line.ended) if self.nvml else None
-        return (share or 0) > _IDLE_GPU
+        return share is not None and share > _IDLE_GPU
 
 
 class Instruments:
+    """All the probes, under one sampler."""
+
     def __init__(
         self,
         tree: ProcessTree,
@@ -55,13 +56,15 @@ class Instruments:
         count_traffic: Callable[[], Traffic | None],
         clock: Callable[[], float],
     ) -> None:
-        self._cores = limits.cores()
         tree.rescan()
-        exact = ProportionalMemory(tree)
-        self._cpu, self._memory = CpuProbe(tree), MemoryProbe(tree, exact)
-        self._traffic = TrafficProbe(count_traffic)
+        self._cores = limits.cores()
+        self._cpu = CpuProbe(tree)
         self._contention = ContentionProbe(tree, servers, self._cores)
-        probes = self._cpu, self._contention, exact, self._memory, self._traffic
+        exact_memory = ProportionalMemory(tree)
+        self._memory = MemoryProbe(tree, exact_memory)
+        self._traffic = TrafficProbe(count_traffic)
+        # The CPU probe comes first, since it finds the processes for the others.
+        probes = [self._cpu, self._contention, exact_memory, self._memory, self._traffic]
         self.sampler = Sampler(probes, clock)
         self._gpus: dict[int, Gpu] = {}
 
@@ -77,10 +80,16 @@ class Instruments:
         return self._gpus[device]
 
     def readings(self, gpu: Gpu | None = None) -> Readings:
-        tracks = self._cpu.seconds, self._memory.size, self._traffic.requests, self._traffic.bytes
-        seen = self._contention.seen
-        nvml = gpu.nvml if gpu else None
-        return Readings(self._cores, *tracks, nvml, seen, self._memory.unshared)
+        return Readings(
+            cores=self._cores,
+            cpu_seconds=self._cpu.seconds,
+            memory=self._memory.size,
+            requests=self._traffic.requests,
+            bytes_fetched=self._traffic.bytes,
+            nvml=gpu.nvml if gpu else None,
+            contention=self._contention.seen,
+            unshared_memory=self._memory.unshared,
+        )
 
     def close(self) -> None:
         self.sampler.stop()
@@ -101,6 +110,7 @@ class Activity:
     left_at: float | None = None
     """When another loop took over, if this one has asked for nothing since."""
     awaited: str = "batch"
+    """What the report of a stall says did not come."""
 
 
 class Monitor:
@@ -118,12 +128,15 @@ class Monitor:
         self.count_traffic: Callable[[], Traffic | None] = lambda: None
         self.read_served: Callable[[float], list[Served]] = lambda seconds: []
         self.reseed: Callable[[int], None] = lambda number: None
-        self.ranks, self._servers = ranks, servers
-        self._timeout, self._progress = timeout, progress or Progress()
+        self.ranks = ranks
+        self._servers = servers
+        self._timeout = timeout
+        self._progress = progress or Progress()
         self.active: Activity | None = None
         self.watchdog: Watchdog | None = None
         self._open: list[Activity] = []
         self._counted: Traffic | None = None
+        """The store's totals when the active loop took over."""
         self._excused = False
         self._processes = ProcessTree(servers)
 
@@ -146,15 +159,18 @@ class Monitor:
         self.switch_to(activity)
 
     def switch_to(self, activity: Activity | None) -> None:
-        previous, self.active = self.active, activity
+        """Make a loop the active one, and charge the requests so far to the one before it."""
+        previous = self.active
+        self.active = activity
         if activity:
             activity.left_at = None
             activity.on_active()
-        before, self._counted = self._counted, self.count_traffic()
-        if previous:
-            previous.left_at = previous.left_at or self.clock()
+        before = self._counted
+        self._counted = self.count_traffic()
+        if previous and not previous.left_at:
+            previous.left_at = self.clock()
         # Once an inner loop has ended, the one around it is at work again.
-        payer = previous or next((one for one in self._open[::-1] if one.left_at), None)
+        payer = previous or next((loop for loop in reversed(self._open) if loop.left_at), None)
         if payer and before and self._counted:
             payer.traffic = (payer.traffic or Traffic()) + (self._counted - before)
 
@@ -163,21 +179,25 @@ class Monitor:
         return bool(self._open)
 
     def forget_traffic(self) -> None:
+        """Charge the requests since the last switch to no loop."""
         self._counted = self.count_traffic()
 
     def traffic_of(self, activity: Activity) -> Traffic | None:
+        """Return the requests of a loop so far, even if it is still at work."""
         before = self._counted
         if self.active is activity and before and (now := self.count_traffic()):
             return (activity.traffic or Traffic()) + (now - before)
         return activity.traffic
 
     def served(self, since: float, traffic: Traffic | None) -> Service | None:
+        """Return when the store served a loop's bytes, if it served little else in that time."""
         if not traffic or not traffic.bytes_fetched:
             return None
         points = self.read_served(self.clock() - since)
-        service = Service.of(points, since, self.clock()) if points else None
-        # Bytes that were another loop's prove nothing about this one.
-        return service if service and service.total < 1.1 * traffic.bytes_fetched else None
+        if not points:
+            return None
+        service = Service.of(points, since, self.clock())
+        return service if service.total < 1.1 * traffic.bytes_fetched else None
 
     def end(self, activity: Activity) -> None:
         try:
@@ -193,13 +213,13 @@ class Monitor:
                 self._progress.clear()
 
     def check(self) -> None:
-        """A stall stays one, although something has swallowed its exception."""
+        """Raise again for a stall whose exception something has swallowed."""
         if self.watchdog and self.watchdog.report:
             raise Stalled(self.watchdog.report)
 
     @contextlib.contextmanager
     def excused(self) -> Iterator[None]:
-        """For our own slow work, which is no stall of the loops that are open."""
+        """Keep the watchdog from taking our own slow work for a stall of the open loops."""
         self._excused = True
         try:
             yield
@@ -207,14 +227,17 @@ class Monitor:
             self._excused = False
 
     def _sign_of_life(self) -> object:
-        if self._excused or (self.ranks and self.ranks.waiting):  # a stalled rank says so itself
+        if self._excused or (self.ranks and self.ranks.waiting):  # A stalled rank says so itself.
             return object()
         return [(activity, activity.batches) for activity in self._open]
 
     def _show_progress(self) -> None:
-        if activity := self.active:
-            text = activity.title
-            if (line := activity.line) and line.samples:
-                rate = line.samples / max(self.clock() - line.started, 1e-9)
-                text += f": {line.samples:,} samples, {format_number(rate)}/s with start-up"
-            self._progress.update(text)
+        activity = self.active
+        if activity is None:
+            return
+        text = activity.title
+        line = activity.line
+        if line and line.samples:
+            rate = line.samples / max(self.clock() - line.started, 1e-9)
+            text += f": {line.samples:,} samples, {format_number(rate)}/s with start-up"
+        self._progress.update(text)

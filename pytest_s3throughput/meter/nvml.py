@@ -16,16 +16,21 @@ _LONGEST_PERIOD = 1.0
 
 
 class NvmlProbe(Probe):
+    budget = 0.002
+
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self.busy_seconds = Track()
         """A running total, from the driver's own time-stamped samples."""
-        self.polled, self.memory, self.power = Track(), Track(), Track()
+        self.polled = Track()
+        """The utilisation at each reading, for a driver that keeps no samples."""
+        self.memory = Track()
+        self.power = Track()
         self._last_stamp = 0
 
     @classmethod
     def open(cls, uuid: str) -> NvmlProbe | None:
-        """By UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
+        """Find a device by its UUID, since NVML's indices ignore CUDA_VISIBLE_DEVICES."""
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError:
@@ -53,24 +58,27 @@ class NvmlProbe(Probe):
             self.power.add(now, pynvml.nvmlDeviceGetPowerUsage(self._handle) / 1000)
 
     def _read_samples(self, clock_offset: float) -> None:
-        kind, track = pynvml.NVML_GPU_UTILIZATION_SAMPLES, self.busy_seconds
+        kind = pynvml.NVML_GPU_UTILIZATION_SAMPLES
         _, samples = pynvml.nvmlDeviceGetSamples(self._handle, kind, self._last_stamp)
         for sample in sorted(samples, key=lambda sample: sample.timeStamp):
-            if sample.timeStamp > self._last_stamp:
+            if sample.timeStamp <= self._last_stamp:
+                continue
+            busy = 0.0
+            if self.busy_seconds.values:
                 period = (sample.timeStamp - self._last_stamp) / 1e6
-                busy = (
-                    track.values[-1] + period * sample.sampleValue.uiVal / 100 if track.times else 0
-                )
-                track.add(sample.timeStamp / 1e6 + clock_offset, busy)
-                self._last_stamp = sample.timeStamp
+                busy = self.busy_seconds.values[-1] + period * sample.sampleValue.uiVal / 100
+            self.busy_seconds.add(sample.timeStamp / 1e6 + clock_offset, busy)
+            self._last_stamp = sample.timeStamp
 
     def utilization(self, start: float, stop: float) -> float | None:
-        """None where NVML has none (MIG), or is too coarse for so short a window."""
+        """Return the busy share, or None if NVML has none (MIG) or is too coarse for the span."""
         if stop - start < 2 * _LONGEST_PERIOD:
             return None
-        if len(times := self.busy_seconds.times) > 1:
-            first, last = max(start, times[0]), min(stop, times[-1])
-            if last - first > 0.75 * (stop - start):
+        times = self.busy_seconds.times
+        if len(times) > 1:
+            first = max(start, times[0])
+            last = min(stop, times[-1])
+            if last - first > 0.75 * (stop - start):  # The samples cover most of the span.
                 return self.busy_seconds.rate(first, last)
         readings = self.polled.within(start + _LONGEST_PERIOD, stop)
         return statistics.fmean(readings) if len(readings) >= 3 else None

@@ -1,4 +1,4 @@
-"""Probes, and the thread that reads them within a budget of CPU time."""
+"""Probes of CPU, memory and requests, and the thread that reads them within a budget."""
 
 from __future__ import annotations
 
@@ -23,18 +23,21 @@ import psutil
 
 from ..results.traffic import Traffic
 from ..runtime import limits
-from .processes import PROCESS_IS_GONE
+from .processes import PROCESS_IS_GONE, read_small_file
 from .processes import ProcessTree as ProcessTree
 
 _MAX_READINGS = 4096
+"""This bounds a track's memory, and is far more than the points of a report's charts."""
+_SHORTEST_SLEEP = 0.05
+"""Each time the sampler wakes, it takes the GIL from the loop."""
 
 
 class Track:
     """One quantity over time. When it is full, it keeps the higher of each pair of readings."""
 
-    def __init__(self) -> None:
-        self.times: list[float] = []
-        self.values: list[float] = []
+    def __init__(self, times: Iterable[float] = (), values: Iterable[float] = ()) -> None:
+        self.times = list(times)
+        self.values = list(values)
 
     def add(self, when: float, value: float) -> None:
         if len(self.times) == _MAX_READINGS:
@@ -44,7 +47,12 @@ class Track:
         self.times.append(when)
         self.values.append(value)
 
+    @property
+    def latest(self) -> float | None:
+        return self.values[-1] if self.values else None
+
     def at(self, when: float) -> float:
+        """Return the value on a straight line between two readings, or else the nearest one."""
         after = bisect.bisect_left(self.times, when)
         if after in (0, len(self.times)):
             return self.values[min(after, len(self.times) - 1)]
@@ -52,36 +60,39 @@ class Track:
         return self.values[after - 1] + share * (self.values[after] - self.values[after - 1])
 
     def rate(self, start: float, stop: float) -> float | None:
-        """For a running total."""
+        """Return how fast a running total grew, or None if there are too few readings."""
         if len(self.times) < 2 or stop <= start:
             return None
         return (self.at(stop) - self.at(start)) / (stop - start)
 
     def within(self, start: float, stop: float) -> list[float]:
-        first, last = bisect.bisect_left(self.times, start), bisect.bisect_right(self.times, stop)
+        first = bisect.bisect_left(self.times, start)
+        last = bisect.bisect_right(self.times, stop)
         return self.values[first:last]
 
 
 class Probe:
     interval = 0.2
     """The shortest time between readings."""
-    budget = 0.002
-    """The share of one core that readings may cost. Dear ones are taken less often."""
+    budget = 0.001
+    """The share of one core that readings may cost. Costly ones are taken less often.
+
+    The budgets of all probes together stay under 1%.
+    """
 
     def read(self, now: float) -> None:
         raise NotImplementedError
 
-    def reconsider(self) -> None:
-        """The pipeline's processes have just changed."""
-
 
 class Sampler:
+    """Reads probes in a thread, each as often as its budget allows."""
+
     def __init__(self, probes: Iterable[Probe], clock: Callable[[], float]) -> None:
         self._clock = clock
         self._due = dict.fromkeys(probes, 0.0)
-        self._lock = threading.RLock()  # the garbage collector may end a loop inside a reading
+        self._lock = threading.RLock()  # The garbage collector may end a loop inside a reading.
         self._wake = threading.Event()
-        self._stopping = False
+        self._is_stopping = False
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="s3throughput-probes", daemon=True)
 
@@ -90,20 +101,21 @@ class Sampler:
         self._thread.start()
 
     def add(self, probe: Probe) -> None:
-        self._due = self._due | {probe: 0.0}
+        self._due = self._due | {probe: 0.0}  # The thread may be looping over the old dict.
 
     def read_soon(self) -> None:
+        """Have the thread read every probe, without waiting for it."""
         self._wake.set()
 
     def read_all(self) -> None:
+        """Read every probe now. If the thread has failed, raise its error."""
         if self._error:
             raise self._error
         for probe in self._due:
-            probe.reconsider()
             self._read(probe)
 
     def stop(self) -> None:
-        self._stopping = True
+        self._is_stopping = True
         self._wake.set()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(5)
@@ -118,17 +130,15 @@ class Sampler:
     def _run(self) -> None:
         try:
             while True:
-                pause = min(self._due.values(), default=time.monotonic() + 1) - time.monotonic()
-                woken = self._wake.wait(max(pause, 0.05))
+                pause = min(self._due.values()) - time.monotonic()
+                was_woken = self._wake.wait(max(pause, _SHORTEST_SLEEP))
                 self._wake.clear()
-                if self._stopping:
+                if self._is_stopping:
                     return
-                if woken:
-                    self.read_all()
                 for probe, due in list(self._due.items()):
-                    if due <= time.monotonic():
+                    if was_woken or due <= time.monotonic():
                         self._read(probe)
-        except Exception as error:  # raised where the test can see it
+        except Exception as error:
             self._error = error
 
 
@@ -137,6 +147,8 @@ class Sampler:
 
 class CpuProbe(Probe):
     """Also keeps the tree's members up to date for the other probes."""
+
+    budget = 0.002
 
     def __init__(self, tree: ProcessTree) -> None:
         self._tree = tree
@@ -148,7 +160,7 @@ class CpuProbe(Probe):
 
 
 def shared_memory() -> tuple[int, int] | None:
-    """The used and the total bytes of /dev/shm."""
+    """Return the used and the total bytes of /dev/shm, if there is one."""
     try:
         usage = shutil.disk_usage("/dev/shm")
     except OSError:
@@ -160,6 +172,7 @@ class ProportionalMemory(Probe):
     """Counts shared pages once, which takes the kernel milliseconds for each process."""
 
     interval = 1.0
+    budget = 0.002
 
     def __init__(self, tree: ProcessTree) -> None:
         self._tree = tree
@@ -174,23 +187,37 @@ class ProportionalMemory(Probe):
         self.marks = marks
 
 
+def pipeline_memory(servers: Callable[[], Collection[int]] = tuple) -> int:
+    """Return the memory of this process and its descendants, as `peak_memory` counts it."""
+    tree = ProcessTree(servers)
+    tree.read()
+    probe = ProportionalMemory(tree)
+    probe.read(0.0)
+    return sum(proportional for proportional, _ in probe.marks.values())
+
+
 class MemoryProbe(Probe):
-    """The last proportional reading, plus what each process has allocated since."""
+    """Adds what each process has allocated since to the last proportional reading."""
 
     budget = 0.0015
 
     def __init__(self, tree: ProcessTree, exact: ProportionalMemory) -> None:
-        self._tree, self._exact = tree, exact
+        self._tree = tree
+        self._exact = exact
         # Queued batches lie in /dev/shm and are mapped by no process. One rank counts for all.
-        self._shared_before = None if int(os.environ.get("LOCAL_RANK", 0)) else shared_memory()
-        self.size, self.unshared = Track(), Track()
+        is_first_rank = int(os.environ.get("LOCAL_RANK", 0)) == 0
+        self._shared_before = shared_memory() if is_first_rank else None
+        self.size = Track()
+        self.unshared = Track()
+        """The size without the batches that wait in /dev/shm."""
 
     def read(self, now: float) -> None:
         total = 0
         for process in self._tree.members:
             if mark := self._exact.marks.get(process.pid):
+                proportional, private_then = mark
                 with contextlib.suppress(*PROCESS_IS_GONE):
-                    total += max(0, mark[0] + _private_size(process) - mark[1])
+                    total += max(0, proportional + _private_size(process) - private_then)
         self.unshared.add(now, total)
         if self._shared_before and (shared := shared_memory()):
             total += max(0, shared[0] - self._shared_before[0])
@@ -242,12 +269,14 @@ def _footprint(process: psutil.Process) -> int:
 
 
 class TrafficProbe(Probe):
+    """Asks the store for its counts, which is a request to another process."""
+
     interval = 0.5
-    budget = 0.001
 
     def __init__(self, count: Callable[[], Traffic | None]) -> None:
         self._count = count
-        self.requests, self.bytes = Track(), Track()
+        self.requests = Track()
+        self.bytes = Track()
 
     def read(self, now: float) -> None:
         if traffic := self._count():
@@ -273,19 +302,25 @@ class Contention:
 
 
 class _Cores(NamedTuple):
+    """Running totals of the seconds of the cores that we may use."""
+
     busy: float
     stolen: float
+    """What the hypervisor gave to other machines."""
     spare: float
+    """What the cores beyond our quota could hold."""
 
 
 class _Thread(NamedTuple):
-    ran: float
-    queued: float
+    ran: float = 0.0
+    queued: float = 0.0
+
+
+_Threads = dict[int, dict[str, _Thread]]
+"""By PID, and then by thread ID."""
 
 
 class ContentionProbe(Probe):
-    budget = 0.001
-
     def __init__(
         self,
         tree: ProcessTree,
@@ -293,54 +328,61 @@ class ContentionProbe(Probe):
         cores: float,
         root: Path = Path("/"),
     ) -> None:
-        self._tree, self._servers, self._cores, self._root = tree, servers, cores, root
+        self._tree = tree
+        self._servers = servers
+        self._usable_cores = cores
+        self._root = root
         self._quota_group = limits.quota_group(root)
-        self._last: tuple[float, _Cores] | None = None
-        self._threads: dict[int, dict[str, _Thread]] = {}
-        self._waited = self._pace = 0.0
+        self._last: tuple[float, _Cores, _Threads] | None = None
+        self._waited = 0.0
+        self._waiting_share = 0.0
+        """The share of the latest interval that was spent waiting for a core."""
         self.seen = Contention()
 
     def read(self, now: float) -> None:
-        if not (cores := _read_cores(self._root, self._cores)):
+        cores = _read_cores(self._root, self._usable_cores)
+        if cores is None:
             return
-        seen, own, threads = self.seen, 0.0, {}
-        members = {member.pid: member for member in self._tree.members}
-        for pid in {*members, *self._servers()}:
-            with contextlib.suppress(psutil.Error, OSError):
-                process = members.get(pid) or psutil.Process(pid)
-                own += sum(process.cpu_times()[:4])  # with its ended children's
+        threads = {}
+        own = 0.0
+        for pid in {*(member.pid for member in self._tree.members), *self._servers()}:
+            with contextlib.suppress(*PROCESS_IS_GONE):
+                own += sum(psutil.Process(pid).cpu_times()[:4])
                 threads[pid] = _read_threads(self._root, pid)
-        seen.own.add(now, max([own, *seen.own.values[-1:]]))
-        seen.taken.add(now, cores.busy + cores.stolen - cores.spare)
+        self.seen.own.add(now, max(own, self.seen.own.latest or 0.0))
+        self.seen.taken.add(now, cores.busy + cores.stolen - cores.spare)
         if self._quota_group and (used := limits.cpu_used(self._quota_group)) is not None:
-            seen.in_quota.add(now, used)
-        if any(one.ran for own_threads in threads.values() for one in own_threads.values()):
+            self.seen.in_quota.add(now, used)
+        # A kernel without scheduler statistics gives only zeros.
+        if any(thread.ran for process in threads.values() for thread in process.values()):
             self._waited += self._wait_since_last(now, cores, threads)
-            seen.waited.add(now, self._waited)
-        self._last, self._threads = (now, cores), threads
+            self.seen.waited.add(now, self._waited)
+        self._last = (now, cores, threads)
 
-    def _wait_since_last(
-        self, now: float, cores: _Cores, threads: dict[int, dict[str, _Thread]]
-    ) -> float:
+    def _wait_since_last(self, now: float, cores: _Cores, threads: _Threads) -> float:
+        """Return the seconds without a core of the process that waited most."""
         if not self._last:
             return 0.0
-        then, earlier = self._last
+        then, cores_then, threads_then = self._last
         # A hypervisor takes its share while a thread seems to run, so no queue shows that.
-        steal = (cores.stolen - earlier.stolen) / max(cores.busy - earlier.busy, 0.01)
+        steal = (cores.stolen - cores_then.stolen) / max(cores.busy - cores_then.busy, 0.01)
 
         def wait_of(pid: int) -> float:
-            known, total = self._threads.get(pid, {}), 0.0
-            for name, one in threads[pid].items():
-                was = known.get(name, _Thread(0, 0))
-                total += max(0.0, one.queued - was.queued + (one.ran - was.ran) * steal)
+            total = 0.0
+            for name, thread in threads[pid].items():
+                before = threads_then.get(pid, {}).get(name, _Thread())
+                stolen = (thread.ran - before.ran) * steal
+                total += max(0.0, thread.queued - before.queued + stolen)
             return total
 
-        wait, likely = max(map(wait_of, threads)), self._pace * (now - then)
+        wait = max(wait_of(pid) for pid in threads)
+        likely_wait = self._waiting_share * (now - then)
         if now - then >= self.interval / 2:
-            self._pace = min(1.0, wait / (now - then))
+            self._waiting_share = min(1.0, wait / (now - then))
         # A thread that has ended took its last count with it.
-        ended = any(old.keys() - threads.get(pid, {}).keys() for pid, old in self._threads.items())
-        return max(wait, likely) if ended else wait
+        if any(old.keys() - threads.get(pid, {}).keys() for pid, old in threads_then.items()):
+            return max(wait, likely_wait)
+        return wait
 
 
 def _read_cores(root: Path, usable: float) -> _Cores | None:
@@ -349,50 +391,54 @@ def _read_cores(root: Path, usable: float) -> _Cores | None:
         ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}
     except (OSError, AttributeError):
         return None
-    rows = [[*map(int, row[1:9])] for row in map(str.split, lines) if row[0] in ours and row[8:]]
-    if not any(map(any, rows)):  # a sandbox may give only zeros
+    rows = []
+    for line in lines:
+        name, *ticks = line.split()
+        if name in ours and len(ticks) >= 8:
+            rows.append([int(count) for count in ticks[:8]])
+    if not any(any(row) for row in rows):  # A sandbox may give only zeros.
         return None
     tick = 1 / os.sysconf("SC_CLK_TCK")
-    user, nice, system, idle, io, irq, soft, stolen = (
-        sum(column) * tick for column in zip(*rows, strict=True)
-    )
-    busy = user + nice + system + irq + soft
-    return _Cores(busy, stolen, (busy + stolen + idle + io) * max(0.0, 1 - usable / len(rows)))
+    totals = [sum(column) * tick for column in zip(*rows, strict=True)]
+    user, nice, system, idle, io, irq, soft_irq, stolen = totals
+    busy = user + nice + system + irq + soft_irq
+    beyond_quota = max(0.0, 1 - usable / len(rows))
+    return _Cores(busy, stolen, spare=(busy + stolen + idle + io) * beyond_quota)
 
 
 def _read_threads(root: Path, pid: int) -> dict[str, _Thread]:
-    folder, found = f"{root}/proc/{pid}/task", {}
+    folder = f"{root}/proc/{pid}/task"
+    threads = {}
     for name in os.listdir(folder):
-        with (
-            contextlib.suppress(OSError, ValueError),
-            open(f"{folder}/{name}/schedstat", "rb") as f,
-        ):
-            ran, queued, _ = f.read().split()
-            found[name] = _Thread(int(ran) / 1e9, int(queued) / 1e9)
-    return found
+        with contextlib.suppress(OSError, ValueError):
+            ran, queued, _ = read_small_file(f"{folder}/{name}/schedstat").split()
+            threads[name] = _Thread(int(ran) / 1e9, int(queued) / 1e9)
+    return threads
 
 
 # This process's peak of memory over a span, which no sampling would catch.
 
 
 def memory_in_use() -> int:
-    """After giving back what is free, which the allocator would reuse unseen."""
-    with contextlib.suppress(OSError, AttributeError):  # only glibc has it
+    """Return the resident size, after giving back what the allocator would reuse unseen."""
+    with contextlib.suppress(OSError, AttributeError):  # Only glibc has it.
         ctypes.CDLL(None).malloc_trim(0)
     return int(psutil.Process().memory_info().rss)
 
 
 class Peak:
+    """Follows this process's highest resident size from the moment that it is made."""
+
     def __init__(self) -> None:
         self.before = memory_in_use()
         try:
-            Path("/proc/self/clear_refs").write_text("5")  # resets the kernel's high-water mark
+            Path("/proc/self/clear_refs").write_text("5")  # This resets the high-water mark.
             self._is_reset = True
         except OSError:
             self._is_reset = False
 
     def rise(self) -> int:
-        """0 where the system does not say."""
+        """Return how far the peak lies above the start, or 0 where the system does not say."""
         status = Path("/proc/self/status").read_text() if self._is_reset else ""
         found = re.search(r"VmHWM:\s*(\d+)", status)
         return max(0, int(found[1]) * 1024 - self.before) if found else 0
@@ -401,11 +447,14 @@ class Peak:
 # A fixed piece of work, whose CPU time tells how fast the machine is today.
 
 _TRIES = 12
-_SECOND_LOOKS, _PAUSE = 8, 0.3
+"""The best of this many is free of interrupts and cold caches, and takes under 0.1 s."""
+_SECOND_LOOKS = 8
+_PAUSE = 0.3
+"""Together these outlast the second or two for which a shared host's cores slow down at times."""
 
 
 def settled_reference(expected: float | None) -> float:
-    """A shared host's cores slow down for a second or two at times, which must excuse nothing."""
+    """Return the reference time. If it is above `expected`, wait for a slow spell to pass."""
     best = reference_seconds()
     for _ in range(_SECOND_LOOKS):
         if expected is None or best <= expected:
@@ -416,7 +465,7 @@ def settled_reference(expected: float | None) -> float:
 
 
 def reference_seconds() -> float:
-    """The best of several tries, in this thread's CPU time, which a neighbour leaves alone.
+    """Return the best of several tries, in this thread's CPU time, which a neighbour leaves alone.
 
     The work is native and makes few objects, so that nothing the code under test switches on (a
     tracer, tracemalloc) passes for a slow machine. Saved runs hold its time: never change it.

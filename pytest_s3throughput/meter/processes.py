@@ -30,6 +30,15 @@ class _Status(NamedTuple):
     """The CPU time of the children that it has waited for. macOS always gives 0."""
 
 
+def read_small_file(path: str) -> bytes:
+    """Read a file of /proc with three system calls. Each one hands the GIL to another thread."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, 4096)
+    finally:
+        os.close(descriptor)
+
+
 def _read_status(pid: int) -> _Status | None:
     try:
         status = _read_from_proc(pid) if sys.platform == "linux" else _read_from_psutil(pid)
@@ -42,8 +51,7 @@ def _read_status(pid: int) -> _Status | None:
 
 def _read_from_proc(pid: int) -> _Status:
     """Read one file, which psutil would read three times. proc(5) describes its fields."""
-    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-        fields = file.read(4096).rpartition(b")")[2].split()
+    fields = read_small_file(f"/proc/{pid}/stat").rpartition(b")")[2].split()
     if len(fields) < 20:
         raise ProcessLookupError(pid)
     ticks = os.sysconf("SC_CLK_TCK")

@@ -1,4 +1,4 @@
-"""What the uploads of a training loop cost it, against its own steps without one."""
+"""Works out what the uploads of a training loop cost it, against its own steps without one."""
 
 from __future__ import annotations
 
@@ -14,44 +14,31 @@ from ..results.metrics import Figures
 from ..results.units import format_seconds
 from .timeline import Timeline
 
-_CHECKPOINT = 10**6
+_CHECKPOINT_BYTES = 10**6
 """Smaller uploads, such as logs, answer only for their own time, and not for their step's."""
-_SLOWER = 1.15
+_JITTER = 1.15
+"""A step may take this many times as long as the usual one without any cause."""
 _STANDSTILL = 3
-"""A step stands if it loses this many times what the others of its save lose."""
+"""A step stood still if it lost this many times what the others of its save lost."""
 _FEWEST_CLEAR = 2
-_NOTABLE = 0.05
+"""It takes this many steps without a save to know the usual step."""
+_NOTABLE_DOUBT = 0.05
+"""A smaller share of the epoch would not make checkpoints its bottleneck."""
 
 
 class Span(NamedTuple):
+    """An upload, on the timeline's clock."""
+
     start: float
     end: float
     size: int
 
 
-@dataclass
-class _Cycle:
-    """From one batch's arrival to the next's."""
-
-    start: float
-    end: float
-    step: float
-    samples: float
-    uploading: float = 0.0
-    size: int = 0
-    """Of the uploads that began in it."""
-    was_uploading: bool = False
-    """As it began."""
-    is_saving: bool = False
-
-    @property
-    def seconds(self) -> float:
-        return self.end - self.start
-
-
 class Cost(NamedTuple):
     blocked: float
+    """The seconds for which the loop stood still."""
     lost_beside: float = 0.0
+    """The seconds that its steps lost to saves in the background."""
     slowdown: float | None = None
     doubt: float = 0.0
     """Further seconds that may be the saves', or other work's in their steps."""
@@ -64,100 +51,154 @@ class Cost(NamedTuple):
             checkpoint_slowdown=self.slowdown,
         )
 
-    def warnings(self, seconds: float) -> tuple[str, ...]:
-        text = (
+    def warnings(self, epoch_seconds: float) -> tuple[str, ...]:
+        if self.doubt < _NOTABLE_DOUBT * epoch_seconds:
+            return ()
+        return (
             f"checkpoints may have cost up to {format_seconds(self.doubt)} more, which cannot be "
             "told from the other work of steps that upload; that takes saves of 1 MB or more, "
-            "after the first step and with steps between them"
+            "after the first step and with steps between them",
         )
-        return (text,) * (self.doubt >= _NOTABLE * seconds)
+
+
+@dataclass(eq=False)
+class _Cycle:
+    """The time from one batch's arrival to the next one's."""
+
+    number: int
+    start: float
+    end: float
+    step: float
+    samples: float
+    uploading: float = 0.0
+    """The seconds of it in which an upload was under way."""
+    size: int = 0
+    """The bytes of the uploads that began in it."""
+    began_uploading: bool = False
+    ended_uploading: bool = False
+    is_saving: bool = False
+
+    @property
+    def seconds(self) -> float:
+        return self.end - self.start
+
+    @property
+    def holds_its_uploads(self) -> bool:
+        return not (self.began_uploading or self.ended_uploading)
 
 
 def cost_of(spans: Iterable[Span], line: Timeline) -> Cost:
     cycles = _cycles(line, spans)
     if len(_clear(cycles)) < _FEWEST_CLEAR:
-        within = sum(one.uploading for n, one in enumerate(cycles) if _holds_its_uploads(cycles, n))
-        return Cost(within, doubt=max(0.0, sum(one.step for one in cycles) - within))
-    for _ in range(3):  # each time, against steps of which fewer are a save's
+        within = sum(cycle.uploading for cycle in cycles if cycle.holds_its_uploads)
+        return Cost(within, doubt=max(0.0, sum(cycle.step for cycle in cycles) - within))
+    for _ in range(3):  # Each pass compares with steps of which fewer are a save's.
         _add_preparation(cycles)
     clear = _clear(cycles)
-    usual, pace = statistics.median(one.step for one in clear), _pace(clear)
+    usual_step = statistics.median(cycle.step for cycle in clear)
     blocked = doubt = 0.0
-    beside: list[_Cycle] = []
+    beside_a_save: list[_Cycle] = []
     for save in _saves(cycles):
-        typical = statistics.median_low(cycles[number].step for number in save) - usual
-        is_large = sum(cycles[number].size for number in save) >= _CHECKPOINT
-        for number in save:
-            one, excess = cycles[number], max(0.0, cycles[number].step - usual)
-            is_long = excess > max((_SLOWER - 1) * usual, _STANDSTILL * typical)
-            if is_long or (one.uploading and _holds_its_uploads(cycles, number)):
-                stood = excess if is_large and number else min(excess, one.uploading)
-                blocked, doubt = blocked + stood, doubt + excess - stood
-            elif number and (is_large or one.was_uploading):
-                beside.append(one)
-    if not beside or not (slower := _pace(beside)):
+        usual_loss = statistics.median_low(cycle.step for cycle in save) - usual_step
+        is_checkpoint = _is_checkpoint(save)
+        for cycle in save:
+            is_first = cycle.number == 0  # The first step may compile.
+            excess = max(0.0, cycle.step - usual_step)
+            is_long = excess > max((_JITTER - 1) * usual_step, _STANDSTILL * usual_loss)
+            if is_long or (cycle.uploading and cycle.holds_its_uploads):
+                stood = excess if is_checkpoint and not is_first else min(excess, cycle.uploading)
+                blocked += stood
+                doubt += excess - stood
+            elif not is_first and (is_checkpoint or cycle.began_uploading):
+                beside_a_save.append(cycle)
+    slower_pace = _seconds_per_sample(beside_a_save)
+    if not slower_pace:
         return Cost(blocked, doubt=doubt)
-    slowdown = max(0.0, 1 - pace / slower)
-    return Cost(blocked, slowdown * sum(one.seconds for one in beside), slowdown, doubt)
-
-
-def _clear(cycles: Sequence[_Cycle]) -> list[_Cycle]:
-    """The first step may compile."""
-    return [one for one in cycles[1:] if not one.is_saving]
-
-
-def _pace(cycles: Sequence[_Cycle]) -> float:
-    """Seconds a sample."""
-    return sum(one.seconds for one in cycles) / max(sum(one.samples for one in cycles), 1)
-
-
-def _holds_its_uploads(cycles: Sequence[_Cycle], number: int) -> bool:
-    return not any(one.was_uploading for one in cycles[number : number + 2])
-
-
-def _saves(cycles: Sequence[_Cycle]) -> list[list[int]]:
-    runs = itertools.groupby(range(len(cycles)), lambda number: cycles[number].is_saving)
-    return [list(numbers) for is_saving, numbers in runs if is_saving]
-
-
-def _add_preparation(cycles: Sequence[_Cycle]) -> None:
-    """A save in the background copies and serialises the state before its first request.
-
-    That is the stretch before it which lost the most time, if a loader's waves do not explain it.
-    """
-    pace, stretches = _pace(_clear(cycles)) * _SLOWER, []
-    for save in _saves(cycles):
-        if sum(cycles[number].size for number in save) >= _CHECKPOINT:
-            earlier = (cycles[number] for number in range(save[0] - 1, 0, -1))
-            before = [*itertools.takewhile(lambda one: not one.is_saving, earlier)]
-            losses = [0.0, *itertools.accumulate(o.seconds - o.samples * pace for o in before)]
-            stretches.append((max(losses), before[: losses.index(max(losses))]))
-    suspects = {id(one) for _, stretch in stretches for one in stretch}
-    waits = [one.seconds - one.step for one in _clear(cycles) if id(one) not in suspects]
-    wave = max(waits) if len(waits) >= _FEWEST_CLEAR else math.inf
-    for loss, stretch in stretches:
-        for one in stretch:
-            one.is_saving = loss > 2 * wave
+    slowdown = max(0.0, 1 - _seconds_per_sample(clear) / slower_pace)
+    lost_beside = slowdown * sum(cycle.seconds for cycle in beside_a_save)
+    return Cost(blocked, lost_beside, slowdown, doubt)
 
 
 def _cycles(line: Timeline, spans: Iterable[Span]) -> list[_Cycle]:
-    starts = [*line.arrived]
-    rows = zip([*starts, line.ended], [*line.waited, line.total_wait], strict=True)
-    counts = itertools.pairwise([*line.stepped, line.samples])
-    cycles = [
-        _Cycle(start, end, end - start - (waited - before), last - first)
-        for ((start, before), (end, waited)), (first, last) in zip(
-            itertools.pairwise(rows), counts, strict=True
+    times = [*line.arrived, line.ended]
+    waited = [*line.waited, line.total_wait]
+    stepped = [*line.stepped, line.samples]
+    cycles = []
+    for row in range(len(times) - 1):
+        step = times[row + 1] - times[row] - (waited[row + 1] - waited[row])
+        cycles.append(
+            _Cycle(row, times[row], times[row + 1], step, stepped[row + 1] - stepped[row])
         )
-    ]
-    covered = starts[0]
+    starts = times[:-1]
+
+    def cycle_at(when: float) -> _Cycle:
+        return cycles[max(0, bisect.bisect_right(starts, when) - 1)]
+
+    covered = starts[0]  # Uploads that overlap count once.
     for span in sorted(spans):
-        cycles[max(0, bisect.bisect_right(starts, span.start) - 1)].size += span.size
+        cycle_at(span.start).size += span.size
         start = max(span.start, covered)
-        first = max(0, bisect.bisect_right(starts, start) - 1)
-        for one in cycles[first : bisect.bisect_left(starts, span.end)]:
-            one.uploading += max(0.0, min(span.end, one.end) - max(start, one.start))
-            one.was_uploading |= span.start < one.start
-            one.is_saving = True
+        for cycle in cycles[cycle_at(start).number : bisect.bisect_left(starts, span.end)]:
+            cycle.uploading += max(0.0, min(span.end, cycle.end) - max(start, cycle.start))
+            cycle.is_saving = True
+            if span.start < cycle.start:
+                cycle.began_uploading = True
         covered = max(covered, span.end)
+    for cycle, following in itertools.pairwise(cycles):
+        cycle.ended_uploading = following.began_uploading
     return cycles
+
+
+def _clear(cycles: Sequence[_Cycle]) -> list[_Cycle]:
+    """Return the cycles without a save, apart from the first, whose step may compile."""
+    return [cycle for cycle in cycles[1:] if not cycle.is_saving]
+
+
+def _saves(cycles: Sequence[_Cycle]) -> list[list[_Cycle]]:
+    """Return each unbroken run of cycles in which a save was under way."""
+    runs = itertools.groupby(cycles, lambda cycle: cycle.is_saving)
+    return [list(run) for is_saving, run in runs if is_saving]
+
+
+def _is_checkpoint(save: Sequence[_Cycle]) -> bool:
+    return sum(cycle.size for cycle in save) >= _CHECKPOINT_BYTES
+
+
+def _seconds_per_sample(cycles: Sequence[_Cycle]) -> float:
+    return sum(cycle.seconds for cycle in cycles) / max(sum(cycle.samples for cycle in cycles), 1)
+
+
+def _add_preparation(cycles: Sequence[_Cycle]) -> None:
+    """Mark the cycles in which a save in the background copied its state, before any request.
+
+    That is the stretch before it which lost the most time, if a loader's waves do not explain it.
+    """
+    clear = _clear(cycles)
+    pace = _seconds_per_sample(clear) * _JITTER
+    stretches = [
+        _slowest_stretch_before(save[0], cycles, pace)
+        for save in _saves(cycles)
+        if _is_checkpoint(save)
+    ]
+    suspects = {cycle for _, stretch in stretches for cycle in stretch}
+    waits = [cycle.seconds - cycle.step for cycle in clear if cycle not in suspects]
+    longest_wait = max(waits) if len(waits) >= _FEWEST_CLEAR else math.inf
+    for loss, stretch in stretches:
+        for cycle in stretch:
+            cycle.is_saving = loss > 2 * longest_wait
+
+
+def _slowest_stretch_before(
+    first: _Cycle, cycles: Sequence[_Cycle], pace: float
+) -> tuple[float, Sequence[_Cycle]]:
+    """Return the most seconds that clear cycles up to `first` lost against `pace`, and these."""
+    loss = worst_loss = 0.0
+    worst_start = first.number
+    for number in range(first.number - 1, 0, -1):
+        if cycles[number].is_saving:
+            break
+        loss += cycles[number].seconds - cycles[number].samples * pace
+        if loss > worst_loss:
+            worst_loss = loss
+            worst_start = number
+    return worst_loss, cycles[worst_start : first.number]

@@ -1,52 +1,66 @@
-"""When each batch arrived, in bounded memory."""
+"""When each batch of an epoch arrived, and what was delivered in a span of that time."""
 
 from __future__ import annotations
 
 import bisect
-import copy
 import itertools
 import math
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import floor, log2
 from typing import NamedTuple
 
 from ..results.result import Finding
 
 MAX_ROWS = 1 << 15
+"""This bounds a timeline at 1.5 MB. A longer epoch keeps every second row, and so on."""
 _BINS_PER_E = 50
-"""Waits are counted in bins 2% wide."""
+"""Waits are counted in bins that are 2% wide, so their percentiles take little memory."""
+_BINS_PER_DOUBLING = _BINS_PER_E * math.log(2)
+_COLUMNS = ("arrived", "waited", "stepped", "delivered", "busy", "backlog")
 
 
 class Timeline:
-    """Columns hold running totals at a batch's arrival. Long runs keep every `stride`-th row."""
+    """A table with a row for each batch, or for every `stride`-th batch of a long epoch."""
 
     def __init__(self, started: float) -> None:
-        self.started = self.ended = started
+        self.started = started
+        self.ended = started
         self.arrived = array("d")
         self.waited = array("d")
-        self.delivered = array("d")
+        """The seconds of waiting, up to and including this batch's."""
         self.stepped = array("d")
-        """Samples before this batch."""
+        """The samples before this batch."""
+        self.delivered = array("d")
+        """The samples up to and including this batch."""
         self.busy = array("d")
+        """The seconds for which the accelerator had computed."""
         self.backlog = array("d")
+        """The batches that workers had been asked for and had not finished."""
         self.stride = 1
-        self.batches = self.samples = 0
-        self.total_wait = self.total_busy = self.longest_wait = self.wait_at_end = 0.0
+        self.batches = 0
+        self.samples = 0
+        self.total_wait = 0.0
+        self.total_busy = 0.0
+        self.longest_wait = 0.0
+        self.wait_at_end = 0.0
         self._wait_bins: defaultdict[int, int] = defaultdict(int)
         self._first_rows: tuple[Sequence[float], Sequence[float]] | None = None
 
     def add(
         self, asked: float, arrived: float, samples: int, busy: float = 0.0, backlog: int = 0
     ) -> None:
+        """Note a batch. This runs between a batch and its step, so it is written for speed."""
         wait = arrived - asked
+        batches = self.batches
         self.total_wait += wait
-        if self.batches:  # the first wait is the time to the first batch
-            self._wait_bins[round(math.log(wait + 1e-9) * _BINS_PER_E)] += 1
+        if batches:  # The first wait is the time to the first batch.
+            self._wait_bins[floor(log2(wait + 1e-9) * _BINS_PER_DOUBLING + 0.5)] += 1
             if wait > self.longest_wait:
                 self.longest_wait = wait
-        if self.batches % self.stride == 0:
+        if not batches % self.stride:
             if len(self.arrived) == MAX_ROWS:
                 self._thin()
             self.arrived.append(arrived)
@@ -55,54 +69,61 @@ class Timeline:
             self.delivered.append(self.samples + samples)
             self.busy.append(busy)
             self.backlog.append(backlog)
-        self.batches += 1
+        self.batches = batches + 1
         self.samples += samples
 
     def end(self, now: float, busy: float = 0.0) -> None:
-        self.ended, self.total_busy = now, busy
+        """Note the end of the latest step."""
+        self.ended = now
+        self.total_busy = busy
 
     def add_last_wait(self, seconds: float) -> None:
-        """For the loader to say that it has no more."""
+        """Add the time that the loader took to say that it has no more batches."""
         self.wait_at_end = seconds
         self.total_wait += seconds
         self.ended += seconds
 
     def forget_busy(self) -> None:
-        self.busy, self.total_busy = array("d", [0.0] * len(self.busy)), 0.0
+        self.busy = array("d", itertools.repeat(0.0, len(self.busy)))
+        self.total_busy = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.started
+
+    @property
+    def batch_size(self) -> float:
+        """The samples in the first batch."""
+        return self.delivered[0]
 
     def waits(self) -> list[float]:
-        """For each row, but 0 for the first."""
+        """Return each row's wait, with 0 for the first."""
         return [0.0, *(after - before for before, after in itertools.pairwise(self.waited))]
 
     def first_rows(self) -> tuple[Sequence[float], Sequence[float]]:
         """Return `arrived` and `waited` for each batch, up to the first thinning."""
         return self._first_rows or (self.arrived, self.waited)
 
+    def step_seconds(self) -> list[float]:
+        """Return the duration of each batch's step, up to the first thinning."""
+        arrived, waited = self.first_rows()
+        durations = []
+        for batch in range(1, len(arrived)):
+            wait = waited[batch] - waited[batch - 1]
+            durations.append(arrived[batch] - wait - arrived[batch - 1])
+        if len(arrived) == self.batches:
+            durations.append(max(0.0, self.ended - self.wait_at_end - arrived[-1]))
+        return durations
+
     def samples_by(self, when: float) -> float:
-        """Those of the steps that had ended when the latest batch arrived."""
-        return self.stepped[max(0, bisect.bisect_right(self.arrived, when) - 1)]
+        """Return the samples of the steps that had ended when the latest batch arrived."""
+        return self.stepped[self._row_at(when)]
 
     def waited_by(self, when: float) -> float:
-        return self.waited[max(0, bisect.bisect_right(self.arrived, when) - 1)]
-
-    def __copy__(self) -> Timeline:
-        """Whole even while another thread adds to it, and with its last batch in."""
-        twin, rows = Timeline(self.started), min(len(self.arrived), len(self.backlog))
-        for name, value in list(vars(self).items()):
-            setattr(twin, name, value[:rows] if isinstance(value, array) else copy.copy(value))
-        if {len(value) for value in vars(twin).values() if isinstance(value, array)} != {rows}:
-            return copy.copy(self)  # it was thinned meanwhile
-        twin.ended = max(twin.ended, *twin.arrived[-1:], twin.started)
-        return twin
-
-    def _thin(self) -> None:
-        self._first_rows = self._first_rows or (self.arrived[:], self.waited[:])
-        self.stride *= 2
-        for column in vars(self).values():
-            if isinstance(column, array):
-                del column[1::2]
+        return self.waited[self._row_at(when)]
 
     def wait_at(self, share: float) -> float | None:
+        """Return this quantile of the waits after the first, or None if there were none."""
         remaining = share * (self.batches - 1)
         for level, count in sorted(self._wait_bins.items()):
             remaining -= count
@@ -110,12 +131,37 @@ class Timeline:
                 return min(math.exp(level / _BINS_PER_E), self.longest_wait)
         return None
 
+    def __copy__(self) -> Timeline:
+        """Return a copy that has whole rows, even while another thread adds to this one."""
+        while True:
+            rows = min(len(getattr(self, name)) for name in _COLUMNS)
+            twin = Timeline(self.started)
+            vars(twin).update(vars(self))
+            twin._wait_bins = self._wait_bins.copy()
+            for name in _COLUMNS:
+                setattr(twin, name, getattr(self, name)[:rows])
+            was_thinned = any(len(getattr(twin, name)) < rows for name in _COLUMNS)
+            if not was_thinned:
+                break
+        if rows:  # The last batch's step may still be running.
+            twin.ended = max(twin.ended, twin.arrived[-1])
+        return twin
 
-# A span of an epoch, and what was delivered in it.
+    def _row_at(self, when: float) -> int:
+        return max(0, bisect.bisect_right(self.arrived, when) - 1)
+
+    def _thin(self) -> None:
+        if self._first_rows is None:
+            self._first_rows = (self.arrived[:], self.waited[:])
+        self.stride *= 2
+        for name in _COLUMNS:
+            del getattr(self, name)[1::2]
 
 
 @dataclass(frozen=True)
 class Window:
+    """A span of an epoch, and what was delivered in it."""
+
     start: float
     stop: float
     seconds: float
@@ -125,6 +171,7 @@ class Window:
     busy: float
     steady: bool = True
     samples_needed: int | None = None
+    """The samples that an epoch needs for a steady rate, if this one was too short."""
     findings: tuple[Finding, ...] = ()
 
     @property
@@ -132,7 +179,7 @@ class Window:
         return self.samples / max(self.seconds, 1e-9)
 
     def slowed_to(self, rate: float) -> Window:
-        """The same window, had the consumer waited for a loader of this rate."""
+        """Return the same window, had the loop waited for a loader of at most this rate."""
         if rate >= self.rate:
             return self
         seconds = self.samples / rate
@@ -140,26 +187,30 @@ class Window:
 
 
 def between(line: Timeline, first: int, last: int) -> Window:
-    start, stop = line.arrived[first], line.arrived[last]
-    samples = min(
-        line.delivered[last] - line.delivered[first], line.stepped[last] - line.stepped[first]
+    """Return the window from the arrival of one row to that of another."""
+    delivered = line.delivered[last] - line.delivered[first]
+    stepped = line.stepped[last] - line.stepped[first]
+    return Window(
+        start=line.arrived[first],
+        stop=line.arrived[last],
+        seconds=line.arrived[last] - line.arrived[first],
+        samples=min(delivered, stepped),
+        waited=line.waited[last] - line.waited[first],
+        busy=line.busy[last] - line.busy[first],
     )
-    waited, busy = line.waited[last] - line.waited[first], line.busy[last] - line.busy[first]
-    return Window(start, stop, stop - start, samples, waited, busy)
 
 
 def whole_run(line: Timeline) -> Window:
-    """Start-up included, so that the rate can only be too low."""
-    seconds = line.ended - line.started
+    """Return the whole epoch. It includes the start-up, so its rate can only be too low."""
     return Window(
-        line.started, line.ended, seconds, line.samples, line.total_wait, line.total_busy, False
+        start=line.started,
+        stop=line.ended,
+        seconds=line.seconds,
+        samples=line.samples,
+        waited=line.total_wait,
+        busy=line.total_busy,
+        steady=False,
     )
-
-
-def too_short(line: Timeline, batches: float) -> Window:
-    """The whole run, and the samples with which `batches` batches would come."""
-    needed = math.ceil(batches) * math.ceil(line.delivered[0])
-    return replace(whole_run(line), samples_needed=max(needed, line.samples + 1))
 
 
 # The time that ranks lose in their steps while they wait for a peer that has no batch yet.
@@ -176,17 +227,13 @@ class Steps(NamedTuple):
 
 def steps_of(line: Timeline, window: Window) -> Steps:
     arrived, waited = line.first_rows()
-    waits = array("f")
-    durations = array("f")
-    for batch, arrival in enumerate(arrived):
-        waits.append(waited[batch] - (waited[batch - 1] if batch else 0.0))
-        if batch + 1 < len(arrived):
-            next_wait = waited[batch + 1] - waited[batch]
-            durations.append(arrived[batch + 1] - next_wait - arrival)
-    if len(arrived) == line.batches:
-        durations.append(max(0.0, line.ended - line.wait_at_end - arrived[-1]))
+    waits = (after - before for before, after in itertools.pairwise([0.0, *waited]))
     first = bisect.bisect_right(arrived, window.start) if window.steady else 0
-    return Steps(waits, durations, range(first, bisect.bisect_right(arrived, window.stop)))
+    return Steps(
+        waits=array("f", waits),
+        durations=array("f", line.step_seconds()),
+        window=range(first, bisect.bisect_right(arrived, window.stop)),
+    )
 
 
 def shares_lost_to_peers(ranks: Sequence[Steps], whole_epoch: bool) -> list[float]:

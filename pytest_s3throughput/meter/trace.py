@@ -29,21 +29,24 @@ class Readings:
     nvml: NvmlProbe | None = None
     contention: Contention = field(default_factory=Contention)
     unshared_memory: Track = field(default_factory=Track)
-    """Without the batches that wait in /dev/shm."""
+    """The memory without the batches that wait in /dev/shm."""
 
 
 @dataclass(frozen=True)
 class Trace:
+    """One epoch, as it was recorded."""
+
     line: Timeline
     prefetch: Prefetch
     readings: Readings
     span: tuple[float, float]
     """From before the probes' first reading of the pass to after their last."""
     samples: int
-    """With those that a rank read after the others had run out, which the timeline lacks."""
+    """Unlike `line`, this includes what a rank read after the others had run out."""
     complete: bool
     time_to_first_batch: float
     rank_wait: float
+    """The seconds for which this rank had its batch and waited for the others'."""
     step_cpu: float
     """The seconds of CPU that this process used in its steps, the first aside."""
     traffic: Traffic | None
@@ -79,7 +82,7 @@ class Work:
 
 @dataclass
 class LoaderStats:
-    """Of one pass over the dataset."""
+    """What a built-in loader reports of one pass over its dataset."""
 
     settings: LoaderSettings
     cache: CacheState
@@ -89,14 +92,14 @@ class LoaderStats:
     """How often each sample arrived, as a numpy array."""
     with_fields: bool = False
     sequence_length: int = 0
-    """0 unless its samples are tokens."""
+    """The tokens in a sample, or 0 if its samples are not tokens."""
     iterator: Any = None
     """torch's own iterator, whose backlog the meter reads."""
     work: Work = field(default_factory=Work)
     first_batch_seconds: float = 0.0
-    """Of reading and decoding, without the start of its worker."""
+    """The time to read and decode the first batch, without the start of its worker."""
     traffic: Traffic | None = None
-    """None where the client cannot count."""
+    """Its requests, or None if the client cannot count them."""
     finished: bool = False
     audit_ranks: Callable[[list[Any]], None] | None = None
 
