@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..results.labels import Bottleneck, TimeKind
 from ..results.result import Result, Workload
 from ..results.units import format_seconds, format_size, plural
+from . import LARGE_REQUEST, SATURATED, WASTE
 
-_SATURATED = 0.75
 _NOTABLE = 0.05
-_LARGE_REQUEST = 2 * 10**6
-_WASTE = 1.5
+"""Saves that take less of a loop's time are ignored, as a data wait of that size is."""
 
 
 class _Phase(NamedTuple):
@@ -21,38 +19,48 @@ class _Phase(NamedTuple):
     seconds: float
     cpu: float
     in_store: float | None
+    """The sum of its requests' seconds, if that is known."""
     size: int
     requests: int
 
 
 def diagnose(result: Result) -> tuple[Bottleneck, str, str]:
-    """The bottleneck of the longer phase, the evidence, and the advice for both."""
+    """Return the bottleneck of the longer phase, and the evidence and the advice for both."""
     requests = Counter(result.requests or {})
     reads = requests["GET"] + requests["HEAD"]
     save = _Phase(
-        *("save", result.save_seconds or 0, result.save_cpu_seconds or 0),
-        *(result.save_store_seconds, result.bytes_stored or 0, requests.total() - reads),
+        name="save",
+        seconds=result.save_seconds or 0,
+        cpu=result.save_cpu_seconds or 0,
+        in_store=result.save_store_seconds,
+        size=result.bytes_stored or 0,
+        requests=requests.total() - reads,
     )
     load = _Phase(
-        *("load", result.load_seconds or 0, result.load_cpu_seconds or 0),
-        *(result.load_store_seconds, result.bytes_fetched or result.bytes_delivered or 0, reads),
+        name="load",
+        seconds=result.load_seconds or 0,
+        cpu=result.load_cpu_seconds or 0,
+        in_store=result.load_store_seconds,
+        size=result.bytes_fetched or result.bytes_delivered or 0,
+        requests=reads,
     )
-    causes = [_cause(result, one) for one in sorted((save, load), key=lambda one: -one.seconds)]
-    advice = [text for _, text in causes]
-    if (result.read_amplification or 0) >= _WASTE:
+    longer, shorter = sorted((save, load), key=lambda phase: -phase.seconds)
+    bottleneck, first_advice = _cause(result, longer)
+    advice = [first_advice, _cause(result, shorter)[1]]
+    if (result.read_amplification or 0) >= WASTE:
         advice.append(
             f"the load fetched {result.read_amplification:.3g} times the bytes that it returned, "
             "so read only what it needs, and once"
         )
     if result.blocked_seconds == result.save_seconds:
-        how = "method='async-dcp'" if Workload.of(result).method else "copy the state, and return"
-        how += " a future" * (not Workload.of(result).method)
+        is_built_in = Workload.of(result).method
+        how = "method='async-dcp'" if is_built_in else "copy the state, and return a future"
         advice.append(f"training stops for the whole save, unless it runs in the background: {how}")
-    evidence = [_evidence(one) for one in (save, load)]
+    evidence = [_evidence(save), _evidence(load)]
     if result.slowest_rank is not None:
         slow = result.ranks[result.slowest_rank]
         evidence.append(f"rank {slow.rank} on {slow.host} was the slowest")
-    return causes[0][0], "; ".join(evidence), "; ".join(advice)
+    return bottleneck, "; ".join(evidence), "; ".join(advice)
 
 
 def _evidence(phase: _Phase) -> str:
@@ -64,14 +72,17 @@ def _evidence(phase: _Phase) -> str:
 
 
 def _cause(result: Result, phase: _Phase) -> tuple[Bottleneck, str]:
-    name, seconds, ranks = phase.name, max(phase.seconds, 1e-9), max(len(result.ranks), 1)
-    rate, in_store = phase.size / seconds, phase.in_store
-    if result.link_bandwidth and rate >= _SATURATED * result.link_bandwidth * ranks:
+    name = phase.name
+    seconds = max(phase.seconds, 1e-9)
+    in_store = phase.in_store
+    rate = phase.size / seconds
+    ranks = max(len(result.ranks), 1)
+    if result.link_bandwidth and rate >= SATURATED * result.link_bandwidth * ranks:
         return Bottleneck.BANDWIDTH, f"the {name} fills the link, so only fewer bytes would help"
     cores = phase.cpu / seconds
     is_store_idle = in_store is not None and in_store < seconds / 2
-    is_one_core = cores >= _SATURATED or (is_store_idle and cores >= 0.5)
-    if cores >= _SATURATED * result.cores or (is_one_core and (in_store is None or is_store_idle)):
+    is_one_core = cores >= SATURATED or (is_store_idle and cores >= 0.5)
+    if cores >= SATURATED * result.cores or (is_one_core and (in_store is None or is_store_idle)):
         where = _heaviest(result, TimeKind.COMPUTING) or "copies, checksums and compression"
         return Bottleneck.CPU, f"the {name} is busy computing, so look at {where}"
     if is_store_idle:
@@ -80,7 +91,8 @@ def _cause(result: Result, phase: _Phase) -> tuple[Bottleneck, str]:
     if in_store is None:
         where = _heaviest(result, TimeKind.S3) or "--throughput-profile"
         return Bottleneck.UNKNOWN, f"the {name} waits, perhaps for the store; see {where}"
-    if (each := phase.size / max(phase.requests, 1)) < _LARGE_REQUEST:
+    each = phase.size / max(phase.requests, 1)
+    if each < LARGE_REQUEST:
         return Bottleneck.LATENCY, (
             f"the {name} waits for {plural(phase.requests, 'request')} of {format_size(each)}, "
             "so send fewer and larger ones, or more at a time"
@@ -91,25 +103,30 @@ def _cause(result: Result, phase: _Phase) -> tuple[Bottleneck, str]:
     )
 
 
-def _heaviest(result: Result, kind: TimeKind) -> str:
-    """Of the user's own functions."""
-    own = (one for one in result.hotspots if one.is_own and one.kind == kind)
-    return next((f"{one.function} ({one.place})" for one in own), "")
+def _heaviest(result: Result, kind: TimeKind) -> str | None:
+    """Name the user's function with the most time of this kind."""
+    for hotspot in result.hotspots:
+        if hotspot.is_own and hotspot.kind == kind:
+            return f"{hotspot.function} ({hotspot.place})"
+    return None
 
 
-def evidence_in_loop(result: Result) -> Iterator[str]:
-    if (lost := result.checkpoint_seconds) is None:
-        return
+def evidence_in_loop(result: Result) -> str | None:
+    """Describe what saves cost a training loop, if it had any."""
+    lost = result.checkpoint_seconds
+    if lost is None:
+        return None
     stood = format_seconds(result.checkpoint_blocked_seconds or 0)
     text = f"checkpoints took {lost / result.seconds:.0%} of the time: the loop stood for {stood}"
     if result.checkpoint_slowdown is not None:
         text += f", and was {result.checkpoint_slowdown:.0%} slower during saves in the background"
-    yield text
+    return text
 
 
 def advice_for_loop(result: Result) -> str | None:
-    """None unless they are its bottleneck."""
-    lost, stood = result.checkpoint_seconds or 0, result.checkpoint_blocked_seconds or 0
+    """Return the advice for a training loop whose saves are its bottleneck, or else None."""
+    lost = result.checkpoint_seconds or 0
+    stood = result.checkpoint_blocked_seconds or 0
     if not lost or lost < max(_NOTABLE, result.data_wait / 2) * result.seconds:
         return None
     text = f"checkpoints took {lost / result.seconds:.0%} of the time"

@@ -18,37 +18,26 @@ from ..results.redaction import redact
 from ..results.result import Finding
 
 _MOST = 4096
+"""This many keys from the start of an epoch tell its order, and are quick to sort."""
 _FEWEST = 16
+"""Fewer samples come in order by chance too often."""
 _NEAR_THE_START = 128
+"""An epoch in order begins with an index below this, even on the last of many ranks."""
 _OVERTAKEN = 16
 """The mean places by which samples move when they are delivered as they are ready."""
-_SAY_SO = "if it is meant to be in order, pass ordered=True"
 
 
 class Order(NamedTuple):
     """The order of an epoch's samples."""
 
     fingerprints: dict[int, int]
+    """Hashes of its beginnings, by their length, since a bounded epoch may end anywhere."""
     first: str
+    """A few keys or indices, as text."""
     is_sorted: bool
     has_keys: bool
     reads: tuple[int, ...] = ()
-
-
-def _is_alike(first: Order, later: Order) -> bool:
-    lengths = first.fingerprints.keys() & later.fingerprints.keys()
-    return bool(lengths) and all(first.fingerprints[n] == later.fingerprints[n] for n in lengths)
-
-
-def _fingerprints(lanes: Sequence[tuple[Hashable, ...]]) -> dict[int, int]:
-    """The whole is under a negative length."""
-    shortest = min(map(len, lanes))
-    lengths = [1 << power for power in range(shortest.bit_length())]
-    return {-sum(map(len, lanes)): hash(tuple(lanes))} | {
-        length: hash(tuple(lane[:length] for lane in lanes))
-        for length in lengths
-        if length * len(lanes) >= _FEWEST
-    }
+    """Hashes of its GETs, if its indices ascend and they do not: a shuffle, or a manifest."""
 
 
 def order_of(
@@ -57,27 +46,49 @@ def order_of(
     requests: Sequence[Sent],
     workers: int,
 ) -> Order | None:
-    if keys is not None:
-        first = tuple(itertools.islice(keys, _MOST))
-        if len(first) < _FEWEST:
-            return None
-        overtaken = min(_OVERTAKEN, len(first) / 20)
-        is_sorted = _is_sorted(first, workers) or _disorder(first) < overtaken
-        return Order(_fingerprints([first]), _shown(first), is_sorted, has_keys=True)
-    lanes = [tuple(index for note in notes for index in note.indices) for notes in fetches]
-    if sum(map(len, lanes)) < _FEWEST:
+    """Return an epoch's order, or None if too little of it was seen."""
+    if keys is None:
+        return _order_of_indices(fetches, requests)
+    first = tuple(itertools.islice(keys, _MOST))
+    if len(first) < _FEWEST:
         return None
-    is_sorted = min(map(min, filter(None, lanes))) < _NEAR_THE_START and all(
-        len(lane) > 3 and all(a < b for a, b in itertools.pairwise(lane)) for lane in lanes
-    )
+    overtaken = min(_OVERTAKEN, len(first) / 20)
+    is_sorted = _is_sorted(first, workers) or _disorder(first) < overtaken
+    return Order(_fingerprints([first]), _shown(first), is_sorted, has_keys=True)
+
+
+def _order_of_indices(
+    fetches: Sequence[Sequence[Fetched]], requests: Sequence[Sent]
+) -> Order | None:
+    by_worker = [tuple(index for note in notes for index in note.indices) for notes in fetches]
+    indices = list(itertools.chain(*by_worker))
+    if len(indices) < _FEWEST:
+        return None
+    is_sorted = min(indices) < _NEAR_THE_START and all(map(_ascends, by_worker))
     # The dataset may map its indices to samples in an order of its own.
-    gets = (one for one in requests if one.operation == "GET")
-    read = tuple(dict.fromkeys((one.key, one.offset or 0) for one in gets))
-    if is_sorted and len(read) >= sum(map(len, lanes)) / 2 and not _is_roughly_sorted(read):
-        shown, reads = _shown([key for key, _ in read]), tuple(map(hash, read[:_MOST]))
+    gets = ((sent.key, sent.offset or 0) for sent in requests if sent.operation == "GET")
+    places = tuple(dict.fromkeys(gets))
+    if is_sorted and len(places) >= len(indices) / 2 and not _is_roughly_sorted(places):
+        reads = tuple(hash(place) for place in places[:_MOST])
+        shown = _shown([key for key, _ in places])
         return Order({}, shown, is_sorted=False, has_keys=False, reads=reads)
-    shown = f"indices {', '.join(map(str, lanes[0][:3]))}"
-    return Order(_fingerprints(lanes), shown, is_sorted, has_keys=False)
+    shown = f"indices {', '.join(str(index) for index in by_worker[0][:3])}"
+    return Order(_fingerprints(by_worker), shown, is_sorted, has_keys=False)
+
+
+def _ascends(indices: Sequence[int]) -> bool:
+    return len(indices) > 3 and all(before < after for before, after in itertools.pairwise(indices))
+
+
+def _fingerprints(by_worker: Sequence[tuple[Hashable, ...]]) -> dict[int, int]:
+    """Hash each worker's first 1, 2, 4, ... keys. The hash of all is under a negative length."""
+    lengths = [len(keys) for keys in by_worker]
+    fingerprints = {-sum(lengths): hash(tuple(by_worker))}
+    for power in range(min(lengths).bit_length()):
+        length = 2**power
+        if length * len(by_worker) >= _FEWEST:
+            fingerprints[length] = hash(tuple(keys[:length] for keys in by_worker))
+    return fingerprints
 
 
 def _shown(keys: Sequence[Hashable]) -> str:
@@ -86,12 +97,12 @@ def _shown(keys: Sequence[Hashable]) -> str:
 
 
 def _spellings(keys: Sequence[Hashable]) -> Iterator[Sequence[Any]]:
-    """Each way in which keys may ascend. Numbered files may be spread over class folders."""
+    """Yield each way in which keys may ascend. Numbered files may be spread over class folders."""
     yield keys
-    yield [*map(_natural, keys)]
-    names = [*map(_file_name, keys)]
-    if len({*names}) == len(keys):
-        yield [*map(_natural, names)]
+    yield [_natural(key) for key in keys]
+    names = [_file_name(key) for key in keys]
+    if len(set(names)) == len(keys):
+        yield [_natural(name) for name in names]
 
 
 def _file_name(key: Hashable) -> Hashable:
@@ -101,19 +112,20 @@ def _file_name(key: Hashable) -> Hashable:
 
 
 def _natural(key: object) -> object:
+    """Return a key by which "img2" sorts before "img10"."""
     if isinstance(key, tuple):
-        return [*map(_natural, key)]
+        return [_natural(part) for part in key]
     if isinstance(key, bytes | os.PathLike):
         key = os.fsdecode(key)
     if not isinstance(key, str):
         return key
-    return [
-        int(part[:50]) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]+)", key))
-    ]
+    parts = re.split(r"([0-9]+)", key)
+    # Every second part is a number. Python refuses to convert thousands of digits.
+    return [int(part[:50]) if place % 2 else part for place, part in enumerate(parts)]
 
 
 def _runs(keys: Iterable[Any], most: int) -> int:
-    """The fewest ascending sequences that the keys interleave, up to one more than `most`."""
+    """Return the fewest ascending sequences that the keys interleave, up to `most` + 1."""
     ends: list[Any] = []
     for key in keys:
         if at := bisect.bisect_right(ends, key):
@@ -126,7 +138,8 @@ def _runs(keys: Iterable[Any], most: int) -> int:
 
 
 def _is_sorted(keys: Sequence[Hashable], workers: int) -> bool:
-    """Each worker may read its own part. A shuffle of n has about 2 * sqrt(n) such sequences."""
+    """Return whether the keys ascend, in up to one sequence for each worker."""
+    # A shuffle of n keys has about 2 * sqrt(n) such sequences.
     most = min(max(workers, 1), max(1, int(len(keys) ** 0.5 / 2)))
     try:
         return any(_runs(spelled, most) <= most for spelled in _spellings(keys))
@@ -135,7 +148,7 @@ def _is_sorted(keys: Sequence[Hashable], workers: int) -> bool:
 
 
 def _disorder(keys: Sequence[Hashable]) -> float:
-    """The mean distance of a key from its sorted place. A shuffle's is a third of their number."""
+    """Return the mean distance of a key from its sorted place. A shuffle of n gives n / 3."""
     least = math.inf
     for spelled in _spellings(keys):
         with contextlib.suppress(TypeError):
@@ -145,13 +158,14 @@ def _disorder(keys: Sequence[Hashable]) -> float:
 
 
 def _is_roughly_sorted(keys: Sequence[Hashable]) -> bool:
-    """Requests overtake each other."""
+    """Return whether the keys ascend, allowing for requests that overtake each other."""
     return _disorder(keys) < len(keys) / 5 or _is_sorted(keys, len(keys))
 
 
 def _repeats(first: Order, later: Order) -> bool:
     if not first.reads:
-        return _is_alike(first, later)
+        shared = first.fingerprints.keys() & later.fingerprints.keys()
+        return bool(shared) and all(first.fingerprints[n] == later.fingerprints[n] for n in shared)
     places = {read: at for at, read in enumerate(first.reads)}
     again = [places[read] for read in later.reads if read in places]
     # Fewer come roughly in order by chance.
@@ -159,10 +173,13 @@ def _repeats(first: Order, later: Order) -> bool:
 
 
 def about_orders(orders: Sequence[Order | None]) -> Finding | None:
-    """Of the epochs of one round."""
-    if not (first := orders[0]):
+    """Report epochs of one round that are not shuffled, or are shuffled alike."""
+    first = orders[0]
+    if first is None:
         return None
-    say_so = _SAY_SO + ", and if the dataset picks its own samples, key=" * (not first.has_keys)
+    say_so = "if it is meant to be in order, pass ordered=True"
+    if not first.has_keys:
+        say_so += ", and if the dataset picks its own samples, key="
     if all(order and order.is_sorted for order in orders):
         whose = "their stored order" if first.has_keys else "the dataset's order"
         return Finding.of(
@@ -170,7 +187,7 @@ def about_orders(orders: Sequence[Order | None]) -> Finding | None:
             f"the samples come in {whose} ({first.first}, ...)",
             f"shuffle them, with shuffle=True or a shuffle of the shards; {say_so}",
         )
-    if orders[1:] and all(order and _repeats(first, order) for order in orders):
+    if len(orders) > 1 and all(order and _repeats(first, order) for order in orders):
         return Finding.of(
             Code.SAME_ORDER,
             f"all {len(orders)} epochs had the same order ({first.first}, ...)",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from ..hooks.sources import SourceFiles
@@ -14,51 +15,69 @@ from ..results.metrics import Figures
 from ..results.result import Finding
 from ..results.traffic import ABSENT, Failure, Request
 from ..results.units import format_seconds, format_size, plural
+from . import WASTE
 
 _SHOWN = 120
+"""This many requests fill the report's chart."""
 _FEWEST = 8
-_WASTE = 1.5
+"""Fewer requests of a kind are a loader's start-up, such as its look for a manifest."""
 _REPEATED = 0.2
+"""Retries and shared indexes repeat a smaller share of the bytes."""
 _LISTING_SHARE = 0.15
+"""A listing that takes less of the epoch hardly moves its rate."""
+_SHORTEST_LISTING = 0.2
+"""A listing of fewer seconds is not worth a manifest, however short the epoch."""
 _LEAST_WASTED_BYTES = 256 * 1024
 """Footers and indexes are read twice by most formats."""
 
 
 def as_requests(log: Sequence[Sent], began: float) -> list[Request]:
-    """The first few, for a result."""
+    """Return the first requests for a result, with connections numbered from 0."""
     numbers: dict[object, int] = {}
-    return [
-        Request(
-            one.operation,
-            one.key,
-            round(one.start - began, 5),
-            round(one.end - began, 5),
-            None if one.connection is None else numbers.setdefault(one.connection, len(numbers)),
-            *(one.offset, one.size, one.status),
+    requests = []
+    for sent in log[:_SHOWN]:
+        connection = None
+        if sent.connection is not None:
+            connection = numbers.setdefault(sent.connection, len(numbers))
+        start = round(sent.start - began, 5)
+        end = round(sent.end - began, 5)
+        requests.append(
+            Request(
+                sent.operation,
+                sent.key,
+                start,
+                end,
+                connection,
+                sent.offset,
+                sent.size,
+                sent.status,
+            )
         )
-        for one in log[:_SHOWN]
-    ]
+    return requests
 
 
 def about_requests(
     seen: Inspection, figures: Figures, batches: int, may_repeat: bool, files: SourceFiles
-) -> Iterator[Finding]:
-    """`may_repeat` says that the loader is meant to deliver a sample more than once."""
-    sent = [one for one in seen.requests if 200 <= one.status < 300]
-    gets = [one for one in sent if one.operation == "GET"]
+) -> list[Finding]:
+    """Apply each rule. `may_repeat` says that the loader may deliver a sample more than once."""
+    log = [sent for sent in seen.requests if 200 <= sent.status < 300]
+    gets = [sent for sent in log if sent.operation == "GET"]
     # The log has only the first of a long epoch's requests.
     total = sum((figures.requests or {}).values())
-    share = min(1.0, len(seen.requests) / total) if total > MAX_LOGGED / 2 else 1.0
+    logged_share = min(1.0, len(seen.requests) / total) if total > MAX_LOGGED / 2 else 1.0
+    samples = figures.samples * logged_share
     if seen.has_others_bytes:
         figures = replace(figures, read_amplification=None)
-    found = (
+    new_clients = _clients(seen, batches * logged_share, files)
+    repeats = None if may_repeat else _repeats(gets)
+    findings = [
         shared_connection(seen, files),
-        _clients(seen, batches * share, files) or _connections(seen, figures.samples * share),
-        _heads(sent, figures.samples * share),
-        _listing(sent, figures.seconds, figures.samples * share),
-        (not may_repeat and _repeats(gets)) or _read_ahead(gets, figures, may_repeat),
-    )
-    return filter(None, found)
+        new_clients or _connections(seen, samples),
+        _heads(log, samples),
+        _listing(log, figures.seconds, samples),
+        repeats or _read_ahead(gets, figures, may_repeat),
+    ]
+    return [finding for finding in findings if finding]
 
 
 def stem(key: str) -> str:
@@ -73,8 +92,10 @@ def suffix(key: str) -> str:
 
 def without_side_files(lost: Mapping[str, Failure], came: Collection[str]) -> dict[str, Failure]:
     """Leave out the files that would have gone with an object of another kind, which came."""
+    if not lost:
+        return {}
     kinds = defaultdict(set)
-    for key in came if lost else ():
+    for key in came:
         kinds[stem(key)].add(suffix(key))
     return {key: failure for key, failure in lost.items() if kinds[stem(key)] <= {suffix(key)}}
 
@@ -84,7 +105,9 @@ def failed_gets(lost: Mapping[str, Failure], came: Collection[str], asked: int) 
 
     `asked` is the number of objects that the loader asked for, or 0 if that is not known.
     """
-    kinds = set(map(suffix, came)) if lost else set()
+    if not lost:
+        return None
+    kinds = {suffix(key) for key in came}
     of_data = [
         failure
         for key, failure in without_side_files(lost, came).items()
@@ -104,7 +127,8 @@ def failed_gets(lost: Mapping[str, Failure], came: Collection[str], asked: int) 
 
 
 def shared_connection(seen: Inspection, files: SourceFiles) -> Finding | None:
-    if not (uses := seen.of(InheritedConnection)):
+    uses = seen.of(InheritedConnection)
+    if not uses:
         return None
     return Finding.of(
         Code.SHARED_CONNECTION,
@@ -118,7 +142,7 @@ def _clients(seen: Inspection, batches: float, files: SourceFiles) -> Finding | 
     made = seen.of(AnotherClient)
     if len(made) < max(_FEWEST, batches / 2):
         return None
-    where = Counter(files.nearest(one.callers) for one in made[:50]).most_common(1)[0][0]
+    where = Counter(files.nearest(note.callers) for note in made[:50]).most_common(1)[0][0]
     return Finding.of(
         Code.CLIENT_PER_SAMPLE,
         f"threads that already had an S3 client made {len(made):,} more{where}",
@@ -127,12 +151,12 @@ def _clients(seen: Inspection, batches: float, files: SourceFiles) -> Finding | 
 
 
 def _connections(seen: Inspection, samples: float) -> Finding | None:
-    """The only sign of a native client's. A pool opens no more than it uses at one time."""
+    """Report far more connections than a pool would open, which betrays new native clients."""
     served = seen.served or []
-    uses = Counter(one.connection for one in served)
+    uses = Counter(sent.connection for sent in served)
     if len(uses) < max(4 * _FEWEST, samples / 2, 8 * _most_at_once(served)):
         return None
-    if any(not 200 <= one.status < 500 for one in served):  # clients drop a connection that failed
+    if any(not 200 <= sent.status < 500 for sent in served):  # A failure costs a connection.
         return None
     return Finding.of(
         Code.CLIENT_PER_SAMPLE,
@@ -142,26 +166,22 @@ def _connections(seen: Inspection, samples: float) -> Finding | None:
     )
 
 
-def _most_at_once(sent: Sequence[Sent]) -> int:
-    steps = sorted(step for one in sent for step in ((one.start, 1), (one.end, -1)))
-    most = now = 0
-    for _, step in steps:
-        now += step
-        most = max(most, now)
-    return most
+def _most_at_once(log: Sequence[Sent]) -> int:
+    changes = sorted(change for sent in log for change in ((sent.start, 1), (sent.end, -1)))
+    return max(itertools.accumulate((change for _, change in changes), initial=0))
 
 
-def _heads(sent: Sequence[Sent], samples: float) -> Finding | None:
+def _heads(log: Sequence[Sent], samples: float) -> Finding | None:
     asked: dict[str, Sent] = {}
     needless = []
-    for one in sent:
-        if one.operation == "HEAD":
-            asked[one.key] = one
-        elif one.operation == "GET" and one.key in asked:
-            needless.append(asked.pop(one.key))
+    for sent in log:
+        if sent.operation == "HEAD":
+            asked[sent.key] = sent
+        elif sent.operation == "GET" and sent.key in asked:
+            needless.append(asked.pop(sent.key))
     if len(needless) < max(_FEWEST, samples / 4):
         return None
-    each = sum(one.end - one.start for one in needless) / len(needless)
+    each = sum(sent.end - sent.start for sent in needless) / len(needless)
     return Finding.of(
         Code.HEAD_BEFORE_GET,
         f"{plural(len(needless), 'GET')} each followed a HEAD of the same key, such as "
@@ -171,11 +191,12 @@ def _heads(sent: Sequence[Sent], samples: float) -> Finding | None:
     )
 
 
-def _listing(sent: Sequence[Sent], seconds: float, samples: float) -> Finding | None:
-    pages = [one for one in sent if one.operation == "LIST"]
-    spent = _covered((one.start, one.end) for one in pages)
-    is_slow = spent >= max(_LISTING_SHARE * seconds, 0.2) or len(pages) >= samples / 4
-    if len(pages) < _FEWEST or not is_slow:
+def _listing(log: Sequence[Sent], seconds: float, samples: float) -> Finding | None:
+    pages = [sent for sent in log if sent.operation == "LIST"]
+    spent = _covered((sent.start, sent.end) for sent in pages)
+    is_slow = spent >= max(_LISTING_SHARE * seconds, _SHORTEST_LISTING)
+    is_frequent = len(pages) >= samples / 4
+    if len(pages) < _FEWEST or not (is_slow or is_frequent):
         return None
     return Finding.of(
         Code.SLOW_LISTING,
@@ -186,16 +207,20 @@ def _listing(sent: Sequence[Sent], seconds: float, samples: float) -> Finding | 
 
 
 def _covered(spans: Iterable[tuple[float, float]]) -> float:
-    total, reach = 0.0, float("-inf")
+    """Return the length of the union of the spans."""
+    total = 0.0
+    reach = float("-inf")
     for start, end in sorted(spans):
-        total, reach = total + max(0, end - max(start, reach)), max(reach, end)
+        total += max(0, end - max(start, reach))
+        reach = max(reach, end)
     return total
 
 
 def _repeats(gets: Sequence[Sent]) -> Finding | None:
-    times = Counter((one.key, one.offset or 0, one.size) for one in gets)
+    times = Counter((sent.key, sent.offset or 0, sent.size) for sent in gets)
     again = Counter({span: span[2] * (count - 1) for span, count in times.items()})
-    fetched, repeats = sum(one.size for one in gets), len(gets) - len(times)
+    fetched = sum(sent.size for sent in gets)
+    repeats = len(gets) - len(times)
     is_notable = repeats >= _FEWEST or again.total() >= 4 * _LEAST_WASTED_BYTES
     if not is_notable or again.total() < _REPEATED * fetched or not fetched:
         return None
@@ -210,23 +235,24 @@ def _repeats(gets: Sequence[Sent]) -> Finding | None:
 
 
 def _read_ahead(gets: Sequence[Sent], figures: Figures, may_repeat: bool) -> Finding | None:
-    if sum(one.offset is not None for one in gets) <= len(gets) / 2:
+    if sum(sent.offset is not None for sent in gets) <= len(gets) / 2:
         return None
     spans: defaultdict[str, list[tuple[float, float]]] = defaultdict(list)
-    for one in gets:
-        spans[one.key].append((one.offset or 0, (one.offset or 0) + one.size))
-    logged = sum(one.size for one in gets)
+    for sent in gets:
+        spans[sent.key].append((sent.offset or 0, (sent.offset or 0) + sent.size))
+    logged = sum(sent.size for sent in gets)
     fetched = min(logged, figures.bytes_fetched or logged)
-    if (figures.read_amplification or 0) >= _WASTE:
-        factor, of = figures.read_amplification or 0, "that it delivered"
-    else:
-        factor, of = fetched / max(sum(map(_covered, spans.values())), 1), "that its ranges cover"
+    factor = figures.read_amplification or 0
+    which = "that it delivered"
+    if factor < WASTE:
+        factor = fetched / max(sum(_covered(ranges) for ranges in spans.values()), 1)
+        which = "that its ranges cover"
     is_excused = may_repeat and figures.read_amplification is None
-    if factor < _WASTE or is_excused or fetched * (1 - 1 / factor) < _LEAST_WASTED_BYTES:
+    if factor < WASTE or is_excused or fetched * (1 - 1 / factor) < _LEAST_WASTED_BYTES:
         return None
     return Finding.of(
         Code.READ_AHEAD_WASTE,
-        f"it fetched {factor:.3g} times the bytes {of}, in ranges of about "
+        f"it fetched {factor:.3g} times the bytes {which}, in ranges of about "
         f"{format_size(fetched / len(gets))}",
         "lower the client's read-ahead or block size (with s3fs, cache_type='none'), "
         "or read each object from start to end",

@@ -1,42 +1,80 @@
-"""The findings of a whole measurement, and those that it could not look for."""
+"""What gets worse as a loader runs, the findings of a whole measurement, and its blind spots."""
 
 from __future__ import annotations
 
 import itertools
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, Protocol
 
-from ..meter.recording import EpochRecord
-from ..meter.timeline import Timeline
 from ..results.labels import Code
 from ..results.metrics import Figures
-from ..results.result import Finding, LoaderSettings
+from ..results.result import Finding, LoaderSettings, Rank
+from ..results.traffic import Request
 from ..results.units import format_number, format_seconds, format_size
-from . import order
-
-# What gets worse as a loader runs, within an epoch or from one to the next.
+from .order import about_orders
 
 _LEAK = 40e6
-"""Allocators and lazy imports explain less."""
+"""Allocators and lazy imports explain fewer bytes than this."""
 _LEAK_PER_WORKER = 12e6
 """A healthy worker's heap creeps up by half of this as it fragments."""
 _FIX_LEAK = "find the list, dict or cache that keeps samples, and bound it"
 _SLOWER = 0.8
+"""The epochs of a healthy loader stay above this share of the first ones' rate."""
+_SHORTEST_EPOCH = 0.1
+"""The rate of an epoch of fewer seconds is mostly noise."""
 _LONG_STEP = 0.4
+"""A busy machine or a garbage collection holds a step up for fewer seconds than this."""
+_LONG_STEPS_SHARE = 0.15
+"""Long steps that take less of the epoch hardly move its rate."""
+
+
+class Epoch(Protocol):
+    """What these rules read of the meter's record of an epoch."""
+
+    @property
+    def figures(self) -> Figures: ...
+    @property
+    def findings(self) -> Sequence[Finding]: ...
+    @property
+    def settings(self) -> LoaderSettings: ...
+    @property
+    def ranks(self) -> Sequence[Rank]: ...
+    @property
+    def order(self) -> Any: ...
+    @property
+    def request_log(self) -> Sequence[Request]: ...
+    @property
+    def memory_left(self) -> float | None: ...
+    @property
+    def has_fetches(self) -> bool: ...
+    @property
+    def may_repeat(self) -> bool: ...
+
+
+Rounds = Sequence[Sequence[Epoch]]
+
+
+def _medians_of_parts(values: Sequence[float], parts: int) -> list[float]:
+    cuts = [len(values) * part // parts for part in range(parts + 1)]
+    return [statistics.median(values[start:stop]) for start, stop in itertools.pairwise(cuts)]
+
+
+def _rises(levels: Sequence[float]) -> list[float]:
+    return [after - before for before, after in itertools.pairwise(levels)]
 
 
 def leak_within(sizes: Sequence[float], samples: float, workers: int = 0) -> Finding | None:
-    """`sizes` are of private memory, over the window. A buffer fills once, and a leak goes on."""
+    """Report private memory that rose in each quarter of the window. A buffer fills only once."""
     if len(sizes) < 4:
         return None
-    cuts = [len(sizes) * part // 4 for part in range(5)]
-    levels = [statistics.median(sizes[start:stop]) for start, stop in itertools.pairwise(cuts)]
-    rises = [after - before for before, after in itertools.pairwise(levels)]
-    if sum(rises) < max(_LEAK, workers * _LEAK_PER_WORKER) or min(rises) < sum(rises) / 6:
+    rises = _rises(_medians_of_parts(sizes, 4))
+    is_even = min(rises) >= sum(rises) / 6
+    if sum(rises) < max(_LEAK, workers * _LEAK_PER_WORKER) or not is_even:
         return None
-    growth = sum(rises) * 4 / 3
+    growth = sum(rises) * 4 / 3  # The quarters' middles span three quarters of the window.
     return Finding.of(
         Code.MEMORY_LEAK,
         f"memory rose steadily through the epoch, by {format_size(growth)} "
@@ -46,17 +84,20 @@ def leak_within(sizes: Sequence[float], samples: float, workers: int = 0) -> Fin
 
 
 def fills_buffers(settings: LoaderSettings) -> bool:
-    """The built-in loader's clients fetch whole shards, which looks like a leak for an epoch."""
+    """Return whether the built-in loader fetches whole shards, which looks like a leak at first."""
     return settings.format not in (None, "objects")
 
 
 def leak_between(levels: Sequence[float]) -> Finding | None:
-    """The step from the first to the second may be a cache, so it takes three."""
-    rises = [after - before for before, after in itertools.pairwise(levels[1:])]
-    if not rises or levels[-1] - levels[0] < _LEAK:
+    """Report memory that rose with each epoch. The first rise may be a cache, so it takes two."""
+    rises = _rises(levels)
+    later = rises[1:]
+    if not later or levels[-1] - levels[0] < _LEAK or sum(later) < _LEAK / 2:
         return None
-    usual = statistics.median([levels[1] - levels[0], *rises])
-    if sum(rises) < _LEAK / 2 or min(rises[-3:]) < usual / 2 or usual < sum(rises) / len(rises) / 2:
+    usual = statistics.median(rises)
+    has_stopped = min(later[-3:]) < usual / 2
+    is_one_jump = usual < sum(later) / len(later) / 2
+    if has_stopped or is_one_jump:
         return None
     return Finding.of(
         Code.MEMORY_LEAK,
@@ -67,15 +108,14 @@ def leak_between(levels: Sequence[float]) -> Finding | None:
 
 
 def slowing(epochs: Sequence[Figures]) -> Finding | None:
-    """By whole epochs. Time for which a neighbour had the cores is not held against them."""
-    if len(epochs) < 3 or min(epoch.seconds for epoch in epochs) < 0.1:
+    """Report epochs that get slower throughout, by more than a neighbour took of the cores."""
+    if len(epochs) < 3 or min(epoch.seconds for epoch in epochs) < _SHORTEST_EPOCH:
         return None
     rates = [epoch.samples / epoch.seconds for epoch in epochs]
-    thirds = [rates[len(rates) * part // 3 : len(rates) * (part + 1) // 3] for part in range(3)]
-    first, middle, last = map(statistics.median, thirds)
-    others = [epoch.cpu_taken_by_others or 0 for epoch in (epochs[0], epochs[-1])]
-    lost = max(0.0, others[1] - others[0])
-    if last > _SLOWER * first * (1 - lost) or not last < 0.97 * middle < 0.94 * first:
+    first, middle, last = _medians_of_parts(rates, 3)
+    taken = (epochs[-1].cpu_taken_by_others or 0) - (epochs[0].cpu_taken_by_others or 0)
+    falls_throughout = last < 0.97 * middle < 0.94 * first
+    if last > _SLOWER * first * (1 - max(0.0, taken)) or not falls_throughout:
         return None
     return Finding.of(
         Code.SLOWING_EPOCHS,
@@ -86,88 +126,107 @@ def slowing(epochs: Sequence[Figures]) -> Finding | None:
     )
 
 
-def long_steps(line: Timeline) -> Finding | None:
-    """They lower the rate, and pass for a busy accelerator. The first step may compile."""
-    if line.stride > 1 or line.batches < 8:
+def long_steps(step_seconds: Sequence[float], epoch_seconds: float) -> Finding | None:
+    """Report rare, long steps, which lower the rate and pass for a busy accelerator."""
+    if len(step_seconds) < 8:
         return None
-    moments = [*(at - waited for at, waited in zip(line.arrived, line.waited, strict=True))]
-    moments.append(line.ended - line.total_wait)
-    steps = [after - before for before, after in itertools.pairwise(moments)][1:]
-    usual, epoch = statistics.median(steps), line.ended - line.started
-    long = {at: step for at, step in enumerate(steps) if step > max(_LONG_STEP, 10 * usual)}
-    if sum(long.values()) < 0.15 * epoch or len(long) > max(1, len(steps) / 10):
+    steps = dict(enumerate(step_seconds[1:], start=2))  # The first step may compile.
+    usual = statistics.median(steps.values())
+    long = {batch: step for batch, step in steps.items() if step > max(_LONG_STEP, 10 * usual)}
+    is_rare = 0 < len(long) <= max(1, len(steps) / 10)
+    if not is_rare or sum(long.values()) < _LONG_STEPS_SHARE * epoch_seconds:
         return None
     return Finding.of(
         Code.STALL,
         f"the loop's own code took {format_seconds(sum(long.values()))} of a "
-        f"{format_seconds(epoch)} epoch in {len(long)} of its steps, first after batch "
-        f"{min(long) + 2:,}, where a step takes {format_seconds(usual)}",
+        f"{format_seconds(epoch_seconds)} epoch in {len(long)} of its steps, first after batch "
+        f"{min(long):,}, where a step takes {format_seconds(usual)}",
         "if that is a checkpoint or a validation, run it in the background or less often",
     )
 
 
-Rounds = Sequence[Sequence[EpochRecord]]
+def findings_of(rounds: Rounds) -> list[Finding]:
+    """Return the first finding of each code, with how often it came, and those across epochs."""
+    by_code = _findings_of_epochs(rounds)
+    first_round = rounds[0]
+    orders = [epoch.order for epoch in first_round if epoch.order or _is_full(epoch, first_round)]
+    levels = [epoch.memory_left for epochs in rounds for epoch in _full_epochs(epochs)]
+    across_epochs = [
+        about_orders(orders),
+        leak_between([level for level in levels if level]),
+        slowing([epoch.figures for epoch in _full_epochs(first_round)]),
+    ]
+    for finding in across_epochs:
+        if finding:
+            by_code[finding.code] = finding
+    return [by_code[code] for code in Code if code in by_code]
+
+
+def _findings_of_epochs(rounds: Rounds) -> dict[str, Finding]:
+    first: dict[str, Finding] = {}
+    times: Counter[str] = Counter()
+    for epochs in rounds:
+        for epoch in epochs:
+            # A trial run of two batches is all start-up, which is no stall.
+            findings = [
+                finding
+                for finding in epoch.findings
+                if finding.code != Code.STALL or _is_full(epoch, epochs)
+            ]
+            times.update({finding.code for finding in findings})
+            for finding in findings:
+                first.setdefault(finding.code, finding)
+    # Memory that has stopped growing by the last epoch of most rounds was a cache.
+    last_codes = [{finding.code for finding in epochs[-1].findings} for epochs in rounds]
+    if sum(Code.MEMORY_LEAK in codes for codes in last_codes) <= len(rounds) / 2:
+        first.pop(Code.MEMORY_LEAK, None)
+    total = sum(len(epochs) for epochs in rounds)
+    if total == 1:
+        return first
+    return {
+        code: replace(finding, message=f"{finding.message} (in {times[code]} of {total} epochs)")
+        for code, finding in first.items()
+    }
+
+
+def _is_full(epoch: Epoch, epochs: Sequence[Epoch]) -> bool:
+    """Return False for a framework's short trial run, or an epoch that has only just begun."""
+    if epoch.figures.complete:
+        return True
+    return epoch.figures.samples > max(other.figures.samples for other in epochs) / 2
+
+
+def _full_epochs(epochs: Sequence[Epoch]) -> list[Epoch]:
+    return [epoch for epoch in epochs if _is_full(epoch, epochs)]
+
+
 _OF_REQUESTS = (
     Code.FAILED_GET,
     Code.HEAD_BEFORE_GET,
     Code.REPEATED_GET,
     Code.SLOW_LISTING,
     Code.READ_AHEAD_WASTE,
+    Code.CLIENT_PER_SAMPLE,
 )
 
 
-def findings_of(rounds: Rounds) -> list[Finding]:
-    """The first of each code, with how often it came."""
-    epochs = [epoch for one in rounds for epoch in _without_trial_stalls(one)]
-    times = Counter(code for epoch in epochs for code in {one.code for one in epoch.findings})
-    first = {found.code: found for epoch in epochs[::-1] for found in epoch.findings[::-1]}
-    # Memory that stops growing was a cache.
-    leaks = [any(found.code == Code.MEMORY_LEAK for found in one[-1].findings) for one in rounds]
-    if sum(leaks) <= len(leaks) / 2:
-        first.pop(Code.MEMORY_LEAK, None)
-    for code, found in first.items() if epochs[1:] else ():
-        how_often = f" (in {times[code]} of {len(epochs)} epochs)"
-        first[code] = replace(found, message=found.message + how_often)
-    alike = {*map(id, _alike(rounds[0]))}
-    orders = [epoch.order for epoch in rounds[0] if epoch.order or id(epoch) in alike]
-    whole = (
-        order.about_orders(orders),  # type: ignore[arg-type]
-        leak_between([e.memory_left for one in rounds for e in _alike(one) if e.memory_left]),
-        slowing([epoch.figures for epoch in _alike(rounds[0])]),
-    )
-    first |= {found.code: found for found in whole if found}
-    return [first[code] for code in Code if code in first]
-
-
-def _without_trial_stalls(epochs: Sequence[EpochRecord]) -> Iterator[EpochRecord]:
-    """A trial run of two batches is all start-up."""
-    alike = {*map(id, _alike(epochs))}
-    for epoch in epochs:
-        kept = (one for one in epoch.findings if one.code != Code.STALL or id(epoch) in alike)
-        yield replace(epoch, findings=tuple(kept))
-
-
-def _alike(epochs: Sequence[EpochRecord]) -> Sequence[EpochRecord]:
-    """Without a framework's short trial run, or an epoch that is still open."""
-    most = max(epoch.figures.samples for epoch in epochs)
-    return [epoch for epoch in epochs if epoch.figures.samples > most / 2 or epoch.figures.complete]
-
-
 def blind_spots(rounds: Rounds) -> dict[Code, str]:
-    """What each would take."""
-    epochs, spots = rounds[0], {}
-    if not epochs[2:]:
+    """Return the findings that could not be looked for, each with what it would take."""
+    epochs = rounds[0]
+    spots = {}
+    if len(epochs) < 3:
         spots[Code.SLOWING_EPOCHS] = "epochs=3"
-    if not epochs[1:]:
+    if len(epochs) < 2:
         spots[Code.SAME_ORDER] = "epochs=2"
-    if not any(epoch.order for epoch in epochs):
+    orders = [epoch.order for epoch in epochs if epoch.order]
+    if not orders:
         how = "your own loader with 16 samples, without ordered=True, and key= or a DataLoader"
-        spots |= dict.fromkeys((Code.NOT_SHUFFLED, Code.SAME_ORDER), how)
-    elif all(epoch.order.reads for epoch in epochs if epoch.order):
+        spots[Code.NOT_SHUFFLED] = how
+        spots[Code.SAME_ORDER] = how
+    elif all(order.reads for order in orders):
         spots[Code.NOT_SHUFFLED] = f"objects whose keys ascend; forbid {Code.SAME_ORDER} instead"
     if not epochs[0].request_log:
-        how = "requests to the simulator, or through botocore"
-        spots |= dict.fromkeys((*_OF_REQUESTS, Code.CLIENT_PER_SAMPLE), how)
+        spots |= dict.fromkeys(_OF_REQUESTS, "requests to the simulator, or through botocore")
         spots[Code.SHARED_CONNECTION] = "requests through botocore"
     elif all(epoch.may_repeat for epoch in epochs):
         spots[Code.REPEATED_GET] = "whole epochs, of a loader that is not resampled"
@@ -175,8 +234,9 @@ def blind_spots(rounds: Rounds) -> dict[Code, str]:
         spots |= dict.fromkeys((Code.SAME_SEED, Code.IDLE_WORKERS), "a DataLoader with 2 workers")
         if not epochs[0].ranks:
             spots[Code.STRAGGLER] = "a DataLoader with 2 workers, or ranks"
-    if sum(map(len, rounds)) < 3 and fills_buffers(epochs[-1].settings):
-        spots[Code.MEMORY_LEAK] = "epochs=3"
-    elif sum(map(len, rounds)) < 3 and epochs[-1].figures.seconds < 1:
-        spots[Code.MEMORY_LEAK] = "an epoch of a second, or epochs=3"
+    if sum(len(round_epochs) for round_epochs in rounds) < 3:
+        if fills_buffers(epochs[-1].settings):
+            spots[Code.MEMORY_LEAK] = "epochs=3"
+        elif epochs[-1].figures.seconds < 1:
+            spots[Code.MEMORY_LEAK] = "an epoch of a second, or epochs=3"
     return spots

@@ -1,4 +1,4 @@
-"""What inspecting one epoch adds to its record."""
+"""Inspects an epoch's requests, workers and stacks, and adds what they show to its record."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..findings import order, requests, workers
-from ..findings import rounds as trends
+from ..findings import order, requests, rounds, workers
 from ..hooks import agent
 from ..hooks.fetches import Fetched
 from ..hooks.tap import WRITES, Upload
 from ..hooks.torch_internals import worker_pids
+from ..profiler.hotspots import Profile
 from ..profiler.inspector import Inspection, Inspector, profile_of
 from ..results.labels import CacheState, Code
-from ..results.result import Finding
+from ..results.result import Finding, LoaderSettings
 from ..results.traffic import Failure, Traffic
 from . import saves
 from .audit import Reads
@@ -41,7 +41,10 @@ _UNSEEN = (
 
 
 class Insight:
-    """Sees nothing unless it `inspects`, or where the system has no room for a channel."""
+    """Gathers what the hooks in each of a loader's processes note during one epoch.
+
+    It sees nothing unless it `inspects`, nor where the system has no room for a channel.
+    """
 
     def __init__(
         self,
@@ -51,22 +54,26 @@ class Insight:
         profiles: bool,
         is_declared_warm: bool,
     ) -> None:
-        self._context, self._profiles, self._seen = context, profiles, Inspection()
-        channel = agent.own_channel() if inspects else None
+        self._context = context
         self._history = context.reads
-        if channel:
-            self._history.begin_epoch()
+        self._subject = subject
+        self._profiles = profiles
         self._is_declared_warm = is_declared_warm
-        self._is_built_in = False
+        self._inspector: Inspector | None = None
+        if inspects and (channel := agent.own_channel()):
+            self._history.begin_epoch()
+            self._inspector = Inspector(channel, context.take_log, profiles)
         self._profiled_batches: int | None = None
+        # These are known from the first batch on.
+        self._is_built_in = False
+        self._workers: list[int] = []
+        self._seeder: agent.Caller | None = None
+        # These are known once the epoch has been closed.
+        self._seen = Inspection()
         self._reads = Reads()
         self._failures_now: list[Failure] = []
         self._objects_asked_for = 0
-        self._inspector = channel and Inspector(channel, context.take_log, profiles)
-        self._workers: list[int] = []
         self._uploads: list[Upload] = []
-        self._subject = subject
-        self._seeder: agent.Caller | None = None
 
     def activate(self) -> None:
         if self._inspector:
@@ -88,7 +95,8 @@ class Insight:
             self._profiled_batches = batches
 
     def close(self) -> None:
-        inspector, self._inspector = self._inspector, None
+        inspector = self._inspector
+        self._inspector = None
         if inspector:
             self._seen = inspector.close(self._workers)
             self._history.end_epoch(self._subject, self._is_built_in)
@@ -96,10 +104,10 @@ class Insight:
             self._note_reads()
 
     def _note_reads(self) -> None:
-        """Do so now, since the audit of an epoch that was left may come after later epochs."""
+        """Keep the history as it is now. An epoch that was left is audited after later ones."""
         history = self._history
         failures = history.failures_of(self._subject)
-        self._failures_now = list(filter(self._is_of_this_epoch, failures))
+        self._failures_now = [failure for failure in failures if self._is_of_this_epoch(failure)]
         self._objects_asked_for = 0 if history.has_gaps else history.objects_in_last_epoch
         came = history.came_to(self._subject)
         may_have_earlier_data = history.has_missed_the_start and not came
@@ -121,34 +129,45 @@ class Insight:
         return seen.was_alone or failure.pid in (self._workers or [os.getpid()])
 
     def reads(self, trace: Trace, has_full_batches: bool) -> Reads:
-        """`has_full_batches` says that a DataLoader delivered a sample for each index, in order."""
+        """Return which objects came, and which were lost.
+
+        `has_full_batches` says that a DataLoader delivered a sample for each index, in order. Then
+        the losses that lay in delivered batches can be told.
+        """
         if not (has_full_batches and self._failures_now):
             return self._reads
-        line = trace.line
         first_fetch = min((note.began for note in self._seen.of(Fetched)), default=math.inf)
-        last_sure = math.inf
-        if not trace.complete:
-            # When a batch arrives, no worker has gone further than the loader's depth past it.
-            row = (line.batches - 1 - (trace.prefetch.depth or 0)) // line.stride
-            shift = self._seen.first_batch - line.arrived[0]
-            last_sure = line.arrived[row] + shift if 0 <= row < len(line.arrived) else -math.inf
+        last_sure = self._all_delivered_until(trace)
+        dataset = self._context.dataset
+        has_shards = dataset is None or dataset.has_shards
 
         def was_delivered(failure: Failure) -> bool:
             if failure.batch is not None:
-                return failure.batch < line.batches
+                return failure.batch < trace.line.batches
             # A native client may drop a part that it had fetched only on speculation.
-            is_needed = failure.key not in self._reads.came or not self._has_shards
+            is_needed = failure.key not in self._reads.came or not has_shards
             return not failure.pid and is_needed and first_fetch <= failure.at <= last_sure
 
         keys = {failure.key for failure in self._failures_now if was_delivered(failure)}
         return replace(self._reads, lost_in_batches=keys)
 
-    @property
-    def _has_shards(self) -> bool:
-        return self._context.dataset is None or self._context.dataset.has_shards
+    def _all_delivered_until(self, trace: Trace) -> float:
+        """Return a time before which the workers read nothing that was not delivered."""
+        if trace.complete:
+            return math.inf
+        line = trace.line
+        # When a batch arrives, no worker has gone further than the loader's depth past it.
+        row = (line.batches - 1 - (trace.prefetch.depth or 0)) // line.stride
+        if not 0 <= row < len(line.arrived):
+            return -math.inf
+        return line.arrived[row] + self._clock_offset(line)
+
+    def _clock_offset(self, line: Timeline) -> float:
+        """Return how far the clock of the notes is ahead of the timeline's."""
+        return self._seen.first_batch - line.arrived[0]
 
     def _failed_gets(self, complete: bool) -> Finding | None:
-        """A bounded run may have ended before a retry."""
+        # A bounded run may have ended before a retry.
         lost = {
             failure.key: failure
             for failure in self._failures_now
@@ -157,43 +176,36 @@ class Insight:
         return requests.failed_gets(lost, self._reads.came, self._objects_asked_for)
 
     def _uploads_seen(self) -> list[Upload]:
-        """A local store's log has those of every client."""
-        seen, area = self._seen, self._context.scratch
-        if log := [one for one in (area and area.log(seen.began)) or () if one.operation in WRITES]:
-            return [Upload(0, one.start, one.end, one.size) for one in log]
-        return [
-            one for one in seen.notes if isinstance(one, Upload) and one.pid not in seen.workers
-        ]
-
-    def _with_saves(self, record: EpochRecord, line: Timeline) -> EpochRecord:
-        shift = line.arrived[0] - self._seen.first_batch
-        spans = [saves.Span(one.start + shift, one.end + shift, one.size) for one in self._uploads]
-        if not (spans := [one for one in spans if one.end > line.arrived[0]]):
-            return record
-        cost = saves.cost_of(spans, line)
-        figures, whole = map(cost.added_to, (record.figures, record.whole))
-        warnings = (*record.warnings, *cost.warnings(figures.seconds))
-        return replace(record, figures=figures, whole=whole, warnings=warnings)
+        """Return the uploads in a local store's log, which has every client's, or botocore's."""
+        seen = self._seen
+        area = self._context.scratch
+        log = area.log(seen.began) if area else None
+        if writes := [sent for sent in log or () if sent.operation in WRITES]:
+            return [Upload(0, sent.start, sent.end, sent.size) for sent in writes]
+        uploads = [note for note in seen.notes if isinstance(note, Upload)]
+        return [upload for upload in uploads if upload.pid not in seen.workers]
 
     @property
     def bytes_fetched(self) -> int:
-        """Through botocore."""
+        """The bytes that came through botocore."""
         return self._seen.traffic.bytes_fetched
 
     def traffic(self, index: Outline | None, samples: float) -> Traffic | None:
-        """None if the data may have come through another client, which would go uncounted."""
-        traffic, counted = self._seen.traffic, self._context.counted
+        """Return botocore's reads, or None if the data may have come through another client."""
+        traffic = self._seen.traffic
         least = least_fetched(index, samples) if index else 0
         if traffic.requests["GET"] and traffic.bytes_fetched >= least:
-            counted.add(self._subject)
-        reads = Counter({name: n for name, n in traffic.requests.items() if name not in WRITES})
-        traffic = replace(traffic, requests=reads)
-        return traffic if self._seen.number and self._subject in counted else None
+            self._context.counted.add(self._subject)
+        if not self._seen.number or self._subject not in self._context.counted:
+            return None
+        reads = {name: count for name, count in traffic.requests.items() if name not in WRITES}
+        return replace(traffic, requests=Counter(reads))
 
     def cause_of_failure(self) -> str | None:
+        """Return the message of a finding that can make a loader fail in any way."""
         seen = Inspection(notes=self._inspector.notes_so_far()) if self._inspector else self._seen
-        found = requests.shared_connection(seen, self._context.files)
-        return found.message if found else None
+        finding = requests.shared_connection(seen, self._context.files)
+        return finding.message if finding else None
 
     def added_to(
         self,
@@ -204,50 +216,95 @@ class Insight:
         keys: Iterable[Hashable] | None,
         may_repeat: bool,
     ) -> EpochRecord:
-        """A built-in loader's requests and order are what the test asked for."""
-        seen, files, line = self._seen, self._context.files, trace.line
+        """Return the record with the findings, the requests and the profile of its epoch."""
         if self._is_declared_warm and record.figures.cache == CacheState.UNKNOWN:
-            figures = replace(record.figures, cache=CacheState.WARM)
             record = replace(
-                record, figures=figures, whole=replace(record.whole, cache=figures.cache)
+                record,
+                figures=replace(record.figures, cache=CacheState.WARM),
+                whole=replace(record.whole, cache=CacheState.WARM),
             )
-        found = [*record.findings]
-        found += [Finding.of(Code.IDLE_WORKERS, *stats.idle)] if stats and stats.idle else []
+        if stats and stats.idle:
+            record = _with_findings(record, Finding.of(Code.IDLE_WORKERS, *stats.idle))
+        seen = self._seen
         if not seen.number:
-            return replace(record, findings=tuple(found))
-        fetches, settings, seen_order = workers.fetches_of(seen), record.settings, None
-        found += workers.about_seeds(seen, self._seeder, files)
-        if not stats:
-            found += filter(None, [self._failed_gets(record.figures.complete)])
-            found += requests.about_requests(seen, record.figures, line.batches, may_repeat, files)
-            found += workers.about_workers(fetches)
-            if self._context.dataset is not None and self._reads.are_unseen:
-                record = replace(record, warnings=(*record.warnings, _UNSEEN))
-            settings = replace(settings, busy_workers=workers.busy_workers(fetches))
-            seen_order = order.order_of(keys, fetches, seen.requests, settings.workers)
-        start, stop = max(window.start, line.arrived[0]), min(window.stop, line.arrived[-1])
-        sizes = trace.readings.unshared_memory.within(start, stop)
-        if not trends.fills_buffers(settings):
-            found += filter(None, [trends.leak_within(sizes, window.samples, settings.workers)])
-        found += filter(None, [trends.long_steps(line) if seen.was_alone else None])
-        batches = self._profiled_batches or line.batches
-        made = record.figures.samples * (batches + _batches_ahead(trace)) / line.batches
-        return replace(
-            self._with_saves(record, line),
-            findings=tuple(found),
-            settings=settings,
-            order=seen_order,  # type: ignore[arg-type]
-            memory_left=[None, *trace.readings.memory.values[-1:]][-1],
+            return record
+        fetches = workers.fetches_of(seen)
+        record = replace(
+            record,
+            memory_left=trace.readings.memory.latest,
             has_fetches=bool(fetches),
             may_repeat=may_repeat,
             request_log=requests.as_requests(seen.requests, seen.began),
-            profile=profile_of(seen, files, batches, made) if self._profiles else None,
+            profile=self._profile(trace, record.figures.samples) if self._profiles else None,
+        )
+        record = _with_findings(record, workers.same_seeds(seen, self._seeder, self._context.files))
+        if not stats:  # A built-in loader's requests and order are what the test asked for.
+            record = self._with_own_loader(record, trace.line, fetches, keys)
+        record = _with_findings(record, _leak(trace, window, record.settings))
+        if seen.was_alone and trace.line.stride == 1:  # Another loop would pass for a long step.
+            long_steps = rounds.long_steps(trace.line.step_seconds(), trace.line.seconds)
+            record = _with_findings(record, long_steps)
+        return self._with_saves(record, trace.line)
+
+    def _with_own_loader(
+        self,
+        record: EpochRecord,
+        line: Timeline,
+        fetches: workers.Fetches,
+        keys: Iterable[Hashable] | None,
+    ) -> EpochRecord:
+        seen = self._seen
+        files = self._context.files
+        record = _with_findings(
+            record,
+            self._failed_gets(record.figures.complete),
+            *requests.about_requests(seen, record.figures, line.batches, record.may_repeat, files),
+            workers.idle_workers(fetches),
+            workers.slow_worker(fetches),
+        )
+        if self._context.dataset is not None and self._reads.are_unseen:
+            record = replace(record, warnings=(*record.warnings, _UNSEEN))
+        seen_order = order.order_of(keys, fetches, seen.requests, record.settings.workers)
+        return replace(
+            record,
+            settings=replace(record.settings, busy_workers=workers.busy_workers(fetches)),
+            order=seen_order,  # type: ignore[arg-type]
         )
 
+    def _with_saves(self, record: EpochRecord, line: Timeline) -> EpochRecord:
+        offset = self._clock_offset(line)
+        spans = [
+            saves.Span(upload.start - offset, upload.end - offset, upload.size)
+            for upload in self._uploads
+            if upload.end - offset > line.arrived[0]
+        ]
+        if not spans:
+            return record
+        cost = saves.cost_of(spans, line)
+        return replace(
+            record,
+            figures=cost.added_to(record.figures),
+            whole=cost.added_to(record.whole),
+            warnings=(*record.warnings, *cost.warnings(record.figures.seconds)),
+        )
 
-def _batches_ahead(trace: Trace) -> float:
-    """Those that a loader had made, and not delivered, when its epoch was cut."""
-    prefetch, unfinished = trace.prefetch, trace.line.backlog[-1]
-    if trace.complete or not prefetch.has_backlog:
-        return 0
-    return max(0, (prefetch.depth or 0) - unfinished) + min(prefetch.workers, unfinished)
+    def _profile(self, trace: Trace, samples: int) -> Profile:
+        """Return the profile, whose time is shared by all the samples made, delivered or not."""
+        batches = self._profiled_batches or trace.line.batches
+        undelivered = 0 if trace.complete else trace.prefetch.batches_begun(trace.line.backlog[-1])
+        samples_made = samples * (batches + undelivered) / trace.line.batches
+        return profile_of(self._seen, self._context.files, batches, samples_made)
+
+
+def _with_findings(record: EpochRecord, *findings: Finding | None) -> EpochRecord:
+    found = [finding for finding in findings if finding]
+    return replace(record, findings=(*record.findings, *found)) if found else record
+
+
+def _leak(trace: Trace, window: Window, settings: LoaderSettings) -> Finding | None:
+    if rounds.fills_buffers(settings):
+        return None
+    start = max(window.start, trace.line.arrived[0])
+    stop = min(window.stop, trace.line.arrived[-1])
+    sizes = trace.readings.unshared_memory.within(start, stop)
+    return rounds.leak_within(sizes, window.samples, settings.workers)

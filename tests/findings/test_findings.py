@@ -13,7 +13,7 @@ import s3fs
 from torch.utils.data import DataLoader, DistributedSampler
 
 from pytest_s3throughput import Meter, ThroughputError
-from pytest_s3throughput.findings import rounds as trends
+from pytest_s3throughput.findings import rounds
 from pytest_s3throughput.gate.outcome import failures
 from pytest_s3throughput.loader import workers
 from pytest_s3throughput.meter.timeline import Timeline
@@ -267,12 +267,12 @@ def test_memory_that_is_kept_from_epoch_to_epoch():
     [(range(0, 160, 10), True), ([0, 50, 100, *[150] * 13], False), (range(16), False)],
 )
 def test_memory_that_rises_through_an_epoch(sizes, is_leak):
-    assert bool(trends.leak_within([size * 1e6 for size in sizes], 100)) == is_leak
+    assert bool(rounds.leak_within([size * 1e6 for size in sizes], 100)) == is_leak
 
 
 def test_each_workers_heap_may_creep_up():
     sizes = [size * 1e6 for size in range(0, 96, 6)]
-    assert trends.leak_within(sizes, 100, workers=2) and not trends.leak_within(sizes, 100, 8)
+    assert rounds.leak_within(sizes, 100, workers=2) and not rounds.leak_within(sizes, 100, 8)
 
 
 @pytest.mark.parametrize(
@@ -281,7 +281,7 @@ def test_each_workers_heap_may_creep_up():
 )
 def test_epochs_that_slow_down(seconds, others, is_slowing):
     epochs = [figures(seconds=one, cpu_taken_by_others=others * (one > 2)) for one in seconds]
-    assert bool(trends.slowing(epochs)) == is_slowing
+    assert bool(rounds.slowing(epochs)) == is_slowing
 
 
 @pytest.mark.parametrize("long, is_stall", [({20}, True), ({0}, False), (range(0, 40, 4), False)])
@@ -290,7 +290,12 @@ def test_a_checkpoint_is_no_busy_accelerator(long, is_stall):
     for number in range(40):
         line.add(now, now + 0.001, 8)
         line.end(now := now + 0.001 + (2 if number in long else 0.05))
-    assert ("after batch 21" in getattr(trends.long_steps(line), "message", "")) == is_stall
+    finding = rounds.long_steps(line.step_seconds(), line.seconds)
+    assert ("after batch 21" in getattr(finding, "message", "")) == is_stall
+
+
+def test_an_epoch_that_takes_no_time_has_no_long_steps():
+    assert rounds.long_steps([0.0] * 10, 0.0) is None
 
 
 def test_what_could_not_be_looked_for_is_said(rig):

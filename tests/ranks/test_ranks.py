@@ -112,7 +112,7 @@ def test_under_torchrun(pytester, monkeypatch):
             "rank 1 failed: ZeroDivisionError*",
             "rank 1 failed: AssertionError: too late*",
             "*rank 1, slowest*",
-            "warning: rank 1 on * holds the others up*",
+            "warning: straggler: rank 1 on * holds the others up*",
             "1 skipped: rank 1 skipped: not today",
         ]
     )
