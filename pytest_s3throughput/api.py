@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .meter.gating import MeterConfig
 from .meter.monitor import Monitor
 from .meter.options import Loader, Options, Step
-from .meter.session import MeterConfig, MeterSession
+from .meter.session import MeterSession
 from .results.result import Comparison, Result
 from .results.units import parse_duration
 
@@ -41,7 +42,7 @@ class Meter:
         """Feed every batch to `step`, and return the result.
 
         Args:
-            loader: An iterable of batches, or a function that returns one.
+            loader: An iterable of batches, or a function that makes one for each round.
             step: A function of a batch. Without it, the loader is measured alone.
             name: The result's name in `results` and in reports.
             epochs: Passes over the loader in each round.
@@ -68,7 +69,7 @@ class Meter:
         """Return a stand-in for `loader`, for your own loop or framework. Each pass is an epoch.
 
         It has the loader's length and attributes, and its own `result`. Several can be open at
-        once, and those of one `name` share a result. The options are those of `run`.
+        once, and loaders that have the same `name` share one result. It takes `run`'s options.
 
         Example:
             train, val = meter.watch(train, name="train"), meter.watch(val, name="val")
@@ -119,9 +120,16 @@ class Meter:
             for batch in meter.watch(loader):
                 log({"data_wait": meter.snapshot().data_wait})
         """
-        times = dict.fromkeys(("seconds", "samples_per_second", "data_wait"), 0.0)
-        blank = {"samples": 0, "time_to_first_batch": 0.0, "steady": False, "complete": False}
-        empty = times | blank | {"warnings": ["no batch has been measured yet"]}
+        empty = {
+            "samples": 0,
+            "seconds": 0.0,
+            "samples_per_second": 0.0,
+            "data_wait": 0.0,
+            "time_to_first_batch": 0.0,
+            "steady": False,
+            "complete": False,
+            "warnings": ["no batch has been measured yet"],
+        }
         return self._session.snapshot() or Result.from_dict(empty)
 
 

@@ -14,15 +14,17 @@ from ..results.labels import Verdict
 from ..settings import CaseSpec, SessionSettings
 
 OWN_MODEL = "own"
-"""In a case, in place of a model that is a function."""
+"""Takes the place of a model that is a function, since the base has its own copy of that code."""
 
 
 @dataclass(frozen=True)
 class Greeting:
+    """The first message to the base's process."""
+
     settings: SessionSettings
     parent: int
     folder: Path
-    """With the checkout in it. The base removes it if the candidate is killed."""
+    """The temporary folder that holds the checkout."""
     checkout: Path
     tree: Path
 
@@ -56,11 +58,13 @@ class BaseTest:
 
 @dataclass(frozen=True)
 class Start:
+    """Asks the base to begin a test, and to reach the first goal in it."""
+
     test: BaseTest
     goal: Goal
     simulators: Mapping[Path, Server]
     tally: Path | None
-    """Of the bytes that the run has read from a real store."""
+    """The file that counts the bytes which the run has read from a real store."""
 
 
 @dataclass(frozen=True)
@@ -69,16 +73,18 @@ class Reply:
     problem: str | None = None
     """Why the base can do no more for this goal."""
     verdict: Verdict = Verdict.INCOMPARABLE
-    """What the problem comes to, if the base has measured nothing."""
+    """The verdict that the problem gives, if the base has measured nothing."""
     is_over: bool = False
     """Whether the base has left the test."""
     has_changed: bool = False
+    """Whether the source of the test function differs from the candidate's."""
     strays: tuple[str, ...] = ()
+    """The working tree's modules that the base has run by mistake."""
     is_traced: bool = False
 
 
 def is_traced() -> bool:
-    """Whether a debugger, a profiler or a coverage tool slows this process down."""
+    """Return whether a debugger, a profiler or a coverage tool slows this process down."""
     monitoring = getattr(sys, "monitoring", None)
     has_tool = monitoring and any(map(monitoring.get_tool, range(6)))
     return bool(sys.gettrace() or sys.getprofile() or has_tool)

@@ -1,4 +1,4 @@
-"""What a pass over a loader is measured amid."""
+"""The surroundings of a measured loop: the probes, and the test's dataset and trainer."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class KnownDataset(ReportsStats, ABC):
     backend: Backend
     has_shards: bool
     prefix: str
-    """What comes before an object's name in its key."""
+    """The part of each key that comes before the object's name."""
     reads: ReadHistory
 
     @abstractmethod
@@ -38,28 +38,28 @@ class KnownDataset(ReportsStats, ABC):
 
     @abstractmethod
     def outline(self) -> Outline:
-        """The first call may read a source's shards."""
+        """Return the objects and their numbers of samples. The first call may read shards."""
 
     @abstractmethod
     def index(self) -> Index:
-        """For a source's shards, the first call reads them."""
+        """Return where every sample lies. The first call may read shards."""
 
     @abstractmethod
     def twin_keys(self) -> int:
-        """The samples that share their key with an earlier one."""
+        """Return the number of samples that share their key with an earlier one."""
 
     @abstractmethod
     def begin_round(self, loader: object, alone: bool) -> None:
         """Make `loader` cold. Unless it is `alone`, other loaders are in use and stay warm."""
 
     def plan_reading(self, options: ReadingOptions, fewest_rounds: int, most_rounds: int) -> None:
-        """Called once for each measurement, before it reads."""
+        """Announce what a measurement will read. This is called once, before it begins."""
 
     def before_epoch(self, options: ReadingOptions) -> None:
-        """Called outside the timed span. May refuse the epoch, by raising."""
+        """Allow an epoch, or raise to refuse it. This is called outside the timed span."""
 
     def after_epoch(self, figures: Figures) -> None:
-        """Called with the figures of each epoch that has ended, over all ranks."""
+        """Take note of an epoch that has ended. Its figures are those of all ranks."""
 
 
 @dataclass

@@ -15,7 +15,7 @@ Key = Callable[[Any], object] | str | int
 
 
 class Options(TypedDict, total=False):
-    """As users write them. `Meter.run` describes each."""
+    """The options as users write them. `Meter.run` describes each."""
 
     name: str
     count: Callable[[Any], int] | int
@@ -36,11 +36,13 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ReadingOptions:
+    """The parsed options, with the step and the test's defaults."""
+
     step: Step | None = None
     has_step: bool = False
-    """True for a user's own loop too."""
+    """Whether batches are consumed by a step, which may be in the user's own loop."""
     may_have_tokens: bool = False
-    """Whether to count them in the usual field, if there is one, without `tokens`."""
+    """Whether to count the tokens of the usual field, if a batch has it and `tokens` is None."""
     name: str | None = None
     count: Callable[[Any], int] | int | None = None
     key: Key | None = None

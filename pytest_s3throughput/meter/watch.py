@@ -35,20 +35,21 @@ class Passes:
         return [loop for held in self._handed_out if (loop := held()) and loop.is_open]
 
     def iterate(self) -> Iterator[object] | None:
-        """None where the stand-in is its own iterator.
+        """Return a new loop, or None where the stand-in is its own iterator.
 
         An iterator whose `__iter__` does any work may rewind there, as many prefetchers do,
         so it gets a new pass like any loader.
         """
         is_open = self._own in self._open_loops()
-        if not is_one_shot(self.loader):
-            if is_open:
+        if is_one_shot(self.loader):
+            code = attribute(attribute(self.loader, "__iter__"), "__code__")
+            if code is None:  # It is a generator or the like, which nothing rewinds.
                 return None
-        elif (code := attribute(attribute(self.loader, "__iter__"), "__code__")) is None:
-            return None  # a generator or the like, which nothing rewinds
-        elif not code.co_names:  # only `return self`, but it may have been reset at its end
-            if isinstance(self._own, Loop) and not is_open:
-                self._own = None
+            if not code.co_names:  # It only returns itself, but may have been reset at its end.
+                if isinstance(self._own, Loop) and not is_open:
+                    self._own = None
+                return None
+        elif is_open:
             return None
         self._own = None
         return self._new_loop()
@@ -66,15 +67,15 @@ class Passes:
         return next(self._own)
 
     def length(self) -> int:
-        each = len(self.loader)
-        return self._options.epochs * min(each, self._options.batches or each)
+        batches = len(self.loader)
+        return self._options.epochs * min(batches, self._options.batches or batches)
 
     def close(self) -> None:
         for loop in self._open_loops():
             loop.close()
         self._own = iter(())
         if not is_one_shot(self.loader) and hasattr(self.loader, "close"):
-            self.loader.close()  # a generator stays the user's to go on with
+            self.loader.close()  # A generator stays open, for the user to go on with.
 
 
 def _passes(watched: WatchedLoader) -> Passes:
@@ -83,13 +84,14 @@ def _passes(watched: WatchedLoader) -> Passes:
 
 
 class WatchedLoader:
-    """Is the loader in all but iteration: attributes are read from it and set on it."""
+    """Behaves as the loader in all but iteration. Attributes are read from it and set on it."""
 
     __slots__ = ("__weakref__", "passes")
 
     def __getattribute__(self, name: str) -> Any:
         passes = _passes(self)
-        loader, is_own = passes.loader, name in ("__iter__", "__next__", "__len__", "__reduce_ex__")
+        loader = passes.loader
+        is_own = name in ("__iter__", "__next__", "__len__", "__reduce_ex__")
         # Frameworks shard and re-seed what `isinstance` calls a DataLoader, and nothing else.
         if is_own or (name == "__class__" and type(loader).__module__ == "builtins"):
             return object.__getattribute__(self, name)
@@ -118,7 +120,7 @@ class WatchedLoader:
         return _passes(self).next()
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        """A copy, in this process or another, is the plain loader."""
+        """Make each copy, in this process or another, a copy of the plain loader."""
         return copy.copy, (_passes(self).loader,)
 
 
@@ -142,12 +144,13 @@ _OPTIONAL: dict[str, Callable[..., object]] = {
 
 
 def stand_in(passes: Passes, watch_too: Callable[[Loader], Any]) -> WatchedLoader:
-    """Python looks `len` and the like up on the class, so each stand-in has its own."""
+    """Return the stand-in for a loader. `watch_too` watches a copy that a framework makes of it."""
+    # Python looks `len` and the like up on the class, so each stand-in has a class of its own.
     kind = type(passes.loader)
     members = {name: method for name, method in _OPTIONAL.items() if hasattr(kind, name)}
     # Lightning adds its sampler by calling type(loader)(...), and that loader is watched too.
     members["__new__"] = lambda _, *arguments, **named: watch_too(kind(*arguments, **named))
-    members |= {"__bool__": _is_true}
+    members["__bool__"] = _is_true
     watched: WatchedLoader = object.__new__(type(kind.__name__, (WatchedLoader,), members))
     object.__setattr__(watched, "passes", passes)
     return watched

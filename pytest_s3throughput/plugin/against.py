@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ..against import checkout as revisions
-from ..against import redirect
+from ..against import checkout, redirect
 from ..against.leader import Base, Leader
 from ..against.messages import OWN_MODEL, BaseTest, Goal, Reply, Start
 from ..against.process import BaseDied, BaseProcess, Invocation
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
     from ..staging.resources import SessionResources
 
 _SECONDS_TO_COLLECT = 600
+"""Collecting imports the whole project, which can take minutes on a cold CI runner."""
 _SLOWEST = 20
 """A base that takes this many times as long as the test so far, beyond its timeout, hangs."""
 
@@ -44,10 +44,14 @@ def source_of(item: pytest.Item) -> str:
 
 
 class Against:
+    """Starts the base's pytest, and passes each test's goals on to it."""
+
     def __init__(
         self, config: pytest.Config, settings: SessionSettings, budget: Budget | None
     ) -> None:
-        self._settings, self._budget, asked = settings, budget, config.invocation_params
+        self._settings = settings
+        self._budget = budget
+        asked = config.invocation_params
         self.revision = _resolve(str(settings.against), config.rootpath, asked.dir)
         self._process = BaseProcess(self.revision, settings)
         has_cache = config.pluginmanager.has_plugin("cacheprovider")
@@ -57,6 +61,7 @@ class Against:
         self._cannot_start: str | None = None
         self._is_in_test = False
         self._over: Reply | None = None
+        """The base's last reply, once it has left the current test."""
         self._began = time.monotonic()
         config.add_cleanup(self._process.close)
 
@@ -65,7 +70,8 @@ class Against:
 
     @functools.cached_property
     def _notes(self) -> list[str]:
-        notes, label = [], self.revision.label
+        notes = []
+        label = self.revision.label
         if not self._settings.base_python and (files := self.revision.changed_lock_files()):
             notes.append(
                 f"dependencies differ from those of {label} ({', '.join(files[:5])}), but both "
@@ -87,10 +93,11 @@ class Against:
                 raise pytest.UsageError(f"--throughput-against: {error}") from None
 
     def get_ready(self, group: RankGroup | None) -> None:
-        """Before a test measures anything, which a base that still collects would disturb."""
-        process, budget = self._process, self._budget
+        """Wait until the base has collected its tests, which would disturb a measurement."""
+        process = self._process
+        budget = self._budget
         is_spent = bool(budget and budget.left <= 0)
-        if group:  # the base's ranks start together, or not at all
+        if group:  # The base's ranks start together, or not at all.
             states = group.gather((process.is_running, is_spent), patient=True)
             is_spent = any(spent for _, spent in states)
             if not all(is_running for is_running, _ in states):
@@ -125,14 +132,16 @@ class Against:
         def ask(goal: Goal) -> Reply:
             return self._ask(item, case(), resources, goal)
 
-        self._over, self._began = None, time.monotonic()
+        self._over = None
+        self._began = time.monotonic()
         warnings = [*self._notes, *self._process.warnings]
         return Leader(monitor, self._budget, Base(self.revision.label, ask, warnings))
 
     def _ask(
         self, item: pytest.Item, case: CaseSpec, resources: SessionResources, goal: Goal
     ) -> Reply:
-        process, budget = self._process, self._budget
+        process = self._process
+        budget = self._budget
         if self._over:
             return self._over
         if not self._is_in_test and (outdated := redirect.outdated(self.revision.root)):
@@ -160,7 +169,8 @@ class Against:
             reply = Reply(problem=f"the base gave no answer in {patience:.0f} s", is_over=True)
         reply = replace(reply, problem=reply.problem and process.as_in_tree(reply.problem))
         if reply.is_over:
-            self._is_in_test, self._over = False, replace(reply, recording=None)
+            self._is_in_test = False
+            self._over = replace(reply, recording=None)
         return reply
 
     def _start(
@@ -170,35 +180,39 @@ class Against:
         if dataset.source and "://" not in dataset.source:
             dataset = replace(dataset, source=os.path.abspath(dataset.source))
         trainer = case.trainer
-        if callable(trainer.model):  # code, of which the base has its own
+        if callable(trainer.model):
             trainer = replace(trainer, model=OWN_MODEL)
-        case = replace(case, dataset=dataset, trainer=trainer, thresholds={}, tolerances={})
-        case = replace(case, forbid=())
-        path, name = Path(self._process.moved(item.path)), item.nodeid.partition("::")[2]
-        is_priced = case.backend(self._settings) is BackendKind.S3 and ranks.is_first()
-        tally = (
-            resources.transfers.read.lend(resources.stager.folders.open()) if is_priced else None
+        # The base only measures. It is the candidate that is judged.
+        case = replace(
+            case, dataset=dataset, trainer=trainer, thresholds={}, tolerances={}, forbid=()
         )
+        path = Path(self._process.moved(item.path))
+        name = item.nodeid.partition("::")[2]
+        is_priced = case.backend(self._settings) is BackendKind.S3 and ranks.is_first()
+        tally = None
+        if is_priced:
+            tally = resources.transfers.read.lend(resources.stager.folders.open())
         test = BaseTest(path, name, case, source_of(item))
         return Start(test, goal, resources.backends.simulators(), tally)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
-        is_in_test, self._is_in_test = self._is_in_test, False
-        if is_in_test and self._process.is_running:
+        was_in_test = self._is_in_test
+        self._is_in_test = False
+        if was_in_test and self._process.is_running:
             self._process.release(self._budget.left if self._budget else math.inf)
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        if self._process.is_ready and not self._is_in_test:  # else the run was interrupted
+        if self._process.is_ready and not self._is_in_test:  # Otherwise the run was interrupted.
             self._process.release()
         self._process.close()
 
 
-def _resolve(ref: str, root: Path, current: Path) -> revisions.Revision:
-    """pytest's root folder lies above the repository if a configuration file there was found."""
+def _resolve(ref: str, root: Path, current: Path) -> checkout.Revision:
+    # pytest's root folder lies above the repository if it found a configuration file there.
     try:
-        return revisions.resolve(ref, current if current.is_relative_to(root) else root)
+        return checkout.resolve(ref, current if current.is_relative_to(root) else root)
     except SettingError as error:
         raise SettingError(f"--throughput-against: {error}") from None

@@ -42,9 +42,10 @@ class BaseSide:
         self._uncollected: dict[Path, str] = {}
         self._problem: str | None = None
         self._has_changed = False
+        # The base must not write to the user's log file.
         has_logging = config.pluginmanager.has_plugin("logging")
         if has_logging and (config.option.log_file or config.getini("log_file")):
-            config.option.log_file = str(self._greeting.folder / "pytest.log")  # not the user's
+            config.option.log_file = str(self._greeting.folder / "pytest.log")
 
     def _vanish(self) -> NoReturn:
         """End this process and its workers, since the candidate was killed.
@@ -65,7 +66,7 @@ class BaseSide:
 
     def gate(self, monitor: Monitor) -> Follower:
         assert self._start
-        if self._follower:  # a plugin runs the test again, whose rounds would not be the same ones
+        if self._follower:  # A plugin runs the test again, and its rounds would be other ones.
             raise Released("the comparison is over")
         self._follower = Follower(monitor, self._start.goal, self._exchange)
         return self._follower
@@ -81,9 +82,11 @@ class BaseSide:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool | None:
-        """Of the files and tests that were named, the base may lack some."""
+        """Collect whole files, and only those that exist, since the base may lack some tests."""
         config = session.config
-        config.option.maxfail, config.option.usepdb, config.option.trace = 0, False, False
+        config.option.maxfail = 0
+        config.option.usepdb = False
+        config.option.trace = False
         if config.option.pyargs:
             return None
         paths = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
@@ -94,7 +97,7 @@ class BaseSide:
     def pytest_collection_modifyitems(
         self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        """The candidate selects. Markers, a cache or a split into groups may differ here."""
+        """Deselect nothing. The candidate selects, and markers or a cache may differ here."""
         collected = [*items]
         yield
         items[:] = dict.fromkeys([*items, *collected])
@@ -112,8 +115,8 @@ class BaseSide:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> NoReturn:
-        """Never returns, so that no plugin writes a report for this side."""
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # how the candidate interrupts us
+        """Run the tests that are asked for, and exit before any plugin can write a report."""
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:  # The candidate interrupts us so.
             signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             reply = Reply()
@@ -128,14 +131,19 @@ class BaseSide:
             os._exit(1)
 
     def _run(self, session: pytest.Session, start: Start) -> Reply:
-        test, items = start.test, session.items
-        checkout, tree = str(self._greeting.checkout), str(self._greeting.tree)
-        self._start, self._follower, self._problem, self._has_changed = start, None, None, False
+        test = start.test
+        items = session.items
+        checkout = str(self._greeting.checkout)
+        tree = str(self._greeting.tree)
+        self._start = start
+        self._follower = None
+        self._problem = None
+        self._has_changed = False
         for item, following in zip(items, [*items[1:], None], strict=False):
-            name = item.nodeid.partition("::")[2]  # a parameter may be a path
+            name = item.nodeid.partition("::")[2]  # A parameter in it may be a path.
             if item.path == test.path and test.name in (name, name.replace(checkout, tree)):
                 self._has_changed = source_of(item) != test.source
-                _tear_down(session, item)  # the candidate may have passed over the one before
+                _tear_down(session, item)  # The candidate may have skipped the test before.
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
                 return self._last_reply()
         for path, why in self._uncollected.items():
@@ -152,11 +160,11 @@ class BaseSide:
 
 
 def _brief(text: str) -> str:
-    """Redacted first, since a secret that is cut in two is no longer recognised."""
+    """Return the text on one short line. A secret that is cut in two could not be redacted."""
     return " ".join(redact(text).split())[:_LONGEST_REASON]
 
 
 def _tear_down(session: pytest.Session, up_to: pytest.Item | None) -> None:
-    """A fixture that fails here has served its test already."""
+    """Tear fixtures down and ignore their errors, since they have served their test."""
     with contextlib.suppress(Exception, pytest.fail.Exception):
         session._setupstate.teardown_exact(up_to)  # noqa: SLF001
