@@ -260,9 +260,10 @@ class Janitor:
         with open(self._scratch.path / _GROUP, "wb", buffering=0) as note:
 
             def enter_own_group() -> None:
-                # A session of its own would get another share of the cores than ours, under
-                # Linux's autogroups.
-                os.setpgrp()
+                # It gets a session of its own only if the options ask, since that has another share
+                # of the cores than ours, under Linux's autogroups.
+                if not options.get("start_new_session"):
+                    os.setpgrp()
                 # The child writes the note, so that the program never runs without one.
                 with contextlib.suppress(OSError):
                     note.write(b"%d" % os.getpid())

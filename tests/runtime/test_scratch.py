@@ -87,7 +87,7 @@ janitor = Janitor(home, mount, top / "records")
 script = "trap '' TERM; sleep 100 & echo $!; wait"
 if mount:
     script = f"mkdir {mount} && mount -t tmpfs none {mount} || exit; sleep 100 & echo $!; wait"
-program = janitor.start(["sh", "-c", script], stdout=-1)
+program = janitor.start(["sh", "-c", script], stdout=-1, start_new_session=bool(mount))
 print(janitor.pid, program.pid, int(program.stdout.readline()), flush=True)
 if sys.argv[2] == "close":
     janitor.stop(0.01)
