@@ -1,4 +1,4 @@
-"""boto3 clients, and their errors in one line."""
+"""The plugin's own use of boto3: its clients, and their errors as one line each."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import boto3
-import botocore.exceptions as failures
 import botocore.loaders
 import botocore.session
 from botocore import UNSIGNED
 from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
-from ..hooks import guard
+from ..hooks import boto
 from ..results.errors import StoreError
 from ..results.redaction import conceal, redact
 from .location import Location
@@ -44,7 +44,7 @@ _CAUSES = {
 
 @functools.cache
 def model_loader() -> Any:
-    """One loader for all sessions: parsing S3's model costs each new worker 0.1 s."""
+    """Return the loader that all sessions share, since parsing S3's model takes 0.1 s."""
     return botocore.loaders.create_loader()
 
 
@@ -60,10 +60,16 @@ def is_amazons(endpoint_url: str | None) -> bool:
 
 
 def config_for(location: Location) -> dict[str, str]:
-    """GCS and other stores reject the checksums that botocore adds by default."""
+    """Return options that turn off botocore's default checksums, which GCS and others reject."""
+    if is_amazons(location.endpoint_url):
+        return {}
     names = ("request_checksum_calculation", "response_checksum_validation")
-    unset = [name for name in names if f"AWS_{name.upper()}" not in os.environ]
-    return {} if is_amazons(location.endpoint_url) else dict.fromkeys(unset, "when_required")
+    return {name: "when_required" for name in names if f"AWS_{name.upper()}" not in os.environ}
+
+
+def patient_retries() -> dict[str, Any]:
+    """Return the retries of a client that prepares or cleans up, and can wait out throttling."""
+    return {"mode": "standard", "max_attempts": 5}
 
 
 def _agree_to_pay(params: dict[str, Any], **_: Any) -> None:
@@ -71,6 +77,7 @@ def _agree_to_pay(params: dict[str, Any], **_: Any) -> None:
 
 
 def connect(location: Location, **config: Any) -> Any:
+    """Return an S3 client with these `Config` options, which is neither guarded nor logged."""
     config = config_for(location) | config
     if location.unsigned:
         config["signature_version"] = UNSIGNED
@@ -90,30 +97,38 @@ def connect(location: Location, **config: Any) -> Any:
             "the endpoint is not a valid URL; check --s3-endpoint-url, AWS_ENDPOINT_URL and the "
             "profile's endpoint_url"
         ) from None
-    conceal(client.meta.endpoint_url)  # it may come from the environment or a profile
-    client.meta.events.register("before-call.s3", guard.exempt)
+    conceal(client.meta.endpoint_url)  # It may come from the environment or a profile.
+    client.meta.events.register("before-call.s3", boto.exempt)
     if location.requester_pays:
         client.meta.events.register("before-call.s3", _agree_to_pay)
     return client
 
 
+def connect_impatiently(location: Location, attempts: int = 2, **config: Any) -> Any:
+    """Return a client that gives up on a wrong endpoint in seconds. botocore takes minutes."""
+    retries = {"total_max_attempts": attempts}
+    return connect(location, connect_timeout=3, read_timeout=5, retries=retries, **config)
+
+
 def error_code(error: Exception) -> str:
-    return str((getattr(error, "response", None) or {}).get("Error", {}).get("Code", ""))
+    response = getattr(error, "response", None) or {}
+    return str(response.get("Error", {}).get("Code", ""))
 
 
 @contextlib.contextmanager
 def explained(what: str) -> Iterator[None]:
+    """Turn boto's errors into a `StoreError` that starts with `what` and names the cause."""
     try:
         yield
-    except failures.ClientError as error:
+    except ClientError as error:
         code = error_code(error)
-        said = " ".join(str(error.response.get("Error", {}).get("Message") or "").split())
-        said = f"{code}: {said}" if said else code
-        cause = f"{_CAUSES[code]} (the store says {said})" if code in _CAUSES else said
+        message = " ".join(str(error.response.get("Error", {}).get("Message") or "").split())
+        quoted = f"{code}: {message}" if message else code
+        cause = f"{_CAUSES[code]} (the store says {quoted})" if code in _CAUSES else quoted
         raise StoreError(redact(f"{what}: {cause}")) from None
-    except failures.NoCredentialsError:
+    except NoCredentialsError:
         raise StoreError(
             redact(f"{what}: no AWS credentials found; set AWS_PROFILE or --s3-profile")
         ) from None
-    except (failures.BotoCoreError, boto3.exceptions.Boto3Error) as error:
+    except (BotoCoreError, boto3.exceptions.Boto3Error) as error:
         raise StoreError(redact(f"{what}: {error}")) from None

@@ -1,4 +1,4 @@
-"""What every backend offers."""
+"""What every backend offers, and what the local ones add: the simulator and moto."""
 
 from __future__ import annotations
 
@@ -11,13 +11,17 @@ from ..hooks.guard import Guard
 from ..hooks.tap import Sent
 from ..results.labels import BackendKind
 from ..results.traffic import Served, Traffic
-from .control import Server
-from .environment import Variables, applied, confined, local_variables
+from ..simulator.control import Call, Server
+from .environment import Variables, confined, local_variables
 from .location import Location
 from .stores import Store
 
+LOCAL_BUCKET = "s3throughput"
+
 
 class Backend:
+    """A store that tests run against. The defaults are those of one that we cannot control."""
+
     label: BackendKind
     detail: str = ""
     """What sets this backend apart from others with its label. Baselines match on it."""
@@ -27,52 +31,58 @@ class Backend:
     link_bandwidth: float | None = None
     warnings: tuple[str, ...] = ()
     pids: tuple[int, ...] = ()
-    """Processes that are no part of the pipeline."""
-    alive = True
+    """Its server's processes, whose CPU and memory are not the pipeline's."""
+
+    @property
+    def alive(self) -> bool:
+        return True
 
     def variables(self) -> Variables:
-        """Environment variables to set, or with None to remove, during a test."""
+        """Return the environment variables that lead a client to this backend."""
         raise NotImplementedError
-
-    def traffic(self) -> Traffic | None:
-        return None
-
-    def served(self, seconds: float) -> list[Served]:
-        """When the bytes of the last `seconds` were served. Only the simulator knows."""
-        return []
-
-    def take_log(self) -> list[Sent] | None:
-        """The first requests since the last call, of any client. Only the simulator knows."""
-        return None
-
-    def without_latency(self) -> contextlib.AbstractContextManager[None] | None:
-        """None where there is none, or it cannot be taken away."""
-        return None
-
-    def begin_round(self) -> None:
-        pass
-
-    def reseed(self, number: int) -> None:
-        """The same number gives the same latencies from here on. Only the simulator can."""
-
-    def stop(self) -> None:
-        pass
 
     def environment(self) -> contextlib.AbstractContextManager[None]:
         """Point unmodified boto3 and s3fs code at this backend."""
-        return applied(self.variables())
+        raise NotImplementedError
+
+    def traffic(self) -> Traffic | None:
+        """Return the requests to the datasets so far, if the store counts them."""
+        return None
+
+    def served(self, seconds: float) -> list[Served]:
+        """Return when the bytes of the last `seconds` were served. Only the simulator knows."""
+        return []
+
+    def take_log(self) -> list[Sent] | None:
+        """Return any client's first requests since the last call. Only the simulator knows."""
+        return None
+
+    def without_latency(self) -> contextlib.AbstractContextManager[None] | None:
+        """Return a context without latency, or None if there is none that can be taken away."""
+        return None
+
+    def begin_round(self) -> None:
+        """Start the next round's latencies and faults."""
+
+    def reseed(self, number: int) -> None:
+        """Start the latencies and faults that belong to this number."""
+
+    def stop(self) -> None:
+        """End the backend's server, if this process started one."""
 
 
 class LocalBackend(Backend):
-    def __init__(self, server: Server, bucket: str) -> None:
+    """A server on loopback. While a test uses it, the guard stops requests to any other."""
+
+    def __init__(self, server: Server) -> None:
         self.server = server
         self.pids = server.pids
-        self.location = Location(bucket, endpoint_url=server.endpoint_url)
-        # One name for all its tests, since persistent workers keep the guard that they began with.
+        self.location = Location(LOCAL_BUCKET, endpoint_url=server.endpoint_url)
+        # All tests share one file, since persistent workers keep the guard that they began with.
         self._refusals = Path(tempfile.gettempdir(), f"s3throughput-refused-{uuid.uuid4().hex}")
 
     @property
-    def alive(self) -> bool:  # type: ignore[override]
+    def alive(self) -> bool:
         return self.server.alive
 
     def variables(self) -> Variables:
@@ -83,6 +93,13 @@ class LocalBackend(Backend):
 
     def traffic(self) -> Traffic:
         return self.server.traffic()
+
+    def open_scratch(self, bucket: str, folder: Path) -> None:
+        """Make a bucket that takes writes, and is counted apart from the datasets."""
+        self.server.call(Call.OPEN_SCRATCH, bucket=bucket, folder=str(folder))
+
+    def close_scratch(self, bucket: str) -> None:
+        self.server.call(Call.CLOSE_SCRATCH, bucket=bucket)
 
     def stop(self) -> None:
         self.server.stop()

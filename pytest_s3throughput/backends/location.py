@@ -1,4 +1,4 @@
-"""Where objects live, and how to reach them. Holds no credentials."""
+"""Where objects live, and what it costs to reach them."""
 
 from __future__ import annotations
 
@@ -13,17 +13,24 @@ from ..results.units import parse_choice, parse_number, split_list
 _ACCESS_POINT = re.compile(
     r"arn:[a-z-]+:s3:(?P<region>[a-z0-9-]+):(?P<account>\d{12}):accesspoint[:/](?P<name>[a-z0-9-]+)"
 )
-_ZONE = re.compile(r".*--([a-z]{2})(ne|nw|se|sw|[nsewc])(\d)-[a-z0-9-]*az\d+--x-s3")
+_DIRECTORY_BUCKET = re.compile(
+    r".*--(?P<area>[a-z]{2})(?P<bearing>ne|nw|se|sw|[nsewc])(?P<number>\d)-[a-z0-9-]*az\d+--x-s3"
+)
+"""Its name holds a zone, such as usw2-az1 in the region us-west-2."""
 _BEARINGS = {"n": "north", "s": "south", "e": "east", "w": "west", "c": "central"}
+_BUCKET_NAME = re.compile(r"[A-Za-z0-9][\w.-]{1,254}")
+_PRESIGNED_QUERY = re.compile(r"(?i)[?&](X-Amz-[\w-]+|Signature|AWSAccessKeyId)=")
 
 
 @dataclass(frozen=True)
 class Location:
+    """A prefix of a bucket, and how to reach it. It holds no credentials."""
+
     bucket: str
     prefix: str = ""
-    """Empty, or ends in a slash."""
+    """It is empty, or ends in a slash."""
     region: str = "us-east-1"
-    endpoint_url: str | None = field(default=None, repr=False)  # its path may be a token
+    endpoint_url: str | None = field(default=None, repr=False)  # Its path may be a token.
     profile: str | None = None
     unsigned: bool = False
     requester_pays: bool = False
@@ -49,10 +56,18 @@ class Location:
 
 
 def region_in_name(bucket: str) -> str | None:
-    """An access point's or a directory bucket's. No other region would redirect to it."""
-    if zone := _ZONE.fullmatch(bucket):
-        return f"{zone[1]}-{''.join(map(_BEARINGS.__getitem__, zone[2]))}-{zone[3]}"
-    return point["region"] if (point := _ACCESS_POINT.fullmatch(bucket)) else None
+    """Return the region of an access point or a directory bucket. No other redirects to them."""
+    if zone := _DIRECTORY_BUCKET.fullmatch(bucket):
+        bearing = "".join(_BEARINGS[letter] for letter in zone["bearing"])
+        return f"{zone['area']}-{bearing}-{zone['number']}"
+    if access_point := _ACCESS_POINT.fullmatch(bucket):
+        return access_point["region"]
+    return None
+
+
+def folder_of(key: str) -> str:
+    """Return the key up to and with its last slash."""
+    return key[: key.rfind("/") + 1]
 
 
 def as_folder(prefix: str) -> str:
@@ -66,34 +81,33 @@ def is_s3_uri(text: str | None) -> bool:
 
 
 def split_uri(text: str) -> tuple[str, str]:
-    """The bucket and the rest of 's3://bucket/rest' or 'bucket/rest'."""
+    """Return the bucket and the rest of 's3://bucket/rest' or 'bucket/rest'."""
     path = text.partition("://")[2] if is_s3_uri(text) else text
-    if _ACCESS_POINT.match(path):  # AWS takes either form, and clients split at the first slash
+    if _ACCESS_POINT.match(path):  # AWS takes either form, but clients split at the first slash.
         path = path.replace(":accesspoint/", ":accesspoint:", 1)
     bucket, _, rest = path.partition("/")
-    if not (re.fullmatch(r"[A-Za-z0-9][\w.-]{1,254}", bucket) or _ACCESS_POINT.fullmatch(bucket)):
+    if not (_BUCKET_NAME.fullmatch(bucket) or _ACCESS_POINT.fullmatch(bucket)):
         conceal(text)
         if "@" in text and re.search("[:@]", bucket):
             raise SettingError("the address holds credentials; write 's3://my-bucket/path/'")
         raise SettingError(
             f"{redact(text)!r} names no bucket; write 'my-bucket' or 's3://my-bucket/path/'"
         )
-    if re.search(r"(?i)[?&](X-Amz-[\w-]+|Signature|AWSAccessKeyId)=", rest):
+    if _PRESIGNED_QUERY.search(rest):
         raise SettingError(f"the address in s3://{bucket} is presigned; drop its query")
     return bucket, rest
 
 
-# What requests cost, at prices that the user can set.
+# Prices are AWS's, in US dollars.
 
-# US dollars for 1,000 requests. S3 bills HEAD as GET, LIST as PUT, and DELETE not at all.
-STANDARD_PRICES = {"GET": 0.0004, "PUT": 0.005}
-EXPRESS_PRICES = {"GET": 0.00003, "PUT": 0.00113}
-STORAGE_PRICE, EXPRESS_STORAGE_PRICE = 0.023, 0.11
-"""US dollars for a GB for a month."""
-_EXPRESS_READ, _EXPRESS_WRITE = 0.0006, 0.0032
-"""US dollars for a GB. Standard charges for none."""
+_STANDARD_PER_1000_REQUESTS = {"GET": 0.0004, "PUT": 0.005}
+_EXPRESS_PER_1000_REQUESTS = {"GET": 0.00003, "PUT": 0.00113}
+_STANDARD_PER_GB_MONTH = 0.023
+_EXPRESS_PER_GB_MONTH = 0.11
+_EXPRESS_PER_GB_READ = 0.0006
+_EXPRESS_PER_GB_WRITTEN = 0.0032
 EGRESS_PRICE = 0.09
-"""US dollars for a GB sent to the internet. Another region costs less, and its own nothing."""
+"""For a GB sent to the internet. Another region costs less, and the bucket's own nothing."""
 
 
 def parse_prices(value: object) -> dict[str, float]:
@@ -102,7 +116,8 @@ def parse_prices(value: object) -> dict[str, float]:
         name, equals, price = str(item).partition("=")
         if not equals:
             raise SettingError(f"{item!r} is not a price; write GET=0.0004,PUT=0.005")
-        prices[parse_choice(name, STANDARD_PRICES, "kind of request")] = parse_number(price)
+        kind = parse_choice(name, _STANDARD_PER_1000_REQUESTS, "kind of request")
+        prices[kind] = parse_number(price)
     return prices
 
 
@@ -117,15 +132,20 @@ def request_cost(
     read: int = 0,
     written: int = 0,
 ) -> float:
-    """With the bytes that they move."""
+    """Return the cost of these requests and their bytes. The prices in `own` replace AWS's."""
     is_express = _is_express(backend_detail)
-    prices = {**(EXPRESS_PRICES if is_express else STANDARD_PRICES), **own}
-    return is_express * (read * _EXPRESS_READ + written * _EXPRESS_WRITE) / 1e9 + sum(
-        count / 1000 * prices["GET" if name in ("GET", "HEAD") else "PUT"]
-        for name, count in requests.items()
-        if name != "DELETE"
-    )
+    prices = {**(_EXPRESS_PER_1000_REQUESTS if is_express else _STANDARD_PER_1000_REQUESTS), **own}
+    cost = 0.0
+    for operation, count in requests.items():
+        if operation in ("GET", "HEAD"):
+            cost += count / 1000 * prices["GET"]
+        elif operation != "DELETE":  # S3 bills LIST and POST as PUT, and DELETE not at all.
+            cost += count / 1000 * prices["PUT"]
+    if is_express:  # Standard does not charge for the bytes.
+        cost += (read * _EXPRESS_PER_GB_READ + written * _EXPRESS_PER_GB_WRITTEN) / 1e9
+    return cost
 
 
 def monthly_cost(size: int, backend_detail: str) -> float:
-    return size / 1e9 * (EXPRESS_STORAGE_PRICE if _is_express(backend_detail) else STORAGE_PRICE)
+    price = _EXPRESS_PER_GB_MONTH if _is_express(backend_detail) else _STANDARD_PER_GB_MONTH
+    return size / 1e9 * price

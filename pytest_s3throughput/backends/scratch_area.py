@@ -8,27 +8,25 @@ import re
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..hooks.tap import Sent
 from ..results.errors import DataError, StoreError
 from ..results.traffic import Traffic
 from ..results.versions import SCRATCH_MARKS
-from ..simulator.served import HOUSEKEEPING
+from ..simulator.control import HOUSEKEEPING
 from . import aws
 from .base import LocalBackend
 from .bucket_store import BucketStore
-from .control import SCRATCH_PATH
 from .location import Location
-from .moto import MotoBackend
 
 FOLDER = "checkpoints"
-_MARK = re.compile(r"([0-9a-f]{16})\.json")
+_MARK_NAME = re.compile(r"([0-9a-f]{16})\.json")
 _OWNER = "pytest-s3throughput"
 
 
 class Version(NamedTuple):
-    """Tells an object from an earlier one of its name."""
+    """What tells an object from an earlier one of the same name."""
 
     size: int
     etag: str
@@ -36,14 +34,14 @@ class Version(NamedTuple):
 
 
 class ScratchArea:
-    """In a real bucket. Its mark lies beside it, so that `clean` knows it for ours."""
+    """A prefix in a real bucket. A mark lies beside it, by which `clean` knows it for ours."""
 
     can_cut = False
 
     def __init__(self, home: Location, name: str) -> None:
-        retries = {"mode": "standard", "max_attempts": 5}
-        self._s3 = aws.connect(home, user_agent_extra=HOUSEKEEPING, retries=retries)
-        self.name, self._marks = name, BucketStore(home.under(FOLDER), self._s3)
+        client = aws.connect(home, user_agent_extra=HOUSEKEEPING, retries=aws.patient_retries())
+        self.name = name
+        self._marks = BucketStore(home.under(FOLDER), client)
         self.store = self._marks.under(name)
         self.location = self.store.location
 
@@ -58,79 +56,80 @@ class ScratchArea:
     def objects(self) -> dict[str, Version]:
         return {
             item["Key"]: Version(item["Size"], item.get("ETag", ""), item.get("LastModified"))
-            for item in self.store.pages("list_objects_v2", "Contents", "")
+            for item in self.store.listing("list_objects_v2", "Contents", "")
         }
 
     def uploads(self) -> list[tuple[str, str]] | None:
-        """The unfinished ones. None without the right to list them, which is bucket-wide."""
+        """Return the unfinished uploads, or None without the bucket-wide right to list them."""
         try:
             return list(self.store.open_uploads())
         except StoreError:
             return None
 
     def delete(self, names: Collection[str]) -> None:
-        """And every unfinished upload."""
-        for name, upload in self.uploads() or ():
-            with contextlib.suppress(StoreError):  # its client has just ended it
-                self.store.abort_upload(name, upload)
+        """Delete these objects, and abort every unfinished upload."""
+        for name, upload_id in self.uploads() or ():
+            with contextlib.suppress(StoreError):  # Its client has just ended it.
+                self.store.abort_upload(name, upload_id)
         self.store.delete(names)
 
     def traffic(self) -> Traffic | None:
+        """Return the requests to this area so far, if the store counts them."""
         return None
 
     def log(self, since: float) -> list[Sent] | None:
-        """The requests of any client that were in flight since that `time.monotonic()`."""
+        """Return any client's requests that were in flight since that `time.monotonic()`."""
         return None
 
     def cut_after(self, changes: int | None) -> int:
-        """Refuses all writes after that many changes. Returns those tried since the last call."""
+        """Refuse all writes after that many changes. Return those tried since the last call."""
         raise NotImplementedError
 
 
 class LocalScratchArea(ScratchArea):
-    """A bucket of its own on a local server, which keeps it in `folder` or in memory."""
+    """A bucket of its own on a local server. The simulator keeps it in `folder`.
+
+    Its objects go with that folder, or on moto with the reset that follows the test.
+    """
 
     can_cut = True
 
     def __init__(self, backend: LocalBackend, name: str, folder: Path) -> None:
-        bucket = f"{FOLDER}-{name}"
-        super().__init__(Location(bucket, endpoint_url=backend.server.endpoint_url), name)
-        self._backend, self._folder = backend, folder
-
-    def _control(self, **asked: object) -> Any:
-        return self._backend.server.call(SCRATCH_PATH, {"bucket": self.location.bucket, **asked})
+        self._bucket = f"{FOLDER}-{name}"
+        self._backend = backend
+        self._folder = folder
+        super().__init__(Location(self._bucket, endpoint_url=backend.server.endpoint_url), name)
 
     def create(self) -> None:
-        self._control(folder=str(self._folder))
-        if isinstance(self._backend, MotoBackend):
-            self._s3.create_bucket(Bucket=self.location.bucket)
+        self._backend.open_scratch(self._bucket, self._folder)
 
     def remove(self) -> None:
         if self._backend.alive:
-            if isinstance(self._backend, MotoBackend):
-                self.delete(self.objects())
-            self._control(close=True)
+            self._backend.close_scratch(self._bucket)
 
     def traffic(self) -> Traffic:
-        return Traffic.of(self._control()["traffic"])
+        return self._backend.server.traffic(self._bucket)
 
     def log(self, since: float) -> list[Sent]:
-        return [Sent(*row) for row in self._control(since=since)["log"]]
+        return self._backend.server.scratch_log(self._bucket, since)
 
     def cut_after(self, changes: int | None) -> int:
-        return int(self._control(cut_after=changes)["changes"])
+        return self._backend.server.cut_after(self._bucket, changes)
 
 
 def areas_in(home: Location) -> Iterator[tuple[ScratchArea, float] | DataError]:
-    """Each with the time at which it was made, or why it must be left alone."""
+    """Yield each area with the time at which it was made, or else why it must be left alone."""
     marks = BucketStore(home.under(FOLDER))
-    for found in filter(None, (_MARK.fullmatch(one.name) for one in list(marks.list()))):
+    for item in list(marks.list()):  # The caller may delete marks as they are yielded.
+        found = _MARK_NAME.fullmatch(item.name)
+        if not found:
+            continue
         try:
-            mark = json.loads(marks.read(found[0]) or b"{}")
+            mark = json.loads(marks.read(item.name) or b"{}")
             if mark["owner"] == _OWNER:
-                created = SCRATCH_MARKS.read(mark, marks.uri + found[0])["created"]
+                created = SCRATCH_MARKS.read(mark, marks.uri + item.name)["created"]
                 yield ScratchArea(home, found[1]), float(created)
         except DataError as error:
             yield error
         except (ValueError, KeyError, TypeError):
-            continue  # someone else's file
+            continue  # The file is someone else's.

@@ -13,12 +13,14 @@ from ..results.labels import BackendKind
 from ..results.traffic import Served, Traffic
 from ..simulator.api import ANY_BUCKET
 from ..simulator.conditions import Faults, Profile
-from .base import LocalBackend
-from .control import CONDITIONS_PATH, SCRATCH_PATH, Server, ServerProcess
+from ..simulator.control import Call, Server, ServerProcess
+from .base import LOCAL_BUCKET, LocalBackend
 from .stores import FolderStore
 
 
 class SimulatedBackend(LocalBackend):
+    """Serves a folder from the simulator. It starts one unless `server` is another process's."""
+
     label = BackendKind.SIMULATED
 
     def __init__(
@@ -29,11 +31,12 @@ class SimulatedBackend(LocalBackend):
         is_source: bool = False,
         processes: int | None = None,
     ) -> None:
-        """A source is also served under any other bucket's name, which its loader may have."""
-        bucket, others = "s3throughput", [ANY_BUCKET] * is_source
-        arguments = str(processes or 0), str(folder), bucket, *others
-        server = server or ServerProcess(simulator.__name__, *arguments)
-        super().__init__(server, bucket)
+        if not server:
+            # The loader of a user's own source may name any bucket.
+            buckets = [LOCAL_BUCKET, ANY_BUCKET] if is_source else [LOCAL_BUCKET]
+            program = f"{simulator.__name__}.server"
+            server = ServerProcess(program, str(processes or 0), str(folder), *buckets)
+        super().__init__(server)
         self.store = FolderStore(folder)
         self.detail = profile.name
         self.link_bandwidth = profile.total_bandwidth
@@ -42,14 +45,15 @@ class SimulatedBackend(LocalBackend):
 
     def take_writes(self, folder: Path) -> None:
         """From now on, keep what is written to any bucket in this scratch folder."""
-        self.server.call(SCRATCH_PATH, {"bucket": ANY_BUCKET, "folder": str(folder)})
+        self.open_scratch(ANY_BUCKET, folder)
 
     def written(self) -> Traffic:
         """Return the requests that went to the folder of `take_writes`."""
-        return Traffic.of(self.server.call(SCRATCH_PATH, {"bucket": ANY_BUCKET})["traffic"])
+        return self.server.traffic(ANY_BUCKET)
 
     def set_faults(self, faults: Faults) -> None:
-        self._faults, self._round = faults, 0
+        self._faults = faults
+        self._round = 0
         self.begin_round()
 
     def served(self, seconds: float) -> list[Served]:
@@ -59,12 +63,14 @@ class SimulatedBackend(LocalBackend):
         return self.server.take_log()
 
     def without_latency(self) -> contextlib.AbstractContextManager[None] | None:
-        quick = replace(self._profile, median=0.0, p99=0.0, quantiles=())
-        return self._with(quick) if self._profile.median else None
+        if not self._profile.median:
+            return None
+        return self._using(replace(self._profile, median=0.0, p99=0.0, quantiles=()))
 
     @contextlib.contextmanager
-    def _with(self, profile: Profile) -> Iterator[None]:
-        usual, self._profile = self._profile, profile
+    def _using(self, profile: Profile) -> Iterator[None]:
+        usual = self._profile
+        self._profile = profile
         try:
             self.reseed(self._round)
             yield
@@ -77,5 +83,6 @@ class SimulatedBackend(LocalBackend):
         self._round += 1
 
     def reseed(self, number: int) -> None:
-        conditions = {"profile": asdict(self._profile), "faults": asdict(self._faults)}
-        self.server.call(CONDITIONS_PATH, conditions | {"round": number})
+        profile = asdict(self._profile)
+        faults = asdict(self._faults)
+        self.server.call(Call.CONDITIONS, profile=profile, faults=faults, round=number)

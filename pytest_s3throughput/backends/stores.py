@@ -1,4 +1,4 @@
-"""Listing, reading and writing objects while a dataset is prepared. Never measured."""
+"""Lists, reads and writes objects while a dataset is prepared. None of this is measured."""
 
 from __future__ import annotations
 
@@ -14,19 +14,22 @@ from typing import NamedTuple
 
 from ..results.errors import StoreError
 from ..runtime.disk import Disk
+from .location import folder_of
 
-_names = random.Random()
-_FAULTS_OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
+_random = random.Random()
+"""Drawing from the global generator would change the user's random numbers."""
+_DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR)
 
 
 class Stored(NamedTuple):
     name: str
     size: int
     version: str
+    """It changes when the object does."""
 
 
 class Store(ABC):
-    """Names are relative to the store's root."""
+    """A folder or a prefix of a bucket. The names of its objects are relative to that."""
 
     uri: str
     threads: int
@@ -43,7 +46,7 @@ class Store(ABC):
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
-        """None if there is no such object."""
+        """Return the object's content, or None if there is no such object."""
 
     @abstractmethod
     def read_range(self, name: str, start: int, stop: int) -> bytes: ...
@@ -53,7 +56,7 @@ class Store(ABC):
 
     @abstractmethod
     def write(self, name: str, data: bytes) -> None:
-        """Readers see all of it, or nothing."""
+        """Write an object, so that readers see all of it or nothing."""
 
     @abstractmethod
     def write_file(self, name: str, path: Path) -> None: ...
@@ -62,15 +65,15 @@ class Store(ABC):
     def delete(self, names: Iterable[str]) -> None: ...
 
     def take_file(self, name: str, path: Path) -> None:
-        """Like `write_file`, for a file that the caller no longer needs."""
+        """Do as `write_file`, with a file that the caller no longer needs."""
         self.write_file(name, path)
 
     def require_room(self, size: int) -> None:
-        """Raises if that many more bytes are known not to fit."""
+        """Raise if that many more bytes are known not to fit."""
         return None
 
     def open_uploads(self, prefix: str = "") -> Iterator[tuple[str, str]]:
-        """The name and ID of each multipart upload that was never finished."""
+        """Yield the name and ID of each multipart upload that was never finished."""
         return iter(())
 
     def abort_upload(self, name: str, upload_id: str) -> None:
@@ -78,10 +81,14 @@ class Store(ABC):
 
 
 class FolderStore(Store):
+    """A folder on the local disk. It follows links, unlike the simulator's `Folder`."""
+
+    threads = 2  # One can compute while the other waits for the disk.
+
     def __init__(self, root: Path, disk: Disk | None = None) -> None:
-        self.root, self.disk = root, disk or Disk(root)
+        self.root = root
+        self.disk = disk or Disk(root)
         self.uri = os.path.join(root, "")
-        self.threads = 2
 
     def under(self, folder: str) -> FolderStore:
         return FolderStore(self.root / folder, self.disk)
@@ -90,22 +97,25 @@ class FolderStore(Store):
         self.disk.require(size, "a dataset")
 
     def list(self, prefix: str = "") -> Iterator[Stored]:
-        folder = prefix[: prefix.rfind("/") + 1]
-        return self._walk(folder, prefix, frozenset())
+        return self._walk(folder_of(prefix), prefix, frozenset())
 
-    def _walk(self, folder: str, prefix: str, above: frozenset[str]) -> Iterator[Stored]:
+    def _walk(self, folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[Stored]:
+        """Yield the files in S3's order. `ancestors` holds real paths, so that no link loops."""
         real = os.path.realpath(self.uri + folder)
-        if real in above or not os.path.isdir(real):
+        if real in ancestors or not os.path.isdir(real):
             return
+        entries = {}
         try:
             with os.scandir(real) as found:
-                entries = sorted((folder + e.name + "/" * e.is_dir(), e) for e in found)
-            for name, entry in entries:
+                for entry in found:
+                    slash = "/" if entry.is_dir() else ""
+                    entries[folder + entry.name + slash] = entry
+            for name, entry in sorted(entries.items()):
                 if not name.startswith(prefix):
                     continue
                 if name.endswith("/"):
-                    yield from self._walk(name, prefix, above | {real})
-                elif entry.is_file() or entry.is_symlink():
+                    yield from self._walk(name, prefix, ancestors | {real})
+                elif entry.is_file() or entry.is_symlink():  # A broken link is worth an error.
                     status = entry.stat()
                     yield Stored(name, status.st_size, str(status.st_mtime_ns))
         except OSError as error:
@@ -144,10 +154,12 @@ class FolderStore(Store):
 
     @contextlib.contextmanager
     def _replacing(self, name: str) -> Iterator[str]:
+        """Yield the path of a temporary file, which then takes the object's place."""
         target = self.uri + name
-        partial = f"{target}.{_names.getrandbits(32):08x}.partial"
+        partial = f"{target}.{_random.getrandbits(32):08x}.partial"
+        folder = os.path.dirname(target)
         try:
-            if not os.path.isdir(folder := os.path.dirname(target)):
+            if not os.path.isdir(folder):  # This is quicker than makedirs, for each small file.
                 os.makedirs(folder, exist_ok=True)
             yield partial
             os.replace(partial, target)
@@ -159,9 +171,8 @@ class FolderStore(Store):
             raise
 
     def _failure(self, target: str, error: OSError) -> StoreError:
-        if error.errno in _FAULTS_OF_THE_DISK and self.disk.holds(
-            error.filename2 or error.filename
-        ):
+        path = error.filename2 or error.filename
+        if error.errno in _DISK_ERRORS and self.disk.holds(path):
             return self.disk.error(str(error.strerror))
         return StoreError(f"cannot write {target}: {error}")
 
@@ -174,5 +185,5 @@ class FolderStore(Store):
                 raise StoreError(f"cannot delete {self.uri}{name}: {error.strerror}") from None
             folders.update(Path(name).parents[:-1])
         for folder in sorted(folders, reverse=True):
-            with contextlib.suppress(OSError):  # not empty
+            with contextlib.suppress(OSError):  # It is not empty.
                 (self.root / folder).rmdir()

@@ -1,4 +1,7 @@
-"""The clients by name. Importing this module imports none of them."""
+"""The clients that the built-in loader can read with, by name.
+
+Each has a module of its own, so that its library is imported only when it is used.
+"""
 
 from __future__ import annotations
 
@@ -31,8 +34,8 @@ CACHE_SUFFIX = "+cache"
 
 def parse_client(value: object, registered: Mapping[str, object]) -> str:
     text = str(value).strip()
-    name = text.removesuffix(CACHE_SUFFIX)
-    return parse_choice(name, [*BUILT_IN, *registered], "client") + text[len(name) :]
+    name = parse_choice(text.removesuffix(CACHE_SUFFIX), [*BUILT_IN, *registered], "client")
+    return name + CACHE_SUFFIX if text.endswith(CACHE_SUFFIX) else name
 
 
 def client_class(name: str, registered: Mapping[str, type[Client]]) -> type[Client]:

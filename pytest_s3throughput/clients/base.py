@@ -1,4 +1,4 @@
-"""What a client must do: read a byte range. The rest is optional."""
+"""The base class of all clients, including those that users write."""
 
 from __future__ import annotations
 
@@ -12,6 +12,11 @@ from ..results.redaction import conceal_options
 from ..results.traffic import Traffic
 
 BLOCK_SIZE = 8 * 1024 * 1024
+"""The size of the ranges in which `stream` reads by default. The connector's parts have it too."""
+PIECE_SIZE = 1 << 20
+"""How much is taken from a library's stream at once, so that the cost of a call is negligible."""
+_counting = threading.Lock()
+"""It is global, since a client with a lock of its own could not be pickled for a worker."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,7 @@ class Client:
     reads_ahead = False
     """Whether `stream` must serve shards even with `concurrency`, since ranges would defeat it."""
     paths = LocalPaths()
+    _traffic: Traffic | None = None
 
     def __init__(self, location: Location, **options: Any) -> None:
         self.location = location
@@ -57,52 +63,54 @@ class Client:
 
     @classmethod
     def missing(cls) -> str | None:
-        """Why this client cannot run on this machine, and how to change that."""
+        """Return why this client cannot run on this machine and how to change that, or None."""
         return None
 
     def start(self) -> None:
-        """Called in the test's process before each round."""
+        """Prepare for a round. It runs in the test's process."""
 
     def announce(self, objects: Iterable[tuple[str, int]]) -> None:
-        """Called after `start`, and not timed, with the key and size of each object."""
+        """Take the key and size of each object. It runs after `start`, and is not timed."""
 
     def stop(self) -> None:
-        """Called in the test's process after each round. Undoes `start`."""
+        """Undo `start`. It runs in the test's process, after each round."""
 
     def failure(self) -> str | None:
-        """Why something that `start` began has died, if it has."""
+        """Return why something that `start` began has died, if it has."""
         return None
 
     def settings(self) -> dict[str, Any]:
-        """Recorded with the result. Text is hidden unless its name is known to be harmless."""
+        """Return what to record with the result. Text is hidden unless its name is harmless."""
         return dict(self.options)
 
     def connect(self, concurrency: int) -> None:
-        """Called in each process before it reads, from up to `concurrency` threads at once."""
+        """Prepare a process to read, from up to `concurrency` threads at once."""
 
     def read(self, key: str, start: int, stop: int) -> bytes:
-        """The bytes from `start` up to `stop`."""
+        """Return the bytes from `start` up to `stop`."""
         raise NotImplementedError(f"{type(self).__name__} must define read(key, start, stop)")
 
     def stream(self, key: str, size: int) -> Iterator[bytes]:
-        """The whole object in order, in pieces of any size, the way the client does it best."""
+        """Yield the whole object in pieces of any size, in the way that suits this client best."""
         for start in range(0, size, BLOCK_SIZE):
             yield self.read(key, start, min(size, start + BLOCK_SIZE))
 
     def close(self) -> None:
-        """Undoes `connect`."""
+        """Undo `connect`."""
 
     def count(self, operation: str | None = None, size: int = 0) -> None:
+        """Count a request such as "GET", or bytes that were fetched, or both."""
         with _counting:
-            traffic = vars(self).setdefault("_traffic", Traffic())
-            traffic.bytes_fetched += size
+            self._traffic = self._traffic or Traffic()
+            self._traffic.bytes_fetched += size
             if operation:
-                traffic.requests[operation] += 1
+                self._traffic.requests[operation] += 1
 
     def take_traffic(self) -> Traffic | None:
-        """What was counted since the last call."""
+        """Return what was counted since the last call, or None if this client does not count."""
+        if not self.counts_traffic:
+            return None
         with _counting:
-            return vars(self).pop("_traffic", Traffic()) if self.counts_traffic else None
-
-
-_counting = threading.Lock()
+            traffic = self._traffic or Traffic()
+            self._traffic = None
+        return traffic

@@ -1,4 +1,4 @@
-"""A read-through disk cache for any client: bounded, least recently used out first.
+"""A bounded read-through disk cache for any client. The least recently used block goes first.
 
 fsspec's caches have no bound on their size, and are not safe across processes.
 """
@@ -33,6 +33,8 @@ _SCHEMA = """
 
 
 class DiskCache:
+    """Blocks in files, with an index that a loader's processes and threads share."""
+
     def __init__(self, folder: Path, limit: int) -> None:
         self._blocks = folder / "blocks"
         self._blocks.mkdir(exist_ok=True)
@@ -61,7 +63,7 @@ class DiskCache:
                 if not self._index.execute(touch, (time.monotonic_ns(), name)).rowcount:
                     return None
                 file = stack.enter_context(open(self._blocks / name, "rb"))
-            return file.read()  # an open file outlives its eviction
+            return file.read()  # This needs no lock, since an open file outlives its eviction.
 
     def put(self, name: str, data: bytes) -> None:
         if len(data) > self._limit:
@@ -86,6 +88,8 @@ class DiskCache:
 
 
 class CachedClient(Client):
+    """Wraps a client in a `DiskCache` that is new for each round."""
+
     cache = "fresh"
     _scratch: Scratch | None = None
 
@@ -136,7 +140,7 @@ class CachedClient(Client):
 
     @contextlib.contextmanager
     def _on_disk(self) -> Iterator[None]:
-        """Going on without the cache would measure another pipeline."""
+        """Fail when the disk does, since going on uncached would measure another pipeline."""
         try:
             yield
         except (OSError, sqlite3.Error) as error:

@@ -12,11 +12,11 @@ from s3torchconnector import S3ClientConfig, S3IterableDataset, S3MapDataset
 
 from ..backends.environment import proxy_variables, set_variables
 from ..results.errors import SettingError
-from .base import Client
+from .base import PIECE_SIZE, Client
 
 
-class Wanted(threading.local):
-    """The object list of the connector's dataset: the one URI that this thread asks for.
+class _NextUri(threading.local):
+    """Stands in for a dataset's list of objects, and holds only the URI that this thread wants.
 
     The connector's datasets otherwise hold every URI in every worker.
     """
@@ -28,12 +28,12 @@ class Wanted(threading.local):
 
 
 def _bare_reader(get_stream: Callable[..., Iterator[bytes]], **_: Any) -> Any:
-    """The stock readers copy every byte twice, and the ranged one adds a HEAD per object."""
+    """Return the stream itself. The stock readers copy each byte twice, and one adds a HEAD."""
     return get_stream
 
 
 class ConnectorClient(Client):
-    """Options are those of `s3torchconnector.S3ClientConfig`."""
+    """Its options are those of `s3torchconnector.S3ClientConfig`."""
 
     def _config(self) -> Any:
         location = self.location
@@ -48,8 +48,12 @@ class ConnectorClient(Client):
         return S3ClientConfig(**{"profile": location.profile, **options, **self.options})
 
     def access(self) -> dict[str, Any]:
-        region, endpoint = self.location.region, self.location.endpoint_url
-        return {"region": region, "endpoint": endpoint, "s3client_config": self._config()}
+        """Return the arguments with which the connector's classes reach the bucket."""
+        return {
+            "region": self.location.region,
+            "endpoint": self.location.endpoint_url,
+            "s3client_config": self._config(),
+        }
 
     def _uri(self, key: str) -> str:
         return f"s3://{self.location.bucket}/{key}"
@@ -58,20 +62,20 @@ class ConnectorClient(Client):
         return asdict(self._config())
 
     def start(self) -> None:
-        # For a proxy that the test itself has set. The backend's environment undoes this.
+        # The test itself may have set a proxy. The backend's environment undoes this.
         set_variables(proxy_variables(self.location.endpoint_url))
 
     def connect(self, concurrency: int) -> None:
-        self._wanted = Wanted()
+        self._next = _NextUri()
         self._dataset = S3IterableDataset.from_objects(
-            self._wanted,
+            self._next,
             reader_constructor=_bare_reader,  # type: ignore[arg-type]
             **self.access(),
         )
-        self._request("warm-up")  # sends nothing; makes the one client that all threads share
+        self._request("warm-up")  # This sends nothing, but makes the client that threads share.
 
     def _request(self, key: str) -> Callable[..., Iterator[bytes]]:
-        self._wanted.uri = self._uri(key)
+        self._next.uri = self._uri(key)
         request: Callable[..., Iterator[bytes]] = next(iter(self._dataset))
         return request
 
@@ -82,13 +86,11 @@ class ConnectorClient(Client):
         return self._request(key)()
 
 
-# The connector as its own documentation shows it, with default settings.
-
-_PIECE = 1 << 20
-
-
 class StockConnectorClient(ConnectorClient):
-    """`S3MapDataset` for random access and `S3IterableDataset` for shards, with their reader."""
+    """The connector as its documentation shows it, with the default reader.
+
+    It uses `S3MapDataset` for random access, and `S3IterableDataset` for shards.
+    """
 
     reads_ahead = True
 
@@ -96,10 +98,11 @@ class StockConnectorClient(ConnectorClient):
         self._objects = {key: (number, size) for number, (key, size) in enumerate(objects)}
 
     def connect(self, concurrency: int) -> None:
-        self._wanted = Wanted()
-        self._shards = S3IterableDataset.from_objects(self._wanted, **self.access())
-        self._samples = S3MapDataset.from_objects([*map(self._uri, self._objects)], **self.access())
-        len(self._samples)  # sends nothing; makes the one client that all threads share
+        self._next = _NextUri()
+        self._shards = S3IterableDataset.from_objects(self._next, **self.access())
+        uris = [self._uri(key) for key in self._objects]
+        self._samples = S3MapDataset.from_objects(uris, **self.access())
+        len(self._samples)  # This sends nothing, but makes the client that threads share.
 
     def read(self, key: str, start: int, stop: int) -> bytes:
         if key not in self._objects:
@@ -111,6 +114,6 @@ class StockConnectorClient(ConnectorClient):
         return bytes(reader.read(None if stop == size else stop - start))
 
     def stream(self, key: str, size: int) -> Iterator[bytes]:
-        self._wanted.uri = self._uri(key)
+        self._next.uri = self._uri(key)
         reader = next(iter(self._shards))
-        return iter(lambda: reader.read(_PIECE), b"")
+        return iter(lambda: reader.read(PIECE_SIZE), b"")

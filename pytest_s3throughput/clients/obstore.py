@@ -9,14 +9,14 @@ from typing import Any, cast
 
 from ..backends import aws
 from ..results.errors import SettingError
-from .base import Client
+from .base import PIECE_SIZE, Client
 
-_TTL = timedelta(minutes=5, seconds=1)
-"""obstore asks again five minutes early, so each second. Only boto knows the true expiry."""
+_CREDENTIAL_LIFETIME = timedelta(minutes=5, seconds=1)
+"""obstore renews five minutes early, so it asks boto each second. Only boto knows the expiry."""
 
 
 class ObstoreClient(Client):
-    """Options are those of `obstore.store.S3Store`."""
+    """Its options are those of `obstore.store.S3Store`."""
 
     @classmethod
     def missing(cls) -> str | None:
@@ -39,13 +39,16 @@ class ObstoreClient(Client):
             options["endpoint"] = location.endpoint_url
         if location.unsigned:
             options["skip_signature"] = True
-        else:  # obstore's own chain knows neither profiles nor SSO
+        else:  # obstore's own chain of credentials knows neither profiles nor SSO.
             session = aws.session(location.profile)
-            options["credential_provider"] = Boto3CredentialProvider(session, ttl=_TTL)
+            options["credential_provider"] = Boto3CredentialProvider(
+                session, ttl=_CREDENTIAL_LIFETIME
+            )
         options |= {"s3_express": location.is_express, "request_payer": location.requester_pays}
-        if point := location.access_point:
-            host = "{name}-{account}.s3-accesspoint.{region}.amazonaws.com".format_map(point)
-            options |= {"endpoint": f"https://{host}", "virtual_hosted_style_request": True}
+        if access_point := location.access_point:
+            url = "https://{name}-{account}.s3-accesspoint.{region}.amazonaws.com"
+            options["endpoint"] = url.format_map(access_point)
+            options["virtual_hosted_style_request"] = True
         options |= self.options
         options["client_options"] = {
             "allow_http": str(location.endpoint_url).startswith("http://"),
@@ -56,8 +59,9 @@ class ObstoreClient(Client):
         self._store = S3Store(location.bucket, **options)
 
     def read(self, key: str, start: int, stop: int) -> bytes:
+        # A view spares the copy that `bytes` would make.
         return cast(bytes, memoryview(self._store.get_range(key, start=start, end=stop)))
 
     def stream(self, key: str, size: int) -> Iterator[bytes]:
-        for piece in self._store.get(key).stream(min_chunk_size=1 << 20):
+        for piece in self._store.get(key).stream(min_chunk_size=PIECE_SIZE):
             yield cast(bytes, memoryview(piece))

@@ -18,20 +18,21 @@ from urllib.parse import urlsplit
 
 from ..results.errors import StoreError
 from ..runtime.roles import Role
+from . import boto, children
 from .imports import when_imported
 
 FRAME_ROLE = Role.PASSES_THROUGH
 
 ALLOW_VARIABLE = "S3THROUGHPUT_ALLOW_ENDPOINTS"
-SITE_FOLDER = os.path.normpath(os.path.join(__file__, "../../site"))
-"""Holds the sitecustomize.py that calls `inherit`."""
+SITE_FOLDER = children.SITE_FOLDER
+exempt = boto.exempt
 _GUARD_VARIABLE = "S3THROUGHPUT_GUARD"
 _OBSTORE_ENDPOINTS = ("endpoint", "endpoint_url", "aws_endpoint", "aws_endpoint_url")
 
 
 class Guard(NamedTuple):
     endpoint_url: str
-    """The local backend's."""
+    """The URL of the local backend."""
     report: str
     """The file in which every process notes what it stopped, a line each."""
     redirects: bool = False
@@ -39,10 +40,13 @@ class Guard(NamedTuple):
 
     def allows(self, url: str) -> bool:
         address = _address_of(url)
+        if address == _address_of(self.endpoint_url):
+            return True
         host = address.rpartition(":")[0]
-        listed = os.environ.get(ALLOW_VARIABLE, "").replace(",", " ").split()
-        return address == _address_of(self.endpoint_url) or any(
-            _address_of(entry) == address or f".{host}".endswith(f".{entry}") for entry in listed
+        allowed = os.environ.get(ALLOW_VARIABLE, "").replace(",", " ").split()
+        # An entry without a port covers all ports and subdomains.
+        return any(
+            _address_of(entry) == address or f".{host}".endswith(f".{entry}") for entry in allowed
         )
 
     def check(self, operation: str, url: str) -> None:
@@ -70,6 +74,7 @@ class Guard(NamedTuple):
         return self.endpoint_url
 
     def _note(self, event: str, url: str) -> str:
+        """Add a message to the report, unless it is there already, and return it."""
         message = f"{event} To use that server on purpose, set {ALLOW_VARIABLE}={_address_of(url)}"
         with contextlib.suppress(OSError), open(self.report, "a+", encoding="utf-8") as file:
             file.seek(0)
@@ -88,9 +93,7 @@ class Guard(NamedTuple):
 
     def variables_for_children(self, variables: Mapping[str, str]) -> dict[str, str]:
         """Return what must be added to `variables` for a new Python to have this guard."""
-        entries = variables.get("PYTHONPATH", "").split(os.pathsep)
-        others = [entry for entry in entries if entry != SITE_FOLDER] if any(entries) else []
-        python_path = os.pathsep.join([SITE_FOLDER, *others])
+        python_path = children.python_path_with(children.SITE_FOLDER, variables.get("PYTHONPATH"))
         return {"PYTHONPATH": python_path, _GUARD_VARIABLE: json.dumps(self)}
 
 
@@ -101,10 +104,11 @@ def _address_of(url: str) -> str:
         port = parts.port or (443 if parts.scheme == "https" else 80)
     except ValueError:
         return ""
-    return f"{'127.0.0.1' if parts.hostname == 'localhost' else parts.hostname}:{port}"
+    host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
+    return f"{host}:{port}"
 
 
-# Global, as the environment and the patches are.
+# This is global, as the environment and the patches are.
 _current: Guard | None = None
 
 
@@ -125,23 +129,27 @@ def inherit() -> None:
         set_current(Guard(*json.loads(inherited)))
 
 
-def exempt(context: dict[str, Any], **_: object) -> None:
-    """A `before-call` handler for the plugin's own clients, which are told their backend."""
-    from .tap import OWN_REQUEST
-
-    context[OWN_REQUEST] = True
-
-
 @functools.cache
 def _install_patches() -> None:
-    when_imported("subprocess", _patch_subprocess)
+    children.keep_in_environment(_variables_for_child)
+    boto.before_sending(_check_botocore_request)
     when_imported("http.client", _patch_http)
-    when_imported("botocore.endpoint", _patch_botocore_requests)
     when_imported("botocore.session", lambda module: _patch_session(module.Session))
     when_imported("aiobotocore.session", lambda module: _patch_session(module.AioSession))
     when_imported("s3torchconnector._s3client", _patch_connector)
     when_imported("obstore.store", _patch_obstore)
     when_imported("pyarrow.fs", _patch_pyarrow)
+
+
+def _variables_for_child(variables: Mapping[str, str]) -> Mapping[str, str]:
+    """Keep the guard in a child, even if its parent sets PYTHONPATH or a bare environment."""
+    return _current.variables_for_children(variables) if _current else {}
+
+
+def _check_botocore_request(method: str, url: str) -> None:
+    # Nearly all requests go to the local backend, and are spared the parsing of their URL.
+    if _current and not url.startswith(f"{_current.endpoint_url}/"):
+        _current.check(method, url)
 
 
 def _guarded(function: Callable[..., Any], before: Callable[..., None]) -> Callable[..., Any]:
@@ -159,19 +167,8 @@ def _guarded(function: Callable[..., Any], before: Callable[..., None]) -> Calla
     return wrapper
 
 
-def _patch_subprocess(module: Any) -> None:
-    """Code that sets PYTHONPATH, or gives a child a bare environment, must not shed the guard."""
-
-    def pass_on(guard: Guard, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        given = os.environ if options.get("env") is None else options["env"]
-        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
-        options["env"] = variables | guard.variables_for_children(variables)
-
-    module.Popen.__init__ = _guarded(module.Popen.__init__, pass_on)
-
-
 def _patch_http(module: Any) -> None:
-    """Catches the Python clients that sign for S3 without botocore, such as MinIO's."""
+    """Catch the Python clients that sign for S3 without botocore, such as MinIO's."""
 
     def check(guard: Guard, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         connection, _, *values = arguments
@@ -182,29 +179,9 @@ def _patch_http(module: Any) -> None:
     module.HTTPConnection.putheader = _guarded(module.HTTPConnection.putheader, check)
 
 
-def _patch_botocore_requests(module: Any) -> None:
-    """botocore has no hook for clients that exist already. aiobotocore inherits this patch."""
-    from .tap import OWN_REQUEST
-
-    def check_when_sent(guard: Guard, arguments: tuple[Any, ...], _: object) -> None:
-        endpoint, operation, request = arguments
-        if (
-            not request["url"].startswith(f"{guard.endpoint_url}/")
-            and operation.service_model.service_name == "s3"
-            and not request["context"].get(OWN_REQUEST)
-            and not hasattr(endpoint, "is_guarded")
-        ):
-            endpoint.is_guarded = True
-            # Only then, since a mock such as moto's may answer in this process.
-            endpoint.http_session.send = _guarded(endpoint.http_session.send, check)
-
-    def check(guard: Guard, arguments: tuple[Any, ...], _: object) -> None:
-        guard.check(arguments[0].method, arguments[0].url)
-
-    module.Endpoint.make_request = _guarded(module.Endpoint.make_request, check_when_sent)
-
-
 def _patch_session(session_class: Any) -> None:
+    """Give a script's botocore client the local backend instead of the endpoint that it names."""
+
     def redirect(guard: Guard, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         is_s3 = "s3" in (*arguments[1:2], options.get("service_name"))
         if guard.redirects and is_s3 and options.get("endpoint_url"):
@@ -222,7 +199,8 @@ def _patch_connector(module: Any) -> None:
             options["endpoint"] = guard.endpoint_for("s3torchconnector", options["endpoint"])
 
     def check_use(guard: Guard, arguments: tuple[Any, ...], _: object) -> None:
-        if endpoint := vars(arguments[0]).get("_endpoint"):
+        endpoint = vars(arguments[0]).get("_endpoint")
+        if endpoint:
             guard.check("s3torchconnector", endpoint)
 
     client = module.S3Client
@@ -247,7 +225,7 @@ def _patch_obstore(module: Any) -> None:
 
 
 def _patch_pyarrow(module: Any) -> None:
-    """Its class is compiled and cannot be patched, so a subclass takes over its name."""
+    """Put a subclass in the place of `S3FileSystem`, which is compiled and cannot be patched."""
     original = module.S3FileSystem
 
     def check(guard: Guard, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -260,7 +238,7 @@ def _patch_pyarrow(module: Any) -> None:
 
     class Metaclass(type):
         def __instancecheck__(cls, instance: object) -> bool:
-            """The file systems that pyarrow makes itself are still of the original class."""
+            # The file systems that pyarrow makes itself are still of the original class.
             return type.__instancecheck__(original if cls is subclass else cls, instance)
 
     members = {"__init__": _guarded(original.__init__, check), "__module__": module.__name__}

@@ -1,7 +1,10 @@
-"""The simulator as a server on loopback.
+"""The simulator's processes, which listen on loopback.
 
-The first process accepts every connection, and deals them out among itself and its helpers. Each
-keeps its own counts, which `peers` adds up; the link and the faults are in shared memory.
+The first process, the leader, accepts every connection and deals them out among itself and its
+helpers. Each keeps its own counts. The link and the sequence of faults are in shared memory.
+
+As a program, it takes the parent's PID, the number of processes (0 for the default), a folder, and
+the names of the buckets that show it.
 """
 
 from __future__ import annotations
@@ -13,25 +16,32 @@ import itertools
 import os
 import signal
 import socket
+import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import uvloop
 
-from ..backends.control import TRAFFIC_PATH
 from ..results.traffic import Traffic
 from ..runtime.threads import usable_cores
-from . import state as peers
-from .conditions import Profile, SharedNumbers
+from .conditions import PROFILES, Profile, SharedNumbers
 from .connection import Connection, Timers, ask_for_stamps
+from .control import Call, allow_many_files, report_ready, total_traffic
 from .state import State
 
-_CORES_FOR_EACH = 4
-_MOST_BY_DEFAULT = 16
+# One process serves about 7,000 GETs a second, which is more than four cores of loaders ask for.
+_CORES_PER_PROCESS = 4
+_MAX_DEFAULT_PROCESSES = 16
+_BACKLOG = 4096
+"""Linux's own limit. Every thread of every worker may connect at the same moment."""
+_ACCEPT_RETRY_SECONDS = 0.01
+"""Keeps the leader from spinning while it has no file descriptor left."""
+
+OnReady = Callable[[int, Sequence[int]], None]
 
 
 def default_processes() -> int:
-    return min(max(usable_cores() // _CORES_FOR_EACH, 1), _MOST_BY_DEFAULT)
+    return min(max(usable_cores() // _CORES_PER_PROCESS, 1), _MAX_DEFAULT_PROCESSES)
 
 
 class Simulator:
@@ -41,95 +51,96 @@ class Simulator:
         self._processes = processes or default_processes()
         try:
             shared = SharedNumbers(across_processes=self._processes > 1)
-        except (OSError, ImportError):  # no semaphores, as without /dev/shm
+        except (OSError, ImportError):  # There are no semaphores, as without /dev/shm.
             if processes:
                 raise
-            self._processes, shared = 1, SharedNumbers()
+            self._processes = 1
+            shared = SharedNumbers()
         self._state = State(buckets, profile, shared)
         self._helpers: dict[int, socket.socket] = {}
-        """By PID, a socket pair that carries connections. Its end ends either side."""
-        self._adopting: set[asyncio.Task[Any]] = set()
+        """By PID, the socket that carries connections to a helper. If it closes, both exit."""
+        self._adopting: set[asyncio.Task[Any]] = set()  # The loop itself keeps no task alive.
 
-    def serve(self, port: int, on_ready: Callable[[int, Sequence[int]], None]) -> None:
-        """`on_ready` gets the port and the helpers' PIDs. It forks, so start no thread before."""
-        with socket.create_server(("127.0.0.1", port), backlog=4096) as listener:
+    def serve(self, port: int, on_ready: OnReady) -> None:
+        """Serve until interrupted. It forks, so start no thread before.
+
+        `on_ready` gets the port and the helpers' PIDs.
+        """
+        with socket.create_server(("127.0.0.1", port), backlog=_BACKLOG) as listener:
             ask_for_stamps(listener)
-            private = self._fork(listener) if self._processes > 1 else None
-            uvloop.run(self._lead(listener, private, on_ready))
+            peer_listener = self._fork_helpers(listener) if self._processes > 1 else None
+            uvloop.run(self._lead(listener, peer_listener, on_ready))
 
     def traffic(self) -> Traffic:
-        """Once `serve` was interrupted."""
-        counts: Any = uvloop.run(peers.call_all(self._state, TRAFFIC_PATH, None))
-        return Traffic.of(counts)
+        """Return what all processes have served. Call it after `serve` was interrupted."""
+        return total_traffic(uvloop.run(self._state.answer_for_all(Call.TRAFFIC, {})))
 
-    def _fork(self, listener: socket.socket) -> socket.socket:
-        """Returns the first process's socket for its peers' calls."""
-        private = [socket.create_server(("127.0.0.1", 0)) for _ in range(self._processes)]
-        ports = [one.getsockname()[1] for one in private]
+    def _fork_helpers(self, listener: socket.socket) -> socket.socket:
+        """Start the helpers, and return the socket on which the leader takes their calls."""
+        peer_listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(self._processes)]
 
-        def become(number: int) -> None:
-            self._state.peers = ports[:number] + ports[number + 1 :]
-            self._state.connections = itertools.count(number, self._processes)
-            for other in private[:number] + private[number + 1 :]:
+        def become(number: int) -> socket.socket:
+            own = peer_listeners.pop(number)
+            self._state.peers = [other.getsockname()[1] for other in peer_listeners]
+            self._state.connection_numbers = itertools.count(number, self._processes)
+            for other in peer_listeners:
                 other.close()
+            return own
 
         for number in range(1, self._processes):
-            ours, theirs = socket.socketpair()
-            if not (pid := os.fork()):
+            leader_end, helper_end = socket.socketpair()
+            pid = os.fork()
+            if pid == 0:
                 try:
-                    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the first wants its counts
-                    for inherited in (listener, ours, *self._helpers.values()):
+                    # After Ctrl-C, the leader still needs this process's counts.
+                    signal.signal(signal.SIGINT, signal.SIG_IGN)
+                    for inherited in (listener, leader_end, *self._helpers.values()):
                         inherited.close()
-                    become(number)
-                    uvloop.run(self._help(theirs, private[number]))
+                    uvloop.run(self._help(helper_end, become(number)))
                 finally:
                     os._exit(1)
-            theirs.close()
-            self._helpers[pid] = ours
-        become(0)
-        return private[0]
+            helper_end.close()
+            self._helpers[pid] = leader_end
+        return become(0)
 
-    async def _start(self, private: socket.socket | None) -> asyncio.AbstractEventLoop:
+    async def _start(self, peer_listener: socket.socket | None) -> asyncio.AbstractEventLoop:
         loop = asyncio.get_running_loop()
         self._timers = Timers(loop)
-        if private:
-            await loop.create_server(
-                lambda: Connection(self._state, self._timers, None), sock=private
-            )
+        if peer_listener:
+            protocol = functools.partial(Connection, self._state, self._timers, None)
+            await loop.create_server(protocol, sock=peer_listener)
         return loop
 
     async def _lead(
-        self,
-        listener: socket.socket,
-        private: socket.socket | None,
-        on_ready: Callable[[int, Sequence[int]], None],
+        self, listener: socket.socket, peer_listener: socket.socket | None, on_ready: OnReady
     ) -> None:
-        loop = await self._start(private)
+        loop = await self._start(peer_listener)
         for channel in self._helpers.values():
-            loop.add_reader(channel, _end)  # without a helper's counts, all counts would be wrong
+            loop.add_reader(channel, os._exit, 1)  # Without a helper's counts, all would be wrong.
         listener.setblocking(False)
         on_ready(listener.getsockname()[1], list(self._helpers))
         for helper in itertools.cycle([*self._helpers.values(), None]):
             try:
                 accepted, _ = await loop.sock_accept(listener)
-            except OSError:  # out of descriptors, or the client has left
-                await asyncio.sleep(0.01)
+            except OSError:  # No descriptor is left, or the client has gone.
+                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
                 continue
             if helper is None:
                 self._adopt(accepted)
-                continue
-            with accepted, contextlib.suppress(OSError):
-                socket.send_fds(helper, [b"c"], [accepted.fileno()])
+            else:
+                with accepted, contextlib.suppress(OSError):
+                    socket.send_fds(helper, [b"c"], [accepted.fileno()])
 
-    async def _help(self, channel: socket.socket, private: socket.socket) -> None:
-        def receive() -> None:
-            message, descriptors, *_ = socket.recv_fds(channel, 1, 1)
-            if not message:
-                _end()
+    async def _help(self, channel: socket.socket, peer_listener: socket.socket) -> None:
+        def receive_connection() -> None:
+            message, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
+            if not message:  # The leader has gone.
+                os._exit(1)
             for descriptor in descriptors:
                 self._adopt(socket.socket(fileno=descriptor))
 
-        (await self._start(private)).add_reader(channel, receive)
+        loop = await self._start(peer_listener)
+        loop.add_reader(channel, receive_connection)
         await asyncio.Event().wait()
 
     def _adopt(self, accepted: socket.socket) -> None:
@@ -141,5 +152,11 @@ class Simulator:
         task.add_done_callback(self._adopting.discard)
 
 
-def _end() -> NoReturn:
-    os._exit(1)
+def main(parent: str, processes: str, folder: str, *buckets: str) -> None:
+    allow_many_files()
+    simulator = Simulator(dict.fromkeys(buckets, folder), PROFILES["none"], int(processes))
+    simulator.serve(0, functools.partial(report_ready, int(parent)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,7 +1,4 @@
-"""What all connections of one of the simulator's processes share, and the calls that control it.
-
-A call goes through `begin` once, `control` in every process, and `merged`.
-"""
+"""What the connections of one simulator process share, and the control calls that change it."""
 
 from __future__ import annotations
 
@@ -13,123 +10,82 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ..backends import control
-from ..results.traffic import Traffic
 from ..runtime.scratch import MARK
 from .api import ANY_BUCKET, Bucket, Target
 from .buckets import Folder, Layers, WritableBucket
 from .conditions import FaultModel, Faults, Profile, SharedNumbers
-from .served import ReadLedgers, RequestLog, ScratchAccount, ServedLog, merged_logs, merged_totals
+from .control import Call
+from .counter import RequestCounter
 
 
 class State:
     def __init__(self, buckets: dict[str, str], profile: Profile, shared: SharedNumbers) -> None:
         self.buckets: dict[str, Bucket] = {name: Folder(path) for name, path in buckets.items()}
-        self.scratch: dict[str, tuple[WritableBucket, ScratchAccount]] = {}
-        self.traffic, self.served = Traffic(), ServedLog()
-        self.log, self.connections = RequestLog(), itertools.count()
-        self.reads = ReadLedgers()
+        self.counter = RequestCounter(shared)
         self.fault_model = FaultModel(profile, Faults(), 0.0, shared=shared)
+        self.connection_numbers = itertools.count()
         self.peers: Sequence[int] = ()
-        """The ports on which the other processes take their share of a call."""
+        """The ports on which the other processes take control calls."""
         self._shared = shared
-        self._layers: tuple[Layers, ScratchAccount] | None = None
+        self._scratch: dict[str, WritableBucket] = {}
+        self._layers: Layers | None = None
 
-    def scratch_for(
-        self, target: Target, is_write: bool
-    ) -> tuple[WritableBucket | None, ScratchAccount | None]:
-        """Return the request's writable bucket, and its account unless it reads the dataset."""
+    def route(self, target: Target, is_write: bool) -> tuple[WritableBucket | None, str | None]:
+        """Return a request's bucket if that is writable, and the scratch account that it is for."""
         if not self._layers:
-            return self.scratch.get(target.bucket, (None, None))
-        layers, account = self._layers
-        if not (bucket := layers.find(target.bucket, create=is_write)):
+            return self._scratch.get(target.bucket), target.bucket
+        layer = self._layers.find(target.bucket, create=is_write)
+        if not layer:
             return None, None
-        self.buckets[target.bucket] = bucket
-        return bucket, account if is_write or bucket.written(target.key) else None
+        self.buckets[target.bucket] = layer
+        if is_write or layer.written(target.key):
+            return layer, ANY_BUCKET
+        return layer, None  # It reads the dataset that shows through the layer.
 
-    def begin(self, path: str, asked: Any) -> dict[str, Any]:
-        """Changes what the processes share. Returns what each must be told."""
-        call = {"asked": asked, "now": time.monotonic()}
-        if path == control.CONDITIONS_PATH:
-            self._conditions(asked, call["now"]).reset()
-        elif path == control.SCRATCH_PATH:
-            if (folder := asked.get("folder")) and os.path.isfile(os.path.join(folder, MARK)):
-                call["counter"] = self._shared.new_counter()
-            elif asked["bucket"] not in self.scratch and not self._layers:
-                raise KeyError(asked["bucket"])
-        return call
+    async def answer_for_all(self, call: Call, arguments: dict[str, Any]) -> list[object]:
+        """Change what the processes share, and return all their answers, this one's first."""
+        arguments = {**arguments, "now": time.monotonic()}
+        if call is Call.CONDITIONS:
+            self._fault_model_of(arguments).reset()
+        elif call is Call.OPEN_SCRATCH:
+            if not os.path.isfile(os.path.join(arguments["folder"], MARK)):
+                raise ValueError("The simulator writes only into the plugin's scratch folders.")
+            arguments["cell"] = self._shared.new_cell()
+        own = self.answer(call, arguments)
+        others = await asyncio.gather(*(_ask_peer(port, call, arguments) for port in self.peers))
+        return [own, *others]
 
-    def control(self, path: str, call: dict[str, Any]) -> Any:
-        asked, now = call["asked"], call["now"]
-        if path == control.SERVED_PATH:
-            return self.served.last(asked, now)
-        if path == control.LOG_PATH:
-            return self.log.take()
-        if path == control.READS_PATH:
-            return self.reads.take(asked)
-        if path == control.SCRATCH_PATH:
-            return self._control_scratch(asked, call.get("counter"))
-        if path == control.CONDITIONS_PATH:
-            self.fault_model = self._conditions(asked, now)
-        return self.traffic.plain()
+    def answer(self, call: Call, arguments: dict[str, Any]) -> object:
+        if call is Call.CONDITIONS:
+            self.fault_model = self._fault_model_of(arguments)
+            return None
+        if call is Call.OPEN_SCRATCH:
+            self._open_scratch(arguments["bucket"], arguments["folder"])
+        elif call is Call.CLOSE_SCRATCH:
+            self._scratch.pop(arguments["bucket"]).close()
+            del self.buckets[arguments["bucket"]]
+        return self.counter.answer(call, arguments, arguments["now"])
 
-    def _conditions(self, asked: dict[str, Any], now: float) -> FaultModel:
-        profile, faults = Profile(**asked["profile"]), Faults(**asked["faults"])
-        return FaultModel(profile, faults, now, asked["round"], self._shared)
+    def _fault_model_of(self, arguments: dict[str, Any]) -> FaultModel:
+        profile = Profile(**arguments["profile"])
+        faults = Faults(**arguments["faults"])
+        return FaultModel(profile, faults, arguments["now"], arguments["round"], self._shared)
 
-    def _control_scratch(self, asked: dict[str, Any], counter: int | None) -> object:
-        name = asked["bucket"]
+    def _open_scratch(self, name: str, folder: str) -> None:
         if name == ANY_BUCKET:
-            if not self._layers:
-                layers = Layers(asked["folder"], self.buckets[ANY_BUCKET])
-                self._layers = layers, ScratchAccount(self._shared, counter or 0)
-            return self._layers[1].control(asked)
-        if counter is not None:
-            account = ScratchAccount(self._shared, counter)
-            self.scratch[name] = WritableBucket(asked["folder"]), account
-            self.buckets[name] = self.scratch[name][0]
-        bucket, account = self.scratch[name]
-        if "close" in asked:
-            del self.scratch[name], self.buckets[name]
-            bucket.close()
-        return account.control(asked)
+            self._layers = Layers(folder, self.buckets[ANY_BUCKET])
+        else:
+            self._scratch[name] = WritableBucket(folder)
+            self.buckets[name] = self._scratch[name]
 
 
-def merged(path: str, answers: Sequence[Any]) -> object:
-    """The first answer is that of the process that began the call."""
-    if not answers[1:]:
-        return answers[0]
-    if path == control.SERVED_PATH:
-        return merged_totals(answers)
-    if path == control.LOG_PATH:
-        return merged_logs(answers)
-    if path == control.READS_PATH:
-        return [part for answer in answers for part in answer]
-    if path == control.SCRATCH_PATH:
-        return {
-            "traffic": merged(control.TRAFFIC_PATH, [one["traffic"] for one in answers]),
-            "changes": answers[0]["changes"],
-            "log": merged_logs([one["log"] for one in answers], most=None),
-        }
-    return vars(sum(map(Traffic.of, answers), Traffic()))
-
-
-# Carries a control call to every process of a simulator, so that they answer as one.
-
-
-async def call_all(state: State, path: str, asked: Any) -> object:
-    call = state.begin(path, asked)
-    own = state.control(path, call)
-    others = await asyncio.gather(*(_call(port, path, call) for port in state.peers))
-    return merged(path, [own, *others])
-
-
-async def _call(port: int, path: str, call: dict[str, Any]) -> Any:
-    body = json.dumps(call)
-    head = f"POST {path} HTTP/1.1\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
+async def _ask_peer(port: int, call: Call, arguments: dict[str, Any]) -> object:
+    body = json.dumps(arguments)
+    head = f"POST {call.path} HTTP/1.1\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n"
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     try:
         writer.write((head + body).encode())
-        return json.loads((await reader.read()).partition(b"\r\n\r\n")[2])
+        _, _, answer = (await reader.read()).partition(b"\r\n\r\n")
+        return json.loads(answer)
     finally:
         writer.close()

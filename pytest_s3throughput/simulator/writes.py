@@ -1,326 +1,518 @@
-"""S3's API for writing."""
+"""S3's API for writing: PUT, copy, delete and multipart uploads, with their checksums."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import hashlib
+import os
 import re
 import sqlite3
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from urllib.parse import unquote
+from typing import Any
 from xml.etree import ElementTree
 
 from .api import (
-    ALGORITHMS,
-    CHECKSUM,
+    CHECKSUM_PREFIX,
+    PAGE_SIZE,
     Entry,
-    Payload,
     Refusal,
     Reply,
     Segment,
     Target,
-    check_whole_object,
-    error,
+    existing_entry,
     matches,
-    part_number,
-    result,
-    sliced,
+    parse_part_number,
+    slice_segments,
     tags,
     timestamp,
+    xml_result,
 )
-from .buckets import WritableBucket, discard
+from .buckets import WritableBucket, delete_files
 
-# S3's API for listing the uploads that are under way, and their parts.
+# These limits are S3's.
+_MIN_PART_SIZE = 5 * 2**20
+_MAX_PART_SIZE = 5 * 2**30
+_MAX_KEY_BYTES = 1024
+_MAX_DELETED_KEYS = 1000
 
-_PAGE = 1000
-
-
-def answer(bucket: WritableBucket, target: Target) -> Reply | None:
-    """None for a GET of anything else."""
-    try:
-        if "uploadId" in target.query:
-            return _parts(bucket, target)
-    except Refusal as refusal:
-        return refusal.reply
-    return _uploads(bucket, target.query.get("prefix", "")) if "uploads" in target.query else None
-
-
-def headers_of(bucket: WritableBucket, target: Target) -> dict[str, str]:
-    if (headers := bucket.upload(target.key, target.query["uploadId"])) is None:
-        raise Refusal(404, "NoSuchUpload", "The specified upload does not exist.")
-    return headers
-
-
-def _number(target: Target, name: str, default: int) -> int:
-    if not re.fullmatch("[0-9]{1,9}", text := target.query.get(name) or str(default)):
-        raise Refusal(400, "InvalidArgument", f"{name} is not a whole number.")
-    return int(text)
-
-
-def _parts(bucket: WritableBucket, target: Target) -> Reply:
-    headers_of(bucket, target)
-    after, most = _number(target, "part-number-marker", 0), _number(target, "max-parts", _PAGE)
-    parts = [(n, one) for n, one in bucket.parts(target.query["uploadId"]).items() if n > after]
-    page = parts[: min(most, _PAGE)]
-    rows = [tags(IsTruncated=str(len(parts) > len(page) > 0).lower())]
-    rows += [tags(NextPartNumberMarker=number) for number, _ in page[-1:]]
-    rows += [f"<Part>{tags(PartNumber=n, ETag=e.etag, Size=e.size)}</Part>" for n, e in page]
-    return result("ListPartsResult", "".join(rows))
-
-
-def _uploads(bucket: WritableBucket, prefix: str) -> Reply:
-    """In one page, however many there are."""
-    rows = (
-        f"<Upload>{tags(Key=key, UploadId=upload, Initiated=timestamp(began))}</Upload>"
-        for key, upload, began in bucket.uploads()
-        if key.startswith(prefix)
-    )
-    return result("ListMultipartUploadsResult", tags(IsTruncated="false") + "".join(rows))
-
-
-SMALLEST_PART, LARGEST_PART = 5 * 2**20, 5 * 2**30
-_LONGEST_KEY, _LARGEST_DOCUMENT, _MOST_DELETED = 1024, 4 * 2**20, 1000
-_KEPT = ("x-amz-meta-", "content-type", "content-disposition", "content-language", "cache-control")
-_KNOWN = {"uploads", "uploadId", "partNumber", "delete", "x-id"}
-_PRESIGNED = ("X-Amz-", "x-amz-", "AWSAccessKeyId", "Signature", "Expires")
+_MAX_DOCUMENT_BYTES = 4 * 2**20
+"""Enough XML to name 10,000 parts, or 1,000 of the longest keys."""
+_MAX_CHUNK_LINE = 4096
+"""A chunk's signature, or a trailer, takes about 100 bytes."""
+_READ_SIZE = 2**20
+_ALGORITHMS = ("crc32", "crc32c", "crc64nvme", "sha1", "sha256")
+_STORED_HEADERS = (
+    "x-amz-meta-",
+    "content-type",
+    "content-disposition",
+    "content-language",
+    "cache-control",
+)
+_KNOWN_PARAMETERS = {"uploads", "uploadId", "partNumber", "delete", "x-id"}
+_PRESIGNING_PARAMETERS = ("X-Amz-", "x-amz-", "AWSAccessKeyId", "Signature", "Expires")
 
 
 @dataclass
 class Write:
-    """One request. `admit` is awaited between its body and its effect, and may refuse it."""
+    """One request that writes."""
 
     bucket: WritableBucket
     target: Target
     headers: dict[str, str]
     payload: Payload
     admit: Callable[[], Awaitable[None]]
-    _made: list[Segment] = field(default_factory=list)
+    """Awaited after the body has come and before the write takes effect. It may refuse."""
+    _uncommitted: list[Segment] = field(default_factory=list)
 
     async def answer(self, method: str) -> Reply:
         try:
-            return await self._handler(method)()
+            handler = self._handler_for(method)
+            return await handler()
         except Refusal as refusal:
             return refusal.reply
-        except ConnectionError:
+        except ConnectionError:  # It is an OSError, but says nothing about the disk.
             raise
-        except (OSError, sqlite3.Error) as failure:
-            cause = f"The simulator cannot write to its disk ({failure}); see --s3-cache-dir."
-            return error(507, "InsufficientStorage", cause)
+        except (OSError, sqlite3.Error) as error:
+            message = f"The simulator cannot write to its disk ({error}); see --s3-cache-dir."
+            return Refusal(507, "InsufficientStorage", message).reply
         finally:
-            discard(self._made)
+            delete_files(self._uncommitted)
 
-    def _handler(self, method: str) -> Callable[[], Awaitable[Reply]]:
+    def _handler_for(self, method: str) -> Callable[[], Awaitable[Reply]]:
         _, key, query = self.target
-        if len(key.encode()) > _LONGEST_KEY:
+        if len(key.encode()) > _MAX_KEY_BYTES:
             raise Refusal(400, "KeyTooLongError", "Your key is too long.")
-        about = next((name for name in ("uploadId", "uploads", "delete") if name in query), "")
-        handler = {
-            ("PUT", False, ""): self._create_bucket,
-            ("PUT", True, ""): self._put,
-            ("PUT", True, "uploadId"): self._put_part,
-            ("POST", True, "uploads"): self._begin,
-            ("POST", True, "uploadId"): self._complete,
-            ("POST", False, "delete"): self._delete_many,
-            ("DELETE", True, ""): self._delete,
-            ("DELETE", True, "uploadId"): self._abort,
-        }.get((method, bool(key), about))
-        others = [name for name in query if name not in _KNOWN and not name.startswith(_PRESIGNED)]
-        if not handler or others or "x-amz-write-offset-bytes" in self.headers:
+        handlers = {
+            ("PUT", "bucket", ""): self._create_bucket,
+            ("PUT", "object", ""): self._put_object,
+            ("PUT", "object", "uploadId"): self._upload_part,
+            ("POST", "object", "uploads"): self._create_upload,
+            ("POST", "object", "uploadId"): self._complete_upload,
+            ("POST", "bucket", "delete"): self._delete_objects,
+            ("DELETE", "object", ""): self._delete_object,
+            ("DELETE", "object", "uploadId"): self._abort_upload,
+        }
+        parameter = next((name for name in ("uploadId", "uploads", "delete") if name in query), "")
+        handler = handlers.get((method, "object" if key else "bucket", parameter))
+        is_understood = all(
+            name in _KNOWN_PARAMETERS or name.startswith(_PRESIGNING_PARAMETERS) for name in query
+        )
+        if not handler or not is_understood or "x-amz-write-offset-bytes" in self.headers:
             raise Refusal(501, "NotImplemented", "The simulator does not implement this request.")
         return handler
 
-    @contextlib.contextmanager
-    def _committing(self) -> Iterator[None]:
-        with self.bucket.transaction():
-            yield
-        self._made = []
-
-    def _metadata(self) -> dict[str, str]:
-        kept = {name: value for name, value in self.headers.items() if name.startswith(_KEPT)}
-        encodings = self.headers.get("content-encoding", "").replace(",", " ").split()
-        own = ",".join(one for one in encodings if one != "aws-chunked")
-        return kept | ({"content-encoding": own} if own else {})
-
-    async def _content(self) -> Entry:
-        """The body, or what is to be copied."""
-        if "x-amz-copy-source" in self.headers:
-            await self.admit()
-            return self._copied()
-        if (stated := self.payload.stated_size) is None:
-            raise Refusal(411, "MissingContentLength", "You must provide the Content-Length.")
-        _check_size(stated)
-        self._made = [Segment(self.bucket.new_path(), 0, stated)]
-        with open(self._made[0].path, "wb") as file:
-            async for piece in self.payload:
-                file.write(piece)
-        await self.admit()
-        # Shaped like a multipart upload's unless it is the MD5, so that no client takes it for one.
-        etag = self.payload.md5 or f"{uuid.uuid4().hex}-1"
-        headers = self._metadata() | self.payload.checksums
-        return Entry(stated, f'"{etag}"', time.time(), self._made, headers)
-
-    def _copied(self) -> Entry:
-        path = unquote(self.headers["x-amz-copy-source"].partition("?")[0])
-        bucket, _, key = path.removeprefix("/").partition("/")
-        if bucket != self.target.bucket:
-            raise Refusal(501, "NotImplemented", "The simulator copies only within a bucket.")
-        source, headers = _existing(self.bucket, key), self.headers
-        if not matches(headers.get("x-amz-copy-source-if-match", "*"), source.etag) or matches(
-            headers.get("x-amz-copy-source-if-none-match", ""), source.etag
-        ):
-            raise _failed_condition()
-        start, stop = 0, source.size
-        if span := headers.get("x-amz-copy-source-range"):
-            found = re.fullmatch(r"bytes=(\d{1,20})-(\d{1,20})", span)
-            if not found or not int(found[1]) <= int(found[2]) < source.size:
-                raise Refusal(400, "InvalidArgument", "The range is not valid for the source.")
-            start, stop = int(found[1]), int(found[2]) + 1
-            source = source._replace(etag=f'"{uuid.uuid4().hex}-1"', headers={})
-        if headers.get("x-amz-metadata-directive") == "REPLACE":
-            source = source._replace(headers=self._metadata())
-        elif key == self.target.key and "uploadId" not in self.target.query:
-            raise Refusal(400, "InvalidRequest", "This copies an object to itself, unchanged.")
-        _check_size(stop - start)
-        self._made = self.bucket.shared(sliced(source.segments, start, stop - start))
-        return source._replace(size=stop - start, modified=time.time(), segments=self._made)
-
-    def _stored(self, entry: Entry, tag: str) -> Reply:
-        if "x-amz-copy-source" in self.headers:
-            return result(tag, tags(LastModified=timestamp(entry.modified), ETag=entry.etag))
-        return Reply(200, {"ETag": entry.etag, **self.payload.checksums})
-
-    def _check_conditions(self) -> None:
-        key = self.target.key
-        if (wanted := self.headers.get("if-match")) and not matches(
-            wanted, _existing(self.bucket, key).etag
-        ):
-            raise _failed_condition()
-        old = self.bucket.entry(key)
-        if old and matches(self.headers.get("if-none-match", ""), old.etag):
-            raise _failed_condition()
-
-    def _upload(self) -> tuple[str, dict[str, str]]:
-        return self.target.query["uploadId"], headers_of(self.bucket, self.target)
-
-    async def _document(self, tag: str) -> tuple[list[dict[str, str]], dict[str, str]]:
-        """The fields of each element with that tag, and those of the root."""
-
-        def fields(element: ElementTree.Element) -> dict[str, str]:
-            return {child.tag.rpartition("}")[2]: child.text or "" for child in element}
-
-        data = await self.payload.read(_LARGEST_DOCUMENT)
-        await self.admit()
-        with contextlib.suppress(ElementTree.ParseError):
-            root = ElementTree.fromstring(data)
-            if items := root.findall(f"{{*}}{tag}"):
-                return [*map(fields, items)], fields(root)
-        raise _malformed()
-
     async def _create_bucket(self) -> Reply:
-        """In us-east-1, creating a bucket that one owns already succeeds."""
-        return Reply(200)
+        return Reply(200)  # In us-east-1, creating a bucket that you own already succeeds.
 
-    async def _put(self) -> Reply:
-        entry = await self._content()
+    async def _put_object(self) -> Reply:
+        entry = await self._store_content()
         with self._committing():
             self._check_conditions()
             self.bucket.put(self.target.key, entry)
-        return self._stored(entry, "CopyObjectResult")
+        return self._stored_reply(entry, "CopyObjectResult")
 
-    async def _begin(self) -> Reply:
+    async def _create_upload(self) -> Reply:
         await self.admit()
         with self._committing():
-            upload = self.bucket.begin_upload(self.target.key, self._metadata())
-        names = tags(Bucket=self.target.bucket, Key=self.target.key, UploadId=upload)
-        return result("InitiateMultipartUploadResult", names)
+            upload_id = self.bucket.begin_upload(self.target.key, self._metadata())
+        content = tags(Bucket=self.target.bucket, Key=self.target.key, UploadId=upload_id)
+        return xml_result("InitiateMultipartUploadResult", content)
 
-    async def _put_part(self) -> Reply:
-        number = part_number(self.target.query.get("partNumber", ""))
-        entry = await self._content()
+    async def _upload_part(self) -> Reply:
+        number = parse_part_number(self.target.query.get("partNumber", ""))
+        entry = await self._store_content()
         with self._committing():
-            self.bucket.put_part(self._upload()[0], number, entry)
-        return self._stored(entry, "CopyPartResult")
+            upload_id, _ = _existing_upload(self.bucket, self.target)
+            self.bucket.put_part(upload_id, number, entry)
+        return self._stored_reply(entry, "CopyPartResult")
 
-    async def _complete(self) -> Reply:
-        named, _ = await self._document("Part")
-        numbers = [part_number(one.get("PartNumber", "").strip()) for one in named]
+    async def _complete_upload(self) -> Reply:
+        named_parts, _ = await self._read_document("Part")
+        numbers = [parse_part_number(part.get("PartNumber", "").strip()) for part in named_parts]
         with self._committing():
-            upload, headers = self._upload()
+            upload_id, metadata = _existing_upload(self.bucket, self.target)
             if numbers != sorted(set(numbers)):
                 raise Refusal(400, "InvalidPartOrder", "The parts are not in ascending order.")
-            stored = self.bucket.parts(upload)
-            parts = [_part(stored.get(n), one) for n, one in zip(numbers, named, strict=True)]
-            entry = _joined(parts, headers)
+            stored = self.bucket.parts(upload_id)
+            parts = [
+                _checked_part(stored.get(number), named)
+                for number, named in zip(numbers, named_parts, strict=True)
+            ]
+            entry = _join_parts(parts, metadata)
             if self.headers.get("x-amz-mp-object-size", str(entry.size)) != str(entry.size):
                 raise Refusal(400, "InvalidRequest", "The parts do not add up to the given size.")
-            check_whole_object(self.headers, entry.segments)
+            _check_whole_object(self.headers, entry.segments)
             self._check_conditions()
             self.bucket.put(self.target.key, entry)
-            self.bucket.end_upload(upload, numbers)
-        names = tags(Bucket=self.target.bucket, Key=self.target.key, ETag=entry.etag)
-        return result("CompleteMultipartUploadResult", names)
+            self.bucket.end_upload(upload_id, kept=numbers)
+        content = tags(Bucket=self.target.bucket, Key=self.target.key, ETag=entry.etag)
+        return xml_result("CompleteMultipartUploadResult", content)
 
-    async def _abort(self) -> Reply:
+    async def _abort_upload(self) -> Reply:
         await self.admit()
         with self._committing():
-            self.bucket.end_upload(self._upload()[0])
+            upload_id, _ = _existing_upload(self.bucket, self.target)
+            self.bucket.end_upload(upload_id)
         return Reply(204)
 
-    async def _delete(self) -> Reply:
+    async def _delete_object(self) -> Reply:
         await self.admit()
         with self._committing():
             self._check_conditions()
             self.bucket.delete(self.target.key)
         return Reply(204)
 
-    async def _delete_many(self) -> Reply:
-        named, about = await self._document("Object")
-        if len(named) > _MOST_DELETED or not all("Key" in one for one in named):
-            raise _malformed()
+    async def _delete_objects(self) -> Reply:
+        objects, options = await self._read_document("Object")
+        keys = [item["Key"] for item in objects if "Key" in item]
+        if len(keys) > _MAX_DELETED_KEYS or len(keys) < len(objects):
+            raise _malformed_xml()
         with self._committing():
-            for one in named:
-                self.bucket.delete(one["Key"])
-        deleted = "".join(f"<Deleted>{tags(Key=one['Key'])}</Deleted>" for one in named)
-        return result("DeleteResult", deleted * (about.get("Quiet") != "true"))
+            for key in keys:
+                self.bucket.delete(key)
+        if options.get("Quiet") == "true":
+            return xml_result("DeleteResult", "")
+        rows = [f"<Deleted>{tags(Key=key)}</Deleted>" for key in keys]
+        return xml_result("DeleteResult", "".join(rows))
+
+    @contextlib.contextmanager
+    def _committing(self) -> Iterator[None]:
+        with self.bucket.transaction():
+            yield
+        self._uncommitted = []
+
+    def _metadata(self) -> dict[str, str]:
+        """Return the headers that are stored with the object."""
+        metadata = {
+            name: value for name, value in self.headers.items() if name.startswith(_STORED_HEADERS)
+        }
+        encodings = self.headers.get("content-encoding", "").replace(",", " ").split()
+        encodings = [encoding for encoding in encodings if encoding != "aws-chunked"]
+        if encodings:
+            metadata["content-encoding"] = ",".join(encodings)
+        return metadata
+
+    async def _store_content(self) -> Entry:
+        """Put the body, or the object to be copied, into new files."""
+        if "x-amz-copy-source" in self.headers:
+            await self.admit()
+            return self._store_copy()
+        size = self.payload.stated_size
+        if size is None:
+            raise Refusal(411, "MissingContentLength", "You must provide the Content-Length.")
+        _check_size(size)
+        path = self.bucket.new_path()
+        self._uncommitted = [Segment(path, 0, size)]
+        with open(path, "wb") as file:
+            async for piece in self.payload:
+                file.write(piece)
+        await self.admit()
+        md5 = self.payload.md5
+        etag = f'"{md5}"' if md5 else _random_etag()
+        headers = self._metadata() | self.payload.checksums
+        return Entry(size, etag, time.time(), self._uncommitted, headers)
+
+    def _store_copy(self) -> Entry:
+        headers = self.headers
+        origin = Target.of(headers["x-amz-copy-source"])
+        if origin.bucket != self.target.bucket:
+            raise Refusal(501, "NotImplemented", "The simulator copies only within a bucket.")
+        entry = existing_entry(self.bucket, origin.key)
+        if not matches(headers.get("x-amz-copy-source-if-match", "*"), entry.etag):
+            raise _failed_condition()
+        if matches(headers.get("x-amz-copy-source-if-none-match", ""), entry.etag):
+            raise _failed_condition()
+        start = 0
+        if byte_range := headers.get("x-amz-copy-source-range"):
+            start, stop = _parse_copy_range(byte_range, entry.size)
+            entry = entry._replace(size=stop - start, etag=_random_etag(), headers={})
+        if headers.get("x-amz-metadata-directive") == "REPLACE":
+            entry = entry._replace(headers=self._metadata())
+        elif origin.key == self.target.key and "uploadId" not in self.target.query:
+            raise Refusal(400, "InvalidRequest", "This copies an object to itself, unchanged.")
+        _check_size(entry.size)
+        self._uncommitted = self.bucket.copy(slice_segments(entry.segments, start, entry.size))
+        return entry._replace(modified=time.time(), segments=self._uncommitted)
+
+    def _stored_reply(self, entry: Entry, copy_root: str) -> Reply:
+        if "x-amz-copy-source" in self.headers:
+            content = tags(LastModified=timestamp(entry.modified), ETag=entry.etag)
+            return xml_result(copy_root, content)
+        return Reply(200, {"ETag": entry.etag, **self.payload.checksums})
+
+    def _check_conditions(self) -> None:
+        key = self.target.key
+        required = self.headers.get("if-match")
+        if required and not matches(required, existing_entry(self.bucket, key).etag):
+            raise _failed_condition()
+        current = self.bucket.entry(key)
+        if current and matches(self.headers.get("if-none-match", ""), current.etag):
+            raise _failed_condition()
+
+    async def _read_document(self, tag: str) -> tuple[list[dict[str, str]], dict[str, str]]:
+        """Return the fields of each element of the body that has this tag, and the root's."""
+        data = await self.payload.read(_MAX_DOCUMENT_BYTES)
+        await self.admit()
+        try:
+            root = ElementTree.fromstring(data)
+        except ElementTree.ParseError:
+            raise _malformed_xml() from None
+        elements = root.findall(f"{{*}}{tag}")
+        if not elements:
+            raise _malformed_xml()
+        return [_fields_of(element) for element in elements], _fields_of(root)
 
 
-def _part(stored: Entry | None, named: dict[str, str]) -> Entry:
-    if stored and stored.etag.strip('"') == named.get("ETag", "").strip().strip('"'):
-        pairs = (
-            (stored.headers.get(CHECKSUM + one), named.get(f"Checksum{one.upper()}"))
-            for one in ALGORITHMS
-        )
-        if all(had == given for had, given in pairs if had and given):
-            return stored
-    raise Refusal(400, "InvalidPart", "A part was not uploaded, or its tag does not match.")
+def _fields_of(element: ElementTree.Element) -> dict[str, str]:
+    """Return the text of each child, by its tag without the namespace."""
+    return {child.tag.rpartition("}")[2]: child.text or "" for child in element}
 
 
-def _joined(parts: Sequence[Entry], headers: dict[str, str]) -> Entry:
-    if any(part.size < SMALLEST_PART for part in parts[:-1]):
-        raise Refusal(400, "EntityTooSmall", "Each part but the last must have at least 5 MiB.")
-    digests = b"".join(bytes.fromhex(part.etag[1:33]) for part in parts)
-    etag = f'"{hashlib.md5(digests, usedforsecurity=False).hexdigest()}-{len(parts)}"'
-    sizes, segments = [part.size for part in parts], [s for part in parts for s in part.segments]
-    return Entry(sum(sizes), etag, time.time(), segments, headers, sizes)
+def _random_etag() -> str:
+    """Return an ETag like a multipart upload's, which no client takes for the content's MD5."""
+    return f'"{uuid.uuid4().hex}-1"'
+
+
+def _parse_copy_range(header: str, size: int) -> tuple[int, int]:
+    found = re.fullmatch(r"bytes=(\d{1,20})-(\d{1,20})", header)
+    if not found or not int(found[1]) <= int(found[2]) < size:
+        raise Refusal(400, "InvalidArgument", "The range is not valid for the source.")
+    return int(found[1]), int(found[2]) + 1
 
 
 def _check_size(size: int) -> None:
-    if size > LARGEST_PART:
+    if size > _MAX_PART_SIZE:
         raise Refusal(400, "EntityTooLarge", "One request can carry at most 5 GiB.")
 
 
-def _existing(bucket: WritableBucket, key: str) -> Entry:
-    if not (entry := bucket.entry(key)):
-        raise Refusal(404, "NoSuchKey", "The specified key does not exist.", Key=key)
-    return entry
-
-
-def _malformed() -> Refusal:
+def _malformed_xml() -> Refusal:
     return Refusal(400, "MalformedXML", "The XML is not well formed, or not what was expected.")
 
 
 def _failed_condition() -> Refusal:
     return Refusal(412, "PreconditionFailed", "A condition that you specified did not hold.")
+
+
+# Multipart uploads
+
+
+def _existing_upload(bucket: WritableBucket, target: Target) -> tuple[str, dict[str, str]]:
+    """Return the ID of the upload that a request names, and the metadata that it began with."""
+    upload_id = target.query["uploadId"]
+    metadata = bucket.upload_metadata(target.key, upload_id)
+    if metadata is None:
+        raise Refusal(404, "NoSuchUpload", "The specified upload does not exist.")
+    return upload_id, metadata
+
+
+def _checked_part(stored: Entry | None, named: dict[str, str]) -> Entry:
+    """Return the stored part if it has the ETag and the checksums that the client names."""
+    invalid = Refusal(400, "InvalidPart", "A part was not uploaded, or its tag does not match.")
+    if not stored or stored.etag.strip('"') != named.get("ETag", "").strip().strip('"'):
+        raise invalid
+    for algorithm in _ALGORITHMS:
+        actual = stored.headers.get(CHECKSUM_PREFIX + algorithm)
+        claimed = named.get(f"Checksum{algorithm.upper()}")
+        if actual and claimed and actual != claimed:
+            raise invalid
+    return stored
+
+
+def _join_parts(parts: Sequence[Entry], metadata: dict[str, str]) -> Entry:
+    if any(part.size < _MIN_PART_SIZE for part in parts[:-1]):
+        raise Refusal(400, "EntityTooSmall", "Each part but the last must have at least 5 MiB.")
+    digests = b"".join(bytes.fromhex(part.etag.strip('"').partition("-")[0]) for part in parts)
+    etag = f'"{hashlib.md5(digests, usedforsecurity=False).hexdigest()}-{len(parts)}"'
+    sizes = [part.size for part in parts]
+    segments = [segment for part in parts for segment in part.segments]
+    return Entry(sum(sizes), etag, time.time(), segments, metadata, sizes)
+
+
+def list_parts(bucket: WritableBucket, target: Target) -> Reply:
+    upload_id, _ = _existing_upload(bucket, target)
+    after = _whole_number(target, "part-number-marker", default=0)
+    limit = min(_whole_number(target, "max-parts", default=PAGE_SIZE), PAGE_SIZE)
+    parts = bucket.parts(upload_id)
+    numbers = [number for number in parts if number > after]
+    page = numbers[:limit]
+    rows = [tags(IsTruncated=str(len(numbers) > len(page) > 0).lower())]
+    if page:
+        rows.append(tags(NextPartNumberMarker=page[-1]))
+    for number in page:
+        part = parts[number]
+        rows.append(f"<Part>{tags(PartNumber=number, ETag=part.etag, Size=part.size)}</Part>")
+    return xml_result("ListPartsResult", "".join(rows))
+
+
+def list_uploads(bucket: WritableBucket, target: Target) -> Reply:
+    """List the unfinished uploads in one page, however many there are."""
+    rows = [
+        f"<Upload>{tags(Key=key, UploadId=upload_id, Initiated=timestamp(began))}</Upload>"
+        for key, upload_id, began in bucket.uploads()
+        if key.startswith(target.query.get("prefix", ""))
+    ]
+    return xml_result("ListMultipartUploadsResult", tags(IsTruncated="false") + "".join(rows))
+
+
+def _whole_number(target: Target, name: str, default: int) -> int:
+    text = target.query.get(name) or str(default)
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise Refusal(400, "InvalidArgument", f"{name} is not a whole number.")
+    return int(text)
+
+
+# Bodies and their checksums
+
+
+class Payload:
+    """The body of a request, taken out of AWS's chunks and checked against its checksums."""
+
+    def __init__(
+        self, headers: Mapping[str, str], wire: AsyncIterator[bytes], completes_upload: bool = False
+    ) -> None:
+        self.size = 0
+        self._headers = dict(headers)  # The trailers are added as they come.
+        self._wire = wire
+        names = {*headers, headers.get("x-amz-trailer", "").strip().lower()}
+        if completes_upload:  # Its checksums are those of the object, and not of this XML body.
+            names = {name for name in names if not name.startswith(CHECKSUM_PREFIX)}
+        self._hashes = {name: new_hash() for name, new_hash in _HASHES.items() if name in names}
+        is_streaming = headers.get("x-amz-content-sha256", "").startswith("STREAMING-")
+        is_chunked = is_streaming or "aws-chunked" in headers.get("content-encoding", "")
+        self._decoder = _ChunkDecoder(self._headers) if is_chunked else None
+        length = headers.get("x-amz-decoded-content-length" if is_chunked else "content-length", "")
+        self.stated_size = int(length) if length.isdecimal() else None
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        """Yield the content, and raise a `Refusal` at its end if it was short or damaged."""
+        async for received in self._wire:
+            pieces = self._decoder.decode(received) if self._decoder else [received]
+            for piece in pieces:
+                for checksum in self._hashes.values():
+                    checksum.update(piece)
+                self.size += len(piece)
+                yield piece
+        if self.stated_size not in (None, self.size):
+            raise _incomplete_body()
+        if self._decoder and not self._decoder.has_ended:
+            raise _incomplete_body()
+        for name, checksum in self._hashes.items():
+            _check_digest(name, self._headers.get(name), checksum.digest())
+
+    async def read(self, limit: int) -> bytes:
+        data = bytearray()
+        async for piece in self:
+            data += piece
+            if len(data) > limit:
+                raise Refusal(400, "MaxMessageLengthExceeded", "Your request was too big.")
+        return bytes(data)
+
+    @property
+    def md5(self) -> str | None:
+        """The MD5 if the client sent one. Computing it takes longer than the rest of a write."""
+        checksum = self._hashes.get("content-md5")
+        return str(checksum.hexdigest()) if checksum else None
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        names = (CHECKSUM_PREFIX + algorithm for algorithm in _ALGORITHMS)
+        return {name: self._headers[name] for name in names if name in self._headers}
+
+
+class _ChunkDecoder:
+    """Decodes aws-chunked. A chunk is a line with its size in hex, its bytes, and a line break.
+
+    Trailers follow the last chunk, which is empty.
+    """
+
+    def __init__(self, trailers: dict[str, str]) -> None:
+        self.has_ended = False
+        self._trailers = trailers
+        self._line = b""
+        self._left_in_chunk = 0
+
+    def decode(self, data: bytes) -> Iterator[bytes]:
+        position = 0
+        while position < len(data):
+            if self._left_in_chunk:
+                piece = data[position : position + self._left_in_chunk]
+                position += len(piece)
+                self._left_in_chunk -= len(piece)
+                yield piece
+                continue
+            line_break = data.find(b"\n", position)
+            stop = len(data) if line_break < 0 else line_break + 1
+            self._line += data[position:stop]
+            position = stop
+            if len(self._line) > _MAX_CHUNK_LINE:
+                raise _incomplete_body()
+            if line_break >= 0:
+                self._parse_line(self._line.decode("latin-1").strip())
+                self._line = b""
+
+    def _parse_line(self, line: str) -> None:
+        if self.has_ended:
+            name, _, value = line.partition(":")
+            self._trailers[name.strip().lower()] = value.strip()
+        elif line:
+            size, _, _signature = line.partition(";")
+            try:
+                self._left_in_chunk = abs(int(size, 16))
+            except ValueError:
+                raise _incomplete_body() from None
+            self.has_ended = self._left_in_chunk == 0
+
+
+class _Crc:
+    """Gives a 32-bit CRC the interface of hashlib."""
+
+    def __init__(self, extend: Callable[[int, bytes], int]) -> None:
+        self._extend = extend
+        self._value = 0
+
+    def update(self, data: bytes) -> None:
+        self._value = self._extend(self._value, data)
+
+    def digest(self) -> bytes:
+        return self._value.to_bytes(4, "big")
+
+
+_HASHES: dict[str, Callable[[], Any]] = {
+    "content-md5": lambda: hashlib.md5(usedforsecurity=False),
+    f"{CHECKSUM_PREFIX}crc32": lambda: _Crc(lambda value, data: zlib.crc32(data, value)),
+    f"{CHECKSUM_PREFIX}sha1": lambda: hashlib.sha1(usedforsecurity=False),
+    f"{CHECKSUM_PREFIX}sha256": hashlib.sha256,
+}
+"""By header. A checksum that is not among them is taken on trust."""
+with contextlib.suppress(ImportError):
+    import google_crc32c
+
+    _HASHES[f"{CHECKSUM_PREFIX}crc32c"] = lambda: _Crc(google_crc32c.extend)
+
+
+def _check_whole_object(headers: Mapping[str, str], segments: Sequence[Segment]) -> None:
+    """Check the checksum that completes an upload. A checksum of the parts' own is trusted."""
+    if headers.get(f"{CHECKSUM_PREFIX}type") != "FULL_OBJECT":
+        return
+    for name in (headers.keys() & _HASHES.keys()) - {"content-md5"}:
+        checksum = _HASHES[name]()
+        for segment in segments:
+            with open(segment.path, "rb") as file:
+                for offset in range(0, segment.length, _READ_SIZE):
+                    size = min(_READ_SIZE, segment.length - offset)
+                    checksum.update(os.pread(file.fileno(), size, segment.start + offset))
+        _check_digest(name, headers[name], checksum.digest())
+
+
+def _check_digest(name: str, claimed: str | None, digest: bytes) -> None:
+    if claimed != base64.b64encode(digest).decode():
+        raise Refusal(400, "BadDigest", f"The {name} you specified did not match what we received.")
+
+
+def _incomplete_body() -> Refusal:
+    return Refusal(400, "IncompleteBody", "The body does not hold the bytes that it announced.")

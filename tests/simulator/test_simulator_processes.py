@@ -20,11 +20,10 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import ClientError
 
-from pytest_s3throughput.simulator import connection as arrivals
 from pytest_s3throughput.simulator import server
 from pytest_s3throughput.simulator.conditions import Faults
-from pytest_s3throughput.simulator.connection import Timers
-from pytest_s3throughput.simulator.served import merged_totals
+from pytest_s3throughput.simulator.connection import Timers, arrival_time, ask_for_stamps
+from pytest_s3throughput.simulator.control import merged_totals
 
 from ..support.rig import Clock, read_all, write_files
 from ..support.waiting import wait_until
@@ -163,14 +162,14 @@ def test_running_totals_add_up():
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux stamps TCP")
 def test_a_request_arrives_before_it_is_read():
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        arrivals.ask_for_stamps(listener)
+        ask_for_stamps(listener)
         time.sleep(0.2)  # the kernel switches stamps on in the background
         with socket.create_connection(listener.getsockname()) as client:
             before = time.monotonic()
             client.send(b"GET")
             time.sleep(0.05)
             with listener.accept()[0] as accepted:
-                arrived = arrivals.arrival(accepted)
+                arrived = arrival_time(accepted)
                 assert before - 0.001 < arrived < time.monotonic() - 0.049
                 assert accepted.recv(9) == b"GET"
 
