@@ -14,7 +14,8 @@ from ..backends.location import request_cost
 from ..backends.scratch_area import FOLDER, LocalScratchArea, ScratchArea
 from ..backends.simulated import SimulatedBackend
 from ..clients.base import LocalPaths
-from ..meter.measurement import CheckpointPlace, Sources
+from ..meter.measurement import CheckpointPlace
+from ..meter.recording import Sources
 from ..results.errors import MissingPartError, SettingError
 from ..results.labels import BackendKind
 from ..results.result import Workload

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from ..meter.cuda import wait_for_current_streams, wait_for_devices
+from ..hooks.devices import wait_for_current_streams, wait_for_devices
 from ..runtime.roles import Role
 
 FRAME_ROLE = Role.CALLS_WORKLOAD | Role.PASSES_THROUGH

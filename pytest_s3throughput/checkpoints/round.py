@@ -14,10 +14,10 @@ from typing import NamedTuple, TypeVar
 from ..backends.scratch_area import ScratchArea, Version
 from ..findings.requests import as_requests
 from ..hooks import agent
+from ..hooks.devices import wait_for_devices
 from ..hooks.sources import SourceFiles
 from ..hooks.tap import WRITES, Sent, Upload
 from ..hooks.torch_internals import never_free_in_children
-from ..meter.cuda import wait_for_devices
 from ..meter.figures import contention_in
 from ..meter.monitor import Activity, Monitor
 from ..meter.probes import Peak, memory_in_use

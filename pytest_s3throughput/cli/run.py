@@ -12,7 +12,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..parsing import parse_file
+from ..options import parse_file
 from ..report import formatting, terminal
 from ..report.formatting import printable
 from ..results import runs
@@ -152,7 +152,7 @@ def _measured(
     records: list[ProcessRecord],
     backend: SimulatedBackend | None,
 ) -> list[Measured]:
-    from ..meter.measurement import Sources
+    from ..meter.recording import Sources
     from ..script.results import measured
 
     sources = Sources()

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..backends.location import is_s3_uri
 from ..datasets.spec import DatasetSpec
-from ..parsing import parse_source
+from ..options import parse_source
 from ..report import formatting
 from ..results.errors import DataError, SettingError
 from ..results.metrics import RATE

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import psutil
 
-from ..hooks.guard import SITE_FOLDER
+from ..hooks import children
 from ..results.units import format_seconds
 from .records import Folder
 
@@ -299,9 +299,9 @@ class Supervisor:
     def __init__(
         self, folder: Folder, command: Sequence[str], variables: Mapping[str, str]
     ) -> None:
-        (folder.path / "sitecustomize.py").symlink_to(os.path.join(SITE_FOLDER, "sitecustomize.py"))
-        paths = filter(None, [str(folder.path), variables.get("PYTHONPATH")])
-        self._variables = {**variables, "PYTHONPATH": os.pathsep.join(paths)}
+        children.link_sitecustomize(folder.path)
+        python_path = children.python_path_with(str(folder.path), variables.get("PYTHONPATH"))
+        self._variables = {**variables, "PYTHONPATH": python_path}
         self._folder, self._command = folder, command
         self.why_stopped: str | None = None
 
