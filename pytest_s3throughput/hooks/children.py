@@ -44,7 +44,7 @@ def send_to_workers(pack: Packer) -> None:
     if pack not in _packers:
         _packers.append(pack)
     # Each new Process copies this dictionary, and is pickled with it.
-    vars(multiprocessing.current_process())["_config"]["s3throughput"] = _Delivery()
+    vars(multiprocessing.current_process())["_config"]["s3throughput-delivery"] = _Delivery()
 
 
 class _Delivery:
