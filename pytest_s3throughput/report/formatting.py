@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..gate.outcome import as_forbidden
 from ..results.labels import BackendKind, Outcome, Verdict
 from ..results.metrics import (
     BLOCKED,
     BYTES,
+    CHECKPOINT_COLUMNS,
     LOAD,
-    METRICS,
     NUMBER,
     RATE,
     RATIO,
@@ -21,33 +23,46 @@ from ..results.metrics import (
 )
 from ..results.redaction import redact
 from ..results.result import Change, Comparison, Hotspot, LoaderSettings, Result, Workload
+from ..results.runs import Run
 from ..results.traffic import Traffic
 from ..results.units import format_number, format_seconds, format_size, plural, table
 
-# Users' own text, such as the names of functions, files and keys, made fit to show.
+_ROWS = 5
+"""A table of the profile has to fit beside a failure's other lines."""
+_LEAST_SHARE = 0.03
+"""A function with a smaller share of the time has too few of the profiler's samples."""
+_NOTABLE_GROWTH = 0.1
+"""Two profiles of the same code differ by up to this much."""
+_NOTABLE_CORE_WAIT = 0.2
+"""Some waiting for a core is usual. This share of the profile's time is worth a line."""
+_SMALL_MATRIX = 4
+"""A table for each result would bury a larger matrix."""
+_NOTABLE_SETUP_SECONDS = 0.1
+"""Making a loader object takes less, and is not worth a line."""
+_COMPARED: dict[str, tuple[str, Unit]] = {
+    "tokens_per_second": ("tokens/s", NUMBER),
+    "samples_per_second": ("samples/s", NUMBER),
+    "seconds": ("round", SECONDS),
+    "cpu_seconds_per_sample": ("CPU per sample", SECONDS),
+    "requests_per_sample": ("requests per sample", RATIO),
+    "peak_memory": ("memory", BYTES),
+    "time_to_first_batch": ("start-up", SECONDS),
+    **{metric.name: (label, metric.unit) for label, metric in CHECKPOINT_COLUMNS.items()},
+}
+"""The label and the unit of each of `Comparison.figures`."""
 
 
 def printable(text: str) -> str:
-    """One line, with no credential and nothing that a terminal would obey."""
+    """Return a user's text as one line, with no credential and nothing that a terminal obeys."""
     words = " ".join(redact(str(text)).split())
     return "".join(letter if letter.isprintable() else "?" for letter in words)
 
 
 def shortened(text: str, width: int) -> str:
-    """Cut after redacting, since half a credential matches no pattern. Both ends are kept."""
-    whole, head = printable(text), width // 3
+    """Cut out the middle of a long text, after redacting: half a credential matches no pattern."""
+    whole = printable(text)
+    head = width // 3
     return whole if len(whole) <= width else f"{whole[:head]}…{whole[head + 1 - width :]}"
-
-
-# The few functions that explain a result, as the cells of a table.
-
-_ROWS = 5
-_LEAST_SHARE = 0.03
-_NOTABLE_GROWTH = 0.1
-_NOTABLE_CORE_WAIT = 0.2
-_SMALL_MATRIX = 4
-_NOTABLE_SETUP_SECONDS = 0.1
-"""Making a loader object takes less, and is not worth a line."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +75,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Breakdown:
+    """The few functions that explain a result, as the cells of a table."""
+
     title: str
     columns: list[str]
     """The heading of each of a row's times."""
@@ -74,78 +91,73 @@ class Breakdown:
         return [*table(cells, left=(0, len(self.columns) + 1)), *self.notes]
 
 
-def is_wanted(result: Result, matrix: Sequence[Result]) -> bool:
-    """A table for each result would bury a large matrix."""
+def deserves_breakdown(result: Result, matrix: Sequence[Result]) -> bool:
     return len(matrix) <= _SMALL_MATRIX or result.outcome == Outcome.FAILED
 
 
+def has_regressed(result: Result) -> bool:
+    return result.comparison is not None and result.comparison.verdict == Verdict.REGRESSED
+
+
 def breakdown(result: Result, most: int = _ROWS) -> Breakdown | None:
-    seen = result.comparison
-    changes = seen.changes if seen else []
-    now = sum(one.seconds_per_sample for one in result.hotspots or changes)
-    least = _LEAST_SHARE * max(now, sum(one.before for one in changes))
+    """Return the table of where the time went, or None without a profile."""
+    changes = result.comparison.changes if result.comparison else []
+    now = sum(hotspot.seconds_per_sample for hotspot in result.hotspots or changes)
+    least = _LEAST_SHARE * max(now, sum(change.before for change in changes))
     if not least:
         return None
-    shown = _moved(changes, least, most) if changes else _heaviest(result.hotspots, least, most)
     notes = []
-    if changes and seen and seen.verdict == Verdict.REGRESSED and not _has_grown(changes, least):
-        example = ", such as fewer workers" * (not result.is_checkpoint)
+    if changes and has_regressed(result) and not _has_grown(changes, least):
+        example = "" if result.is_checkpoint else ", such as fewer workers"
         notes.append(f"no function grew notably, so the cause is elsewhere{example}")
-    if (wait := result.core_wait_per_sample or 0) > _NOTABLE_CORE_WAIT * now:
+    wait = result.core_wait_per_sample or 0
+    if wait > _NOTABLE_CORE_WAIT * now:
         notes.append(
             f"another {format_seconds(wait)} {result.each} went on waiting for a free core"
         )
     title = f"where the time went, in ms {result.each}"
-    return Breakdown(title, ["before", "now"] if changes else ["now"], _rows(shown), notes)
+    if changes:
+        return Breakdown(title, ["before", "now"], _rows(_most_moved(changes, least, most)), notes)
+    return Breakdown(title, ["now"], _rows(_heaviest(result.hotspots, least, most)), notes)
 
 
 def _heaviest(hotspots: Sequence[Hotspot], least: float, most: int) -> Sequence[Hotspot]:
-    return [one for one in hotspots if one.seconds_per_sample >= least][:most] or hotspots[:1]
+    large = [hotspot for hotspot in hotspots if hotspot.seconds_per_sample >= least]
+    return large[:most] if large else hotspots[:1]
 
 
-def _moved(changes: Sequence[Change], least: float, most: int) -> Sequence[Hotspot]:
-    """What shrank most is kept too: it explains a gain, or a function that was only renamed."""
-    large = [one for one in changes if max(_times(one)) >= least]
-    kept = large[:1] + sorted(large[1:], key=lambda one: -abs(one.growth))[: most - 1]
-    return [one for one in large if one in kept] or changes[:1]
+def _most_moved(changes: Sequence[Change], least: float, most: int) -> Sequence[Hotspot]:
+    """Keep what shrank most too, since it explains a gain, or a function that was only renamed."""
+    large = [change for change in changes if max(_times(change)) >= least]
+    if not large:
+        return changes[:1]
+    others = sorted(large[1:], key=lambda change: -abs(change.growth))
+    kept = [large[0], *others[: most - 1]]
+    return [change for change in large if change in kept]
 
 
 def _has_grown(changes: Sequence[Change], least: float) -> bool:
-    return any(one.growth >= max(least, _NOTABLE_GROWTH * one.before) for one in changes)
+    return any(change.growth >= max(least, _NOTABLE_GROWTH * change.before) for change in changes)
 
 
-def _times(one: Hotspot) -> list[float]:
-    return (
-        [one.before, one.seconds_per_sample]
-        if isinstance(one, Change)
-        else [one.seconds_per_sample]
-    )
+def _times(hotspot: Hotspot) -> list[float]:
+    if isinstance(hotspot, Change):
+        return [hotspot.before, hotspot.seconds_per_sample]
+    return [hotspot.seconds_per_sample]
 
 
-def _rows(shown: Sequence[Hotspot]) -> list[Row]:
-    longest = max(1e-7, *(time for one in shown for time in _times(one))) * 1000
-    decimals = max(1, 1 - math.floor(math.log10(longest)))
-    return [
-        Row(
-            shortened(one.function, 40),
-            f"{shortened(one.file, 40)}:{one.line}",
-            [f"{time * 1000:,.{decimals}f}" for time in _times(one)],
-            shortened(one.kind, 20) + (f", in {shortened(one.call, 48)}" if one.call else ""),
-        )
-        for one in shown
-    ]
-
-
-_COMPARED: dict[str, tuple[str, Unit]] = {
-    "tokens_per_second": ("tokens/s", NUMBER),
-    "samples_per_second": ("samples/s", NUMBER),
-    "seconds": ("round", SECONDS),
-    "cpu_seconds_per_sample": ("CPU per sample", SECONDS),
-    "requests_per_sample": ("requests per sample", RATIO),
-    "peak_memory": ("memory", BYTES),
-    "time_to_first_batch": ("start-up", SECONDS),
-    **{m.name: (m.checkpoint_column, m.unit) for m in METRICS.values() if m.checkpoint_column},
-}
+def _rows(hotspots: Sequence[Hotspot]) -> list[Row]:
+    longest_ms = max(1e-7, *(time for hotspot in hotspots for time in _times(hotspot))) * 1000
+    decimals = max(1, 1 - math.floor(math.log10(longest_ms)))
+    rows = []
+    for hotspot in hotspots:
+        place = f"{shortened(hotspot.file, 40)}:{hotspot.line}"
+        times = [f"{time * 1000:,.{decimals}f}" for time in _times(hotspot)]
+        doing = shortened(hotspot.kind, 20)
+        if hotspot.call:
+            doing += f", in {shortened(hotspot.call, 48)}"
+        rows.append(Row(shortened(hotspot.function, 40), place, times, doing))
+    return rows
 
 
 def short_name(test: str) -> str:
@@ -153,12 +165,14 @@ def short_name(test: str) -> str:
 
 
 def family(result: Result) -> str:
-    """The test function, without its parameters."""
+    """Return the ID of the test function, without its parameters."""
     return result.test.partition("[")[0].partition(" #")[0]
 
 
 def variant(result: Result) -> str:
-    return result.test[len(family(result)) :].strip().replace("[", "", 1).replace("]", "", 1) or "-"
+    """Return what tells a result from the others of its test function, or "-" if nothing does."""
+    parameters = result.test.removeprefix(family(result)).strip()
+    return parameters.replace("[", "", 1).replace("]", "", 1) or "-"
 
 
 def sources(result: Result) -> str:
@@ -167,62 +181,76 @@ def sources(result: Result) -> str:
     if result.gpu_utilization_source in ("nvml", "cuda-events"):
         accelerator += f" (utilisation from {result.gpu_utilization_source})"
     work = "checkpoints" if result.is_checkpoint else f"accelerator: {accelerator}"
-    return f"backend: {result.backend}{f' ({store})' if store else ''}; {work}"
+    backend = f"{result.backend} ({store})" if store else result.backend
+    return f"backend: {backend}; {work}"
 
 
 def headline(result: Result) -> str:
     if result.is_checkpoint:
-        return ", ".join(f"{m.checkpoint_column} {m.cell(result)}" for m in (BLOCKED, SAVE, LOAD))
+        times = (BLOCKED, SAVE, LOAD)
+        return ", ".join(f"{metric.checkpoint_column} {metric.cell(result)}" for metric in times)
     return f"{RATE.cell(result)} samples/s"
 
 
 def grouped(results: Sequence[Result]) -> dict[tuple[str, str], list[Result]]:
-    """By test function and sources, so that unlike results are never shown as comparable."""
+    """Group by test function and sources, so that unlike results never look comparable."""
     groups: dict[tuple[str, str], list[Result]] = {}
     for result in results:
         groups.setdefault((family(result), sources(result)), []).append(result)
-    return {
-        key: sorted(members, key=_place) if any("[" in one.test for one in members) else members
-        for key, members in groups.items()
-    }
+    for members in groups.values():
+        # A matrix runs in an interleaved order for fairness, and is sorted for reading.
+        if any("[" in result.test for result in members):
+            members.sort(key=_place_in_matrix)
+    return groups
 
 
-def _place(result: Result) -> tuple[object, ...]:
-    """A matrix's runs are interleaved for fairness, and shown in order for reading."""
-    settings, shard = LoaderSettings.of(result), Workload.of(result).shard_size
-    return shard or 0, settings.client or "", settings.workers, len(result.ranks)
+def by_table(results: Sequence[Result]) -> list[list[Result]]:
+    """Split results into those of loaders and those of checkpoints, which have other columns."""
+    loaders = [result for result in results if not result.is_checkpoint]
+    checkpoints = [result for result in results if result.is_checkpoint]
+    return [members for members in (loaders, checkpoints) if members]
+
+
+def _place_in_matrix(result: Result) -> tuple[object, ...]:
+    settings = LoaderSettings.of(result)
+    shard_size = Workload.of(result).shard_size or 0
+    return shard_size, settings.client or "", settings.workers, len(result.ranks)
 
 
 def stand_ins(results: Sequence[Result]) -> str:
-    """What was not the real thing."""
-    found = {
-        "simulated S3": any(r.backend == BackendKind.SIMULATED for r in results),
-        "moto, no real speed": any(r.backend == BackendKind.MOTO for r in results),
-        "emulated GPU": any(r.gpu_utilization_source == "emulated" for r in results),
+    """List what was not the real thing."""
+    backends = {result.backend for result in results}
+    used = {
+        "simulated S3": BackendKind.SIMULATED in backends,
+        "moto, no real speed": BackendKind.MOTO in backends,
+        "emulated GPU": any(result.gpu_utilization_source == "emulated" for result in results),
     }
-    return ", ".join(name for name, present in found.items() if present)
+    return ", ".join(name for name, is_used in used.items() if is_used)
 
 
 def configuration(result: Result) -> str:
-    settings, workload = LoaderSettings.of(result), Workload.of(result)
+    settings = LoaderSettings.of(result)
+    workload = Workload.of(result)
+    ranks = [plural(len(result.ranks), "rank")] if result.ranks else []
     if result.is_checkpoint:
         how = f"{workload.method} by {settings.client}" if settings.client else "own save and load"
-        ranks = f", {plural(len(result.ranks), 'rank')}" * bool(result.ranks)
-        return f"{how}, {format_size(result.bytes_stored or 0)} stored{ranks}"
+        return ", ".join([how, f"{format_size(result.bytes_stored or 0)} stored", *ranks])
     parts = [settings.client or "own loader", plural(settings.workers, "worker")]
     if settings.concurrency > 1:
         parts.append(f"concurrency {settings.concurrency}")
-    if format := workload.format:
+    if workload.format == "objects":
+        parts.append("one object per sample")
+    elif workload.format:
         size = f"{format_size(workload.shard_size)} " if workload.shard_size else ""
-        parts.append("one object per sample" if format == "objects" else f"{size}{format} shards")
-    if result.ranks:
-        parts.append(plural(len(result.ranks), "rank"))
-    return ", ".join([*parts, f"{plural(result.samples, 'sample')} a round"])
+        parts.append(f"{size}{workload.format} shards")
+    return ", ".join([*parts, *ranks, f"{plural(result.samples, 'sample')} a round"])
 
 
 def served(traffic: Traffic) -> str:
     kinds = ", ".join(f"{count:,} {kind}" for kind, count in traffic.requests.most_common())
-    requests = plural(traffic.requests.total(), "request") + f" ({kinds})" * bool(kinds)
+    requests = plural(traffic.requests.total(), "request")
+    if kinds:
+        requests += f" ({kinds})"
     return f"served {requests} and {format_size(traffic.bytes_fetched)}"
 
 
@@ -233,18 +261,30 @@ def outcome(result: Result) -> str:
     return "FAILED" if result.outcome == Outcome.FAILED else result.outcome or ""
 
 
-def before_and_after(seen: Comparison | None) -> str:
-    """Empty without a verdict."""
-    parts = [
-        f"{label} "
-        + " -> ".join("n/a" if v is None else (unit.brief or unit.show)(v) for v in pair)
-        for name, (label, unit) in _COMPARED.items()
-        if seen and (pair := seen.figures.get(name))
-    ]
+def outcome_counts(run: Run) -> Counter[str]:
+    """Count the tests by their outcome. A script's result has none, and is only measured."""
+    counts = Counter(outcome(result).lower() or "measured" for result in run.results)
+    counts.update(test["outcome"] for test in run.unmeasured)
+    return counts
+
+
+def before_and_after(comparison: Comparison | None) -> str:
+    """List both sides' main figures, or return "" without a verdict."""
+    figures = comparison.figures if comparison else {}
+    parts = []
+    for name, (label, unit) in _COMPARED.items():
+        if figures.get(name):
+            sides = ["n/a" if value is None else unit.in_cell(value) for value in figures[name]]
+            parts.append(f"{label} {' -> '.join(sides)}")
     return f"baseline -> now: {', '.join(parts)}" if parts else ""
 
 
-def before_the_loop(result: Result) -> str:
+def other_measurements(result: Result) -> list[str]:
+    """Return a line for each thing that was measured beside the loop itself."""
+    return [text for text in (_before_the_loop(result), _what_ifs(result)) if text]
+
+
+def _before_the_loop(result: Result) -> str:
     """Describe what the test did before its loop began, or return "" if it did little."""
     seconds = result.setup_seconds or 0.0
     if seconds < _NOTABLE_SETUP_SECONDS and not result.setup_requests:
@@ -255,12 +295,11 @@ def before_the_loop(result: Result) -> str:
     return text
 
 
-def what_ifs(result: Result) -> str:
-    """Empty if none was measured."""
-    parts = [
-        f"with {printable(change)}: {f'{rate:,.0f}' if rate >= 100 else format_number(rate)}"
-        for change, rate in result.what_ifs.items()
-    ]
+def _what_ifs(result: Result) -> str:
+    parts = []
+    for change, rate in result.what_ifs.items():
+        shown = f"{rate:,.0f}" if rate >= 100 else format_number(rate)
+        parts.append(f"with {printable(change)}: {shown}")
     return "; ".join([f"measured {parts[0]} samples/s", *parts[1:]]) if parts else ""
 
 
@@ -277,17 +316,20 @@ class Remarks:
 
     @classmethod
     def of(cls, result: Result, problems: Sequence[str] = ()) -> Remarks:
-        problems, new, known = list(problems), [], []
+        remarks = cls(list(problems), [], [], [])
         for finding in result.findings:
             text = printable(finding.message)
-            if (forbidden := f"forbidden {finding.message}") in problems:
-                problems[problems.index(forbidden)] = f"forbidden {text}{' (new)' * finding.is_new}"
+            reason = as_forbidden(finding)
+            if reason in remarks.problems:
+                mark = " (new)" if finding.is_new else ""
+                remarks.problems[remarks.problems.index(reason)] = printable(reason) + mark
             elif finding.is_new:
-                new.append(f"new: {text}")
+                remarks.new.append(f"new: {text}")
             else:
-                known.append(text)
-        found = {finding.message for finding in result.findings}
-        return cls(problems, new, known, [text for text in result.warnings if text not in found])
+                remarks.known.append(text)
+        of_findings = {finding.message for finding in result.findings}
+        remarks.others.extend(text for text in result.warnings if text not in of_findings)
+        return remarks
 
     @property
     def warnings(self) -> list[str]:
@@ -295,7 +337,7 @@ class Remarks:
 
 
 def _evidence(result: Result) -> str:
-    """It may quote a finding, which has a line of its own."""
+    """Return the evidence without quoting a finding, which has a line of its own."""
     evidence = result.evidence
     for finding in result.findings:
         evidence = evidence.replace(finding.message, f"see the {finding.code} finding")
@@ -311,20 +353,18 @@ def diagnosis(result: Result) -> list[str]:
 
 
 def explain_failure(result: Result, problems: Sequence[str], with_table: bool = True) -> str:
-    remarks, table = Remarks.of(result, problems), breakdown(result) if with_table else None
-    causes = [
-        *remarks.new,
-        before_and_after(result.comparison),
-        *([*table.lines(), *remarks.known] if table else ()),
-        before_the_loop(result),
-        what_ifs(result),
+    """Return the text of a test's failure: its problems, their likely causes, and the context."""
+    remarks = Remarks.of(result, problems)
+    times = breakdown(result) if with_table else None
+    details = [*remarks.new, before_and_after(result.comparison)]
+    if times:
+        details += [*times.lines(), *remarks.known]
+    details += [
+        *other_measurements(result),
+        f"configuration: {configuration(result)}",
+        f"{sources(result)}; cache: {result.cache}",
+        *diagnosis(result),
     ]
-    lines = [
-        *remarks.problems,
-        *(f"  {text}" for text in causes if text),
-        f"  configuration: {configuration(result)}",
-        f"  {sources(result)}; cache: {result.cache}",
-        *(f"  {text}" for text in diagnosis(result)),
-    ]
-    warnings = remarks.others if table else remarks.warnings
-    return "\n".join([*lines, *(f"  warning: {warning}" for warning in warnings)])
+    warnings = remarks.others if times else remarks.warnings
+    details += [f"warning: {warning}" for warning in warnings]
+    return "\n".join([*remarks.problems, *(f"  {text}" for text in details if text)])

@@ -1,4 +1,8 @@
-"""One self-contained page: the answer first, then the plots and the tables."""
+"""One self-contained page: the answer first, then the plots, the tables and a few close-ups.
+
+Flame graphs and request logs are laid out here as boxes of HTML, which unlike SVG's keep their
+text legible at any width.
+"""
 
 from __future__ import annotations
 
@@ -11,17 +15,15 @@ from dataclasses import dataclass, replace
 
 from ..gate.outcome import failures
 from ..results.errors import MissingPartError
-from ..results.labels import Outcome, TimeKind, Verdict
+from ..results.labels import Outcome, TimeKind
 from ..results.metrics import columns_for
 from ..results.redaction import redact
-from ..results.result import LoaderSettings, Result, Stack
+from ..results.result import Comparison, LoaderSettings, Result, Stack
 from ..results.runs import Run, cleaned
 from ..results.traffic import Request
 from ..results.units import format_seconds, format_size, plural
 from . import formatting
 from .formatting import Breakdown, breakdown, shortened
-
-# The layout of flame graphs. Boxes of HTML, unlike SVG's, keep their text legible at any width.
 
 COLOURS: dict[str, str] = {
     TimeKind.COMPUTING: "computing",
@@ -30,13 +32,156 @@ COLOURS: dict[str, str] = {
 }
 """The page's class for each kind of time."""
 _DEEPEST = 24
+"""A deeper stack loses its middle, so that the graph fits on a screen."""
 _MOST_FRAMES = 250
-_NARROWEST = 0.2
+"""This bounds the size of the page."""
+_NARROWEST_PERCENT = 0.2
+"""A narrower frame would be about a pixel wide."""
+_COLOURED_OPERATIONS = ("get", "head", "list")
+_MOST_TICKS = 5
+"""More labels on the axis of time would overlap on a phone."""
+_CLOSE_UPS_A_SECTION = 4
+_CLOSE_UPS_A_PAGE = 12
+"""A close-up has hundreds of boxes, so one for each cell of a matrix would bloat the page."""
+_ROWS = 10
+"""A page has more room for a profile's table than a terminal has."""
+_AS_FAST = 0.98
+"""A rate this close to the best one is within the noise."""
+
+
+def require_extra() -> None:
+    if not all(map(importlib.util.find_spec, ("matplotlib", "jinja2"))):
+        raise MissingPartError(
+            "the HTML report needs the 'html' extra (pip install matplotlib jinja2)"
+        )
+
+
+def render(runs: Sequence[Run]) -> str:
+    """Return the page of the last run. The others are its history, from the oldest."""
+    require_extra()
+    import jinja2
+
+    from .plots import plots_for
+
+    # Earlier runs give the page only numbers, so only the last one needs to be redacted.
+    whole = runs[-1].results
+    latest = replace(runs[-1], results=[_cleaned(result) for result in whole])
+    history = [*runs[:-1], latest]
+    drawn = {id(result) for result in _chosen_for_close_ups(whole)}
+    close_ups = {}
+    undrawn = set()
+    for shown, original in zip(latest.results, whole, strict=True):
+        if id(original) in drawn:
+            close_ups[id(shown)] = CloseUp.of(original)
+        elif _has_close_up(original):
+            undrawn.add(id(shown))
+
+    sections = []
+    for (family, sources), results in formatting.grouped(latest.results).items():
+        comparisons = [result.comparison for result in results if result.comparison]
+        with_close_up = [result for result in results if id(result) in close_ups]
+        section = {
+            "name": formatting.short_name(family),
+            "sources": sources,
+            "results": results,
+            "columns": columns_for(results),
+            "best": _best_of(results),
+            "failed": [result for result in results if result.outcome == Outcome.FAILED],
+            "noted": [(result, notes) for result in results if (notes := _notes(result))],
+            "verdicts": Counter(comparison.verdict for comparison in comparisons),
+            "worst": _worst_of(comparisons),
+            "plots": list(plots_for(results, history)),
+            "close_ups": [(result, close_ups[id(result)]) for result in with_close_up],
+            "undrawn": sum(id(result) in undrawn for result in results),
+        }
+        sections.append(section)
+
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__, "."),
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: redact(value) if type(value) is str else value,
+    )
+    environment.globals.update(formatting=formatting, failures=failures)
+    environment.globals.update(plural=plural, kinds=COLOURS)
+    environment.globals.update(is_drawn=lambda result: id(result) in close_ups)
+    page = environment.get_template("page.html")
+    return page.render(run=latest, outcomes=formatting.outcome_counts(latest), sections=sections)
+
+
+def _cleaned(result: Result) -> Result:
+    """Redact a result without its stacks and requests, which are most of it, and seldom drawn."""
+    comparison = replace(result.comparison, stacks=[]) if result.comparison else None
+    slim = replace(result, stacks=[], request_log=[], comparison=comparison)
+    return Result.from_dict(cleaned(slim.to_dict()))
+
+
+def _best_of(results: Sequence[Result]) -> Result:
+    """Return the result with the fewest workers among the fastest that did not fail."""
+    passed = [result for result in results if result.outcome != Outcome.FAILED]
+    candidates = sorted(passed or results, key=lambda result: -result.samples_per_second)
+    least = _AS_FAST * candidates[0].samples_per_second
+    fastest = [result for result in candidates if result.samples_per_second >= least]
+    return min(fastest, key=lambda result: LoaderSettings.of(result).workers)
+
+
+def _worst_of(comparisons: Sequence[Comparison]) -> Comparison | None:
+    timed = [comparison for comparison in comparisons if comparison.ratio]
+    return min(timed, key=lambda comparison: comparison.ratio or 1, default=None)
+
+
+def _notes(result: Result) -> list[str]:
+    """Return what neither a failure's explanation nor the list of verdicts says."""
+    if result.outcome == Outcome.FAILED:
+        return []
+    remarks = formatting.Remarks.of(result)
+    new = [] if result.comparison else remarks.new
+    return [*new, *remarks.warnings, *formatting.other_measurements(result)]
+
+
+@dataclass(frozen=True)
+class CloseUp:
+    """The drawings of one result's profile and requests."""
+
+    table: Breakdown | None
+    flames: list[Flame]
+    waterfall: Waterfall | None
+
+    @classmethod
+    def of(cls, result: Result) -> CloseUp:
+        return cls(breakdown(result, _ROWS), flames_for(result), waterfall_for(result.request_log))
+
+
+def _has_close_up(result: Result) -> bool:
+    return bool(result.hotspots or result.stacks or result.request_log)
+
+
+def _is_troubled(result: Result) -> bool:
+    return result.outcome == Outcome.FAILED or formatting.has_regressed(result)
+
+
+def _chosen_for_close_ups(results: Sequence[Result]) -> list[Result]:
+    """Choose the troubled results, then each section's best, then the rest of small sections."""
+    ranked: list[tuple[tuple[int, int], Result]] = []
+    for section in formatting.grouped(results).values():
+        best = _best_of(section)
+        drawable = [result for result in section if _has_close_up(result)]
+        troubled = [result for result in drawable if _is_troubled(result)]
+        troubled.sort(key=lambda result: result.outcome != Outcome.FAILED)
+        sound = [result for result in drawable if not _is_troubled(result)]
+        if len(drawable) > _CLOSE_UPS_A_SECTION:
+            sound = [result for result in sound if result is best]
+        troubled = troubled[: _CLOSE_UPS_A_SECTION - len(sound)]
+        ranked += [((0, place), result) for place, result in enumerate(troubled)]
+        ranked += [((1, result is not best), result) for result in sound]
+    ranked.sort(key=lambda entry: entry[0])
+    return [result for _, result in ranked[:_CLOSE_UPS_A_PAGE]]
 
 
 @dataclass(frozen=True)
 class Box:
-    """`left` and `width` are percentages of the graph."""
+    """A box of a flame graph. `left` and `width` are percentages of the graph."""
 
     left: float
     width: float
@@ -49,17 +194,15 @@ class Box:
 class Flame:
     title: str
     columns: list[Box]
-    """One a stack, as deep as it, and named for its colour. A frame may span several kinds."""
+    """A box for each stack, as deep as the stack. Its name is the class of its colour."""
     frames: list[Box]
-    """Outlines, drawn over the columns."""
+    """The outlines that are drawn over the columns, since a frame may span several colours."""
 
 
 def flames_for(result: Result) -> list[Flame]:
-    """The baseline's, if it has one, and the result's, on one scale."""
-    before, now = (
-        _drawn(result.comparison.stacks if result.comparison else []),
-        _drawn(result.stacks),
-    )
+    """Return the flame graphs of the baseline, if it has one, and of the result, on one scale."""
+    before = _drawn(result.comparison.stacks if result.comparison else [])
+    now = _drawn(result.stacks)
     if not now:
         return []
     sides = {"Before": before, "Now": now} if before else {"In all": now}
@@ -72,10 +215,9 @@ def _seconds(stacks: Sequence[Stack]) -> float:
 
 
 def _drawn(stacks: Sequence[Stack]) -> list[Stack]:
-    """Sorted by name, so that a function keeps its place on both sides."""
-    kept = [
-        replace(one, frames=_shallow(one.frames)) for one in stacks if one.seconds_per_sample > 0
-    ]
+    """Sort the stacks by name, so that a function keeps its place on both sides."""
+    timed = [stack for stack in stacks if stack.seconds_per_sample > 0]
+    kept = [replace(stack, frames=_shallow(stack.frames)) for stack in timed]
     return sorted(kept, key=lambda stack: (stack.frames, stack.kind))
 
 
@@ -86,12 +228,13 @@ def _shallow(frames: list[str]) -> list[str]:
 
 
 def _flame(name: str, stacks: Sequence[Stack], scale: float, each: str) -> Flame:
-    columns, left = [], 0.0
+    columns = []
+    left = 0.0
     for stack in stacks:
-        width, colour = stack.seconds_per_sample * scale, COLOURS.get(stack.kind, "waiting")
-        columns.append(
-            Box(left, width, len(stack.frames), colour, _box_title(stack.frames[-1], [stack], each))
-        )
+        width = stack.seconds_per_sample * scale
+        title = _box_title(stack.frames[-1], [stack], each)
+        colour = COLOURS.get(stack.kind, "waiting")
+        columns.append(Box(left, width, len(stack.frames), colour, title))
         left += width
     frames = sorted(_frames(stacks, scale, 0.0, 0, each), key=lambda box: -box.width)[:_MOST_FRAMES]
     return Flame(f"{name}: {format_seconds(_seconds(stacks))} {each}", columns, frames)
@@ -103,7 +246,7 @@ def _frames(
     for names, group in itertools.groupby(stacks, lambda stack: stack.frames[depth : depth + 1]):
         beneath = list(group)
         width = _seconds(beneath) * scale
-        if names and width >= _NARROWEST:
+        if names and width >= _NARROWEST_PERCENT:
             yield Box(
                 left, width, depth, shortened(names[0], 80), _box_title(names[0], beneath, each)
             )
@@ -113,24 +256,16 @@ def _frames(
 
 def _box_title(frame: str, stacks: Sequence[Stack], each: str) -> str:
     kinds = sorted({stack.kind for stack in stacks})
-    parts = [
-        f"{format_seconds(_seconds([one for one in stacks if one.kind == kind]))} "
-        * (len(kinds) > 1)
-        + shortened(kind, 20)
-        for kind in kinds
-    ]
+    parts = []
+    for kind in kinds:
+        seconds = format_seconds(_seconds([stack for stack in stacks if stack.kind == kind]))
+        parts.append(f"{seconds} {shortened(kind, 20)}" if len(kinds) > 1 else shortened(kind, 20))
     return f"{shortened(frame, 160)}: {format_seconds(_seconds(stacks))} {each}, {', '.join(parts)}"
-
-
-# The layout of a request log: a row for each connection, and time from left to right.
-
-_COLOURED = ("get", "head", "list")
-_MOST_STEPS = 5
 
 
 @dataclass(frozen=True)
 class Bar:
-    """`left` and `width` are percentages of the axis."""
+    """One request in a waterfall. `left` and `width` are percentages of the axis."""
 
     left: float
     width: float
@@ -141,8 +276,10 @@ class Bar:
 
 @dataclass(frozen=True)
 class Waterfall:
+    """A request log, with a row for each connection, and time from left to right."""
+
     lanes: list[tuple[int | None, list[Bar]]]
-    """Each with its connection, if that is known."""
+    """The bars of each row, with their connection if that is known."""
     ticks: list[tuple[float, str]]
     legend: dict[str, str]
     """Each operation's colour."""
@@ -153,190 +290,66 @@ class Waterfall:
 def waterfall_for(log: Sequence[Request]) -> Waterfall | None:
     if not log:
         return None
-    first, last = min(one.start for one in log), max(one.end for one in log)
+    first = min(request.start for request in log)
+    last = max(request.end for request in log)
     step = _step(max(last - first, 1e-3))
     origin = math.floor(round(first / step, 9)) * step
     steps = max(1, math.ceil((last - origin) / step))
     scale = 100 / (steps * step)
 
-    def bar(one: Request) -> Bar:
-        left, width = (one.start - origin) * scale, max(0, one.end - one.start) * scale
-        return Bar(left, width, _colour(one), _has_failed(one), _request_title(one))
+    def bar(request: Request) -> Bar:
+        left = (request.start - origin) * scale
+        width = max(0, request.end - request.start) * scale
+        return Bar(left, width, _colour(request), _has_failed(request), _request_title(request))
 
     unit, factor = ("ms", 1000) if step < 0.1 and last < 10 else ("s", 1)
     return Waterfall(
-        [(lane[0].connection, [bar(one) for one in lane]) for lane in _lanes(log)],
+        [(lane[0].connection, [bar(request) for request in lane]) for lane in _lanes(log)],
         [(100 * n / steps, f"{(origin + n * step) * factor:g} {unit}") for n in range(steps + 1)],
-        {shortened(one.operation, 24): _colour(one) for one in log},
+        {shortened(request.operation, 24): _colour(request) for request in log},
         len(log),
         sum(map(_has_failed, log)),
     )
 
 
 def _step(span: float) -> float:
-    power = 10.0 ** math.floor(math.log10(span / _MOST_STEPS))
-    return next(n * power for n in (1, 2, 5, 10, 20) if n * power * _MOST_STEPS >= span)
+    """Return a round distance between the ticks of an axis of that length."""
+    power = 10.0 ** math.floor(math.log10(span / _MOST_TICKS))
+    return next(n * power for n in (1, 2, 5, 10, 20) if n * power * _MOST_TICKS >= span)
 
 
 def _lanes(log: Sequence[Request]) -> list[list[Request]]:
-    """Requests that overlap never share a row, though processes may share a connection."""
+    """Give each connection a row, or several if processes that share it overlap."""
     lanes: list[list[Request]] = []
-    for one in sorted(log, key=lambda one: one.start):
+    for request in sorted(log, key=lambda request: request.start):
         for lane in lanes:
-            if lane[-1].connection == one.connection and lane[-1].end <= one.start:
-                lane.append(one)
+            if lane[-1].connection == request.connection and lane[-1].end <= request.start:
+                lane.append(request)
                 break
         else:
-            lanes.append([one])
+            lanes.append([request])
     return sorted(lanes, key=lambda lane: (lane[0].connection is None, lane[0].connection or 0))
 
 
-def _colour(one: Request) -> str:
-    return next((name for name in _COLOURED if one.operation.lower().startswith(name)), "other")
+def _colour(request: Request) -> str:
+    operation = request.operation.lower()
+    return next((name for name in _COLOURED_OPERATIONS if operation.startswith(name)), "other")
 
 
-def _has_failed(one: Request) -> bool:
-    return one.status == 0 or one.status >= 400
+def _has_failed(request: Request) -> bool:
+    return request.status == 0 or request.status >= 400
 
 
-def _request_title(one: Request) -> str:
-    parts = [f"{shortened(one.operation, 24)} {shortened(one.key, 160)}"]
-    if one.offset is not None:
-        end = f"{one.offset + one.size - 1:,}" if one.size else ""
-        parts.append(f"bytes {one.offset:,}-{end}")
-    if one.size:
-        parts.append(format_size(one.size))
-    parts.append(f"{format_seconds(one.end - one.start)} from {format_seconds(one.start)}")
-    if _has_failed(one):
-        parts.append(f"failed with {one.status or 'no reply'}")
+def _request_title(request: Request) -> str:
+    parts = [f"{shortened(request.operation, 24)} {shortened(request.key, 160)}"]
+    if request.offset is not None:
+        end = f"{request.offset + request.size - 1:,}" if request.size else ""
+        parts.append(f"bytes {request.offset:,}-{end}")
+    if request.size:
+        parts.append(format_size(request.size))
+    parts.append(
+        f"{format_seconds(request.end - request.start)} from {format_seconds(request.start)}"
+    )
+    if _has_failed(request):
+        parts.append(f"failed with {request.status or 'no reply'}")
     return ", ".join(parts)
-
-
-# The few results whose profile and requests the page draws.
-
-_A_SECTION = 4
-_A_PAGE = 12
-_ROWS = 10
-
-
-@dataclass(frozen=True)
-class CloseUp:
-    table: Breakdown | None
-    flames: list[Flame]
-    waterfall: Waterfall | None
-
-    @classmethod
-    def of(cls, result: Result) -> CloseUp:
-        return cls(breakdown(result, _ROWS), flames_for(result), waterfall_for(result.request_log))
-
-
-def has_close_up(result: Result) -> bool:
-    return bool(result.hotspots or result.stacks or result.request_log)
-
-
-def chosen(sections: Sequence[tuple[Sequence[Result], Result]]) -> list[Result]:
-    """Given each section's results and its best: the troubled, the best, a small one's rest."""
-    ranked = []
-    for results, best in sections:
-        drawable = list(filter(has_close_up, results))
-        troubled = sorted(filter(_is_troubled, drawable), key=lambda r: r.outcome != Outcome.FAILED)
-        sound = [result for result in drawable if not _is_troubled(result)]
-        if len(drawable) > _A_SECTION:
-            sound = [result for result in sound if result is best]
-        ranked += [(0, place, one) for place, one in enumerate(troubled[: _A_SECTION - len(sound)])]
-        ranked += [(1, one is not best, one) for one in sound]
-    return [result for *_, result in sorted(ranked, key=lambda entry: entry[:2])[:_A_PAGE]]
-
-
-def _is_troubled(result: Result) -> bool:
-    seen = result.comparison
-    return result.outcome == Outcome.FAILED or bool(seen and seen.verdict == Verdict.REGRESSED)
-
-
-def without_drawings(result: Result) -> Result:
-    """Stacks and requests are most of a result, and too slow to redact for all."""
-    seen = result.comparison and replace(result.comparison, stacks=[])
-    return replace(result, stacks=[], request_log=[], comparison=seen)
-
-
-def require_extra() -> None:
-    if not all(map(importlib.util.find_spec, ("matplotlib", "jinja2"))):
-        raise MissingPartError(
-            "the HTML report needs the 'html' extra (pip install matplotlib jinja2)"
-        )
-
-
-def best_of(results: Sequence[Result]) -> Result:
-    """Of those within 2% of the fastest, the one with the fewest workers."""
-    candidates = [result for result in results if result.outcome != Outcome.FAILED] or results
-    fastest = max(result.samples_per_second for result in candidates)
-    close = [result for result in candidates if result.samples_per_second >= 0.98 * fastest]
-    return min(close, key=lambda r: (LoaderSettings.of(r).workers, -r.samples_per_second))
-
-
-def _cleaned(result: Result) -> Result:
-    return Result.from_dict(cleaned(without_drawings(result).to_dict()))
-
-
-def _notes(result: Result) -> list[str]:
-    """What neither a failure's explanation nor the list of verdicts has."""
-    if result.outcome == Outcome.FAILED:
-        return []
-    remarks = formatting.Remarks.of(result)
-    new = [] if result.comparison else remarks.new
-    measured = [formatting.before_the_loop(result), formatting.what_ifs(result)]
-    return [text for text in (*new, *remarks.warnings, *measured) if text]
-
-
-def render(runs: Sequence[Run]) -> str:
-    """`runs` are in order of time. The page is about the last, and the others are its history."""
-    require_extra()
-    import jinja2
-
-    from .plots import plots_for
-
-    whole = runs[-1].results
-    runs = [replace(run, results=[_cleaned(result) for result in run.results]) for run in runs]
-    latest = runs[-1]
-    matrices = formatting.grouped(whole).values()
-    drawn = set(map(id, chosen([(results, best_of(results)) for results in matrices])))
-    pairs = list(zip(latest.results, whole, strict=True))
-    close_ups = {id(clean): CloseUp.of(one) for clean, one in pairs if id(one) in drawn}
-    undrawn = {id(clean) for clean, one in pairs if has_close_up(one)} - set(close_ups)
-    outcomes = Counter(
-        formatting.outcome(result).lower() or "measured" for result in latest.results
-    )
-    outcomes.update(test["outcome"] for test in latest.unmeasured)
-    sections = [
-        {
-            "name": formatting.short_name(family),
-            "sources": sources,
-            "results": results,
-            "columns": columns_for(results),
-            "best": best_of(results),
-            "failed": [result for result in results if result.outcome == Outcome.FAILED],
-            "noted": [(result, notes) for result in results if (notes := _notes(result))],
-            "verdicts": Counter(r.comparison.verdict for r in results if r.comparison),
-            "worst": min(
-                (r.comparison for r in results if r.comparison and r.comparison.ratio),
-                key=lambda comparison: comparison.ratio or 1,
-                default=None,
-            ),
-            "plots": list(plots_for(results, runs)),
-            "close_ups": [(r, close_ups[id(r)]) for r in results if id(r) in close_ups],
-            "undrawn": sum(id(result) in undrawn for result in results),
-        }
-        for (family, sources), results in formatting.grouped(latest.results).items()
-    ]
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__, "."),
-        autoescape=True,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: redact(value) if type(value) is str else value,
-    )
-    environment.globals.update(formatting=formatting, failures=failures)
-    environment.globals.update(plural=plural, kinds=COLOURS)
-    environment.globals.update(is_drawn=lambda result: id(result) in close_ups)
-    page = environment.get_template("page.html")
-    return page.render(run=latest, outcomes=outcomes, sections=sections)

@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ..gate.statistics import t_quantile
-from ..results.metrics import METRICS, RATE, SAVE
+from ..results.metrics import METRICS, RATE, SAVE, Metric
 from ..results.result import LoaderSettings, Result, Workload, series_differences
 from ..results.runs import Run
 from ..results.units import format_size, size_label
@@ -25,7 +25,11 @@ from ..results.versions import as_baseline
 from . import formatting
 
 _MAX_LINES = 6
+"""The palette has this many colours."""
 _MAX_BARS = 16
+"""More would make a plot taller than its neighbours."""
+_MAX_COMMIT_TICKS = 8
+"""More labels would overlap."""
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "text.parse_math": False,
@@ -44,9 +48,9 @@ _STYLE: dict[Any, Any] = {
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _MARKERS = "osD^vP"
 _SWEPT = {
-    "samples_per_second": "Throughput",
-    "gpu_utilization": "GPU use",
-    "cpu_utilization": "CPU use",
+    RATE: "Throughput",
+    METRICS["gpu_utilization"]: "GPU use",
+    METRICS["cpu_utilization"]: "CPU use",
 }
 
 
@@ -59,16 +63,20 @@ class Plot:
 
 @dataclass(frozen=True)
 class _Axis:
+    """A setting that a matrix sweeps."""
+
     name: str
     value: Callable[[Result], int]
     label: Callable[[int], str]
+    in_test_id: Callable[[int], str]
 
 
-_WORKERS = _Axis("workers", lambda result: LoaderSettings.of(result).workers, str)
+_WORKERS = _Axis("workers", lambda result: LoaderSettings.of(result).workers, str, "w{}".format)
 _SHARDS = _Axis(
     "shard size",
     lambda result: Workload.of(result).shard_size or 0,
     lambda size: format_size(size) if size else "objects",
+    lambda size: size_label(size) if size else "objects",
 )
 
 
@@ -77,19 +85,35 @@ def _cut(text: str, width: int = 34) -> str:
     return printable if len(printable) <= width else f"{printable[: width - 1]}…"
 
 
+def _legend_label(name: str) -> str | None:
+    """Return the label of a series. The space keeps Matplotlib from hiding a leading underscore."""
+    return None if name in ("", "-") else f" {_cut(name)}"
+
+
+def _name_bars(axes: Axes, results: Sequence[Result]) -> None:
+    names = [_cut(formatting.variant(result), 30) for result in results]
+    axes.set_yticks(range(len(results)), names, fontsize=7)
+    axes.grid(False)
+
+
+def _add_legend(figure: Figure, labels: Sequence[str]) -> None:
+    """Put the legend beneath the plot, in as many columns as fit, and make room for it."""
+    longest = max(map(len, labels))
+    columns = 1 if longest > 24 else 2 if longest >= 12 else 3
+    figure.legend(loc="outside lower center", ncols=columns)
+    figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(len(labels) / min(columns, 2)))
+
+
 def _draw(results: Sequence[Result], paint: Callable[[Axes], None], height: float = 3.0) -> str:
+    """Return the SVG of what `paint` draws, marked with the stand-ins that the results used."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts draw the text.
         figure = Figure(figsize=(4.4, height), layout="constrained")
         axes = figure.subplots()
         paint(axes)
-        if labels := axes.get_legend_handles_labels()[1]:
-            wide = max(map(len, labels)) > 24
-            figure.legend(
-                loc="outside lower center",
-                ncols=1 if wide else 3 if max(map(len, labels)) < 12 else 2,
-            )
-            figure.set_figheight(height + 0.17 * math.ceil(len(labels) / (1 if wide else 2)))
+        _, labels = axes.get_legend_handles_labels()
+        if labels:
+            _add_legend(figure, labels)
         axes.set_title(formatting.stand_ins(results), loc="right", fontsize=8, color="#9a5b00")
         output = io.StringIO()
         figure.savefig(
@@ -98,65 +122,64 @@ def _draw(results: Sequence[Result], paint: Callable[[Axes], None], height: floa
     return "<svg" + output.getvalue().partition("<svg")[2]
 
 
-def _margin(result: Result, metric: str) -> float:
-    """Half the width of the 90% interval over rounds."""
-    values = [getattr(one, metric) for one in result.rounds]
+def _margin(result: Result, metric: Metric) -> float:
+    """Return half the width of the 90% interval over the rounds."""
+    values = [metric.of(figures) for figures in result.rounds]
     if len(values) < 2 or None in values:
         return 0.0
-    return float(
-        t_quantile(0.95, len(values) - 1) * statistics.stdev(values) / math.sqrt(len(values))
-    )
+    error: float = statistics.stdev(values) / math.sqrt(len(values))
+    return t_quantile(0.95, len(values) - 1) * error
 
 
 def _lines(results: Sequence[Result], axis: _Axis) -> dict[str, list[Result]]:
-    """Results that differ in nothing but the axis, the fastest group first."""
+    """Group the results that differ in nothing but the axis, with the fastest group first."""
     lines: dict[str, list[Result]] = {}
     for result in results:
-        value = axis.value(result)
-        own = f"w{value}" if axis is _WORKERS else size_label(value) if value else "objects"
+        own = axis.in_test_id(axis.value(result))
         parts = [part for part in formatting.variant(result).split("-") if part != own]
         lines.setdefault("-".join(parts), []).append(result)
-    swept = [(name, sorted(line, key=axis.value)) for name, line in lines.items() if line[1:]]
-    return dict(sorted(swept, key=lambda item: -max(r.samples_per_second for r in item[1])))
+    swept = [name for name, line in lines.items() if len(line) > 1]
+    swept.sort(key=lambda name: -max(map(RATE.of, lines[name])))
+    return {name: sorted(lines[name], key=axis.value) for name in swept}
 
 
-def _sweep(lines: dict[str, list[Result]], axis: _Axis, metric: str) -> Plot:
+def _sweep(lines: dict[str, list[Result]], axis: _Axis, metric: Metric) -> Plot:
     shown = dict(sorted(list(lines.items())[:_MAX_LINES]))
     results = [result for line in shown.values() for result in line]
     places = sorted({axis.value(result) for result in results})
-    title, threshold = _SWEPT[metric], METRICS[metric].threshold
+    checks = [check for result in results for check in result.checks]
 
     def paint(axes: Axes) -> None:
         for (name, line), colour, marker in zip(shown.items(), _COLOURS, _MARKERS, strict=False):
-            known = [result for result in line if getattr(result, metric) is not None]
+            known = [result for result in line if metric.of(result) is not None]
             x = [places.index(axis.value(result)) for result in known]
-            y = [getattr(result, metric) for result in known]
+            y = [metric.of(result) for result in known]
             margins = [_margin(result, metric) for result in known]
-            label = f" {_cut(name)}" if name else None  # a leading underscore would hide it
+            label = _legend_label(name)
             axes.errorbar(x, y, margins, color=colour, marker=marker, ms=5, capsize=3, label=label)
             for at, value, result in zip(x, y, known, strict=True):
                 if not result.steady:
                     axes.plot(at, value, marker=marker, ms=5, color=colour, mfc="white", zorder=5)
-        for required in {c.required for r in results for c in r.checks if c.name == threshold}:
+        for required in {check.required for check in checks if check.name == metric.threshold}:
             axes.axhline(required, color="#444", ls="--", lw=1, label="threshold")
         axes.set_xticks(range(len(places)), [axis.label(place) for place in places])
         axes.tick_params(axis="x", labelrotation=45 if len(places) > 6 and axis is _SHARDS else 0)
         axes.set_xlabel(axis.name)
-        if metric == "samples_per_second":
+        if metric is RATE:
             axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
             axes.set_ylabel("samples/s")
         else:
             axes.set_ylim(0, 1.05)
             axes.yaxis.set_major_formatter(PercentFormatter(1))
 
-    notes = [
-        f"The fastest {len(shown)} of {len(lines)} series." * (len(shown) < len(lines)),
-        "Bars: 90% interval over rounds." * any(result.rounds[1:] for result in results),
-        "Hollow: too short a run, so a lower bound." * (not all(r.steady for r in results)),
-    ]
-    return Plot(
-        f"{title} against {axis.name}", _draw(results, paint), " ".join(filter(None, notes))
-    )
+    notes = []
+    if len(shown) < len(lines):
+        notes.append(f"The fastest {len(shown)} of {len(lines)} series.")
+    if any(len(result.rounds) > 1 for result in results):
+        notes.append("Bars: 90% interval over rounds.")
+    if not all(result.steady for result in results):
+        notes.append("Hollow: too short a run, so a lower bound.")
+    return Plot(f"{_SWEPT[metric]} against {axis.name}", _draw(results, paint), " ".join(notes))
 
 
 def _over_time(results: Sequence[Result], field: str, title: str, unit: str) -> Plot:
@@ -164,126 +187,139 @@ def _over_time(results: Sequence[Result], field: str, title: str, unit: str) -> 
 
     def paint(axes: Axes) -> None:
         for result, colour in zip(shown, _COLOURS, strict=False):
-            points = result.series
-            times, values = [p["time"] or 0 for p in points], [p[field] or 0 for p in points]
-            name = formatting.variant(result)
-            label = None if name == "-" else f" {_cut(name)}"
+            times = [point["time"] or 0 for point in result.series]
+            values = [point[field] or 0 for point in result.series]
+            label = _legend_label(formatting.variant(result))
             axes.step([0, *times], [values[0], *values], color=colour, lw=1.2, label=label)
-            for before, after in itertools.pairwise(points):
+            for before, after in itertools.pairwise(result.series):
                 if before["epoch"] != after["epoch"]:
                     axes.axvline(before["time"] or 0, color=colour, ls=":", lw=1)
         axes.set(xlabel="seconds into the first round", ylabel=unit)
         axes.set_ylim(bottom=0)
 
-    notes = [
-        "Dotted lines: a new epoch." * any(result.epochs[1:] for result in shown),
-        f"The first {len(shown)} of {len(results)} results." * (len(shown) < len(results)),
-    ]
-    return Plot(title, _draw(shown, paint), " ".join(filter(None, notes)))
+    notes = []
+    if any(len(result.epochs) > 1 for result in shown):
+        notes.append("Dotted lines: a new epoch.")
+    if len(shown) < len(results):
+        notes.append(f"The first {len(shown)} of {len(results)} results.")
+    return Plot(title, _draw(shown, paint), " ".join(notes))
+
+
+def _shares_of_time(result: Result) -> dict[str, float]:
+    """Split the loop's time into its step and its wait, and the wait by what the workers did."""
+    wait = result.data_wait
+    reading = result.read_seconds_per_sample or 0
+    decoding = result.decode_seconds_per_sample or 0
+    work = reading + decoding
+    if not work:
+        return {"step": 1 - wait, "waiting": wait}
+    return {"step": 1 - wait, "reading": wait * reading / work, "decoding": wait * decoding / work}
 
 
 def _time_spent(results: Sequence[Result]) -> Plot:
     shown = sorted(results, key=lambda result: -result.data_wait)[:_MAX_BARS]
-
-    def shares(result: Result) -> tuple[float, float, float, float]:
-        read, decode = result.read_seconds_per_sample or 0, result.decode_seconds_per_sample or 0
-        wait = result.data_wait
-        if not read + decode:
-            return 1 - wait, 0, 0, wait
-        return 1 - wait, wait * read / (read + decode), wait * decode / (read + decode), 0
+    shares = [_shares_of_time(result) for result in shown]
 
     def paint(axes: Axes) -> None:
-        left = [0.0] * len(shown)
+        left = [0.0 for _ in shown]
         names = ("step", "reading", "decoding", "waiting")
         colours = (_COLOURS[2], _COLOURS[1], _COLOURS[0], "#999")
-        for name, colour, widths in zip(
-            names, colours, zip(*map(shares, shown), strict=True), strict=True
-        ):
+        for name, colour in zip(names, colours, strict=True):
+            widths = [share.get(name, 0) for share in shares]
             if any(widths):
                 axes.barh(range(len(shown)), widths, left=left, color=colour, label=name)
             left = [start + width for start, width in zip(left, widths, strict=True)]
-        axes.set_yticks(
-            range(len(shown)), [_cut(formatting.variant(r), 30) for r in shown], fontsize=7
-        )
+        _name_bars(axes, shown)
         axes.set_xlim(0, 1)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-        axes.grid(False)
 
     note = "The wait is split by what workers did. "
-    note += f"The {len(shown)} of {len(results)} that wait most." * (len(shown) < len(results))
+    if len(shown) < len(results):
+        note += f"The {len(shown)} of {len(results)} that wait most."
     return Plot("Where the time goes", _draw(shown, paint, 1.1 + 0.2 * len(shown)), note)
 
 
 def _checkpoint_times(results: Sequence[Result]) -> Plot:
     shown = sorted(results, key=lambda result: -result.seconds)[:_MAX_BARS]
-    stood = [result.blocked_seconds or 0 for result in shown]
-    saved = [result.save_seconds or 0 for result in shown]
+    blocked = [result.blocked_seconds or 0 for result in shown]
+    saves = [result.save_seconds or 0 for result in shown]
+    loads = [result.load_seconds or 0 for result in shown]
 
     def paint(axes: Axes) -> None:
-        rows, loads = range(len(shown)), [result.load_seconds or 0 for result in shown]
-        axes.barh(rows, saved, color=_COLOURS[4], label="background")
-        axes.barh(rows, stood, color=_COLOURS[1], label="blocked")
-        axes.barh(rows, loads, left=saved, color=_COLOURS[0], label="load")
-        axes.set_yticks(rows, [_cut(formatting.variant(r), 30) for r in shown], fontsize=7)
+        rows = range(len(shown))
+        axes.barh(rows, saves, color=_COLOURS[4], label="background")
+        axes.barh(rows, blocked, color=_COLOURS[1], label="blocked")
+        axes.barh(rows, loads, left=saves, color=_COLOURS[0], label="load")
+        _name_bars(axes, shown)
         axes.set_xlabel("seconds")
-        axes.grid(False)
 
-    note = f"The slowest {len(shown)} of {len(results)}." * (len(shown) < len(results))
+    note = f"The slowest {len(shown)} of {len(results)}." if len(shown) < len(results) else ""
     return Plot("Save and load", _draw(shown, paint, 1.3 + 0.2 * len(shown)), note)
 
 
-def _history(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
-    metric, unit = (SAVE, "seconds to save") if results[0].is_checkpoint else (RATE, "samples/s")
+def _history(results: Sequence[Result], runs: Sequence[Run]) -> Plot | None:
+    """Plot each result across the runs that measured the same, unless only the last did."""
+    metric = SAVE if results[0].is_checkpoint else RATE
 
-    def alike(earlier: Result, run: Run, latest: Result) -> bool:
-        if earlier.test != latest.test:
-            return False
-        saved = as_baseline(earlier, latest)
-        return not series_differences(saved, run.machine, latest, runs[-1].machine)
+    def in_run(latest: Result, run: Run) -> Result | None:
+        for result in run.results:
+            if result.test == latest.test:
+                saved = as_baseline(result, latest)
+                if not series_differences(saved, run.machine, latest, runs[-1].machine):
+                    return result
+        return None
 
-    runs = [run for run in runs if any(alike(r, run, one) for r in run.results for one in results)]
-    lines = {
-        formatting.variant(latest): [
-            (at, r) for at, run in enumerate(runs) for r in run.results if alike(r, run, latest)
-        ]
-        for latest in results[:_MAX_LINES]
-    }
+    shown = results[:_MAX_LINES]
+    shown_runs: list[Run] = []
+    lines: list[dict[int, Result]] = [{} for _ in shown]
+    for run in runs:
+        points = [in_run(latest, run) for latest in shown]
+        for line, point in zip(lines, points, strict=True):
+            if point:
+                line[len(shown_runs)] = point
+        if any(points):
+            shown_runs.append(run)
+    if all(len(line) < 2 for line in lines):
+        return None
 
     def paint(axes: Axes) -> None:
-        for (name, line), colour, marker in zip(lines.items(), _COLOURS, _MARKERS, strict=False):
-            x, y = [at for at, _ in line], [metric.of(result) for _, result in line]
-            margins = [_margin(result, metric.name) for _, result in line]
-            label = None if name == "-" else f" {_cut(name)}"
+        for latest, line, colour, marker in zip(shown, lines, _COLOURS, _MARKERS, strict=False):
+            x = list(line)
+            y = [metric.of(result) for result in line.values()]
+            margins = [_margin(result, metric) for result in line.values()]
+            label = _legend_label(formatting.variant(latest))
             axes.errorbar(x, y, margins, color=colour, marker=marker, ms=4, capsize=2, label=label)
-        ticks = range(len(runs) - 1, -1, -math.ceil(len(runs) / 8))
-        names = [
-            _cut(runs[at].commit or "")[:7] if _is_hash(runs[at].commit) else runs[at].created[5:16]
-            for at in ticks
-        ]
-        axes.set_xticks(ticks, names, rotation=45, ha="right")
-        axes.set_ylabel(unit)
+        ticks = range(len(shown_runs) - 1, -1, -math.ceil(len(shown_runs) / _MAX_COMMIT_TICKS))
+        axes.set_xticks(ticks, [_run_name(shown_runs[at]) for at in ticks], rotation=45, ha="right")
+        axes.set_ylabel("samples/s" if metric is RATE else "seconds to save")
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
 
-    if any(line[1:] for line in lines.values()):
-        note = "Runs on the same hardware, backend and workload. Bars: 90% interval over rounds."
-        yield Plot("History across commits", _draw(results, paint), note)
+    note = "Runs on the same hardware, backend and workload. Bars: 90% interval over rounds."
+    return Plot("History across commits", _draw(results, paint), note)
 
 
-def _is_hash(commit: str | None) -> bool:
-    return len(commit or "") >= 40
+def _run_name(run: Run) -> str:
+    """Return the start of the commit's hash, or without one the day and time of the run."""
+    if run.commit and len(run.commit) >= 40:
+        return _cut(run.commit[:7])
+    return run.created[5:16]
 
 
 def plots_for(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
-    """For the results of one test function, all from the same sources."""
+    """Yield the plots of one test function's results, which all have the same sources."""
     for axis in (_WORKERS, _SHARDS):
         lines = _lines(results, axis)
         for metric in _SWEPT:
-            if any(getattr(r, metric) is not None for line in lines.values() for r in line):
+            if any(metric.of(result) is not None for line in lines.values() for result in line):
                 yield _sweep(lines, axis, metric)
     traced = [result for result in results if result.series]
-    if traced and (len(results) == 1 or any(result.epochs[1:] for result in results)):
+    if traced and (len(results) == 1 or any(len(result.epochs) > 1 for result in results)):
         yield _over_time(traced, "samples_per_second", "Throughput over time", "samples/s")
-        if counted := [r for r in traced if r.series[0]["requests_per_second"] is not None]:
-            yield _over_time(counted, "requests_per_second", "Requests over time", "requests/s")
+        field = "requests_per_second"
+        counted = [result for result in traced if result.series[0][field] is not None]
+        if counted:
+            yield _over_time(counted, field, "Requests over time", "requests/s")
     yield _checkpoint_times(results) if results[0].is_checkpoint else _time_spent(results)
-    yield from _history(results, runs)
+    history = _history(results, runs)
+    if history:
+        yield history

@@ -15,7 +15,7 @@ _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
 
 def render(run: Run) -> str:
-    """Raises if no result has a profile, since speedscope opens no file without one."""
+    """Return the file's text. Raise if there is no profile, since speedscope would refuse it."""
     frames: dict[str, int] = {}
     profiles = [_profile(name, stacks, frames) for name, stacks in _sides(run)]
     if not profiles:
@@ -34,12 +34,13 @@ def _sides(run: Run) -> Iterator[tuple[str, Sequence[Stack]]]:
     for result in run.results:
         if result.stacks:
             yield result.test, result.stacks
-        if (seen := result.comparison) and seen.stacks:
-            yield f"{result.test}, baseline {seen.baseline or ''}", seen.stacks
+        comparison = result.comparison
+        if comparison and comparison.stacks:
+            yield f"{result.test}, baseline {comparison.baseline or ''}", comparison.stacks
 
 
 def _profile(name: str, stacks: Sequence[Stack], frames: dict[str, int]) -> dict[str, object]:
-    """Adds to `frames`, which the profiles share."""
+    """Return one profile, and add its frames to `frames`, which all profiles share."""
     stacks = sorted(stacks, key=lambda stack: (stack.frames, stack.kind))
     weights = [stack.seconds_per_sample * 1000 for stack in stacks]
     return {

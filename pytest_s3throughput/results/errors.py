@@ -43,4 +43,4 @@ class PipelineError(ThroughputError):
 
 
 class WorkerError(PipelineError, RuntimeError):
-    """Takes the place of torch's RuntimeError about a worker, and is caught like it."""
+    """A worker failed. This replaces torch's RuntimeError, and is caught like it."""

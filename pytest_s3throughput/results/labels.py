@@ -4,9 +4,10 @@ from enum import Enum
 
 
 class Label(str, Enum):
-    """Compares, prints and serialises as its text, which is all that users see of it."""
+    """A label compares, prints and serialises as its text, which is all that users see of it."""
 
-    __str__, __repr__ = str.__str__, str.__repr__
+    __str__ = str.__str__
+    __repr__ = str.__repr__
 
 
 class BackendKind(Label):
@@ -54,6 +55,7 @@ class Verdict(Label):
 
 
 OPEN_VERDICTS = (Verdict.INCONCLUSIVE, Verdict.INCOMPARABLE, Verdict.NEW)
+"""These leave the question open, and fail only under --throughput-strict."""
 
 
 class Outcome(Label):
@@ -70,7 +72,7 @@ class TimeKind(Label):
 
 
 class Code(Label):
-    """Of a finding. They are shown in this order: wrong data, then causes, then symptoms."""
+    """The code of a finding. Findings are shown in this order: wrong data, causes, symptoms."""
 
     FAILED_GET = "failed-get"
     SHARED_CONNECTION = "connection-shared-across-fork"

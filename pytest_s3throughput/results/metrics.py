@@ -1,4 +1,7 @@
-"""The table of metrics. A row drives pooling, thresholds, columns, JUnit and the gate."""
+"""The table of metrics, and how their values are pooled over epochs, ranks and rounds.
+
+Each field of `Figures` is a row, which drives pooling, thresholds, columns, JUnit and the gate.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,10 @@ class Unit(NamedTuple):
     parse: Callable[[object], float]
     show: Callable[[float], str]
     brief: Callable[[float], str] | None = None
-    """For a cell under a heading, where that differs."""
+    """How a table's cell shows it, if the heading makes that shorter."""
+
+    def in_cell(self, value: float) -> str:
+        return self.brief(value) if self.brief else self.show(value)
 
 
 NUMBER = Unit(units.parse_number, units.format_number)
@@ -48,7 +54,9 @@ class Pool(Enum):
     FIRST = auto()
     ALL = auto()
     SAME = auto()
+    """The value that all share, or else 'mixed'."""
     PER_HOST = auto()
+    """A share of a host's cores: summed over each host's ranks, and averaged over the hosts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +73,7 @@ class Metric:
     checkpoint_column: str | None = None
     """The same, in the tables of checkpoints."""
     tasks: tuple[Task, ...] = (Task.READING, Task.RESUME)
-    """Those whose results its threshold applies to."""
+    """The tasks to whose results its threshold applies."""
     is_optional: bool = False
     """Whether its column is shown only if a result has the figure."""
     threshold: str | None = None
@@ -88,13 +96,17 @@ class Metric:
         return getattr(figures, self.name)
 
     def cell(self, figures: Figures) -> str:
-        if (value := self.of(figures)) is None:
+        """Return the figure for a table. A rate that never became steady is a lower bound."""
+        value = self.of(figures)
+        if value is None:
             return "-"
-        is_bound = self.name in ("samples_per_second", "tokens_per_second") and not figures.steady
-        return ">=" * is_bound + (self.unit.brief or self.unit.show)(value)
+        text = self.unit.in_cell(value)
+        is_rate = self.name in ("samples_per_second", "tokens_per_second")
+        return f">={text}" if is_rate and not figures.steady else text
 
 
 def _row(unit: Unit = NUMBER, *, default: object = None, **about: Any) -> Any:
+    """Declare a field of `Figures`, with the arguments of its `Metric`."""
     return field(default=default, metadata={Metric: Metric(unit, **about)})
 
 
@@ -288,12 +300,12 @@ class Figures:
 
     @property
     def is_checkpoint(self) -> bool:
-        """Then its one sample is a save and a load."""
+        """Whether this measures a checkpoint, whose one sample is a save and a load."""
         return self.save_seconds is not None
 
     @property
     def each(self) -> str:
-        """What its profile's times are for."""
+        """The unit of work for which a profile gives its times."""
         return "a checkpoint" if self.is_checkpoint else "a sample"
 
 
@@ -303,32 +315,35 @@ METRICS: dict[str, Metric] = {
 RATE = METRICS["samples_per_second"]
 MEMORY = METRICS["peak_memory"]
 START_UP = METRICS["time_to_first_batch"]
+BLOCKED = METRICS["blocked_seconds"]
+SAVE = METRICS["save_seconds"]
+LOAD = METRICS["load_seconds"]
 COLUMNS = {metric.column: metric for metric in METRICS.values() if metric.column}
 CHECKPOINT_COLUMNS = {m.checkpoint_column: m for m in METRICS.values() if m.checkpoint_column}
-BLOCKED, SAVE, LOAD = (METRICS[f"{name}_seconds"] for name in ("blocked", "save", "load"))
 THRESHOLDS = {metric.threshold: metric for metric in METRICS.values() if metric.threshold}
 TOLERANCES = {metric.tolerance: metric for metric in METRICS.values() if metric.tolerance}
 
 
 def columns_for(results: Sequence[Figures]) -> dict[str, Metric]:
-    """For results that are all of checkpoints, or none."""
-    if any(one.is_checkpoint for one in results):
+    """Return a table's metrics by heading. Checkpoints and loaders never share a table."""
+    if any(result.is_checkpoint for result in results):
         return CHECKPOINT_COLUMNS
     return {
         name: metric
         for name, metric in COLUMNS.items()
-        if not metric.is_optional or any(metric.of(one) is not None for one in results)
+        if not metric.is_optional or any(metric.of(result) is not None for result in results)
     }
 
 
-# Epochs into a round, ranks into a total, and rounds into a result.
-
-
 def with_ratios(figures: Figures) -> Figures:
-    """Only a whole epoch has them: a cut one has fetched samples that it never delivered."""
+    """Work out the requests per sample and the read amplification.
+
+    Only a whole epoch has them, since a cut one has fetched samples that it never delivered.
+    """
     if not figures.complete or figures.requests is None:
         return replace(figures, requests_per_sample=None, read_amplification=None)
-    fetched, delivered = figures.bytes_fetched, figures.bytes_delivered
+    fetched = figures.bytes_fetched
+    delivered = figures.bytes_delivered
     requests = sum(figures.requests.values())
     return replace(
         figures,
@@ -346,15 +361,22 @@ def _pooled(pool: Pool, values: list[Any], weights: Sequence[float]) -> Any:
             return total / sum(weights) if pool is Pool.MEAN else min(1.0, total)
         case Pool.MEDIAN if isinstance(first, dict):
             return sorted(values, key=lambda counts: sum(counts.values()))[len(values) // 2]
+        case Pool.MEDIAN if isinstance(first, int):
+            return statistics.median_low(values)
         case Pool.MEDIAN:
-            return (statistics.median_low if isinstance(first, int) else statistics.median)(values)
+            return statistics.median(values)
         case Pool.TOTAL if isinstance(first, dict):
             return dict(sum(map(Counter, values), Counter()))
+        case Pool.TOTAL:
+            return sum(values)
+        case Pool.MAX:
+            return max(values)
+        case Pool.ALL:
+            return all(values)
         case Pool.SAME:
             return first if len(set(values)) == 1 else CacheState.MIXED
         case Pool.FIRST:
             return first
-    return {Pool.TOTAL: sum, Pool.MAX: max, Pool.ALL: all}[pool](values)  # type: ignore[operator]
 
 
 def _combine(
@@ -369,18 +391,22 @@ def _combine(
 
 
 def over_epochs(epochs: Sequence[Figures]) -> Figures:
-    first, last = epochs[0], epochs[-1]
-    if not epochs[1:]:
+    """Pool the epochs of a round, each weighted by the time for which it was measured."""
+    first = epochs[0]
+    last = epochs[-1]
+    if len(epochs) == 1:
         return first
-    pooled = _combine(epochs, lambda m: m.epochs, [max(e.window_seconds, 1e-9) for e in epochs])
-    if first.peak_memory and last.peak_memory:  # what is kept between epochs lies in no window
+    weights = [max(epoch.window_seconds, 1e-9) for epoch in epochs]
+    pooled = _combine(epochs, lambda metric: metric.epochs, weights)
+    if first.peak_memory and last.peak_memory:  # What is kept between epochs lies in no window.
         growth = (first.memory_growth or 0) + last.peak_memory - first.peak_memory
         pooled = replace(pooled, memory_growth=growth)
     return with_ratios(pooled)
 
 
 def over_ranks(ranks: Sequence[Figures], hosts: int) -> Figures:
-    total = _combine(ranks, lambda m: m.ranks, [1 / hosts] * len(ranks))
+    """Pool what the ranks measured in one epoch."""
+    total = _combine(ranks, lambda metric: metric.ranks, [1 / hosts] * len(ranks))
     if total.cpu_taken_by_test is not None and total.cpu_taken_by_others is not None:
         # Each rank took the rest of its host's ranks for strangers.
         siblings = total.cpu_taken_by_test * (1 - hosts / len(ranks))
@@ -389,4 +415,5 @@ def over_ranks(ranks: Sequence[Figures], hosts: int) -> Figures:
 
 
 def over_rounds(rounds: Sequence[Figures]) -> Figures:
-    return _combine(rounds, lambda m: m.rounds)
+    """Pool the rounds of a result."""
+    return _combine(rounds, lambda metric: metric.rounds)

@@ -103,9 +103,11 @@ def remember_secret_variables() -> None:
     """Note the secrets now in the environment, which may have changed when a report is written."""
     for name in list(os.environ):
         if _is_secret_variable(name):
-            _variables.update(_forms_of(name, os.environ.get(name, "").strip()))
-        elif name.endswith(("URL", "URI")) and (found := _PASSWORD.search(os.getenv(name, ""))):
-            _variables.update(_forms_of(name, found[1]))
+            _variables.update(_forms_of(name, os.getenv(name, "").strip()))
+        elif name.endswith(("URL", "URI")):
+            password = _PASSWORD.search(os.getenv(name, ""))
+            if password:
+                _variables.update(_forms_of(name, password[1]))
 
 
 @functools.cache
@@ -158,7 +160,10 @@ def _public_url(match: re.Match[str]) -> str:
 
 
 def _user_info(address: str) -> str:
-    """Up to the last '@', since a password may hold '/' and '@'. A key may hold '@' as well."""
+    """Return the user and the password, with their '@', or "" if the address has none.
+
+    A password may hold '/' and '@', so it ends at the last '@'. A key may hold '@' as well.
+    """
     authority = address.partition("/")[0]
     if "@" in authority or (":" in authority and not _HOST_AND_PORT.fullmatch(authority)):
         return address[: address.rfind("@") + 1]
@@ -172,7 +177,8 @@ def conceal(given: str) -> None:
     """
     scheme, separator, address = given.strip().partition("://")
     if not separator:
-        scheme, address = "", scheme
+        address = scheme
+        scheme = ""
     is_http = scheme.lower().endswith(("http", "https"))
     user = address[: address.rfind("@") + 1] if is_http else _user_info(address)
     if scheme or ":" in user:
@@ -180,7 +186,8 @@ def conceal(given: str) -> None:
     host, *tail = re.split(r"(?=[/?#])", address[len(user) :], maxsplit=1)
     if is_http and host and "".join(tail).strip("/"):
         _hide(host + tail[0].rstrip("/"), f"{host}/{_MASK}")
-        for part in re.findall(r"[^/?#&=]{12,}", tail[0]):  # a store may echo the path alone
+        # A store may echo the path alone. Short parts in lower case are ordinary words.
+        for part in re.findall(r"[^/?#&=]{12,}", tail[0]):
             if not part.islower() or len(part) >= 20:
                 _hide(part, _MASK)
 
@@ -203,7 +210,7 @@ def conceal_options(options: Mapping[str, object], secret: bool = False) -> None
 
 
 def public_options(options: Mapping[str, object]) -> dict[str, object]:
-    """A client's options as JSON: numbers, switches, and text that is known to be harmless."""
+    """Return a client's options for JSON: numbers, switches, and text known to be harmless."""
     return {redact(str(name)): _public_value(str(name), value) for name, value in options.items()}
 
 
@@ -216,7 +223,8 @@ def _public_value(name: str, value: object) -> object:
         return value if isinstance(value, int | float | None) else type(value).__name__
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
     names = {words, words.rpartition("_")[2]}
-    if names & (_ADDRESS_OPTIONS | _PLAIN_OPTIONS) and (url := _ORIGIN.fullmatch(value)):
+    url = _ORIGIN.fullmatch(value)
+    if url and names & (_ADDRESS_OPTIONS | _PLAIN_OPTIONS):
         return url[1]
     if names & _PLAIN_OPTIONS and "@" not in value:
         return redact(value)

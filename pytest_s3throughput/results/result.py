@@ -14,7 +14,7 @@ from .redaction import redact
 from .traffic import Request
 from .units import format_seconds, format_size, plural, table
 
-# Where a loader's time went.
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -66,19 +66,16 @@ class Change(Hotspot):
 
 @dataclass(frozen=True)
 class Stack:
-    """For a flame graph. Each frame reads 'function (file)', the outermost first."""
+    """A stack of a flame graph. Each frame reads 'function (file)', the outermost first."""
 
     frames: list[str] = field(hash=False)
     kind: str
     seconds_per_sample: float
 
 
-T = TypeVar("T")
-
-
 @dataclass(frozen=True)
 class Check:
-    """One threshold: 'passed', 'failed' or 'not evaluated'."""
+    """The check of one threshold, whose outcome is 'passed', 'failed' or 'not evaluated'."""
 
     name: str
     required: float
@@ -123,7 +120,8 @@ class Comparison:
     stacks: list[Stack] = field(default_factory=list, hash=False, repr=False)
 
     def __str__(self) -> str:
-        return f"{self.verdict}{f' against {self.baseline}' * bool(self.baseline)}: {self.message}"
+        against = f" against {self.baseline}" if self.baseline else ""
+        return f"{self.verdict}{against}: {self.message}"
 
 
 @dataclass(frozen=True)
@@ -185,9 +183,9 @@ class Result(Figures):
     cost_per_epoch: float | None = None
     rounds: list[Figures] = field(default_factory=list)
     warm_rounds: int = 0
-    """Rounds that a cache served, which `rounds` leaves out."""
+    """The number of rounds that a cache served, which `rounds` leaves out."""
     warm_rates: list[float] = field(default_factory=list)
-    """Their samples a second, over the whole epoch."""
+    """The samples a second of each warm round, over its whole epoch."""
     epochs: list[Figures] = field(default_factory=list)
     series: list[dict[str, float | None]] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
@@ -221,50 +219,65 @@ class Result(Figures):
         return f"<Result {main}, bottleneck={self.bottleneck}, backend={self.backend}>"
 
     def __str__(self) -> str:
-        shown = {name: m for name, m in columns_for([self]).items() if m.of(self) is not None}
-        parts = {f"epoch {n}": one for n, one in enumerate(self.epochs, 1) if self.epochs[1:]}
-        rows = [
-            [name, *(metric.cell(one) for metric in shown.values())]
-            for name, one in ({"overall": self} | dict(list(parts.items())[-10:])).items()
-        ]
         size = f"{plural(self.samples, 'sample')} in {format_seconds(self.seconds)}"
         if self.is_checkpoint:
             size = f"a checkpoint of {format_size(self.bytes_stored or 0)}"
         lines = [
             f"{self.test}: {size}" if self.test else size,
-            *table([["", *shown], *rows]),
+            *self._table(),
             f"backend: {self.backend}; accelerator: {self.accelerator}; cache: {self.cache}",
-            self.advice and f"bottleneck: {self.bottleneck}; {self.advice}",
-            self.evidence and f"evidence: {self.evidence}",
-            *(
-                f"{format_seconds(one.seconds_per_sample)} {self.each} in {one.function} "
-                f"({one.place}), {one.kind}"
-                for one in self.hotspots[:3]
-            ),
-            *(f"warning: {warning}" for warning in self.warnings),
         ]
-        return redact("\n".join(filter(None, lines)))
+        if self.advice:
+            lines.append(f"bottleneck: {self.bottleneck}; {self.advice}")
+        if self.evidence:
+            lines.append(f"evidence: {self.evidence}")
+        lines += [
+            f"{format_seconds(hotspot.seconds_per_sample)} {self.each} in {hotspot.function} "
+            f"({hotspot.place}), {hotspot.kind}"
+            for hotspot in self.hotspots[:3]
+        ]
+        lines += [f"warning: {warning}" for warning in self.warnings]
+        return redact("\n".join(lines))
+
+    def _table(self) -> list[str]:
+        """Return the lines of a table of the overall figures, and those of the last ten epochs."""
+        columns = columns_for([self])
+        shown = {name: metric for name, metric in columns.items() if metric.of(self) is not None}
+        parts: list[tuple[str, Figures]] = [("overall", self)]
+        if len(self.epochs) > 1:
+            parts += [(f"epoch {n}", epoch) for n, epoch in enumerate(self.epochs, start=1)][-10:]
+        rows = [[name, *(metric.cell(part) for metric in shown.values())] for name, part in parts]
+        return table([["", *shown], *rows])
 
     def _repr_html_(self) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'
 
     def to_dict(self) -> dict[str, Any]:
-        """Dicts, lists, text and numbers, as JSON takes them."""
+        """Return the result as dicts, lists, text and numbers, as JSON takes them."""
         return asdict(self, dict_factory=_plain)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Result:
-        """The inverse of `to_dict`."""
+        """Return the result that `to_dict` has turned into plain data."""
         return _nested(cls, data)
 
 
 _LISTS: dict[type, dict[str, type]] = {
-    Result: {"rounds": Figures, "epochs": Figures, "ranks": Rank, "checks": Check}
-    | {"findings": Finding, "hotspots": Hotspot, "stacks": Stack, "request_log": Request},
+    Result: {
+        "rounds": Figures,
+        "epochs": Figures,
+        "ranks": Rank,
+        "checks": Check,
+        "findings": Finding,
+        "hotspots": Hotspot,
+        "stacks": Stack,
+        "request_log": Request,
+    },
     Comparison: {"changes": Change, "stacks": Stack},
     Hotspot: {"lines": Line},
     Change: {"lines": Line},
 }
+"""For each class, the fields that hold a list of dataclasses, and the class of their items."""
 
 
 def _nested(kind: type[T], data: dict[str, Any]) -> T:
@@ -272,9 +285,10 @@ def _nested(kind: type[T], data: dict[str, Any]) -> T:
         name: [_nested(inner, item) for item in data.get(name, ())]
         for name, inner in _LISTS.get(kind, {}).items()
     }
-    if seen := data.get("comparison"):
-        interval = seen.get("interval")
-        parts["comparison"] = _nested(Comparison, seen | {"interval": interval and tuple(interval)})
+    comparison = data.get("comparison")
+    if comparison:
+        interval = tuple(comparison["interval"]) if comparison.get("interval") else None
+        parts["comparison"] = _nested(Comparison, comparison | {"interval": interval})
     return build(kind, data | parts)
 
 
@@ -283,16 +297,15 @@ def _plain(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def build(kind: type[T], data: Mapping[str, object]) -> T:
-    """A dataclass from those of the items that it has a field for."""
+    """Make a dataclass from the items that it has a field for, and ignore the others."""
     names = {item.name for item in fields(kind)}  # type: ignore[arg-type]
     return kind(**{name: value for name, value in data.items() if name in names})
 
 
-# What was measured, and how: the typed forms of a result's `workload` and `settings`.
-
-
 @dataclass(frozen=True)
 class Workload:
+    """What was measured. This is the typed form of `Result.workload`."""
+
     epochs: int = 1
     batches: int | None = None
     seconds: float | None = None
@@ -310,20 +323,24 @@ class Workload:
     store: str | None = None
     faults: dict[str, float] | None = None
     client: str | None = None
-    """Only for a stand-in, whose figures must not pass for the real client's."""
+    """This is set only for a stand-in, whose figures must not pass for the real client's."""
     task: str | None = None
     """None for reading."""
     method: str | None = None
-    """Of the built-in save and load."""
+    """The method of the built-in save and load."""
 
     @classmethod
     def of(cls, result: Result) -> Workload:
         return build(cls, result.workload)
 
     def to_dict(self) -> dict[str, object]:
-        kept = ["epochs", "batches", "seconds", "ranks"]
-        kept += ["samples", "shard_size", "faults"] if self.format else []
-        return {k: value for k, value in vars(self).items() if value is not None or k in kept}
+        """Leave out what is unset, so that a new field does not part a test from its baselines."""
+        always = ["epochs", "batches", "seconds", "ranks"]
+        if self.format:
+            always += ["samples", "shard_size", "faults"]
+        return {
+            name: value for name, value in vars(self).items() if value is not None or name in always
+        }
 
 
 def task_of(result: Result) -> Task:
@@ -332,7 +349,11 @@ def task_of(result: Result) -> Task:
 
 @dataclass(frozen=True)
 class LoaderSettings:
-    """Of a user's loader, only the first two are known, and `busy_workers` if some are idle."""
+    """How the loader was set up. This is the typed form of `Result.settings`.
+
+    Of a user's own loader only the workers and the batch size are known, and `busy_workers` if
+    some are idle.
+    """
 
     workers: int = 0
     batch_size: int | None = None
@@ -353,7 +374,9 @@ class LoaderSettings:
         return build(cls, result.settings)
 
     def to_dict(self) -> dict[str, object]:
-        known = ["workers", "batch_size", *["busy_workers"] * (self.busy_workers is not None)]
+        known = ["workers", "batch_size"]
+        if self.busy_workers is not None:
+            known.append("busy_workers")
         return {name: value for name, value in vars(self).items() if self.client or name in known}
 
 
@@ -366,7 +389,7 @@ class Machine:
     system: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     reference_seconds: float | None = None
-    """The CPU time of a fixed workload, in a run that saves or compares. Never matched on."""
+    """The CPU time of a fixed workload, in a run that saves or compares."""
 
 
 class Difference(NamedTuple):
@@ -408,12 +431,9 @@ def series_differences(
     return [*workload_differences(before, after), *hardware]
 
 
-# A round in short slices, between which another process has the machine.
-
-
 @dataclass(frozen=True)
 class Cadence:
-    """Of a loop that can be paused without its loader working on."""
+    """The rhythm of a loop that can be paused without its loader working on."""
 
     batches: int
     batch_size: float
@@ -424,14 +444,18 @@ class Cadence:
 
 @dataclass(frozen=True)
 class SlicePlan:
+    """How a round is cut into slices, between which another process has the machine."""
+
     cadence: Cadence
     batches: int
-    """In each slice but the last, which has the rest."""
+    """The batches in each slice but the last, which has the rest."""
     pauses: int
     round: int = 0
 
 
 class Part(Enum):
+    """Where in its epoch a slice lies."""
+
     OPENING = auto()
     STEADY = auto()
     CLOSING = auto()
@@ -445,5 +469,5 @@ class Slice:
     cpu_seconds: float
     bytes_fetched: int | None = None
     paused_seconds: float = 0.0
-    """Before it began."""
+    """The length of the pause before the slice."""
     paused_cpu_seconds: float = 0.0

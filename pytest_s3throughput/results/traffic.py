@@ -1,4 +1,4 @@
-"""What a store was asked for."""
+"""What a store was asked for, which bytes came from it, and which reads failed."""
 
 from __future__ import annotations
 
@@ -49,12 +49,12 @@ class Traffic:
 
     @classmethod
     def of(cls, plain: dict[str, Any]) -> Traffic:
-        """From its fields, as JSON has them."""
+        """Return the traffic that `plain` has turned into JSON."""
         counts: dict[str, Any] = {name: Counter(plain[name]) for name in ("requests", "faults")}
         return cls(**plain | counts)
 
     def plain(self) -> dict[str, Any]:
-        """Its fields for JSON, copied, so that later requests do not change them."""
+        """Return its fields for JSON, copied, so that later requests do not change them."""
         return vars(self) | {"requests": self.requests.copy(), "faults": self.faults.copy()}
 
     def __add__(self, other: Traffic) -> Traffic:
@@ -75,8 +75,6 @@ class Traffic:
             self.bytes_written - other.bytes_written,
         )
 
-
-# Which bytes of which objects came from a store, and which reads failed.
 
 NOT_MODIFIED = 304
 PAST_THE_END = 416
@@ -120,7 +118,10 @@ class Failure(NamedTuple):
 
 @dataclass
 class Ledger:
-    """Its size depends on the objects that were read, and not on the number of requests."""
+    """Which bytes of which objects came from a store, and which reads failed.
+
+    Its size depends on the objects that were read, and not on the number of requests.
+    """
 
     spans: dict[str, list[int]] = field(default_factory=dict)
     """By key, the starts and stops of the byte ranges that came, in ascending order."""

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
+from typing import NamedTuple
 
 from .errors import SettingError
 
@@ -17,23 +18,32 @@ _SIZE_UNITS = {"": 1, "b": 1} | {
     for suffix, base in (("", 1000), ("b", 1000), ("i", 1024), ("ib", 1024))
 }
 _LONGEST_RANGE = 10_000
+"""A longer range is a mistake, and would exhaust the memory as a list of tests."""
 _TIME_UNITS = {"": 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "min": 60.0, "h": 3600.0}
 
 
-def _split(value: object) -> tuple[Decimal, str] | None:
+class _Quantity(NamedTuple):
+    number: Decimal
+    unit: str
+
+
+def _split(value: object) -> _Quantity | None:
+    """Return the number and its unit in lower case, or None if this is no quantity of 0 or more."""
     if isinstance(value, bool):
         return None
     if isinstance(value, int | float):
-        return (Decimal(str(value)), "") if math.isfinite(value) and value >= 0 else None
+        return _Quantity(Decimal(str(value)), "") if math.isfinite(value) and value >= 0 else None
     match = _QUANTITY.fullmatch(value) if isinstance(value, str) else None
-    return (Decimal(match[1].replace("_", "")), match[2].lower()) if match else None
+    return _Quantity(Decimal(match[1].replace("_", "")), match[2].lower()) if match else None
 
 
 def parse_size(value: object) -> int:
-    """Bytes. MB is 10^6 and MiB is 2^20, in any case."""
-    parts = _split(value)
-    if parts and (unit := _SIZE_UNITS.get(parts[1])) and (size := int(parts[0] * unit)) > 0:
-        return size
+    """Return a size in bytes. MB is 10^6 and MiB is 2^20, in upper or lower case."""
+    quantity = _split(value)
+    if quantity and quantity.unit in _SIZE_UNITS:
+        size = int(quantity.number * _SIZE_UNITS[quantity.unit])
+        if size > 0:
+            return size
     raise SettingError(f"{value!r} is not a size; write bytes, or text such as '64MB' or '1 GiB'")
 
 
@@ -42,9 +52,9 @@ def parse_byte_rate(value: object) -> int:
 
 
 def parse_seconds(value: object) -> float:
-    parts = _split(value)
-    if parts and parts[1] in _TIME_UNITS:
-        return float(parts[0]) * _TIME_UNITS[parts[1]]
+    quantity = _split(value)
+    if quantity and quantity.unit in _TIME_UNITS:
+        return float(quantity.number) * _TIME_UNITS[quantity.unit]
     raise SettingError(f"{value!r} is not a time; write seconds, or text such as '40ms' or '2min'")
 
 
@@ -56,12 +66,12 @@ def parse_duration(value: object) -> float:
 
 
 def parse_share(value: object) -> float:
-    parts = _split(value)
-    if parts and parts[1] in ("", "%"):
-        share = float(parts[0] / 100 if parts[1] else parts[0])
+    quantity = _split(value)
+    if quantity and quantity.unit in ("", "%"):
+        share = float(quantity.number / 100 if quantity.unit else quantity.number)
         if share <= 1:
             return share
-        if not parts[1] and share <= 100:
+        if not quantity.unit and share <= 100:
             raise SettingError(
                 f"{value!r} is not a fraction from 0 to 1; write {share / 100:g} or '{share:g}%'"
             )
@@ -69,9 +79,9 @@ def parse_share(value: object) -> float:
 
 
 def parse_number(value: object) -> float:
-    parts = _split(value)
-    if parts and not parts[1]:
-        return float(parts[0])
+    quantity = _split(value)
+    if quantity and not quantity.unit:
+        return float(quantity.number)
     raise SettingError(f"{value!r} is not a number of 0 or more")
 
 
@@ -83,12 +93,13 @@ def parse_rate(value: object) -> float:
 
 
 def parse_count(value: object, minimum: int = 1, maximum: int | None = None) -> int:
-    parts = _split(value)
-    if not parts or parts[1] or parts[0] != int(parts[0]) or parts[0] < minimum:
+    quantity = _split(value)
+    is_whole = quantity and not quantity.unit and quantity.number == int(quantity.number)
+    if not (quantity and is_whole) or quantity.number < minimum:
         raise SettingError(f"{value!r} is not a whole number of {minimum} or more")
-    if maximum is not None and parts[0] > maximum:
+    if maximum is not None and quantity.number > maximum:
         raise SettingError(f"{value!r} is above the limit of {maximum:,}")
-    return int(parts[0])
+    return int(quantity.number)
 
 
 def parse_switch(value: object) -> bool:
@@ -108,6 +119,7 @@ def parse_choice(value: object, choices: Iterable[str], what: str) -> str:
 
 
 def unknown(name: str, known: Iterable[str], what: str) -> SettingError:
+    """Return the error for a name that is not among the known ones, with the likeliest of them."""
     known = list(known)
     close = difflib.get_close_matches(name, known, n=1)
     hint = f" Did you mean {close[0]!r}?" if close else ""
@@ -115,7 +127,7 @@ def unknown(name: str, known: Iterable[str], what: str) -> SettingError:
 
 
 def split_list(value: object) -> list[object]:
-    """Items separated by commas or white space. '64 MiB' stays one item."""
+    """Split items that are separated by commas or white space. '64 MiB' stays one item."""
     if isinstance(value, range) and value[_LONGEST_RANGE:]:
         raise SettingError(f"{value!r} has more than {_LONGEST_RANGE:,} values")
     if isinstance(value, list | tuple | range):
@@ -128,7 +140,7 @@ def split_list(value: object) -> list[object]:
 
 
 def size_label(size: int) -> str:
-    """The shortest exact spelling, so that equal sizes get equal test IDs."""
+    """Return the shortest exact spelling, so that equal sizes get equal test IDs."""
     units = ("B", "KB", "MB", "GB", "TB", "KiB", "MiB", "GiB", "TiB")
     exact = [unit for unit in units if size % _SIZE_UNITS[unit.lower()] == 0]
     unit = max(exact, key=lambda unit: _SIZE_UNITS[unit.lower()])
@@ -160,10 +172,13 @@ def format_number(number: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+    if count != 1:
+        noun += "es" if noun.endswith("ch") else "s"
+    return f"{count:,} {noun}"
 
 
 def table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> list[str]:
+    """Align the rows' cells to the right, except in the columns whose numbers `left` has."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(

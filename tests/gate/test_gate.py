@@ -48,7 +48,8 @@ def test_from_saving_to_a_regression(run, pytester, monkeypatch):
     "trouble", ["unasked", "missing", "damaged", "renamed", "incomparable", "inconclusive"]
 )
 def test_trouble_is_loud_and_fails_when_strict(run, pytester, monkeypatch, trouble):
-    source, flags = CLOCKED, ["--benchmark-compare"]
+    source = CLOCKED
+    flags = ["--benchmark-compare"]
     if trouble == "unasked":
         flags = []
     elif trouble != "missing":

@@ -19,7 +19,8 @@ from pytest_s3throughput.results.runs import Run
 
 from ..support.rig import Clock
 
-HERE, ELSEWHERE = Machine("2 cores"), Machine("64 cores")
+HERE = Machine("2 cores")
+ELSEWHERE = Machine("64 cores")
 MB = 10**6
 
 
@@ -107,7 +108,8 @@ def test_a_cache_is_compared_warm_with_warm(rig):
     clock = Clock()
 
     def measured(work, history):
-        dataset, cache = rig.dataset(samples=8), {}
+        dataset = rig.dataset(samples=8)
+        cache = {}
         s3 = boto3.client("s3")
 
         def loader():
@@ -128,7 +130,8 @@ def test_a_cache_is_compared_warm_with_warm(rig):
 
 
 def test_a_quick_save_neither_hides_a_full_one_nor_is_ignored():
-    full, slower = of([one()] * 10), of([one(1.3)] * 3)
+    full = of([one()] * 10)
+    slower = of([one(1.3)] * 3)
     assert judged([of([one(1.3)]), full], slower).comparison.baseline == "run 1"
     assert verdict([of([one(1.3)]), full], slower) == "regressed"
     assert verdict([of([one(0.3)]), full], of([one()] * 3)) == "regressed"
@@ -137,18 +140,22 @@ def test_a_quick_save_neither_hides_a_full_one_nor_is_ignored():
 
 @pytest.mark.parametrize(("saved", "fixed"), [(10, None), (1, None), (10, 1), (1, 1)])
 def test_false_alarms_stay_near_one_in_a_hundred_with_both_tests(saved, fixed):
-    generator, policy = random.Random(1), RoundPolicy(fixed)
+    generator = random.Random(1)
+    policy = RoundPolicy(fixed)
 
     def rounds():
-        drift, imports = generator.gauss(0, 0.03), generator.uniform(1.5, 2)
+        drift = generator.gauss(0, 0.03)
+        imports = generator.uniform(1.5, 2)
         while True:
             work, start = (math.exp(drift + generator.gauss(0, 0.1)) for _ in range(2))
             yield one(work, start + imports)
             imports = 0
 
     def trial():
-        earlier, later = rounds(), rounds()
-        old, new = of([next(earlier) for _ in range(saved)]), [next(later)]
+        earlier = rounds()
+        later = rounds()
+        old = of([next(earlier) for _ in range(saved)])
+        new = [next(later)]
         while policy.wants_another(len(new), lambda: judged(old, of(new)).standing):
             new.append(next(later))
         return verdict(old, of(new), budget=policy.budget)
@@ -164,7 +171,8 @@ def test_a_fine_tolerance_settles(tolerance):
 
 
 def test_side_by_side_without_a_tolerance_or_on_moto_fails_nothing():
-    old, new = of([one()] * 3), of([one(2)] * 3)
+    old = of([one()] * 3)
+    new = of([one(2)] * 3)
     seen = side_by_side(old, new, {}, 20).comparison
     assert seen.verdict == "regressed" and not failures(replace(new, comparison=seen), True)
     on_moto = side_by_side(old, replace(new, backend="moto"), {RATE: 0.1}, 20)

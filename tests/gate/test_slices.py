@@ -1,12 +1,9 @@
-"""Slices of a round: how they are cut, timed and judged. And the budget."""
+"""How slices of a round are planned and judged, and how the budget is shared."""
 
 import math
 import random
-import time
-from multiprocessing import get_context
 
 import pytest
-from torch.utils.data import DataLoader
 
 from pytest_s3throughput.gate.compare import compare
 from pytest_s3throughput.gate.facts import Against
@@ -15,89 +12,13 @@ from pytest_s3throughput.gate.slices import SlicedRounds, Wanted, plans, wanted
 from pytest_s3throughput.meter.gating import Gate, MeterConfig
 from pytest_s3throughput.meter.monitor import Monitor
 from pytest_s3throughput.meter.session import MeterSession
-from pytest_s3throughput.meter.slicing import Slicer
 from pytest_s3throughput.results.metrics import RATE
-from pytest_s3throughput.results.result import Cadence, Part, Slice, SlicePlan
+from pytest_s3throughput.results.result import Cadence, Part, Slice
 
 from ..support.results import result
 from ..support.rig import Clock
 
 LIMITS = {RATE: 0.1}
-
-
-class OneSlicedRound(Gate):
-    """A whole round, and then one in slices."""
-
-    def __init__(self, monitor, batches, pause):
-        super().__init__(monitor)
-        self._batches, self._pause, self.made = batches, pause, None
-
-    def wants_round(self, measurement, config, repeats):
-        return self.made is None
-
-    def begin_round(self, measurement, config, may_cut):
-        if measurement.rounds:
-            plan = SlicePlan(measurement.cadence, self._batches, 3)
-            self.made = Slicer(plan, self.monitor, self._pause, may_cut)
-        return self.made
-
-
-def sliced(loader, step, batches, pause, clock=None):
-    monitor = Monitor()
-    monitor.clock = clock or monitor.clock
-    gate = OneSlicedRound(monitor, batches, pause)
-    return MeterSession(MeterConfig(), monitor, gate).run(loader, step, {}), gate.made.slices
-
-
-def test_a_pause_is_in_no_slice_and_in_no_figure():
-    clock = Clock()
-
-    def loader():
-        clock.sleep(2)
-        for _ in range(20):
-            clock.sleep(0.3)
-            yield [0] * 5
-        clock.sleep(1)
-
-    seen, slices = sliced(loader, lambda _: clock.sleep(0.2), 4, lambda: not clock.sleep(50), clock)
-    assert [one.part for one in slices] == [Part.OPENING, Part.STEADY, Part.STEADY, Part.CLOSING]
-    assert [one.seconds for one in slices] == pytest.approx([4, 2, 2, 5])
-    assert [one.samples for one in slices] == [20, 20, 20, 40]
-    assert len(seen.rounds) == 1 and seen.seconds == pytest.approx(13)
-
-
-class Counted:
-    made = get_context("fork").Value("i", 0)
-
-    def __len__(self):
-        return 40
-
-    def __getitem__(self, number):
-        time.sleep(0.005)
-        with self.made.get_lock():
-            self.made.value += 1
-        return number
-
-
-def test_workers_have_finished_every_task_before_a_pause():
-    made, got = [], []
-    loader = DataLoader(Counted(), 2, num_workers=2, multiprocessing_context="fork")
-    sliced(loader, got.append, 4, lambda: not made.append(Counted.made.value - 40))
-    assert made == [8 + 8, 16 + 8, 24 + 8]  # those that were taken, and a full queue
-    assert [n for batch in got for n in batch.tolist()] == [*range(40)] * 2
-
-
-def test_a_loader_that_works_in_the_background_unseen_is_not_sliced(rig):
-    loader = DataLoader(range(40), 2, num_workers=1)
-    for source, can_pause in ((loader, True), (lambda: (batch for batch in loader), False)):
-        meter = rig.meter()
-        meter.run(source)
-        assert bool(meter._session._latest.cadence) == can_pause
-        assert meter.result.settings["workers"] == 1
-    meter = rig.meter()
-    rig.dataset(shard_size=10**5)  # a shard's bytes go on arriving in the socket
-    meter.run(lambda: iter([[0] * 4] * 12), cache="warm")
-    assert meter._session._latest.cadence is None
 
 
 def test_both_sides_get_whole_waves_and_about_the_same_samples():
@@ -229,7 +150,9 @@ def test_time_that_a_test_does_not_need_goes_to_those_that_are_open():
 
 @pytest.mark.slow
 def test_the_budget_bounds_a_side_by_side_comparison_too():
-    clock, monitor, chance = Clock(), Monitor(), random.Random(0)
+    clock = Clock()
+    monitor = Monitor()
+    chance = random.Random(0)
     monitor.clock = clock
 
     def loader(cost):

@@ -26,8 +26,8 @@ def test_every_threshold_passes_fails_and_never_passes_unmeasured(name, task):
     figure = "peak_memory" if name == "max_memory" else name[4:]
 
     def decided(value):
-        one = result(**{figure: value}, workload={"task": task.value})
-        checked = replace(one, checks=check_thresholds(one, {name: 0.5}))
+        measured = result(**{figure: value}, workload={"task": task.value})
+        checked = replace(measured, checks=check_thresholds(measured, {name: 0.5}))
         return outcome([checked], [name], strict=False).outcome
 
     low, high = ("failed", "passed") if name.startswith("min") else ("passed", "failed")
@@ -144,7 +144,8 @@ def gated(generator, factor, noise):
         while True:
             yield level * math.exp(drift + generator.gauss(0, noise))
 
-    old, new = rounds(100), rounds(100 * factor)
+    old = rounds(100)
+    new = rounds(100 * factor)
     saved = result([next(old) for _ in range(BASELINE_ROUNDS)])
     rates = [next(new)]
     while RoundPolicy().wants_another(len(rates), lambda: judged([saved], result(rates)).standing):

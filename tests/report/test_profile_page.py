@@ -16,7 +16,8 @@ from . import test_report
 
 pytestmark = pytest.mark.slow
 
-browser, show = test_report.browser, test_report.show
+browser = test_report.browser
+show = test_report.show
 
 
 def fits(page, width):
@@ -77,7 +78,7 @@ def test_a_large_run_draws_a_few_failures_and_the_best(show):
 
 def test_many_tests_share_the_page_and_failures_come_first():
     results = matrix(200, failed=[199])
-    drawn = closeups.chosen([([one], one) for one in results])
+    drawn = closeups.chosen([([item], item) for item in results])
     assert len(drawn) == 12 and drawn[0] is results[199]
 
 
@@ -115,7 +116,7 @@ def test_the_baseline_column_is_whole_at_1200_px_with_every_figure(show):
     run = test_report.run_of(2, "s3torchconnector")
     wide = {"samples_per_second": 123456, "bottleneck": "idle-workers", "outcome": "not evaluated"}
     results = [
-        replace(one, comparison=Comparison("incomparable", ""), **wide) for one in run.results
+        replace(item, comparison=Comparison("incomparable", ""), **wide) for item in run.results
     ]
     table = show(html.render([replace(run, results=results)]), 1200).locator(".scroll")
     assert table.evaluate("box => box.scrollWidth <= box.clientWidth")

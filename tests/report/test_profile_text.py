@@ -89,7 +89,7 @@ def test_only_a_long_wait_for_a_core_is_mentioned(show):
 @pytest.mark.parametrize("forbidden", [[], [HEAD, SEED]])
 @pytest.mark.parametrize("more", [{}, {"hotspots": [], "comparison": None}])
 def test_a_finding_is_shown_once(show, forbidden, more):
-    checks = [Check("forbid", 0, 1, "failed", f"forbidden {one.message}") for one in forbidden]
+    checks = [Check("forbid", 0, 1, "failed", f"forbidden {item.message}") for item in forbidden]
     result = profiled(findings=[HEAD, SEED], checks=checks, evidence=SEED.message, **more)
     text = show(replace(result, warnings=[*result.warnings, "a short run"]))
     assert [text.count(part) for part in (HEAD.message, SEED.message, "a short run")] == [1, 1, 1]

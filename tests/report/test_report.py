@@ -51,16 +51,14 @@ def show(browser, tmp_path):
 
 def run_of(count, client="client"):
     run = runs.read_run(SAMPLE)
-    one, cells = (
-        run.results[0],
-        itertools.product(range(5), (1, 2, 4, 8, 16, 32, 48, 64), (4, 16, 64, 256, 512)),
-    )
+    sample = run.results[0]
+    cells = itertools.product(range(5), (1, 2, 4, 8, 16, 32, 48, 64), (4, 16, 64, 256, 512))
     results = [
         replace(
-            one,
+            sample,
             test=f"test_it.py::test_it[{client}{number}-w{workers}-{size}MB]",
-            settings=one.settings | {"client": f"{client}{number}", "workers": workers},
-            workload=one.workload | {"shard_size": size * 10**6, "format": "tar"},
+            settings=sample.settings | {"client": f"{client}{number}", "workers": workers},
+            workload=sample.workload | {"shard_size": size * 10**6, "format": "tar"},
             samples_per_second=min(138, 20 * workers) - number + size / 100,
         )
         for number, workers, size in itertools.islice(cells, count)
@@ -106,9 +104,9 @@ def test_names_stay_text_and_no_credential_gets_out(show):
 def test_every_field_of_the_markdown_is_escaped():
     run = run_of(1)
     seen = Comparison(HOSTILE, HOSTILE)
-    one = replace(run.results[0], outcome=HOSTILE, bottleneck=HOSTILE, comparison=seen)
+    sample = replace(run.results[0], outcome=HOSTILE, bottleneck=HOSTILE, comparison=seen)
     unmeasured = [{"test": "test", "outcome": HOSTILE, "reason": "reason"}]
-    text = markdown.render(replace(run, results=[one], unmeasured=unmeasured))
+    text = markdown.render(replace(run, results=[sample], unmeasured=unmeasured))
     assert text.count("&lt;img") == 6 and "<" not in text and ">|" not in text
 
 
@@ -149,6 +147,27 @@ def test_the_command_draws_a_history(show, tmp_path):
     assert all(commit in history.text_content() for commit in ("1111111", "3333333"))
 
 
+def test_after_a_backfill_the_newest_commit_is_still_the_current_one(tmp_path):
+    for day, commit_time, rate in ((1, 2000.0, 777), (2, 1000.0, 333)):
+        run = run_of(1)
+        run = replace(
+            run,
+            results=[replace(run.results[0], samples_per_second=rate)],
+            created=f"2026-01-0{day}",
+            commit=str(day) * 40,
+            commit_times=[commit_time],
+        )
+        runs.write_text(tmp_path / f"runs/{day}.json", runs.dumps(run))
+    assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path / "r.md")]) == 0
+    assert "777" in (tmp_path / "r.md").read_text()
+
+
+def test_results_without_an_outcome_are_counted_as_measured():
+    run = run_of(2)
+    run = replace(run, results=[replace(result, outcome=None) for result in run.results])
+    assert markdown.render(run).startswith("### Throughput: 2 measured")
+
+
 def test_the_command_shows_the_tests_of_every_file(tmp_path):
     old = replace(run_of(3), created="2026-01-01", commit="a" * 40)
     again = replace(old.results[0], samples_per_second=777)
@@ -167,7 +186,7 @@ def test_the_command_shows_the_tests_of_every_file(tmp_path):
 
 def test_a_long_name_does_not_push_the_verdict_out_of_sight(show):
     run = run_of(2, "s3torchconnector+cache-" * 4)
-    results = [replace(one, comparison=Comparison("incomparable", "")) for one in run.results]
+    results = [replace(sample, comparison=Comparison("incomparable", "")) for sample in run.results]
     table = show(html.render([replace(run, results=results)]), 1200).locator(".scroll")
     assert table.evaluate("box => box.scrollWidth <= box.clientWidth")
 

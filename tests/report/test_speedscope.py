@@ -47,7 +47,8 @@ def test_the_command_writes_it_beside_its_input_or_says_why_not(tmp_path, capsys
 
 
 def test_the_flag_writes_it_or_says_why_not(run, pytester):
-    flag, output = "--throughput-speedscope=p.json", pytester.path / "p.json"
+    flag = "--throughput-speedscope=p.json"
+    output = pytester.path / "p.json"
     outcome = run("def test_it(): ...", flag)
     outcome.stdout.fnmatch_lines(["NOT DONE: *p.json was not written: *--throughput-profile"])
     assert outcome.ret == 0 and not output.exists()
