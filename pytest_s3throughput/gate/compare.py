@@ -386,7 +386,3 @@ def _change(old: Hotspot | None, new: Hotspot) -> Change:
         growth[line.call, line.kind] -= line.seconds_per_sample
     grown = max(new.lines, key=lambda line: growth[line.call, line.kind])
     return replace(change, line=grown.line, call=grown.call, kind=grown.kind)
-
-
-def side_by_side(before: Result, after: Result, tolerances: Tolerances, budget: int) -> Judgement:
-    return compare(before, after, tolerances, budget, Against.LOADER)

@@ -67,7 +67,7 @@ def render(runs: Sequence[Run]) -> str:
     whole = runs[-1].results
     latest = replace(runs[-1], results=[_cleaned(result) for result in whole])
     history = [*runs[:-1], latest]
-    drawn = {id(result) for result in _chosen_for_close_ups(whole)}
+    drawn = {id(result) for result in chosen_for_close_ups(whole)}
     close_ups = {}
     undrawn = set()
     for shown, original in zip(latest.results, whole, strict=True):
@@ -161,7 +161,7 @@ def _is_troubled(result: Result) -> bool:
     return result.outcome == Outcome.FAILED or formatting.has_regressed(result)
 
 
-def _chosen_for_close_ups(results: Sequence[Result]) -> list[Result]:
+def chosen_for_close_ups(results: Sequence[Result]) -> list[Result]:
     """Choose the troubled results, then each section's best, then the rest of small sections."""
     ranked: list[tuple[tuple[int, int], Result]] = []
     for section in formatting.grouped(results).values():

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from pytest_s3throughput.report import html
-from pytest_s3throughput.report import html as closeups
 from pytest_s3throughput.report.html import flames_for, waterfall_for
 from pytest_s3throughput.results.result import Comparison, Stack
 from pytest_s3throughput.results.runs import Run
@@ -77,8 +76,11 @@ def test_a_large_run_draws_a_few_failures_and_the_best(show):
 
 
 def test_many_tests_share_the_page_and_failures_come_first():
-    results = matrix(200, failed=[199])
-    drawn = closeups.chosen([([item], item) for item in results])
+    results = [
+        replace(result, test=f"test_it.py::test_{number}")
+        for number, result in enumerate(matrix(200, failed=[199]))
+    ]
+    drawn = html.chosen_for_close_ups(results)
     assert len(drawn) == 12 and drawn[0] is results[199]
 
 
