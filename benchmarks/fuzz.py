@@ -20,9 +20,13 @@ def main() -> None:
     rows = [["parser", "refused", "other errors", "slowest, ms", "peak grew, MB"]]
     with tempfile.TemporaryDirectory() as folder:
         for name in fuzzing.SEEDS:
-            refused, errors, slowest, before = 0, 0, 0.0, _peak()
+            refused = 0
+            errors = 0
+            slowest = 0.0
+            before = _peak()
             for number in range(cases):
-                data, began = fuzzing.case(name, number), time.process_time()
+                data = fuzzing.case(name, number)
+                began = time.process_time()
                 try:
                     refused += not fuzzing.is_accepted(name, data, Path(folder, "shard"))
                 except Exception as error:

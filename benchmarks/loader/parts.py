@@ -36,7 +36,9 @@ from . import peers
 from .race import Contender, grid, race
 
 CORES = usable_cores()
-BATCH, SHARD, SAMPLE = 64, 32 * 10**6, 115_000
+BATCH = 64
+SHARD = 32 * 10**6
+SAMPLE = 115_000
 SHARDS = 8 * CORES
 SAMPLES = 278 * SHARDS
 FAST_CLIENTS = ("s3torchconnector", "obstore")
@@ -52,7 +54,8 @@ def photographs(folder: Path, count: int) -> list[bytes]:
         generator = random.Random(number)
         image = Image.open(paths[number % len(paths)]).convert("RGB")
         left, top = (generator.randrange(side // 8) for side in image.size)
-        image, scale = image.crop((left, top, *image.size)), 1.0
+        image = image.crop((left, top, *image.size))
+        scale = 1.0
         for _ in range(3):
             buffer = io.BytesIO()
             image.resize([round(side * scale) for side in image.size]).save(
@@ -196,7 +199,8 @@ def objects(resources: SessionResources, arguments: argparse.Namespace) -> None:
 
 def memory(resources: SessionResources, arguments: argparse.Namespace) -> None:
     print("peak resident MB of one worker, streaming 1 GB")
-    sizes, clients = (16 * 10**6, 10**9), ("s3torchconnector", "fsspec", "boto3", "obstore")
+    sizes = (16 * 10**6, 10**9)
+    clients = ("s3torchconnector", "fsspec", "boto3", "obstore")
     rows = [["client", "16 MB shards", "1 GB shards", "ratio"]]
     for client in clients:
         peaks = []

@@ -18,8 +18,9 @@ class Contender:
     settings: Sequence[Mapping[str, Any]] = ({},)
 
     def epoch(self, options: Mapping[str, Any], samples: int) -> float:
-        """Samples a second, from before the loader is made until it has ended. No meter runs."""
-        began, seen = time.perf_counter(), 0
+        """Return the samples a second, from making the loader to its end. No meter runs."""
+        began = time.perf_counter()
+        seen = 0
         for batch in self.make(**options):
             seen += len(batch["key"] if isinstance(batch, dict) else batch[0])
         rate = seen / (time.perf_counter() - began)
@@ -35,17 +36,18 @@ def grid(**values: Sequence[Any]) -> list[dict[str, Any]]:
 def race(
     contenders: Mapping[str, Contender], samples: int, rounds: int, ours: Sequence[str] = ("ours",)
 ) -> dict[str, Any]:
-    """Tries each setting once, and a contender's two best again; then interleaves the best."""
+    """Try each setting once and the two best again, and then interleave the winners."""
     best = {}
-    for name, one in contenders.items():
-        tried = [([one.epoch(options, samples)], options) for options in one.settings]
+    for name, contender in contenders.items():
+        tried = [([contender.epoch(options, samples)], options) for options in contender.settings]
         finalists = sorted(tried, key=lambda pair: pair[0])[-2:]
         for rates, options in finalists if tried[1:] else ():
-            rates.append(one.epoch(options, samples))
+            rates.append(contender.epoch(options, samples))
         best[name] = max(finalists, key=lambda pair: sum(pair[0]))[1]
         print(f"{name}: {best[name]}", flush=True)
     runs = {
-        name: functools.partial(one.epoch, best[name], samples) for name, one in contenders.items()
+        name: functools.partial(contender.epoch, best[name], samples)
+        for name, contender in contenders.items()
     }
     found = interleave(runs, rounds)
     for name in ours:

@@ -42,7 +42,8 @@ def test_as_stored(rig, tmp_path, source, measured):
 @pytest.mark.parametrize("format", [*FOR_ANY_SAMPLE, "objects"])
 @pytest.mark.parametrize("source", SOURCES)
 def test_repacked(rig, tmp_path, source, format):
-    folder, size = write_files(tmp_path, SOURCES[source]), None if format == "objects" else 9000
+    folder = write_files(tmp_path, SOURCES[source])
+    size = None if format == "objects" else 9000
     for access in ("sequential", "random"):
         dataset = rig.dataset(source=folder, format=format, shard_size=size, access=access)
         assert len(dataset.keys) > 1 and fields_of(dataset) == FIELDS
@@ -111,7 +112,8 @@ def test_jsonl_is_resharded_line_for_line(pack, tmp_path):
 
 def test_features_of_a_sequence_example(rig, tmp_path):
     record = example({"frames": ([MASK] * 3, "byte")}, id=(b"k", "byte"), box=([1, -2], "int"))
-    folder, expected = write_files(tmp_path, {"a.tfrecord": records(record)}), {"box": [1, -2]}
+    folder = write_files(tmp_path, {"a.tfrecord": records(record)})
+    expected = {"box": [1, -2]}
     expected = {"k": expected | {"frames": [MASK, MASK]}}
     assert fields_of(rig.dataset(source=folder)) == expected
     assert fields_of(rig.dataset(source=folder, format="tfrecord", shard_size=10**6)) == expected

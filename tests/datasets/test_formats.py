@@ -139,7 +139,8 @@ def with_h5py(folder):
         images = file.create_dataset("images", (6,), h5py.vlen_dtype(np.uint8))
         for _, label, data in SAMPLES:
             images[label] = np.frombuffer(data, np.uint8)
-        file["labels"], file["keys"] = range(6), [key for key, _, _ in SAMPLES]
+        file["labels"] = range(6)
+        file["keys"] = [key for key, _, _ in SAMPLES]
 
 
 @pytest.mark.parametrize("access", ["sequential", "random"])
@@ -151,7 +152,8 @@ def test_we_read_their_shards(rig, tmp_path, write, access):
 
 @pytest.mark.parametrize("flags", ["--format=ustar", "--format=gnu", "--format=pax", "--gzip"])
 def test_gnu_tar_both_ways(rig, program, tmp_path, flags):
-    loose, shards = write_files(tmp_path / "loose", MEMBERS), tmp_path / "shards"
+    loose = write_files(tmp_path / "loose", MEMBERS)
+    shards = tmp_path / "shards"
     shards.mkdir()
     name = "a.tar.gz" if flags == "--gzip" else "a.tar"
     subprocess.run([program("tar"), flags, "-cf", shards / name, "-C", loose, "."], check=True)

@@ -28,7 +28,8 @@ def test_damage_is_named_or_harmless(tmp_path, name):
 
 def header(kind, size):
     info = tarfile.TarInfo("a.jpg")
-    info.type, info.size = kind, size
+    info.type = kind
+    info.size = size
     return info.tobuf(tarfile.GNU_FORMAT)
 
 

@@ -69,7 +69,8 @@ def files_in(folder):
     [("SIGKILL", "clean"), pytest.param("SIGHUP", "the next run", marks=pytest.mark.slow)],
 )
 def test_a_killed_runs_folders_are_found_wherever_they_lie(rig, clean, tmp_path, name, sweeper):
-    other, caches = tmp_path / "other", tmp_path / "caches"
+    other = tmp_path / "other"
+    caches = tmp_path / "caches"
     other.mkdir()
     with subprocess.Popen(
         [sys.executable, "-c", RUN, tmp_path / "data", caches],
@@ -105,7 +106,8 @@ def test_a_run_sweeps_up_after_the_ranks_that_it_killed(rig, own_tmpdir, tmp_pat
 def test_clean_deletes_our_indexes_and_locks_and_nothing_beside_them(rig, clean, tmp_path):
     len(rig.configure().dataset(source=write_files(tmp_path / "shards", SHARDS)))
     rig.resources.close()
-    data, mine = tmp_path / "data", {"indexes/mine.npz": b"", "datasets/.mine.lock": b""}
+    data = tmp_path / "data"
+    mine = {"indexes/mine.npz": b"", "datasets/.mine.lock": b""}
     write_files(data, mine | {f"datasets/.{'a' * 20}.lock": b""})
     assert "1 index file" in clean()[1] and "index file" not in clean("--delete", "--unfinished")[1]
     assert "deleted 1 index file" in clean("--delete")[1]
@@ -131,7 +133,8 @@ def test_a_dataset_of_a_later_version_is_refused_and_kept(clean, tmp_path, name)
     cache.delete_stale_locks()
     (path,) = cache.store.root.rglob(name)
     path.write_text(json.dumps({"owner": "pytest-s3throughput", "version": 99}))
-    before, message = files_in(cache.store.root), f"{path} has format version 99"
+    before = files_in(cache.store.root)
+    message = f"{path} has format version 99"
     with pytest.raises(DataError, match=f"{message}.*upgrade"):
         cache.get({"seed": 0}, build)
     cache.get({"seed": 1}, build)

@@ -48,7 +48,8 @@ def test_a_sweep_of_workers_in_one_process_delivers_the_same(rig):
 def test_each_epoch_is_reshuffled_from_the_seed(rig, shard_size, persistent):
     dataset = rig.dataset(shard_size=shard_size, workers=2)
     loader = dataset.loader(4, persistent_workers=persistent)
-    first, second = keys_of(loader), keys_of(loader)
+    first = keys_of(loader)
+    second = keys_of(loader)
     assert first != second and sorted(first) == sorted(second) and len(set(first)) == 48
     twin = dataset.loader(4)
     assert [keys_of(twin), keys_of(twin)] == [first, second]

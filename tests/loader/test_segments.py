@@ -53,7 +53,8 @@ def test_batches_from_workers_stay_as_they_came(rig, shard_size):
     dataset = rig.dataset(samples=100, shard_size=shard_size)
     truth = {b["key"][0]: b["image"][0] for b in dataset.loader(1)}
     loader = dataset.loader(3, 4, num_workers=2, persistent_workers=True)
-    kept, files = {}, set()
+    kept = {}
+    files = set()
     for epoch in range(2):
         for number, batch in enumerate(loader):
             images = batch["image"]
@@ -99,7 +100,8 @@ def test_concurrent_reads_keep_the_samplers_order(rig):
 
 
 def test_a_slow_read_does_not_hold_the_others_up():
-    pool, released = Pool(2), threading.Event()
+    pool = Pool(2)
+    released = threading.Event()
     results = pool.as_completed(lambda n: n or released.wait(30), [0, 5, 6])
     assert [next(results), next(results)] == [(1, 5), (2, 6)]
     released.set()

@@ -16,7 +16,8 @@ from pytest_s3throughput.results.errors import AuditError
 def share(samples, ranks, rank, drops=(False, False), change=list, with_keys=True, seed=0):
     sampler = DistributedSampler(range(samples), ranks, rank, seed=seed, drop_last=drops[0])
     loader = DataLoader(range(samples), 4, sampler=sampler, drop_last=drops[1], collate_fn=list)
-    keys, facts = change([key for batch in loader for key in batch]), facts_of(loader)
+    keys = change([key for batch in loader for key in batch])
+    facts = facts_of(loader)
     counts = Counter(keys) if with_keys else None
     return Delivery(Tally(len(keys)), True, 0, 4, counts, facts.drop_last, shard=facts.shard)
 

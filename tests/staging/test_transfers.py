@@ -20,7 +20,8 @@ SHARD = len(SHARDS["in/0.tar"])
 @pytest.fixture
 def fetched(monkeypatch):
     """The shards that the plugin itself downloads."""
-    names, local_copy = [], BucketStore.local_copy
+    names = []
+    local_copy = BucketStore.local_copy
     monkeypatch.setattr(
         BucketStore, "local_copy", lambda store, name: names.append(name) or local_copy(store, name)
     )
@@ -47,7 +48,8 @@ class OwnLoader:
     """Batches of four, of whose reads the plugin knows nothing."""
 
     def __init__(self, batches=10):
-        self.batches, self.passes = batches, 0
+        self.batches = batches
+        self.passes = 0
 
     def __iter__(self):
         self.passes += 1
@@ -76,7 +78,8 @@ def test_repacking_is_capped_and_fetches_each_shard_once(rig, shards, fetched, m
 
 def test_pack_and_tune_are_capped(command, minio, tmp_path):  # noqa: F811
     minio.put({f"{n}.jpg": image_bytes(n) for n in range(20)})
-    source, shared = f"s3://{minio.bucket}", [f"--s3-endpoint-url={minio.url}"]
+    source = f"s3://{minio.bucket}"
+    shared = [f"--s3-endpoint-url={minio.url}"]
     for arguments in (("pack", source, tmp_path / "out"), ("tune", source, "--rate=1")):
         code, output = command(
             *arguments, *shared, "--s3-max-transfer=5KB", "--s3-data-dir", tmp_path
@@ -156,7 +159,8 @@ def test_one_shard_tells_what_further_bounded_epochs_read(rig, shards, fetched):
 
 @pytest.mark.parametrize("client", ["boto3", "obstore"], ids=["counted", "estimated"])
 def test_built_in_loaders_are_charged_for_what_no_cache_serves(rig, shards, client):
-    dataset, read = shards(35, client=f"{client}+cache"), rig.resources.transfers.read
+    dataset = shards(35, client=f"{client}+cache")
+    read = rig.resources.transfers.read
     loader = dataset.loader(4, decode=False)
     rig.meter().run(loader, epochs=5, rounds=2)
     assert read.total == 30 * SHARD

@@ -18,7 +18,8 @@ def parquet(**columns):
 
 
 def arrow(new=pa.ipc.new_stream, **columns):
-    table, buffer = pa.table(columns), io.BytesIO()
+    table = pa.table(columns)
+    buffer = io.BytesIO()
     with new(buffer, table.schema) as writer:
         writer.write_table(table, max_chunksize=4)
     return buffer.getvalue()
@@ -64,10 +65,13 @@ class Files(IterableDataset):
     """`cut` turns an object's bytes into samples."""
 
     def __init__(self, dataset, cut, keys=None, is_split=True):
-        self.bucket, self.keys = dataset.bucket, keys or dataset.keys
-        self.cut, self.is_split = cut, is_split
+        self.bucket = dataset.bucket
+        self.keys = keys or dataset.keys
+        self.cut = cut
+        self.is_split = is_split
 
     def __iter__(self):
-        s3, info = boto3.client("s3"), get_worker_info()
+        s3 = boto3.client("s3")
+        info = get_worker_info()
         for key in self.keys[info.id :: info.num_workers] if info and self.is_split else self.keys:
             yield from self.cut(s3.get_object(Bucket=self.bucket, Key=key)["Body"].read())

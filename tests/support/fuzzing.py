@@ -51,7 +51,8 @@ _EXTREMES += [b"[" * 2000, b"(", b"null", b"L", b"x", b"S", b"\n", b"\xff" * 10 
 def damaged(data, chance, reach=None):
     data = bytearray(data)
     for _ in range(chance.choice([1, 1, 2, 5])):
-        at, kind = chance.randrange(min(len(data), reach or len(data)) + 1), chance.randrange(6)
+        at = chance.randrange(min(len(data), reach or len(data)) + 1)
+        kind = chance.randrange(6)
         piece = chance.choice(_EXTREMES) if kind % 2 else chance.randbytes(chance.choice([1, 1, 4]))
         if kind < 3:
             data[at : at + len(piece)] = piece
@@ -66,7 +67,8 @@ def _with_a_damaged_header(data, chance):
     """With its checksum mended, or the parser would go no further."""
     at = chance.choice([at for at in range(0, len(data), 512) if data[at + 257 :][:5] == b"ustar"])
     header = bytearray(data[at : at + 512])
-    start, piece = chance.choice([0, 124, 124, 156, 156, 345, 482]), chance.choice(_EXTREMES)[:12]
+    start = chance.choice([0, 124, 124, 156, 156, 345, 482])
+    piece = chance.choice(_EXTREMES)[:12]
     header[start : start + len(piece)] = piece
     header[148:156] = b" " * 8
     header[148:156] = b"%06o\0 " % sum(header)
