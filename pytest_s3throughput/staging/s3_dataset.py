@@ -19,17 +19,15 @@ from ..clients.cache import DEFAULT_SIZE, CachedClient
 from ..datasets.formats import OBJECTS
 from ..datasets.index import Index, Outline
 from ..datasets.spec import DEFAULT_BATCH_SIZE, MAX_WORKERS
-from ..hooks.tap import Sent
 from ..loader.workers import workers_for
 from ..meter.context import KnownDataset
-from ..meter.measurement import Sources
 from ..meter.options import ReadingOptions
 from ..meter.reads import ReadHistory
+from ..meter.recording import Sources
 from ..results.errors import MissingClientError, SettingError, StoreError
 from ..results.labels import BackendKind
 from ..results.metrics import Figures
 from ..results.result import Workload, build
-from ..results.traffic import Served, Traffic
 from ..results.units import parse_choice, parse_count, parse_size
 from ..runtime.threads import Pool
 from ..settings import CaseSpec
@@ -175,21 +173,6 @@ class DatasetAccess(KnownDataset):
 
     def outline(self) -> Outline:
         return self.staged.outline()
-
-    def traffic(self) -> Traffic | None:
-        return self.backend.traffic()
-
-    def served(self, seconds: float) -> list[Served]:
-        return self.backend.served(seconds)
-
-    def reseed(self, number: int) -> None:
-        self.backend.reseed(number)
-
-    def take_log(self) -> list[Sent] | None:
-        return self.backend.take_log()
-
-    def without_latency(self) -> contextlib.AbstractContextManager[None] | None:
-        return self.backend.without_latency()
 
     def index(self) -> Index:
         return self.staged.index()
