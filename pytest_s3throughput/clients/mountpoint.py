@@ -215,7 +215,9 @@ class MountpointClient(FileClient):
                 mount.mkdir()
                 (self._home / "cache").mkdir()
                 with open(self._home / "log", "wb") as log:
-                    self._daemon = self._janitor.start(self._command(mount), stdout=log, stderr=log)
+                    self._daemon = self._janitor.start(
+                        self._command(mount), stdout=log, stderr=log, start_new_session=True
+                    )
             self._await_mount(mount)
         except BaseException:
             self.stop()
