@@ -29,10 +29,15 @@ from .rig import dataset_on, meter_on, session_resources, show
 
 DELAYS = (0.02, 0.08)
 """Medians of what is added to each request. A tenth take over 1.4 times as long."""
-CONNECTION, WINDOW, PIECE = 8e6, 32_000, 16_000
-"""A connection's speed, the bytes of a reply that it lets through at once, and the later steps."""
+CONNECTION = 8e6
+"""A connection's bytes a second."""
+WINDOW = 32_000
+"""The bytes of a reply that it lets through at once."""
+PIECE = 16_000
+"""The size of the later steps."""
 CLIENTS = ("s3torchconnector", "fsspec", "boto3")
-SHARD, SAMPLE = 2_000_000, 100_000
+SHARD = 2_000_000
+SAMPLE = 100_000
 
 
 def serve_link(port: int, behind: int, delay: float) -> None:
@@ -47,8 +52,10 @@ def serve_link(port: int, behind: int, delay: float) -> None:
                 # Waking late is made up for within a reply, and an idle connection earns nothing.
                 if data.startswith(b"HTTP/1.1 "):
                     due = time.monotonic() - WINDOW / CONNECTION
-                if is_reply and (due := due + len(data) / CONNECTION) > time.monotonic():
-                    await asyncio.sleep(due - time.monotonic())
+                if is_reply:
+                    due += len(data) / CONNECTION
+                    if due > time.monotonic():
+                        await asyncio.sleep(due - time.monotonic())
                 sink.write(data)
                 await sink.drain()
 
@@ -64,8 +71,10 @@ def serve_link(port: int, behind: int, delay: float) -> None:
 
 @contextlib.contextmanager
 def link(minio: Minio, delay: float) -> Iterator[str]:
-    port, context = free_port(), multiprocessing.get_context("spawn")
-    (process := context.Process(target=serve_link, args=(port, minio.port, delay))).start()
+    port = free_port()
+    context = multiprocessing.get_context("spawn")
+    process = context.Process(target=serve_link, args=(port, minio.port, delay))
+    process.start()
     time.sleep(5)
     try:
         yield f"http://127.0.0.1:{port}"
@@ -90,13 +99,14 @@ def rows(minio: Minio, delay: float, folder: Path) -> Iterator[list[str]]:
         real = stack.enter_context(session_resources(bucket=minio.bucket, endpoint_url=url))
         with dataset_on(real, case("boto3", SHARD, 0)) as data:
             prefix = data.uri
-        began, file = time.monotonic(), folder / f"{delay * 1000:g}ms.json"
+        began = time.monotonic()
+        file = folder / f"{delay * 1000:g}ms.json"
         main(["probe", prefix, f"--s3-endpoint-url={url}", "-o", str(file)])
         print(f"the probe took {time.monotonic() - began:.0f} s")
         fitted = stack.enter_context(session_resources(str(file)))
         for client, shard, workers in itertools.product(CLIENTS, (None, SHARD), (1, 3)):
             measured, predicted = (
-                rate(one, case(client, shard, workers)) for one in (real, fitted)
+                rate(resources, case(client, shard, workers)) for resources in (real, fitted)
             )
             about = [f"{delay * 1000:g} ms", client, "shards" if shard else "objects", str(workers)]
             yield [

@@ -18,7 +18,8 @@ from pytest_s3throughput.settings import CaseSpec
 
 from .rig import dataset_on, session_resources, show
 
-CONNECTIONS, REQUESTS_EACH = 64, 150
+CONNECTIONS = 64
+REQUESTS_EACH = 150
 
 
 async def load(dataset: S3Dataset) -> list[float]:
@@ -57,7 +58,8 @@ if __name__ == "__main__":
                 case = CaseSpec(dataset=DatasetSpec(samples=1024, sample_size=size))
                 with dataset_on(resources, case) as dataset:
                     pids = resources.backends.pids()
-                    before, began = cpu_seconds(pids), time.perf_counter()
+                    before = cpu_seconds(pids)
+                    began = time.perf_counter()
                     latencies = uvloop.run(load(dataset))
                     cpu = (cpu_seconds(pids) - before) / len(latencies)
                 median = statistics.median(latencies)

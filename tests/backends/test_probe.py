@@ -57,7 +57,8 @@ def test_baselines_match_on_the_name_and_the_figures(rig, tmp_path):
 
 
 def test_the_sample_of_version_1():
-    profile, stored = parse_profile(SAMPLE), json.loads(SAMPLE.read_text())
+    profile = parse_profile(SAMPLE)
+    stored = json.loads(SAMPLE.read_text())
     assert [*profile.quantiles] == stored["first_byte_seconds"]
     assert profile.connection_bandwidth == stored["connection_bytes_per_second"]
     assert profile.burst == stored["burst_bytes"] and profile.name.startswith("probed 20ms ")
@@ -86,7 +87,8 @@ def test_a_missing_profile_is_named():
 @pytest.mark.slow
 def test_it_only_reads_keeps_to_its_bounds_and_stores_no_key(minio, tmp_path, capsys):
     minio.put({f"private/patient-{n}": bytes(200_000) for n in range(4)} | {"private/empty": b""})
-    methods, sizes = [], []
+    methods = []
+    sizes = []
 
     def count(request):
         methods.append(request.command)

@@ -156,7 +156,7 @@ def build(store):
 def test_two_runs_that_build_at_once_both_end_with_a_whole_dataset(cache):
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(lambda _: cache.get({"seed": 0}, build), range(2)))
-    assert [(len(one.index), cache.is_intact(one)) for one in found] == [(20, True)] * 2
+    assert [(len(build.index), cache.is_intact(build)) for build in found] == [(20, True)] * 2
 
 
 def test_an_interrupted_build_leaves_nothing(cache):

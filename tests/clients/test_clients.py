@@ -76,7 +76,7 @@ def test_contract(rig, request, tmp_path, name, kind, backend):
         assert re.search("(?i)not exist|not ?found|no ?such", f"{raised.typename} {raised.value}")
 
 
-@pytest.mark.parametrize(("name", "kind"), [one for one in CLIENTS if one[0] != "mount"])
+@pytest.mark.parametrize(("name", "kind"), [case for case in CLIENTS if case[0] != "mount"])
 def test_every_client_feeds_workers_the_same_samples(rig, request, name, kind):
     if kind:
         request.getfixturevalue(f"{kind}_mount_s3")
@@ -106,7 +106,7 @@ def test_a_mount_is_listed_first_so_that_an_object_costs_one_request(rig, mount_
 
 def test_ranges_in_a_row_share_an_open_file(tmp_path):
     def open_files():
-        return sum(one.path.startswith(str(tmp_path)) for one in psutil.Process().open_files())
+        return sum(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files())
 
     client = MountClient(Location("bucket"))
     client.paths = LocalPaths(mount=str(write_files(tmp_path, dict.fromkeys("abc", b"0123456789"))))
@@ -131,7 +131,8 @@ def daemons_now():
 
 
 def test_mountpoints_life_cycle(rig, mount_s3, tmp_path):
-    before, daemons = mounts(), set()
+    before = mounts()
+    daemons = set()
     rig.configure(cache_dir=str(tmp_path / "caches"), cache_size=50 * 2**20)
     loader = rig.dataset(client="mountpoint-cache").loader(4)
 
@@ -190,14 +191,15 @@ def test_with_a_cache_requests_stop_after_the_first_epoch_of_each_round(rig, sha
     result = rig.meter(epochs=3, rounds=2).run(dataset.loader(4))
     assert [epoch.cache for epoch in result.epochs] == ["cold", "warm", "warm"]
     assert [epoch.requests for epoch in result.epochs] == [{"GET": len(dataset.keys)}, {}, {}]
-    assert [one.requests for one in result.rounds] == [{"GET": len(dataset.keys)}] * 2
+    assert [measured.requests for measured in result.rounds] == [{"GET": len(dataset.keys)}] * 2
 
 
 def test_a_small_cache_stays_within_its_bound(rig, tmp_path):
     dataset = rig.configure(cache_dir=str(tmp_path / "caches")).dataset(
         client="obstore+cache", workers=3
     )
-    loader, sizes = dataset.loader(4, 4, decode=False, cache_size="50KB"), []
+    loader = dataset.loader(4, 4, decode=False, cache_size="50KB")
+    sizes = []
     for _ in range(3):
         assert contents(loader) == read_all(dataset, client="obstore", num_workers=0)
         sizes.append(sum(path.stat().st_size for path in tmp_path.glob("caches/*/blocks/*")))

@@ -21,7 +21,8 @@ def test_each_sample_arrives_intact_or_the_failure_is_named(rig, request, client
     if client == "mountpoint":
         request.getfixturevalue("real_mount_s3")
     expected = {key: data for key, _, data in read_all(rig.dataset(samples=96))}
-    dataset, arrived = rig.dataset(samples=96, client=client, faults=FAULTS[kind]), {}
+    dataset = rig.dataset(samples=96, client=client, faults=FAULTS[kind])
+    arrived = {}
 
     def step(batch):
         arrived.update(zip(batch["key"], batch["image"], strict=True))

@@ -98,11 +98,11 @@ def test_listings_as_minio_pages_them(pair, operation, page, arguments):
         )
         return [
             (
-                [(item["Key"], item["Size"]) for item in one.get("Contents", ())],
-                one.get("CommonPrefixes"),
+                [(item["Key"], item["Size"]) for item in reply.get("Contents", ())],
+                reply.get("CommonPrefixes"),
             )
-            for one in pages
-            if "Contents" in one or "CommonPrefixes" in one  # MinIO may end with an empty page
+            for reply in pages
+            if "Contents" in reply or "CommonPrefixes" in reply  # MinIO may end with an empty page
         ]
 
     assert listing(pair[0]) == listing(pair[1])

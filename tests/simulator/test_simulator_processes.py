@@ -71,13 +71,14 @@ def test_every_process_serves_and_any_reports_for_all(simulator):
     assert (served[0][1:], served[-1][1:]) == ((0, 0), (9 * SIZE, 9 * SIZE))
     assert served == sorted(served, key=lambda point: -point.seconds_ago)
     log = backend.take_log()
-    assert len({one.connection for one in log}) == 9
-    assert sorted(one.connection % 3 for one in log) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
-    assert log == sorted(log, key=lambda one: one.start) and not backend.take_log()
+    assert len({sent.connection for sent in log}) == 9
+    assert sorted(sent.connection % 3 for sent in log) == [0, 0, 0, 1, 1, 1, 2, 2, 2]
+    assert log == sorted(log, key=lambda sent: sent.start) and not backend.take_log()
 
 
 def test_the_link_is_shared(simulator):
-    endpoint, began = simulator(bandwidth=30 * SIZE).location.endpoint_url, time.monotonic()
+    endpoint = simulator(bandwidth=30 * SIZE).location.endpoint_url
+    began = time.monotonic()
     with ThreadPoolExecutor(6) as pool:
         assert set(pool.map(get, [endpoint] * 18)) == {200}
     assert time.monotonic() - began > 0.95 * 18 / 30
@@ -88,8 +89,9 @@ def test_faults_do_not_depend_on_the_number_of_processes(simulator):
         backend.set_faults(Faults(**faults))
         return [get(backend.location.endpoint_url) for _ in range(30)]
 
-    one, three = simulator(1), simulator(3)
-    drawn = statuses(one, errors=0.5)
+    single = simulator(1)
+    three = simulator(3)
+    drawn = statuses(single, errors=0.5)
     assert drawn == statuses(three, errors=0.5) and set(drawn) == {200, 500}
     assert statuses(three, request_limit=1.001).count(200) < 3
 
@@ -99,12 +101,13 @@ def test_a_loader_is_counted_whole_and_no_helper_is_taken_for_it(rig):
     assert len(read_all(dataset, concurrency=4)) == 48
     assert rig.meter().run(dataset.loader(8, concurrency=4)).requests == {"GET": 48}
     leader, helper = rig.resources.backends.pids()
-    assert [one.pid for one in psutil.Process(leader).children()] == [helper]
+    assert [child.pid for child in psutil.Process(leader).children()] == [helper]
 
 
 def test_writes_and_their_cut_hold_across_processes(rig):
     place = rig.configure(simulator_processes=3).checkpoint()
-    area, once = rig.checkpoints.area, Config(retries={"total_max_attempts": 1})
+    area = rig.checkpoints.area
+    once = Config(retries={"total_max_attempts": 1})
     clients = [boto3.client("s3", config=once) for _ in range(3)]
     area.cut_after(2)
     for number in range(2):
@@ -114,7 +117,7 @@ def test_writes_and_their_cut_hold_across_processes(rig):
     assert (area.cut_after(None), area.cut_after(None)) == (3, 0)
     assert clients[2].get_object(Bucket=place.bucket, Key="0")["Body"].read() == b"abc"
     assert area.traffic().requests == {"PUT": 3, "GET": 1}
-    assert [one.operation for one in area.log(0)] == ["PUT", "PUT", "PUT", "GET"]
+    assert [sent.operation for sent in area.log(0)] == ["PUT", "PUT", "PUT", "GET"]
 
 
 @pytest.mark.parametrize("victim", [0, 2])
@@ -139,7 +142,7 @@ def test_serve_adds_its_counts_up_after_ctrl_c(tmp_path):
     ) as it:
         try:
             endpoint = re.search(r"http://\S+", it.stdout.readline())[0]
-            helpers = [one.pid for one in psutil.Process(it.pid).children()]
+            helpers = [child.pid for child in psutil.Process(it.pid).children()]
             assert [get(endpoint, "data") for _ in range(4)] == [200] * 4
         finally:
             os.killpg(it.pid, signal.SIGINT)
@@ -155,7 +158,8 @@ def test_one_process_for_every_four_cores(monkeypatch, cores, processes):
 
 
 def test_running_totals_add_up():
-    first, second = [(9, 10, 10), (3, 30, 20), (1, 30, 30)], [(7, 1, 1), (2, 2, 2)]
+    first = [(9, 10, 10), (3, 30, 20), (1, 30, 30)]
+    second = [(7, 1, 1), (2, 2, 2)]
     assert merged_totals([first, second]) == [(7, 11, 11), (3, 31, 21), (2, 32, 22), (1, 32, 32)]
 
 
@@ -188,7 +192,8 @@ def test_timers_are_on_time_though_the_loop_is_late(lag):
             return asyncio.get_running_loop().call_soon(ring)
 
     async def errors():
-        timers, found = Timers(Loop(), clock), []
+        timers = Timers(Loop(), clock)
+        found = []
         for number in range(300):
             due = clock() + 0.005 + number * 0.000137 % 0.001
             await timers.until(due)

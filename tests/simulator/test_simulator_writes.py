@@ -30,7 +30,9 @@ class Bucket:
     FIELDS = ("ContentLength", "ContentRange", "ContentType", "Metadata", "KeyCount", "PartsCount")
 
     def __init__(self, s3, name):
-        self.s3, self.name, self.seen = s3, name, []
+        self.s3 = s3
+        self.name = name
+        self.seen = []
 
     def __getattr__(self, operation):
         def call(key=None, **arguments):
@@ -189,7 +191,7 @@ def test_a_chunked_body_is_checked_against_its_trailer(rig, signature, is_chunke
         crc = base64.b64encode(zlib.crc32(summed).to_bytes(4, "big"))
         body = b"6%s\r\nhello \r\n5%s\r\nworld\r\n0%s\r\n" % (signature, signature, signature)
         body += b"x-amz-checksum-crc32:%s\r\n\r\n" % crc
-        bytewise = (bytes([one]) for one in body)
+        bytewise = (bytes([byte]) for byte in body)
         return put(place, key, bytewise if is_chunked_twice else body, headers)[0]
 
     assert (send("good", b"hello world"), send("bad", b"other")) == (200, 400)
@@ -211,7 +213,8 @@ def test_an_upload_that_breaks_off_leaves_the_old_object_and_no_file(rig, tmp_pa
     def files():
         return len(list(tmp_path.glob("cache/*/*")))
 
-    before, address = files(), urlsplit(place.endpoint_url)
+    before = files()
+    address = urlsplit(place.endpoint_url)
     with socket.create_connection((address.hostname, address.port)) as connection:
         connection.sendall(
             b"PUT /%s/k HTTP/1.1\r\nContent-Length: 9\r\n\r\nnew" % place.bucket.encode()
@@ -236,7 +239,9 @@ def test_keys_never_become_paths_and_a_source_takes_no_writes(rig, tmp_path):
 
 def test_a_slow_link_holds_the_writer_back_and_memory_does_not_grow(rig):
     place = rig.configure(bandwidth=200 * 10**6).checkpoint()
-    server, sizes, began = psutil.Process(rig.checkpoints.backend.pids[0]), [], time.monotonic()
+    server = psutil.Process(rig.checkpoints.backend.pids[0])
+    sizes = []
+    began = time.monotonic()
 
     def body():
         for _ in range(25):

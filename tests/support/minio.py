@@ -6,7 +6,8 @@ import urllib.request
 
 from .waiting import wait_until
 
-ACCESS_KEY, SECRET_KEY = "dummy-access", "dummy-secret"
+ACCESS_KEY = "dummy-access"
+SECRET_KEY = "dummy-secret"
 
 
 def free_port():

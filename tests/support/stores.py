@@ -61,7 +61,8 @@ class Front(http.server.ThreadingHTTPServer):
 
     def __init__(self, behind, rule):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.behind, self.rule = urlsplit(behind).netloc, rule
+        self.behind = urlsplit(behind).netloc
+        self.rule = rule
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
