@@ -7,14 +7,14 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from ..results.labels import Code
 from ..results.metrics import Figures
 from ..results.result import Finding, LoaderSettings, Rank
 from ..results.traffic import Request
 from ..results.units import format_number, format_seconds, format_size
-from .order import about_orders
+from .order import Order, about_orders
 
 _LEAK = 40e6
 """Allocators and lazy imports explain fewer bytes than this."""
@@ -43,7 +43,7 @@ class Epoch(Protocol):
     @property
     def ranks(self) -> Sequence[Rank]: ...
     @property
-    def order(self) -> Any: ...
+    def order(self) -> Order | None: ...
     @property
     def request_log(self) -> Sequence[Request]: ...
     @property

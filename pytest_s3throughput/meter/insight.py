@@ -268,7 +268,7 @@ class Insight:
         return replace(
             record,
             settings=replace(record.settings, busy_workers=workers.busy_workers(fetches)),
-            order=seen_order,  # type: ignore[arg-type]
+            order=seen_order,
         )
 
     def _with_saves(self, record: EpochRecord, line: Timeline) -> EpochRecord:

@@ -52,14 +52,13 @@ class Instruments:
     def __init__(
         self,
         tree: ProcessTree,
-        servers: Callable[[], Collection[int]],
         count_traffic: Callable[[], Traffic | None],
         clock: Callable[[], float],
     ) -> None:
         tree.rescan()
         self._cores = limits.cores()
         self._cpu = CpuProbe(tree)
-        self._contention = ContentionProbe(tree, servers, self._cores)
+        self._contention = ContentionProbe(tree, self._cpu.with_servers, self._cores)
         exact_memory = ProportionalMemory(tree)
         self._memory = MemoryProbe(tree, exact_memory)
         self._traffic = TrafficProbe(count_traffic)
@@ -129,7 +128,6 @@ class Monitor:
         self.read_served: Callable[[float], list[Served]] = lambda seconds: []
         self.reseed: Callable[[int], None] = lambda number: None
         self.ranks = ranks
-        self._servers = servers
         self._timeout = timeout
         self._progress = progress or Progress()
         self.active: Activity | None = None
@@ -147,9 +145,7 @@ class Monitor:
 
     def begin(self, activity: Activity) -> None:
         if not self._open:
-            self.instruments = Instruments(
-                self._processes, self._servers, self.count_traffic, self.clock
-            )
+            self.instruments = Instruments(self._processes, self.count_traffic, self.clock)
             self.instruments.sampler.start()
             if self._timeout:
                 self.watchdog = Watchdog(

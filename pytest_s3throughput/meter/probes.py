@@ -153,10 +153,12 @@ class CpuProbe(Probe):
     def __init__(self, tree: ProcessTree) -> None:
         self._tree = tree
         self.seconds = Track()
+        self.with_servers = Track()
 
     def read(self, now: float) -> None:
         self._tree.read()
         self.seconds.add(now, self._tree.pipeline_seconds)
+        self.with_servers.add(now, self._tree.pipeline_seconds + self._tree.server_seconds)
 
 
 def shared_memory() -> tuple[int, int] | None:
@@ -321,15 +323,10 @@ _Threads = dict[int, dict[str, _Thread]]
 
 
 class ContentionProbe(Probe):
-    def __init__(
-        self,
-        tree: ProcessTree,
-        servers: Callable[[], Collection[int]],
-        cores: float,
-        root: Path = Path("/"),
-    ) -> None:
+    """`own` is the CPU probe's track of our processes and servers."""
+
+    def __init__(self, tree: ProcessTree, own: Track, cores: float, root: Path = Path("/")) -> None:
         self._tree = tree
-        self._servers = servers
         self._usable_cores = cores
         self._root = root
         self._quota_group = limits.quota_group(root)
@@ -337,19 +334,16 @@ class ContentionProbe(Probe):
         self._waited = 0.0
         self._waiting_share = 0.0
         """The share of the latest interval that was spent waiting for a core."""
-        self.seen = Contention()
+        self.seen = Contention(own)
 
     def read(self, now: float) -> None:
         cores = _read_cores(self._root, self._usable_cores)
         if cores is None:
             return
         threads = {}
-        own = 0.0
-        for pid in {*(member.pid for member in self._tree.members), *self._servers()}:
-            with contextlib.suppress(*PROCESS_IS_GONE):
-                own += sum(psutil.Process(pid).cpu_times()[:4])
+        for pid in self._tree.pids_with_servers:
+            with contextlib.suppress(OSError):
                 threads[pid] = _read_threads(self._root, pid)
-        self.seen.own.add(now, max(own, self.seen.own.latest or 0.0))
         self.seen.taken.add(now, cores.busy + cores.stolen - cores.spare)
         if self._quota_group and (used := limits.cpu_used(self._quota_group)) is not None:
             self.seen.in_quota.add(now, used)

@@ -1,6 +1,5 @@
 """CPU time is conserved: it counts once, however and whenever its process ends."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -38,6 +37,25 @@ else:
     print(flush=True)
     os.read(int(sys.argv[1]), 1)
 """
+STARTS_A_WORKER = f"""
+import multiprocessing, sys, time
+from pytest_s3throughput.meter.monitor import Monitor
+
+method, is_seen_alive, report = sys.argv[1:]
+context = multiprocessing.get_context(method)
+first = context.Process(target=int)  # This starts the fork server and the resource tracker.
+first.start()
+first.join()
+monitor = Monitor()
+before = monitor.cpu_seconds() - time.process_time()
+worker = context.Process(target=exec, args=({WORKER!r}, dict(report=report)))
+worker.start()
+while is_seen_alive == "True" and worker.is_alive():
+    monitor.cpu_seconds()
+    time.sleep(0.02)
+worker.join()
+print(monitor.cpu_seconds() - time.process_time() - before)
+"""
 TICKS = 0.08
 """The kernel rounds each of a process's four times down to 10 ms."""
 
@@ -68,22 +86,13 @@ def descendants_seconds(monitor):
 @pytest.mark.parametrize("is_seen_alive", [True, False])
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_workers_and_their_subprocesses_count_once(tmp_path, method, is_seen_alive):
-    context = multiprocessing.get_context(method)
-    first = context.Process(target=int)  # This starts the fork server and the resource tracker.
-    first.start()
-    first.join()
-    monitor = Monitor()
-    before = descendants_seconds(monitor)
+    """This runs in a process of its own, since later tests would inherit its fork server."""
     report = tmp_path / "seconds"
-    worker = context.Process(target=exec, args=(WORKER, {"report": str(report)}))
-    worker.start()
-    while is_seen_alive and worker.is_alive():
-        monitor.cpu_seconds()
-        time.sleep(0.02)
-    worker.join()
+    command = [sys.executable, "-c", STARTS_A_WORKER, method, str(is_seen_alive), report]
+    counted = float(subprocess.check_output(command))
     reported = float(report.read_text())
     # The worker still has to exit after its report, which takes less than counting it twice.
-    assert reported - TICKS < descendants_seconds(monitor) - before < reported + 0.3
+    assert reported - TICKS < counted < reported + 0.3
 
 
 def test_a_server_and_its_workers_do_not_count_even_when_they_end():
@@ -106,6 +115,15 @@ def test_a_process_that_leaves_takes_nothing_from_the_loaders_time(parent_of_a_w
 
     result = Meter().run(batches)
     assert result.worker_cpu_seconds_per_sample == pytest.approx(0.01, rel=0.4)
+
+
+def test_a_process_that_turns_out_to_be_a_server_takes_nothing_back(parent_of_a_worker):
+    servers = []
+    monitor = Monitor(servers=lambda: servers)
+    before = monitor.cpu_seconds()
+    servers.append(parent_of_a_worker.pid)
+    team.burn(0.2)
+    assert monitor.cpu_seconds() - before == pytest.approx(0.2, abs=TICKS)
 
 
 def test_workers_that_end_with_the_epoch_keep_their_time():

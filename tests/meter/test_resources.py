@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import os
 import struct
@@ -13,7 +14,9 @@ from torch.utils.data import DataLoader
 
 from pytest_s3throughput.meter import probes as resources
 from pytest_s3throughput.meter import processes
+from pytest_s3throughput.meter.figures import contention_in
 from pytest_s3throughput.meter.probes import (
+    ContentionProbe,
     CpuProbe,
     MemoryProbe,
     ProportionalMemory,
@@ -101,7 +104,8 @@ def test_descendants_count_shared_pages_once_and_servers_not_at_all():
     servers = []
     tree = ProcessTree(lambda: servers)
     exact = ProportionalMemory(tree)
-    cpu, memory = CpuProbe(tree), MemoryProbe(tree, exact)
+    cpu = CpuProbe(tree)
+    memory = MemoryProbe(tree, exact)
 
     def read():
         for probe in (cpu, exact, memory):
@@ -146,7 +150,8 @@ def test_a_long_track_keeps_its_peaks():
 
 @pytest.mark.parametrize("built_in", [False, True])
 def test_without_workers_the_steps_cpu_is_not_the_loaders(rig, built_in):
-    dataset, s3 = rig.configure("20ms").dataset(client="boto3", samples=24), boto3.client("s3")
+    dataset = rig.configure("20ms").dataset(client="boto3", samples=24)
+    s3 = boto3.client("s3")
 
     def own():
         for key in dataset.keys:
@@ -180,3 +185,70 @@ def test_an_iterable_may_be_any_number_of_batches_ahead():
     for loader in (DataLoader(team.Shards(2)), map(str, range(8))):
         prefetch, _ = PrefetchObserver().observe(iter(loader), None, None, 0.0)
         assert prefetch.batches_ahead is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.parametrize(
+    ("busy", "stolen", "in_quota", "others"),
+    [(50, 0, 0, 0), (75, 0, 0, 0), (85, 0, 0, 0.4), (65, 20, 0, 0.4), (50, 0, 1, 0.5)],
+)
+def test_under_a_quota_only_load_that_leaves_us_less_counts(
+    tmp_path, monkeypatch, busy, stolen, in_quota, others
+):
+    """The quota is two cores of eight. `busy` and `stolen` are per cent of each core."""
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    group = {"proc/self/cgroup": b"0::/job\n", "sys/fs/cgroup/job/cpu.max": b"200000 100000\n"}
+    own = Track([1000, 2000], [0, 0])
+    probe = ContentionProbe(ProcessTree(tuple), own, 2, write_files(tmp_path, group))
+    for now in (1000, 2000):
+        ticks = f"{busy * now} 0 0 {(100 - busy - stolen) * now} 0 0 0 {stolen * now} 0 0"
+        files = {
+            "proc/stat": "".join(f"cpu{n} {ticks}\n" for n in range(9)).encode(),
+            "sys/fs/cgroup/job/cpu.stat": f"usage_usec {in_quota * now * 10**6}\n".encode(),
+        }
+        write_files(tmp_path, files)
+        probe.read(now)
+    assert contention_in(probe.seen, 2, 1000, 2000)[1:] == (pytest.approx(others, abs=0.01), None)
+    assert contention_in(probe.seen, 2, 1000, 1000.1) == (None, None, None)
+
+
+BURN = """
+import os, sys, time
+if sys.argv[1] == "stranger" and os.fork():
+    sys.exit()
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+print(flush=True)
+sys.stdin.readline()
+while time.process_time() < 0.35: pass
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_children_and_servers_are_ours_and_a_stranger_holds_them_up():
+    with contextlib.ExitStack() as stack:
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+        started = {
+            role: stack.enter_context(
+                subprocess.Popen([sys.executable, "-Sc", BURN, role], **pipes)
+            )
+            for role in ("child", "server", "stranger")
+        }
+        started["stranger"].wait()  # Its child is now none of our descendants.
+        tree = ProcessTree(lambda: [started["server"].pid])
+        cpu = CpuProbe(tree)
+        probe = ContentionProbe(tree, cpu.with_servers, len(os.sched_getaffinity(0)))
+        for now in (0, 1):  # This makes shares equal to seconds, however long it takes.
+            for process in started.values():
+                process.stdout.readline()
+            cpu.read(now)
+            probe.read(now)
+            for process in started.values():
+                process.stdin.write(b"\n")
+    if not probe.seen.waited.times:
+        pytest.skip("this kernel keeps no scheduler statistics")
+    own = probe.seen.own.rate(0, 1)
+    assert 0.5 < own < 0.9
+    assert probe.seen.taken.rate(0, 1) - own > 0.15
+    assert probe.seen.waited.rate(0, 1) > 0.1
