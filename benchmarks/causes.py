@@ -68,7 +68,7 @@ def functions(resources: SessionResources, dataset: Dataset) -> None:
             lines = Path(log.name).read_text().splitlines()[-SAMPLES:]
         truth = statistics.fmean(float(line.split()[name in WAITS]) for line in lines)
         ranked = changes(healthy[how].hotspots, result.hotspots)
-        own = next(one for one in ranked if one.function == name)
+        own = next(hotspot for hotspot in ranked if hotspot.function == name)
         times = (f"{seconds * 1000:.2f}" for seconds in (truth, own.growth))
         first = "yes" if own is ranked[0] else f"NO: {ranked[0].function}"
         rows.append([name, how, first, own.kind, *times, f"{own.growth / truth - 1:+.0%}"])
@@ -105,7 +105,8 @@ def findings(resources: SessionResources, dataset: Dataset) -> None:
     rows = [["planted", "first", "found"]]
     for code, loader, epochs in faulty(dataset):
         codes = [
-            one.code for one in meter_on(resources, dataset).run(loader, epochs=epochs).findings
+            finding.code
+            for finding in meter_on(resources, dataset).run(loader, epochs=epochs).findings
         ]
         rows.append([code, "yes" if codes[:1] == [code] else "NO", ", ".join(codes)])
     show(rows)
@@ -122,7 +123,9 @@ def webdataset(dataset: Dataset) -> Any:
     samples = wds.DataPipeline(
         *(wds.SimpleShardList(dataset.keys), wds.split_by_worker, wds.shuffle(100), opened),
         *(wds.tariterators.tar_file_expander, wds.tariterators.group_by_keys, wds.shuffle(100)),
-        wds.map(lambda one: {"id": one["__key__"], "size": planted.decode(one["jpg"]).width}),
+        wds.map(
+            lambda sample: {"id": sample["__key__"], "size": planted.decode(sample["jpg"]).width}
+        ),
     )
     return DataLoader(samples, 8, num_workers=2)
 
@@ -143,10 +146,8 @@ def with_s3fs(dataset: Dataset) -> Any:
     """With more concurrency for each object, s3fs sends a HEAD first."""
 
     def batches() -> Iterator[Any]:
-        files, keys = (
-            s3fs.S3FileSystem(max_concurrency=1),
-            planted.random.sample(dataset.keys, SAMPLES),
-        )
+        files = s3fs.S3FileSystem(max_concurrency=1)
+        keys = planted.random.sample(dataset.keys, SAMPLES)
         for start in range(0, SAMPLES, 16):
             found = files.cat([f"{dataset.bucket}/{key}" for key in keys[start : start + 16]])
             yield {"id": [*found], "image": [*map(planted.decode, found.values())]}
@@ -188,7 +189,7 @@ def healthy(resources: SessionResources) -> None:
     for name, (case, make, key) in HEALTHY.items():
         with dataset_on(resources, case) as dataset:
             result = meter_on(resources, dataset).run(make(dataset), key=key, epochs=3)
-        rows.append([name, "; ".join(one.message for one in result.findings) or "none"])
+        rows.append([name, "; ".join(finding.message for finding in result.findings) or "none"])
     show(rows)
 
 
@@ -200,7 +201,8 @@ def cost_of_checks(resources: SessionResources, dataset: Dataset, rounds: int) -
     def timed(method: Any) -> Any:
         def run(*arguments: Any) -> Any:
             nonlocal rules
-            began, found = time.perf_counter(), method(*arguments)
+            began = time.perf_counter()
+            found = method(*arguments)
             rules += time.perf_counter() - began
             return found
 
@@ -208,11 +210,13 @@ def cost_of_checks(resources: SessionResources, dataset: Dataset, rounds: int) -
 
     for number in range(rounds):
         batches = iter(meter_on(resources, dataset).watch(loader_of(dataset, how="none")))
-        slots, taken = agent.own_channel().slots, Counter[bool]()
+        slots = agent.own_channel().slots
+        taken = Counter[bool]()
         epoch = slots[Slot.EPOCH]
         for batch in range(len(batches)):
             is_on = (batch + number) % 2 == 0
-            slots[Slot.EPOCH], began = epoch * is_on, time.perf_counter()
+            slots[Slot.EPOCH] = epoch * is_on
+            began = time.perf_counter()
             next(batches)
             taken[is_on] += (time.perf_counter() - began) * (batch > 1)
         slots[Slot.EPOCH] = epoch

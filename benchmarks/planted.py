@@ -29,9 +29,14 @@ class Photos(Dataset[Any]):
     """Calls `fault` on each sample, and adds its CPU and wall time to the file `log`."""
 
     def __init__(self, bucket: str, keys: list[str], fault: Any = None, log: str = "") -> None:
-        self.bucket, self.keys, self.fault, self.log = bucket, keys, fault, log
+        self.bucket = bucket
+        self.keys = keys
+        self.fault = fault
+        self.log = log
         self.s3: Any = None
-        self.rng, self.kept, self.epoch = np.random.default_rng(0), [], 0
+        self.rng = np.random.default_rng(0)
+        self.kept = []
+        self.epoch = 0
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -43,7 +48,8 @@ class Photos(Dataset[Any]):
     def __getitem__(self, number: int) -> dict[str, Any]:
         image = decode(self.read(key := self.keys[number]))
         if self.fault:
-            cpu, wall = time.thread_time(), time.perf_counter()
+            cpu = time.thread_time()
+            wall = time.perf_counter()
             self.fault(self, key, image)
             spent = f"{time.thread_time() - cpu} {time.perf_counter() - wall}\n"
             with open(self.log or os.devnull, "a") as log:
@@ -68,7 +74,9 @@ class Shards(IterableDataset[Any]):
     """`read` gives the samples of one key. `split` is how many workers get any."""
 
     def __init__(self, keys: list[str], read: Callable[[str], Any], split: int = 0) -> None:
-        self.keys, self.read, self.split = keys, read, split
+        self.keys = keys
+        self.read = read
+        self.split = split
 
     def __iter__(self) -> Iterator[Any]:
         worker = get_worker_info()

@@ -30,7 +30,10 @@ from pytest_s3throughput.trainers.base import EmulatedTrainer
 
 from .rig import dataset_on, meter_on, session_resources, show
 
-SAMPLE, ROWS, BATCH, LINK = 20_000, 160, 16, 20_000_000
+SAMPLE = 20_000
+ROWS = 160
+BATCH = 16
+LINK = 20_000_000
 """The link carries 1,000 samples a second, and a shard in 0.16 s."""
 SHARDS = 64
 
@@ -46,10 +49,12 @@ def batched(shards: Iterable[list[int]]) -> Iterator[list[int]]:
 
 class Shards(IterableDataset[int]):
     def __init__(self, dataset: S3Dataset, shards: int) -> None:
-        self.dataset, self.keys = dataset, dataset.keys[:shards]
+        self.dataset = dataset
+        self.keys = dataset.keys[:shards]
 
     def __iter__(self) -> Iterator[int]:
-        worker, s3 = get_worker_info(), boto3.client("s3")
+        worker = get_worker_info()
+        s3 = boto3.client("s3")
         for key in self.keys[worker.id :: worker.num_workers] if worker else self.keys:
             yield from fetch(s3, self.dataset, key)
 
@@ -58,7 +63,9 @@ class Rows(Dataset[int]):
     """Map-style, with the latest shard kept."""
 
     def __init__(self, dataset: S3Dataset, shards: int) -> None:
-        s3, keys, self.samples = boto3.client("s3"), dataset.keys, shards * ROWS
+        s3 = boto3.client("s3")
+        keys = dataset.keys
+        self.samples = shards * ROWS
         self.shard = functools.lru_cache(1)(lambda number: fetch(s3, dataset, keys[number]))
 
     def __len__(self) -> int:
@@ -145,18 +152,22 @@ KINDS = [
 
 def truth_of(kind: Kind, dataset: S3Dataset) -> float:
     def seconds(shards: int) -> float:
-        began, step = time.perf_counter(), EmulatedTrainer(kind.trainer or 1e12)
+        began = time.perf_counter()
+        step = EmulatedTrainer(kind.trainer or 1e12)
         for _ in kind.loader(dataset, shards):
             step(range(BATCH))
         return time.perf_counter() - began
 
-    few, many = max(8, 2 * kind.workers), SHARDS if kind.workers > 1 else SHARDS // 2
+    few = max(8, 2 * kind.workers)
+    many = SHARDS if kind.workers > 1 else SHARDS // 2
     seconds(1)  # imports
     return (many - few) * ROWS / (seconds(many) - seconds(few))
 
 
 def errors(resources: SessionResources, kind: Kind, dataset: S3Dataset) -> tuple[list[str], bool]:
-    truth, cells, met = truth_of(kind, dataset), [], True
+    truth = truth_of(kind, dataset)
+    cells = []
+    met = True
     for each in (1, 2, 4, 8):
         loader = functools.partial(kind.loader, dataset, each * kind.workers)
         trainer = EmulatedTrainer(kind.trainer) if kind.trainer else None
@@ -170,7 +181,8 @@ def errors(resources: SessionResources, kind: Kind, dataset: S3Dataset) -> tuple
 if __name__ == "__main__":
     os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    rows, all_met = [["loader", "truth/s", "1 shard a worker", "2", "4", "8", ""]], True
+    rows = [["loader", "truth/s", "1 shard a worker", "2", "4", "8", ""]]
+    all_met = True
     with session_resources(bandwidth=LINK) as resources, tempfile.TemporaryDirectory() as root:
         for kind in (kind for kind in KINDS if "".join(sys.argv[1:]) in kind.name):
             if not (folder := Path(root, kind.files)).exists():

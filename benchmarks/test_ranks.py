@@ -29,6 +29,7 @@ def test_slow_rank_is_named(s3_dataset, throughput_meter):
 def test_sharded_checkpoint(s3_checkpoint, throughput_meter, method):
     from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
-    mesh, whole = init_device_mesh("cpu", (2,)), s3_checkpoint.state("1GB")
+    mesh = init_device_mesh("cpu", (2,))
+    whole = s3_checkpoint.state("1GB")
     state = {name: distribute_tensor(whole.pop(name), mesh, [Shard(0)]) for name in list(whole)}
     throughput_meter.checkpoint(state, method=method)

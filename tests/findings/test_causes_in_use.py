@@ -26,29 +26,31 @@ TIMED = {"stall", "straggler", "slowing-epochs"}
 
 
 def codes(result):
-    return [one.code for one in result.findings if one.code not in TIMED]
+    return [finding.code for finding in result.findings if finding.code not in TIMED]
 
 
 @pytest.mark.parametrize("workers, validating", [(0, 0), (1, 0), (0, 1)])
 def test_a_validation_in_the_step_reads_nothing_for_the_loader(rig, workers, validating):
-    dataset, meter = rig.dataset(samples=32), rig.meter()
+    dataset = rig.dataset(samples=32)
+    meter = rig.meter()
     train = Subset(team.Objects(dataset), range(24))
     held_out = Subset(team.Objects(dataset, "head"), range(24, 32))
     for _ in meter.watch(DataLoader(train, 8, True, num_workers=workers), expect=24):
         list(DataLoader(held_out, 4, num_workers=validating))
     assert codes(meter.result) == []
-    assert sorted(one.key for one in meter.result.request_log) == dataset.keys[:24]
+    assert sorted(request.key for request in meter.result.request_log) == dataset.keys[:24]
 
 
 @pytest.mark.parametrize("context", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_workers_that_the_step_starts_are_not_the_loaders(context):
     how = {"num_workers": 2, "multiprocessing_context": context}
-    meter, held_out = Meter(profile=True), team.Numbers(16, team.Crop(), team.nap)
+    meter = Meter(profile=True)
+    held_out = team.Numbers(16, team.Crop(), team.nap)
     for number, _ in enumerate(meter.watch(DataLoader(team.Numbers(32, team.tidy), 4, True))):
         if number == 3:
             list(DataLoader(held_out, 2, **how))
     assert codes(meter.result) == []
-    assert "nap" not in {one.function for one in meter.result.hotspots}
+    assert "nap" not in {hotspot.function for hotspot in meter.result.hotspots}
 
 
 def test_workers_behind_a_wrapper_are_the_loaders_although_they_start_late():
@@ -61,7 +63,8 @@ def test_workers_behind_a_wrapper_are_the_loaders_although_they_start_late():
 
 def test_what_persistent_workers_fetch_for_a_pass_that_was_left_is_not_the_next_ones(rig):
     """As after Lightning's sanity check."""
-    dataset, meter = rig.configure(latency="40ms").dataset(samples=24), rig.meter()
+    dataset = rig.configure(latency="40ms").dataset(samples=24)
+    meter = rig.meter()
     how = {"num_workers": 1, "persistent_workers": True, "prefetch_factor": 12}
     loader = DataLoader(team.Objects(dataset), 2, **how)
     next(iter(loader))
@@ -71,9 +74,11 @@ def test_what_persistent_workers_fetch_for_a_pass_that_was_left_is_not_the_next_
 
 def test_a_loop_that_is_left_open_does_not_get_the_next_ones_requests(rig):
     """Lightning never asks for the batch after the last."""
-    dataset, meter = rig.dataset(samples=16), rig.meter()
+    dataset = rig.dataset(samples=16)
+    meter = rig.meter()
     how = {"num_workers": 1, "persistent_workers": True}
-    loader, loops = meter.watch(DataLoader(team.Objects(dataset), 4, **how), ordered=True), []
+    loader = meter.watch(DataLoader(team.Objects(dataset), 4, **how), ordered=True)
+    loops = []
     for _ in range(2):
         loops.append(iter(loader))
         for _ in range(4):
@@ -108,14 +113,15 @@ def test_a_listing_that_makes_the_loader_is_seen_on_a_real_store(rig, minio):
 @pytest.mark.parametrize("key", [None, lambda batch: batch], ids=["indices", "keys"])
 @pytest.mark.parametrize("sets_epoch", [False, True])
 def test_epochs_that_end_at_different_batches_have_the_same_order(key, sets_epoch):
-    meter, sampler = Meter(), DistributedSampler(range(999), 1, 0)
+    meter = Meter()
+    sampler = DistributedSampler(range(999), 1, 0)
     loader = meter.watch(DataLoader(range(999), 4, sampler=sampler, num_workers=2), key=key)
     for last in (9, 20):
         sampler.set_epoch(last * sets_epoch)
         for number, _ in enumerate(loader):
             if number == last:
                 break
-    assert codes(meter.result) == ["same-order-each-epoch"] * (not sets_epoch)
+    assert codes(meter.result) == ([] if sets_epoch else ["same-order-each-epoch"])
 
 
 @pytest.mark.parametrize(
@@ -144,7 +150,8 @@ def test_batches_of_indices_of_any_kind_show_their_order(kind):
 
 
 def test_a_dataset_that_picks_its_own_ranges_is_shuffled(rig):
-    dataset, s3 = rig.dataset(samples=1), boto3.client("s3")
+    dataset = rig.dataset(samples=1)
+    s3 = boto3.client("s3")
     starts = random.Random(0).sample(range(0, 3200, 100), 32)
 
     def read(number):
@@ -159,7 +166,7 @@ def test_a_synthetic_dataset_shows_its_order_across_its_class_folders(rig, shuff
     dataset = rig.dataset(samples=512, sample_size=2000)
     assert list(dataset.keys) != sorted(dataset.keys)
     loader = DataLoader(team.Objects(dataset), 8, shuffle, num_workers=4)
-    assert codes(rig.meter().run(loader)) == ["not-shuffled"] * (not shuffle)
+    assert codes(rig.meter().run(loader)) == ([] if shuffle else ["not-shuffled"])
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -169,12 +176,13 @@ def test_a_manifest_in_no_order_shows_that_each_epoch_repeats_it(rig, shuffle, w
     samples.keys = random.Random(0).sample(samples.keys, 64)
     loader = DataLoader(samples, 4, shuffle, num_workers=workers)
     result = rig.meter(forbid=("not-shuffled",)).run(loader, epochs=2)
-    assert codes(result) == ["same-order-each-epoch"] * (not shuffle)
+    assert codes(result) == ([] if shuffle else ["same-order-each-epoch"])
     assert any("was not looked for" in text for text in result.warnings) is not shuffle
 
 
 def test_a_dataset_that_shuffles_itself_for_each_epoch_has_no_finding(rig):
-    samples, meter = team.Objects(rig.dataset(samples=64)), rig.meter()
+    samples = team.Objects(rig.dataset(samples=64))
+    meter = rig.meter()
     loader = meter.watch(DataLoader(samples, 4, num_workers=2))
     for epoch in range(2):
         samples.keys = random.Random(epoch).sample(samples.keys, 64)
@@ -236,13 +244,14 @@ def look_up(number, key=8000):
 
 def test_a_native_get_of_a_key_is_no_wait_on_a_queue():
     loader = DataLoader(team.Numbers(32, look_up), 4, True, num_workers=1)
-    own = [one for one in Meter(profile=True).run(loader).hotspots if one.is_own]
+    own = [hotspot for hotspot in Meter(profile=True).run(loader).hotspots if hotspot.is_own]
     assert (own[0].function, own[0].kind) == ("look_up", "waiting")
 
 
 @pytest.mark.parametrize("pause, bottleneck", [(0, "latency"), (0.15, "waiting")])
 def test_a_wait_in_plain_http_is_for_the_store(rig, pause, bottleneck):
-    dataset, s3 = rig.configure(latency="50ms").dataset(samples=8), boto3.client("s3")
+    dataset = rig.configure(latency="50ms").dataset(samples=8)
+    s3 = boto3.client("s3")
     places = [{"Bucket": dataset.bucket, "Key": key} for key in dataset.keys]
     urls = [s3.generate_presigned_url("get_object", place) for place in places]
 

@@ -26,8 +26,10 @@ TIMED = {"stall", "straggler", "slowing-epochs"}
 
 def found(result, besides=TIMED):
     """Without those that a busy machine can bring about."""
-    assert all(one.message in result.warnings for one in result.findings)
-    return {one.code: one.message for one in result.findings if one.code not in besides}
+    assert all(finding.message in result.warnings for finding in result.findings)
+    return {
+        finding.code: finding.message for finding in result.findings if finding.code not in besides
+    }
 
 
 def line_of(comment):
@@ -48,10 +50,10 @@ FAULTS = {
 def test_requests_on_the_simulator(rig, fault):
     dataset = rig.configure(latency="15ms").dataset(samples=32)
     result = rig.meter().run(DataLoader(team.Objects(dataset, fault), 4, True, num_workers=2))
-    assert list(found(result)) == [FAULTS[fault]] * bool(fault)
-    assert {one.key for one in result.request_log} == set(dataset.keys)
-    assert all(0 < one.start < one.end for one in result.request_log)
-    assert statistics.median(one.end - one.start for one in result.request_log) > 0.013
+    assert list(found(result)) == ([FAULTS[fault]] if fault else [])
+    assert {request.key for request in result.request_log} == set(dataset.keys)
+    assert all(0 < request.start < request.end for request in result.request_log)
+    assert statistics.median(request.end - request.start for request in result.request_log) > 0.013
     if fault:
         assert result.advice == result.findings[0].fix
     if fault == "client":
@@ -67,7 +69,7 @@ def test_requests_to_a_real_store_are_counted_in_the_workers(rig, minio, context
     result = rig.meter(thresholds={"max_requests_per_sample": 1.5}).run(loader)
     assert result.requests == {"GET": 32, "HEAD": 32} and result.checks[0].outcome == "failed"
     assert result.read_amplification == 1 and list(found(result)) == ["head-before-get"]
-    assert {one.connection for one in result.request_log} == {0, 1}
+    assert {request.connection for request in result.request_log} == {0, 1}
 
 
 def test_asking_for_optional_files_is_only_a_finding(rig):
@@ -85,7 +87,9 @@ def native_store(dataset):
 
 def test_only_what_botocore_fetches_is_counted_on_a_real_store(rig, minio):
     dataset = rig.on(minio).dataset(samples=16)
-    files, s3, store = s3fs.S3FileSystem(), boto3.client("s3"), native_store(dataset)
+    files = s3fs.S3FileSystem()
+    s3 = boto3.client("s3")
+    store = native_store(dataset)
 
     def asynchronous():
         return ([files.cat_file(f"{dataset.bucket}/{key}")] for key in dataset.keys)
@@ -212,7 +216,8 @@ def test_an_iterable_dataset_is_shuffled_if_its_shards_are():
 
 
 def test_a_loader_in_the_step_is_not_taken_for_the_watched_one():
-    meter, validation = Meter(), DataLoader(team.Draws("held"), 2, num_workers=2)
+    meter = Meter()
+    validation = DataLoader(team.Draws("held"), 2, num_workers=2)
     for number, _ in enumerate(meter.watch(DataLoader(range(64), 4, True, num_workers=1))):
         if number == 3:
             list(validation)
@@ -220,7 +225,8 @@ def test_a_loader_in_the_step_is_not_taken_for_the_watched_one():
 
 
 def test_a_loader_goes_with_its_last_user_and_not_in_a_later_measurement():
-    loader, meter = DataLoader(range(8), num_workers=1, persistent_workers=True), Meter()
+    loader = DataLoader(range(8), num_workers=1, persistent_workers=True)
+    meter = Meter()
     gc.disable()
     try:
         meter.run(loader)
@@ -280,13 +286,14 @@ def test_each_workers_heap_may_creep_up():
     [((2, 3, 4), 0, True), ((2, 3, 4), 0.5, False), ((2, 2, 4), 0, False), ((2, 4), 0, False)],
 )
 def test_epochs_that_slow_down(seconds, others, is_slowing):
-    epochs = [figures(seconds=one, cpu_taken_by_others=others * (one > 2)) for one in seconds]
+    epochs = [figures(seconds=taken, cpu_taken_by_others=others * (taken > 2)) for taken in seconds]
     assert bool(rounds.slowing(epochs)) == is_slowing
 
 
 @pytest.mark.parametrize("long, is_stall", [({20}, True), ({0}, False), (range(0, 40, 4), False)])
 def test_a_checkpoint_is_no_busy_accelerator(long, is_stall):
-    line, now = Timeline(0.0), 0.0
+    line = Timeline(0.0)
+    now = 0.0
     for number in range(40):
         line.add(now, now + 0.001, 8)
         line.end(now := now + 0.001 + (2 if number in long else 0.05))

@@ -47,7 +47,8 @@ def test_a_host_that_runs_ahead_of_the_device(rig, spin, monkeypatch, source, lo
 
 
 def test_the_device_is_waited_for_only_at_the_ends(rig, spin, monkeypatch):
-    waits, synchronize = [], torch.cuda.synchronize
+    waits = []
+    synchronize = torch.cuda.synchronize
     monkeypatch.setattr(torch.cuda, "synchronize", lambda *on: (waits.append(1), synchronize(*on)))
     rig.meter().run([range(10)] * 50, lambda batch: spin(0.002))
     assert len(waits) == 2

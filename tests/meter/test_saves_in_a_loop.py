@@ -17,7 +17,9 @@ LARGE = 10**8
 
 def timeline(steps, waits=None):
     """Returns it, and the time at which each step began."""
-    line, now, starts = Timeline(0.0), 0.0, []
+    line = Timeline(0.0)
+    now = 0.0
+    starts = []
     for step, wait in zip(steps, waits or [0] * len(steps), strict=True):
         line.add(now, now + wait, 10)
         starts.append(now + wait)
@@ -77,7 +79,7 @@ def test_waiting_for_the_previous_save_is_standing():
 def test_without_a_step_free_of_uploads():
     line, at = timeline([1] * 5)
     assert cost_of(
-        [Span(one + 0.2, one + 0.7, LARGE) for one in at], line
+        [Span(arrival + 0.2, arrival + 0.7, LARGE) for arrival in at], line
     ).blocked == pytest.approx(2.5)
     assert cost_of([Span(0.5, 5, LARGE)], line) == (0, 0, None, 5)
 
@@ -102,7 +104,8 @@ def _fsspec(state, uri):
 @pytest.mark.parametrize("has_fixture", [True, False])
 def test_the_diagnosis_names_the_checkpoints(rig, save, has_fixture):
     place = rig.checkpoint()
-    meter, state = rig.meter() if has_fixture else Meter(), place.state("2MB")
+    meter = rig.meter() if has_fixture else Meter()
+    state = place.state("2MB")
     starts = []
     for number, _ in enumerate(meter.watch([[0]] * 12)):
         starts.append(time.perf_counter())
@@ -122,7 +125,8 @@ def test_the_diagnosis_names_the_checkpoints(rig, save, has_fixture):
 
 def test_a_loops_saves_are_not_its_loaders_requests(minio, rig):
     dataset = rig.on(minio).dataset(samples=8)
-    place, meter = rig.checkpoint(), rig.meter()
+    place = rig.checkpoint()
+    meter = rig.meter()
     s3 = minio.s3
     loader = (
         [s3.get_object(Bucket=dataset.bucket, Key=key)["Body"].read()] for key in dataset.keys

@@ -19,8 +19,10 @@ HAND_OVER = 0.001
 
 def simulate(workers, prefetch, batches, loader_rate, step_rate, late_start=0.0, first_step=0.0):
     """Batch n goes to worker n % workers, once batch n - workers * prefetch is delivered."""
-    cost, depth = BATCH * workers / loader_rate, workers * prefetch
-    free, done = [late_start] + [0.0] * (workers - 1), []
+    cost = BATCH * workers / loader_rate
+    depth = workers * prefetch
+    free = [late_start] + [0.0] * (workers - 1)
+    done = []
 
     def dispatch(now):
         if len(done) < batches:
@@ -30,7 +32,8 @@ def simulate(workers, prefetch, batches, loader_rate, step_rate, late_start=0.0,
 
     for _ in range(depth):
         dispatch(0)
-    line, now = Timeline(0.0), 0.0
+    line = Timeline(0.0)
+    now = 0.0
     for number in range(batches):
         arrived = max(now, done[number]) + HAND_OVER
         dispatch(arrived)
@@ -134,7 +137,8 @@ def shard_pipelines(draw):
     )
 )
 def test_no_rate_is_above_the_truth_and_no_steady_one_far_below(pipeline):
-    window, (lowest, truth) = pipeline.measure(), pipeline.truth()
+    window = pipeline.measure()
+    (lowest, truth) = pipeline.truth()
     assert window.rate <= 1.03 * truth
     assert not window.steady or window.rate >= 0.95 * lowest
 
@@ -173,7 +177,8 @@ def test_with_evidence_start_up_stays_out_of_the_rate(pipeline):
 
 def test_a_stall_at_each_edge_shows_but_three_shards_are_none():
     def findings(waits):
-        line, now = Timeline(0.0), 0.0
+        line = Timeline(0.0)
+        now = 0.0
         for wait in waits:
             line.add(now, now + wait, BATCH)
             now += wait

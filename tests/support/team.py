@@ -44,7 +44,8 @@ def tidy(sample):
 
 class Numbers(Dataset):
     def __init__(self, size=96, *steps):
-        self.size, self.steps = size, steps
+        self.size = size
+        self.steps = steps
 
     def __len__(self):
         return self.size
@@ -57,7 +58,10 @@ class Numbers(Dataset):
 
 class Objects(Dataset):
     def __init__(self, dataset, fault=None):
-        self.bucket, self.keys, self.fault, self.s3 = dataset.bucket, dataset.keys, fault, None
+        self.bucket = dataset.bucket
+        self.keys = dataset.keys
+        self.fault = fault
+        self.s3 = None
         if fault == "shared":
             self.s3 = boto3.client("s3")
             self.s3.head_object(Bucket=self.bucket, Key=self.keys[0])
@@ -94,7 +98,8 @@ class Crop:
 
 class Draws(Dataset):
     def __init__(self, how):
-        self.how, self.transforms = how, [Crop()]
+        self.how = how
+        self.transforms = [Crop()]
         self.rng = np.random.default_rng(0)  # the generator
         self.old = np.random.RandomState(0)
         self.own = torch.Generator().manual_seed(0) if how == "torch" else None
@@ -133,11 +138,14 @@ class Shards(IterableDataset):
     """All workers shuffle the shards alike, and then split them."""
 
     def __init__(self, shards, size=16, shuffle=True):
-        self.shards, self.size, self.shuffle = shards, size, shuffle
+        self.shards = shards
+        self.size = size
+        self.shuffle = shuffle
         self.rng = random.Random(1)
 
     def __iter__(self):
-        shards, worker = list(range(self.shards)), get_worker_info()
+        shards = list(range(self.shards))
+        worker = get_worker_info()
         if self.shuffle:
             self.rng.shuffle(shards)
         for shard in shards[worker.id :: worker.num_workers] if worker else shards:
