@@ -15,7 +15,7 @@ import torch
 from ..backends import aws
 from ..backends.location import Location, split_uri
 from ..clients.base import LocalPaths
-from ..hooks import guard
+from ..hooks import boto
 from ..results.errors import MissingPartError, SettingError
 from ..results.result import LoaderSettings
 from .calls import Load, Save
@@ -107,7 +107,7 @@ class BotoFiles(Files):
 
     def renew(self) -> None:
         self._s3 = aws.connect(self._location)
-        self._s3.meta.events.unregister("before-call.s3", guard.exempt)  # so that it is counted
+        self._s3.meta.events.unregister("before-call.s3", boto.exempt)  # so that it is counted
 
     @contextlib.contextmanager
     def open(self, uri: str, mode: str) -> Iterator[IO[bytes]]:

@@ -24,8 +24,6 @@ from .imports import when_imported
 FRAME_ROLE = Role.PASSES_THROUGH
 
 ALLOW_VARIABLE = "S3THROUGHPUT_ALLOW_ENDPOINTS"
-SITE_FOLDER = children.SITE_FOLDER
-exempt = boto.exempt
 _GUARD_VARIABLE = "S3THROUGHPUT_GUARD"
 _OBSTORE_ENDPOINTS = ("endpoint", "endpoint_url", "aws_endpoint", "aws_endpoint_url")
 
