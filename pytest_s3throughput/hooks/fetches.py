@@ -1,6 +1,6 @@
-"""Notes each DataLoader's fetches, in its workers or in the loop's own process.
+"""Notes the indices that each DataLoader draws, and the fetches that it makes with them.
 
-torch has no hook that reaches a loader which is made already, hence the patch.
+torch has no hook that reaches a loader which is made already, hence the patches.
 """
 
 from __future__ import annotations
@@ -11,6 +11,9 @@ import operator
 import os
 import sys
 import time
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 from ..runtime.roles import Role
@@ -22,7 +25,14 @@ from .imports import when_imported
 FRAME_ROLE = Role.PASSES_THROUGH
 
 _STATE = "_s3throughput_fetches"
+_SIZES = "_s3throughput_sizes"
 _FIRST_INDICES = 128
+"""A worker reports this many of its indices, which is enough to tell whether they are shuffled."""
+_MOST_DRAWN = 1 << 16
+"""No loader draws so many batches ahead. This bounds an iterator that is no longer watched."""
+
+_awaited: weakref.WeakValueDictionary[int, deque[int]] = weakref.WeakValueDictionary()
+"""By the ID of a batch sampler, where the next iterator that draws from it notes the sizes."""
 
 
 class Source(NamedTuple):
@@ -56,6 +66,36 @@ class Restarted(NamedTuple):
     at: float
 
 
+def sizes_drawn_from(batch_sampler: object) -> Iterator[int | None]:
+    """Return the number of indices in each batch of the next pass, or None where it is unknown."""
+    _note_draws()
+    sizes: deque[int] = deque(maxlen=_MOST_DRAWN)
+    _awaited[id(batch_sampler)] = sizes
+    return iter(lambda: sizes.popleft() if sizes else None, -1)
+
+
+@functools.cache
+def _note_draws() -> None:
+    def patch(module: Any) -> None:
+        kind = module._BaseDataLoaderIter  # noqa: SLF001
+        original = kind._next_index  # noqa: SLF001
+
+        @functools.wraps(original)
+        def next_index(self: Any, *arguments: object, **options: object) -> object:
+            indices = original(self, *arguments, **options)
+            state = vars(self)
+            if (awaited := _awaited.pop(id(state.get("_index_sampler")), None)) is not None:
+                state[_SIZES] = awaited
+            if _SIZES in state and isinstance(indices, Sized):
+                with contextlib.suppress(TypeError):  # An array of no axes has no length.
+                    state[_SIZES].append(len(indices))
+            return indices
+
+        kind._next_index = next_index  # noqa: SLF001
+
+    when_imported("torch.utils.data.dataloader", patch)
+
+
 @functools.cache
 def install() -> None:
     def patch(module: Any) -> None:
@@ -66,7 +106,9 @@ def install() -> None:
 
 
 def _follow(kind: Any, is_iterable: bool) -> None:
-    original, initialise, served = kind.fetch, kind.__init__, set()
+    original = kind.fetch
+    initialise = kind.__init__
+    served: set[int] = set()
 
     @functools.wraps(initialise)
     def begin(self: Any, *arguments: object, **options: object) -> None:
@@ -81,7 +123,8 @@ def _follow(kind: Any, is_iterable: bool) -> None:
     def fetch(self: Any, indices: object) -> object:
         if not (channel := agent.listening()):
             return original(self, indices)
-        state, began = vars(self).get(_STATE), time.monotonic()
+        state = vars(self).get(_STATE)
+        began = time.monotonic()
         # An iterator of a map-style dataset may be read on in another epoch.
         if not state or not (is_iterable or state.epoch == channel.slots[Slot.EPOCH]):
             state = vars(self)[_STATE] = _Fetches(self, is_iterable, channel, began)
@@ -101,8 +144,11 @@ def _follow(kind: Any, is_iterable: bool) -> None:
 
 
 class _Fetches:
+    """The totals of one fetcher in one epoch."""
+
     def __init__(self, fetcher: Any, is_iterable: bool, channel: Channel, began: float) -> None:
-        self.epoch, self._began = channel.slots[Slot.EPOCH], began
+        self.epoch = channel.slots[Slot.EPOCH]
+        self._began = began
         about = sys.modules["torch.utils.data"].get_worker_info()
         self._worker: int = about.id if about else 0
         workers = about.num_workers if about else 0
@@ -118,20 +164,23 @@ class _Fetches:
 
     @property
     def next_batch(self) -> int:
-        """Its number in the epoch, given that a map-style dataset's workers take turns."""
+        """Return its number in the epoch, given that a map-style dataset's workers take turns."""
         return self._batches * max(self._source.workers, 1) + self._worker
 
     def add(self, channel: Channel, indices: Any, seconds: float) -> None:
         self._batches = count = self._batches + 1
         if count > 1:
-            self._seconds, self._longest = self._seconds + seconds, max(self._longest, seconds)
+            self._seconds += seconds
+            self._longest = max(self._longest, seconds)
         if self._generators:
             for drawn in self._generators.after_batch(self._source.seed):
                 channel.send(agent.attributed(channel, drawn))
-            self._generators = None if self._generators.is_done else self._generators
-        if self._indices < _FIRST_INDICES or not count & (count - 1):
+            if self._generators.is_done:
+                self._generators = None
+        is_power_of_two = count.bit_count() == 1
+        if self._indices < _FIRST_INDICES or is_power_of_two:
             numbers: tuple[int, ...] = ()
-            with contextlib.suppress(Exception):  # a sampler may give anything
+            with contextlib.suppress(Exception):  # A sampler may give anything.
                 is_batch = isinstance(indices, self._batch_kinds) or getattr(indices, "ndim", False)
                 some = indices[:_FIRST_INDICES] if is_batch else [indices]
                 numbers = tuple(map(operator.index, some))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple, SupportsInt
 
 from ..results.errors import SettingError
@@ -25,7 +25,7 @@ def keys_of(batch: Any, key: Any) -> list[Hashable]:
 
 
 def _key_field(batch: Any, key: Any) -> Any:
-    if batch is None:  # a collate function has filtered every sample out
+    if batch is None:  # A collate function has filtered every sample out.
         return []
     if isinstance(key, str) and not hasattr(batch, "keys") and hasattr(batch, key):
         return getattr(batch, key)
@@ -33,8 +33,10 @@ def _key_field(batch: Any, key: Any) -> Any:
 
 
 def _listed(keys: Any) -> list[Hashable]:
-    for convert in ("to_pylist", "tolist"):
-        keys = getattr(keys, convert)() if hasattr(keys, convert) else keys
+    if hasattr(keys, "to_pylist"):
+        keys = keys.to_pylist()
+    elif hasattr(keys, "tolist"):
+        keys = keys.tolist()
     return [keys] if isinstance(keys, str | bytes | int) else list(keys)
 
 
@@ -65,28 +67,37 @@ class _Keys:
 
 
 class Contents:
+    """Adds up the batches of one epoch."""
+
     def __init__(self, options: ReadingOptions, facts: LoaderFacts) -> None:
-        self._count, self._key, self._size = options.count, options.key, options.size
-        self._counter = BatchCounter(facts)
-        self._is_by_keys = False
+        self._given_count = options.count
+        self._key = options.key
+        self._size = options.size
         self._keys = None if options.key is None else _Keys()
-        self.bytes = self.largest = 0
+        self._has_checked_keys = False
+        self._counter: BatchCounter | None = None
+        self._count: Callable[[Any], int]
+        if self._keys:
+            self._count = self._count_keys
+        elif options.count is not None:
+            self._count = self._count_as_given
+        else:
+            self._counter = BatchCounter(facts)
+            self._count = self._counter.count
+        self.bytes = 0
+        self.largest = 0
+        """The most samples in one batch."""
         self.tokens = None if options.tokens is None else TokenCounter(options.tokens)
         self.positions: SupportsInt | None = None
-        """Of the latest batch: its tokens, with their padding."""
+        """The latest batch's tokens, with their padding."""
 
     @property
     def keys(self) -> Counter[Hashable] | None:
         return self._keys.counts() if self._keys else None
 
     def add(self, batch: Any) -> int:
-        """Returns the batch's samples."""
-        if self._keys:
-            samples = self._count_by(self._keys.add(_key_field(batch, self._key)), batch)
-        elif (given := self._count) is None:
-            samples = self._counter(batch)
-        else:
-            samples = int(given(batch) if callable(given) else given)
+        """Return the batch's samples."""
+        samples = self._count(batch)
         if self.tokens:
             self.positions = self.tokens.add(batch, samples)
         if self._size:
@@ -95,28 +106,28 @@ class Contents:
             self.largest = samples
         return samples
 
-    def _count_by(self, keys: int, batch: Any) -> int:
-        """There is a key for each sample, so they settle the count, if the batch allows it."""
-        if (given := self._count) is not None:
-            samples = int(given(batch) if callable(given) else given)
-        elif self._is_by_keys:
-            return keys
-        else:
-            try:
-                samples = self._counter(batch)
-            except SettingError:
-                samples = -1
-            if samples != keys and (samples < 0 or could_hold(batch, keys)):
-                self._is_by_keys, samples = True, keys
-        if samples != keys:
-            hint = "; if the batch was miscounted, pass count=" * (given is None)
-            raise SettingError(f"key= gave {plural(keys, 'key')} for a batch of {samples}{hint}")
+    def _count_as_given(self, batch: Any) -> int:
+        given: Any = self._given_count
+        return int(given(batch) if callable(given) else given)
+
+    def _count_keys(self, batch: Any) -> int:
+        assert self._keys
+        keys = self._keys.add(_key_field(batch, self._key))
+        if self._given_count is not None:
+            if (samples := self._count_as_given(batch)) != keys:
+                raise SettingError(f"key= gave {plural(keys, 'key')} for a batch of {samples}")
+        elif keys and not self._has_checked_keys:
+            if not could_hold(batch, keys):
+                raise SettingError(
+                    f"key= gave {plural(keys, 'key')} for a batch in which no field has that "
+                    "length; if the batch does hold that many samples, pass count= too"
+                )
+            self._has_checked_keys = True
         return keys
 
-    def tally(self, counted: int, workers: int) -> Tally:
-        if self._count is not None or self._keys:
-            return Tally(counted)
-        return self._counter.tally(counted, workers)
+    def tally(self, counted: int) -> Tally:
+        """Return the epoch's tally, given the sum of the counts that `add` returned."""
+        return self._counter.tally(counted) if self._counter else Tally(counted)
 
 
 # The bytes that an epoch delivered, as they are stored.
@@ -125,6 +136,8 @@ _COLD = 0.9
 """A cold epoch fetches at least this share of what it delivers."""
 _SAMPLING = 0.25
 """How far a part of a dataset may lie below its mean size of a sample."""
+_UNREAD = 0.01
+"""A reader may skip this share of a file, such as the padding at the end of a tar."""
 
 
 class Volume(NamedTuple):
@@ -135,9 +148,9 @@ class Volume(NamedTuple):
 
 
 def least_fetched(index: Outline, samples: float) -> float:
-    """What a cold loader cannot do without, for that many samples."""
+    """Return the fewest bytes with which a cold loader can deliver that many samples."""
     left_out = max(0, 1 - samples / len(index))
-    return index.stored_bytes[0] * (1 - left_out) * (0.99 - min(left_out, _SAMPLING))
+    return index.stored_bytes[0] * (1 - left_out) * (1 - _UNREAD - min(left_out, _SAMPLING))
 
 
 def measured(size: int, traffic: Traffic | None) -> Volume:
@@ -148,7 +161,7 @@ def measured(size: int, traffic: Traffic | None) -> Volume:
 
 
 def of_share(index: Outline, share: float, traffic: Traffic | None, slack: float = 0.0) -> Volume:
-    """For a share of the dataset's samples. A loader may take every part of each, or only one."""
+    """Return the bytes of a share of the samples, of which a loader may take only some parts."""
     least, most = (round(size * share) for size in index.stored_bytes)
     if traffic is None:
         return Volume(most)
@@ -163,14 +176,15 @@ def of_share(index: Outline, share: float, traffic: Traffic | None, slack: float
 
 
 def of_samples(index: Outline, samples: float, ranks: int, traffic: Traffic | None) -> Volume:
-    """For samples that the audit has found to be the dataset's."""
+    """Return the bytes of samples that the audit has found to be the dataset's."""
     is_part = ranks == 1 and samples < _COLD * len(index)
-    return of_share(index, samples / len(index), traffic, _SAMPLING * is_part)
+    return of_share(index, samples / len(index), traffic, _SAMPLING if is_part else 0.0)
 
 
 def of_unknown_samples(index: Outline, traffic: Traffic | None) -> Volume:
-    """For a whole epoch whose count could not be audited."""
-    total, fetched = index.stored_bytes[1], traffic.bytes_fetched if traffic else 0
+    """Return the bytes of a whole epoch whose count could not be audited."""
+    total = index.stored_bytes[1]
+    fetched = traffic.bytes_fetched if traffic else 0
     if fetched >= _COLD * total:
         return measured(min(total, fetched), traffic)
     return Volume(fetched or None, is_exact=False)
@@ -179,13 +193,13 @@ def of_unknown_samples(index: Outline, traffic: Traffic | None) -> Volume:
 def estimated(
     index: Outline | None, samples: int, complete: bool, traffic: Traffic | None
 ) -> Volume:
-    """For a subset, a bounded run, or samples that are not the index's, such as those in chunks."""
+    """Estimate the bytes of a subset, a bounded run, or samples that the index does not know."""
     fetched = traffic.bytes_fetched if traffic else 0
     if index is None or not fetched:
         return Volume(fetched if complete and fetched else None, is_exact=False)
     total = index.stored_bytes[1]
     by_mean = total * samples // len(index)
-    if not complete:  # it has fetched ahead, so that only the mean can tell
+    if not complete:  # It has fetched ahead, so that only the mean can tell.
         is_likely = fetched >= (1 - _SAMPLING) * by_mean
         return Volume(min(by_mean, fetched) if is_likely else None, is_exact=False)
     if index.objects == len(index) and fetched >= _COLD * total:

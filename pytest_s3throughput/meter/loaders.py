@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+from ..hooks.fetches import sizes_drawn_from
 
 
 class Shard(NamedTuple):
@@ -28,8 +31,8 @@ class LoaderFacts:
     """The most of its dataset's items that go into a batch."""
     items: int | None = None
     """The items of an epoch, if they fill the batches in order."""
-    listed: Sequence[Sequence[int]] = ()
-    """The batches of a batch sampler that is a plain list."""
+    batch_sampler: object = None
+    """A batch sampler that states no size, so that only its indices can tell."""
     likely_size: int | None = None
     """The batch size of a wrapper, or of the loader in it. It may have been changed since."""
     is_collated: bool = False
@@ -38,24 +41,28 @@ class LoaderFacts:
     resampled: bool = False
     shard: Shard | None = None
 
-    def size_of(self, batch: int) -> int | None:
-        """The items that went into this batch, at most."""
-        if self.size and self.items and 0 < (left := self.items - batch * self.size) < self.size:
-            return left
-        return len(self.listed[batch]) if batch < len(self.listed) else self.size
+    def sizes(self) -> Iterator[int | None]:
+        """Return the most items that go into each batch of the coming epoch, without end."""
+        if self.batch_sampler is not None:
+            return sizes_drawn_from(self.batch_sampler)
+        if not (self.size and self.items and self.items % self.size):
+            return itertools.repeat(self.size)
+        full_batches, rest = divmod(self.items, self.size)
+        epoch = itertools.chain(itertools.repeat(self.size, full_batches), [rest])
+        return itertools.chain(epoch, itertools.repeat(self.size))
 
 
 def attribute(of: object, name: str) -> Any:
     try:
         return getattr(of, name, None)
-    except Exception:  # a property raises what it likes
+    except Exception:  # A property may raise anything.
         return None
 
 
 def length_of(sized: Any) -> int | None:
     try:
         return len(sized)
-    except Exception:  # torch raises TypeError, and other libraries what they like
+    except Exception:  # torch raises TypeError, and other libraries may raise anything.
         return None
 
 
@@ -77,7 +84,7 @@ def _is_dataloader(loader: object) -> bool:
 
 
 def is_a(value: object, *names: str) -> bool:
-    """By name, so that no library is imported."""
+    """Return whether the value is of a class of one of these names, without importing it."""
     return any(kind.__name__ in names for kind in type(value).__mro__)
 
 
@@ -95,42 +102,55 @@ def _parts(wrapper: object) -> list[object]:
 
 
 def _of_dataloader(loader: object) -> LoaderFacts:
-    sampler, outer = attribute(loader, "sampler"), attribute(loader, "batch_sampler")
-    collate = attribute(attribute(loader, "collate_fn"), "__name__")
-    is_collated = outer is not None and collate == "default_collate"
-    if outer is None and is_a(sampler, "BatchSampler"):  # the dataset is asked for whole batches
-        outer = sampler
-    batcher = attribute(outer, "batch_sampler") if is_a(outer, "BatchSamplerShard") else outer
-    if (batched := attribute(batcher, "sampler")) is not None:
-        sampler = batched
-    size = _number(batcher, "batch_size")
-    if size and attribute(outer, "split_batches"):
-        size //= outer.num_processes
-    dataset = attribute(loader, "dataset") if outer is None else None  # it makes the batches
+    sampler = attribute(loader, "sampler")
+    batches = attribute(loader, "batch_sampler")
+    collate_name = attribute(attribute(loader, "collate_fn"), "__name__")
+    is_collated = batches is not None and collate_name == "default_collate"
+    if batches is None and is_a(sampler, "BatchSampler"):  # The dataset is asked for whole batches.
+        batches = sampler
+    # accelerate wraps the user's batch sampler in one that takes this rank's share.
+    batcher = attribute(batches, "batch_sampler") if is_a(batches, "BatchSamplerShard") else batches
+    if attribute(batcher, "sampler") is not None:
+        sampler = batcher.sampler
+    stated_size = _number(batcher, "batch_size")
+    if stated_size and attribute(batches, "split_batches"):
+        stated_size //= batches.num_processes
+    if batches is None:  # The dataset makes the batches.
+        stated_size = _number(attribute(loader, "dataset"), "batch_size")
+    is_stock = type(batcher).__name__ == "BatchSampler"  # Others may take batch_size as a wish.
+    size = stated_size if is_stock else None
     drop_last = bool(attribute(loader, "drop_last") or attribute(batcher, "drop_last"))
-    is_stock = type(batcher).__name__ == "BatchSampler"  # others may take batch_size as a wish
     is_in_order = attribute(loader, "in_order") is not False and not _number(loader, "skip_batches")
     return LoaderFacts(
-        size=size if is_stock else None,
-        items=length_of(sampler) if is_stock and is_in_order and batcher is outer else None,
-        listed=outer if isinstance(outer, list | tuple) and is_in_order else (),
-        likely_size=size or _number(dataset, "batch_size"),
+        size=size,
+        items=length_of(sampler) if is_stock and is_in_order and batcher is batches else None,
+        batch_sampler=batches if is_in_order and not is_stock else None,
+        likely_size=stated_size,
         is_collated=is_collated,
         drop_last=drop_last,
         resampled=bool(attribute(sampler, "replacement")),
-        shard=_shard(sampler, outer, size if is_stock else None, drop_last),
+        shard=_shard(sampler, batches, size, drop_last),
     )
 
 
 def _shard(sampler: Any, batches: Any, size: int | None, drop_last: bool) -> Shard | None:
-    with contextlib.suppress(AttributeError, TypeError):  # a subclass need not have these
+    with contextlib.suppress(AttributeError, TypeError):  # A subclass need not have these.
         if size and is_a(batches, "BatchSamplerShard") and (batches.even_batches or drop_last):
-            place = batches.process_index, batches.num_processes
-            return Shard("accelerate's sampler", *place, len(sampler), len(batches) * size)
+            return Shard(
+                sampler="accelerate's sampler",
+                rank=batches.process_index,
+                replicas=batches.num_processes,
+                dataset=len(sampler),
+                samples=len(batches) * size,
+            )
         if is_a(sampler, "DistributedSampler"):
-            own = sampler.num_samples
-            own -= own % size if size and drop_last else 0
-            place = sampler.rank, sampler.num_replicas
-            is_stock = type(sampler).__iter__.__module__.startswith("torch")
-            return Shard("DistributedSampler", *place, len(sampler.dataset), own, is_stock)
+            dropped = sampler.num_samples % size if size and drop_last else 0
+            return Shard(
+                sampler="DistributedSampler",
+                rank=sampler.rank,
+                replicas=sampler.num_replicas,
+                dataset=len(sampler.dataset),
+                samples=sampler.num_samples - dropped,
+                is_stock=type(sampler).__iter__.__module__.startswith("torch"),
+            )
     return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from ..hooks import agent, tap
 from ..hooks.channel import Slot
@@ -20,17 +21,53 @@ _OTHER_CLIENTS = ("awscrt.s3", "lance", "minio", "multistorageclient", "obstore"
 """These modules read S3 without botocore, so their requests to a real store are not seen."""
 
 
+@dataclass(frozen=True)
+class Reads:
+    """What the store's side says of one epoch, and of the test before it."""
+
+    came: set[str] = field(default_factory=set)
+    """The keys of the objects that came, in whole or in part."""
+    lost: dict[str, Failure] = field(default_factory=dict)
+    """By key, a failed read that nothing made up for."""
+    lost_now: set[str] = field(default_factory=set)
+    """The keys that this loader lost in this epoch."""
+    lost_in_batches: set[str] = field(default_factory=set)
+    """The keys that were lost while a batch was made, which then was delivered in full."""
+    sees_every_client: bool = False
+    has_other_clients: bool = False
+    """Whether a client other than botocore may be in use."""
+    is_all: bool = False
+    """False if the loader may have more than `came`, as from a cache that was warm already."""
+
+    @property
+    def are_unseen(self) -> bool:
+        return self.is_all and not (self.sees_every_client or self.came)
+
+    def __add__(self, other: Reads) -> Reads:
+        return Reads(
+            came=self.came | other.came,
+            lost=self.lost | other.lost,
+            lost_now=self.lost_now | other.lost_now,
+            lost_in_batches=self.lost_in_batches | other.lost_in_batches,
+            sees_every_client=self.sees_every_client and other.sees_every_client,
+            has_other_clients=self.has_other_clients or other.has_other_clients,
+            is_all=self.is_all and other.is_all,
+        )
+
+
 def has_other_clients() -> bool:
-    """The plugin imports the connector itself, so only its use counts."""
+    """Return whether a client other than botocore may be in use."""
     channel = agent.own_channel()
+    # The plugin imports the connector itself, so only its use counts.
     has_used_connector = bool(channel and channel.slots[Slot.CONNECTOR])
     return has_used_connector or any(name in sys.modules for name in _OTHER_CLIENTS)
 
 
 class ReadHistory:
-    """`take_served` gives a local store's own account, which has the reads of every client.
+    """The reads of one test, by the loader that made them.
 
-    Without it, only the reads of botocore and aiobotocore are known.
+    `take_served` gives a local store's own account, which has the reads of every client. Without
+    it, only the reads of botocore and aiobotocore are known.
     """
 
     def __init__(self, take_served: Callable[[], Ledger] | None = None) -> None:
@@ -49,12 +86,12 @@ class ReadHistory:
         """Whether a dataset may have downloaded its objects before anyone listened."""
 
     def keep_apart(self, subject: object, rival: object) -> None:
-        """What one loader of a comparison fetched does not explain the samples of the other."""
+        """Keep what one loader of a comparison fetched from explaining the other's samples."""
         self._rivals[subject] = rival
         self._rivals[rival] = subject
 
     def listen_between_epochs(self) -> None:
-        """A loader may download its data when it is made. Call `close` afterwards."""
+        """Note reads until `close`, since a loader may download its data when it is made."""
         if channel := agent.own_channel():
             tap.install()
             self._listen()
@@ -73,9 +110,8 @@ class ReadHistory:
         self._listen()
 
     def end_epoch(self, subject: object, is_built_in: bool) -> None:
-        """What the built-in loader fetched cannot be in the cache of a user's loader."""
         try:
-            if is_built_in:
+            if is_built_in:  # What it fetched cannot be in the cache of a user's loader.
                 self._take()
             else:
                 self._collect(subject)
@@ -110,6 +146,7 @@ class ReadHistory:
             channel.slots[Slot.RECEIPTS] = _MOST_RECEIPTS if are_needed else 0
 
     def _take(self) -> Ledger:
+        """Return the reads since the last call, without the failures of the loop's own step."""
         if self._listeners and (channel := agent.own_channel()):
             inbox_of(channel).deliver(channel)
             if not self.sees_every_client:
@@ -144,20 +181,18 @@ class ReadHistory:
                 and (failure.key, failure.position) not in ledger.failures
             ]
         new = _unresolved(ledger)
-        if subject is None and not self._is_in_epoch:
+        is_in_epoch = self._listeners > int(self._is_always_listening)
+        if subject is None and not is_in_epoch:
             # These may be another revision's, with which this one takes turns at the simulator.
             new = [failure for failure in new if failure.key not in self._came[None]]
         self._failures[subject] = [*self._failures[subject], *new][-MOST_FAILURES:]
         self._came[subject if subject in self._rivals else None].update(ledger.spans)
         self.objects_in_last_epoch = len(ledger.spans.keys() | {failure.key for failure in new})
 
-    @property
-    def _is_in_epoch(self) -> bool:
-        return self._listeners > self._is_always_listening
-
 
 def _unresolved(ledger: Ledger) -> list[Failure]:
-    """The server knows where a reply broke off, and the client knows which batch it was for."""
+    """Return the failures that no read made up for, each with its process and batch."""
+    # The server knows where a reply broke off, and the client knows which batch it was for.
     of_clients = {failure.key: failure for failure in ledger.failures.values() if failure.pid}
     found = []
     for failure in ledger.failures.values():

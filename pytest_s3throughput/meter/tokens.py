@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, SupportsInt
 
 from ..results.errors import SettingError
-from .counting import shape_of
+from .fields import is_sequence, shape_of
 from .loaders import attribute
 from .probes import Track
 
@@ -27,7 +28,7 @@ class Tokens(NamedTuple):
 
 
 def field_of(batch: Any, name: str | int) -> Any:
-    """None if there is none."""
+    """Return the batch's field of that name, or None if it has none."""
     if isinstance(name, str) and isinstance(batch, list | tuple) and not hasattr(batch, name):
         rows = [field_of(sample, name) for sample in batch if isinstance(sample, Mapping)]
         return rows if rows and all(row is not None for row in rows) else None
@@ -42,8 +43,7 @@ def field_of(batch: Any, name: str | int) -> Any:
 
 
 def _is_ragged(value: Any) -> bool:
-    is_sequence = isinstance(value, Sequence) and not isinstance(value, str | bytes)
-    return is_sequence or str(attribute(value, "dtype")) == "object"
+    return is_sequence(value) or str(attribute(value, "dtype")) == "object"
 
 
 def _size(value: Any) -> int:
@@ -60,14 +60,15 @@ def _size(value: Any) -> int:
 
 
 def _kept(mask: Any) -> Any:
-    """Whether each position is attended to. A mask of floats may be additive, with 0 for those."""
+    """Return whether each position is attended to."""
+    # A mask of floats may be additive, with 0 for those positions and less for the others.
     kept = mask == mask.max() if "float" in str(mask.dtype) else mask != 0
     shape = kept.shape
     return kept.reshape(shape[0], -1, shape[-1]).any(1) if len(shape) > 2 else kept
 
 
 def _attended(mask: Any) -> tuple[Any, int]:
-    """The positions that are attended to, and all of them."""
+    """Return the number of positions that are attended to, and of all positions."""
     if isinstance(mask, numbers.Number):
         return int(bool(mask)), 1
     if isinstance(mask, list) and mask and isinstance(mask[0], numbers.Number):
@@ -75,8 +76,11 @@ def _attended(mask: Any) -> tuple[Any, int]:
     if _is_ragged(mask):
         rows = [*map(_attended, mask)]
         return sum(real for real, _ in rows), sum(size for _, size in rows)
-    if not (size := _size(mask)) or not hasattr(mask, "max"):
-        return (size and (mask != 0).numpy().sum()), size  # TensorFlow's
+    size = _size(mask)
+    if not size:
+        return 0, 0
+    if not hasattr(mask, "max"):  # It is a tensor of TensorFlow's.
+        return (mask != 0).numpy().sum(), size
     kept = _kept(mask)
     return kept.sum(), _size(kept)
 
@@ -88,7 +92,7 @@ def _are_lengths(value: Any, samples: int) -> bool:
 
 
 def holds_tokens(batch: object) -> bool:
-    """In the usual field."""
+    """Return whether the batch has tokens in the usual field."""
     try:
         return _size(field_of(batch, USUAL_FIELD)) > 0
     except SettingError:
@@ -96,12 +100,18 @@ def holds_tokens(batch: object) -> bool:
 
 
 class TokenCounter:
+    """Adds up the tokens of one epoch."""
+
     def __init__(self, field: TokenField) -> None:
-        self._field, self._running = field, Track()
+        self._field = field
+        self._running = Track()
         self._running.add(0, 0)
-        self._samples = self._tokens = self._masked = self._unmasked = 0
+        self._samples = 0
+        self._tokens = 0
+        self._mask_positions = 0
+        self._attended = 0
         self._pending: list[tuple[int, Any, Any]] = []
-        """Sums on a GPU, which reading at once would wait for."""
+        """The samples so far, and a batch's tokens and attended positions, perhaps on a GPU."""
 
     def add(self, batch: Any, samples: int) -> SupportsInt:
         """Return the positions that a model computes on, padding included.
@@ -110,19 +120,21 @@ class TokenCounter:
         """
         if not samples:
             return 0
-        value, mask = self._value(batch), field_of(batch, _MASK)
-        real, slots = (0, 0) if mask is None else _attended(mask)
+        value = self._value(batch)
+        mask = field_of(batch, _MASK)
+        attended, mask_positions = (0, 0) if mask is None else _attended(mask)
         positions: SupportsInt
         if callable(self._field) and _are_lengths(value, samples):
             value = value.sum() if hasattr(value, "sum") else sum(value)
         if callable(self._field) and (isinstance(value, numbers.Number) or shape_of(value) == ()):
             tokens = value
-            positions = slots or value
+            positions = mask_positions or value
         else:
             positions = _size(value)
-            tokens = real if slots == positions else positions
-        self._samples, self._masked = self._samples + samples, self._masked + slots
-        self._pending.append((self._samples, tokens, real))
+            tokens = attended if mask_positions == positions else positions
+        self._samples += samples
+        self._mask_positions += mask_positions
+        self._pending.append((self._samples, tokens, attended))
         if len(self._pending) >= MOST_PENDING:
             self._settle()
         return positions
@@ -130,27 +142,30 @@ class TokenCounter:
     def _value(self, batch: Any) -> Any:
         field = self._field
         value = field(batch) if callable(field) else field_of(batch, field)
-        if value is None:
-            has = (
-                f", which has {', '.join(map(str, batch.keys()))}" if hasattr(batch, "keys") else ""
-            )
-            raise SettingError(
-                f"found no {'tokens' if callable(field) else repr(field)} in a batch of type "
-                f"{type(batch).__name__}{has}; pass tokens=, a field or a function of the batch"
-            )
-        return value
+        if value is not None:
+            return value
+        wanted = "tokens" if callable(field) else repr(field)
+        text = f"found no {wanted} in a batch of type {type(batch).__name__}"
+        if hasattr(batch, "keys"):
+            text += f", which has {', '.join(map(str, batch.keys()))}"
+        raise SettingError(f"{text}; pass tokens=, a field or a function of the batch")
 
     def _settle(self) -> None:
-        pending, self._pending = self._pending, []
-        for samples, tokens, real in pending:
-            self._tokens, self._unmasked = self._tokens + int(tokens), self._unmasked + int(real)
+        pending = self._pending
+        self._pending = []
+        for samples, tokens, attended in pending:
+            self._tokens += int(tokens)
+            self._attended += int(attended)
             self._running.add(samples, self._tokens)
 
     def so_far(self) -> Tokens:
-        """Changes nothing, so that any thread may ask."""
-        tokens, unmasked, running = self._tokens, self._unmasked, Track()
-        running.times, running.values = self._running.times[:], self._running.values[:]
-        for samples, more, real in self._pending[:]:
-            tokens, unmasked = tokens + int(more), unmasked + int(real)
-            running.add(samples, tokens)
-        return Tokens(tokens, 1 - unmasked / self._masked if self._masked else None, running)
+        """Return the totals. This changes nothing, so that any thread may ask."""
+        total = self._tokens
+        all_attended = self._attended
+        running = copy.deepcopy(self._running)
+        for samples, tokens, attended in self._pending[:]:
+            total += int(tokens)
+            all_attended += int(attended)
+            running.add(samples, total)
+        padding = 1 - all_attended / self._mask_positions if self._mask_positions else None
+        return Tokens(total, padding, running)

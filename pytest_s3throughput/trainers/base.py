@@ -1,50 +1,18 @@
-"""The trainers that need no torch."""
+"""The emulated accelerators, which need no torch."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, SupportsInt
+from collections.abc import Callable
+from typing import Any
 
 from ..meter.counting import BatchCounter
 from ..meter.tokens import USUAL_FIELD, TokenCounter
+from ..meter.trainer import Trainer as Trainer
 
 _MAX_CREDIT = 0.05
-
-
-class Trainer:
-    """Takes a batch and does nothing, which measures the loader alone."""
-
-    label = "none"
-    busy_seconds: float | None = None
-    """An emulated accelerator's compute time so far."""
-    device: Any = None
-    """The torch device of a real model."""
-    tokens_per_second: float | None = None
-    """Of an emulated accelerator that was given in tokens."""
-    positions: SupportsInt | None = None
-    """From the meter: the coming batch's tokens, with their padding."""
-    has_stepped = False
-    """Whether it has been called. A test's own loop may leave it unused."""
-
-    @property
-    def uses_cuda(self) -> bool:
-        return self.device is not None and self.device.type == "cuda"
-
-    def announce(self, samples: int | None, waited: float | None) -> None:
-        """From the meter: the size of the coming batch, and the loader's time before it."""
-
-    def describe(self, labels: Sequence[str], gpu: str | None) -> str:
-        """Name what took an epoch's batches, from the labels that it had and the GPU that ran."""
-        return ", then ".join(labels)
-
-    def __call__(self, batch: Any) -> Any:
-        self.has_stepped = True
-        return None
-
-    def close(self) -> None:
-        pass
+"""The most seconds of lateness that a step makes up for. A longer delay is a real pause."""
 
 
 class EmulatedTrainer(Trainer):
@@ -60,17 +28,19 @@ class EmulatedTrainer(Trainer):
         self.samples_per_second = samples_per_second
         self.label = f"emulated {name or f'{samples_per_second:g}/s'}"
         self.busy_seconds: float = 0.0
-        self._clock, self._sleep = clock, sleep
+        self._clock = clock
+        self._sleep = sleep
         self._deadline = self._returned = 0.0
-        self._count = BatchCounter()
-        """For batches that no meter has announced."""
+        self._counter = BatchCounter()
+        """Counts the batches that no meter has announced."""
         self.announce(None, None)
 
     def announce(self, samples: int | None, waited: float | None) -> None:
-        self._samples, self._waited = samples, waited
+        self._samples = samples
+        self._waited = waited
 
     def _seconds_for(self, batch: object) -> float:
-        samples = self._count(batch) if self._samples is None else self._samples
+        samples = self._counter.count(batch) if self._samples is None else self._samples
         return samples / self.samples_per_second
 
     def __call__(self, batch: object) -> Any:
@@ -89,7 +59,7 @@ class EmulatedTrainer(Trainer):
 
 
 class EmulatedTokenTrainer(EmulatedTrainer):
-    """Like a real one, it computes on padding too."""
+    """Sleeps by the tokens in a batch, with their padding, on which a real accelerator computes."""
 
     tokens_per_second: float
 

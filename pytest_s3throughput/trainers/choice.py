@@ -8,8 +8,9 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from ..meter.trainer import Trainer
 from . import DEFAULT_RATE, PRESETS, TrainerSpec
-from .base import EmulatedTokenTrainer, EmulatedTrainer, Trainer
+from .base import EmulatedTokenTrainer, EmulatedTrainer
 
 if TYPE_CHECKING:
     from ..ranks.group import RankGroup
@@ -20,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def _may_have_cuda() -> bool:
-    """Where no driver is loaded, torch need not be imported to learn that there is no device."""
+    """Return False where no driver is loaded, which spares the import of torch."""
     return "torch" in sys.modules or any(map(os.path.exists, _DRIVERS))
 
 
@@ -69,7 +70,7 @@ def wants_pinned_memory(asked: TrainerSpec) -> bool:
 
 
 def _automatic_trainer(precision: str) -> Trainer:
-    """Each rank trains a ViT of its own, since one that emulates would join no all-reduce."""
+    """Give each rank a ViT of its own, since one that emulates would join no all-reduce."""
     import torch
 
     from .model import AutomaticTrainer, ModelTrainer, build_vit
@@ -100,7 +101,8 @@ def make_trainer(asked: TrainerSpec, ranks: RankGroup | None = None) -> Trainer:
 
     from .model import ModelTrainer, StepTrainer, build_vit
 
-    precision, wrap = asked.precision, ranks.synchronised if ranks else None
+    precision = asked.precision
+    wrap = ranks.synchronised if ranks else None
     if isinstance(model, str):
         name = asked.pretrained or ("ViT (custom)" if asked.config else "ViT-B/16")
         module = build_vit(asked.pretrained, asked.config)

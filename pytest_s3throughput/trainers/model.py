@@ -1,4 +1,4 @@
-"""Really trains a model: forward, backward and an optimizer step."""
+"""The trainers that run a real model, or the user's own step."""
 
 from __future__ import annotations
 
@@ -13,11 +13,16 @@ from typing import Any
 import torch
 
 from ..hooks.torch_internals import never_free_in_children
+from ..meter.trainer import Trainer
 from ..results.errors import MissingPartError, SettingError
 from . import DEFAULT_RATE
-from .base import EmulatedTrainer, Trainer
+from .base import EmulatedTrainer
 
 _CLASSES = 1000
+"""As in ImageNet."""
+_IMAGE_SHAPE = (3, 224, 224)
+"""ViT-B/16 takes no other."""
+_log = logging.getLogger(__name__)
 
 
 def choose_device(module: torch.nn.Module | None = None) -> torch.device:
@@ -38,7 +43,7 @@ def device_name(device: torch.device) -> str:
 
 
 def build_vit(pretrained: str | None = None, config: dict[str, Any] | None = None) -> Any:
-    """ViT-B/16 unless `config` says otherwise. Downloads nothing unless `pretrained` is given."""
+    """Build ViT-B/16, or what `config` says. Download nothing unless `pretrained` is given."""
     if not importlib.util.find_spec("transformers"):
         raise MissingPartError(
             "the ViT trainer needs the 'vit' extra (pip install transformers); "
@@ -63,7 +68,7 @@ def images_and_labels(batch: Any) -> tuple[Any, Any]:
 
 
 class ModelTrainer(Trainer):
-    """Never waits for the device: the loss stays a tensor."""
+    """Trains a model. It never waits for the device, so the loss stays a tensor."""
 
     def __init__(
         self,
@@ -131,19 +136,12 @@ class StepTrainer(Trainer):
         self.label = f"{self._name} on {device_name(self.device)}"
 
     def describe(self, labels: Sequence[str], gpu: str | None) -> str:
-        """The step may have run on another device than the one that was chosen for it."""
+        # The step may have run on another device than the one that was chosen for it.
         return f"{self._name} on {gpu or 'CPU'}"
 
     def __call__(self, batch: Any) -> Any:
         self.has_stepped = True
         return self._step(batch)
-
-
-# The default trainer of a machine with a GPU.
-
-_IMAGE_SHAPE = (3, 224, 224)
-"""ViT-B/16 takes no other."""
-_log = logging.getLogger(__name__)
 
 
 class AutomaticTrainer(EmulatedTrainer):

@@ -2,7 +2,10 @@
 
 import collections
 import dataclasses
+import itertools
+import re
 import types
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,7 +18,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from pytest_s3throughput import Meter
-from pytest_s3throughput.meter import counting as counter
+from pytest_s3throughput.meter import counting
 from pytest_s3throughput.meter.counting import BatchCounter
 from pytest_s3throughput.meter.loaders import facts_of
 from pytest_s3throughput.results.errors import SettingError
@@ -53,7 +56,8 @@ def flattened(ids):
 
 def graph(ids):
     owner = torch.repeat_interleave(lengths(ids))
-    nodes, edges = torch.zeros(len(owner), 4), torch.zeros(2, 300)
+    nodes = torch.zeros(len(owner), 4)
+    edges = torch.zeros(2, 300)
     return types.SimpleNamespace(x=nodes, edge_index=edges, batch=owner)
 
 
@@ -64,6 +68,9 @@ def detection(ids):
 
 PLAIN = {
     "tensor": images,
+    "ids": list,
+    "segmentation": lambda ids: (images(ids), torch.zeros(len(ids), 8, 8, dtype=torch.long)),
+    "two-languages": lambda ids: (tokens(ids, 20).T, tokens(ids, 23).T),
     "bytes": lambda ids: [b"x"] * len(ids),
     "records": lambda ids: [{"image": np.zeros((5, 5)), "label": n} for n in ids],
     "rows": lambda ids: [(np.zeros(3), n) for n in ids],
@@ -116,11 +123,36 @@ AMBIGUOUS = {
     "passages": lambda ids: {"query": tokens(ids), "passages": tokens(ids * 4, 30)},
     "vectors": lambda ids: [np.zeros((20, 20))] * len(ids),
 }
+UNCONFIRMED = {
+    *("tensor", "images", "ragged", "grey-and-colour", "like-columns", "boxes", "encoding"),
+    *("causal-mask", "positions", "feature-names", "class-weights", "token-arrays", "clips"),
+    *("mono", "two-languages", "bags"),
+}
+"""Those of PLAIN that hold no fact, so that only a loader can confirm their count."""
+DOCUMENTED = {
+    "arrays in tuples": [
+        *("tuple", "list", "dataclass", "namedtuple", "like-columns", "time-major", "metadata"),
+        *("two-languages", "causal-mask", "positions", "class-weights", "feature-names"),
+    ],
+    "a list of samples": ["bytes", "records", "rows", "images", "ragged", "detection", "clips"],
+    "several views": ["multi-crop", "views-first", "token-lists"],
+    "a `PackedSequence`": ["packed", "bounds", "joined", "flattened"],
+    "graphs": ["graph", "graphs"],
+    "an Arrow or pandas table": ["arrow", "arrow-column", "pandas"],
+    "from a collate function that filters": ["tuple", "detection", "bytes", "time-major", "tensor"],
+}
+"""For each row of the table in the docs, its first words and its batches."""
 
 
 def tally_of(loader):
-    count = BatchCounter(facts_of(loader))
-    return count.tally(sum(map(count, loader)))
+    counter = BatchCounter(facts_of(loader))
+    return counter.tally(sum(map(counter.count, loader)))
+
+
+def confirmed(loader):
+    """Return the samples of an epoch, or None if no fact confirms them."""
+    tally = tally_of(loader)
+    return None if tally.doubt else tally.samples
 
 
 def hidden(loader):
@@ -139,135 +171,262 @@ class Stream(IterableDataset):
         return iter(range(self.samples))
 
 
+class Buckets:
+    """A batch sampler that states neither a size nor a length."""
+
+    def __iter__(self):
+        return (list(range(size)) for size in (4, 8, 1, 3, 16, 2))
+
+
+def test_each_row_of_the_documented_table_has_its_batches_here():
+    page = (Path(__file__).parents[2] / "docs/own-pipeline.md").read_text()
+    table = re.search(r"\| Batch \| Its count \|\n.*\n((\|.*\n)+)", page)[1]
+    for row, words in zip(table.splitlines(), DOCUMENTED, strict=True):
+        assert row.startswith(f"| {words}")
+        assert set(DOCUMENTED[words]) <= set(PLAIN)
+
+
 @pytest.mark.parametrize("name", PLAIN | AMBIGUOUS)
-def test_a_dataloaders_batches_are_counted_at_any_size(name):
-    for size in (1, 2, 3, 4, 8, 16):
-        for samples in (range(4 * size), range(4 * size + 1), Stream(5 * size - 1)):
-            tally = tally_of(DataLoader(samples, size, collate_fn=(PLAIN | AMBIGUOUS)[name]))
-            assert (tally.samples, tally.rivals) == (len(list(samples)), {}), size
+def test_a_dataloaders_indices_confirm_any_batch(name):
+    collate = (PLAIN | AMBIGUOUS)[name]
+    for size in (2, 3, 4, 8, 16):
+        for samples in (4 * size, 4 * size + 1):
+            assert confirmed(DataLoader(range(samples), size, collate_fn=collate)) == samples, size
+    assert tally_of(DataLoader(range(4), 1, collate_fn=collate)).samples == 4
+    assert confirmed(DataLoader(range(16), batch_sampler=Buckets(), collate_fn=collate)) == 34
+
+
+@pytest.mark.parametrize("name", PLAIN | AMBIGUOUS)
+def test_a_stream_may_end_in_a_short_batch(name):
+    for size in (2, 3, 4, 8, 16):
+        loader = DataLoader(Stream(5 * size - 1), size, collate_fn=(PLAIN | AMBIGUOUS)[name])
+        assert tally_of(loader).samples == 5 * size - 1, size
+    assert confirmed(DataLoader(Stream(33), 7, collate_fn=(PLAIN | AMBIGUOUS)[name])) == 33
 
 
 @pytest.mark.parametrize("name", PLAIN)
 def test_ordinary_batches_need_no_loader(name):
     for samples in (64, 65, 67):
         tally = tally_of(hidden(DataLoader(range(samples), 8, collate_fn=PLAIN[name])))
-        assert (tally.samples, tally.rivals) == (samples, {})
+        assert tally.samples == samples
+        assert bool(tally.doubt) == (name in UNCONFIRMED)
 
 
-@given(st.sampled_from(list(PLAIN | AMBIGUOUS)), st.integers(2, 20), st.integers(0, 19))
-def test_no_batch_is_miscounted_in_silence(name, size, rest):
-    samples = 12 * size + rest
-    loader = DataLoader(range(samples), size, collate_fn=(PLAIN | AMBIGUOUS)[name])
-    tally = tally_of(hidden(loader))
-    if name != "bare-time-major" or size < 4:  # or else every batch is padded to one length
-        assert samples in (tally.samples, *tally.rivals.values())
-
-
-def test_a_short_last_batch_shows_which_axis_is_the_batchs():
-    batches = [AMBIGUOUS["bare-token-lists"](range(size)) for size in (8, 8, 8, 5)]
-    assert (
-        tally_of(batches[:3]).describe() == "120 (len(batch['ids'])) or 24 (len(batch['ids'][0]))"
-    )
-    assert (tally_of(batches).samples, tally_of(batches).rivals) == (29, {})
-
-
-def test_a_wrapper_lends_the_batch_size_of_its_loader():
-    loader = DataLoader([(torch.zeros(32), torch.zeros(32))] * 64, 8)
-    assert tally_of(hidden(loader)).rivals == {"len(batch)": 16}
-    assert (tally_of(on_device(loader)).samples, tally_of(on_device(loader)).rivals) == (64, {})
-
-
-def test_batches_that_the_dataset_or_a_sampler_makes():
-    columns = DataLoader([(list("abcdefgh"), [b"payload"] * 8)] * 8, batch_size=None)
-    whole = DataLoader(torch.zeros(30, 5), None, sampler=BatchSampler(range(30), 8, False))
-    listed = DataLoader(
-        range(9), batch_sampler=[[0, 1], [2, 3, 4, 5], [6, 7, 8]], collate_fn=AMBIGUOUS["views"]
-    )
-    tallies = [tally_of(loader) for loader in (columns, whole, listed)]
-    assert [(tally.samples, tally.rivals) for tally in tallies] == [(64, {}), (30, {}), (9, {})]
-
-
-def test_a_dataset_that_makes_the_batches_lends_its_batch_size():
-    class Batches(list):
-        batch_size = 8
-
-    tally = tally_of(DataLoader(Batches([(tokens(range(8)),) * 2] * 5), batch_size=None))
-    assert (tally.samples, tally.rivals) == (40, {})
-
-
-@pytest.mark.parametrize("name", ["tuple", "detection", "bytes", "time-major"])
+@pytest.mark.parametrize("name", DOCUMENTED["from a collate function that filters"])
 def test_samples_that_a_collate_function_filters_out_do_not_count(name):
     def collate(ids):
-        kept = [n for n in ids if n % 5 and not 16 <= n < 24]
+        kept = [n for n in ids if (n % 5 or n > 50) and not 16 <= n < 24]
         return PLAIN[name](kept) if kept else None
 
-    tally = tally_of(DataLoader(range(64), 8, collate_fn=collate))
-    assert (tally.samples, tally.rivals) == (44, {})
+    assert confirmed(DataLoader(range(64), 8, collate_fn=collate)) == 46
 
 
-def test_flattened_items_may_be_samples_or_their_parts():
-    crops = DataLoader(range(30), 8, collate_fn=lambda ids: PLAIN["tuple"](ids * 5))
-    assert (tally_of(crops).samples, tally_of(crops).fewest) == (150, 30)
-    labelled = DataLoader(range(30), 8, collate_fn=lambda ids: (images(ids * 5), ids))
-    assert (tally_of(labelled).samples, tally_of(labelled).rivals) == (30, {})
-    joined = DataLoader(range(30), 8, collate_fn=lambda ids: torch.cat(sequences(ids)))
-    assert tally_of(joined).samples == 30
+@given(st.sampled_from(list(PLAIN | AMBIGUOUS)), st.integers(1, 20), st.integers(0, 19))
+def test_no_batch_is_miscounted_in_silence(name, size, rest):
+    samples = 5 * size + rest
+    loader = DataLoader(range(samples), size, collate_fn=(PLAIN | AMBIGUOUS)[name])
+    for way in (hidden, on_device):
+        assert confirmed(way(loader)) in (samples, None)
 
 
-def test_a_short_last_batch_of_crops_does_not_end_the_doubt():
-    loader = DataLoader(Stream(20), 8, collate_fn=lambda ids: PLAIN["tuple"](ids * 2))
-    assert tally_of(loader).fewest <= 20
+def labelled(ids):
+    return images(ids), torch.tensor(ids)
 
 
-def test_channels_are_not_taken_for_the_batch_size():
-    filtered = DataLoader(range(30), 3, collate_fn=lambda ids: images(ids[1:]))
-    unwrapped = DataLoader([(torch.zeros(8, 1, 9, 9), torch.zeros(8, 1))] * 5, collate_fn=min)
-    tallies = [tally_of(loader) for loader in (filtered, unwrapped)]
-    assert [(tally.samples, tally.rivals) for tally in tallies] == [(20, {}), (40, {})]
+def halves(ids):
+    return ids[: len(ids) // 2], ids[len(ids) // 2 :]
+
+
+def across_devices(ids):
+    return tuple(part.reshape(2, -1, *part.shape[1:]) for part in labelled(ids))
+
+
+MISLEADING = {
+    "time-major": lambda ids: torch.zeros(200, len(ids), 16),
+    "time-major-pair": lambda ids: (torch.zeros(200, len(ids), 16), tokens(ids, 200).T),
+    "short-time-major": lambda ids: torch.zeros(5, len(ids), 16),
+    "joined-crops": lambda ids: images(ids * 10),
+    "joined-crops-with-labels": lambda ids: (images(ids * 10), torch.tensor(ids)),
+    "micro-batches": lambda ids: [labelled(half) for half in halves(ids)],
+    "tuple-of-micro-batches": lambda ids: tuple(labelled(half) for half in halves(ids)),
+    "bare-micro-batches": lambda ids: [images(half) for half in halves(ids)],
+    "micro-batches-with-a-source": lambda ids: [
+        {"x": images(half), "label": half, "source": "web"} for half in halves(ids)
+    ],
+    "device-axis": across_devices,
+    "video-frames": lambda ids: {"frames": images(ids * 16), "text": list(map(str, ids))},
+    "points": lambda ids: {"xyz": torch.zeros(50 * len(ids), 3), "owner": torch.tensor(ids * 50)},
+    "passages": lambda ids: {"passages": tokens(ids * 4), "query": tokens(ids)},
+    "rollout": lambda ids: {"obs": torch.zeros(128, len(ids), 4), "reward": tokens(ids, 128).T},
+    "chosen-and-rejected": lambda ids: {"input_ids": tokens(ids * 2), "margin": torch.tensor(ids)},
+    "tiles": lambda ids: {"pixel_values": images(ids * 5), "input_ids": tokens(ids)},
+    "graph-nodes": lambda ids: types.SimpleNamespace(
+        num_graphs=len(ids), x=torch.zeros(99, 4), y=torch.zeros(99)
+    ),
+}
+
+
+@pytest.mark.parametrize("way", [iter, hidden, on_device, lambda loader: loader])
+@pytest.mark.parametrize("name", MISLEADING)
+def test_a_misleading_batch_is_counted_right_or_unconfirmed(name, way):
+    for size in (4, 8, 32):
+        loader = DataLoader(range(5 * size), size, collate_fn=MISLEADING[name])
+        assert confirmed(way(loader)) in (5 * size, None), size
+
+
+@pytest.mark.parametrize("name", ["time-major", "joined-crops", "joined-crops-with-labels"])
+def test_the_indices_give_the_count_of_a_misleading_batch(name):
+    tally = tally_of(DataLoader(range(30), 8, collate_fn=MISLEADING[name]))
+    assert tally.samples == 30
+
+
+def test_a_wrapper_may_regroup_the_batches_of_its_loader():
+    def grouped(loader, join):
+        batches = iter(loader)
+        while group := list(itertools.islice(batches, 2)):
+            yield join(group)
+
+    loader = DataLoader(torch.zeros(64, 5), 8)
+    assert confirmed(on_device(loader)) == 64
+    for join in (list, torch.stack, torch.cat):
+        assert confirmed(grouped(loader, join)) is None
 
 
 @pytest.mark.parametrize(
     "batch",
     [
+        labelled(list(range(8))),
+        images(range(8)),
+        {"x": images(range(8)), "y": torch.arange(8), "path": "0.tar"},
+        [b"payload"] * 8,
+        torch.arange(8),
+    ],
+)
+def test_a_batch_size_of_one_may_wrap_whole_batches(batch):
+    loader = DataLoader([batch] * 5, batch_size=1)
+    assert confirmed(loader) is None
+    assert confirmed(on_device(loader)) is None
+
+
+def test_a_batch_size_of_one_is_confirmed_by_a_label():
+    assert confirmed(DataLoader([(torch.zeros(3, 8, 8), 1)] * 5)) == 5
+    assert confirmed(DataLoader([b"payload"] * 5)) == 5
+    assert confirmed(DataLoader([{"input_ids": torch.arange(16)}] * 5)) == 5
+    assert confirmed(DataLoader([labelled(range(8))] * 5, collate_fn=lambda items: items[0])) == 40
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        (torch.zeros(224, 224, 3), "a cat"),
+        (torch.zeros(3, 8, 8), 1),
+        {"image": np.zeros((9, 9, 3), "uint8"), "key": "a"},
+    ],
+)
+def test_an_image_beside_a_caption_is_taken_for_one_sample(sample):
+    tally = tally_of([sample] * 10)
+    assert (tally.samples, tally.doubt) == (10, ("each batch, as one sample", "count=1"))
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        torch.zeros(16_000),
+        [101, 7, 9, 7, 102],
+        [0.5, 0.25, 0.125],
+        {"tokens": torch.zeros(50), "label": 1},
+        {"input_ids": torch.arange(50), "labels": torch.arange(50)},
+        (torch.zeros(3, 16, 16), torch.zeros(3, 32, 32)),
+        (torch.zeros(96, 7), torch.zeros(24, 7)),
+        {"image": torch.zeros(3, 32, 32), "boxes": torch.zeros(7, 4), "labels": torch.arange(7)},
         (images([0]), torch.zeros(7, 6)),
         {"boxes": torch.zeros(7, 4), "img": images([0])},
         {"input_ids": tokens([0]), "pixel_values": images(range(5))},
         (torch.tensor([0]), torch.arange(40), torch.tensor([0])),
     ],
-    ids=["boxes", "boxes-first", "tiles", "bag"],
 )
-def test_the_parts_of_a_lone_sample_are_not_its_count(batch):
-    assert tally_of([batch] * 5).fewest == 5
+def test_the_parts_of_a_lone_sample_are_never_confirmed_as_its_count(sample):
+    assert confirmed([sample] * 5) in (5, None)
+
+
+def test_a_fact_that_held_by_chance_is_given_up():
+    assert confirmed([[5, 6, 7], [5, 6, 5, 8]]) is None
+    spoken = [(torch.zeros(80, 300), torch.ones(words, dtype=torch.long)) for words in (80, 31)]
+    assert confirmed(spoken) is None
+
+
+def test_what_was_counted_is_named_with_the_count_to_paste():
+    def doubt(batches):
+        tally = tally_of(batches)
+        count = eval(tally.doubt.suggestion.removeprefix("count="))
+        assert sum(map(count, batches)) == tally.samples
+        return tally.doubt.counted
+
+    assert doubt([torch.zeros(200, 4, 16)] * 3) == "axis 0 of float32[200, 4, 16]"
+    padded = [{"ids": np.zeros((8, width), "int32")} for width in (20, 31, 25)]
+    assert doubt(padded) == "axis 0 of int32[8, *] in batch['ids']"
+    assert doubt([MISLEADING["micro-batches"](list(range(8)))]) == "axis 0 of list[2, 4, 3, 8, 8]"
+    crops = DataLoader(range(30), 8, collate_fn=MISLEADING["joined-crops"])
+    assert doubt(crops) == "the loader's batch size"
+
+
+def test_batches_that_the_dataset_or_a_sampler_makes():
+    class Batches(list):
+        batch_size = 8
+
+    views = AMBIGUOUS["views"]
+    loaders = [
+        DataLoader([(list("abcdefgh"), [b"payload"] * 8)] * 8, batch_size=None),
+        DataLoader(torch.zeros(30, 5), None, sampler=BatchSampler(range(30), 8, False)),
+        DataLoader(range(9), batch_sampler=[[0, 1], [2, 3, 4, 5], [6, 7, 8]], collate_fn=views),
+        DataLoader(Batches([tokens(range(8))] * 5), batch_size=None),
+    ]
+    assert [confirmed(loader) for loader in loaders] == [64, 30, 9, 40]
+
+
+def test_the_indices_of_a_batch_sampler_are_seen_with_persistent_workers():
+    loader = DataLoader(
+        range(16),
+        batch_sampler=Buckets(),
+        collate_fn=AMBIGUOUS["bare-time-major"],
+        num_workers=2,
+        persistent_workers=True,
+        multiprocessing_context="fork",
+    )
+    next(iter(loader))
+    result = Meter().run(loader, epochs=2)
+    assert (result.samples, result.unconfirmed_count) == (68, None)
+
+
+def test_channels_are_not_taken_for_the_batch_size():
+    filtered = DataLoader(range(30), 3, collate_fn=lambda ids: images(ids[1:]))
+    assert tally_of(filtered).samples == 20
 
 
 def test_rows_that_the_dataset_has_packed_are_the_samples():
     rows = {"input_ids": tokens(range(4)), "cu_seqlens": torch.arange(0, 65, 4)}
-    assert (tally_of([rows] * 5).samples, tally_of([rows] * 5).rivals) == (20, {})
+    assert confirmed([rows] * 5) == 20
     loader = DataLoader(range(5), collate_fn=lambda _: flattened(range(4)))
-    assert tally_of(loader).samples == tally_of(on_device(loader)).samples == 5
-
-
-def test_a_loader_that_does_not_batch():
-    assert tally_of([(torch.zeros(3, 8, 8), 1)] * 10).samples == 10
-    assert tally_of([{"image": np.zeros((9, 9, 3), "uint8"), "key": "a"}] * 10).samples == 10
-    assert tally_of([{"tokens": torch.zeros(50), "label": 1}] * 10).fewest == 10
+    assert confirmed(loader) == confirmed(on_device(loader)) == 5
 
 
 def test_the_structure_may_change():
     batches = [PLAIN[name](list(range(6))) for name in ("tuple", "detection", "metadata", "tuple")]
-    assert tally_of(batches).samples == 24
+    assert confirmed(batches) == 24
 
 
 def test_the_structure_is_worked_out_once(monkeypatch):
-    calls, choose = [], counter.choose
-    monkeypatch.setattr(counter, "choose", lambda *given: calls.append(1) or choose(*given))
-    assert tally_of(hidden(DataLoader(range(99), 8, collate_fn=detection))).samples == 99
-    assert len(calls) == 1
+    taken_apart = []
+    parts = counting.Parts
+    monkeypatch.setattr(counting, "Parts", lambda *given: taken_apart.append(1) or parts(*given))
+    assert confirmed(hidden(DataLoader(range(999), 8, collate_fn=PLAIN["tuple"]))) == 999
+    assert len(taken_apart) == 1
 
 
 def test_no_sampler_is_iterated_and_no_random_number_drawn():
-    loader, state = DataLoader(range(20), 8, shuffle=True), torch.get_rng_state()
-    assert [facts_of(loader).size_of(number) for number in range(3)] == [8, 8, 4]
+    state = torch.get_rng_state()
+    sizes = facts_of(DataLoader(range(20), 8, shuffle=True)).sizes()
+    assert list(itertools.islice(sizes, 3)) == [8, 8, 4]
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -289,4 +448,4 @@ def test_the_loaders_of_torchdata_and_accelerate():
 
 def test_an_uncountable_batch_names_the_fix():
     with pytest.raises(SettingError, match="pass count="):
-        BatchCounter()(object())
+        BatchCounter().count(object())

@@ -1,77 +1,130 @@
-"""Batches that can be read in two ways: warnings, thresholds, and what settles them."""
+"""A count that no fact confirms: its warning, thresholds and the gate, and what confirms it."""
 
 import numpy as np
 import pytest
 
-from pytest_s3throughput.gate.outcome import check_thresholds
-from pytest_s3throughput.results.errors import AuditError
+from pytest_s3throughput.gate.outcome import failures
+from pytest_s3throughput.results.errors import AuditError, SettingError
 from pytest_s3throughput.trainers.base import EmulatedTrainer
 
-from ..support.results import result
 from ..support.rig import Clock
 
 PAIR = [np.arange(8 * 32).reshape(8, 32)] * 2
 """Inputs and labels of 8 samples, or 2 samples."""
+TIME_MAJOR = np.zeros((200, 4, 16), "float32")
 
 
-def run(rig, batch, batches, rate=None, **options):
-    clock = Clock()
-
-    def paced():
-        for _ in range(batches):
-            clock.sleep(0.1)
+def paced(clock, batches, seconds=0.1):
+    def loader():
+        for batch in batches:
+            clock.sleep(seconds)
             yield batch
 
+    return loader
+
+
+def run(rig, batch, batches, rate=None, thresholds=None, **options):
+    clock = Clock()
     trainer = rate and EmulatedTrainer(rate, clock=clock, sleep=clock.sleep)
-    return rig.meter(clock=clock).run(paced, trainer, **options)
+    meter = rig.meter(clock=clock, thresholds=thresholds or {})
+    return meter.run(paced(clock, [batch] * batches), trainer, **options)
 
 
-def test_doubt_is_a_warning_with_the_candidates(rig):
-    seen = run(rig, PAIR, 24)
-    assert (seen.fewest_samples, seen.samples, seen.most_samples) == (48, 192, 192)
-    (warning,) = seen.warnings
-    assert "192 (len(batch[0])) or 48 (len(batch))" in warning and "count=" in warning
-    told = run(rig, PAIR, 24, count=lambda batch: len(batch[0]))
-    assert (told.fewest_samples, told.most_samples, told.warnings) == (192, 192, [])
+def test_a_warning_says_what_was_counted(rig):
+    result = run(rig, TIME_MAJOR, 24)
+    assert result.unconfirmed_count == "axis 0 of float32[200, 4, 16]"
+    assert (result.fewest_samples, result.most_samples) == (None, None)
+    (warning,) = result.warnings
+    assert result.unconfirmed_count in warning
+    assert "count=lambda batch: batch.shape[0]" in warning
+
+    told = run(rig, TIME_MAJOR, 24, count=lambda batch: batch.shape[1])
+    assert (told.fewest_samples, told.most_samples) == (96, 96)
+    assert (told.unconfirmed_count, told.warnings) == (None, [])
 
 
-@pytest.mark.parametrize(
-    ("name", "holds_for_each", "holds_for_one"),
-    [
-        ("min_samples_per_second", 25, 26),
-        ("max_requests_per_sample", 4, 3.9),
-        ("min_gpu_utilization", 0.2, 0.21),
-        ("max_data_wait", 0.81, 0.79),
-    ],
-)
-def test_a_threshold_must_hold_for_each_candidate(name, holds_for_each, holds_for_one):
-    figures = {"requests_per_sample": 1, "gpu_utilization": 0.8, "most_samples": 1000}
-    sure, unsure = (
-        result(fewest_samples=fewest, gpu_utilization_source="emulated", **figures)
-        for fewest in (1000, 250)
-    )
-    assert check_thresholds(sure, {name: holds_for_one})[0].outcome == "passed"
-    assert check_thresholds(unsure, {name: holds_for_each})[0].outcome == "passed"
-    (failed,) = check_thresholds(unsure, {name: holds_for_one})
-    assert failed.outcome == "failed" and "(250 to 1,000); pass count=" in failed.message
+def test_a_threshold_in_samples_fails_with_the_count_to_paste(rig):
+    floor = {"min_samples_per_second": 10}
+    (failure,) = failures(run(rig, TIME_MAJOR, 24, thresholds=floor))
+    assert "axis 0 of float32[200, 4, 16]" in failure
+    assert "count=lambda batch: batch.shape[0]" in failure
+    assert not failures(run(rig, TIME_MAJOR, 24, thresholds=floor, count=4))
 
 
-@pytest.mark.parametrize(("batch", "count"), [(PAIR, 2), ([np.arange(8)] * 2, 8)])
-def test_a_settled_count_gives_the_figures_of_the_right_one(rig, batch, count):
+def test_other_thresholds_fail_only_if_the_accelerator_slept_by_the_count(rig):
+    ceiling = {"max_data_wait": 1.0}
+    assert not failures(run(rig, TIME_MAJOR, 24, thresholds=ceiling))
+    (failure,) = failures(run(rig, TIME_MAJOR, 24, rate=40, thresholds=ceiling))
+    assert "count=" in failure
+
+
+def verdict(rig, before, after, slowdown=1.0, **options):
+    """Compare two loaders of 192 samples, which take equally long but for `slowdown`."""
+    clock = Clock()
+    loaders = [
+        paced(clock, batches, seconds / len(batches))
+        for batches, seconds in ((before, 4.8), (after, 4.8 * slowdown))
+    ]
+    return rig.meter(clock=clock).compare(*loaders, **options).verdict
+
+
+LAYOUTS = {
+    "the same": [TIME_MAJOR] * 48,
+    "batch-major": [np.zeros((4, 200, 16), "float32")] * 48,
+    "larger batches": [np.zeros((200, 8, 16), "float32")] * 24,
+    "labelled": [(np.zeros((4, 200, 16), "float32"), np.arange(4))] * 48,
+    "micro-batches": [[np.zeros((2, 200, 16), "float32")] * 4] * 24,
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_new_layout_raises_no_alarm_and_hides_no_loss(rig, layout):
+    for before, after in [("the same", layout), (layout, "the same")]:
+        assert verdict(rig, LAYOUTS[before], LAYOUTS[after]) == "unchanged"
+        assert verdict(rig, LAYOUTS[before], LAYOUTS[after], slowdown=1.5) == "regressed"
+
+
+def test_bounded_runs_are_compared_only_in_the_same_layout(rig):
+    same = LAYOUTS["the same"]
+    assert verdict(rig, same, same, batches=20) == "unchanged"
+    assert verdict(rig, same, same, slowdown=1.5, batches=20) == "regressed"
+    assert verdict(rig, same, LAYOUTS["larger batches"], batches=20) == "incomparable"
+
+
+@pytest.mark.parametrize(("batch", "count"), [(PAIR, 2), (PAIR, 8), ([np.arange(8)] * 2, 8)])
+def test_a_count_that_the_audit_confirms_gives_the_figures_of_the_right_one(rig, batch, count):
     told = run(rig, batch, 24, rate=40, count=count)
-    settled = run(rig, batch, 24, rate=40, expect=24 * count)
+    audited = run(rig, batch, 24, rate=40, expect=24 * count)
     for name in "samples fewest_samples most_samples samples_per_second data_wait".split():
-        assert getattr(settled, name) == pytest.approx(getattr(told, name))
-    assert settled.gpu_utilization == pytest.approx(told.gpu_utilization)
-    assert (settled.settings, settled.warnings) == (told.settings, [])
+        assert getattr(audited, name) == pytest.approx(getattr(told, name))
+    assert audited.gpu_utilization == pytest.approx(told.gpu_utilization)
+    assert (audited.settings, audited.warnings) == (told.settings, [])
 
 
-def test_keys_and_the_datasets_length_settle_it(rig):
+def test_keys_and_the_datasets_length_confirm_a_count(rig):
     batches = [[np.arange(n, n + 8)] * 2 for n in range(0, 48, 8)]
-    assert rig.meter().run(batches).samples == 12
+    assert rig.meter().run(batches).unconfirmed_count
     assert rig.meter().run(batches, key=0).fewest_samples == 48
     rig.dataset()
     assert rig.meter().run(batches, cache="warm").fewest_samples == 48
+
+
+def test_keys_that_the_batch_cannot_hold_are_refused(rig):
+    with pytest.raises(SettingError, match="key= gave 2 keys"):
+        rig.meter().run([{"x": np.zeros((8, 5)), "y": np.zeros(8)}], key=list)
+    with pytest.raises(SettingError, match="key= gave 8 keys for a batch of 4"):
+        rig.meter().run([range(8)], key=list, count=4)
+
+
+def test_the_audit_finds_the_samples_beside_a_time_axis_that_varies(rig):
+    batches = [np.zeros((20 + number, 4)) for number in range(12)]
+    result = rig.meter().run(batches, expect=48)
+    assert (result.samples, result.unconfirmed_count) == (48, None)
+
+
+def test_a_width_that_adds_up_hides_no_loss(rig):
+    with pytest.raises(AuditError, match="24 of 48"):
+        rig.meter().run([np.zeros((4, 8))] * 6, expect=48)
 
 
 @pytest.mark.parametrize("batch", [PAIR, np.zeros((128, 8)), np.zeros((1, 8, 5))])
