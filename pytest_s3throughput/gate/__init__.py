@@ -1,1 +1,1 @@
-"""Decides whether a result passes: thresholds, and comparisons with a baseline."""
+"""The gate decides whether a result passes: thresholds, and comparisons with a baseline."""

@@ -71,6 +71,7 @@ def compare(
 
 
 def in_words(found: Assessment, is_gated: bool = True) -> Judgement:
+    """Turn an assessment into the `Comparison` and the warnings that a result carries."""
     comparison = Comparison(
         verdict=found.verdict,
         message=wording.message(found),

@@ -1,1 +1,1 @@
-"""Results for people: the terminal, Markdown and HTML. Decides nothing."""
+"""Reports of results for the terminal, Markdown and HTML. Nothing here decides an outcome."""

@@ -406,7 +406,8 @@ def over_epochs(epochs: Sequence[Figures]) -> Figures:
 
 def over_ranks(ranks: Sequence[Figures], hosts: int) -> Figures:
     """Pool what the ranks measured in one epoch."""
-    total = _combine(ranks, lambda metric: metric.ranks, [1 / hosts] * len(ranks))
+    weights = [1 / hosts for _ in ranks]
+    total = _combine(ranks, lambda metric: metric.ranks, weights)
     if total.cpu_taken_by_test is not None and total.cpu_taken_by_others is not None:
         # Each rank took the rest of its host's ranks for strangers.
         siblings = total.cpu_taken_by_test * (1 - hosts / len(ranks))
