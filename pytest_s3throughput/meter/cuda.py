@@ -12,8 +12,6 @@ from ..hooks.devices import Usage as Usage
 from ..hooks.devices import busiest_device as busiest_device
 from ..hooks.devices import devices_in_use as devices_in_use
 from ..hooks.devices import usage_of
-from ..hooks.devices import wait_for_current_streams as wait_for_current_streams
-from ..hooks.devices import wait_for_devices as wait_for_devices
 from .timeline import Timeline
 
 _EVENT_DELAY = 0.001
