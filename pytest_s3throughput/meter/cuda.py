@@ -8,9 +8,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..hooks.devices import Usage as Usage
-from ..hooks.devices import busiest_device as busiest_device
-from ..hooks.devices import devices_in_use as devices_in_use
 from ..hooks.devices import usage_of
 from .timeline import Timeline
 
