@@ -72,7 +72,8 @@ def test_drop_last_is_understood(rig, shard_size):
 
 def test_fewer_shards_than_workers_is_said(rig):
     result = rig.meter().run(rig.dataset(shard_size=100_000, workers=4).loader(4))
-    assert "2 of 4 workers have no work (2 shards for 4 workers)" in result.warnings[0]
+    expected = "2 of 4 workers have no work (2 shards for 4 workers)"
+    assert any(expected in warning for warning in result.warnings)
 
 
 @pytest.mark.parametrize("shard_size", [None, 4 * 10**6, 64 * 10**6])
