@@ -33,7 +33,8 @@ def test_examples(run, pytester, tmp_path):
             pytester.makepyfile(**{name: block})
     outcome = run(None, "--s3-backend=moto", f"--s3-source={source}", *SMALL)
     is_torch_old = "6 skipped: distributed checkpoints need torch" in outcome.stdout.str()
-    assert outcome.parseoutcomes().keys() <= {"passed", "warnings", *["skipped"] * is_torch_old}
+    allowed = {"passed", "warnings", "skipped"} if is_torch_old else {"passed", "warnings"}
+    assert outcome.parseoutcomes().keys() <= allowed
     assert outcome.parseoutcomes()["passed"] >= 14
 
 

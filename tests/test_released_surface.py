@@ -238,7 +238,8 @@ def test_a_result_is_plain_data_both_ways():
 
 
 def test_flags_with_their_ini_and_environment_twins(run, monkeypatch):
-    source, collect = "def test_it(s3_dataset): ...", ("--collect-only", "-q")
+    source = "def test_it(s3_dataset): ..."
+    collect = ("--collect-only", "-q")
     flags = [flag if value is None else f"{flag}={value}" for flag, value in FLAGS.items()]
     run(source, *collect, *flags).stdout.fnmatch_lines(["28 tests collected*"])
     names = {flag[2:].replace("-", "_"): value or "true" for flag, value in FLAGS.items()}
@@ -386,7 +387,8 @@ def test_a_released_baseline_matches_and_gates(run, pytester, monkeypatch):
     shutil.copy(FIXTURES / "baseline-v1-gated.json", saved)
     flags = (*GATED_FLAGS, "--benchmark-compare", "--throughput-json=r.json", "--junitxml=j.xml")
     run(GATED, *flags, "--throughput-rounds=3").assert_outcomes(passed=4)
-    before, after = package.load_results(saved), package.load_results(pytester.path / "r.json")
+    before = package.load_results(saved)
+    after = package.load_results(pytester.path / "r.json")
     assert [result.test for result in after] == [result.test for result in before]
     for old, new in zip(before, after, strict=True):
         assert new.comparison.baseline == "0001_released"

@@ -58,7 +58,8 @@ def assert_shows(output, shown):
 
 @pytest.mark.slow
 def test_the_tutorial(tmp_path):
-    output, checked = "", 0
+    output = ""
+    checked = 0
     for language, text in blocks_of(TUTORIAL.read_text()):
         if language == "python":
             (tmp_path / text.split()[1]).write_text(text.partition("\n")[2])

@@ -30,7 +30,8 @@ def command(capsys):
 
 @pytest.mark.parametrize("format", ["tar", "parquet"])
 def test_pack_resumes_after_an_interruption(rig, command, tmp_path, monkeypatch, format):
-    source, shards = write_files(tmp_path / "loose", FILES), tmp_path / "shards"
+    source = write_files(tmp_path / "loose", FILES)
+    shards = tmp_path / "shards"
     arguments = "pack", source, shards, "--shard-size=4kb", f"--format={format}"
     write_shard = pack.write_shard
 
@@ -81,7 +82,8 @@ def test_clean_deletes_only_what_we_made(rig, command, minio):
     for key in ("mine.tar", f"{dataset.prefix}shard-000000.tar"):
         minio.s3.create_multipart_upload(Bucket=minio.bucket, Key=key)
     arguments = "clean", f"--s3-bucket={minio.bucket}", f"--s3-endpoint-url={minio.url}"
-    before, listing = minio.stored(), command(*arguments)[1]
+    before = minio.stored()
+    listing = command(*arguments)[1]
     assert "50 objects" in listing and "1 abandoned multipart upload, keeping 1 object" in listing
     for sparing in ("--older-than=1h", "--unfinished"):
         assert "deleted 0 datasets" in command(*arguments, "--delete", sparing)[1]

@@ -170,7 +170,7 @@ def test_thresholds_reports_and_benchmark_entries(run, pytester):
     assert [entry["fullname"] for entry in entries] == [result.test for result in results]
     assert entries[0]["params"] == {"workers": 1}
     for entry, result in zip(entries, results, strict=True):
-        assert entry["stats"]["data"] == [1 / one.samples_per_second for one in result.rounds]
+        assert entry["stats"]["data"] == [1 / part.samples_per_second for part in result.rounds]
     first = ElementTree.parse(pytester.path / "j.xml").find(".//testcase")
     properties = {item.get("name"): item.get("value") for item in first.iter("property")}
     assert float(properties["samples_per_second"]) == results[0].samples_per_second
