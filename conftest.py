@@ -91,7 +91,8 @@ def rig(resources, tmp_path, monkeypatch):
 
 @pytest.fixture
 def fuse(program):
-    program("rclone"), program("fusermount3")
+    program("rclone")
+    program("fusermount3")
     if not os.access("/dev/fuse", os.R_OK | os.W_OK):
         pytest.skip("needs /dev/fuse")
 

@@ -109,8 +109,7 @@ class Session:
     def _markers(self) -> Markers:
         return Markers(self.settings, self.registered)
 
-    def case(self, item: pytest.Item, has_dataset: bool) -> CaseSpec:
-        fixtures = {*fixtures_of(item), "s3_dataset"} if has_dataset else fixtures_of(item)
+    def case(self, item: pytest.Item, fixtures: Collection[str]) -> CaseSpec:
         case = self._markers().case(item, fixtures)
         return self.base_side.case(case) if self.base_side else case
 

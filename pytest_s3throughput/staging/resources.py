@@ -1,4 +1,4 @@
-"""What outlives a single test, and the meter that a test gets from it."""
+"""What the tests of one run share: servers, staged datasets, and the machine's description."""
 
 from __future__ import annotations
 
@@ -16,17 +16,18 @@ from typing import TYPE_CHECKING
 from ..clients.base import Client
 from ..gate.baselines import History
 from ..gate.machine import NOTICEABLE
-from ..meter.gating import Gate
+from ..meter.gating import Gate, MeterConfig
 from ..meter.monitor import Monitor
 from ..meter.probes import ProcessTree, ProportionalMemory, settled_reference
-from ..meter.session import MeterConfig, MeterSession
+from ..meter.session import MeterSession
+from ..options import SessionSettings
 from ..results.labels import BackendKind
 from ..results.metrics import RATE
 from ..results.result import Machine
 from ..runtime import limits
 from ..runtime.disk import Disk
 from ..runtime.progress import Progress
-from ..settings import CaseSpec, SessionSettings
+from ..settings import CaseSpec
 from .backends import BackendPool
 from .datasets import DatasetStager
 from .transfers import TransferBudget
@@ -34,13 +35,11 @@ from .transfers import TransferBudget
 if TYPE_CHECKING:
     from ..ranks.group import RankGroup
 
-
-# The machine and the libraries that a result was measured with.
-
 _LIBRARIES = (
     "pytest-s3throughput torch s3torchconnector s3fs fsspec boto3 botocore aiobotocore obstore "
     "numpy pillow simplejpeg pyarrow h5py transformers webdataset litdata tensorflow"
 )
+"""Their versions are saved with a result, and those that changed are shown beside a regression."""
 
 
 def _processor() -> str:
@@ -63,12 +62,13 @@ def describe_machine(environment: str | None) -> Machine:
     return Machine(environment or hardware, hardware, limits.memory(), system, versions)
 
 
-def with_reference(machine: Machine, history: History | None) -> Machine:
-    """Times the reference workload, once in a run that saves or compares."""
-    if machine.reference_seconds or not (history and (history.saving or history.requested)):
+def with_reference(machine: Machine, history: History) -> Machine:
+    """Return the machine with the time of the reference workload, if the run saves or compares."""
+    if machine.reference_seconds or not (history.saving or history.requested):
         return machine
     saved = history.reference_seconds(machine)
-    return replace(machine, reference_seconds=settled_reference(saved and saved * NOTICEABLE))
+    expected = saved * NOTICEABLE if saved else None
+    return replace(machine, reference_seconds=settled_reference(expected))
 
 
 class SessionResources:
@@ -80,20 +80,23 @@ class SessionResources:
         ranks: RankGroup | None = None,
         others: Callable[[], Collection[int]] = tuple,
     ) -> None:
-        """`others` gives processes of ours, besides the servers, that belong to no pipeline."""
+        """`others` returns those of our processes, besides the servers, that are in no pipeline."""
         self._others = others
-        self.settings, self.progress = settings, progress or Progress()
-        self.clients, self.ranks = clients or {}, ranks
+        self.settings = settings
+        self.progress = progress or Progress()
+        self.clients = clients or {}
+        self.ranks = ranks
         self.checked_clients: set[tuple[str, str]] = set()
         self.backends = BackendPool(settings)
         self.transfers = TransferBudget(settings, self.progress)
         self.stager = DatasetStager(settings, self.backends, self.transfers, self.progress, ranks)
 
     def bystanders(self) -> list[int]:
+        """Return the processes whose CPU time and memory are not the pipeline's."""
         return [*self.backends.pids(), *self._others()]
 
     def lend_tally(self) -> None:
-        """To the ranks that are about to be started, so that one cap holds for all."""
+        """Share the count of bytes read with ranks that are about to start, so one cap holds."""
         with Disk.temporary().writing():
             self.transfers.read.lend(self.stager.folders.open())
 
@@ -109,27 +112,28 @@ class SessionResources:
         inherited_memory: int | None = None,
         gate: Callable[[Monitor], Gate] = Gate,
     ) -> MeterSession:
-        self.stager.folders.open()  # a test without a dataset sweeps up, and has workers, too
+        self.stager.folders.open()  # A test without a dataset also sweeps up, and has workers.
+        history = history or History()
         self.machine = with_reference(self.machine, history)
-        settings, history, machine = self.settings, history or History(), self.machine
-        if self.ranks:  # one baseline, and so one verdict, for all
+        machine = self.machine
+        if self.ranks:  # All ranks take the first one's baseline, and so reach one verdict.
             everyone = self.ranks.gather((history, machine, inherited_memory), patient=True)
             history, machine, _ = everyone[0]
-            inherited_memory = sum(own or 0 for *_, own in everyone)
+            inherited_memory = sum(memory or 0 for _, _, memory in everyone)
         config = MeterConfig(
             test=test,
             history=history,
             machine=machine,
-            forced_rounds=settings.rounds,
-            max_rounds=settings.max_rounds,
-            headroom=settings.headroom,
+            forced_rounds=self.settings.rounds,
+            max_rounds=self.settings.max_rounds,
+            headroom=self.settings.headroom,
             inherited_memory=inherited_memory,
         )
         monitor = Monitor(case.timeout, self.progress, self.ranks, self.bystanders)
         return MeterSession(self.configured(config, case), monitor, gate(monitor))
 
     def configured(self, config: MeterConfig, case: CaseSpec) -> MeterConfig:
-        """With what the test's markers ask for."""
+        """Return `config` with what the test's markers ask for."""
         settings = self.settings
         flagged = {} if settings.max_regression is None else {RATE: settings.max_regression}
         on_moto = case.measured and settings.backend == BackendKind.MOTO
@@ -149,11 +153,8 @@ class SessionResources:
         self.stager.close()
 
 
-# The memory that earlier tests left behind, which is in every later test's peak.
-
-
 def memory_in_use(servers: Callable[[], Collection[int]] = tuple) -> int:
-    """Of this process and its descendants, as `peak_memory` counts it."""
+    """Return the memory of this process and its descendants, as `peak_memory` counts it."""
     tree = ProcessTree(servers)
     exact = ProportionalMemory(tree)
     tree.read(0)

@@ -6,11 +6,12 @@ from dataclasses import fields, replace
 import numpy as np
 from PIL import Image
 
-from pytest_s3throughput import S3Dataset, ThroughputMeter
-from pytest_s3throughput.checkpoints.access import CheckpointAccess, CheckpointPrefix
+from pytest_s3throughput import ThroughputMeter
 from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.harness import Harness
+from pytest_s3throughput.options import SessionSettings
 from pytest_s3throughput.runtime.progress import Progress
-from pytest_s3throughput.settings import CaseSpec, SessionSettings
+from pytest_s3throughput.settings import CaseSpec
 from pytest_s3throughput.simulator.conditions import parse_profile
 from pytest_s3throughput.staging.resources import SessionResources
 from pytest_s3throughput.staging.s3_dataset import DatasetAccess
@@ -61,14 +62,29 @@ def samples_in(index):
 
 
 class Rig:
+    """Opens a test's parts through the harness that the fixtures use, until `stack` closes."""
+
     def __init__(self, resources, stack, own_settings):
-        self.resources, self._stack, self._own_settings = resources, stack, own_settings
-        self.last, self.access, self._meters = None, None, []
-        self.checkpoints = None
+        self._harness = Harness(resources)
+        self._stack = stack
+        self._own_settings = own_settings
+        self.last = None
+
+    @property
+    def resources(self):
+        return self._harness.resources
+
+    @property
+    def access(self):
+        return self._harness.dataset
+
+    @property
+    def checkpoints(self):
+        return self._harness.checkpoints
 
     def configure(self, latency="none", **settings):
         """Begin another run, with these settings and the test's own data folder."""
-        self.resources = SessionResources(
+        self._harness.resources = SessionResources(
             replace(self._own_settings, latency=parse_profile(latency), **settings)
         )
         self._stack.callback(self.resources.close)
@@ -85,30 +101,20 @@ class Rig:
             asked = {"samples": 48, "sample_size": 4000} | asked
         case = CaseSpec(dataset=DatasetSpec(**asked), relaid="shard_size" in case, **case)
         kind = SourceUsedTwice if case.dataset.source else DatasetAccess
-        self.access = self._stack.enter_context(kind(self.resources, case).in_use())
-        for meter in self._meters[-1:]:  # as in `rig.meter().run(rig.dataset().loader())`
-            meter.use_dataset(self.access, self.access.sources())
-        self.last = S3Dataset(self.access)
+        opening = self._harness.open_dataset(kind(self.resources, case))
+        self.last = self._stack.enter_context(opening)
         return self.last
 
     def checkpoint(self, **case):
-        access = CheckpointAccess(
-            self.resources, CaseSpec(**case), self.access and self.access.backend
-        )
-        self.checkpoints = self._stack.enter_context(access.in_use())
-        return CheckpointPrefix(access)
+        return self._stack.enter_context(self._harness.open_checkpoints(CaseSpec(**case)))
 
     def meter(self, trainer=None, history=None, clock=None, **case):
-        meter = self.resources.meter(CaseSpec(**case), "test", history)
-        meter.context.trainer = trainer
-        if self.access is not None:
-            meter.use_dataset(self.access, self.access.sources())
-        if self.checkpoints:
-            meter.use_checkpoints(self.checkpoints.place())
+        opening = self._harness.open_meter(CaseSpec(**case), "test", history=history)
+        meter = self._stack.enter_context(opening)
+        self._harness.use_trainer(trainer)
         if clock:
             meter.context.monitor.clock = clock
-        self._stack.callback(meter.close)
-        self._meters.append(meter)
+        meter.end_setup()
         return ThroughputMeter(meter)
 
 
@@ -152,7 +158,8 @@ class Clock:
     """Time that passes only when someone sleeps."""
 
     def __init__(self, oversleep=0.0):
-        self.now, self._oversleep = 0.0, oversleep
+        self.now = 0.0
+        self._oversleep = oversleep
 
     def __call__(self):
         return self.now
