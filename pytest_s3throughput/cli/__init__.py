@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import importlib
 import signal
 import sys
 from collections.abc import Sequence
@@ -10,7 +11,9 @@ from typing import NoReturn
 
 from ..results.errors import SettingError, ThroughputError
 from ..results.redaction import conceal, redact
-from . import clean, pack, probe, report, run, serve, tune
+
+_COMMANDS = ("run", "pack", "clean", "serve", "report", "tune", "probe")
+"""Each is a module with `declare(parser)` and `run(arguments)`, and its docstring is its help."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,8 +30,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="s3throughput", description="Tools for ML data pipelines that read from Amazon S3."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, pack, clean, serve, report, tune, probe):
-        name = module.__name__.rpartition(".")[2]
+    # Only the named command is imported, so that `run` starts its script sooner.
+    names = [argv[0]] if argv and argv[0] in _COMMANDS else _COMMANDS
+    for name in names:
+        module = importlib.import_module(f".{name}", __name__)
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)
         module.declare(command)

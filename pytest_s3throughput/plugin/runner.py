@@ -22,6 +22,7 @@ from ..harness import Harness
 from ..hooks.sources import SourceFiles
 from ..meter.gating import Gate
 from ..meter.monitor import Monitor
+from ..meter.probes import pipeline_memory
 from ..meter.watchdog import Stalled
 from ..report import formatting
 from ..results import runs
@@ -32,7 +33,7 @@ from ..results.redaction import redact, remember_secret_variables
 from ..results.result import Result
 from ..runtime.progress import Progress, StreamProgress
 from ..settings import CaseSpec
-from ..staging.resources import SessionResources, memory_in_use
+from ..staging.resources import SessionResources
 from ..staging.s3_dataset import DatasetAccess, S3Dataset
 from ..trainers import TrainerSpec
 from ..trainers.base import Trainer
@@ -244,14 +245,14 @@ class Runner:
                     self._session.against.get_ready(self._resources.ranks)
         # Any test may leave memory behind, so this is read before the first, ours or not.
         if self._memory_at_start is None:
-            self._memory_at_start = memory_in_use(self._base_pids)
+            self._memory_at_start = pipeline_memory(self._base_pids)
         if CASE not in item.stash:
             return
         self._read_markers(item)
         if isinstance(self._progress, StreamProgress):
             self._progress.resume_below()
         if _is_measurement(item):
-            in_use = memory_in_use(self._resources.bystanders)
+            in_use = pipeline_memory(self._resources.bystanders)
             self._state(item).inherited_memory = max(0, in_use - self._memory_at_start)
         with self._as_outcome():
             self._check_requirements(item)

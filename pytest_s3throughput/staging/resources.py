@@ -18,7 +18,7 @@ from ..gate.baselines import History
 from ..gate.machine import NOTICEABLE
 from ..meter.gating import Gate, MeterConfig
 from ..meter.monitor import Monitor
-from ..meter.probes import ProcessTree, ProportionalMemory, settled_reference
+from ..meter.probes import settled_reference
 from ..meter.session import MeterSession
 from ..options import SessionSettings
 from ..results.labels import BackendKind
@@ -151,12 +151,3 @@ class SessionResources:
     def close(self) -> None:
         self.backends.close()
         self.stager.close()
-
-
-def memory_in_use(servers: Callable[[], Collection[int]] = tuple) -> int:
-    """Return the memory of this process and its descendants, as `peak_memory` counts it."""
-    tree = ProcessTree(servers)
-    exact = ProportionalMemory(tree)
-    tree.read(0)
-    exact.read(0)
-    return sum(size for size, _ in exact.marks.values())

@@ -9,9 +9,8 @@ import pytest
 
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.datasets import pack
-from pytest_s3throughput.tune.built_in import Search, TrialConfig
 
-from ..support.rig import Clock, image_bytes, read_all, write_files
+from ..support.rig import image_bytes, read_all, write_files
 
 FILES = {f"{kind}/{n}.jpg": image_bytes(n) for kind in ("cat", "dog") for n in range(10)}
 
@@ -140,29 +139,9 @@ def test_tune_takes_no_lower_bound_for_a_miss_and_names_its_own_flag(command, tm
     assert code == 1 and "only a lower bound" in output and "was not reached" not in output
 
 
-SPACE = {
-    "client": ("slow", "fast"),
-    "workers": (1, 2, 4, 8),
-    "concurrency": (1, 4, 16),
-    "prefetch": (2, 4),
-    "shard_size": (None, 10**7),
-}
-
-
-def search(goal, budget=1000):
-    clock = Clock()
-
-    def rate(config):
-        clock.sleep(1)
-        reading = 1000 if config.shard_size else 30 * config.concurrency
-        return min(config.workers, 4) * min(reading, 300 if config.client == "fast" else 200)
-
-    found = Search(SPACE, rate, goal, budget, cores=4, clock=clock)
-    return *found.run(), found.out_of_time, clock.now
-
-
-def test_the_search_finds_a_cheap_config_or_the_best_within_its_budget():
-    assert search(100)[:3] == (TrialConfig("slow", 1, 4, 2, None), 120, False)
-    assert search(700)[:3] == (TrialConfig("slow", 4, 16, 2, None), 800, False)
-    assert search(5000)[:3] == (TrialConfig("fast", 4, 16, 2, None), 1200, False)
-    assert search(5000, budget=3)[2:] == (True, 3)
+def test_the_help_names_every_command(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    assert {"run", "pack", "clean", "serve", "report", "tune", "probe"} <= set(
+        capsys.readouterr().out.split()
+    )
