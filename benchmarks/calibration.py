@@ -58,8 +58,11 @@ def prefetched(batches: int, cost: float, depth: int) -> Iterator[range]:
 
 class Sleeper(Dataset[int]):
     def __init__(self, samples: int, cost: float, stall: float = 0) -> None:
-        self._samples, self._cost, self._stall = samples, cost, stall
-        self._pause, self._calls = pacer(), 0
+        self._samples = samples
+        self._cost = cost
+        self._stall = stall
+        self._pause = pacer()
+        self._calls = 0
 
     def __len__(self) -> int:
         return self._samples
@@ -192,7 +195,8 @@ def cases() -> Iterator[Known]:
 
 
 def accuracy(resources: SessionResources) -> bool:
-    rows, all_met = [["pipeline", "truth/s", "read/s", "error", "GPU truth", "GPU read", ""]], True
+    rows = [["pipeline", "truth/s", "read/s", "error", "GPU truth", "GPU read", ""]]
+    all_met = True
     for known in cases():
         trainer = EmulatedTrainer(known.trainer) if known.trainer else None
         meter = meter_on(resources, trainer=trainer)
@@ -204,26 +208,29 @@ def accuracy(resources: SessionResources) -> bool:
             meter.run(known.loader, trainer, prefetch=known.prefetch)
         result = meter.result
         error = result.samples_per_second / known.rate - 1
-        truth, read = known.trainer and known.rate / known.trainer, result.gpu_utilization
+        truth = known.trainer and known.rate / known.trainer
+        read = result.gpu_utilization
         if known.too_short and not result.steady:
-            met, needed = error <= 0.03, result.samples_needed
+            met = error <= 0.03
+            needed = result.samples_needed
             note = f"warns, asks for {needed:,} samples" if needed else "names the stall"
         else:
             met = result.steady and abs(error) <= 0.03 and abs((read or 0) - (truth or 0)) <= 0.02
             note = "" if result.steady else "warns"
         all_met &= met
         shares = [f"{share:.1%}" if share else "-" for share in (truth, read)]
-        figures = f"{known.rate:.1f}", f"{result.samples_per_second:.1f}", f"{error:+.1%}"
+        figures = [f"{known.rate:.1f}", f"{result.samples_per_second:.1f}", f"{error:+.1%}"]
         rows.append([known.name, *figures, *shares, note if met else f"MISSED {note}"])
     show(rows)
     return all_met
 
 
 def cost(resources: SessionResources) -> None:
-    batch, count = {"image": range(BATCH)}, 1_000_000
+    batch = {"image": range(BATCH)}
+    count = 1_000_000
     began = time.perf_counter()
     meter_on(resources).run(itertools.repeat(batch, count), lambda batch: None)
-    print(f"meter: {(time.perf_counter() - began) / count * 1e6:.1f} µs a batch (target: under 20)")
+    print(f"meter: {(time.perf_counter() - began) / count * 1e6:.1f} µs a batch (target: 4)")
     tracemalloc.start()
     meter_on(resources).run(itertools.repeat(batch, count))
     print(
@@ -243,11 +250,13 @@ def cost(resources: SessionResources) -> None:
         with dataset_on(
             resources, CaseSpec(workers=workers, dataset=DatasetSpec(samples=4096))
         ) as dataset:
-            trainer, marks = EmulatedTrainer(138), []
+            trainer = EmulatedTrainer(138)
+            marks = []
             for batch in meter_on(resources, dataset).watch(dataset.loader(16, 4)):
                 trainer(batch)
                 marks.append((time.perf_counter(), probe_seconds()))
-            (start, first), (stop, last) = marks[32], marks[-1]
+            (start, first) = marks[32]
+            (stop, last) = marks[-1]
             share = (last - first) / (stop - start)
             print(
                 f"probes with {workers} workers: {share:.2%} of a core (target: under 1%), "

@@ -140,7 +140,8 @@ def _follow(kind: Any, is_iterable: bool) -> None:
         state.add(channel, indices, time.monotonic() - began)
         return batch
 
-    kind.__init__, kind.fetch = begin, fetch
+    kind.__init__ = begin
+    kind.fetch = fetch
 
 
 class _Fetches:
@@ -188,6 +189,14 @@ class _Fetches:
             self.send(channel, numbers)
 
     def send(self, channel: Channel, indices: tuple[int, ...], has_ended: bool = False) -> None:
-        totals = self._began, self._batches, self._seconds - self._longest
-        note = Fetched(os.getpid(), self._source, self._worker, *totals, indices, has_ended)
+        note = Fetched(
+            pid=os.getpid(),
+            source=self._source,
+            worker=self._worker,
+            began=self._began,
+            batches=self._batches,
+            seconds=self._seconds - self._longest,
+            indices=indices,
+            has_ended=has_ended,
+        )
         channel.send(agent.attributed(channel, note))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import numbers
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -177,7 +178,11 @@ def _holds_objects(part: Field) -> bool:
     """Return whether a field lists files, texts or objects such as images."""
     if part.is_array:
         return len(part.shape) == 1 and part.type_name.startswith(("object", "str", "bytes"))
-    return len(part.shape) == 1 and not isinstance(next(iter(part.value)), int | float)
+    if not is_sequence(part.value):  # It has a length, and to iterate it might use it up.
+        return not part.place.steps
+    first = part.value[0]
+    is_number = isinstance(first, numbers.Number) or shape_of(first) == ()
+    return len(part.shape) == 1 and (isinstance(first, str | bytes) or not is_number)
 
 
 def _is_batch(value: object) -> bool:
@@ -200,7 +205,7 @@ def _count_ids(items: Sequence[Any]) -> int:
 
     Those repeat some values and not others. IDs never repeat, and stand-ins always do.
     """
-    if not isinstance(next(iter(items)), int):
+    if not (is_sequence(items) and isinstance(items[0], int)):
         return 0
     return len(items) if len(set(items)) in (1, len(items)) else 0
 

@@ -284,7 +284,7 @@ class Loop:
             try:
                 if self._before_batch:
                     self._before_batch(epoch)
-                return next(epoch.recorder)
+                return epoch.recorder.__next__()  # `next` would take a detour through C.
             except StopIteration:
                 pass
             except Stalled as stall:

@@ -80,7 +80,9 @@ def test_a_wrapper_that_drops_our_batches_is_caught(rig):
 
 
 def test_a_users_requests_are_counted_and_a_warm_round_is_not_passed_off_as_cold(rig):
-    dataset, s3, kept = rig.dataset(), boto3.client("s3"), {}
+    dataset = rig.dataset()
+    s3 = boto3.client("s3")
+    kept = {}
 
     def caching_loader():
         for key in dataset.keys:

@@ -66,7 +66,8 @@ def test_every_part_of_a_sample_counts_as_it_is_stored(rig, tmp_path, name):
 def test_a_loader_may_leave_a_part_where_it_is(rig, tmp_path):
     dataset = rig.dataset(source=write_files(tmp_path / "s", SOURCES["stereo"]()), access="random")
     loader = dataset.loader(4, decode=False, num_workers=0)
-    s3, place = boto3.client("s3"), {"Bucket": dataset.bucket, "Range": "bytes=0-49999"}
+    s3 = boto3.client("s3")
+    place = {"Bucket": dataset.bucket, "Range": "bytes=0-49999"}
 
     def left_only():
         for key in dataset.keys * 8:

@@ -333,6 +333,7 @@ def test_an_image_beside_a_caption_is_taken_for_one_sample(sample):
     [
         torch.zeros(16_000),
         [101, 7, 9, 7, 102],
+        list(np.array([101, 7, 9, 7, 102])),
         [0.5, 0.25, 0.125],
         {"tokens": torch.zeros(50), "label": 1},
         {"input_ids": torch.arange(50), "labels": torch.arange(50)},
@@ -408,6 +409,18 @@ def test_rows_that_the_dataset_has_packed_are_the_samples():
     assert confirmed([rows] * 5) == 20
     loader = DataLoader(range(5), collate_fn=lambda _: flattened(range(4)))
     assert confirmed(loader) == confirmed(on_device(loader)) == 5
+
+
+def test_a_batch_that_has_only_a_length_is_never_iterated():
+    class Opaque:
+        def __len__(self):
+            return 8
+
+        def __iter__(self):
+            raise AssertionError("this would use the batch up")
+
+    assert confirmed([Opaque()] * 3) == 24
+    assert tally_of([{"rows": Opaque()}] * 3).samples == 24
 
 
 def test_the_structure_may_change():

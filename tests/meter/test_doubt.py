@@ -135,3 +135,14 @@ def test_what_may_be_a_miscount_is_never_told_to_expect_it(rig, batch):
     assert "expect=" not in str(raised.value)
     with pytest.raises(AuditError, match="expect=20"):
         run(rig, batch, 5, count=4)
+
+
+@pytest.mark.parametrize(
+    "dataset", [{}, {"shard_size": 50_000}, {"kind": "tokens", "sequence_length": 16}]
+)
+def test_the_built_in_loaders_count_needs_no_audit(rig, dataset):
+    data = rig.dataset(**dataset)
+    for size in (1, 3):
+        for decode in ({}, {"decode": False}):
+            result = rig.meter().run(data.loader(size, num_workers=0, **decode), batches=4)
+            assert (result.samples, result.unconfirmed_count) == (4 * size, None)

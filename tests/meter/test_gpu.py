@@ -41,14 +41,16 @@ def make_trainer(asked):
 
 @pytest.fixture
 def nvml(program, tmp_path, monkeypatch):
-    library, source = tmp_path / "libnvidia-ml.so.1", Path(__file__).parents[1] / "support/nvml.c"
+    library = tmp_path / "libnvidia-ml.so.1"
+    source = Path(__file__).parents[1] / "support/nvml.c"
     subprocess.run([program("cc"), "-shared", "-fPIC", "-o", library, source], check=True)
     monkeypatch.setattr(pynvml, "nvmlLib", ctypes.CDLL(str(library)))
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
 
 
 def test_utilisation_covers_the_window_and_nothing_before_it(nvml):
-    probe, now = NvmlProbe.open("sampled"), time.perf_counter()
+    probe = NvmlProbe.open("sampled")
+    now = time.perf_counter()
     probe.read(now)
     assert probe.utilization(now - 4, now) == pytest.approx(0.8, abs=0.01)
     assert probe.utilization(now - 8, now - 2) == pytest.approx(0.4, abs=0.02)

@@ -24,7 +24,8 @@ from pytest_s3throughput.runtime.progress import Progress
 from ..support.files import Files, arrow, chunk, example, hdf5, parquet, records
 from ..support.rig import image_bytes, read_all, tar_bytes, write_files
 
-JPEG, PNG = image_bytes(), image_bytes(1, format="PNG")
+JPEG = image_bytes()
+PNG = image_bytes(1, format="PNG")
 LINES = b"".join(b'{"text": "row %d"}\n' % number for number in range(10))
 # Parquet takes views from pyarrow 21.
 VIEW = pa.binary_view() if int(pa.__version__.split(".")[0]) >= 21 else pa.large_binary()
@@ -79,7 +80,7 @@ def test_which_files_make_one_sample(opened, names, samples, is_packed):
 def test_loose_images_stay_apart_without_evidence(opened):
     names = "john.doe.jpg john.smith.jpg john.smith.txt 1.jpg 1.png 2.jpg 3.jpg".split()
     found = opened(loose_or_packed(names, False)).samples
-    assert len(found) == 6 and [one.key for one in found if one.fields] == ["john.smith"]
+    assert len(found) == 6 and [sample.key for sample in found if sample.fields] == ["john.smith"]
 
 
 @pytest.mark.parametrize("is_packed", [False, True])
@@ -118,7 +119,10 @@ def test_labels_of_any_type(opened, files):
 
 def test_a_label_that_is_no_class_is_said_and_kept(opened):
     source = opened({"a.parquet": parquet(image=[JPEG] * 2, label=[0.5, 2.0])})
-    assert [(one.label, one.fields) for one in source.samples] == [(-1, {"label": 0.5}), (2, {})]
+    assert [(sample.label, sample.fields) for sample in source.samples] == [
+        (-1, {"label": 0.5}),
+        (2, {}),
+    ]
     assert "labels that are no class" in source.said and "row 0 of a.parquet" in source.said
 
 

@@ -61,7 +61,8 @@ def test_tokens_and_padding_are_counted(rig, batch, tokens, each, padding):
 
 
 def test_long_samples_in_the_window_do_not_raise_the_rate(rig):
-    clock, short = Clock(), {"input_ids": IDS[:, :1]}
+    clock = Clock()
+    short = {"input_ids": IDS[:, :1]}
     batches = [short, *[{"input_ids": IDS}] * 8, short]
     result = rig.meter(clock=clock).run(paced(clock, batches), tokens="input_ids")
     assert result.tokens_per_second <= 1.001 * result.tokens / result.seconds

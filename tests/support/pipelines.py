@@ -60,10 +60,15 @@ class Run:
     """Processes are generators. They yield a time to sleep, or an event to wait for."""
 
     def __init__(self, pipeline):
-        self.it, self.now, self.link_free = pipeline, 0.0, 0.0
-        self.due, self.order = [], itertools.count()
-        self.happened, self.waiting = set(), {}
-        self.line, self.totals = Timeline(0.0), [(0.0, 0, 0)]
+        self.it = pipeline
+        self.now = 0.0
+        self.link_free = 0.0
+        self.due = []
+        self.order = itertools.count()
+        self.happened = set()
+        self.waiting = {}
+        self.line = Timeline(0.0)
+        self.totals = [(0.0, 0, 0)]
         self.lanes = max(pipeline.workers, 1)
         self.batches = self.lanes * pipeline.shards * pipeline.size
         self.unfinished = 0

@@ -15,7 +15,10 @@ from pytest_s3throughput import load_results
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs/tutorial.md"
-ROWS, SHARD, SIZE, LINK = 2048, 128, 4096, 2_000_000
+ROWS = 2048
+SHARD = 128
+SIZE = 4096
+LINK = 2_000_000
 CEILING = LINK / SIZE
 """The samples that the link carries in a second."""
 LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
