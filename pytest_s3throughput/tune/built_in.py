@@ -1,161 +1,144 @@
-"""Searches for the built-in loader's cheapest settings that reach a target."""
+"""The built-in loader as one more function for the tuner, and the test that guards its choice."""
 
 from __future__ import annotations
 
 import contextlib
-import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ..datasets.spec import DatasetSpec
-from ..results.result import Result
+from ..backends.location import is_s3_uri
+from ..clients import client_class, parse_client
+from ..meter.options import ReadingOptions
+from ..options import SessionSettings
+from ..results.errors import SettingError
 from ..results.units import size_label
+from ..runtime import limits
 from ..settings import CaseSpec
 from ..staging.resources import SessionResources
 from ..staging.s3_dataset import DatasetAccess, S3Dataset
-from ..trainers import TrainerSpec
 from ..trainers.choice import make_trainer, wants_pinned_memory
-from .search import feed
+from .knobs import Settings, worker_counts
+from .search import Tuner
 
-_WORTHWHILE = 1.03
+Space = dict[str, list[Any]]
+"""The values of each setting. The search starts at the first, and takes the settings in order."""
+
+COSTLY = ("workers", "shard_size", "concurrency", "prefetch_factor")
+"""Workers cost cores and memory, repacking costs a copy of the data, and the rest cost little."""
+_USUAL_CLIENTS = ("s3torchconnector", "obstore", "fsspec", "mountpoint")
+_USUAL_SHARD_SIZES = (None, 16 * 10**6, 64 * 10**6)
+"""None reads the data as it is stored."""
+
+
+def usual_space(settings: SessionSettings, source: str) -> Space:
+    """Return the values to try, which --s3-clients, --s3-workers and --s3-shard-sizes narrow."""
+    can_repack = settings.bucket or not is_s3_uri(source)
+    if settings.shard_sizes and not can_repack:
+        raise SettingError("trying shard sizes on an s3:// source needs --s3-bucket")
+    installed = [name for name in _USUAL_CLIENTS if not client_class(name, {}).missing()]
+    return {
+        "workers": sorted(settings.workers or worker_counts(max(1, 4 * limits.cores()))),
+        "shard_size": list(settings.shard_sizes or _USUAL_SHARD_SIZES) if can_repack else [None],
+        "client": [parse_client(name, {}) for name in settings.clients or installed],
+        "prefetch_factor": [2, 4],
+        "concurrency": [32, 16, 4, 1],  # It starts high, since it is cheap and slow trials are not.
+    }
+
+
+def describe(settings: Settings) -> str:
+    size = settings["shard_size"]
+    layout = f"{size_label(size)} shards" if size else "as stored"
+    return (
+        f"{settings['client']}, workers={settings['workers']}, "
+        f"concurrency={settings['concurrency']}, "
+        f"prefetch_factor={settings['prefetch_factor']}, {layout}"
+    )
 
 
 @dataclass(frozen=True)
-class TrialConfig:
-    client: str
-    workers: int
-    concurrency: int
-    prefetch: int
-    shard_size: int | None
-    """None reads the data as it is stored."""
+class BuiltInLoader:
+    """What stays the same in all trials. `case` has the dataset, the trainer and the threshold."""
 
-    @property
-    def cost(self) -> tuple[int, bool, int, int]:
-        """Workers cost cores and memory, repacking costs a copy, and the rest costs little."""
-        return self.workers, self.shard_size is not None, self.concurrency, self.prefetch
-
-    def __str__(self) -> str:
-        layout = f"{size_label(self.shard_size)} shards" if self.shard_size else "as stored"
-        return (
-            f"{self.client}, workers={self.workers}, concurrency={self.concurrency}, "
-            f"prefetch_factor={self.prefetch}, {layout}"
-        )
-
-
-Space = Mapping[str, tuple[Any, ...]]
-"""For each field of TrialConfig, its values from the cheapest to the dearest."""
-
-
-@dataclass
-class Search:
-    """`score` runs one trial. `goal` is the score to reach."""
-
-    space: Space
-    score: Callable[[TrialConfig], float]
-    goal: float
-    budget: float
-    cores: float
-    clock: Callable[[], float] = time.monotonic
-    scores: dict[TrialConfig, float] = field(default_factory=dict)
-    out_of_time: bool = False
-
-    def run(self) -> tuple[TrialConfig, float]:
-        """The cheapest config that reached the goal twice, or the best; and its fresh score."""
-        self._deadline, self._longest = self.clock() + self.budget, 0.0
-        with contextlib.suppress(_OutOfTime):
-            best = self._climb()
-            if self.scores[best] >= self.goal:
-                self._economise(best)
-        reaching = sorted(
-            (c for c in self.scores if self.scores[c] >= self.goal), key=lambda c: c.cost
-        )
-        for config in reaching or [max(self.scores, key=self.scores.__getitem__)]:
-            fresh = self.score(config)
-            if fresh >= self.goal or self.clock() >= self._deadline:
-                break
-        return config, fresh
-
-    def _try(self, config: TrialConfig) -> float:
-        if config not in self.scores:
-            began = self.clock()
-            if self.scores and began + 2 * self._longest > self._deadline:  # one is to confirm
-                self.out_of_time = True
-                raise _OutOfTime
-            self.scores[config] = self.score(config)
-            self._longest = max(self._longest, self.clock() - began)
-        return self.scores[config]
-
-    def _neighbours(self, config: TrialConfig, axis: str, upwards: bool) -> Iterator[TrialConfig]:
-        values = self.space[axis]
-        at = values.index(getattr(config, axis))
-        for value in values[at + 1 :] if upwards else reversed(values[:at]):
-            yield replace(config, **{axis: value})
-
-    def _climb(self) -> TrialConfig:
-        """One axis at a time. Concurrency starts high: it is cheap, and slow trials are not."""
-        first = {axis: values[0] for axis, values in self.space.items()}
-        best = TrialConfig(**first | {"concurrency": self.space["concurrency"][-1]})
-        self._try(best)
-        for axis in ("workers", "shard_size", "client", "prefetch"):
-            for candidate in self._neighbours(best, axis, upwards=True):
-                if self.scores[best] >= self.goal:
-                    return best
-                if self._try(candidate) >= min(self.goal, self.scores[best] * _WORTHWHILE):
-                    best = candidate
-                elif axis == "prefetch" or (axis == "workers" and candidate.workers >= self.cores):
-                    break
-        if self.scores[best] < self.goal:  # where the CPU is the limit, fewer threads can be faster
-            for candidate in self._neighbours(best, "concurrency", upwards=False):
-                if self._try(candidate) < self.scores[best] * _WORTHWHILE:
-                    break
-                best = candidate
-        return best
-
-    def _economise(self, best: TrialConfig) -> None:
-        for axis in ("workers", "concurrency", "prefetch"):
-            for candidate in self._neighbours(best, axis, upwards=False):
-                if self._try(candidate) < self.goal:
-                    break
-                best = candidate
-
-
-class _OutOfTime(Exception):
-    pass
-
-
-@dataclass
-class Trials:
-    """Runs configs on one source."""
-
-    resources: SessionResources
-    dataset: DatasetSpec
-    trainer: TrainerSpec
+    case: CaseSpec
     batch_size: int
     decode: bool = True
-    results: dict[TrialConfig, Result] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        self._step = make_trainer(self.trainer)
+    @property
+    def _has_trainer(self) -> bool:
+        return self.case.trainer.model != "none"
 
-    def score(self, config: TrialConfig) -> float:
-        """Samples per second with no trainer, and else the share of time in its step."""
-        case = CaseSpec(
-            client=config.client,
-            workers=config.workers,
-            shard_size=config.shard_size,
-            relaid=config.shard_size is not None,
-            dataset=self.dataset,
-        )
-        meter = self.resources.meter(case, str(config))
-        with DatasetAccess(
-            self.resources, case, wants_pinned_memory(self.trainer)
-        ).in_use() as data:
-            meter.use_dataset(data, data.sources())
-            meter.context.trainer = self._step
-            loader = S3Dataset(data).loader(
-                self.batch_size, config.concurrency, self.decode, prefetch_factor=config.prefetch
+    @contextlib.contextmanager
+    def tuner(self, resources: SessionResources, space: Space) -> Iterator[Tuner]:
+        session = resources.meter(self.case, "tune")
+        latest_dataset = contextlib.ExitStack()
+        pins_memory = wants_pinned_memory(self.case.trainer)
+
+        def make_loader(
+            client: str,
+            workers: int,
+            concurrency: int,
+            prefetch_factor: int,
+            shard_size: int | None,
+        ) -> Any:
+            """Stage the data for these settings too. That is why the call must not be timed."""
+            latest_dataset.close()
+            case = replace(
+                self.case,
+                client=client,
+                workers=workers,
+                shard_size=shard_size,
+                relaid=shard_size is not None,
             )
-            feed(meter.watch(loader, {}), self._step, config.workers, config.prefetch)
-            result = self.results[config] = meter.result()
-        return result.samples_per_second if self._step.label == "none" else 1 - result.data_wait
+            access = DatasetAccess(resources, case, pins_memory)
+            latest_dataset.enter_context(access.in_use())
+            session.use_dataset(access, access.sources())
+            loader = S3Dataset(access).loader(
+                self.batch_size, concurrency, self.decode, prefetch_factor=prefetch_factor
+            )
+            access.plan_reading(ReadingOptions(), fewest_rounds=1, most_rounds=1)
+            return loader
+
+        step = make_trainer(self.case.trainer) if self._has_trainer else None
+        options = {"seconds": None}  # The number of samples bounds a trial.
+        with contextlib.closing(session), latest_dataset:
+            yield Tuner(
+                session, make_loader, step, space, options, times_making=False, describe=describe
+            )
+
+    def guard_test(self, settings: Settings) -> str:
+        """Return the source of a test that holds the loader with these settings to the target."""
+        dataset = self.case.dataset
+        source = json.dumps(dataset.source, ensure_ascii=False)
+        markers = [
+            f"s3_dataset(source={source}, samples={dataset.samples})",
+            f's3_clients("{settings["client"]}")',
+            f"s3_workers({settings['workers']})",
+        ]
+        if settings["shard_size"]:
+            markers.append(f's3_shard_sizes("{size_label(settings["shard_size"])}")')
+        if self._has_trainer:
+            markers.append(f'gpu_trainer(model="{self.case.trainer.model}")')
+            markers.append("throughput(max_data_wait=0.05)")
+            fixtures = "s3_dataset, gpu_trainer, throughput_meter"
+            run_arguments = "loader, gpu_trainer"
+        else:
+            rate = self.case.thresholds["min_samples_per_second"]
+            markers.append(f"throughput(min_samples_per_second={rate:g})")
+            fixtures = "s3_dataset, throughput_meter"
+            run_arguments = "loader"
+        loader_arguments = (
+            f"{self.batch_size}, concurrency={settings['concurrency']}, "
+            f"prefetch_factor={settings['prefetch_factor']}"
+        )
+        if not self.decode:
+            loader_arguments += ", decode=False"
+        lines = [
+            "import pytest\n\n",
+            *(f"@pytest.mark.{marker}" for marker in markers),
+            f"def test_loader_keeps_up({fixtures}):",
+            f"    loader = s3_dataset.loader({loader_arguments})",
+            f"    throughput_meter.run({run_arguments})",
+        ]
+        return "\n".join(lines)

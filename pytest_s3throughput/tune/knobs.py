@@ -1,4 +1,4 @@
-"""What can be varied about a user's loader, and where each of those is written."""
+"""What can be varied about a loader, and where each of those settings is written."""
 
 from __future__ import annotations
 
@@ -9,24 +9,29 @@ import linecache
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..hooks import sources as construction
-from ..hooks.sources import SourceFiles
+from ..hooks.sources import Site, SourceFiles, intercept, own_site
 from ..meter.loaders import facts_of
 from ..results.errors import SettingError
 from ..results.units import unknown
 
 Settings = dict[str, Any]
 Vary = Mapping[str, Iterable[object] | None] | Iterable[str]
-WORKERS, PREFETCH, BATCH_SIZE = "num_workers", "prefetch_factor", "batch_size"
+
+WORKERS = "num_workers"
+PREFETCH = "prefetch_factor"
+BATCH_SIZE = "batch_size"
 _ALIASES = {
     WORKERS: (WORKERS, "workers", "n_workers"),
     PREFETCH: (PREFETCH, "prefetch"),
     BATCH_SIZE: (BATCH_SIZE, "batch", "bs"),
 }
-USUAL_NAMES = {name for names in _ALIASES.values() for name in names}
-_OF_TORCH = {
+USUAL_NAMES = {alias: usual for usual, aliases in _ALIASES.items() for alias in aliases}
+"""Gives torch's name for each common name of the three settings that vary by default."""
+_STARTS = {WORKERS: 1, PREFETCH: 2, BATCH_SIZE: 32}
+"""Modest first values, for a function that requires these arguments."""
+_TORCH_DEFAULTS = {
     WORKERS: 0,
     PREFETCH: 2,
     BATCH_SIZE: 1,
@@ -34,163 +39,221 @@ _OF_TORCH = {
     "pin_memory": False,
 }
 _LINES_SEARCHED = 15
+"""This covers a call or a signature that has one argument a line."""
+
+
+class _DataLoaderCall(NamedTuple):
+    loader_id: int
+    arguments: Settings
+    """Only the settings among them, since a dataset must not outlive its trial."""
+    site: Site | None
 
 
 class Knobs:
-    """Each is an argument of the function, or else of the DataLoader that it returns."""
+    """The settings to vary. Each is an argument of the function, or of the DataLoader it returns.
+
+    Attributes:
+        current: Their values today.
+        space: The values to try for each. Numbers are in rising order.
+        is_indexed: Whether a sampler splits the data among the workers.
+    """
 
     def __init__(
         self, function: Callable[..., Any], vary: Vary | None, files: SourceFiles, cores: float
     ) -> None:
         if not callable(function):
             raise SettingError(f"tune takes the function that makes a loader, not {function!r}")
-        self._function, self._files = function, files
+        self._function = function
+        self._files = files
         self._parameters = inspect.signature(function).parameters
-        self._made: list[tuple[int, Settings, construction.Site | None]] = []
-        self._returned: int | None = None
-        """Which of the DataLoaders that the function makes."""
-        named = [vary] if isinstance(vary, str) else vary or ()
-        asked: dict[str, list[Any] | None] = dict.fromkeys(map(self.name_of, named))
-        if isinstance(vary, Mapping):
-            asked = {self.name_of(name): _listed(name, values) for name, values in vary.items()}
-        self.current = self._required(asked, cores)
-        loader = self.make(self.current)
-        self._returned = next((n for n, it in enumerate(self._made) if it[0] == id(loader)), None)
+        self._returned: _DataLoaderCall | None = None
+        """The call that made the loader which the function returns, if that is a DataLoader."""
+        self._returned_number: int | None = None
+        """How many other DataLoaders the function makes before that one."""
+
+        asked = self._parse(vary)
+        required = self._required(asked)
+        loader, calls = self._call(required, {})
+        for number, call in enumerate(calls):
+            if call.loader_id == id(loader):
+                self._returned = call
+                self._returned_number = number
         self.is_indexed = facts_of(loader).items is not None
-        known = self._known()
-        usual = {self.name_of(name): None for name in _ALIASES if self.name_of(name) in known}
-        for name in asked.keys() - known.keys() if not self._takes_any else ():
-            raise SettingError(f"cannot vary {unknown(name, known, 'argument')}")
-        if not (asked or usual):
+        self._today = self._defaults() | required
+
+        varied = self._checked(asked) or self._usual_knobs()
+        self.current = required | {name: self._today.get(name) for name in varied}
+        self.space = {
+            name: _ordered([self.current[name], *(values or self._usual_values(name, cores))])
+            for name, values in varied.items()
+        }
+
+    def name_of(self, name: str) -> str:
+        """Return the function's own name for one of the usual three, or else torch's."""
+        if name in self._parameters or name not in USUAL_NAMES:
+            return name
+        usual = USUAL_NAMES[name]
+        return next((alias for alias in _ALIASES[usual] if alias in self._parameters), usual)
+
+    def value_of(self, usual: str, settings: Settings) -> Any:
+        return (self._today | settings).get(self.name_of(usual))
+
+    # What to vary.
+
+    def _parse(self, vary: Vary | None) -> dict[str, list[Any] | None]:
+        if isinstance(vary, Mapping):
+            return {self.name_of(name): _listed(name, values) for name, values in vary.items()}
+        names = [vary] if isinstance(vary, str) else vary or ()
+        return dict.fromkeys(map(self.name_of, names))
+
+    def _required(self, asked: Mapping[str, list[Any] | None]) -> Settings:
+        """Return a value for each argument without a default: the first that was asked for."""
+        required = {}
+        for name, parameter in self._parameters.items():
+            is_variadic = parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            if is_variadic or parameter.default is not parameter.empty:
+                continue
+            if values := asked.get(name):
+                required[name] = values[0]
+            elif name in USUAL_NAMES:
+                required[name] = _STARTS[USUAL_NAMES[name]]
+            else:
+                raise SettingError(f"the function needs {name}; name its values, or just one")
+        return required
+
+    def _defaults(self) -> Settings:
+        """Return the values that the DataLoader and the function have when none is passed."""
+        defaults: Settings = {}
+        if self._returned:
+            given = self._returned.arguments
+            for name, default in _TORCH_DEFAULTS.items():
+                defaults[name] = default if given.get(name) is None else given[name]
+            if given.get("batch_sampler") is not None or given.get(BATCH_SIZE, 1) is None:
+                del defaults[BATCH_SIZE]  # The DataLoader does not make the batches.
+        for name, parameter in self._parameters.items():
+            if parameter.default is None:  # The function works the value out itself.
+                defaults[name] = defaults.get(USUAL_NAMES.get(name, ""))
+            elif parameter.default is not parameter.empty:
+                defaults[name] = parameter.default
+        return defaults
+
+    def _checked(self, asked: dict[str, list[Any] | None]) -> dict[str, list[Any] | None]:
+        kinds = [parameter.kind for parameter in self._parameters.values()]
+        if inspect.Parameter.VAR_KEYWORD not in kinds:
+            for name in asked:
+                if name not in self._today:
+                    raise SettingError(f"cannot vary {unknown(name, self._today, 'argument')}")
+        return asked
+
+    def _usual_knobs(self) -> dict[str, list[Any] | None]:
+        names = [name for name in map(self.name_of, _ALIASES) if name in self._today]
+        if not names:
             raise SettingError(
                 "found nothing to vary: give the function an argument such as num_workers, "
                 "or name its own with their values"
             )
-        self.current |= {name: known.get(name) for name in asked or usual}
-        self.space = {
-            name: _ordered([self.current[name], *(values or self._usual(name, cores))])
-            for name, values in (asked or usual).items()
-        }
+        return dict.fromkeys(names)
 
-    @property
-    def _takes_any(self) -> bool:
-        return any(one.kind is one.VAR_KEYWORD for one in self._parameters.values())
-
-    def name_of(self, name: str) -> str:
-        """The function's own word for one of the usual three, or else torch's."""
-        for usual, words in _ALIASES.items():
-            if name in words:
-                return next((one for one in (name, *words) if one in self._parameters), usual)
-        return name
-
-    def value_of(self, usual: str, settings: Settings) -> Any:
-        return (self._known() | settings).get(self.name_of(usual))
-
-    def _required(self, asked: Mapping[str, list[Any] | None], cores: float) -> Settings:
-        """An argument without a default starts at its first value."""
-        found = {}
-        for name, one in self._parameters.items():
-            if one.default is one.empty and one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD):
-                starts = {self.name_of(WORKERS): [1], self.name_of(PREFETCH): [2]}
-                starts[self.name_of(BATCH_SIZE)] = [32]
-                if not (values := asked.get(name) or starts.get(name)):
-                    raise SettingError(f"the function needs {name}; name its values, or just one")
-                found[name] = values[0]
-        return found
-
-    def _known(self) -> Settings:
-        """Today's values."""
-        found: Settings = {}
-        if self._returned is not None:
-            given = self._first_arguments
-            found = {k: v if given.get(k) is None else given[k] for k, v in _OF_TORCH.items()}
-            if given.get("batch_sampler") is not None or given.get(BATCH_SIZE, 1) is None:
-                del found[BATCH_SIZE]
-        for name, one in self._parameters.items():
-            if one.default is not one.empty:
-                usual = next((u for u, words in _ALIASES.items() if name in words), None)
-                found[name] = found.get(usual or "") if one.default is None else one.default
-        return found | self.current
-
-    @functools.cached_property
-    def _first_arguments(self) -> Settings:
-        return self._made[self._returned or 0][1]
-
-    def _usual(self, name: str, cores: float) -> list[Any]:
-        now = self.current[name]
+    def _usual_values(self, name: str, cores: float) -> list[Any]:
+        value = self.current[name]
         if name == self.name_of(WORKERS):
-            return [2**n for n in range(8) if 2**n <= max(16, 4 * cores)]
+            return worker_counts(max(16, 4 * cores))
         if name == self.name_of(PREFETCH):
             return [2, 4, 8]
-        if isinstance(now, bool):
+        if isinstance(value, bool):
             return [False, True]
-        if isinstance(now, int):
-            return [max(1, now // 2), 2 * now or 1, 4 * now or 2]
+        if isinstance(value, int):
+            return [max(1, value // 2), 2 * value, 4 * value] if value else [1, 2]
         raise SettingError(f"name the values to try for {name}")
 
-    def make(self, settings: Settings) -> Any:
-        is_own = {k: k in self._parameters or k not in _OF_TORCH for k in settings}
-        if self._returned is None:
-            is_own = dict.fromkeys(settings, True)
-        changes = {name: value for name, value in settings.items() if not is_own[name]}
-        self._made = made = []
+    # Making a loader.
 
-        def before(loader: object, arguments: Settings) -> None:
-            site = construction.own_site(self._files, inspect.currentframe())
-            made.append((id(loader), {k: arguments.get(k) for k in _shown(arguments)}, site))
-            if len(made) - 1 == self._returned and changes:
-                arguments |= changes
-                if not arguments.get(WORKERS):  # torch refuses these without workers
-                    arguments |= {PREFETCH: None, "persistent_workers": False}
+    def _is_of_dataloader(self, name: str) -> bool:
+        return bool(self._returned) and name in _TORCH_DEFAULTS and name not in self._parameters
+
+    def make(self, settings: Settings) -> Any:
+        changes = {name: settings[name] for name in filter(self._is_of_dataloader, settings)}
+        arguments = {name: value for name, value in settings.items() if name not in changes}
+        loader, _ = self._call(arguments, changes)
+        return loader
+
+    def _call(self, arguments: Settings, changes: Settings) -> tuple[Any, list[_DataLoaderCall]]:
+        """Call the function, and slip `changes` into the DataLoader that it will return."""
+        calls: list[_DataLoaderCall] = []
+
+        def before_dataloader(loader: object, given: Settings) -> None:
+            is_returned = len(calls) == self._returned_number
+            names = given.keys() & {*_TORCH_DEFAULTS, "batch_sampler"}
+            site = own_site(self._files, inspect.currentframe())
+            calls.append(_DataLoaderCall(id(loader), {name: given[name] for name in names}, site))
+            if is_returned and changes:
+                given.update(changes)
+                if not given.get(WORKERS):  # torch refuses these without workers.
+                    given.update({PREFETCH: None, "persistent_workers": False})
 
         with contextlib.ExitStack() as stack:
             if data := sys.modules.get("torch.utils.data"):
-                stack.callback(construction.intercept(data.DataLoader, before))
-            return self._function(**{k: value for k, value in settings.items() if is_own[k]})
+                stack.callback(intercept(data.DataLoader, before_dataloader))
+            return self._function(**arguments), calls
+
+    # The lines to change.
 
     def lines(self, best: Settings) -> list[str]:
-        """Each line to change, with its place."""
+        """Return each line to change as it should read, with its place."""
         edits: dict[str, str] = {}
-        for name in (name for name in best if best[name] != self.current[name]):
-            file, first = self._site_of(name)
-            written = re.compile(
-                rf"(\b{name}\s*(:[^=,()]+)?=\s*)([\w.]+|'[^']*'|\"[^\"]*\")(?=\s*[,)#]|$)"
-            )
-            for number in range(first, first + _LINES_SEARCHED) if file else ():
-                place = f"{self._files.name(file)}:{number}"
-                text = edits.get(place) or linecache.getline(file, number).strip()
-                if found := written.search(text):
-                    edits[place] = f"{text[: found.start(3)]}{best[name]!r}{text[found.end(3) :]}"
-                    break
-            else:
-                place = f"{self._files.name(file)}:{first} " if file else ""
-                edits[f"{place}({name})".lstrip()] = f"pass {name}={best[name]!r}"
+        for name, value in best.items():
+            if value != self.current[name]:
+                self._add_edit(edits, name, value)
         return [f"{place}: {text}" for place, text in edits.items()]
 
-    def _site_of(self, name: str) -> tuple[str, int]:
-        if name not in self._parameters and name in _OF_TORCH and self._returned is not None:
-            site = self._made[self._returned][2] if self._returned < len(self._made) else None
-            return (site.code.co_filename, site.line) if site else ("", 0)
+    def _add_edit(self, edits: dict[str, str], name: str, value: object) -> None:
+        """Rewrite the value where it is written. One line may hold several settings."""
+        where = self._where_given(name)
+        if where is None:
+            edits[f"({name})"] = f"pass {name}={value!r}"
+            return
+        file, first_line = where
+        written = re.compile(
+            rf"\b{name}\s*(:[^=,()]+)?=\s*"  # The name, and perhaps an annotation.
+            r"""(?P<value>[\w.]+|'[^']*'|"[^"]*")(?=\s*[,)#]|$)"""
+        )
+        for number in range(first_line, first_line + _LINES_SEARCHED):
+            place = f"{self._files.name(file)}:{number}"
+            text = edits.get(place) or linecache.getline(file, number).strip()
+            if match := written.search(text):
+                start, end = match.span("value")
+                edits[place] = f"{text[:start]}{value!r}{text[end:]}"
+                return
+        edits[f"{self._files.name(file)}:{first_line} ({name})"] = f"pass {name}={value!r}"
+
+    def _where_given(self, name: str) -> tuple[str, int] | None:
+        """Return the file and the first line of the call or the signature with this setting."""
+        if self._returned and self._is_of_dataloader(name):
+            site = self._returned.site
+            return (site.code.co_filename, site.line) if site else None
         function = self._function
         while isinstance(function, functools.partial):
             function = function.func
         code = getattr(inspect.unwrap(function), "__code__", None)
-        return (code.co_filename, code.co_firstlineno) if code else ("", 0)
+        return (code.co_filename, code.co_firstlineno) if code else None
 
 
-def _shown(arguments: Settings) -> list[str]:
-    """Not the dataset, which would then outlive its trial."""
-    return [name for name in (*_OF_TORCH, "batch_sampler") if name in arguments]
+def worker_counts(most: float) -> list[int]:
+    return [count for count in (1, 2, 4, 8, 16, 32, 64, 128) if count <= most]
 
 
 def _listed(name: str, values: object) -> list[Any] | None:
     if values is None:
         return None
-    if isinstance(values, str) or not isinstance(values, Iterable) or not (found := list(values)):
+    listed = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
+    if not listed:
         raise SettingError(f"the values to try for {name} are a list, not {values!r}")
-    return found
+    return listed
 
 
 def _ordered(values: list[Any]) -> list[Any]:
+    """Drop repeated values, which need not be hashable, and sort them if all are numbers."""
     distinct = [value for at, value in enumerate(values) if value not in values[:at]]
-    return sorted(distinct) if all(isinstance(one, int | float) for one in distinct) else distinct
+    if all(isinstance(value, int | float) for value in distinct):
+        distinct.sort()
+    return distinct

@@ -1,10 +1,10 @@
-"""Tunes a user's own loader, one argument at a time, and confirms the choice side by side."""
+"""The tuner: short trials that change one argument at a time, and a confirmation of the choice."""
 
 from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,35 +17,25 @@ from ..results.result import Comparison, Result
 from ..runtime import limits
 from .knobs import BATCH_SIZE, PREFETCH, WORKERS, Knobs, Settings, Vary
 
-# How long a trial of some settings lasts.
+Outcome = Result | str
+"""The result of a trial, or why its settings are out."""
 
-FED = 0.95
-"""The share of time in the step from which a trainer counts as fed."""
-TRIAL_SECONDS = 2.0
-
-
-def batches_needed(workers: int, prefetch: int) -> int:
-    """For a steady window."""
-    return (prefetch + 3) * workers + 2
-
-
-def feed(batches: Iterable[object], step: Step | None, workers: int, prefetch: int) -> None:
-    deadline = None
-    for count, batch in enumerate(batches, start=1):
-        if step is not None:
-            step(batch)
-        deadline = deadline or time.monotonic() + TRIAL_SECONDS
-        if count >= batches_needed(workers, prefetch) and time.monotonic() >= deadline:
-            return
-
-
+_MOST_WAIT = 0.05
+"""A trainer counts as fed up to this data wait, since handing a batch over takes time too."""
 _WORTHWHILE = 1.05
-_SEARCHING = 0.6
-"""The share of the budget. The rest is for the confirmation."""
+"""A smaller gain lies within the noise of a short trial."""
+_SHORTEST_TRIAL = 2.0
+"""Seconds from the first batch on, so that one slow request does not decide a trial."""
+_LONGEST_TRIAL = 30.0
+"""Seconds. Settings that have no steady rate by then are too slow to be chosen."""
+_SHARE_FOR_SEARCH = 0.6
+"""The rest of the budget is for the paired rounds."""
 _PAIRS = 5
-_LONGEST_TRIAL = 30
+"""With fewer rounds, the interval is too wide to confirm a modest gain."""
+_DUPLICATED = 1.5
+"""Workers that do not split the data at least double an epoch. Padding adds far less."""
 _HARMFUL = (Code.REPEATED_GET, Code.SAME_SEED, Code.SHARED_CONNECTION)
-"""More workers can bring these, and look all the faster for it."""
+"""More workers can bring these findings, and look all the faster for it."""
 _UNAUDITED = (
     "the trials were cut short, so no audit has shown that the workers split the data; "
     "pass key=, or run a whole epoch"
@@ -73,81 +63,107 @@ class Tuning:
     best: Settings
     comparison: Comparison | None = None
     lines: list[str] = field(default_factory=list)
-    trials: list[tuple[Settings, Result | str]] = field(default_factory=list, repr=False)
+    trials: list[tuple[Settings, Outcome]] = field(default_factory=list, repr=False)
     warnings: list[str] = field(default_factory=list)
     has_missed: bool = False
 
     @property
     def advice(self) -> str:
-        seen, found = "", self.comparison
-        if found and found.ratio and found.interval:
-            seen = f"; in {found.rounds} paired rounds, the best trial ran at {found.ratio:.2f} "
-            seen += "({:.2f} to {:.2f}) times today's rate".format(*found.interval)
         if self.best == self.current:
-            return f"keep {shown(self.current)}: nothing was shown to be better{seen}"
-        return f"use {shown(self.best)}{seen}"
+            text = f"keep {as_arguments(self.current)}: nothing was shown to be better"
+        else:
+            text = f"use {as_arguments(self.best)}"
+        comparison = self.comparison
+        if comparison and comparison.ratio and comparison.interval:
+            low, high = comparison.interval
+            text += (
+                f"; in {comparison.rounds} paired rounds, the best trial ran at "
+                f"{comparison.ratio:.2f} ({low:.2f} to {high:.2f}) times today's rate"
+            )
+        return text
 
     def __str__(self) -> str:
-        warnings = (f"warning: {text}" for text in self.warnings)
-        return redact("\n".join([self.advice, *(f"  {line}" for line in self.lines), *warnings]))
+        edits = [f"  {line}" for line in self.lines]
+        warnings = [f"warning: {text}" for text in self.warnings]
+        return redact("\n".join([self.advice, *edits, *warnings]))
 
 
-def shown(settings: Settings) -> str:
+def as_arguments(settings: Settings) -> str:
     return ", ".join(f"{name}={value!r}" for name, value in settings.items())
-
-
-def describe_trial(settings: Settings, found: Result | str) -> str:
-    if isinstance(found, str):
-        return redact(f"{'out':>18}  {shown(settings)}: {found}")
-    return redact(f"{RATE.cell(found):>8} samples/s  {shown(settings)}")
-
-
-class _OutOfTime(Exception):
-    pass
 
 
 @dataclass
 class Climb:
-    """`score` is 0 for settings that are out. `is_enough` ends the search for speed."""
+    """Moves `best` to faster settings until they are fast enough, and then to cheaper ones.
+
+    Args:
+        space: The values of each setting, from the cheapest to the dearest.
+        score: Gives the rate of some settings, or 0 if they are out.
+        is_enough: Tells whether some settings reach the target.
+    """
 
     space: Mapping[str, list[Any]]
     score: Callable[[Settings], float]
     is_enough: Callable[[Settings], bool]
     best: Settings
 
-    def _beyond(self, name: str, upwards: bool) -> Iterator[Settings]:
-        values, start = self.space[name], self.best
-        at = values.index(start[name])
-        return (start | {name: v} for v in (values[at + 1 :] if upwards else values[:at][::-1]))
-
-    def run(self, dearest: str) -> None:
-        """Once it is fast enough, takes as little of `dearest` as will do."""
+    def run(self, costly: Sequence[str]) -> None:
+        """`costly` names the settings to save on, the dearest first."""
         before = None
         while self.best != before:
             before = self.best
             for name in self.space:
-                _ = self._along(name, upwards=True) or self._along(name, upwards=False)
-        if dearest in self.space and self.is_enough(self.best):
-            for cheaper in self._beyond(dearest, upwards=False):
-                if not (self.score(cheaper) and self.is_enough(cheaper)):
-                    break
-                self.best = cheaper
+                if not self._speed_up(name, upwards=True):
+                    self._speed_up(name, upwards=False)
+        if self.is_enough(self.best):
+            for name in costly:
+                self._save_on(name)
 
-    def _along(self, name: str, upwards: bool) -> bool:
-        """Goes past one number that gains nothing, as a first worker does."""
-        start, misses = self.best, 0
-        for candidate in self._beyond(name, upwards):
-            rate = self.score(self.best)
-            if self.is_enough(self.best) or misses > upwards:
+    def _neighbours(self, name: str, upwards: bool) -> list[Settings]:
+        """Return the best settings with each higher or lower value of one, the nearest first."""
+        values = self.space[name]
+        at = values.index(self.best[name])
+        others = values[at + 1 :] if upwards else values[:at][::-1]
+        return [self.best | {name: value} for value in others]
+
+    def _speed_up(self, name: str, upwards: bool) -> bool:
+        """Change one setting for as long as that pays, and return whether it did."""
+        start = self.best
+        allowed_misses = 1 if upwards else 0  # A first worker often gains nothing over none.
+        misses = 0
+        for candidate in self._neighbours(name, upwards):
+            if self.is_enough(self.best) or misses > allowed_misses:
                 break
-            if self.score(candidate) > rate * _WORTHWHILE:
-                self.best, misses = candidate, 0
-            else:
-                misses += isinstance(candidate[name], int | float)
+            is_faster = self.score(candidate) > _WORTHWHILE * self.score(self.best)
+            if is_faster or self.is_enough(candidate):
+                self.best = candidate
+                misses = 0
+            elif isinstance(candidate[name], int | float):  # Other values have no order.
+                misses += 1
         return self.best != start
+
+    def _save_on(self, name: str) -> None:
+        for cheaper in self._neighbours(name, upwards=False):
+            if not self.is_enough(cheaper):
+                break
+            self.best = cheaper
+
+
+class _OutOfTime(Exception):
+    pass
 
 
 class Tuner:
+    """Tunes the arguments of a function that makes a loader.
+
+    The target is the session's `min_samples_per_second`, or else to keep the step fed.
+
+    Args:
+        options: Those of `run`.
+        times_making: Whether the call of the function is part of the loader's start-up.
+        describe: Gives the words for some settings, in the line that each trial prints.
+    """
+
     def __init__(
         self,
         session: MeterSession,
@@ -155,96 +171,195 @@ class Tuner:
         step: Step | None,
         vary: Vary | None,
         options: Mapping[str, object],
+        *,
+        times_making: bool = True,
+        describe: Callable[[Settings], str] = as_arguments,
     ) -> None:
-        self._session, self._step, self._options = session, step, options
+        self.trials: list[tuple[Settings, Outcome]] = []
+        self.has_run_out_of_time = False
+        self._session = session
+        self._step = step
+        self._options = options
+        self._times_making = times_making
+        self._describe = describe
         self._knobs = Knobs(function, vary, session.context.files, limits.cores())
-        self._goal = session.config.thresholds.get(str(RATE.threshold))
-        self._trials: list[tuple[Settings, Result | str]] = []
+        self._target_rate = session.config.thresholds.get(str(RATE.threshold))
+        self._deadline = 0.0
+        self._say: Callable[[str], object] = print
 
     def run(self, budget: float, say: Callable[[str], object]) -> Tuning:
-        knobs, warnings = self._knobs, []
-        self._deadline, self._say = time.monotonic() + _SEARCHING * budget, say
-        climb = Climb(knobs.space, self._score, self._is_enough, knobs.current)
-        self._score(knobs.current)
-        try:
-            climb.run(knobs.name_of(WORKERS))
-        except _OutOfTime:
-            warnings.append("the budget ran out before the search did; raise it to go on")
-        best, seen = climb.best, self._confirm(climb.best)
-        if seen and not self._is_confirmed(seen):
-            best = knobs.current
-        if knobs.value_of(BATCH_SIZE, best) != knobs.value_of(BATCH_SIZE, knobs.current):
-            warnings.append("another batch size changes the training too")
+        """Search, and advise a change only if it wins paired rounds against today's settings."""
+        knobs = self._knobs
+        workers = knobs.name_of(WORKERS)
+        costly = [workers] if workers in knobs.space else []
+        choice = self._search(costly, _SHARE_FOR_SEARCH * budget, say)
+        comparison = self._compare_with_current(choice)
         result = self._session.result()
-        has_more = (knobs.value_of(WORKERS, best) or 0) > (
-            knobs.value_of(WORKERS, knobs.current) or 0
+        if comparison is None or self._is_confirmed(comparison, result):
+            best = choice
+            is_enough = self.reaches_target(result)
+        else:
+            best = knobs.current
+            is_enough = self._is_enough(best)
+        return Tuning(
+            current=knobs.current,
+            best=best,
+            comparison=comparison,
+            lines=knobs.lines(best),
+            trials=self.trials,
+            warnings=self._warnings(best, result),
+            has_missed=bool(self._target_rate or self._step) and not is_enough,
         )
-        is_checked = result.complete or self._options.get("key")
-        warnings += [_UNAUDITED] * (has_more and not is_checked and not knobs.is_indexed)
-        is_enough = self._suffices(result) if best == climb.best else self._is_enough(best)
-        has_missed = bool(self._goal or self._step) and not is_enough
-        lines = knobs.lines(best)
-        return Tuning(knobs.current, best, seen, lines, self._trials, warnings, has_missed)
 
-    def _found(self, settings: Settings) -> Result | str:
-        for tried, found in self._trials:
-            if tried == settings:
-                return found
-        if self._trials and time.monotonic() > self._deadline:
-            raise _OutOfTime
+    def cheapest(
+        self, costly: Sequence[str], budget: float, say: Callable[[str], object]
+    ) -> tuple[Settings, Result]:
+        """Search, for a loader that has no settings of today to compare with.
+
+        Returns the cheapest settings that reach the target twice, or else the fastest, with the
+        result of a fresh trial. The best of many trials is partly luck.
+        """
+        choice = self._search(costly, budget, say)
+
+        def cost(settings: Settings) -> list[int]:
+            return [self._knobs.space[name].index(settings[name]) for name in costly]
+
+        reaching = [settings for settings, _ in self.trials if self._is_enough(settings)]
+        for settings in sorted(reaching, key=cost) or [choice]:
+            result = self.measure(settings)
+            self._report(settings, result)
+            if self.reaches_target(result) or time.monotonic() > self._deadline:
+                break
+        return settings, result
+
+    def reaches_target(self, result: Result) -> bool:
+        if self._target_rate:
+            return result.samples_per_second >= self._target_rate
+        return self._step is not None and result.data_wait <= _MOST_WAIT
+
+    # The search, and its trials.
+
+    def _search(
+        self, costly: Sequence[str], seconds: float, say: Callable[[str], object]
+    ) -> Settings:
+        self._deadline = time.monotonic() + seconds
+        self._say = say
+        current = self._knobs.current
+        self._keep(current, self.measure(current))  # An error here is the loader's own.
+        climb = Climb(self._knobs.space, self._score, self._is_enough, current)
         try:
-            found = self._trial(settings)
-        except Exception as error:
-            if not self._trials:  # the loader fails as it is
-                raise
-            found = f"{type(error).__name__}: {error}".strip().rpartition("\n")[2]
-        self._trials.append((settings, found))
-        self._say(describe_trial(settings, found))
-        return found
-
-    def _trial(self, settings: Settings) -> Result | str:
-        knobs, first = self._knobs, self._trials[0][1] if self._trials else None
-        workers, prefetch = (knobs.value_of(name, settings) for name in (WORKERS, PREFETCH))
-        drive = functools.partial(
-            feed, step=self._step, workers=workers or 0, prefetch=prefetch or 2
-        )
-        options = {"seconds": _LONGEST_TRIAL, **self._options, "epochs": 1}
-        result = self._session.try_out(lambda: knobs.make(settings), self._step, options, drive)
-        if isinstance(first, Result):
-            if first.complete and result.complete and result.samples > 1.5 * first.samples:
-                return f"it delivers {result.samples:,} samples an epoch, not {first.samples:,}"
-            known = {one.code for one in first.findings}
-            for finding in result.findings:
-                if finding.code in _HARMFUL and finding.code not in known:
-                    return finding.message
-        return result
+            climb.run(costly)
+        except _OutOfTime:
+            self.has_run_out_of_time = True
+        return climb.best
 
     def _score(self, settings: Settings) -> float:
-        found = self._found(settings)
-        return 0 if isinstance(found, str) else found.tokens_per_second or found.samples_per_second
+        outcome = self._outcome(settings)
+        if isinstance(outcome, str):
+            return 0
+        return outcome.tokens_per_second or outcome.samples_per_second
 
     def _is_enough(self, settings: Settings) -> bool:
-        return not isinstance(found := self._found(settings), str) and self._suffices(found)
+        outcome = self._outcome(settings)
+        return isinstance(outcome, Result) and self.reaches_target(outcome)
 
-    def _suffices(self, result: Result) -> bool:
-        if self._goal:
-            return result.samples_per_second >= self._goal
-        return self._step is not None and 1 - result.data_wait >= FED
+    def _outcome(self, settings: Settings) -> Outcome:
+        """Return the outcome of these settings, after a trial if they have had none."""
+        for tried, outcome in self.trials:
+            if tried == settings:
+                return outcome
+        if time.monotonic() > self._deadline:
+            raise _OutOfTime
+        try:
+            result = self.measure(settings)
+        except Exception as error:
+            outcome = f"{type(error).__name__}: {error}".strip().rpartition("\n")[2]
+        else:
+            outcome = self._harm_in(result) or result
+        self._keep(settings, outcome)
+        return outcome
 
-    def _confirm(self, best: Settings) -> Comparison | None:
-        knobs, options = self._knobs, dict(self._options)
-        tried = [self._found(one) for one in (knobs.current, best)]
-        results = [one for one in tried if isinstance(one, Result)]
-        if not all(one.complete for one in results) and not options.get("batches"):
-            longest = max(one.seconds - one.time_to_first_batch for one in results)
-            options.setdefault("seconds", max(longest, TRIAL_SECONDS))
-        sides = [functools.partial(knobs.make, one) for one in (knobs.current, best)]
-        if best == knobs.current:
-            self._session.run(sides[0], self._step, options)
+    def measure(self, settings: Settings) -> Result:
+        """Run one trial."""
+        make = functools.partial(self._knobs.make, settings)
+        loader = make if self._times_making else make()
+        drive = functools.partial(self._feed, settings)
+        options = {"seconds": _LONGEST_TRIAL, **self._options, "epochs": 1}
+        return self._session.try_out(loader, self._step, options, drive)
+
+    def _feed(self, settings: Settings, batches: Iterable[object]) -> None:
+        """Take batches until the trial has a steady rate."""
+        workers = self._knobs.value_of(WORKERS, settings) or 0
+        prefetch = self._knobs.value_of(PREFETCH, settings) or 2
+        # The steady window begins after what was read ahead, and needs batches of every worker.
+        fewest_batches = (prefetch + 3) * workers + 2
+        end = None
+        for count, batch in enumerate(batches, start=1):
+            if self._step is not None:
+                self._step(batch)
+            if end is None:
+                end = time.monotonic() + _SHORTEST_TRIAL
+            if count >= fewest_batches and time.monotonic() >= end:
+                return
+
+    def _harm_in(self, result: Result) -> str | None:
+        """Return what a trial did wrong that the first trial did not."""
+        _, first = self.trials[0]
+        assert isinstance(first, Result)
+        if first.complete and result.complete and result.samples > _DUPLICATED * first.samples:
+            return f"it delivers {result.samples:,} samples an epoch, not {first.samples:,}"
+        known = {finding.code for finding in first.findings}
+        for finding in result.findings:
+            if finding.code in _HARMFUL and finding.code not in known:
+                return finding.message
+        return None
+
+    def _keep(self, settings: Settings, outcome: Outcome) -> None:
+        self.trials.append((settings, outcome))
+        self._report(settings, outcome)
+
+    def _report(self, settings: Settings, outcome: Outcome) -> None:
+        if isinstance(outcome, str):
+            line = f"{'out':>18}  {self._describe(settings)}: {outcome}"
+        else:
+            wait = "" if self._step is None else f", {outcome.data_wait:.0%} waiting"
+            line = f"{RATE.cell(outcome):>8} samples/s{wait}  {self._describe(settings)}"
+        self._say(redact(line))
+
+    # The confirmation against today's settings.
+
+    def _compare_with_current(self, choice: Settings) -> Comparison | None:
+        """Measure the choice in full, which leaves its result as the session's latest."""
+        current = self._knobs.current
+        options = dict(self._options)
+        outcomes = [self._outcome(current), self._outcome(choice)]
+        results = [outcome for outcome in outcomes if isinstance(outcome, Result)]
+        if not all(result.complete for result in results) and not options.get("batches"):
+            longest = max(result.seconds - result.time_to_first_batch for result in results)
+            options.setdefault("seconds", max(longest, _SHORTEST_TRIAL))
+        before = functools.partial(self._knobs.make, current)
+        if choice == current:
+            self._session.run(before, self._step, options)
             return None
-        return self._session.compare([*sides], self._step, {"rounds": _PAIRS, **options})
+        after = functools.partial(self._knobs.make, choice)
+        return self._session.compare([before, after], self._step, {"rounds": _PAIRS, **options})
 
-    def _is_confirmed(self, seen: Comparison) -> bool:
-        if self._is_enough(self._knobs.current):  # so the choice is a cheaper one
-            return self._suffices(self._session.result())
-        return seen.verdict != Verdict.REGRESSED and bool(seen.interval and seen.interval[0] > 1)
+    def _is_confirmed(self, comparison: Comparison, result: Result) -> bool:
+        if self._is_enough(self._knobs.current):  # The choice is cheaper, and need not be faster.
+            return self.reaches_target(result)
+        is_faster = comparison.interval is not None and comparison.interval[0] > 1
+        return is_faster and comparison.verdict != Verdict.REGRESSED
+
+    def _warnings(self, best: Settings, result: Result) -> list[str]:
+        knobs = self._knobs
+        warnings = []
+        if self.has_run_out_of_time:
+            warnings.append("the budget ran out before the search did; raise it to go on")
+        if knobs.value_of(BATCH_SIZE, best) != knobs.value_of(BATCH_SIZE, knobs.current):
+            warnings.append("another batch size changes the training too")
+        workers_before = knobs.value_of(WORKERS, knobs.current) or 0
+        workers_after = knobs.value_of(WORKERS, best) or 0
+        is_known_to_split = knobs.is_indexed or result.complete or self._options.get("key")
+        if workers_after > workers_before and not is_known_to_split:
+            warnings.append(_UNAUDITED)
+        return warnings

@@ -1,4 +1,4 @@
-"""Tuning a user's own loader. A made-up clock sets each setting's speed."""
+"""Tuning a user's loader and the built-in one. A made-up clock sets each setting's speed."""
 
 import subprocess
 import sys
@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from pytest_s3throughput.hooks.sources import SourceFiles
 from pytest_s3throughput.results.errors import SettingError
+from pytest_s3throughput.tune.built_in import COSTLY
 from pytest_s3throughput.tune.knobs import Knobs
 from pytest_s3throughput.tune.search import Climb
 
@@ -71,8 +72,39 @@ def test_it_takes_the_fewest_workers_that_suffice(start):
         return 100 * settings["workers"]
 
     climb = Climb({"workers": [1, 2, 4, 8, 16]}, rate, lambda s: rate(s) >= 350, {"workers": start})
-    climb.run("workers")
+    climb.run(["workers"])
     assert climb.best == {"workers": 4}
+
+
+@pytest.mark.parametrize(
+    ("target", "workers", "client", "concurrency"),
+    [(100, 1, "slow", 4), (700, 4, "slow", 16), (5000, 4, "fast", 16)],
+)
+def test_it_finds_cheap_settings_or_else_the_fastest(target, workers, client, concurrency):
+    def rate(settings):
+        reading = 1000 if settings["shard_size"] else 30 * settings["concurrency"]
+        decoding = 300 if settings["client"] == "fast" else 200
+        return min(settings["workers"], 4) * min(reading, decoding)
+
+    space = {
+        "workers": [1, 2, 4, 8],
+        "shard_size": [None, 10**7],
+        "client": ["slow", "fast"],
+        "prefetch_factor": [2, 4],
+        "concurrency": [1, 4, 16],
+    }
+    start = {name: values[0] for name, values in space.items()} | {"concurrency": 16}
+    climb = Climb(space, rate, lambda settings: rate(settings) >= target, start)
+    climb.run(COSTLY)
+    assert climb.best == start | {"workers": workers, "client": client, "concurrency": concurrency}
+
+
+def test_no_trial_begins_after_the_budget(rig, clock):
+    tuning = rig.meter(clock=clock).tune(
+        lambda threads=1: paced(clock, 1 / threads), vary={"threads": [2, 4]}, budget=1e-6
+    )
+    assert [settings for settings, _ in tuning.trials] == [{"threads": 1}]
+    assert "the budget ran out" in str(tuning)
 
 
 def fixed_loader():
