@@ -1,6 +1,9 @@
 """Stands between a script and its DataLoaders. Whatever goes wrong here, the batches go through.
 
-Every Python that the command starts loads this, so it imports little until a loader is made.
+    the script -> _ScriptIterator -> the meter's Loop -> _LoaderIterator -> the loader's iterator
+
+`watch` needs neither of the two, since a test should fail when its meter does. Every Python that
+the command starts loads this module, so it imports little until a loader is made.
 """
 
 from __future__ import annotations
@@ -24,17 +27,18 @@ FRAME_ROLE = Role.PASSES_THROUGH
 
 _NOTHING = object()
 _ADAPTERS = ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader")
-"""accelerate's, which only pose as DataLoaders."""
+"""These classes of accelerate pose as DataLoaders without being subclasses."""
 
 
-class _Thread(threading.local):
-    is_inside = False
-    """Whether it runs a loader's own code, whose inner loaders are part of it."""
-    opening: _Inner | None = None
+class _ThreadState(threading.local):
+    is_in_loader = False
+    """Whether the thread runs a loader's own code, whose inner loaders are part of that loader."""
+    opening: _LoaderIterator | None = None
+    """What the meter gets when it calls `iter` on the loader."""
 
 
-# Global, as the patches are.
-_thread = _Thread()
+# These are global, as the patches are.
+_thread = _ThreadState()
 _folder = ""
 _observers: dict[int, Observer | None] = {}
 
@@ -42,30 +46,30 @@ _observers: dict[int, Observer | None] = {}
 def install(folder: str) -> None:
     global _folder
     _folder = folder
-    when_imported("torch.utils.data.dataloader", _carefully(_patch_torch))
-    when_imported("accelerate.data_loader", _carefully(_patch_accelerate))
+    when_imported("torch.utils.data.dataloader", _patch_torch)
+    when_imported("accelerate.data_loader", _patch_accelerate)
 
 
-def _carefully(function: Callable[..., None]) -> Callable[..., None]:
-    def call(*arguments: object) -> None:
-        try:
-            function(*arguments)
-        except Exception as error:
-            _give_up(error)
+@contextlib.contextmanager
+def harmless() -> Iterator[None]:
+    """Leave an error of ours for the report, and let the script go on."""
+    try:
+        yield
+    except Exception as error:
+        _note_fault(error)
 
-    return call
 
-
-def _give_up(error: Exception) -> None:
+def _note_fault(error: Exception) -> None:
     from ..results.redaction import redact  # Only this process knows the secrets of its .env file.
 
-    with contextlib.suppress(OSError), open(os.path.join(_folder, "absent"), "a") as file:
+    with contextlib.suppress(OSError), open(os.path.join(_folder, "faults"), "a") as file:
         text = " ".join(redact(f"{type(error).__name__}: {error}").split())
         file.write(f"measuring failed, and the script went on without it: {text}\n")
 
 
+@harmless()
 def _patch_torch(module: Any) -> None:
-    from ..hooks import sources as construction
+    from ..hooks.sources import intercept
 
     kind = module.DataLoader
 
@@ -75,28 +79,32 @@ def _patch_torch(module: Any) -> None:
 
     _follow(kind)
     kind.__init_subclass__ = classmethod(follow_subclass)
-    construction.intercept(kind, _carefully(_note_origin))
+    intercept(kind, _note_site)
 
 
+@harmless()
 def _patch_accelerate(module: Any) -> None:
     for name in _ADAPTERS:
         if kind := getattr(module, name, None):
             _follow(kind)
 
 
-def _note_origin(loader: object, _: object) -> None:
-    if observer := _observer():
-        observer.note_origin(loader)
+def _note_site(loader: object, arguments: object) -> None:
+    with harmless():
+        if observer := _observer():
+            observer.note_site(loader)
 
 
 def _observer() -> Observer | None:
-    """None in a loader's worker."""
-    if (pid := os.getpid()) not in _observers:
+    """Return this process's observer. A loader's worker has none, nor a process where it failed."""
+    pid = os.getpid()
+    if pid not in _observers:
         _observers[pid] = None
-        if not sys.modules["torch.utils.data"].get_worker_info():
-            from .observer import Observer
+        with harmless():
+            if not sys.modules["torch.utils.data"].get_worker_info():
+                from .observer import Observer
 
-            _observers[pid] = Observer(_folder, _give_up)
+                _observers[pid] = Observer(_folder)
     return _observers[pid]
 
 
@@ -107,82 +115,88 @@ def _follow(kind: Any) -> None:
 
     @functools.wraps(original)
     def iterate(loader: object) -> Any:
-        if inner := _thread.opening:  # the meter is asking
+        if inner := _thread.opening:
             _thread.opening = None
             return inner.open()
-        if _thread.is_inside:
+        observer = None if _thread.is_in_loader else _observer()
+        if observer is None:
             return original(loader)
-        return _Outer(loader, _Inner(functools.partial(original, loader)))
+        inner = _LoaderIterator(functools.partial(original, loader))
+        return _ScriptIterator(observer, loader, inner)
 
     iterate.is_followed = True  # type: ignore[attr-defined]
     kind.__iter__ = iterate
 
 
-class _Inner:
-    """Between the meter and the loader's iterator. It keeps what came, in case the meter fails."""
+class _LoaderIterator:
+    """What the meter reads. It keeps each batch or error, in case the meter fails after taking it.
+
+    That also tells the loader's errors, which are the script's to see, from the meter's.
+    """
 
     iterator: Any = None
 
     def __init__(self, iterate: Callable[[], Iterator[object]]) -> None:
         self._iterate = iterate
-        self.value: object = _NOTHING
+        self._batch: object = _NOTHING
         self.error: BaseException | None = None
-        self.seconds = 0.0
+        self.seconds_to_open = 0.0
 
-    def _call(self, function: Callable[..., object], *arguments: object) -> Any:
-        was_inside, _thread.is_inside, began = _thread.is_inside, True, time.perf_counter()
+    def _call_loader(self, function: Callable[..., object], *arguments: object) -> Any:
+        was_in_loader = _thread.is_in_loader
+        _thread.is_in_loader = True
         try:
-            self.value = function(*arguments)
-            return self.value
+            return function(*arguments)
         except BaseException as error:
             self.error = error
             raise
         finally:
-            _thread.is_inside, self.seconds = was_inside, time.perf_counter() - began
+            _thread.is_in_loader = was_in_loader
 
-    def open(self) -> _Inner:
-        self.iterator, self.value = self._call(self._iterate), _NOTHING
+    def open(self) -> _LoaderIterator:
+        began = time.perf_counter()
+        self.iterator = self._call_loader(self._iterate)
+        self.seconds_to_open = time.perf_counter() - began
         return self
 
     def __next__(self) -> Any:
-        return self._call(next, self.iterator)
+        self._batch = self._call_loader(next, self.iterator)
+        return self._batch
 
     def take(self) -> Any:
-        """What the last call brought, or else the next batch."""
+        """Hand over the batch or the error that the meter got, or else read the next batch."""
         try:
             if self.error:
                 raise self.error
-            return next(self) if self.value is _NOTHING else self.value
+            return next(self) if self._batch is _NOTHING else self._batch
         finally:
-            self.value, self.error = _NOTHING, None
+            self._batch = _NOTHING
+            self.error = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.iterator, name)
 
 
-class _Outer:
+class _ScriptIterator:
     """What the script holds. It is the loader's iterator in all but identity."""
 
     __slots__ = ("__weakref__", "_s3_inner", "_s3_pass", "_s3_stop_if_due")
-    _s3_inner: _Inner
-    _s3_pass: Pass | None
-    _s3_stop_if_due: Callable[[], None] | None
 
-    def __init__(self, loader: object, inner: _Inner) -> None:
-        self._s3_inner, self._s3_pass = inner, None
-        self._s3_stop_if_due = None
+    def __init__(self, observer: Observer, loader: object, inner: _LoaderIterator) -> None:
+        self._s3_inner = inner
+        self._s3_pass: Pass | None = None
+        self._s3_stop_if_due: Callable[[], None] | None = None
         try:
-            if observer := _observer():
-                self._s3_stop_if_due = observer.stop_check_for(loader)
-                _thread.opening = inner
-                self._s3_pass = observer.begin(loader, lambda: inner.seconds)
+            self._s3_stop_if_due = observer.stop_check_for(loader)
+            _thread.opening = inner
+            self._s3_pass = observer.begin(loader, lambda: inner.seconds_to_open)
         except Exception as error:
             if not inner.error:
-                _give_up(error)
+                _note_fault(error)
         finally:
             _thread.opening = None
         if inner.error:
-            inner.take()
+            inner.take()  # This raises it.
         if inner.iterator is None:
             inner.open()
 
@@ -191,18 +205,18 @@ class _Outer:
             self._s3_stop_if_due()
         inner = self._s3_inner
         try:
-            if measured := self._s3_pass:
-                measured.advance()
+            if self._s3_pass:
+                self._s3_pass.advance()
         except Exception as error:
             if not inner.error:
                 self._s3_pass = None
-                _give_up(error)
-        except BaseException:  # a script may catch Ctrl-C, and go on
+                _note_fault(error)
+        except BaseException:  # A script may catch Ctrl-C and go on, and must not get it twice.
             inner.error = None
             raise
         return inner.take()
 
-    def __iter__(self) -> _Outer:
+    def __iter__(self) -> _ScriptIterator:
         return self
 
     def __len__(self) -> int:
@@ -215,7 +229,7 @@ class _Outer:
         return getattr(self._s3_inner.iterator, name)
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _Outer.__slots__:
+        if name in _ScriptIterator.__slots__:
             object.__setattr__(self, name, value)
         else:
             setattr(self._s3_inner.iterator, name, value)
@@ -226,4 +240,5 @@ class _Outer:
 
     def __del__(self) -> None:
         if self._s3_pass and not sys.is_finalizing():
-            _carefully(self._s3_pass.leave)()
+            with harmless():
+                self._s3_pass.leave()

@@ -6,15 +6,46 @@ import contextlib
 import os
 import pickle
 import time
+import zlib
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..backends.control import Server
-from ..meter.recording import EpochRecord
 from ..runtime import scratch
 
+if TYPE_CHECKING:  # The script would have to wait for the command to import these.
+    from ..meter.recording import EpochRecord
+    from ..simulator.control import Server
+
 _POLL = 0.05
+"""Only a script that is being stopped waits, so this costs no training time."""
+
+
+class State(Enum):
+    """What a process of the script has reached."""
+
+    MEASURING = auto()
+    REPORTED = auto()
+    """It has written its last report."""
+    STOPPED = auto()
+    """It asked for a batch after its --seconds were up."""
+    INTERRUPTED = auto()
+    """It has given itself Ctrl-C."""
+    HELD = auto()
+    """Its batches go to a background thread, which waits for `Event.SIGNALLED`."""
+    LEAVING = auto()
+    """It waits for `Event.LEAVE` before it exits."""
+
+
+class Event(Enum):
+    """What the command tells all of the script's processes."""
+
+    FINISH = auto()
+    """They are about to get a fatal signal, and must report now."""
+    SIGNALLED = auto()
+    LEAVE = auto()
+    """Nothing is being saved any more."""
 
 
 @dataclass(frozen=True)
@@ -25,24 +56,29 @@ class Orders:
     tokens: str | None = None
     seconds: float | None = None
     pid: int = field(default_factory=os.getpid)
-    """The command's, for which the server has kept account since before the script began."""
+    """The command's PID, under which the server has noted all reads since before the script."""
 
 
 @dataclass(frozen=True)
 class Description:
-    """Of a loader, by the names of its types and a few numbers."""
+    """A loader, by the names of its types and a few numbers."""
 
     kind: str
     dataset: str
     length: int | None
-    """Of a map-style dataset."""
+    """None unless the dataset is map-style."""
     batch_size: int | None
     workers: int
     is_shuffled: bool
     has_gradients: bool
     """Whether autograd was on when the loop began."""
     arguments: tuple[str, ...] = field(default=(), compare=False)
-    """The others that it was given, as source text."""
+    """The other arguments that it was given, as source text."""
+
+    @property
+    def name_on_all_ranks(self) -> str:
+        """It leaves out the length, which may differ from rank to rank."""
+        return str(zlib.crc32(f"{self.dataset} {self.batch_size} {self.is_shuffled}".encode()))
 
 
 @dataclass(frozen=True)
@@ -50,7 +86,7 @@ class Origin:
     place: str
     module: str | None = None
     function: str | None = None
-    """With `module`, if a test can import the function that made the loader."""
+    """This and `module` are set if a test can import the function that made the loader."""
     needs_arguments: bool = False
 
 
@@ -59,7 +95,7 @@ class LoaderRecord:
     about: Description
     origin: Origin | None
     is_evaluation: bool
-    """Whether the functions around its loop are named so."""
+    """Whether a function around its loop has a name such as `validate`."""
     passes: int = 0
     trains: bool = False
     """Whether an optimizer stepped between two of its batches."""
@@ -98,22 +134,27 @@ class Folder:
         found: Orders = self._read("orders")
         return found
 
-    def ask_to_finish(self) -> None:
-        (self.path / "finish").touch()
-
-    @property
-    def is_finished(self) -> bool:
-        return (self.path / "finish").exists() or not self.path.exists()
-
     def report(self, record: ProcessRecord) -> None:
-        self._write(f"{os.getpid()}.record", record)
+        self._write(f"{os.getpid()}.{State.MEASURING.name}", record)
         if record.is_final:
-            self.mark("final")
+            self.mark(State.REPORTED)
 
-    def mark(self, state: str) -> None:
+    def records(self) -> list[ProcessRecord]:
+        pids = sorted(self.pids(State.MEASURING))
+        return [self._read(f"{pid}.{State.MEASURING.name}") for pid in pids]
+
+    def faults(self) -> list[str]:
+        """Return what `hooks` noted when a process could not measure."""
+        path = self.path / "faults"
+        return list(dict.fromkeys(path.read_text().splitlines())) if path.exists() else []
+
+    def mark(self, state: State) -> None:
         """Put this process among the `pids` of that state."""
         with contextlib.suppress(FileNotFoundError):  # The command has ended.
-            (self.path / f"{os.getpid()}.{state}").touch()
+            (self.path / f"{os.getpid()}.{state.name}").touch()
+
+    def pids(self, state: State) -> set[int]:
+        return {int(path.stem) for path in self.path.glob(f"*.{state.name}")}
 
     def agree(self, name: str, proposal: float) -> float:
         """Return the number that the first process proposed under this name."""
@@ -127,24 +168,15 @@ class Folder:
         except OSError:
             return None
 
-    def announce(self, event: str) -> None:
-        (self.path / event).touch()
+    def announce(self, event: Event) -> None:
+        (self.path / event.name).touch()
 
-    def wait_for(self, event: str) -> None:
-        """Return once the command has announced the event, or is gone."""
-        while self.path.exists() and not (self.path / event).exists():
-            if self.path.resolve() in scratch.abandoned(self.path.parent):
+    def has_happened(self, event: Event) -> bool:
+        """Return whether the command has announced the event, or has ended."""
+        return (self.path / event.name).exists() or not self.path.exists()
+
+    def wait_for(self, event: Event) -> None:
+        while not self.has_happened(event):
+            if self.path.resolve() in scratch.abandoned(self.path.parent):  # It was killed.
                 return
             time.sleep(_POLL)
-
-    def pids(self, suffix: str = "record") -> set[int]:
-        """Return the processes that have begun to measure, or else those with that `mark`."""
-        return {int(path.stem) for path in self.path.glob(f"*.{suffix}")}
-
-    def records(self) -> list[ProcessRecord]:
-        return [self._read(f"{pid}.record") for pid in sorted(self.pids())]
-
-    def absences(self) -> list[str]:
-        """Why some process could not measure."""
-        path = self.path / "absent"
-        return list(dict.fromkeys(path.read_text().splitlines())) if path.exists() else []

@@ -1,268 +1,31 @@
-"""Runs the command as a shell would, and ends it when its time is up."""
+"""Runs a script as a shell would, with our hooks in each of its Pythons."""
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import math
-import os
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
 
 from ..hooks import children
-from ..results.units import format_seconds
-from .records import Folder
-
-# Tells from the kernel's accounts whether any of a script's processes is saving something.
-
-_LOG_SECONDS = 30.0
-"""A file that has been open for longer is a log, unless it is growing quickly."""
-_SAVING_BYTES_PER_SECOND = 1e6
-"""Far more than any log takes, and far less than a disk or an upload does."""
-_LAST_STANDARD_STREAM = 2
-
-
-class Activity(NamedTuple):
-    file: str | None
-    """One that is being saved."""
-    is_sending: bool
-    """Whether much is written to anything at all. That may be an upload, or only a pipe."""
-
-
-class _OpenFile(NamedTuple):
-    size: int
-    modified: int
-    is_write_only: bool
-    opened_at: float
-
-    def is_rewrite_of(self, earlier: _OpenFile) -> bool:
-        """Return whether it was opened anew. A log only grows, and a database is also read."""
-        is_touched = self.is_write_only and self.modified != earlier.modified
-        return self.size < earlier.size or (self.size == earlier.size and is_touched)
-
-
-class SaveWatcher:
-    def __init__(self) -> None:
-        self._files: dict[str, _OpenFile] = {}
-        self._bytes_written: dict[int, int] = {}
-        self._looked_at = time.monotonic()
-
-    def look(self, processes: Iterable[psutil.Process]) -> Activity:
-        """Call this regularly, since it learns each file's age and growth from earlier calls."""
-        now = time.monotonic()
-        much = _SAVING_BYTES_PER_SECOND * (now - self._looked_at)
-        files: dict[str, _OpenFile] = {}
-        bytes_written = {}
-        for process in processes:
-            with contextlib.suppress(psutil.Error):
-                files.update(_files_being_written(process, now))
-                if hasattr(process, "io_counters"):  # macOS has none.
-                    bytes_written[process.pid] = process.io_counters().write_chars
-        saved = None
-        for path, file in files.items():
-            earlier = self._files.get(path, file)
-            if not file.is_rewrite_of(earlier):
-                files[path] = file._replace(opened_at=earlier.opened_at)
-            if now - files[path].opened_at < _LOG_SECONDS or file.size - earlier.size > much:
-                saved = path
-        is_sending = any(
-            total - self._bytes_written.get(pid, total) > much
-            for pid, total in bytes_written.items()
-        )
-        self._files = files
-        self._bytes_written = bytes_written
-        self._looked_at = now
-        return Activity(saved, is_sending)
-
-    def take_open_files_for_logs(self) -> None:
-        for path, file in self._files.items():
-            self._files[path] = file._replace(opened_at=-math.inf)
-
-
-def _files_being_written(process: psutil.Process, now: float) -> Iterator[tuple[str, _OpenFile]]:
-    for file in process.open_files():
-        is_stream = 0 <= file.fd <= _LAST_STANDARD_STREAM
-        mode = getattr(file, "mode", "r+")  # Only Linux tells it.
-        # Cutting an appended file short loses nothing old.
-        if mode in ("w", "r+") and not is_stream and not file.path.startswith("/dev/"):
-            with contextlib.suppress(OSError):
-                status = os.stat(file.path)
-                yield file.path, _OpenFile(status.st_size, status.st_mtime_ns, mode == "w", now)
-
-
-# The command's part in --seconds: it ends a script that no loop ends, but never in a save.
-
-_SHORTEST_WAIT = 30.0
-_LONGEST_WAIT = 300.0
-_WAIT_PER_SECOND = 5
-"""A script that is worth measuring for longer is likely to take longer to reach a batch."""
-_SECONDS_TO_EXIT = 60.0
-"""How long an interrupted script may show no sign of saving before it is taken to hang."""
-_SECONDS_TO_DRAIN = 2.0
-"""In this time, a script uses up the few batches that its thread had prefetched."""
-_SECONDS_TO_PAUSE = 10.0
-"""A process that we may not signal, or that hangs on a mount, never pauses."""
-_SECONDS_BETWEEN_LOOKS = 1.0
-
-
-class TimeLimit:
-    def __init__(
-        self, folder: Folder, seconds: float, pid: int, say: Callable[[str], None]
-    ) -> None:
-        self._folder = folder
-        self._pid = pid
-        self._say = say
-        self._patience = min(max(_WAIT_PER_SECOND * seconds, _SHORTEST_WAIT), _LONGEST_WAIT)
-        self._started = time.monotonic()
-        self._next_look_at = self._started
-        self._next_signal_at = self._started + seconds + self._patience
-        self._signals = [signal.SIGINT, signal.SIGTERM]
-        if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:  # The script inherits that.
-            self._signals.remove(signal.SIGINT)
-        self._saves = SaveWatcher()
-        self._has_seen_loop = False
-        self._is_interrupted = False
-        self._has_announced_wait = False
-        self._reason_for_signal: str | None = None
-
-    @property
-    def outcome(self) -> str | None:
-        """Say why the script was stopped, or return None if it ended by itself."""
-        if self._folder.pids("stopped"):
-            return "the script was stopped between two batches, since its --seconds were up"
-        return self._reason_for_signal
-
-    def poll(self) -> None:
-        self._follow_loops()
-        now = time.monotonic()
-        is_signal_due = now >= self._next_signal_at
-        if now < self._next_look_at and not is_signal_due:
-            return
-        self._next_look_at = now + _SECONDS_BETWEEN_LOOKS
-        family = self._family()
-        # While it is paused, it cannot begin a save between our look and our signal.
-        with _paused(family if is_signal_due else []):
-            activity = self._saves.look(family)
-            # Only a file is harmed by Ctrl-C. An upload that follows it must be let finish too.
-            is_saving = bool(activity.file) or (self._is_interrupted and activity.is_sending)
-            if is_signal_due and not is_saving:
-                self._send_signal(family)
-        if is_saving and self._is_interrupted:
-            self._next_signal_at = now + _SECONDS_TO_EXIT
-        leaving = self._folder.pids("leaving")
-        looping = self._folder.pids() & {process.pid for process in family}
-        # A process that waits for us may itself be what another one waits for.
-        if leaving and (looping <= leaving or self._reason_for_signal) and not is_saving:
-            self._folder.announce("leave")
-        if activity.file and (is_signal_due or leaving) and not self._has_announced_wait:
-            self._has_announced_wait = True
-            self._say(f"s3throughput: the time is up, but {activity.file} is still being written")
-
-    def _follow_loops(self) -> None:
-        if not self._has_seen_loop and (deadline := self._folder.agreed("deadline")):
-            self._has_seen_loop = True
-            self._next_signal_at = deadline + self._patience
-            self._saves.look(self._family())
-            self._saves.take_open_files_for_logs()
-        if not self._is_interrupted and self._folder.pids("interrupted"):
-            self._is_interrupted = True
-            self._signals = [signal.SIGTERM]  # A second Ctrl-C would cut its handler short.
-            self._folder.announce("signalled")
-            self._next_signal_at = time.monotonic() + _SECONDS_TO_EXIT
-        if not self._is_interrupted and self._folder.pids("held"):
-            self._next_signal_at = min(self._next_signal_at, time.monotonic() + _SECONDS_TO_DRAIN)
-
-    def _send_signal(self, family: list[psutil.Process]) -> None:
-        number = self._signals.pop(0) if self._signals else signal.SIGKILL
-        if self._is_interrupted:
-            self._say(f"s3throughput: the script neither ends nor saves, so it gets {number.name}")
-        else:
-            self._reason_for_signal = f"the script was stopped, since {self._what_is_missing()}"
-        self._is_interrupted = True
-        self._next_signal_at = time.monotonic() + _SECONDS_TO_EXIT
-        if number == signal.SIGINT:  # A launcher passes it on to the groups that it has made.
-            for process in filter(_is_in_our_group, family):
-                _interrupt_main_thread(process.pid)
-        else:
-            _signal_all(family, number)
-        self._folder.announce("signalled")
-
-    def _what_is_missing(self) -> str:
-        if self._has_seen_loop:
-            waited = format_seconds(self._patience)
-            return f"its --seconds were up, and it then asked for no batch in {waited}"
-        waited = format_seconds(time.monotonic() - self._started)
-        return (
-            f"no loop over a DataLoader began in {waited}. If it needs longer to set up, raise "
-            "--seconds"
-        )
-
-    def _family(self) -> list[psutil.Process]:
-        """Return the command's processes that still run, each before its children."""
-        family = []
-        with contextlib.suppress(psutil.Error):
-            command = psutil.Process(self._pid)
-            family = [command, *command.children(recursive=True)]
-        return list(filter(is_running, family))
-
-
-def is_running(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
-def _stands_still(process: psutil.Process) -> bool:
-    try:
-        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return True
-
-
-def _is_in_our_group(process: psutil.Process) -> bool:
-    try:
-        return os.getpgid(process.pid) == os.getpgrp()
-    except OSError:
-        return False
-
-
-def _interrupt_main_thread(pid: int) -> None:
-    """Any thread of a paused process might take its signal, and a blocked main one sleep on."""
-    with contextlib.suppress(ProcessLookupError):
-        if send_to_thread := getattr(ctypes.CDLL(None), "tgkill", None):
-            send_to_thread(pid, pid, int(signal.SIGINT))
-        else:
-            os.kill(pid, signal.SIGINT)
-
-
-@contextlib.contextmanager
-def _paused(processes: list[psutil.Process]) -> Iterator[None]:
-    _signal_all(processes, signal.SIGSTOP)
-    try:
-        # A process first ends its system call, which may be the one that opens a file.
-        deadline = time.monotonic() + _SECONDS_TO_PAUSE
-        while not all(map(_stands_still, processes)) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        yield
-    finally:
-        _signal_all(processes[::-1], signal.SIGCONT)
-
-
-def _signal_all(processes: list[psutil.Process], number: int) -> None:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            process.send_signal(number)
-
+from .records import Event, Folder, State
+from .time_limit import TimeLimit, is_running
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL = 0.1
+"""A signal is passed on within this time, which a person does not notice."""
 _SECONDS_TO_REPORT = 5.0
+"""A scheduler that sends SIGTERM allows 10 s or more, and the script needs some of them."""
+
+
+class Ending(NamedTuple):
+    code: int
+    """The exit code as a shell gives it, or 0 if the script's time was up."""
+    why_stopped: str | None
 
 
 class _Canary:
@@ -281,12 +44,12 @@ class _Canary:
 
 
 @contextlib.contextmanager
-def _caught() -> Iterator[list[int]]:
+def _caught_signals() -> Iterator[list[int]]:
     received: list[int] = []
     before = {
         number: signal.signal(number, lambda caught, _: received.append(caught))
         for number in _SIGNALS
-        if signal.getsignal(number) != signal.SIG_IGN  # as under nohup, which the script inherits
+        if signal.getsignal(number) != signal.SIG_IGN  # The script inherits that, as under nohup.
     }
     try:
         yield received
@@ -302,51 +65,49 @@ class Supervisor:
         children.link_sitecustomize(folder.path)
         python_path = children.python_path_with(str(folder.path), variables.get("PYTHONPATH"))
         self._variables = {**variables, "PYTHONPATH": python_path}
-        self._folder, self._command = folder, command
-        self.why_stopped: str | None = None
+        self._folder = folder
+        self._command = command
 
-    def run(self, seconds: float | None, say: Callable[[str], None]) -> int:
-        """Returns the command's exit code, as a shell gives it; 0 if its time was up."""
-        with _caught() as received:
+    def run(
+        self, seconds: float | None, say: Callable[[str], None], meanwhile: Callable[[], object]
+    ) -> Ending:
+        """Run the script to its end. `meanwhile` is called once, while the script starts up."""
+        with _caught_signals() as received:
             self._canary = _Canary()
             try:
-                self._process = subprocess.Popen(
-                    self._command, env=self._variables, close_fds=False
-                )
-                pid = self._process.pid
-                limit = TimeLimit(self._folder, seconds, pid, say) if seconds else None
-                self._wait(received, limit)
+                self._script = subprocess.Popen(self._command, env=self._variables, close_fds=False)
+                limit = TimeLimit(self._folder, seconds, self._script.pid, say) if seconds else None
+                meanwhile()
+                while self._script.poll() is None:
+                    time.sleep(_POLL)
+                    while received:
+                        self._pass_on(received.pop(0))
+                    if limit:
+                        limit.poll()
             finally:
                 self._canary.close()
-        self.why_stopped = limit.outcome if limit else None
-        code = self._process.returncode
-        return 0 if self.why_stopped else code if code >= 0 else 128 - code
-
-    def _wait(self, received: list[int], limit: TimeLimit | None) -> None:
-        while self._process.poll() is None:
-            time.sleep(_POLL)
-            while received:
-                self._pass_on(received.pop(0))
-            if limit:
-                limit.poll()
+        if limit and limit.outcome:
+            return Ending(0, limit.outcome)
+        code = self._script.returncode
+        return Ending(code if code >= 0 else 128 - code, None)
 
     def _pass_on(self, number: int) -> None:
-        if self._canary.has_died():
+        if self._canary.has_died():  # The script has had this signal already.
             self._canary.close()
             self._canary = _Canary()
             return
-        if number != signal.SIGINT:  # Python does not live through those to report
+        if number != signal.SIGINT:  # Python does not live through the others to report.
             self._collect_reports()
-        self._process.send_signal(number)
+        self._script.send_signal(number)
 
     def _collect_reports(self) -> None:
-        self._folder.ask_to_finish()
+        self._folder.announce(Event.FINISH)
         deadline = time.monotonic() + _SECONDS_TO_REPORT
         while self._is_a_report_missing() and time.monotonic() < deadline:
             time.sleep(_POLL / 5)
 
     def _is_a_report_missing(self) -> bool:
-        for pid in self._folder.pids() - self._folder.pids("final"):
+        for pid in self._folder.pids(State.MEASURING) - self._folder.pids(State.REPORTED):
             with contextlib.suppress(psutil.NoSuchProcess):
                 if is_running(psutil.Process(pid)):
                     return True
