@@ -29,7 +29,8 @@ from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio
 from .rig import session_resources, show
 
 CLIENTS = ("s3torchconnector", "fsspec", "boto3", "mountpoint")
-PART, PARTS = os.urandom(8 * 2**20), 120
+PART = os.urandom(8 * 2**20)
+PARTS = 120
 
 
 @contextlib.contextmanager
@@ -69,13 +70,15 @@ def errors(resources: SessionResources) -> None:
     for truth in ((0.05, 0.25, 0.25), (0.5, 2.0, 1.0), (3.0, 3.0, 3.0)):
 
         def save(state: object, uri: str, truth: tuple[float, ...] = truth) -> object:
-            began, copied = time.perf_counter(), copy.deepcopy(state)
+            began = time.perf_counter()
+            copied = copy.deepcopy(state)
             future = pool.submit(lambda: (saving.save(copied, uri), until(began, truth[1])))
             until(began, truth[0])
             return future
 
         def load(uri: str, truth: tuple[float, ...] = truth) -> object:
-            began, state = time.perf_counter(), saving.load(uri)
+            began = time.perf_counter()
+            state = saving.load(uri)
             until(began, truth[2])
             return state
 
@@ -87,7 +90,8 @@ def errors(resources: SessionResources) -> None:
 
 
 def table(resources: SessionResources) -> None:
-    rows, state = [["client", "method", *CHECKPOINT_COLUMNS]], None
+    rows = [["client", "method", *CHECKPOINT_COLUMNS]]
+    state = None
     for client in CLIENTS:
         for method in METHODS:
             with contextlib.suppress(MissingPartError), fixtures(resources, client=client) as made:

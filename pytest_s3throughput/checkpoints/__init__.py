@@ -1,1 +1,1 @@
-"""Saving a state to a store, and loading it again."""
+"""Measures saving a state and loading it again, and resuming a loader in mid-epoch."""

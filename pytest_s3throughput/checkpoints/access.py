@@ -29,17 +29,26 @@ from ..staging.resources import SessionResources
 if TYPE_CHECKING:
     import torch
 
+_SMALLEST_STATE = 1000
+"""Bytes. A smaller size has most likely lost its unit."""
+
 
 class CheckpointAccess:
-    """`of_dataset` is the backend of the test's dataset, at which the environment points."""
+    """One test's scratch area for checkpoints.
+
+    `of_dataset` is the backend of the test's dataset, at which the environment points already.
+    """
 
     area: ScratchArea
 
     def __init__(
         self, resources: SessionResources, case: CaseSpec, of_dataset: Backend | None = None
     ) -> None:
-        self._resources, self.case, self._of_dataset = resources, case, of_dataset
-        self._numbers, self._announced = itertools.count(1), 0
+        self.case = case
+        self._resources = resources
+        self._of_dataset = of_dataset
+        self._numbers = itertools.count(1)
+        self._largest_announced = 0
         self._disk = Disk.for_caches(resources.settings.cache_dir)
         if isinstance(of_dataset, LocalBackend):
             self.backend: Backend = of_dataset
@@ -50,21 +59,25 @@ class CheckpointAccess:
             )
         else:
             kind = case.backend_with(["s3_checkpoint"], resources.settings)
-            kind = BackendKind.S3 if of_dataset or not kind else kind
+            if of_dataset or not kind:
+                kind = BackendKind.S3
             self.backend = resources.backends.home(kind, case.client, FOLDER)
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[CheckpointAccess]:
-        """The ranks share one area, which the first makes and removes."""
-        backend, ranks = self.backend, self._resources.ranks
-        is_first, is_local = not (ranks and ranks.rank), isinstance(backend, LocalBackend)
+        """Open the area. The ranks share it, and the first makes and removes it."""
+        backend = self.backend
+        ranks = self._resources.ranks
+        is_first = ranks is None or ranks.rank == 0
+        is_local = isinstance(backend, LocalBackend)
         self._resources.stager.folders.open()
         with contextlib.ExitStack() as stack:
             if not self._of_dataset:
                 stack.enter_context(backend.environment())
                 if isinstance(backend, SimulatedBackend):
                     backend.set_faults(self.case.faults or Faults())
-            name, folder = uuid.uuid4().hex[:16], Path()
+            name = uuid.uuid4().hex[:16]
+            folder = Path()
             if is_first and is_local:
                 folder = stack.enter_context(self._disk.scratch(FOLDER))
             if ranks:
@@ -85,12 +98,12 @@ class CheckpointAccess:
             yield self
 
     def announce(self, size: int) -> None:
-        """Refuses a state that is too large. Each new size is priced."""
+        """Refuse a state that is too large, and say the price of each that is the largest yet."""
         if isinstance(self.backend, SimulatedBackend):
             self._disk.require(size, "a checkpoint")
-        elif self.backend.label is BackendKind.S3 and size > self._announced:
+        elif self.backend.label is BackendKind.S3 and size > self._largest_announced:
             self._resources.transfers.announce_checkpoint(self.backend, size)
-            self._announced = size
+            self._largest_announced = size
 
     def _allow(self, size: int) -> None:
         if self.backend.label is BackendKind.S3:
@@ -102,7 +115,9 @@ class CheckpointAccess:
         return f"{self.area.location.uri}checkpoint-{next(self._numbers)}"
 
     def place(self) -> CheckpointPlace:
-        backend, settings, faults = self.backend, self._resources.settings, self.case.faults
+        backend = self.backend
+        settings = self._resources.settings
+        faults = self.case.faults
         sources = Sources(
             Workload(store=backend.detail, faults=vars(faults) if faults else None),
             backend.label,
@@ -111,8 +126,9 @@ class CheckpointAccess:
             lambda requests, size: request_cost(requests, backend.detail, settings.prices, size),
         )
         paths = LocalPaths(cache_dir=settings.cache_dir)
-        how = self.case.client, paths, self._new_uri, self._allow
-        return CheckpointPlace(self.area, sources, *how)
+        return CheckpointPlace(
+            self.area, sources, self.case.client, paths, self._new_uri, self._allow
+        )
 
 
 class CheckpointPrefix:
@@ -128,9 +144,13 @@ class CheckpointPrefix:
     """
 
     def __init__(self, access: CheckpointAccess) -> None:
-        self._access, location = access, access.area.location
-        self.uri, self.bucket, self.prefix = location.uri, location.bucket, location.prefix
-        self.region, self.endpoint_url = location.region, location.endpoint_url
+        self._access = access
+        location = access.area.location
+        self.uri = location.uri
+        self.bucket = location.bucket
+        self.prefix = location.prefix
+        self.region = location.region
+        self.endpoint_url = location.endpoint_url
         self.client = access.case.client
 
     def __repr__(self) -> str:
@@ -148,9 +168,10 @@ class CheckpointPrefix:
         """
         from .state import synthetic
 
-        wanted, memory = parse_size(size), limits.memory()
+        wanted = parse_size(size)
+        memory = limits.memory()
         self._access.announce(wanted)
-        if wanted < 1000:
+        if wanted < _SMALLEST_STATE:
             raise SettingError(f"a state of {size!r} is too small; write a size such as '100MB'")
         if memory and device == "cpu" and wanted > memory:
             raise SettingError(f"a state of {size!r} does not fit in {format_size(memory)}")

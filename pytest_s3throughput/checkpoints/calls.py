@@ -20,9 +20,9 @@ Load = Callable[[str], object]
 
 
 def begin_save(save: Save, state: object, uri: str) -> object:
-    """Returns when training could go on, with what is still to be waited for, or None."""
+    """Save until training could go on, and return what is still to be waited for, or None."""
     returned: Any = _awaited(save(state, uri))
-    if hasattr(returned, "upload_completion"):  # torch's AsyncSaveResponse
+    if hasattr(returned, "upload_completion"):  # It is torch's AsyncSaveResponse.
         returned.staging_completion.result()
         returned = returned.upload_completion
     wait_for_current_streams()  # The next step would queue behind a non-blocking copy.
@@ -37,12 +37,12 @@ def _is_pending(value: object) -> bool:
 
 
 def wait_for(pending: Any) -> None:
-    """A future of any kind, a thread, a process, or a list of them."""
+    """Wait for a future of any kind, a thread, a process, or a list of them."""
     if not _is_pending(pending):
         return
     if isinstance(pending, list | tuple | set):
-        for one in pending:
-            wait_for(one)
+        for part in pending:
+            wait_for(part)
     elif callable(getattr(pending, "result", None)):
         wait_for(pending.result())
     elif isinstance(pending, subprocess.Popen):
@@ -52,14 +52,18 @@ def wait_for(pending: Any) -> None:
         pending.join()
         if code := getattr(pending, "exitcode", 0):
             raise ChildProcessError(f"its process ended with code {code}")
+    elif hasattr(pending, "successful"):  # A pool's AsyncResult raises its error only in `get`.
+        pending.get()
     else:
-        pending.get() if hasattr(pending, "successful") else pending.wait()
+        pending.wait()
 
 
 @contextlib.contextmanager
 def raising_for_threads() -> Iterator[None]:
-    """Raises the error that ended a thread which was started meanwhile."""
-    earlier, usual, errors = set(threading.enumerate()), threading.excepthook, []
+    """Raise the first error that ended a thread which was started meanwhile."""
+    earlier = set(threading.enumerate())
+    usual = threading.excepthook
+    errors = []
 
     def note(ended: threading.ExceptHookArgs) -> None:
         if ended.thread in earlier or not isinstance(ended.exc_value, Exception):

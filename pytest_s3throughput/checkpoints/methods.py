@@ -21,22 +21,23 @@ from ..results.result import LoaderSettings
 from .calls import Load, Save
 from .state import mapped
 
-# Whole files in a store through each client, as its documentation shows it.
-
 
 class Files:
+    """Reads and writes whole files through one client, in the way that its documentation shows."""
+
     def __init__(self, location: Location, paths: LocalPaths) -> None:
-        self._location, self._paths = location, paths
+        self._location = location
+        self._paths = paths
 
     def renew(self) -> None:
-        """Before each save and load, and not timed: a new client, which has cached nothing."""
+        """Make a new client, which has cached nothing. This comes before each timed phase."""
         raise NotImplementedError
 
     def open(self, uri: str, mode: str) -> contextlib.AbstractContextManager[IO[bytes]]:
         raise NotImplementedError
 
     def dcp(self, uri: str) -> tuple[Any, Any]:
-        """The writer and the reader of a distributed checkpoint."""
+        """Return the writer and the reader of a distributed checkpoint."""
         raise MissingPartError("Mountpoint cannot rename, which a distributed checkpoint needs")
 
     def settings(self) -> dict[str, object]:
@@ -59,7 +60,7 @@ class ConnectorFiles(Files):
         return self._checkpoint.writer(uri) if mode == "wb" else self._checkpoint.reader(uri)
 
     def dcp(self, uri: str) -> tuple[Any, Any]:
-        """These take no endpoint, and find it in AWS_ENDPOINT_URL."""
+        """The connector's classes take no endpoint, and find it in AWS_ENDPOINT_URL."""
         try:
             from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
         except ImportError as error:
@@ -107,7 +108,7 @@ class BotoFiles(Files):
 
     def renew(self) -> None:
         self._s3 = aws.connect(self._location)
-        self._s3.meta.events.unregister("before-call.s3", boto.exempt)  # so that it is counted
+        self._s3.meta.events.unregister("before-call.s3", boto.exempt)  # Now it is counted.
 
     @contextlib.contextmanager
     def open(self, uri: str, mode: str) -> Iterator[IO[bytes]]:
@@ -123,14 +124,17 @@ class BotoFiles(Files):
     def dcp(self, uri: str) -> tuple[Any, Any]:
         from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
 
-        both: Any = FileSystemWriter(uri, sync_files=False), FileSystemReader(uri)
-        for one in both:
-            one.fs, one.path = self, uri
-        return both[0], both[1]
+        writer: Any = FileSystemWriter(uri, sync_files=False)
+        reader: Any = FileSystemReader(uri)
+        for storage in (writer, reader):
+            storage.fs = self
+            storage.path = uri
+        return writer, reader
 
     # What a distributed checkpoint asks of a file system.
 
-    create_stream, concat_path = open, staticmethod(os.path.join)
+    create_stream = open
+    concat_path = staticmethod(os.path.join)
 
     def init_path(self, uri: str) -> str:
         return uri
@@ -183,8 +187,10 @@ class MountpointFiles(Files):
 
 
 BY_CLIENT: dict[str, type[Files]] = {
-    **dict.fromkeys(("s3torchconnector", "s3torchconnector-stock"), ConnectorFiles),
-    **dict.fromkeys(("fsspec", "fsspec-stock"), FsspecFiles),
+    "s3torchconnector": ConnectorFiles,
+    "s3torchconnector-stock": ConnectorFiles,
+    "fsspec": FsspecFiles,
+    "fsspec-stock": FsspecFiles,
     "boto3": BotoFiles,
     "mountpoint": MountpointFiles,
 }
@@ -206,7 +212,7 @@ class Method:
 
 
 def built_in(name: str, client: str, files: Files, state: object, rank: int) -> Method:
-    """Imports what it needs at once, so that no round pays for that."""
+    """Return the client's method. Its imports are done now, so that no round pays for them."""
     files.renew()
     settings = LoaderSettings(client=client, client_options=files.settings())
     if name == "torch":
@@ -223,7 +229,7 @@ def _torch(files: Files, rank: int) -> tuple[Save, Load]:
 
     def load(uri: str) -> object:
         with files.open(f"{uri}/rank-{rank}.pt", "rb") as file:
-            return torch.load(file, weights_only=False)  # what we have just written
+            return torch.load(file, weights_only=False)  # We have just written this file.
 
     return save, load
 
@@ -234,11 +240,11 @@ def _distributed(files: Files, state: object, is_async: bool) -> tuple[Save, Loa
         import torch.distributed.checkpoint as dcp
     if dcp is None or torch.__version__ < "2.4":
         raise MissingPartError("distributed checkpoints need torch 2.4 or later")
-    files.dcp("s3://bucket/key")
+    files.dcp("s3://bucket/key")  # This raises if the client cannot do it.
     warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
     warnings.filterwarnings("ignore", "Detected an existing checkpoint")
 
-    # That async_save does not copy what is on the CPU already, so later steps would leak into it.
+    # Before 2.7, async_save does not copy tensors on the CPU, so later steps would leak into it.
     must_copy = is_async and torch.__version__ < "2.7"
 
     def staged(leaf: Any) -> object:
@@ -246,12 +252,18 @@ def _distributed(files: Files, state: object, is_async: bool) -> tuple[Save, Loa
         return leaf.detach().clone() if is_shared else leaf
 
     def save(state: object, uri: str) -> object:
-        how = dcp.async_save if is_async else dcp.save
-        return how(mapped(state, staged), storage_writer=files.dcp(uri)[0])
+        writer, _ = files.dcp(uri)
+        function = dcp.async_save if is_async else dcp.save
+        return function(mapped(state, staged), storage_writer=writer)
 
     def load(uri: str) -> object:
-        blank = mapped(state, lambda one: torch.empty_like(one) if torch.is_tensor(one) else None)
-        dcp.load(blank, storage_reader=files.dcp(uri)[1])
+        blank = mapped(state, _blank)
+        _, reader = files.dcp(uri)
+        dcp.load(blank, storage_reader=reader)
         return blank
 
     return save, load
+
+
+def _blank(leaf: Any) -> torch.Tensor | None:
+    return torch.empty_like(leaf) if torch.is_tensor(leaf) else None

@@ -1,4 +1,7 @@
-"""`resume`: a whole epoch to compare with, then one in two parts for each round."""
+"""Checks that a loader resumes in mid-epoch, and measures what that takes.
+
+A whole epoch is read once, to compare with. Each round then reads an epoch in two parts.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ..hooks import agent
 from ..hooks.channel import Slot
@@ -23,22 +26,29 @@ from ..results.labels import Code, Task
 from ..results.result import Finding, Result
 from ..results.units import format_seconds, format_size, parse_count, plural
 
-# Whether two parts of an epoch make a whole one, and what it took to begin the second.
+T = TypeVar("T")
 
 _REPLAYED = 0.5
-"""Of what the first part took."""
+"""A loader that spends this share of the first part's time or bytes again is replaying it."""
 _SHORTEST_REPLAY = 0.2
+"""Seconds. Start-ups vary by this much on their own."""
+_SPARE_BYTES = 1.1
+"""Any loader reads an index and a broken-off object again."""
+_STEP_SECONDS = 0.25
+"""A pause before the state is taken, in which the loader reads ahead as it would during a step."""
+_LOST_BATCHES = 1
+"""These come between the state and the stop, so that a place which only memory holds is wrong."""
+_OF_OTHER_CALLS = ("batches", "seconds", "epochs", "resampled")
 
 
 @dataclass
 class Pass:
-    """Its bytes are None where nothing counts them."""
+    """What an epoch, or a part of one, delivered. Its bytes are None where nothing counts them."""
 
     keys: Counter[Hashable] = field(default_factory=Counter)
     batches: int = 0
-    first_seconds: float = 0.0
-    first_bytes: int | None = None
-    """Both until the first batch."""
+    seconds_to_first_batch: float = 0.0
+    bytes_to_first_batch: int | None = None
     seconds: float = 0.0
     bytes: int | None = None
 
@@ -46,15 +56,20 @@ class Pass:
 def audit(
     after: int, whole: Counter[Hashable], first: Counter[Hashable], second: Counter[Hashable]
 ) -> None:
-    """By numbers, since a loader that drops or pads may choose other samples each time."""
-    both, problems = first + second, []
-    lost, extra = len(whole) - len(both), both.total() - len(both) - (whole.total() - len(whole))
+    """Raise unless the two parts make a whole epoch.
+
+    It goes by numbers, since a loader that drops or pads may choose other samples each time.
+    """
+    both = first + second
+    lost = len(whole) - len(both)
+    extra = _repeats(both) - _repeats(whole)
+    problems = ""
     if extra > 0:
         again = [key for key, times in both.items() if times > max(1, whole[key])]
-        problems.append(f"{plural(extra, 'sample')} came again{_such_as(again)}")
+        problems += f"; {plural(extra, 'sample')} came again{_such_as(again)}"
     if lost > 0:
         missing = [key for key in whole if key not in both]
-        problems.append(f"{plural(lost, 'sample')} never came{_such_as(missing)}")
+        problems += f"; {plural(lost, 'sample')} never came{_such_as(missing)}"
     if not problems and both.total() == whole.total():
         return
     if second.total() == whole.total():
@@ -67,9 +82,12 @@ def audit(
         cause = ""
     raise AuditError(
         f"resuming after batch {after:,} does not give each sample once: {first.total():,} before "
-        f"and {second.total():,} after, of {whole.total():,}"
-        f"{''.join(f'; {text}' for text in problems)}.{cause}"
+        f"and {second.total():,} after, of {whole.total():,}{problems}.{cause}"
     )
+
+
+def _repeats(keys: Counter[Hashable]) -> int:
+    return keys.total() - len(keys)
 
 
 def _such_as(keys: list[Hashable]) -> str:
@@ -77,34 +95,34 @@ def _such_as(keys: list[Hashable]) -> str:
 
 
 def replay(whole: Pass, first: Pass, second: Pass) -> Finding | None:
-    """Against a loader that starts anew, since workers read ahead before any first batch."""
+    """Return a finding if the resumed loader goes through its data again to find its place.
+
+    It is compared with a loader that starts anew, since workers read ahead before any first batch.
+    """
     done = first.keys.total() / whole.keys.total()
-    late = second.first_seconds - first.first_seconds
-    is_late = late > max(_SHORTEST_REPLAY, _REPLAYED * (first.seconds - first.first_seconds))
-    costs = [f"after {format_seconds(one.first_seconds)}" for one in (second, first)]
+    delay = second.seconds_to_first_batch - first.seconds_to_first_batch
+    first_part_seconds = first.seconds - first.seconds_to_first_batch
+    is_replay = delay > max(_SHORTEST_REPLAY, _REPLAYED * first_part_seconds)
+    resumed = f"after {format_seconds(second.seconds_to_first_batch)}"
+    fresh = f"after {format_seconds(first.seconds_to_first_batch)}"
     if whole.bytes and second.bytes is not None:
+        resumed_bytes = second.bytes_to_first_batch or 0
+        fresh_bytes = first.bytes_to_first_batch or 0
+        replayed_bytes = _REPLAYED * done * whole.bytes
         # However far it reads ahead, the rest of an epoch takes only the rest of its bytes.
-        is_late |= second.bytes > (1 - (1 - _REPLAYED) * done) * whole.bytes * 1.1 and (
-            (second.first_bytes or 0)
-            > (first.first_bytes or 0) + _REPLAYED * done * whole.bytes / 2
-        )
-        sizes = (format_size(one.first_bytes or 0) for one in (second, first))
-        costs = [f"{cost} and {size}" for cost, size in zip(costs, sizes, strict=True)]
-    if not is_late:
+        reads_too_much = second.bytes > _SPARE_BYTES * ((1 - done) * whole.bytes + replayed_bytes)
+        if reads_too_much and resumed_bytes > fresh_bytes + replayed_bytes / 2:
+            is_replay = True
+        resumed += f" and {format_size(resumed_bytes)}"
+        fresh += f" and {format_size(fresh_bytes)}"
+    if not is_replay:
         return None
     return Finding.of(
         Code.RESUME_REPLAYS,
-        f"resumed at {done:.0%} of the epoch, the first batch came {costs[0]}, and at the epoch's "
-        f"start {costs[1]}, so the loader goes through its data again to find its place",
+        f"resumed at {done:.0%} of the epoch, the first batch came {resumed}, and at the epoch's "
+        f"start {fresh}, so the loader goes through its data again to find its place",
         "keep the shard and the offset in the dataset's own state_dict(), or use smaller shards",
     )
-
-
-_STEP = 0.25
-"""Before the state is taken, so that the loader reads ahead as it would during a step."""
-_LOST = 1
-"""Batches between the state and the stop, so that a place which only memory holds is wrong."""
-_OF_OTHER_CALLS = ("batches", "seconds", "epochs", "resampled")
 
 
 class Resumer:
@@ -121,7 +139,9 @@ class Resumer:
             raise SettingError("resume() needs key=, the field that tells the samples apart")
         if misplaced := [name for name in _OF_OTHER_CALLS if given.get(name)]:
             raise SettingError(f"resume() audits one whole epoch, so it takes no {misplaced[0]}=")
-        self._session, self._make, self._given = session, make_loader, given
+        self._session = session
+        self._make = make_loader
+        self._given = given
         self._options = replace(session.options(given, [], None), epochs=1)
         self._after = None if after is None else parse_count(after)
         self._whole: Pass | None = None
@@ -143,21 +163,25 @@ class Resumer:
             self._whole = self._read(
                 measurement.new_round(turn, part="whole epoch"), self._new_loader
             )
-        whole, after = self._whole, self._after or self._whole.batches // 2
+        whole = self._whole
+        after = self._after or whole.batches // 2
         if not 0 < after < whole.batches:
             raise SettingError(f"cannot stop after batch {after} of an epoch of {whole.batches}")
         first, state = self._first_part(measurement.new_round(turn, part="first part"), after)
 
         def resumed() -> Any:
-            (loader := self._new_loader()).load_state_dict(pickle.loads(state))
+            loader = self._new_loader()
+            loader.load_state_dict(pickle.loads(state))
             return loader
 
-        one = measurement.new_round(turn, profiles=turn.purpose is Purpose.PROFILE, part="resumed")
-        second = self._read(one, resumed, is_part=True)
-        audit(after, *map(self._of_all_ranks, (whole, first, second)))
-        record, sizes = one.epochs[0], self._gather(second.first_bytes)
-        size = None if None in sizes else sum(sizes)
-        found = [each for each in self._gather(replay(whole, first, second)) if each]
+        profiles = turn.purpose is Purpose.PROFILE
+        round = measurement.new_round(turn, profiles=profiles, part="resumed")
+        second = self._read(round, resumed, is_part=True)
+        audit(after, *map(self._keys_of_all_ranks, (whole, first, second)))
+        record = round.epochs[0]
+        sizes = self._gather(second.bytes_to_first_batch)
+        size = None if None in sizes else sum(filter(None, sizes))
+        found = [finding for finding in self._gather(replay(whole, first, second)) if finding]
         return replace(
             record,
             figures=replace(record.figures, bytes_to_first_batch=size),
@@ -165,70 +189,77 @@ class Resumer:
             findings=(*found[:1], *record.findings),
         )
 
-    def _first_part(self, one: Round, after: int) -> tuple[Pass, bytes]:
-        """The state goes through bytes, as it would on its way to another process."""
-        loaders, states = [], []
+    def _first_part(self, round: Round, after: int) -> tuple[Pass, bytes]:
+        """Read up to the stop, and return the state pickled, as for another process."""
+        loaders = []
+        states = []
 
         def make() -> Any:
             loaders.append(self._new_loader())
             return loaders[0]
 
         def stop() -> None:
-            time.sleep(_STEP)
+            time.sleep(_STEP_SECONDS)
             state = loaders.pop().state_dict()
             try:
                 states.append(pickle.dumps(state))
             except (pickle.PicklingError, AttributeError, TypeError) as error:
                 raise SettingError(f"the loader's state_dict() cannot be stored: {error}") from None
 
-        first = self._read(one, make, True, after, stop)
+        first = self._read(round, make, is_part=True, last=after, at_last=stop)
         if not states:
             raise AuditError(f"a second loader ended after {first.batches} batches, before {after}")
         return first, states[0]
 
     def _read(
         self,
-        one: Round,
+        round: Round,
         make: Callable[[], Any],
         is_part: bool = False,
         last: int | None = None,
         at_last: Callable[[], None] = lambda: None,
     ) -> Pass:
-        """A part is spared the usual audit, and the findings that need a whole epoch."""
-        options, clock = self._options, self._session.context.monitor.clock
+        """Read an epoch. A part of one is spared the audit and findings that need a whole."""
+        options = self._options
+        clock = self._session.context.monitor.clock
         if is_part:
-            options = replace(options, resampled=True, ordered=True, batches=last and last + _LOST)
-        gc.collect()  # ends the last loader's workers, whose reads would count
-        seen, before, began = Pass(), self._fetched(), clock()
+            batches = last + _LOST_BATCHES if last else None
+            options = replace(options, resampled=True, ordered=True, batches=batches)
+        gc.collect()  # This ends the last loader's workers, whose reads would count.
+        seen = Pass()
+        before = self._fetched()
+        began = clock()
 
         def step(batch: object) -> None:
             if seen.batches == last:
                 return
             seen.seconds = clock() - began
             if not seen.batches:
-                seen.first_seconds, seen.first_bytes = seen.seconds, self._fetched() - before
+                seen.seconds_to_first_batch = seen.seconds
+                seen.bytes_to_first_batch = self._fetched() - before
             seen.keys.update(keys_of(batch, options.key))
             seen.batches += 1
             if seen.batches == last:
                 at_last()
 
         try:
-            Loop(one, make, replace(options, step=step), alone=True).drive()
+            Loop(round, make, replace(options, step=step), alone=True).drive()
         except AuditError:
-            if seen.batches or not is_part:  # an empty part is for the audit to describe
+            if seen.batches or not is_part:  # Our own audit describes an empty part.
                 raise
         seen.bytes = self._fetched() - before or None
-        return seen if seen.bytes else replace(seen, first_bytes=None)
+        return seen if seen.bytes else replace(seen, bytes_to_first_batch=None)
 
     def _fetched(self) -> int:
-        """By a local store's count, or else by botocore's."""
+        """Return the bytes fetched so far, by a local store's count or else by botocore's."""
         if traffic := self._session.context.monitor.count_traffic():
             return traffic.bytes_fetched
-        return channel.slots[Slot.BYTES] if (channel := agent.own_channel()) else 0
+        channel = agent.own_channel()
+        return channel.slots[Slot.BYTES] if channel else 0
 
-    def _gather(self, value: Any) -> list[Any]:
+    def _gather(self, value: T) -> list[T]:
         ranks = self._session.context.monitor.ranks
         return ranks.gather(value) if ranks else [value]
 
-    def _of_all_ranks(self, seen: Pass) -> Counter[Hashable]:
+    def _keys_of_all_ranks(self, seen: Pass) -> Counter[Hashable]:
         return sum(self._gather(seen.keys), Counter())

@@ -1,4 +1,4 @@
-"""A round: one save and one load, checked against the state and against the store."""
+"""A round of a checkpoint: one save and one load, checked against the state and the store."""
 
 from __future__ import annotations
 
@@ -18,29 +18,31 @@ from ..hooks.devices import wait_for_devices
 from ..hooks.sources import SourceFiles
 from ..hooks.tap import WRITES, Sent, Upload
 from ..hooks.torch_internals import never_free_in_children
-from ..meter.figures import contention_in
+from ..meter.figures import CoreShares, contention_in
 from ..meter.monitor import Activity, Monitor
 from ..meter.probes import Peak, memory_in_use
 from ..meter.recording import EpochRecord, combined
 from ..meter.watchdog import Stalled
 from ..profiler.hotspots import Profile
 from ..profiler.inspector import Inspection, Inspector, profile_of
-from ..results import metrics as pooling
 from ..results.errors import CheckpointError, SettingError
 from ..results.labels import CacheState
-from ..results.metrics import Figures
+from ..results.metrics import Figures, with_ratios
 from ..results.redaction import redact
 from ..results.result import Rank
 from ..results.traffic import Traffic
 from ..results.units import format_size, plural
 from . import calls
-from .calls import raising_for_threads
 from .methods import Method
 from .state import Fingerprints, LaterStep, described
 
-# One save or load on all ranks at once: watched, timed, and with one outcome for all.
-
 T = TypeVar("T")
+
+_LEAST_FETCHED = 0.25
+"""A load fetches at least this share of what was stored, which may hold a second copy."""
+_LONGEST_CAUSE = 300
+"""Characters. An error may quote a whole tensor."""
+_RETURN_IT = "return its future or its thread"
 
 
 class Failure(NamedTuple):
@@ -52,16 +54,19 @@ class Failure(NamedTuple):
 
 @dataclass
 class Phase:
+    """What one save or one load took on this rank."""
+
     began: float = 0.0
     seconds: float = 0.0
     cpu_seconds: float = 0.0
     cores: float = 1.0
-    contention: tuple[float | None, float | None, float | None] = (None, None, None)
+    core_shares: CoreShares = field(default_factory=CoreShares)
     own_memory: int = 0
-    """This process's, before."""
+    """The memory of this process before the phase."""
     memory: int = 0
-    """The whole pipeline's, before."""
+    """The memory of the whole pipeline before the phase."""
     rise: int = 0
+    """How far the memory rose above that."""
     traffic: Traffic = field(default_factory=Traffic)
     is_counted: bool = False
     """Whether `traffic` is the store's own count, and not only botocore's."""
@@ -70,11 +75,13 @@ class Phase:
     log: list[Sent] = field(default_factory=list)
     profile: Profile | None = None
     failure: Failure | None = None
-    """The first of any rank."""
+    """The first failure of any rank."""
 
 
 @dataclass(frozen=True)
 class Phases:
+    """Runs a save or a load on all ranks at once, with one outcome for all."""
+
     monitor: Monitor
     area: ScratchArea
     files: SourceFiles
@@ -90,9 +97,9 @@ class Phases:
         return self.monitor.ranks.gather(value) if self.monitor.ranks else [value]
 
     def run(self, name: str, work: Callable[[float], None], hint: str = "") -> Phase:
-        """`work` is given the time at which it began."""
+        """Run a phase, and raise if it fails. `work` is given the time at which it began."""
         if self.is_timed:
-            gc.collect()  # or earlier rubbish would cost it time, and lend it memory
+            gc.collect()  # Earlier garbage would cost it time, and lend it memory.
         phase = self.attempt(name, work)
         if phase.failure:
             raise CheckpointError(phase.failure.text + hint)
@@ -107,19 +114,23 @@ class Phases:
         finally:
             monitor.end(activity)
         if monitor.ranks and (failures := monitor.ranks.gather_failures(phase.failure)):
-            phase.failure = min(failures)  # the later ones may only have lost their peer
+            phase.failure = min(failures)  # The later ones may only have lost their peer.
         return phase
 
     def _watched(self, name: str, work: Callable[[float], None]) -> Phase:
-        instruments, clock = self.monitor.instruments, self.monitor.clock
+        instruments = self.monitor.instruments
+        clock = self.monitor.clock
         wait_for_devices()
-        peak, before, channel = Peak(), self.area.traffic(), agent.own_channel()
+        peak = Peak()
+        before = self.area.traffic()
+        channel = agent.own_channel()
         self.gather(None)
         instruments.sampler.read_all()
-        inspector = channel and Inspector(channel, lambda: None, self.profiles)
-        phase, start = Phase(time.monotonic(), own_memory=peak.before), clock()
+        inspector = Inspector(channel, lambda: None, self.profiles) if channel else None
+        phase = Phase(time.monotonic(), own_memory=peak.before)
+        start = clock()
         try:
-            with raising_for_threads():
+            with calls.raising_for_threads():
                 work(start)
         except BaseException as error:
             # A distributed checkpoint's own error is no Exception.
@@ -131,16 +142,17 @@ class Phases:
             phase.seconds = clock() - start
             seen = inspector.close(()) if inspector else Inspection()
         instruments.sampler.read_all()
-        readings, end = instruments.readings(), clock()
+        readings = instruments.readings()
+        end = clock()
         phase.cores = readings.cores
         phase.cpu_seconds = readings.cpu_seconds.at(end) - readings.cpu_seconds.at(start)
-        phase.contention = contention_in(readings.contention, readings.cores, start, end)
+        phase.core_shares = contention_in(readings.contention, readings.cores, start, end)
         sizes = readings.unshared_memory
         phase.memory = int(max(sizes.within(0, start)[-1:], default=0))
         sampled = max(sizes.within(start, end), default=0) - phase.memory
         phase.rise = max(peak.rise(), int(sampled))
         if self.profiles:
-            phase.profile = profile_of(seen, self.files, 1, 1)
+            phase.profile = profile_of(seen, self.files, batches=1, samples=1)
         return self._with_requests(phase, before, seen)
 
     def _with_requests(self, phase: Phase, before: Traffic | None, seen: Inspection) -> Phase:
@@ -148,52 +160,57 @@ class Phases:
             log = self.area.log(phase.began) or []
             return replace(phase, traffic=after - before, is_counted=True, log=log)
         notes = (*seen.notes, *seen.of_step)
-        log = sorted((one for one in notes if isinstance(one, Sent)), key=lambda one: one.start)
-        uploaded = sum(one.size for one in notes if isinstance(one, Upload))
-        uploaded *= bool(seen.traffic.requests["PUT"])
-        traffic = replace(seen.traffic, seconds=0.0)  # botocore's times end with the headers
+        log = sorted((note for note in notes if isinstance(note, Sent)), key=lambda s: s.start)
+        uploaded = 0
+        if seen.traffic.requests["PUT"]:
+            uploaded = sum(note.size for note in notes if isinstance(note, Upload))
+        traffic = replace(seen.traffic, seconds=0.0)  # botocore's times end with the headers.
         return replace(phase, traffic=traffic, uploaded=uploaded, log=log)
 
     def _explained(self, name: str, error: BaseException, since: float) -> str:
-        where = f" on rank {self.rank}" if self.monitor.ranks else ""
+        rank = self.rank
+        if failures := getattr(error, "failures", None):  # A distributed checkpoint has all ranks'.
+            rank, (error, _) = min(failures.items())
+        where = f" on rank {rank}" if self.monitor.ranks else ""
         if isinstance(error, Stalled):
             return f"the {name} hung{where}: {error}"
-        if failures := getattr(error, "failures", None):
-            rank, (error, _) = min(failures.items())
-            where = f" on rank {rank}" * bool(where)
-        causes = dict.fromkeys(
-            f"{type(one).__name__}: {_gist(one)}" for one in (error, _root(error))
-        )
-        text = f"the {name} failed{where}: {', after '.join(causes)}"
-        own = [
-            f" ({self.files.name(frame.f_code.co_filename)}:{line})"
+        causes = ", after ".join(dict.fromkeys(map(_gist, (error, _root_cause(error)))))
+        text = f"the {name} failed{where}: {causes}{self._users_line(error)}"
+        if refusals := self._refusals(since, needs_objects=name == "load"):
+            text += f"; the store gave {refusals}"
+        return redact(text)
+
+    def _users_line(self, error: BaseException) -> str:
+        callers = [
+            agent.Caller(str(frame.f_globals.get("__name__")), frame.f_code.co_filename, line)
             for frame, line in traceback.walk_tb(error.__traceback__)
-            if self.files.is_own(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
         ]
-        log = self.area.log(since) or []
+        return self.files.nearest(reversed(callers))
+
+    def _refusals(self, since: float, needs_objects: bool) -> str:
+        """Describe the store's commonest errors. A save may well look for what is not there."""
         refused = Counter(
-            f"{one.status or 'no reply'} to {one.operation}"
-            for one in log
-            if not 0 < one.status < 400 and (one.status != 404 or name == "load")
+            f"{sent.status or 'no reply'} to {sent.operation}"
+            for sent in self.area.log(since) or []
+            if not 0 < sent.status < 400 and (sent.status != 404 or needs_objects)
         )
-        said = ", ".join(f"{how} ({times}×)" for how, times in refused.most_common(3))
-        return redact(text + "".join(own[-1:]) + f"; the store gave {said}" * bool(said))
+        return ", ".join(f"{how} ({times}×)" for how, times in refused.most_common(3))
 
 
-def _root(error: BaseException) -> BaseException:
-    """torch.save hides a failed write behind an error of its own."""
-    for _ in range(20):
-        error = error.__cause__ or (not error.__suppress_context__ and error.__context__) or error
-    return error
+def _root_cause(error: BaseException) -> BaseException:
+    """Return the first error of a chain, since torch.save hides a failed write behind its own."""
+    chain = [error]
+    while True:
+        context = None if error.__suppress_context__ else error.__context__
+        cause = error.__cause__ or context
+        if cause is None or cause in chain:
+            return error
+        error = cause
+        chain.append(error)
 
 
 def _gist(error: BaseException) -> str:
-    return " ".join(str(error).split())[:300]
-
-
-_LEAST_FETCHED = 0.25
-"""Of what was stored, which may be compressed, or hold a second copy."""
-_RETURN_IT = "return its future or its thread"
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:_LONGEST_CAUSE]}"
 
 
 @dataclass
@@ -211,7 +228,7 @@ class Checkpointer:
         never_free_in_children(self)
 
     def begin(self, phases: Phases) -> tuple[Fingerprints, dict[str, Version]]:
-        """Clears the last round away. Returns the state as it is, and the area's objects."""
+        """Clear the last round away, and return the state as it is and the area's objects."""
         saved = Fingerprints(self.state)
         if not len(saved):
             raise SettingError("the state is empty")
@@ -230,61 +247,78 @@ class Checkpointer:
         return found
 
     def round(self, phases: Phases) -> EpochRecord:
-        (saved, earlier), uri, later = self.begin(phases), self.new_uri(), LaterStep(self.state)
-        clock, method, loaded = phases.monitor.clock, self.method, []
-        blocked = durable = 0.0
-
-        def save(start: float) -> None:
-            nonlocal blocked, durable
-            pending = calls.begin_save(method.save, self.state, uri)
-            blocked = durable = clock() - start
-            later.take()
-            if pending is not None:
-                calls.wait_for(pending)
-                durable = clock() - start
-
+        saved, earlier = self.begin(phases)
+        uri = self.new_uri()
+        later = LaterStep(self.state)
         try:
-            method.renew()
-            saving = replace(phases.run("save", save), seconds=durable)
+            saving, blocked = self._save(phases, uri, later)
             stored = phases.area.objects()
-            size = sum(one.size for name, one in stored.items() if earlier.get(name) != one)
+            size = sum(stored[name].size for name in _changed(earlier, stored))
             if not size:
                 raise CheckpointError(
                     f"the save had stored nothing under {phases.area.location.uri} when it "
                     f"returned; write to its uri, and if that runs in the background, {_RETURN_IT}"
                 )
-            method.renew()
-            loading = phases.run(
-                "load", lambda _: loaded.append(calls.load_state(method.load, uri)), _hint(later)
-            )
+            loading, loaded = self._load(phases, uri, later)
             kept = min(max(0, memory_in_use() - loading.own_memory), saved.size)
-            problems = phases.gather(_problem(saved, loaded.pop(), later))
+            problem = _problem(saved, loaded, later)
+            del loaded  # The traceback of an error would keep this copy of the state.
+            problems = phases.gather(problem)
         finally:
             later.undo()
-        if late := [
-            name for name, one in self.end(phases, earlier).items() if stored.get(name) != one
-        ]:
+        if late := _changed(stored, self.end(phases, earlier)):
             raise CheckpointError(
                 f"{late[0]!r} was written after the save had returned, so its time would be too "
                 f"short; {_RETURN_IT}"
             )
         for rank, problem in enumerate(problems):
             if problem:
-                raise CheckpointError(f"on rank {rank}, " * bool(problems[1:]) + problem)
+                where = f"on rank {rank}, " if len(problems) > 1 else ""
+                raise CheckpointError(where + problem)
         figures = _figures(saving, loading, blocked, saved.size, size, kept)
-        return _record(phases, figures, saving, loading, method)
+        return _record(phases, figures, saving, loading, self.method)
+
+    def _save(self, phases: Phases, uri: str, later: LaterStep) -> tuple[Phase, float]:
+        """Return the save's phase, and the seconds for which it would have blocked training."""
+        clock = phases.monitor.clock
+        blocked = durable = 0.0
+
+        def save(start: float) -> None:
+            nonlocal blocked, durable
+            pending = calls.begin_save(self.method.save, self.state, uri)
+            blocked = durable = clock() - start
+            later.take()
+            if pending is not None:
+                calls.wait_for(pending)
+                durable = clock() - start
+
+        self.method.renew()
+        phase = phases.run("save", save)
+        return replace(phase, seconds=durable), blocked
+
+    def _load(self, phases: Phases, uri: str, later: LaterStep) -> tuple[Phase, object]:
+        loaded = []
+
+        def load(start: float) -> None:
+            loaded.append(calls.load_state(self.method.load, uri))
+
+        # A load may find its checkpoint by the live state, which a restart would not have.
+        counter = next(iter(later.counters), None)
+        hint = f". By then {counter!r} had gone up by one, as in training." if counter else ""
+        self.method.renew()
+        phase = phases.run("load", load, hint)
+        return phase, loaded.pop()
 
 
-def _hint(later: LaterStep) -> str:
-    """For a load that finds its checkpoint by the live state, which a restart would not have."""
-    name = next(iter(later.counters), None)
-    return f". By then {name!r} had gone up by one, as in training." * bool(name)
+def _changed(before: dict[str, Version], after: dict[str, Version]) -> list[str]:
+    return [name for name, version in after.items() if before.get(name) != version]
 
 
 def _problem(saved: Fingerprints, loaded: object, later: LaterStep) -> str | None:
     if loaded is None:
         return "load returned None; it must return the state, so that it can be checked"
-    if not (differences := saved.differences(Fingerprints(loaded))):
+    differences = saved.differences(Fingerprints(loaded))
+    if not differences:
         return None
     changed = {
         name: is_own for name, is_own in later.shows_in(loaded).items() if name in differences
@@ -304,9 +338,11 @@ def _problem(saved: Fingerprints, loaded: object, later: LaterStep) -> str | Non
 def _figures(
     save: Phase, load: Phase, blocked: float, used: int, stored: int, kept: int
 ) -> Figures:
-    """`kept` is the memory that the loaded state itself takes."""
-    seconds, traffic = max(save.seconds + load.seconds, 1e-9), save.traffic + load.traffic
+    """Return one rank's figures. `kept` is the memory that the loaded state itself takes."""
+    seconds = max(save.seconds + load.seconds, 1e-9)
+    traffic = save.traffic + load.traffic
     longer = max(save, load, key=lambda phase: phase.seconds)
+    taken_by_test, taken_by_others, cpu_wait = longer.core_shares
     return Figures(
         samples=1,
         seconds=seconds,
@@ -322,15 +358,15 @@ def _figures(
         requests=dict(traffic.requests),
         faults=dict(traffic.faults),
         extra_memory=max(save.rise, load.rise - kept, 0),
-        peak_memory=max(one.memory + one.rise for one in (save, load)) or None,
+        peak_memory=max(save.memory + save.rise, load.memory + load.rise) or None,
         save_cpu_seconds=save.cpu_seconds,
         load_cpu_seconds=load.cpu_seconds,
         save_store_seconds=save.traffic.seconds or None,
         load_store_seconds=load.traffic.seconds or None,
         cpu_utilization=min(1.0, (save.cpu_seconds + load.cpu_seconds) / seconds / save.cores),
-        cpu_taken_by_test=longer.contention[0],
-        cpu_taken_by_others=longer.contention[1],
-        cpu_wait=longer.contention[2],
+        cpu_taken_by_test=taken_by_test,
+        cpu_taken_by_others=taken_by_others,
+        cpu_wait=cpu_wait,
     )
 
 
@@ -339,39 +375,61 @@ def _record(phases: Phases, own: Figures, save: Phase, load: Phase, method: Meth
     if save.profile and load.profile:
         both = save.profile + load.profile
         profile = Profile(Counter(both.seconds), 1, both.core_wait)
-    record = EpochRecord(own, own, (), [], method.settings, "none", None, save.cores)
-    record = replace(record, profile=profile)
+    record = EpochRecord(
+        figures=own,
+        whole=own,
+        findings=(),
+        series=[],
+        settings=method.settings,
+        accelerator="none",
+        gpu_utilization_source=None,
+        cores=save.cores,
+        profile=profile,
+    )
     everyone = phases.gather((socket.gethostname(), save.uploaded, record))
+    hosts, uploads, parts = zip(*everyone, strict=True)
     if phases.monitor.ranks:
-        parts = [part for *_, part in everyone]
         slowest = max(part.figures.seconds for part in parts)
-        ranks = (
-            _rank(n, host, part.figures, slowest) for n, (host, _, part) in enumerate(everyone)
-        )
+        ranks = [_rank(rank, hosts[rank], part.figures, slowest) for rank, part in enumerate(parts)]
         record = combined(record, parts, tuple(ranks))
-    uploaded = None if save.is_counted else sum(size for _, size, _ in everyone)
-    figures = _checked(record.figures, uploaded)
+    figures = _checked(record.figures, None if save.is_counted else sum(uploads))
     log = as_requests([*save.log, *load.log], save.began)
     return replace(record, figures=figures, whole=figures, request_log=log)
 
 
 def _rank(rank: int, host: str, own: Figures, slowest: float) -> Rank:
-    times = own.blocked_seconds, own.save_seconds, own.load_seconds
-    return Rank(rank, host, 1, own.samples_per_second, 0.0, own.seconds / slowest, None, *times)
+    return Rank(
+        rank=rank,
+        host=host,
+        samples=1,
+        samples_per_second=own.samples_per_second,
+        own_wait=0.0,
+        own_step=own.seconds / slowest,
+        gpu_utilization=None,
+        blocked_seconds=own.blocked_seconds,
+        save_seconds=own.save_seconds,
+        load_seconds=own.load_seconds,
+    )
 
 
 def _checked(figures: Figures, uploaded: int | None) -> Figures:
-    """Over all ranks. `uploaded` are botocore's bytes, where the store counts none itself."""
-    stored, used = figures.bytes_stored or 0, figures.bytes_delivered or 0
-    least, fetched = _LEAST_FETCHED * min(stored, used or stored), figures.bytes_fetched or 0
+    """Check the bytes of all ranks against the store's, and add the rates.
+
+    `uploaded` are the bytes that botocore sent, or None where the store counts for itself.
+    """
+    stored = figures.bytes_stored or 0
+    used = figures.bytes_delivered or 0
+    fetched = figures.bytes_fetched or 0
+    least = _LEAST_FETCHED * min(stored, used or stored)
     if uploaded is None and fetched < least:
         raise CheckpointError(
             f"the load fetched only {format_size(fetched)} of the {format_size(stored)} in the "
             "store, so it came from a local copy, or is lazy; read all of it from its uri"
         )
-    if uploaded is not None and min(uploaded, fetched) < least:  # another client carried the data
+    if uploaded is not None and min(uploaded, fetched) < least:  # Another client carried the data.
         figures = replace(figures, requests=None, bytes_fetched=None)
-    save, load = (max(one or 0, 1e-9) for one in (figures.save_seconds, figures.load_seconds))
+    save = max(figures.save_seconds or 0, 1e-9)
+    load = max(figures.load_seconds or 0, 1e-9)
     loaded = min(used, figures.bytes_fetched or stored * figures.samples)
     figures = replace(
         figures,
@@ -382,14 +440,14 @@ def _checked(figures: Figures, uploaded: int | None) -> Figures:
         load_bytes_per_second=loaded / load,
         cache=CacheState.COLD if figures.bytes_fetched else CacheState.UNKNOWN,
     )
-    return pooling.with_ratios(figures)
-
-
-# Cuts a save off at several points, and checks that a whole checkpoint is still there.
+    return with_ratios(figures)
 
 
 def check_interruptions(checkpointer: Checkpointer, phases: Phases) -> None:
-    """A change is an object that appears or goes. Between two of them, nothing can be seen."""
+    """Cut a save off at several points, and check that a whole checkpoint is still there.
+
+    A change is an object that appears or goes. A cut anywhere between two of them looks the same.
+    """
     changes = _Trial(checkpointer, phases).run(None)
     for cut in sorted({0, 1, changes // 2, changes - 2, changes - 1}):
         if 0 <= cut < changes:
@@ -400,16 +458,19 @@ class _Trial:
     """Saves the state, and then to the same uri the state of a later step."""
 
     def __init__(self, checkpointer: Checkpointer, phases: Phases) -> None:
-        self._checkpointer, self._phases = checkpointer, phases
-        self._state, self._method = checkpointer.state, checkpointer.method
+        self._checkpointer = checkpointer
+        self._phases = phases
+        self._state = checkpointer.state
+        self._method = checkpointer.method
         self._uri = checkpointer.new_uri()
 
     def _save(self, _: float) -> None:
         calls.wait_for(calls.begin_save(self._method.save, self._state, self._uri))
 
     def run(self, cut: int | None) -> int:
-        """Returns the changes that the second save tried to make."""
-        phases, later = self._phases, LaterStep(self._state)
+        """Stop the second save after `cut` changes, and return how many it tried to make."""
+        phases = self._phases
+        later = LaterStep(self._state)
         previous, earlier = self._checkpointer.begin(phases)
         self._method.renew()
         phases.run("save", self._save)
@@ -425,9 +486,9 @@ class _Trial:
                 raise CheckpointError(second.failure.text)
             if cut is not None and (problem := self._problem(previous, following)):
                 raise CheckpointError(
-                    f"a save that is cut off after {plural(cut, 'change')}{_last(second)} destroys "
-                    f"the previous checkpoint: {problem}. Write each under a new name, and point "
-                    "to it last."
+                    f"a save that is cut off after {plural(cut, 'change')}{_first_refusal(second)} "
+                    f"destroys the previous checkpoint: {problem}. Write each under a new name, "
+                    "and point to it last."
                 )
         finally:
             later.undo()
@@ -435,21 +496,23 @@ class _Trial:
         return changes
 
     def _problem(self, previous: Fingerprints, following: Fingerprints) -> str | None:
-        """Either will do, since the cut may have come after the save was whole."""
-        loaded, method = [], self._method
-        method.renew()
-        failure = self._phases.attempt(
-            "load", lambda _: loaded.append(Fingerprints(calls.load_state(method.load, self._uri)))
-        ).failure
-        if failure:
+        """Return what is wrong unless either state loads. The cut may follow a whole save."""
+        loaded = []
+
+        def load(start: float) -> None:
+            loaded.append(Fingerprints(calls.load_state(self._method.load, self._uri)))
+
+        self._method.renew()
+        if failure := self._phases.attempt("load", load).failure:
             return failure.text
-        own = [one.differences(loaded[0]) for one in (previous, following)]
-        old, new = zip(*self._phases.gather(own), strict=True)
-        if not (any(old) and any(new)):
+        own = (previous.differences(loaded[0]), following.differences(loaded[0]))
+        from_previous, from_following = zip(*self._phases.gather(own), strict=True)
+        if not (any(from_previous) and any(from_following)):
             return None
-        return f"what loads is neither it nor the new one; {described(next(filter(None, old)))}"
+        differences = next(filter(None, from_previous))
+        return f"what loads is neither it nor the new one; {described(differences)}"
 
 
-def _last(save: Phase) -> str:
-    refused = [one for one in save.log if one.operation in WRITES and one.status == 403]
+def _first_refusal(save: Phase) -> str:
+    refused = [sent for sent in save.log if sent.operation in WRITES and sent.status == 403]
     return f", before it could write {refused[0].key.rpartition('/')[2]!r}," if refused else ""

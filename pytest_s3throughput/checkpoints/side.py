@@ -1,4 +1,4 @@
-"""`throughput_meter.checkpoint`."""
+"""Sets `throughput_meter.checkpoint` up as one side of the measuring loop."""
 
 from __future__ import annotations
 
@@ -29,9 +29,11 @@ def measure_checkpoint(
     interrupt: bool,
     given: Mapping[str, object],
 ) -> Result:
-    if not (place := session.checkpoints):
+    place = session.checkpoints
+    if not place:
         raise SettingError("checkpoint() needs a place to write; add the s3_checkpoint fixture")
-    (save, load), context = own, session.context
+    save, load = own
+    context = session.context
     with contextlib.ExitStack() as stack:
         if save is None and load is None:
             method_name = parse_choice(method_name or METHODS[0], METHODS, "method")

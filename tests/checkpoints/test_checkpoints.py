@@ -148,7 +148,8 @@ def test_a_later_step_that_leaks_into_the_checkpoint_is_caught(rig, state):
 
 
 def test_shortcuts_are_no_checkpoint(rig, state):
-    meter, kept = rig.meter(), copy.deepcopy(state)
+    meter = rig.meter()
+    kept = copy.deepcopy(state)
 
     def finishes_late(uri):
         save(kept, uri + ".late")
@@ -172,7 +173,8 @@ def test_a_model_and_its_optimizer_are_loaded_in_place_and_left_as_they_were(rig
     model(torch.rand(4, 30)).sum().backward()
     optimizer.step()
     state = {"model": model, "optimizer": optimizer, "seed": 7}
-    before, random = Fingerprints(state), torch.get_rng_state()
+    before = Fingerprints(state)
+    random = torch.get_rng_state()
 
     def saving(state, uri):
         save([model.state_dict(), optimizer.state_dict()], uri)
@@ -196,7 +198,8 @@ def test_counters_go_up_as_in_training(rig):
     rig.checkpoint()
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.rand(500))], 0.1)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
-    weights, meter = torch.rand(500), rig.meter()
+    weights = torch.rand(500)
+    meter = rig.meter()
     state = {"w": weights, "progress": {"global_step": 10, "steps_per_epoch": 5}}
 
     def shares_progress(state, uri):
@@ -244,7 +247,7 @@ def odd_state():
     tied = torch.rand(6, 4)
     return {
         "tied": (tied, tied, tied.T, tied[::2, 1], tied[0, ::2][:1], tied[:1].expand(3, 4)),
-        "kinds": [torch.ones(3, dtype=one) for one in (torch.bfloat16, torch.bool, torch.cdouble)],
+        "kinds": [torch.ones(3, dtype=it) for it in (torch.bfloat16, torch.bool, torch.cdouble)],
         "sparse": torch.eye(3).to_sparse(),
         "edges": [torch.tensor(float("nan")), torch.empty(0, 2), float("nan"), None, b"raw"],
         "progress": Progress(3, np.arange(6.0).reshape(2, 3)[:, ::2]),
@@ -260,7 +263,8 @@ def test_odd_states_come_back_whole(rig):
 
 def test_the_later_step_changes_every_array_and_is_undone():
     state = odd_state()
-    before, step = Fingerprints(state), LaterStep(state)
+    before = Fingerprints(state)
+    step = LaterStep(state)
     step.take()
     assert before.differences(Fingerprints(state)).keys() == {
         *(f"tied.{n}" for n in range(6)),
@@ -326,7 +330,8 @@ def _delete_first(state, uri):
 
 @pytest.mark.slow
 def test_an_interruption_must_leave_the_previous_checkpoint(rig, state):
-    meter, state = rig.meter(), dict(list(state.items())[:3])
+    meter = rig.meter()
+    state = dict(list(state.items())[:3])
 
     def load_each(uri):
         return {name: load(f"{uri}/{name}") for name in state}
@@ -456,7 +461,8 @@ def test_clean_deletes_only_what_has_our_mark(minio, capsys):
 
     from ..results.test_stored_formats import FIXTURES
 
-    mark, home = (FIXTURES / "scratch-mark-v1.json").read_bytes(), "s3throughput/checkpoints/"
+    mark = (FIXTURES / "scratch-mark-v1.json").read_bytes()
+    home = "s3throughput/checkpoints/"
     newer = json.dumps(json.loads(mark) | {"version": 99}).encode()
     kept = {
         f"{home}{'b' * 16}.json": b"[]",

@@ -15,7 +15,10 @@ class Loader:
     """64 samples in batches of 4."""
 
     def __init__(self, read=lambda key: None, ahead=0, replays=False, seed=0):
-        self.read, self.ahead, self.replays, self.place = read, ahead, replays, 0
+        self.read = read
+        self.ahead = ahead
+        self.replays = replays
+        self.place = 0
         self.order = random.Random(seed).sample(range(64), 64)
 
     def __iter__(self):
@@ -49,7 +52,8 @@ def test_a_loader_that_loses_its_place_fails(make, message):
 
 def test_a_place_that_only_memory_holds_is_lost():
     loader = Loader()
-    loader.state_dict, loader.load_state_dict = dict, lambda state: None
+    loader.state_dict = dict
+    loader.load_state_dict = lambda state: None
 
     def make():
         loader.place %= 64
@@ -65,7 +69,7 @@ def test_the_time_to_the_first_batch(rig, replays):
     meter = rig.meter(clock=clock)
     result = meter.resume(lambda: Loader(lambda _: clock.sleep(1), replays=replays), 12, key="id")
     assert (result.samples, result.time_to_first_batch) == (16, 52 if replays else 4)
-    assert ("resume-replays" in [one.code for one in result.findings]) == replays
+    assert ("resume-replays" in [finding.code for finding in result.findings]) == replays
     assert result.bytes_to_first_batch is None
 
 
@@ -84,8 +88,8 @@ def test_the_bytes_to_the_first_batch(rig, tmp_path, replays, has_fixture):
 
     result = meter.resume(lambda: Loader(read, replays=replays), key="id")
     assert result.bytes_to_first_batch == (3600 if replays else 400)
-    assert ("resume-replays" in [one.code for one in result.findings]) == replays
-    assert [one.outcome for one in result.checks] == [
+    assert ("resume-replays" in [finding.code for finding in result.findings]) == replays
+    assert [check.outcome for check in result.checks] == [
         "failed" if replays else "passed"
     ] * has_fixture
 
@@ -109,7 +113,8 @@ class Stream(torch.utils.data.IterableDataset):
     """It has no state of its own."""
 
     def __init__(self, dataset):
-        self.bucket, self.keys = dataset.bucket, dataset.keys
+        self.bucket = dataset.bucket
+        self.keys = dataset.keys
 
     def __iter__(self):
         s3, worker = boto3.client("s3"), torch.utils.data.get_worker_info()

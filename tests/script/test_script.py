@@ -69,8 +69,8 @@ def project(tmp_path):
 
 
 def start(project, script, *options, launcher=(), arguments=()):
-    for name, text in {"train.py": script, "team.py": DATA}.items():
-        (project / name).write_text(textwrap.dedent(text) + FORK * (name == "team.py"))
+    (project / "train.py").write_text(textwrap.dedent(script))
+    (project / "team.py").write_text(textwrap.dedent(DATA) + FORK)
     command = [*COMMAND, "--json=r.json", "--s3-latency=none", *options, "--", sys.executable]
     return subprocess.Popen(
         [*command, *launcher, "train.py", *arguments],
@@ -180,7 +180,8 @@ def test_torchrun(project):
 @pytest.mark.slow
 @pytest.mark.parametrize(("how", "expected"), [("seconds", 0), ("Ctrl-C", 130), ("SIGTERM", 143)])
 def test_an_endless_script_is_reported_when_it_is_stopped(project, how, expected):
-    process = start(project, ENDLESS, *["--seconds=3"] * (how == "seconds"))
+    options = ["--seconds=3"] if how == "seconds" else []
+    process = start(project, ENDLESS, *options)
     wait_until((project / "began").exists, 100)
     family = psutil.Process(process.pid).children(recursive=True)
     if how == "Ctrl-C":
