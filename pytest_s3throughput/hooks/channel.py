@@ -13,7 +13,6 @@ import pickle
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
 from enum import IntEnum
 
 from ..runtime.roles import Role
@@ -21,17 +20,24 @@ from ..runtime.roles import Role
 FRAME_ROLE = Role.MEASURES
 
 _HEADER = 4096
+"""The slots fill the first page, and the notes follow."""
 _MOST_BYTES = 64 * 2**20
+"""The file is in memory, which must not grow without bound while nobody takes the notes."""
+_LENGTH_BYTES = 4
+"""Each note follows its length."""
 
 
 class Slot(IntEnum):
+    """A number that all processes share."""
+
     END = 0
+    """Where the notes end."""
     EPOCH = 1
     """The number of the epoch that began last; 0 while none is open."""
     ACTIVE = 2
-    """That of the epoch that last asked for a batch."""
+    """The number of the epoch that last asked for a batch."""
     PROFILING = 3
-    """That of the last epoch to want stacks; 0 while none does."""
+    """The number of the last epoch to want stacks; 0 while none does."""
     STARVED = 4
     """While profiling: whether the loop is waiting for a batch."""
     LOGGED = 5
@@ -54,7 +60,7 @@ class Slot(IntEnum):
 
 
 class Channel:
-    """With a `descriptor`, the far end of another process's."""
+    """A new channel, or with a `descriptor` the far end of another process's."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.owner = os.getpid() if descriptor is None else None
@@ -67,36 +73,44 @@ class Channel:
     def after_fork(self) -> None:
         self._lock = threading.RLock()
 
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        """The kernel drops the lock of a worker that is killed."""
-        with self._lock:
+    def send(self, note: object | None, *amounts: tuple[Slot, int]) -> None:
+        """Add the amounts to their slots, and append the note if it fits. This never raises."""
+        data = b"" if note is None else pickle.dumps(note)
+        with contextlib.suppress(OSError), self._lock:
+            # The kernel drops this lock if its worker is killed.
             fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
             try:
-                yield
+                for slot, amount in amounts:
+                    self.slots[slot] += amount
+                if data:
+                    self._append(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
             finally:
                 fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
 
-    def send(self, note: object | None, *amounts: tuple[Slot, int]) -> None:
-        """Never raises into the user's code. A note that does not fit is dropped."""
-        data = b"" if note is None else pickle.dumps(note)
-        with contextlib.suppress(OSError), self._locked():
-            for slot, amount in amounts:
-                self.slots[slot] += amount
-            end, data = self.slots[Slot.END], data and len(data).to_bytes(4, "little") + data
-            fits = data and end + len(data) <= _MOST_BYTES
-            if fits and os.pwrite(self.descriptor, data, _HEADER + end) == len(data):
-                self.slots[Slot.END] += len(data)
+    def _append(self, record: bytes) -> None:
+        end = self.slots[Slot.END]
+        if end + len(record) <= _MOST_BYTES:
+            written = os.pwrite(self.descriptor, record, _HEADER + end)
+            if written == len(record):
+                self.slots[Slot.END] += written
 
     def take(self) -> list[object]:
-        with self._locked():
-            data = os.pread(self.descriptor, self.slots[Slot.END], _HEADER)
-            self.slots[Slot.END] = self.slots[Slot.LOGGED] = 0
-            os.ftruncate(self.descriptor, _HEADER)
-        notes, at = [], 0
-        while at < len(data):
-            start, at = at + 4, at + 4 + int.from_bytes(data[at : at + 4], "little")
-            notes.append(pickle.loads(data[start:at]))
+        """Return the notes that have come, and forget them."""
+        with self._lock:
+            fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
+            try:
+                data = os.pread(self.descriptor, self.slots[Slot.END], _HEADER)
+                self.slots[Slot.END] = 0
+                self.slots[Slot.LOGGED] = 0
+                os.ftruncate(self.descriptor, _HEADER)
+            finally:
+                fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
+        notes = []
+        end = 0
+        while end < len(data):
+            start = end + _LENGTH_BYTES
+            end = start + int.from_bytes(data[end:start], "little")
+            notes.append(pickle.loads(data[start:end]))
         return notes
 
 

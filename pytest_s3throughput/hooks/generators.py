@@ -25,9 +25,14 @@ from .agent import Caller
 FRAME_ROLE = Role.MEASURES
 
 _BATCHES_WATCHED = 6
+"""A generator that is in use shows that in a few batches, and later ones should cost nothing."""
 _STREAM_BYTES = 1 << 18
+"""This much of a stream is searched for marks, which covers what a batch or two draw."""
 _MARK = re.compile(rb"\x00[\x00-\x0f](.{8})", re.DOTALL)
-_MOST_OBJECTS, _MOST_ITEMS = 1000, 32
+"""It matches once in 4,096 bytes, which gives a stream about 64 marks."""
+# These bound the search, since a dataset may hold millions of objects.
+_MOST_OBJECTS = 1000
+_MOST_ITEMS = 32
 _OPAQUE = ("botocore", "aiobotocore", "boto3", "s3fs", "fsspec", "logging", "threading")
 _CONTAINERS = (list, tuple, dict, OrderedDict, set)
 _PLAIN = (str, bytes, int, float, bool, type(None), type, ModuleType)
@@ -51,7 +56,10 @@ class _Found(NamedTuple):
 
 
 class GeneratorWatch:
-    """The first batch is no evidence: workers rightly shuffle their shards alike, then split."""
+    """Tells which generators change from batch to batch.
+
+    The first batch is no evidence: workers rightly shuffle their shards alike, and then split them.
+    """
 
     def __init__(self, dataset: object, collate: object, is_iterable: bool) -> None:
         self._roots = [("self", dataset), ("collate_fn", collate)]
@@ -66,21 +74,23 @@ class GeneratorWatch:
     def after_batch(self, loader: int) -> list[Drawn]:
         self._batches += 1
         drawn = []
-        with contextlib.suppress(Exception):  # a user's object raises what it likes
+        with contextlib.suppress(Exception):  # A user's object may raise anything.
             if self._batches == 1:
                 self._states = {found: [] for found in _generators(self._roots)}
         for found, states in list(self._states.items()):
             with contextlib.suppress(Exception):
-                if (state := _state_of(found.generator)) not in states:
+                state = _state_of(found.generator)
+                if state not in states:
                     states.append(state)
                 if len(states) > self._changes_needed:
-                    drawn.append(Drawn(os.getpid(), loader, *found[:2], _marks(states[0])))
+                    marks = _marks(states[0])
+                    drawn.append(Drawn(os.getpid(), loader, found.name, found.holder, marks))
                     del self._states[found]
         return drawn
 
 
 def _state_of(generator: Any) -> object:
-    if hasattr(generator, "initial_seed"):  # torch's, whose seed names its stream
+    if hasattr(generator, "initial_seed"):  # This is torch's, whose seed names its stream.
         return generator.initial_seed(), generator.get_state().numpy().tobytes()
     return pickle.dumps(generator)
 
@@ -94,7 +104,8 @@ def _marks(state: Any) -> frozenset[object]:
 
 
 def _generators(roots: list[tuple[str, object]]) -> Iterator[_Found]:
-    torch, numpy = sys.modules["torch"], sys.modules.get("numpy.random")
+    torch = sys.modules["torch"]
+    numpy = sys.modules.get("numpy.random")
     kinds: tuple[type, ...] = (random.Random, torch.Generator)
     shared = {"random": random.random.__self__, "torch": torch.default_generator}  # type: ignore[attr-defined]
     if numpy:
@@ -117,8 +128,12 @@ def _generators(roots: list[tuple[str, object]]) -> Iterator[_Found]:
 def _parts(
     name: str, owner: object, value: Any, kinds: tuple[type, ...], seen: set[int]
 ) -> Iterator[tuple[str, object, object]]:
-    """Reads only dictionaries and slots, so that no property of the user's runs."""
-    kind, parts = type(value), []
+    """Yield the name, the owner and the value of each part of `value` that may hold a generator.
+
+    This reads only dictionaries and slots, so that no property of the user's runs.
+    """
+    kind = type(value)
+    parts = []
     if kind in (list, tuple):
         parts = [(f"{name}[{at}]", owner, item) for at, item in enumerate(value[:_MOST_ITEMS])]
     elif issubclass(kind, dict):
@@ -142,7 +157,7 @@ def _parts(
 
 
 def _may_hold_one(value: object) -> bool:
-    """Each torch module has a dozen empty dictionaries, which would use up the search."""
+    # Each torch module has a dozen empty dictionaries, which would use up the search.
     return not issubclass(type(value), _PLAIN) and (type(value) not in _CONTAINERS or bool(value))
 
 
@@ -171,10 +186,12 @@ def _in_module(
 
 
 def _place_of(owner: object) -> Caller | None:
-    """The file, and a line at or before the one that makes the generator."""
+    """Return the file, and a line at or before the one that makes the generator."""
     module = sys.modules.get(owner.__module__) if isinstance(owner, type) else owner
-    if not isinstance(module, ModuleType) or not (file := vars(module).get("__file__")):
+    if not isinstance(module, ModuleType) or not vars(module).get("__file__"):
         return None
-    methods = [one for one in vars(owner).values() if type(one) is FunctionType]
-    first = min((one.__code__.co_firstlineno for one in methods), default=1)
-    return Caller(module.__name__, file, first if isinstance(owner, type) else 1)
+    methods = [value for value in vars(owner).values() if type(value) is FunctionType]
+    first = min((method.__code__.co_firstlineno for method in methods), default=1)
+    return Caller(
+        module.__name__, vars(module)["__file__"], first if isinstance(owner, type) else 1
+    )

@@ -15,7 +15,7 @@ from typing import Any
 
 Patch = Callable[[ModuleType], None]
 
-# Global, as the import system is.
+# This is global, as the import system is.
 _waiting: dict[str, list[Patch]] = {}
 
 

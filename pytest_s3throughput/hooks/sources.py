@@ -1,33 +1,36 @@
-"""Which code is the user's own, how its files are named, and what a line of it calls."""
+"""Which code is the user's own, what a line of it calls, and where it makes an object."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 import inspect
-import json
 import os
 import re
 import sysconfig
 import tokenize
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
 
+from ..runtime.installs import local_installs
 from ..runtime.roles import PACKAGE
 from .agent import Caller
 
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/(.*)")
+_BLOCKS = ("body", "handlers", "orelse", "finalbody", "cases")
+"""The fields in which a statement holds other statements."""
+
+End = tuple[int | None, int | None]
+"""Where a call ends: its line and column, or on Python 3.10 its line and its place there."""
 
 
 class SourceFiles:
     def __init__(self, root: Path) -> None:
         self._root = os.path.realpath(root)
         self._parsed = functools.cache(_parse)
+        self._real = functools.cache(os.path.realpath)
 
     def is_own(self, module: str, file: str) -> bool:
         if module.partition(".")[0] == PACKAGE:
@@ -39,77 +42,104 @@ class SourceFiles:
         return not file.startswith(_standard_library())
 
     def name(self, file: str) -> str:
-        """The same in any checkout."""
+        """Return the name of a file as a report gives it, which is the same in any checkout."""
         if installed := _INSTALLED.fullmatch(file):
             return installed[2]
         if file.startswith(("<", _standard_library())):
             return file.removeprefix(_standard_library())
-        real = os.path.realpath(file)
-        if (at := real.rfind(f"/{PACKAGE}/")) >= 0:
-            return real[at + 1 :]
+        real: str = self._real(file)
+        if f"/{PACKAGE}/" in real:
+            return real[real.rindex(f"/{PACKAGE}/") + 1 :]
         is_near = os.path.commonpath([real, self._root]) != "/"
         return os.path.relpath(real, self._root) if is_near else file
 
     def nearest(self, callers: Iterable[Caller]) -> str:
-        """' (file:line)' of the innermost of the user's own; empty if there is none."""
-        own = (one for one in callers if self.is_own(one.module, one.file))
-        return next((f" ({self.name(one.file)}:{one.line})" for one in own), "")
+        """Return ' (file:line)' for the innermost of the user's own callers, or else nothing."""
+        for caller in callers:
+            if self.is_own(caller.module, caller.file):
+                return f" ({self.name(caller.file)}:{caller.line})"
+        return ""
 
     def assignment(self, name: str, start: Caller) -> Caller:
-        """The first line from `start` on that sets the name, or else the file's first."""
-        tree = self._parsed(start.file)[0]
+        """Return the first line from `start` on that sets the name, or else the file's first."""
         lines = sorted(
             node.lineno
-            for node in ast.walk(tree)
+            for node in ast.walk(self._parsed(start.file).tree)
             if isinstance(node, ast.Name | ast.Attribute)
             and isinstance(node.ctx, ast.Store)
             and (node.id if isinstance(node, ast.Name) else node.attr) == name
         )
         later = [line for line in lines if line >= start.line]
-        return start._replace(line=[*later, *lines, start.line][0])
+        return start._replace(line=min(later or lines, default=start.line))
 
-    def callee(self, file: str, line: int, end: tuple[int | None, int | None]) -> str | None:
-        """Only names, since an argument may be a secret. Native code has no frame to name it."""
-        call, imports = self._call(file, line, end), self._parsed(file)[2]
+    def callee(self, file: str, line: int, end: End) -> str | None:
+        """Return the dotted name that a line calls, which native code has no frame to tell.
+
+        It holds no argument, since that may be a secret.
+        """
+        call = self._call_at(file, line, end)
         node = call.func if call else None
         names: list[str] = []
         while isinstance(node, ast.Attribute):
-            names, node = [node.attr, *names], node.value
+            names.insert(0, node.attr)
+            node = node.value
         if isinstance(node, ast.Name):
-            names.insert(0, imports.get(node.id, node.id))
+            names.insert(0, self._parsed(file).imports.get(node.id, node.id))
         return ".".join(names) or None
 
-    def looks_up(self, file: str, line: int, end: tuple[int | None, int | None]) -> bool:
-        """Whether the call is given a key, as a store's `get` is and a queue's is not."""
-        call = self._call(file, line, end)
+    def looks_up(self, file: str, line: int, end: End) -> bool:
+        """Return whether the call is given a key, as a store's `get` is and a queue's is not."""
+        call = self._call_at(file, line, end)
         return bool(call and call.args and ast.unparse(call.args[0]) not in ("True", "block"))
 
-    def _call(self, file: str, line: int, end: tuple[int | None, int | None]) -> ast.Call | None:
-        return self._parsed(file)[1].get(end if end[0] else (line, -1))
+    def _call_at(self, file: str, line: int, end: End) -> ast.Call | None:
+        end_line, column = end if end[0] else (line, -1)
+        nodes = _nodes_on_line(self._parsed(file).tree, end_line or line)
+        calls = {
+            (node.end_lineno, node.end_col_offset): node
+            for node in nodes
+            if isinstance(node, ast.Call)
+        }
+        if column is None or column >= 0:
+            return calls.get(end)
+        # The calls of a line run in the order in which they end.
+        in_order = [calls[key] for key in sorted(calls) if calls[key].lineno == end_line]
+        return in_order[-column - 1] if -column <= len(in_order) else None
 
 
-_Calls = dict[tuple[int | None, int | None], ast.Call]
-"""By the line and column of their end, and by their line and place in it: -1, -2 and so on."""
+class _Module(NamedTuple):
+    tree: ast.AST
+    imports: dict[str, str]
+    """The full name of each name that it imports."""
 
 
-def _parse(file: str) -> tuple[ast.AST, _Calls, dict[str, str]]:
-    tree: ast.AST = ast.Pass()
-    with contextlib.suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as source:
-        tree = ast.parse(source.read())
-    calls: _Calls = {}
-    imports: dict[str, str] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Call):
-            calls[node.end_lineno, node.end_col_offset] = node
-        elif isinstance(node, ast.Import):
-            imports |= {one.asname: one.name for one in node.names if one.asname}
+def _parse(file: str) -> _Module:
+    try:
+        with tokenize.open(file) as source:
+            tree = ast.parse(source.read())
+    except (OSError, SyntaxError, ValueError):
+        return _Module(ast.Pass(), {})
+    imports = {}
+    # This visits only statements, since a walk of every node takes five times as long as parsing.
+    statements: list[ast.AST] = [tree]
+    for node in statements:
+        for block in _BLOCKS:
+            statements += getattr(node, block, ())
+        if isinstance(node, ast.Import):
+            imports.update({alias.asname: alias.name for alias in node.names if alias.asname})
         elif isinstance(node, ast.ImportFrom) and node.module:
-            imports |= {one.asname or one.name: f"{node.module}.{one.name}" for one in node.names}
-    places: Counter[int] = Counter()
-    for _, call in sorted(calls.items(), key=lambda pair: pair[0]):  # the order in which they run
-        places[call.lineno] -= 1
-        calls[call.lineno, places[call.lineno]] = call
-    return tree, calls, imports
+            for alias in node.names:
+                imports[alias.asname or alias.name] = f"{node.module}.{alias.name}"
+    return _Module(tree, imports)
+
+
+def _nodes_on_line(parent: ast.AST, line: int) -> Iterator[ast.AST]:
+    """Yield the nodes beneath `parent` that span the line."""
+    for node in ast.iter_child_nodes(parent):
+        first = getattr(node, "decorator_list", None) or [node]
+        if getattr(first[0], "lineno", line) <= line <= getattr(node, "end_lineno", line):
+            yield node
+            yield from _nodes_on_line(node, line)
 
 
 @functools.cache
@@ -119,28 +149,20 @@ def _standard_library() -> str:
 
 @functools.cache
 def _built_here(site: str) -> frozenset[str]:
-    """The packages that `pip install .` copied from a folder on this machine."""
-    names = set()
-    for origin in Path(site).glob("*.dist-info/direct_url.json"):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            about = json.loads(origin.read_bytes())
-            if "dir_info" in about and os.path.isdir(unquote(urlsplit(about["url"]).path)):
-                lines = origin.with_name("RECORD").read_text().splitlines()
-                names |= {re.split("[/,]", line)[0] for line in lines}
-    return frozenset(names)
-
-
-# Sees where a user's code makes a DataLoader, and can change what it is given.
+    """Return the packages that `pip install .` copied from a folder on this machine."""
+    return frozenset(name.partition("/")[0] for _, files in local_installs(site) for name in files)
 
 
 class Site(NamedTuple):
+    """A line of the user's that is running."""
+
     module: str
     code: CodeType
     line: int
 
 
 def own_site(files: SourceFiles, frame: FrameType | None) -> Site | None:
-    """The innermost frame of the user's own."""
+    """Return the innermost frame of the user's own."""
     while frame:
         module = str(frame.f_globals.get("__name__"))
         if files.is_own(module, frame.f_code.co_filename):
@@ -150,7 +172,10 @@ def own_site(files: SourceFiles, frame: FrameType | None) -> Site | None:
 
 
 def intercept(kind: Any, before: Callable[[object, dict[str, Any]], None]) -> Callable[[], None]:
-    """`before` gets each new instance, and its arguments by name to change. Returns the undoing."""
+    """Call `before` with each new instance of a class, and its arguments by name to change.
+
+    Return the function that undoes this.
+    """
     initialise = kind.__init__
     _, *names = inspect.signature(initialise).parameters
 

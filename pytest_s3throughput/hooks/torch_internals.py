@@ -18,7 +18,7 @@ FRAME_ROLE = Role.MEASURES
 
 
 def shut_down(iterator: Any, at_once: bool = False) -> None:
-    """torch leaves this to the garbage collector, and then waits 5 s for each stuck worker."""
+    """End the workers, which torch leaves to the collector. It waits 5 s for each stuck one."""
     if at_once:
         for worker in getattr(iterator, "_workers", ()):
             worker.terminate()
@@ -27,7 +27,7 @@ def shut_down(iterator: Any, at_once: bool = False) -> None:
 
 
 def drop_persistent_workers(loader: Any, among: set[Any]) -> None:
-    """If the loader's workers are among these processes, its next epoch starts new ones."""
+    """Have the loader's next epoch start new workers, if its present ones are among these."""
     iterator = getattr(loader, "_iterator", None)
     if among.intersection(getattr(iterator, "_workers", ())):
         shut_down(iterator)
@@ -48,9 +48,10 @@ def worker_pids(iterator: Any) -> list[int]:
 
 
 def with_workers(loader: Any, count: int) -> Any:
-    """A DataLoader's twin, which shares its dataset and sampler."""
+    """Return a DataLoader's twin, which shares its dataset and sampler."""
     twin = copy.copy(loader)
-    twin.num_workers, twin._iterator = count, None
+    twin.num_workers = count
+    twin._iterator = None
     twin.check_worker_number_rationality = lambda: None
     return twin
 
@@ -60,7 +61,7 @@ def is_map_style(iterator: Any) -> bool:
 
 
 def backlog_reader(iterator: Any) -> Callable[[], int] | None:
-    """Reads how many batches workers were asked for and have not finished."""
+    """Return a function that counts the batches that workers were asked for and still owe."""
     try:
         queues = {iterator._worker_result_queue, iterator._data_queue}
 
@@ -71,7 +72,7 @@ def backlog_reader(iterator: Any) -> Callable[[], int] | None:
             return unfinished
 
         backlog()
-    except (AttributeError, NotImplementedError):  # macOS has no qsize
+    except (AttributeError, NotImplementedError):  # macOS has no qsize.
         return None
     return backlog
 
@@ -112,17 +113,15 @@ def _call_first(owner: object, *names: str) -> None:
 
 
 def default_store() -> Any:
-    """That of a process group which the user has started."""
+    """Return the store of the process group that the user has started."""
     from torch.distributed import distributed_c10d
 
     return distributed_c10d._get_default_store()
 
 
-# Keeps a forked child from freeing objects that may hold CUDA's events, streams or tensors.
-#
-# CUDA cannot be called in a forked child, so torch aborts a worker that frees such an object. A
-# worker would do so when it collects the cyclic garbage that it inherited. `gc.freeze` would
-# prevent that too, but it would also hide what the collector costs the measured loader.
+# CUDA cannot be called in a forked child, so torch aborts a worker that frees an event, a stream or
+# a tensor of CUDA's. A worker would do so when it collects the cyclic garbage that it inherited.
+# `gc.freeze` would prevent that, but also hide what the collector costs the measured loader.
 
 _owners: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 _held: dict[int, list[object]] = {}

@@ -1,4 +1,5 @@
-"""Where a loader's time goes. docs/causes.md has the method.
+"""Finds where a loader's time goes. docs/causes.md has the method.
 
-sampler (a thread in each process) -> samples (seconds for each stack) -> hotspots
+`sampler` runs a thread in each process, `inspector` gathers an epoch's notes from all of them, and
+`hotspots` turns the sampled stacks into seconds for each function.
 """

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,11 +15,37 @@ from ..results.result import Hotspot, Line, Stack
 from ..runtime.roles import Role, role_of
 from .sampler import Frame, Row, Tick
 
-# From ticks to seconds for each stack, held to what the kernel counted for each thread.
-
 _FEWEST_TICKS = 5
+"""A thread with fewer ended before the kernel had counted much of its time."""
 _MOST_STRETCH = 1.1
-"""Of waits. Time that a hypervisor takes is in neither of the kernel's counts."""
+"""Waits are scaled up by no more, since time that a hypervisor takes would pass for waiting."""
+
+# These keep a saved profile small. What they cut is too light to see in a report.
+_MOST_HOTSPOTS = 30
+_MOST_LINES = 8
+_MOST_STACKS = 120
+_FRAMES_ABOVE = 10
+_FRAMES_BENEATH = 5
+
+_S3 = tuple(
+    "botocore aiobotocore boto3 aioboto3 s3transfer s3fs fsspec.asyn s3torchconnector awscrt "
+    "s3torchconnectorclient _mountpoint_s3_client obstore minio smart_open.s3 "
+    "multistorageclient".split()
+)
+_SERVE_A_WAITING_CALLER = ("s3transfer", "fsspec.asyn", "aiobotocore", "aiohttp", "s3fs")
+_CONCURRENCY = ("threading", "queue", "selectors", "concurrent", "multiprocessing", "asyncio")
+_HAND_OVER = (
+    "queue",
+    "concurrent",
+    "multiprocessing.queues",
+    "multiprocessing.pool",
+    "multiprocessing.connection",
+    "multiprocessing.process",
+)
+_NATIVE_HAND_OVER = ("get", "put", "join")
+_PLUMBING = (*_CONCURRENCY, "torch.utils.data", "torchdata.stateful_dataloader", "contextlib")
+_INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+_NATIVE = Frame("", "<native>", "__next__", "__next__", 0, 0, (None, None))
 
 
 class Sample(NamedTuple):
@@ -28,7 +55,7 @@ class Sample(NamedTuple):
     is_main: bool
     is_starved: bool
     is_bystander: bool = False
-    """Of a thread that was there before the loader, and does not keep its pace."""
+    """Whether its thread was there before the loader, and does not keep the loader's pace."""
 
 
 class Samples(NamedTuple):
@@ -38,6 +65,8 @@ class Samples(NamedTuple):
 
 @dataclass
 class _Thread:
+    """The totals of one thread's ticks."""
+
     stack: tuple[Frame, ...] | None = None
     kept: defaultdict[Sample, float] = field(default_factory=lambda: defaultdict(float))
     running: float = 0.0
@@ -47,66 +76,60 @@ class _Thread:
     wakes: int = 0
     ticks: int = 0
 
+    def add(self, row: Row, seconds: float, frames: list[Frame]) -> None:
+        if row.stack is None or max(row.stack, default=-1) >= len(frames):
+            self.stack = None  # It is outside a loader, or the tick with a frame was dropped.
+        elif row.stack:
+            self.stack = tuple(frames[number] for number in reversed(row.stack))
+        if row.is_running:
+            self.running += seconds
+        else:
+            self.waiting += seconds
+        self.cpu += row.cpu
+        self.queued += row.queued
+        self.ticks += 1
+        if row.cpu > 0:
+            self.wakes += 1
+
 
 def tally(
     ticks: Iterable[Tick],
     is_own: Callable[[Tick, Row], bool],
-    elders: Iterable[tuple[int, int | None]],
+    earlier_threads: Iterable[tuple[int, int | None]],
     batches: int,
 ) -> Samples:
-    """A sampler that waits for a core sees too many waits, so sampling only shares the time out.
+    """Return the seconds of each stack, held to what the kernel counted for its thread.
 
+    A sampler that waits for a core sees too many waits, so sampling only shares the time out.
     Computing adds up to the thread's CPU time. Time without a core is left out of every stack, so
     that a busy neighbour does not look like slower code.
     """
     frames: defaultdict[tuple[int, int], list[Frame]] = defaultdict(list)
     threads: defaultdict[tuple[int, int], _Thread] = defaultdict(_Thread)
     for tick in ticks:
-        (known := frames[tick.pid, tick.profile]).extend(tick.frames)
+        known_frames = frames[tick.pid, tick.profile]
+        known_frames += tick.frames
         for row in map(Row._make, tick.rows):
             thread = threads[tick.pid, row.thread]
-            if row.stack != ():
-                is_whole = row.stack and max(row.stack) < len(known)
-                thread.stack = tuple(known[at] for at in row.stack[::-1]) if is_whole else None  # type: ignore[index]
-            thread.running += tick.seconds * bool(row.is_running)
-            thread.waiting += tick.seconds * (not row.is_running)
-            thread.cpu, thread.queued = thread.cpu + row.cpu, thread.queued + row.queued
-            thread.wakes, thread.ticks = thread.wakes + (row.cpu > 0), thread.ticks + 1
+            thread.add(row, tick.seconds, known_frames)
             if thread.stack and is_own(tick, row):
                 sample = Sample(thread.stack, row.is_running, row.is_main, tick.is_starved)
                 thread.kept[sample] += tick.seconds
     seconds: defaultdict[Sample, float] = defaultdict(float)
-    core_wait, earlier = 0.0, set(elders)
+    core_wait = 0.0
+    earlier = set(earlier_threads)
     for name, thread in threads.items():
         waited = max(0.0, thread.running + thread.waiting - thread.cpu - thread.queued)
         is_bystander = name in earlier and thread.wakes < batches / 2
         for sample, time in thread.kept.items():
-            if thread.ticks < _FEWEST_TICKS:
-                pass  # it ended before much of its time was counted
-            elif sample.is_running:
-                core_wait += time / thread.running * thread.queued
-                time *= thread.cpu / thread.running
-            elif sample.is_running is not None:
-                time *= min(waited / thread.waiting, _MOST_STRETCH)
+            if thread.ticks >= _FEWEST_TICKS and sample.is_running is not None:
+                if sample.is_running:
+                    core_wait += time / thread.running * thread.queued
+                    time *= thread.cpu / thread.running
+                else:
+                    time *= min(waited / thread.waiting, _MOST_STRETCH)
             seconds[sample._replace(is_bystander=is_bystander and not sample.is_main)] += time
     return Samples(dict(seconds), core_wait)
-
-
-_MOST_HOTSPOTS, _MOST_LINES, _MOST_STACKS = 30, 8, 120
-_FRAMES_ABOVE, _FRAMES_BENEATH = 10, 5
-_S3 = tuple(
-    "botocore aiobotocore boto3 aioboto3 s3transfer s3fs fsspec.asyn s3torchconnector awscrt "
-    "s3torchconnectorclient _mountpoint_s3_client obstore minio smart_open.s3 "
-    "multistorageclient".split()
-)
-_SERVE_A_WAITING_CALLER = ("s3transfer", "fsspec.asyn", "aiobotocore", "aiohttp", "s3fs")
-_CONCURRENCY = ("threading", "queue", "selectors", "concurrent", "multiprocessing", "asyncio")
-_HAND_OVER = ("queue", "concurrent", *(f"multiprocessing.{m}" for m in ("queues", "pool")))
-_HAND_OVER += ("multiprocessing.connection", "multiprocessing.process")
-_NATIVE_HAND_OVER = ("get", "put", "join")
-_PLUMBING = (*_CONCURRENCY, "torch.utils.data", "torchdata.stateful_dataloader", "contextlib")
-_INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
-_NATIVE = Frame("", "<native>", "__next__", "__next__", 0, 0, (None, None))
 
 
 class Function(NamedTuple):
@@ -118,26 +141,31 @@ class Function(NamedTuple):
 
 
 class Charge(NamedTuple):
+    """What the time of a stack is put down to."""
+
     function: Function
     line: int
     call: str | None
     kind: TimeKind
     frames: tuple[str, ...]
     depth: int
-    """Of `function` among the frames."""
+    """The place of `function` among the frames."""
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Of any number of epochs and ranks."""
+    """The sampled time of any number of epochs and ranks."""
 
     seconds: Counter[Charge] = field(default_factory=Counter)
     samples: float = 0.0
     core_wait: float = 0.0
 
     def __add__(self, other: Profile) -> Profile:
-        totals = self.samples + other.samples, self.core_wait + other.core_wait
-        return Profile(self.seconds + other.seconds, *totals)
+        return Profile(
+            self.seconds + other.seconds,
+            self.samples + other.samples,
+            self.core_wait + other.core_wait,
+        )
 
     def hotspots(self) -> list[Hotspot]:
         lines: defaultdict[Function, Counter[tuple[int, str | None, str]]] = defaultdict(Counter)
@@ -146,24 +174,29 @@ class Profile:
         ranked = sorted(lines.items(), key=lambda item: -item[1].total())[:_MOST_HOTSPOTS]
         return [self._hotspot(*item) for item in ranked]
 
-    def _hotspot(self, of: Function, seconds: Counter[tuple[int, str | None, str]]) -> Hotspot:
-        lines = [Line(*at, time / self.samples) for at, time in seconds.most_common()]
-        kind = max(TimeKind, key=lambda kind: sum(t for at, t in seconds.items() if at[2] == kind))
+    def _hotspot(
+        self, function: Function, seconds: Counter[tuple[int, str | None, str]]
+    ) -> Hotspot:
+        lines = [Line(*place, time / self.samples) for place, time in seconds.most_common()]
+        by_kind = dict.fromkeys(TimeKind, 0.0)
+        for (_, _, name), time in seconds.items():
+            by_kind[TimeKind(name)] += time
+        kind = max(by_kind, key=by_kind.__getitem__)
         first = next(line for line in lines if line.kind == kind)
         return Hotspot(
-            function=of.name,
-            qualname=of.qualname,
-            file=of.file,
+            function=function.name,
+            qualname=function.qualname,
+            file=function.file,
             line=first.line,
             seconds_per_sample=seconds.total() / self.samples,
             kind=kind,
             call=first.call,
-            is_own=of.is_own,
+            is_own=function.is_own,
             lines=lines[:_MOST_LINES],
         )
 
     def stacks(self) -> list[Stack]:
-        """The light ones end at their function, so that no time is lost."""
+        """Return the heaviest stacks. Light ones end at their function, so that no time is lost."""
         whole: Counter[tuple[tuple[str, ...], int, TimeKind]] = Counter()
         for charge, seconds in self.seconds.items():
             whole[charge.frames, charge.depth, charge.kind] += seconds
@@ -177,17 +210,19 @@ class Profile:
 
 
 class _Wait(Enum):
+    """What a thread waits for."""
+
     HAND_OVER = auto()
-    """For the trainer, or for a thread or worker whose own stacks tell why."""
+    """The trainer, or a thread or worker whose own stacks tell why."""
     SIGNAL = auto()
-    """For an event, a condition or a semaphore, which may be how it waits for the trainer."""
+    """An event, a condition or a semaphore, which may be how it waits for the trainer."""
     OTHER = auto()
 
 
 def charged(
     samples: Iterable[tuple[Sample, float]], files: SourceFiles, is_async: bool = False
 ) -> Counter[Charge]:
-    """`is_async` says that an event loop's waits are for S3."""
+    """Return the seconds of each charge. `is_async` says that an event loop waits for S3."""
     kept: Counter[Charge] = Counter()
     handed_over: Counter[Charge] = Counter()
     has_workers = False
@@ -208,7 +243,8 @@ def charged(
             if is_library or sample.is_bystander or is_idle:
                 continue
             if wait is _Wait.HAND_OVER:
-                handed_over[charge] += seconds * is_loop  # type: ignore[assignment]
+                if is_loop:
+                    handed_over[charge] += seconds  # type: ignore[assignment]
                 continue
         kept[charge] += seconds  # type: ignore[assignment]
     # The work was done where no sampler is, and the wait for it is all that there is to show.
@@ -216,7 +252,8 @@ def charged(
     return kept + handed_over if is_unseen else kept
 
 
-def _within(module: str, packages: Sequence[str]) -> bool:
+@functools.cache
+def _within(module: str, packages: tuple[str, ...]) -> bool:
     return any(module == name or module.startswith(f"{name}.") for name in packages)
 
 
@@ -227,40 +264,67 @@ def _outermost(frames: Sequence[Frame]) -> Frame:
 def _charge(
     frames: Sequence[Frame], is_running: bool | None, files: SourceFiles, is_async: bool
 ) -> tuple[Charge, _Wait]:
-    own = [at for at, frame in enumerate(frames) if files.is_own(frame.module, frame.file)]
-    package = _outermost(frames).module.partition(".")[0]
-    stand_ins = [at for at, one in enumerate(frames) if _within(one.module, [package])]
-    loaders = [at for at, one in enumerate(frames) if one.module.startswith("torch")]
-    candidates = own or stand_ins or loaders or [len(frames) - 1]
-    frame, beneath = frames[(at := candidates[-1])], frames[candidates[-1] + 1 :]
-    while frames[at].function in _INLINE and at and frames[at - 1].file == frame.file:
-        at -= 1
+    own = [place for place, frame in enumerate(frames) if files.is_own(frame.module, frame.file)]
+    candidates = own or _stand_ins(frames)
+    frame = frames[candidates[-1]]
+    beneath = frames[candidates[-1] + 1 :]
 
-    call = files.callee(frame.file, frame.line, frame.end)
-    is_get = bool(call) and f".{call}".endswith(".get")
+    # The line's source names the call where no frame does, or only a wrapper's.
+    call = None
+    if not beneath or beneath[0].function.startswith(("_", "<", "wrapper")):
+        call = files.callee(frame.file, frame.line, frame.end)
+    native_call = None if beneath else call
+    if beneath and not call:
+        call = f"{beneath[0].module}.{beneath[0].function}"
+    is_get = native_call is not None and native_call.rpartition(".")[2] == "get"
     is_lookup = is_get and files.looks_up(frame.file, frame.line, frame.end)
-    wait = _wait_in(frames, None if beneath or is_lookup else call)
-    modules = [one.module for one in frames] + [call or ""] * (not beneath)
-    is_s3 = any(_within(module, _S3) or Role.READS_S3 in role_of(module) for module in modules)
-    is_s3 |= is_async and modules[-1] == "selectors" and "asyncio.base_events" in modules
-    if is_running is None:  # without the kernel's word, only the stack tells
+    wait = _wait_in(frames, None if is_lookup else native_call)
+
+    if is_running is None:  # Without the kernel's word, only the stack tells.
         is_blocked = _within(frames[-1].module, (*_CONCURRENCY, "socket", "ssl"))
         is_running = not (is_blocked or wait is not _Wait.OTHER or call == "time.sleep")
-    kind = TimeKind.COMPUTING if is_running else TimeKind.S3 if is_s3 else TimeKind.WAITING
-    if beneath and not (call and beneath[0].function.startswith(("_", "<", "wrapper"))):
-        call = f"{beneath[0].module}.{beneath[0].function}"
+    if is_running:
+        kind = TimeKind.COMPUTING
+    elif _is_in_s3_client(frames, native_call, is_async):
+        kind = TimeKind.S3
+    else:
+        kind = TimeKind.WAITING
 
-    holder, first = frames[at], max(min(candidates[0], at), at - _FRAMES_ABOVE)
-    shown = [*frames[first : at + 1], *beneath[:_FRAMES_BENEATH]]
-    names = [f"{one.function} ({files.name(one.file)})" for one in shown]
-    names += [call] if call and not beneath else []
-    about = holder.qualname, files.name(holder.file), holder.first_line, bool(own)
-    function = Function(holder.function, *about)
-    return Charge(function, frame.line, call, kind, tuple(names), at - first), wait
+    # A comprehension's time goes to the function that it is in.
+    place = candidates[-1]
+    while frames[place].function in _INLINE and place and frames[place - 1].file == frame.file:
+        place -= 1
+    holder = frames[place]
+    function = Function(
+        holder.function, holder.qualname, files.name(holder.file), holder.first_line, bool(own)
+    )
+    first = max(min(candidates[0], place), place - _FRAMES_ABOVE)
+    shown = [*frames[first : place + 1], *beneath[:_FRAMES_BENEATH]]
+    names = [f"{caller.function} ({files.name(caller.file)})" for caller in shown]
+    if native_call:
+        names.append(native_call)
+    return Charge(function, frame.line, call, kind, tuple(names), place - first), wait
+
+
+def _stand_ins(frames: Sequence[Frame]) -> list[int]:
+    """For a stack with none of the user's code, return the places of its outermost library."""
+    package = _outermost(frames).module.partition(".")[0]
+    library = [place for place, frame in enumerate(frames) if _within(frame.module, (package,))]
+    torch = [place for place, frame in enumerate(frames) if frame.module.startswith("torch")]
+    return library or torch or [len(frames) - 1]
+
+
+def _is_in_s3_client(frames: Sequence[Frame], native_call: str | None, is_async: bool) -> bool:
+    modules = [frame.module for frame in frames]
+    if native_call:
+        modules.append(native_call)
+    if is_async and modules[-1] == "selectors" and "asyncio.base_events" in modules:
+        return True
+    return any(_within(module, _S3) or Role.READS_S3 in role_of(module) for module in modules)
 
 
 def _wait_in(frames: Sequence[Frame], native: str | None) -> _Wait:
-    """By the call that entered the standard library, since a queue waits on a condition too."""
+    """Judge by the call that entered the standard library, since a queue waits on a condition."""
     entry = None
     for frame in frames[::-1]:
         if not _within(frame.module, _CONCURRENCY):

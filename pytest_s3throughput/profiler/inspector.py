@@ -21,30 +21,32 @@ from ..results.traffic import Failure, Traffic
 from ..runtime.roles import Role
 from . import sampler
 from .hotspots import Profile, charged, tally
-from .sampler import Elders, Row, Tick
+from .sampler import EarlierThreads, Row, Tick
 
 FRAME_ROLE = Role.MEASURES
 
 T = TypeVar("T")
 _MOST_NOTES = 300_000
+"""This bounds the memory of an epoch of any length. No finding needs more."""
 _numbers = itertools.count(1)
 
 
 def new_agent(may_profile: bool) -> agent.Agent:
     agent.own_channel()
-    return agent.Agent([tap.install, fetches.install], [sampler.stand_by] * may_profile)
+    in_workers = [sampler.stand_by] if may_profile else []
+    return agent.Agent([tap.install, fetches.install], in_workers)
 
 
 @dataclass(frozen=True)
 class Inspection:
-    """Times are those of `time.monotonic`, which all processes share."""
+    """The notes of one epoch. Times are those of `time.monotonic`, which all processes share."""
 
     number: int = 0
     began: float = 0.0
     first_batch: float = math.inf
     notes: list[object] = field(default_factory=list)
     traffic: Traffic = field(default_factory=Traffic)
-    """Of botocore and aiobotocore alone."""
+    """That of botocore and aiobotocore alone."""
     served: list[tap.Sent] | None = None
     """The store's own log, if it has one that no other loop wrote to."""
     was_alone: bool = True
@@ -54,27 +56,27 @@ class Inspection:
     """Notes that are known to be none of this loader's."""
 
     def of(self, kind: type[T]) -> list[T]:
-        """Those that may be this loader's."""
+        """Return the notes of this kind that may be this loader's."""
         return [note for note in self.notes if isinstance(note, kind) and self._may_own(note)]
 
     def _may_own(self, note: Any) -> bool:
-        """With workers, the loop's process reads for the step, once it has made the loader."""
         if not self.workers or note.pid in self.workers:
             return True
+        # With workers, the loop's process reads for the step, once it has made the loader.
         is_early = isinstance(note, tap.Sent) and note.start < self.first_batch
         return is_early and self.was_alone and note.pid == os.getpid()
 
     @functools.cached_property
     def restarts(self) -> dict[int, float]:
-        """By persistent worker. Until then it fetched for a pass that had been left."""
-        early = (one for one in self.of(fetches.Restarted) if one.at < self.first_batch)
-        return {one.pid: one.at for one in early}
+        """When each persistent worker began this pass. Until then it fetched for an earlier one."""
+        restarts = self.of(fetches.Restarted)
+        return {restart.pid: restart.at for restart in restarts if restart.at < self.first_batch}
 
     @property
     def has_others_bytes(self) -> bool:
         """Whether the figures count more than what this pass fetched."""
         has_leftovers = len(self.requests) < len(self._logged)
-        return has_leftovers or any(one.size for one in self._others_requests)
+        return has_leftovers or any(sent.size for sent in self._others_requests)
 
     @functools.cached_property
     def _others_requests(self) -> list[tap.Sent]:
@@ -86,9 +88,9 @@ class Inspection:
     def requests(self) -> list[tap.Sent]:
         since = max(self.restarts.values(), default=-math.inf)
         # Frameworks leave a loop open until they have begun the next, on the same workers.
-        later = [one.at for one in self.of(fetches.Restarted) if one.at >= self.first_batch]
+        later = [note.at for note in self.of(fetches.Restarted) if note.at >= self.first_batch]
         until = min(later) if later and self.workers else math.inf
-        return [one for one in self._logged if since <= one.start < until]
+        return [sent for sent in self._logged if since <= sent.start < until]
 
     @functools.cached_property
     def _logged(self) -> list[tap.Sent]:
@@ -97,9 +99,9 @@ class Inspection:
             for sent in self._others_requests:
                 others[sent.key].append(sent)
             return [
-                one
-                for one in self.served
-                if not any(sent.start <= one.start <= sent.end for sent in others[one.key])
+                served
+                for served in self.served
+                if not any(sent.start <= served.start <= sent.end for sent in others[served.key])
             ]
         is_known = self.was_alone or self.workers
         return sorted(self.of(tap.Sent), key=lambda sent: sent.start) if is_known else []
@@ -107,7 +109,7 @@ class Inspection:
 
 @dataclass
 class _Inbox:
-    """Notes go to every open epoch, and counts to the one that last asked for a batch."""
+    """Hands notes to every open epoch, and counts to the one that last asked for a batch."""
 
     open: list[Inspector] = field(default_factory=list)
     counted: list[int] = field(default_factory=list)
@@ -130,7 +132,10 @@ class _Inbox:
             others: list[object] = []
             for note in channel.take():
                 content = note.note if isinstance(note, agent.OfStep) else note
-                (of_reads if isinstance(content, tap.Receipt | Failure) else others).append(note)
+                if isinstance(content, (tap.Receipt, Failure)):
+                    of_reads.append(note)
+                else:
+                    others.append(note)
             for notes in self.subscribers:
                 notes += of_reads
             without_stacks = [note for note in others if not isinstance(note, sampler.Tick)]
@@ -148,14 +153,20 @@ def inbox_of(channel: Channel) -> _Inbox:
 
 
 class Inspector:
-    """`take_log` empties the store's log, if it has one, and returns what it held."""
+    """Listens for the length of one epoch.
+
+    `take_log` empties the store's log, if it has one, and returns what it held.
+    """
 
     def __init__(
         self, channel: Channel, take_log: Callable[[], list[tap.Sent] | None], profile: bool
     ) -> None:
-        self._channel, self._take_log, self.profile = channel, take_log, profile
+        self._channel = channel
+        self._take_log = take_log
+        self.profile = profile
         self._inbox = inbox = inbox_of(channel)
-        self.number, self.first_batch = next(_numbers), math.inf
+        self.number = next(_numbers)
+        self.first_batch = math.inf
         self.notes: list[object] = []
         self.counts: Counter[Slot] = Counter()
         self.was_alone = not inbox.open
@@ -174,12 +185,21 @@ class Inspector:
         self._began = time.monotonic()
 
     def activate(self) -> None:
-        inbox, slots = self._inbox, self._channel.slots
+        """Count the requests from now on as this epoch's. It is called for each batch."""
+        if self._channel.slots[Slot.ACTIVE] != self.number:
+            self._take_over_counting()
+
+    def _take_over_counting(self) -> None:
+        """Credit the counts since the last change to the epoch that was active."""
+        inbox = self._inbox
+        slots = self._channel.slots
         with inbox.lock:
-            before, inbox.counted = inbox.counted, [slots[slot] for slot in _COUNTS]
-            for payer in (one for one in inbox.open if one.number == slots[Slot.ACTIVE]):
-                for slot, old, new in zip(_COUNTS, before, inbox.counted, strict=True):
-                    payer.counts[slot] += new - old
+            before = inbox.counted
+            inbox.counted = [slots[slot] for slot in _COUNTS]
+            for inspector in inbox.open:
+                if inspector.number == slots[Slot.ACTIVE]:
+                    for slot, old, new in zip(_COUNTS, before, inbox.counted, strict=True):
+                        inspector.counts[slot] += new - old
             slots[Slot.ACTIVE] = self.number
 
     def notes_so_far(self) -> list[object]:
@@ -197,17 +217,22 @@ class Inspector:
         inbox = self._inbox
         self.stop_profiling()
         with inbox.lock:
-            others = [one for one in inbox.open if one is not self]
-            (others or [self])[-1].activate()
-            inbox.open = others
-            if not others:
+            self._take_over_counting()
+            inbox.open = [other for other in inbox.open if other is not self]
+            if inbox.open:
+                inbox.open[-1].activate()
+            else:
                 self._channel.slots[Slot.EPOCH] = 0
         counts = self.counts
         requests = Counter({slot.name: counts[slot] for slot in tap.OPERATIONS if counts[slot]})
-        size, seconds = max(counts[Slot.BYTES], 0), counts[Slot.NANOSECONDS] / 1e9
+        size = max(counts[Slot.BYTES], 0)
+        seconds = counts[Slot.NANOSECONDS] / 1e9
         notes, of_step = _told_apart(self.notes, workers)
         return Inspection(
-            *(self.number, self._began, self.first_batch, notes),
+            number=self.number,
+            began=self._began,
+            first_batch=self.first_batch,
+            notes=notes,
             traffic=Traffic(requests, size, seconds=seconds),
             served=self._take_log() if self.was_alone else None,
             was_alone=self.was_alone,
@@ -217,20 +242,21 @@ class Inspector:
 
 
 def _told_apart(notes: list[object], workers: Collection[int]) -> tuple[list[object], list[object]]:
-    """The loader's and the step's. A step may have started workers that are now measured."""
+    """Return the loader's notes and the step's."""
     own: list[object] = []
     of_step: list[object] = []
-    for one in notes:
-        note: Any = one.note if isinstance(one, agent.OfStep) else one
-        (own if note is one or note.pid in workers else of_step).append(note)
+    for note in notes:
+        if not isinstance(note, agent.OfStep):
+            own.append(note)
+        elif getattr(note.note, "pid", None) in workers:  # A step started what is now measured.
+            own.append(note.note)
+        else:
+            of_step.append(note.note)
     return own, of_step
 
 
-# The part of the sampled stacks that is one epoch's.
-
-
 def profile_of(seen: Inspection, files: SourceFiles, batches: int, samples: float) -> Profile:
-    """`samples` are those that the loader made, delivered or not."""
+    """Return one epoch's part of the sampled stacks. `samples` were made, delivered or not."""
 
     def is_own(tick: Tick, row: Row) -> bool:
         if seen.workers and tick.pid in seen.workers:
@@ -239,8 +265,8 @@ def profile_of(seen: Inspection, files: SourceFiles, batches: int, samples: floa
         return is_ours and tick.active == seen.number
 
     ticks = [note for note in seen.notes if isinstance(note, Tick)]
-    elders = [note for note in seen.notes if isinstance(note, Elders)][:1]
-    earlier = [(note.pid, thread) for note in elders for thread in note.threads]
+    listings = [note for note in seen.notes if isinstance(note, EarlierThreads)][:1]
+    earlier = [(note.pid, thread) for note in listings for thread in note.threads]
     found = tally(ticks, is_own, earlier, batches)
     is_async = any(getattr(note, "is_async", False) for note in seen.notes)
     seconds = charged(found.seconds.items(), files, is_async)

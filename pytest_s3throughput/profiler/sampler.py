@@ -19,26 +19,41 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..hooks import agent
 from ..hooks.channel import Channel, Slot
 from ..runtime.roles import Role, role_of
 from ..runtime.threads import current_frames
 
-# Whether each thread of this process is running, and for how long it has. Linux only.
-
 SWITCH_INTERVAL = 0.0002
 """With Python's own 5 ms, short computing would be charged to the wait that follows it."""
 LATE = 0.001
-_WOKE = 5e-5
+"""A look that comes later than this was held up, since the GIL is asked back five times sooner."""
+_LEAST_CPU_WHEN_AWAKE = 5e-5
+"""A thread that has used less since the last look has done no more than wake and sleep again."""
 _MOST_FILES = 64
 """Descriptors are the loader's to use up."""
+_LOOKS_PER_QUEUE_READING = 8
+"""The time in the run queue is a total, so it need not be read at each look."""
+
+_PERIOD = 0.01
+"""The seconds between two ticks at first, which give a short epoch a hundred or so."""
+_SECONDS_AT_FIRST_PERIOD = 6.0
+"""The period then doubles after as many ticks again, so that a long epoch costs little more."""
+_PERIOD_PER_THREAD = 0.001
+"""Each thread makes a tick dearer, so many threads lengthen the period."""
+_POLL_SECONDS = 0.05
+"""How often a worker looks whether a profile has begun."""
+_NAME = "s3throughput-stacks"
+_OUR_THREADS = {f"s3throughput-{job}" for job in "stacks probes watchdog orphan script".split()}
+_WORKER_ENTRY = ("multiprocessing.process", "_bootstrap")
+_RESUME = bytes([dis.opmap.get("RESUME", 0), 0])
 
 
 @dataclass
 class State:
-    """The times are since the thread's previous state."""
+    """What the kernel says of a thread. The times are since its previous state."""
 
     is_running: bool | None = None
     cpu: float = 0.0
@@ -46,6 +61,8 @@ class State:
 
 
 class Threads:
+    """Asks Linux whether each thread of this process is running, and for how long it has."""
+
     def __init__(self) -> None:
         self._cpu: dict[int, float] = {}
         self._queued: dict[int, float] = {}
@@ -53,37 +70,55 @@ class Threads:
         self._looks = 0
 
     def states(self, threads: Iterable[int], elapsed: float, late: float) -> dict[int, State]:
-        """`late` is how long the sampler waited for this look. Ended threads are left out."""
+        """Return the state of each thread that has not ended.
+
+        Args:
+            threads: their native IDs.
+            elapsed: the seconds since the last look.
+            late: the seconds for which the sampler had to wait for this one.
+        """
         if sys.platform != "linux":
             return {thread: State() for thread in threads}
-        found = {}
+        states = {}
         for thread, total in _cpu_of(threads).items():
             # A fork server's worker has a wrong ID until its imports are done.
             cpu = total - self._cpu[thread] if thread in self._cpu else min(total, elapsed)
-            self._cpu[thread], found[thread] = total, State(False, max(cpu, 0.0))
-        awake = [thread for thread, state in found.items() if state.cpu > _WOKE]
-        for thread, state in found.items():
-            if thread in awake:  # however busy it was, it may have just begun to wait
+            self._cpu[thread] = total
+            states[thread] = State(False, max(cpu, 0.0))
+        awake = [thread for thread, state in states.items() if state.cpu > _LEAST_CPU_WHEN_AWAKE]
+        is_queue_due = self._looks % _LOOKS_PER_QUEUE_READING == 0
+        for thread, state in states.items():
+            if thread in awake:  # However busy it was, it may have just begun to wait.
                 state.is_running = self._read(thread, "stat")[:1] == [b"R"]
             # Native code may have held the GIL while it waited, and have only just been woken.
             may_have_waited = state.is_running and late > LATE and state.cpu < late / 2
-            is_due = thread in awake and (may_have_waited or self._looks % 8 == 0)
-            if is_due or thread not in self._queued:
-                total = int([*self._read(thread, "schedstat"), b"0", b"0"][1]) / 1e9
-                state.queued = max(0.0, total - self._queued.get(thread, total))
-                self._queued[thread] = total
+            if may_have_waited or (thread in awake and is_queue_due) or thread not in self._queued:
+                state.queued = self._queued_since_last(thread)
             if may_have_waited and len(awake) == 1:
                 state.is_running = state.cpu + state.queued >= late / 2
         # A thread that waits for the GIL seems asleep, but wakes at each switch interval.
-        if awake[1:] and (asleep := _cpu_of(one for one in awake if not found[one].is_running)):
+        asleep = [thread for thread in awake if not states[thread].is_running]
+        if len(awake) > 1 and asleep:
+            before = _cpu_of(asleep)
             time.sleep(1.5 * SWITCH_INTERVAL)
-            for thread, total in _cpu_of(asleep).items():
-                found[thread].is_running = total > asleep[thread]
+            for thread, total in _cpu_of(before).items():
+                states[thread].is_running = total > before[thread]
         self._looks += 1
-        return found
+        return states
+
+    def _queued_since_last(self, thread: int) -> float:
+        """Return the seconds for which the thread has waited for a core since the last call."""
+        fields = self._read(thread, "schedstat")
+        total = int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
+        seconds = max(0.0, total - self._queued.get(thread, total))
+        self._queued[thread] = total
+        return seconds
 
     def _read(self, thread: int, name: str) -> list[bytes]:
-        """This lets go of the GIL, so that a thread which only waited for it is running again."""
+        """Return the fields of a file in /proc.
+
+        This lets go of the GIL, so that a thread which only waited for it is running again.
+        """
         try:
             if (thread, name) not in self._files:
                 if len(self._files) >= _MOST_FILES:
@@ -100,23 +135,14 @@ class Threads:
 
 
 def _cpu_of(threads: Iterable[int]) -> dict[int, float]:
-    """By the kernel's own name for the clock: pthread_getcpuclockid crashes on an ended thread."""
-    found = {}
+    """Return the CPU seconds of each thread that has not ended."""
+    seconds = {}
     for thread in threads:
+        # This is the kernel's ID of the clock. pthread_getcpuclockid crashes on an ended thread.
+        clock = (~thread << 3) | 6
         with contextlib.suppress(OSError):
-            found[thread] = time.clock_gettime((~thread << 3) | 6)
-    return found
-
-
-_PERIOD = 0.01
-"""It doubles after each `_TICKS`, so that a long epoch costs little more than a short one."""
-_TICKS = 600
-_PERIOD_PER_THREAD = 0.001
-_POLL = 0.05
-_NAME = "s3throughput-stacks"
-_OUR_THREADS = {f"s3throughput-{job}" for job in "stacks probes watchdog orphan script".split()}
-_WORKER = ("multiprocessing.process", "_bootstrap")
-_RESUME = bytes([dis.opmap.get("RESUME", 0), 0])
+            seconds[thread] = time.clock_gettime(clock)
+    return seconds
 
 
 class Frame(NamedTuple):
@@ -130,9 +156,14 @@ class Frame(NamedTuple):
     """The line and column at which its instruction ends, from Python 3.11 on."""
 
 
+_Stack = tuple[int, ...] | None
+
+
 class Row(NamedTuple):
+    """One thread at one tick."""
+
     thread: int
-    stack: tuple[int, ...] | None
+    stack: _Stack
     """Frames by their number, the innermost first; () if it is as before; None outside a loader."""
     is_main: bool
     """Whether it is the loop's thread, or a worker's first."""
@@ -142,63 +173,77 @@ class Row(NamedTuple):
 
 
 class Tick(NamedTuple):
+    """One look at all threads of a process."""
+
     pid: int
     profile: int
     active: int
     is_starved: bool
     seconds: float
     frames: list[Frame]
-    """New ones. They are numbered on from those of its process's earlier ticks."""
+    """Those that are new. They are numbered on from those of its process's earlier ticks."""
     rows: Sequence[tuple[object, ...]]
+    """These are `Row`s as plain tuples, which are quicker to pickle."""
 
 
-class Elders(NamedTuple):
+class EarlierThreads(NamedTuple):
     """The threads of the loop's process from before the epoch."""
 
     pid: int
     threads: frozenset[int | None]
 
 
-# Global, as the switch interval is.
+# These are global, as the switch interval is.
 _usual_interval: float | None = None
 _loop_threads: set[int | None] = set()
-_own: threading.Thread | None = None
-_standing_by = 0
+_own_thread: threading.Thread | None = None
+_has_ended = threading.Event()
+"""Cuts the pause of `_own_thread` short, so that the loop does not wait for its next tick."""
+_standing_by_in = 0
 
 
 def begin(channel: Channel, number: int) -> None:
-    """In the loop's process, for all."""
-    global _own
+    """In the loop's process, start sampling there and in all workers."""
+    global _own_thread, _has_ended
     _loop_threads.update([threading.get_ident(), threading.main_thread().ident])
-    channel.slots[Slot.PROFILING], channel.slots[Slot.STARVED] = number, True
-    channel.send(Elders(os.getpid(), frozenset(one.native_id for one in threading.enumerate())))
-    if not (_own and _own.is_alive()):
-        _own = threading.Thread(target=_sample, args=(channel, False), name=_NAME, daemon=True)
-        _own.start()
-    if multiprocessing.active_children():  # persistent workers have yet to notice
-        time.sleep(1.5 * _POLL)
+    channel.slots[Slot.PROFILING] = number
+    channel.slots[Slot.STARVED] = True
+    threads = frozenset(thread.native_id for thread in threading.enumerate())
+    channel.send(EarlierThreads(os.getpid(), threads))
+    if _own_thread and _own_thread.is_alive():
+        _has_ended.clear()
+    else:
+        _has_ended = threading.Event()  # One from before a fork may be locked for ever.
+        _own_thread = threading.Thread(
+            target=_sample, args=(channel, False), name=_NAME, daemon=True
+        )
+        _own_thread.start()
+    if multiprocessing.active_children():  # Persistent workers have yet to notice.
+        time.sleep(1.5 * _POLL_SECONDS)
 
 
 def end(channel: Channel) -> None:
     channel.slots[Slot.PROFILING] = 0
-    if _own and _own.is_alive() and _own is not threading.current_thread():
-        _own.join(1)
+    if _own_thread and _own_thread.is_alive() and _own_thread is not threading.current_thread():
+        _has_ended.set()
+        _own_thread.join(1)
     _loop_threads.clear()
 
 
 def stand_by() -> None:
-    """In a worker, which may live to see a round that is profiled."""
-    global _standing_by
+    """In a worker, wait in the background for a round that is profiled."""
+    global _standing_by_in
 
     def wait() -> None:
         while True:
-            if (channel := agent.listening()) and channel.owner != os.getpid():
+            channel = agent.listening()
+            if channel and channel.owner != os.getpid():
                 _sample(channel, is_worker=True)
-            time.sleep(_POLL)
+            time.sleep(_POLL_SECONDS)
 
-    if _standing_by != os.getpid():
-        _standing_by = os.getpid()
-        with contextlib.suppress(RuntimeError):  # it may have no more threads
+    if _standing_by_in != os.getpid():
+        _standing_by_in = os.getpid()
+        with contextlib.suppress(RuntimeError):  # It may be allowed no more threads.
             threading.Thread(target=wait, name=_NAME, daemon=True).start()
 
 
@@ -214,89 +259,118 @@ def _sample(channel: Channel, is_worker: bool) -> None:
         _usual_interval = None
 
 
-_Stack = tuple[int, ...] | None
-
-
 class _Sampler:
+    """Samples this process for the length of one profile."""
+
     def __init__(self, channel: Channel, number: int, is_worker: bool, threads: Threads) -> None:
-        self._channel, self._number, self._is_worker = channel, number, is_worker
+        self._channel = channel
+        self._number = number
+        self._is_worker = is_worker
         self._threads = threads
-        self._numbers: dict[tuple[int, int], int] = {}
+        self._frame_numbers: dict[tuple[int, int], int] = {}
         self._codes: list[CodeType] = []
-        """Kept, so that no other code takes an ID in `_numbers`."""
-        self._new: list[Frame] = []
-        self._sent: dict[int, _Stack] = {}
+        """These are kept, so that no other code takes an ID in `_frame_numbers`."""
+        self._new_frames: list[Frame] = []
+        self._last_stacks: dict[int, _Stack] = {}
 
     def run(self) -> None:
-        chance, slots = random.Random(0), self._channel.slots
-        period = least = _PERIOD * (slots[Slot.SPARSENESS] or 1)
-        start = time.monotonic()
-        due, last = start + chance.random() * period, start
+        """Take one tick at a random moment of each period, until the profile ends."""
+        slots = self._channel.slots
+        pause = time.sleep if self._is_worker else _has_ended.wait
+        chance = random.Random(0)
+        first_period = _PERIOD * (slots[Slot.SPARSENESS] or 1)
+        ticks_per_doubling = max(1, round(_SECONDS_AT_FIRST_PERIOD / first_period))
+        period = first_period
+        period_start = time.monotonic()
+        last_look = period_start
+        due = period_start + chance.random() * period
         for count in itertools.count():
-            time.sleep(max(0.0, due - time.monotonic()))
+            pause(max(0.0, due - time.monotonic()))
             now = time.monotonic()
             if slots[Slot.PROFILING] != self._number:
                 return
-            began = start
             try:
-                rows = self._rows(now - last, now - due)
+                rows = self._rows(now - last_look, now - due)
             except Exception:  # The threads go on changing while we look. Only this tick is lost.
                 rows = []
-            while due <= now:  # one tick at a random moment of each period
-                start += period
-                due = start + chance.random() * period
-            about = os.getpid(), self._number, slots[Slot.ACTIVE], bool(slots[Slot.STARVED])
-            tick = Tick(*about, start - began, self._new, rows)
-            self._channel.send(agent.attributed(self._channel, tick))
-            self._new, last = [], now
-            longer = max(least, len(rows) * _PERIOD_PER_THREAD) * 2 ** (count // _TICKS)
-            due, period = start + (due - start) * longer / period, longer
+            last_look = now
+            covered_from = period_start
+            while due <= now:
+                period_start += period
+                due = period_start + chance.random() * period
+            self._send(rows, period_start - covered_from)
+            next_period = max(first_period, len(rows) * _PERIOD_PER_THREAD)
+            next_period *= 2 ** (count // ticks_per_doubling)
+            due = period_start + (due - period_start) * next_period / period
+            period = next_period
 
-    def _rows(self, elapsed: float, late: float) -> list[tuple[object, ...]]:
-        stacks, rows = self._stacks(late > 2 * LATE), []
+    def _send(self, rows: list[Row], seconds: float) -> None:
+        slots = self._channel.slots
+        tick = Tick(
+            pid=os.getpid(),
+            profile=self._number,
+            active=slots[Slot.ACTIVE],
+            is_starved=bool(slots[Slot.STARVED]),
+            seconds=seconds,
+            frames=self._new_frames,
+            rows=[tuple(row) for row in rows],
+        )
+        self._channel.send(agent.attributed(self._channel, tick))
+        self._new_frames = []
+
+    def _rows(self, elapsed: float, late: float) -> list[Row]:
+        stacks = self._stacks(is_late=late > 2 * LATE)
+        rows = []
         for thread, state in self._threads.states(stacks, elapsed, late).items():
             stack, is_main = stacks[thread]
-            sent = () if stack and stack == self._sent.get(thread) else stack
-            rows.append(Row(thread, sent, is_main, state.is_running, state.cpu, state.queued))
-        self._sent = {row.thread: stacks[row.thread][0] for row in rows}
-        return [*map(tuple, rows)]
+            if stack and stack == self._last_stacks.get(thread):
+                stack = ()
+            rows.append(Row(thread, stack, is_main, state.is_running, state.cpu, state.queued))
+        self._last_stacks = {row.thread: stacks[row.thread][0] for row in rows}
+        return rows
 
     def _stacks(self, is_late: bool) -> dict[int, tuple[_Stack, bool]]:
-        """By thread: its stack, and whether it is the loop's thread or a worker's first."""
-        frames, found, is_starved = current_frames(), {}, False
+        """Return each thread's stack, and whether it is the loop's thread or a worker's first."""
+        frames = current_frames()
+        stacks = {}
+        is_starved = False
         for thread in threading.enumerate():
             frame = frames.get(thread.ident or 0)
             if not frame or not thread.native_id or thread.name in _OUR_THREADS:
                 continue
             # Python looks for waiters on entering a function, which is not what took the time.
-            if is_late and frame.f_code.co_code[frame.f_lasti :][:2] == _RESUME:
+            if is_late and frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2] == _RESUME:
                 frame = frame.f_back
             stack, is_in_loader = self._stack(frame)
             if self._is_worker:
                 is_main = thread is threading.main_thread()
-            elif is_main := is_in_loader or thread.ident in _loop_threads:
-                _loop_threads.add(thread.ident)
-                is_starved |= is_in_loader
-            found[thread.native_id] = stack if is_in_loader or not is_main else None, is_main
+            else:
+                if is_in_loader:
+                    _loop_threads.add(thread.ident)
+                    is_starved = True
+                is_main = is_in_loader or thread.ident in _loop_threads
+            stacks[thread.native_id] = stack if is_in_loader or not is_main else None, is_main
         if not self._is_worker:
             self._channel.slots[Slot.STARVED] = is_starved
-        frames.clear()  # this frame is among them, and the circle would keep the user's locals
-        return found
+        frames.clear()  # This frame is among them, and the cycle would keep the user's locals.
+        return stacks
 
     def _stack(self, frame: FrameType | None) -> tuple[tuple[int, ...], bool]:
-        """Up to the frame that runs the loader, and whether there is one."""
+        """Return the stack up to the frame that runs the loader, and whether there is one."""
         stack: list[int] = []
         while frame:
-            code, module = frame.f_code, frame.f_globals.get("__name__")
-            if (number := self._numbers.get(key := (id(code), frame.f_lasti))) is None:
-                number = self._numbers[key] = len(self._codes)
+            code = frame.f_code
+            module = str(frame.f_globals.get("__name__"))
+            instruction = id(code), frame.f_lasti
+            if instruction not in self._frame_numbers:
+                self._new_frames.append(_described(frame, module))
+                self._frame_numbers[instruction] = len(self._codes)
                 self._codes.append(code)
-                self._new.append(_described(frame, str(module)))
-            stack.append(number)
+            stack.append(self._frame_numbers[instruction])
             if self._is_worker:
-                runs_loader = (module, code.co_name) == _WORKER
+                runs_loader = (module, code.co_name) == _WORKER_ENTRY
             else:
-                runs_loader = Role.CALLS_WORKLOAD in role_of(str(module))
+                runs_loader = Role.CALLS_WORKLOAD in role_of(module)
             if runs_loader:
                 return tuple(stack), True
             frame = frame.f_back
@@ -305,15 +379,27 @@ class _Sampler:
 
 def _described(frame: FrameType, module: str) -> Frame:
     code = frame.f_code
-    end: Any = None, None
-    if positions := getattr(code, "co_positions", None):
-        end = next(itertools.islice(positions(), max(frame.f_lasti, 0) // 2, None), end * 2)[1::2]
-    else:  # Python 3.10 knows no columns, so a call is known by its place among its line's
-        spans = (range(a, b, 2) for a, b, line in code.co_lines() if line == frame.f_lineno)
-        operations = (
-            dis.opname[code.co_code[at]] for s in spans for at in s if at <= frame.f_lasti
-        )
-        end = frame.f_lineno, -sum(name.startswith("CALL_") for name in operations)
-    names = code.co_name, getattr(code, "co_qualname", code.co_name)
-    first = code.co_firstlineno
-    return Frame(module, code.co_filename, *names, first, frame.f_lineno or first, end)
+    return Frame(
+        module=module,
+        file=code.co_filename,
+        function=code.co_name,
+        qualname=getattr(code, "co_qualname", code.co_name),
+        first_line=code.co_firstlineno,
+        line=frame.f_lineno or code.co_firstlineno,
+        end=_end_of_instruction(frame),
+    )
+
+
+def _end_of_instruction(frame: FrameType) -> tuple[int | None, int | None]:
+    code = frame.f_code
+    if sys.version_info >= (3, 11):
+        positions = itertools.islice(code.co_positions(), max(frame.f_lasti, 0) // 2, None)
+        _, end_line, _, end_column = next(positions, (None, None, None, None))
+        return end_line, end_column
+    # Python 3.10 knows no columns, so a call is known by its place on its line: -1, -2 and so on.
+    calls = 0
+    for start, stop, line in code.co_lines():
+        if line == frame.f_lineno:
+            operations = code.co_code[start : min(stop, frame.f_lasti + 1) : 2]
+            calls += sum(dis.opname[operation].startswith("CALL_") for operation in operations)
+    return frame.f_lineno, -calls

@@ -1,1 +1,1 @@
-"""Threads, progress lines and temporary folders, for every layer. Standard library only."""
+"""Threads, progress lines, temporary folders and the machine's limits, for every layer."""

@@ -1,4 +1,4 @@
-"""The local disk's failures in one line: the folder, the cause, and what chooses the folder."""
+"""Reports a local disk's failure in a line, with the folder and the setting that chooses it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,9 @@ from ..results.units import format_size
 from .scratch import Scratch
 
 _NEARLY_FULL = 1 << 16
+"""A disk with fewer bytes free is taken to be the cause of any error in writing."""
+_LONGEST_CAUSE = 80
+"""A longer message is not the system's own. h5py's is a paragraph."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Disk:
         return StoreError(f"cannot write in {self.folder}: {cause}{remedy}")
 
     def free(self) -> int | None:
-        """None where the file system does not say, as some FUSE mounts do not."""
+        """Return the free bytes, or None where the file system does not say, as with some FUSE."""
         for folder in (self.folder, *self.folder.parents):
             with contextlib.suppress(OSError):
                 usage = shutil.disk_usage(folder)
@@ -51,27 +54,32 @@ class Disk:
         return None
 
     def require(self, size: int, what: str) -> None:
-        if (free := self.free()) is not None and size > free:
+        free = self.free()
+        if free is not None and size > free:
             sizes = f"{format_size(size)} needed, {format_size(free)} free"
             raise self.error(f"No space left on device for {what} ({sizes})")
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
+        """Turn this disk's failures within the block into a `StoreError`."""
         try:
             yield
         except ThroughputError:
             raise
         except Exception as error:
             if isinstance(error, OSError) and error.errno and self.holds(error.filename):
-                is_foreign = len(cause := error.strerror or "") > 80  # h5py's is a paragraph
-                raise self.error(os.strerror(error.errno) if is_foreign else cause) from None
+                cause = error.strerror or ""
+                if len(cause) > _LONGEST_CAUSE:
+                    cause = os.strerror(error.errno)
+                raise self.error(cause) from None
             # numpy, SQLite and h5py each have their own way to report a full disk.
-            if (free := self.free()) is not None and free < _NEARLY_FULL:
+            free = self.free()
+            if free is not None and free < _NEARLY_FULL:
                 raise self.error("No space left on device") from None
             raise
 
     def holds(self, name: object) -> bool:
-        """Whether the file that an error names, if any, is on the way to this folder or in it."""
+        """Return whether the file that an error names, if any, leads to this folder or is in it."""
         if not isinstance(name, str | Path):
             return True
         return Path(name).is_relative_to(self.folder) or self.folder.is_relative_to(name)

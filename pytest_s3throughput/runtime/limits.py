@@ -12,15 +12,16 @@ from .threads import usable_cores
 
 
 def _groups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, in version 1 or 2."""
+    """Yield this process's cgroup and those above it, in version 1 or 2."""
     for line in _read(root / "proc/self/cgroup", "\n"):
         if line.count(":") < 2:  # Some sandboxes leave the file empty.
             continue
         _, controllers, path = line.split(":", 2)
         if controller in controllers.split(",") or not controllers:
             own = Path(path.lstrip("/"))
+            top = root / "sys/fs/cgroup" / (controller if controllers else "")
             for group in (own, *own.parents):
-                yield root / "sys/fs/cgroup" / (controllers and controller) / group
+                yield top / group
 
 
 def _read(path: Path, separator: str | None = None) -> list[str]:
@@ -44,13 +45,13 @@ def cores(root: Path = Path("/")) -> float:
 
 
 def quota_group(root: Path = Path("/")) -> Path | None:
-    """The cgroup whose quota sets `cores`, if one does."""
+    """Return the cgroup whose quota sets `cores`, if one does."""
     binding = [found for found in _quotas(root) if found[0] < usable_cores()]
     return min(binding)[1] if binding else None
 
 
 def cpu_used(group: Path) -> float | None:
-    """The seconds that all of its processes have used."""
+    """Return the CPU seconds that all processes of the cgroup have used."""
     words = _read(group / "cpu.stat")
     if "usage_usec" in words:
         return int(words[words.index("usage_usec") + 1]) / 1e6

@@ -5,6 +5,12 @@ from __future__ import annotations
 import time
 from typing import TextIO
 
+# Quick work shows no progress at all, and a log gets far fewer lines than a terminal.
+_FIRST_DELAY_LIVE = 1
+_FIRST_DELAY_IN_LOG = 20
+_PERIOD_LIVE = 0.2
+_PERIOD_IN_LOG = 30
+
 
 class Progress:
     """Says nothing. Subclasses write somewhere."""
@@ -33,10 +39,10 @@ class StreamProgress(Progress):
         text = "".join(filter(str.isprintable, text))  # It has the name that a user gave a loader.
         now = time.monotonic()
         if self._due is None:
-            self._due = now + (1 if self._live else 20)
+            self._due = now + (_FIRST_DELAY_LIVE if self._live else _FIRST_DELAY_IN_LOG)
         if now < self._due:
             return
-        self._due = now + (0.2 if self._live else 30)
+        self._due = now + (_PERIOD_LIVE if self._live else _PERIOD_IN_LOG)
         if self._live:
             self._write(f"\r\x1b[K{text[: self._width - 1]}")
         else:
@@ -51,7 +57,7 @@ class StreamProgress(Progress):
         self._due = None
 
     def resume_below(self) -> None:
-        """Someone else has left the cursor in the middle of a line."""
+        """Begin a new line next time, since someone else has left the cursor within one."""
         self._on_own_line = False
 
     def _write(self, text: str) -> None:

@@ -1,7 +1,4 @@
-"""A bounded, ordered parallel map on daemon threads.
-
-ThreadPoolExecutor joins its threads at exit, so one request stuck in native code would hang pytest.
-"""
+"""A pool of daemon threads, and other helpers for threads and processes."""
 
 from __future__ import annotations
 
@@ -21,8 +18,17 @@ from typing import Any, TypeVar, cast
 T = TypeVar("T")
 R = TypeVar("R")
 
+_SECONDS_TO_SETTLE = 60
+"""An abandoned map waits this long for running calls, which may still write to a store."""
+_ORPHAN_POLL_SECONDS = 0.25
+
 
 class Pool:
+    """Runs calls on daemon threads.
+
+    ThreadPoolExecutor joins its threads at exit, so a call stuck in native code would hang pytest.
+    """
+
     def __init__(self, threads: int) -> None:
         self.threads = threads
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -37,7 +43,7 @@ class Pool:
                     future.set_result(function(item))
                 except BaseException as error:
                     future.set_exception(error)
-            del task, future, function, item  # an idle thread must not keep a block alive
+            del task, future, function, item  # An idle thread must not keep a block alive.
 
     def submit(self, function: Callable[[T], R], item: T) -> Future[R]:
         future: Future[R] = Future()
@@ -47,9 +53,9 @@ class Pool:
     def map(
         self, function: Callable[[T], R], items: Iterable[T], window: int, settle: float = 0
     ) -> Generator[R, None, None]:
-        """Results in order, with at most `window` begun and not yet handed over.
+        """Yield the results in order, with at most `window` begun and not yet handed over.
 
-        When abandoned, waits up to `settle` seconds for the calls that are running.
+        When abandoned, this waits up to `settle` seconds for the calls that are running.
         """
         pending: deque[Future[R]] = deque()
         try:
@@ -67,7 +73,7 @@ class Pool:
     def as_completed(
         self, function: Callable[[T], R], items: Iterable[T]
     ) -> Generator[tuple[int, R], None, None]:
-        """Begins all. Each result comes with its item's place."""
+        """Begin all calls, and yield each result as it comes, with its item's place."""
         ended: queue.SimpleQueue[Future[R]] = queue.SimpleQueue()
         places = {self.submit(function, item): place for place, item in enumerate(items)}
         try:
@@ -90,7 +96,7 @@ def parallel_map(
 ) -> Generator[R, None, None]:
     pool = Pool(threads)
     try:
-        yield from pool.map(function, items, window=2 * threads, settle=60)
+        yield from pool.map(function, items, window=2 * threads, settle=_SECONDS_TO_SETTLE)
     finally:
         pool.close()
 
@@ -122,7 +128,7 @@ def when_orphaned(action: Callable[[], object], parent: int) -> None:
 
     def watch() -> None:
         while os.getppid() == parent:
-            time.sleep(0.25)
+            time.sleep(_ORPHAN_POLL_SECONDS)
         action()
 
     threading.Thread(target=watch, name="s3throughput-orphan", daemon=True).start()
