@@ -21,7 +21,7 @@ from .imports import when_imported
 
 FRAME_ROLE = Role.PASSES_THROUGH
 
-OWN_REQUEST = "s3throughput_own"
+_OWN_REQUEST = "s3throughput_own"
 """The key that marks a request of the plugin's own, in botocore's context of the request."""
 
 
@@ -69,7 +69,7 @@ def after_each_attempt(listener: Callable[[Attempt], None]) -> None:
 
 def exempt(context: dict[str, Any], **_: object) -> None:
     """Hide a request from all checks and listeners. This is a handler for `before-call`."""
-    context[OWN_REQUEST] = True
+    context[_OWN_REQUEST] = True
 
 
 def current_attempt() -> Attempt | None:
@@ -118,7 +118,7 @@ def _begin_attempt(request: Any, responses: Any, is_async: bool) -> None:
 
 def _send_attempt(request: Any, responses: Any, is_async: bool) -> None:
     attempt = _current.get() or Attempt({})
-    if attempt.context.get(OWN_REQUEST):
+    if attempt.context.get(_OWN_REQUEST):
         _current.set(None)
         return
     attempt.request = request

@@ -30,7 +30,6 @@ MAX_LOGGED = 10_000
 """The most requests of an epoch that are logged. Findings need no more, and the rest is counted."""
 OPERATIONS = (Slot.GET, Slot.HEAD, Slot.LIST, Slot.PUT, Slot.POST, Slot.DELETE)
 WRITES = ("PUT", "POST", "DELETE")
-OWN_REQUEST = boto.OWN_REQUEST
 _SLOT_OF = {slot.name: slot for slot in OPERATIONS}
 _READS = ("GetObject", "HeadObject")
 

@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ..backends.base import Backend
-from ..backends.control import Server
 from ..backends.location import as_folder
 from ..backends.moto import MotoBackend
 from ..backends.s3 import S3Backend
@@ -21,6 +20,7 @@ from ..results.labels import BackendKind
 from ..runtime import scratch
 from ..runtime.disk import Disk
 from ..settings import SessionSettings
+from ..simulator.control import Server
 
 _log = logging.getLogger(__name__)
 

@@ -21,7 +21,8 @@ from ..support.repositories import commit, untouched, write
 
 pytestmark = pytest.mark.slow
 
-BASE, CANDIDATE = 'SIDE = "base"\n', 'SIDE = "candidate"\n'
+BASE = 'SIDE = "base"\n'
+CANDIDATE = 'SIDE = "candidate"\n'
 MODULES = "shop/__init__.py", "shop/load.py", "space/part/__init__.py", "single.py"
 CHECK = """
 import importlib.util, shop.gone, shop.load, single, space.part
@@ -36,7 +37,9 @@ class Project:
     """A src layout with a virtual environment inside, and a checkout of its first commit."""
 
     def __init__(self, folder):
-        self.folder, self.tree, self.base = folder, folder / "the tree", folder / "base"
+        self.folder = folder
+        self.tree = folder / "the tree"
+        self.base = folder / "base"
         self.python = self.tree / ".venv/bin/python"
         self.site = self.tree / ".venv/lib/python{}.{}/site-packages".format(*sys.version_info)
         self.src = self.tree / "src"
@@ -282,7 +285,8 @@ def test_variables_follow_the_checkout_and_lose_the_users_repository(project):
 )
 def test_moved(tmp_path, text, wanted):
     names = {"tree": tmp_path / "the tree", "base": tmp_path / "base", "alias": tmp_path / "alias"}
-    tree, base = names["tree"], names["base"]
+    tree = names["tree"]
+    base = names["base"]
     write(tree, dict.fromkeys([".venv/pyvenv.cfg", "data/a.bin", "src/a.py"], ""))
     write(tmp_path, {"alias": tree, "base/data": tree / "data", "the tree-old/src": ""})
     write(tmp_path, {"the tree copy/src": ""})

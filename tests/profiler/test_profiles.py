@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import sys
+import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,13 +14,16 @@ from torch.utils.data import DataLoader
 
 from pytest_s3throughput import Meter, Result, load_results
 from pytest_s3throughput.gate.compare import changes
+from pytest_s3throughput.hooks.channel import Channel, Slot
 from pytest_s3throughput.hooks.sources import SourceFiles
 from pytest_s3throughput.loader import workers
+from pytest_s3throughput.profiler import sampler
 from pytest_s3throughput.profiler.hotspots import tally
 from pytest_s3throughput.profiler.sampler import Frame, Row, Threads, Tick
 from pytest_s3throughput.results.result import Hotspot, Line
 
 from ..support import team
+from ..support.waiting import wait_until
 
 
 def profiled(loader, step=None, **options):
@@ -95,8 +99,8 @@ def test_neither_the_step_nor_the_wait_for_it_is_charged():
     for loader in (prefetched, DataLoader(team.Numbers(40, team.nap), num_workers=2)):
         result = profiled(loader, lambda batch: time.sleep(0.015))
         assert result.hotspots[0].function == "nap"
-        waits = [one for one in result.hotspots[1:] if one.kind == "waiting" and one.is_own]
-        assert sum(one.seconds_per_sample for one in waits) < 0.002
+        waits = [entry for entry in result.hotspots[1:] if entry.kind == "waiting" and entry.is_own]
+        assert sum(entry.seconds_per_sample for entry in waits) < 0.002
     done.append(True)
 
 
@@ -153,6 +157,39 @@ def test_sampling_only_shares_out_what_the_kernel_counted():
     assert found.core_wait == pytest.approx(0.2)
 
 
+def test_the_end_of_a_profile_does_not_wait_for_the_next_tick():
+    channel = Channel()
+    channel.slots[Slot.SPARSENESS] = 100_000
+    sampler.begin(channel, 1)
+    wait_until(lambda: sys.getswitchinterval() < 0.001, 20)
+    sampler.end(channel)
+    wait_until(lambda: sys.getswitchinterval() > 0.001, 20)
+
+
+def test_a_call_is_named_by_where_it_ends(tmp_path):
+    source = """\
+        def load(path):
+            try:
+                import numpy as np
+            finally:
+                from PIL import Image
+            return np.array(Image.open(
+                path
+            ).resize(size(path)))
+    """
+    (tmp_path / "a.py").write_text(textwrap.dedent(source))
+
+    def callee(line, end):
+        return SourceFiles(tmp_path).callee(str(tmp_path / "a.py"), line, end)
+
+    assert callee(6, (8, 5)) == "PIL.Image.open"
+    assert callee(6, (8, 25)) == "numpy.array"
+    assert callee(6, (6, 13)) is None
+    # Python 3.10 tells only a call's place on its line.
+    places = [callee(6, (6, place)) for place in (-1, -2, -3, -4)]
+    assert places == ["PIL.Image.open", "resize", "numpy.array", None]
+
+
 def test_a_thread_that_is_found_late_brings_no_earlier_cpu_time():
     with contextlib.closing(Threads()) as threads:
         threads.states([], 0.005, 0)
@@ -162,7 +199,8 @@ def test_a_thread_that_is_found_late_brings_no_earlier_cpu_time():
 
 
 def test_a_thread_that_has_just_begun_to_wait_is_not_running():
-    computed, done = threading.Event(), threading.Event()
+    computed = threading.Event()
+    done = threading.Event()
     thread = threading.Thread(target=lambda: (team.burn(0.02), computed.set(), done.wait()))
     thread.start()
     computed.wait()
@@ -180,13 +218,14 @@ def test_changes_follow_a_function_that_has_moved_and_name_what_grew():
         about = {"function": name, "qualname": name, "file": file, "lines": lines}
         return Hotspot(**about, line=lines[0].line, seconds_per_sample=seconds)
 
-    get, head = (5, "s3.get", "waiting on S3", 0.03), (4, "s3.head", "waiting on S3", 0.02)
+    get = (5, "s3.get", "waiting on S3", 0.03)
+    head = (4, "s3.head", "waiting on S3", 0.02)
     before = [hotspot("read", "a.py", get), hotspot("old", "a.py", (9, None, "computing", 0.001))]
     after = [
         hotspot("read", "b/c.py", get, head),
         hotspot("new", "a.py", (1, None, "waiting", 0.01)),
     ]
-    found = [(one.function, one.before, one.call) for one in changes(before, after)]
+    found = [(entry.function, entry.before, entry.call) for entry in changes(before, after)]
     assert found == [("read", 0.03, "s3.head"), ("new", 0, None), ("old", 0.001, None)]
     assert changes([], after) == []
     many = [hotspot(f"f{n}", "a.py", (1, None, "computing", 1e-5)) for n in range(40)]
@@ -257,8 +296,12 @@ def test_a_failure_is_profiled_in_a_round_of_its_own(run, pytester):
     ran.assert_outcomes(failed=5, passed=2)
     ran.stdout.fnmatch_lines(["*decode*test_it.py:8*waiting, in time.sleep*"])
     results = {r.test.partition("::test_")[2]: r for r in load_results(pytester.path / "r.json")}
-    assert {name for name, one in results.items() if one.hotspots} == {"run", "generator", "watch"}
-    assert all(len(one.rounds) == 1 for one in results.values())
+    assert {name for name, entry in results.items() if entry.hotspots} == {
+        "run",
+        "generator",
+        "watch",
+    }
+    assert all(len(entry.rounds) == 1 for entry in results.values())
     assert "there is no profile" in " ".join(results["skips_when_called_again"].warnings)
     assert "hunter2" not in (pytester.path / "r.json").read_text()
 

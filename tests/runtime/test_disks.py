@@ -56,7 +56,8 @@ if __name__ == "__main__":
 
 @pytest.fixture(scope="module")
 def outcomes(tmp_path_factory, minio_server):
-    root, minio = tmp_path_factory.mktemp("disks"), minio_server.with_bucket("disks")
+    root = tmp_path_factory.mktemp("disks")
+    minio = minio_server.with_bucket("disks")
     minio.put({"a.tar": tar_bytes({"a.bin": bytes(400_000)})})
     write_files(root, {"cases.py": CASES.encode(), "shards/a.tar": tar_bytes({"a.bin": b"a"})})
     for name in ("small", "home", "frozen", long := "x" * 150):

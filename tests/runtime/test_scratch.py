@@ -44,7 +44,8 @@ def in_own_mounts(script, *command, **options):
 
 
 def test_only_a_dead_owners_folder_is_swept(tmp_path):
-    dead, linked = abandon(tmp_path), abandon(tmp_path / "elsewhere")
+    dead = abandon(tmp_path)
+    linked = abandon(tmp_path / "elsewhere")
     write_files(tmp_path, {"s3throughput-cache-mine/notes": b"mine", "data/a.jpg": b"mine"})
     shutil.copytree(dead, tmp_path / "s3throughput-kept")
     (tmp_path / linked.name).symlink_to(linked)
@@ -63,7 +64,8 @@ def test_a_copy_of_the_object_does_not_own_the_folder(tmp_path):
 
 
 def test_a_mount_is_never_entered(tmp_path):
-    dead, data = abandon(tmp_path / "a b"), write_files(tmp_path / "data", {"a.jpg": b"mine"})
+    dead = abandon(tmp_path / "a b")
+    data = write_files(tmp_path / "data", {"a.jpg": b"mine"})
     (dead / "mount").mkdir()
     sweep = "import sys, pytest_s3throughput.runtime.scratch as s; print(s.sweep(sys.argv[1]))"
     bind = f"mount --bind {data} '{dead}/mount'"

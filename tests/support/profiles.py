@@ -60,8 +60,8 @@ def profiled(changes=None, verdict="regressed", findings=(), **more):
         change("collate", 0.2, 0.3),
     ]
     hotspots = [
-        Hotspot(**{name: value for name, value in vars(one).items() if name != "before"})
-        for one in sorted(changes, key=lambda one: -one.seconds_per_sample)
+        Hotspot(**{name: value for name, value in vars(entry).items() if name != "before"})
+        for entry in sorted(changes, key=lambda entry: -entry.seconds_per_sample)
     ]
     seen = Comparison(verdict, "212 -> 96", baseline="main", changes=changes, stacks=stacks(2.1))
     made = result(
