@@ -276,7 +276,6 @@ class _Sampler:
     def run(self) -> None:
         """Take one tick at a random moment of each period, until the profile ends."""
         slots = self._channel.slots
-        pause = time.sleep if self._is_worker else _has_ended.wait
         chance = random.Random(0)
         first_period = _PERIOD * (slots[Slot.SPARSENESS] or 1)
         ticks_per_doubling = max(1, round(_SECONDS_AT_FIRST_PERIOD / first_period))
@@ -285,7 +284,7 @@ class _Sampler:
         last_look = period_start
         due = period_start + chance.random() * period
         for count in itertools.count():
-            pause(max(0.0, due - time.monotonic()))
+            self._pause(max(0.0, due - time.monotonic()))
             now = time.monotonic()
             if slots[Slot.PROFILING] != self._number:
                 return
@@ -303,6 +302,13 @@ class _Sampler:
             next_period *= 2 ** (count // ticks_per_doubling)
             due = period_start + (due - period_start) * next_period / period
             period = next_period
+
+    def _pause(self, seconds: float) -> None:
+        # Unlike a wait for the event, even the shortest sleep lets the other threads have the GIL.
+        if self._is_worker or seconds <= 2 * _PERIOD:
+            time.sleep(seconds)
+        else:
+            _has_ended.wait(seconds)
 
     def _send(self, rows: list[Row], seconds: float) -> None:
         slots = self._channel.slots
