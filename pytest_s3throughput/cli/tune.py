@@ -142,22 +142,22 @@ def _tune_built_in_loader(arguments: argparse.Namespace, resources: SessionResou
 
 
 def _tune_own_loader(arguments: argparse.Namespace, resources: SessionResources) -> int:
+    from ..harness import Harness
     from ..report import formatting
-    from ..staging.s3_dataset import DatasetAccess, S3Dataset
+    from ..staging.s3_dataset import DatasetAccess
     from ..trainers.choice import make_trainer
     from ..tune.search import Tuner
 
     vary = dict(map(_parse_vary, arguments.vary or ()))
     case = _case(arguments, resources.settings.samples)
-    with contextlib.ExitStack() as stack:
-        session = stack.enter_context(contextlib.closing(resources.meter(case, arguments.loader)))
-        access = None
+    harness = Harness(resources)
+    with harness.open_meter(case, arguments.loader) as session, contextlib.ExitStack() as stack:
+        dataset = None
         if arguments.source:
-            access = stack.enter_context(DatasetAccess(resources, case).in_use())
+            dataset = stack.enter_context(harness.open_dataset(DatasetAccess(resources, case)))
         function = _import_function(arguments.loader)  # Not sooner: it may make a client at import.
-        if access:
-            session.use_dataset(access, access.sources())
-            function = _with_location(function, S3Dataset(access), vary)
+        if dataset is not None:
+            function = _with_location(function, dataset, vary)
         step = make_trainer(case.trainer) if arguments.trainer else None
         tuner = Tuner(session, function, step, vary, {"expect": arguments.expect})
         tuning = tuner.run(arguments.budget, _say)

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..backends.location import is_s3_uri
 from ..clients import client_class, parse_client
+from ..harness import Harness
 from ..meter.options import ReadingOptions
 from ..options import SessionSettings
 from ..results.errors import SettingError
@@ -17,7 +18,7 @@ from ..results.units import size_label
 from ..runtime import limits
 from ..settings import CaseSpec
 from ..staging.resources import SessionResources
-from ..staging.s3_dataset import DatasetAccess, S3Dataset
+from ..staging.s3_dataset import DatasetAccess
 from ..trainers.choice import make_trainer, wants_pinned_memory
 from .knobs import Settings, worker_counts
 from .search import Tuner
@@ -71,7 +72,7 @@ class BuiltInLoader:
 
     @contextlib.contextmanager
     def tuner(self, resources: SessionResources, space: Space) -> Iterator[Tuner]:
-        session = resources.meter(self.case, "tune")
+        harness = Harness(resources)
         latest_dataset = contextlib.ExitStack()
         pins_memory = wants_pinned_memory(self.case.trainer)
 
@@ -92,9 +93,8 @@ class BuiltInLoader:
                 relaid=shard_size is not None,
             )
             access = DatasetAccess(resources, case, pins_memory)
-            latest_dataset.enter_context(access.in_use())
-            session.use_dataset(access, access.sources())
-            loader = S3Dataset(access).loader(
+            dataset = latest_dataset.enter_context(harness.open_dataset(access))
+            loader = dataset.loader(
                 self.batch_size, concurrency, self.decode, prefetch_factor=prefetch_factor
             )
             access.plan_reading(ReadingOptions(), fewest_rounds=1, most_rounds=1)
@@ -102,7 +102,7 @@ class BuiltInLoader:
 
         step = make_trainer(self.case.trainer) if self._has_trainer else None
         options = {"seconds": None}  # The number of samples bounds a trial.
-        with contextlib.closing(session), latest_dataset:
+        with harness.open_meter(self.case, "tune") as session, latest_dataset:
             yield Tuner(
                 session, make_loader, step, space, options, times_making=False, describe=describe
             )
