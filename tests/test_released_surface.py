@@ -29,7 +29,7 @@ LATER_FIGURES = """
     fewest_samples most_samples tokens tokens_per_second padding wait_at_end cpu_taken_by_test
     cpu_taken_by_others cpu_wait blocked_seconds save_seconds load_seconds extra_memory
     checkpoint_seconds bytes_to_first_batch bytes_stored save_bytes_per_second setup_seconds
-    setup_requests
+    setup_requests unconfirmed_count suggested_count slept_by_count
 """
 RESULT = """
     test backend accelerator gpu_utilization_source workload settings cores memory_limit
