@@ -21,6 +21,9 @@ PLUGINS = {
 
 def instructions(folder, options):
     variables = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONHASHSEED": "0"}
+    # An installed package has its bytecode, so compiling it is no part of the cost.
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)
+    variables["PYTHONPYCACHEPREFIX"] = str(Path(folder, ".bytecode"))
     command = [sys.executable, "-m", "pytest", "-q", *options]
     valgrind = [
         "valgrind",
