@@ -11,10 +11,10 @@ from typing import Any
 
 from .checkpoints.access import CheckpointAccess, CheckpointPrefix
 from .meter.session import MeterSession
+from .meter.trainer import Trainer
 from .settings import CaseSpec
 from .staging.resources import SessionResources
 from .staging.s3_dataset import DatasetAccess, S3Dataset
-from .trainers.base import Trainer
 
 
 class Harness:

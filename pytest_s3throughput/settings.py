@@ -14,8 +14,6 @@ from .results.metrics import Metric
 from .simulator.conditions import Faults
 from .trainers import TrainerSpec
 
-__all__ = ["CaseSpec", "SessionSettings"]
-
 
 @dataclass(frozen=True)
 class CaseSpec:

@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ..backends.control import Server
 from ..meter.recording import Recording, Turn
+from ..options import SessionSettings
 from ..results.labels import Verdict
-from ..settings import CaseSpec, SessionSettings
+from ..settings import CaseSpec
+from ..simulator.control import Server
 
 OWN_MODEL = "own"
 """Takes the place of a model that is a function, since the base has its own copy of that code."""

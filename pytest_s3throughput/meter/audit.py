@@ -12,7 +12,7 @@ from ..results.errors import AuditError, MissingPartError, ThroughputError
 from .counting import INDICES, Tally
 from .loaders import Shard
 from .placeholders import Claim, match_keys, refuse_placeholders
-from .reads import Reads as Reads
+from .reads import Reads
 
 if TYPE_CHECKING:
     from ..datasets.index import Index, Outline

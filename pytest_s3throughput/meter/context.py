@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from ..hooks.sources import SourceFiles
 from ..hooks.tap import Sent
-from ..trainers.base import Trainer
 from .monitor import Monitor
 from .options import ReadingOptions
 from .reads import ReadHistory
 from .trace import ReportsStats
+from .trainer import Trainer
 
 if TYPE_CHECKING:
     from ..backends.base import Backend

@@ -21,11 +21,10 @@ from ..results.labels import CacheState, Code
 from ..results.result import Finding, LoaderSettings
 from ..results.traffic import Failure, Traffic
 from . import saves
-from .audit import Reads
 from .contents import least_fetched
 from .context import ReadingContext
 from .loaders import attribute
-from .reads import has_other_clients
+from .reads import Reads, has_other_clients
 from .recording import EpochRecord
 from .timeline import Timeline, Window
 from .trace import LoaderStats, ReportsStats, Trace

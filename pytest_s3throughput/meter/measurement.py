@@ -11,8 +11,7 @@ from ..gate.policy import RoundPolicy
 from .context import ReadingContext
 from .head_start import Setup
 from .policy import TimeLimit
-from .recording import CANDIDATE, Purpose, Recording, Turn, of_side
-from .recording import Sources as Sources
+from .recording import CANDIDATE, Purpose, Recording, Sources, Turn, of_side
 from .round import Round
 from .slicing import Slicer
 

@@ -23,8 +23,7 @@ import psutil
 
 from ..results.traffic import Traffic
 from ..runtime import limits
-from .processes import PROCESS_IS_GONE, read_small_file
-from .processes import ProcessTree as ProcessTree
+from .processes import PROCESS_IS_GONE, ProcessTree, read_small_file
 
 _MAX_READINGS = 4096
 """This bounds a track's memory, and is far more than the points of a report's charts."""

@@ -33,8 +33,6 @@ from .watch import Passes, stand_in
 
 FRAME_ROLE = Role.CATCHES_STALLS
 
-__all__ = ["MeterConfig", "MeterSession"]
-
 
 class _Call:
     """What a meter knows of one call of the test function."""

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 
     from ..api import ThroughputMeter
     from ..checkpoints.access import CheckpointPrefix
+    from ..meter.trainer import Trainer
     from ..staging.s3_dataset import S3Dataset
-    from ..trainers.base import Trainer
     from .runner import Runner
     from .session import Session
 

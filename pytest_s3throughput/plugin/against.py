@@ -21,9 +21,10 @@ from ..against.process import BaseDied, BaseProcess, Invocation
 from ..gate.policy import Budget
 from ..meter.gating import out_of
 from ..meter.monitor import Monitor
+from ..options import SessionSettings
 from ..results.errors import SettingError
 from ..results.labels import BackendKind, Verdict
-from ..settings import CaseSpec, SessionSettings
+from ..settings import CaseSpec
 from . import ranks
 
 if TYPE_CHECKING:

@@ -23,6 +23,7 @@ from ..hooks.sources import SourceFiles
 from ..meter.gating import Gate
 from ..meter.monitor import Monitor
 from ..meter.probes import pipeline_memory
+from ..meter.trainer import Trainer
 from ..meter.watchdog import Stalled
 from ..report import formatting
 from ..results import runs
@@ -36,7 +37,6 @@ from ..settings import CaseSpec
 from ..staging.resources import SessionResources
 from ..staging.s3_dataset import DatasetAccess, S3Dataset
 from ..trainers import TrainerSpec
-from ..trainers.base import Trainer
 from ..trainers.choice import has_cuda, make_trainer, wants_pinned_memory
 from . import ranks
 from .privacy import public_id

@@ -15,11 +15,11 @@ from ..backends.moto import MotoBackend
 from ..backends.s3 import S3Backend
 from ..backends.simulated import SimulatedBackend
 from ..backends.stores import FolderStore
+from ..options import SessionSettings
 from ..results.errors import StoreError
 from ..results.labels import BackendKind
 from ..runtime import scratch
 from ..runtime.disk import Disk
-from ..settings import SessionSettings
 from ..simulator.control import Server
 
 _log = logging.getLogger(__name__)

@@ -29,13 +29,14 @@ from ..datasets.index import Index, IndexCache, Outline
 from ..datasets.selection import split_pattern
 from ..datasets.source import Source
 from ..datasets.spec import DEFAULT_SEQUENCE_LENGTH, DatasetSpec
+from ..options import SessionSettings
 from ..results.errors import DataError, MissingPartError, SettingError
 from ..results.labels import BackendKind
 from ..results.units import format_size, size_label
 from ..results.versions import DATASETS
 from ..runtime.disk import Disk
 from ..runtime.progress import Progress
-from ..settings import CaseSpec, SessionSettings
+from ..settings import CaseSpec
 from ..simulator.buckets import Folder
 from .backends import BackendPool, RunFolders
 from .transfers import TransferBudget

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..meter.counting import BatchCounter
 from ..meter.tokens import USUAL_FIELD, TokenCounter
-from ..meter.trainer import Trainer as Trainer
+from ..meter.trainer import Trainer
 
 _MAX_CREDIT = 0.05
 """The most seconds of lateness that a step makes up for. A longer delay is a real pause."""

@@ -3,7 +3,7 @@
 import pytest
 
 from pytest_s3throughput.cli import main
-from pytest_s3throughput.meter.session import MeterConfig
+from pytest_s3throughput.meter.gating import MeterConfig
 from pytest_s3throughput.options import OPTIONS, Given, SessionSettings
 
 
