@@ -16,7 +16,7 @@ import psutil
 from torch.utils.data import DataLoader, Dataset
 
 from pytest_s3throughput.datasets.spec import DatasetSpec
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 from pytest_s3throughput.trainers.base import EmulatedTrainer
 

@@ -21,7 +21,7 @@ from pytest_s3throughput.checkpoints.access import CheckpointAccess, CheckpointP
 from pytest_s3throughput.checkpoints.methods import METHODS
 from pytest_s3throughput.results.errors import MissingPartError
 from pytest_s3throughput.results.metrics import CHECKPOINT_COLUMNS
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 from tests.support import saving
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio

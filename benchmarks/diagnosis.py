@@ -7,7 +7,7 @@ from typing import Any
 
 from pytest_s3throughput import Result
 from pytest_s3throughput.datasets.spec import DatasetSpec
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.trainers.base import EmulatedTrainer
 
 from .rig import dataset_on, meter_on, session_resources, show

@@ -5,8 +5,8 @@ from __future__ import annotations
 from pytest_s3throughput import ThroughputError
 from pytest_s3throughput.clients import BUILT_IN, client_class
 from pytest_s3throughput.datasets.spec import DatasetSpec
-from pytest_s3throughput.settings import CaseSpec
 from pytest_s3throughput.simulator.conditions import Faults
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 
 from .rig import dataset_on, meter_on, session_resources

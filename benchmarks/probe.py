@@ -21,7 +21,7 @@ import uvloop
 
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.datasets.spec import DatasetSpec
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 from tests.support.minio import ACCESS_KEY, SECRET_KEY, Minio, free_port
 

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from pytest_s3throughput import S3Dataset
 from pytest_s3throughput.datasets.spec import DatasetSpec
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 from pytest_s3throughput.trainers.base import EmulatedTrainer
 

@@ -11,11 +11,11 @@ from typing import Any
 from pytest_s3throughput import S3Dataset, ThroughputMeter
 from pytest_s3throughput.gate.baselines import History
 from pytest_s3throughput.gate.statistics import between_pairs
-from pytest_s3throughput.meter.trainer import Trainer
-from pytest_s3throughput.options import SessionSettings
+from pytest_s3throughput.meter.context import Trainer
 from pytest_s3throughput.results.units import table
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.settings import SessionSettings
 from pytest_s3throughput.simulator.conditions import parse_profile
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 from pytest_s3throughput.staging.s3_dataset import DatasetAccess
 

@@ -14,7 +14,7 @@ from pytest_s3throughput.backends.stores import FolderStore, Stored
 from pytest_s3throughput.datasets.source import Source
 from pytest_s3throughput.datasets.spec import DatasetSpec
 from pytest_s3throughput.runtime.progress import Progress
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.case import CaseSpec
 
 from .rig import dataset_on, session_resources, show
 

@@ -14,7 +14,7 @@ import uvloop
 
 from pytest_s3throughput import S3Dataset
 from pytest_s3throughput.datasets.spec import DatasetSpec
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.case import CaseSpec
 
 from .rig import dataset_on, session_resources, show
 

@@ -7,7 +7,7 @@ import math
 import time
 
 from pytest_s3throughput.datasets.spec import DatasetSpec
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.trainers import TrainerSpec
 from pytest_s3throughput.tune.built_in import COSTLY, BuiltInLoader, describe
 

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from .checkpoints.access import CheckpointAccess, CheckpointPrefix
+from .meter.context import Trainer
 from .meter.session import MeterSession
-from .meter.trainer import Trainer
-from .settings import CaseSpec
+from .staging.case import CaseSpec
 from .staging.resources import SessionResources
 from .staging.s3_dataset import DatasetAccess, S3Dataset
 

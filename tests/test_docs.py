@@ -9,7 +9,7 @@ import boto3
 import pytest
 
 from pytest_s3throughput import load_results
-from pytest_s3throughput.options import OPTIONS
+from pytest_s3throughput.settings import OPTIONS
 
 from .support.minio import ACCESS_KEY, SECRET_KEY
 from .support.recipes import PAGES, RECIPES, ROOT, blocks, example

@@ -27,9 +27,9 @@ from torch.utils.data import DataLoader, Dataset
 from pytest_s3throughput.datasets.layout import Synthesizer
 from pytest_s3throughput.datasets.spec import DatasetSpec
 from pytest_s3throughput.loader.batches import decode_pillow, decode_turbo
-from pytest_s3throughput.options import SessionSettings
 from pytest_s3throughput.runtime.threads import parallel_map, usable_cores
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.settings import SessionSettings
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 
 from ..rig import dataset_on, interleave, meter_on, ratio, show, show_against

@@ -19,8 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..results.errors import SettingError
-from .dependencies import dependencies, lists_dependencies
-from .git import SUBMODULE, SYMLINK, Git, GitError
+from .git import SUBMODULE, SYMLINK, Git, GitError, dependencies, lists_dependencies
 from .untracked import Linker, first_few, is_litter, stale_extensions
 
 _FULL_HISTORY = "in GitHub Actions, give actions/checkout `fetch-depth: 0`"

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..meter.recording import Recording, Turn
-from ..options import SessionSettings
 from ..results.labels import Verdict
-from ..settings import CaseSpec
+from ..settings import SessionSettings
 from ..simulator.control import Server
+from ..staging.case import CaseSpec
 
 OWN_MODEL = "own"
 """Takes the place of a model that is a function, since the base has its own copy of that code."""

@@ -17,11 +17,11 @@ from pathlib import Path
 
 import psutil
 
-from ..options import BASE_VARIABLE, SessionSettings
 from ..results.errors import PipelineError, SettingError
 from ..results.redaction import redact
 from ..runtime.disk import Disk
 from ..runtime.scratch import Janitor
+from ..settings import BASE_VARIABLE, SessionSettings
 from ..staging.backends import records_of
 from . import redirect, write_protection
 from .checkout import Revision, check_out

@@ -28,8 +28,8 @@ from ..simulator.control import (
 )
 from ..simulator.counter import Exchange, RequestCounter
 from . import aws
+from .aws import BucketStore
 from .base import LocalBackend
-from .bucket_store import BucketStore
 
 Application = Callable[..., Iterable[bytes]]
 Headers = list[tuple[str, str]]

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from ..results.errors import DataError, StoreError
 from ..runtime.threads import parallel_map
 from . import aws
-from .bucket_store import BucketStore
+from .aws import BucketStore
 from .location import Location
 from .stores import Stored
 

@@ -28,8 +28,8 @@ from ..results.labels import BackendKind
 from ..runtime.disk import Disk
 from ..simulator.control import SIMULATOR_NAME
 from . import aws
+from .aws import BucketStore
 from .base import Backend
-from .bucket_store import BucketStore
 from .environment import ENDPOINTS, Variables, applied, proxy_variables
 from .location import Location, region_in_name
 

@@ -16,8 +16,8 @@ from ..results.traffic import Traffic
 from ..results.versions import SCRATCH_MARKS
 from ..simulator.control import HOUSEKEEPING
 from . import aws
+from .aws import BucketStore
 from .base import LocalBackend
-from .bucket_store import BucketStore
 from .location import Location
 
 FOLDER = "checkpoints"

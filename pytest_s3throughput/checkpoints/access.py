@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..backends.base import Backend, LocalBackend
+from ..backends.base import Backend, LocalBackend, SimulatedBackend
 from ..backends.location import request_cost
 from ..backends.scratch_area import FOLDER, LocalScratchArea, ScratchArea
-from ..backends.simulated import SimulatedBackend
 from ..clients.base import LocalPaths
 from ..meter.measurement import CheckpointPlace
 from ..meter.recording import Sources
@@ -22,8 +21,8 @@ from ..results.result import Workload
 from ..results.units import format_size, parse_size
 from ..runtime import limits
 from ..runtime.disk import Disk
-from ..settings import CaseSpec
 from ..simulator.conditions import Faults
+from ..staging.case import CaseSpec
 from ..staging.resources import SessionResources
 
 if TYPE_CHECKING:

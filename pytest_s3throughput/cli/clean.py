@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from ..backends.location import Location
     from ..backends.stores import Store
     from ..datasets.cache import Build
-    from ..options import SessionSettings
+    from ..settings import SessionSettings
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

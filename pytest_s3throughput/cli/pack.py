@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ..backends.location import is_s3_uri, split_uri
 from ..datasets.formats import WRITTEN
-from ..options import parse_shard_size, parse_source
 from ..results.errors import SettingError
 from ..results.units import format_size, plural
+from ..settings import parse_shard_size, parse_source
 from . import shared
 
 

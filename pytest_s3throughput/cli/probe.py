@@ -6,10 +6,10 @@ import argparse
 import os
 
 from ..backends.location import is_s3_uri, split_uri
-from ..options import parse_file, parse_source
 from ..results import runs
 from ..results.errors import SettingError
 from ..results.units import format_seconds, format_size, plural
+from ..settings import parse_file, parse_source
 from ..simulator import conditions
 from . import shared
 

@@ -12,14 +12,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..options import parse_file
 from ..results.errors import SettingError
 from ..results.redaction import redact
 from ..results.units import parse_duration
+from ..settings import parse_file
 from . import shared
 
 if TYPE_CHECKING:
-    from ..backends.simulated import SimulatedBackend
+    from ..backends.base import SimulatedBackend
     from ..hooks.guard import Guard
     from ..script.report import Report
 
@@ -113,7 +113,7 @@ def _check(arguments: argparse.Namespace, command: list[str]) -> None:
 def _simulator(
     arguments: argparse.Namespace, scratch: Path
 ) -> Iterator[tuple[SimulatedBackend, Guard]]:
-    from ..backends.simulated import SimulatedBackend
+    from ..backends.base import SimulatedBackend
     from ..hooks.guard import Guard
 
     backend = SimulatedBackend(

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ..options import OPTIONS, SessionSettings
 from ..results.errors import SettingError
 from ..runtime.progress import StreamProgress
+from ..settings import OPTIONS, SessionSettings
 
 if TYPE_CHECKING:
     from ..staging.resources import SessionResources

@@ -14,15 +14,15 @@ import sys
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
-from ..options import parse_source
 from ..results.errors import DataError, SettingError
 from ..results.units import parse_count, parse_duration, parse_rate
+from ..settings import parse_source
 from ..trainers import PRESETS, TrainerSpec
 from . import shared
 
 if TYPE_CHECKING:
     from ..results.result import Result
-    from ..settings import CaseSpec
+    from ..staging.case import CaseSpec
     from ..staging.resources import SessionResources
     from ..staging.s3_dataset import S3Dataset
 
@@ -92,7 +92,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _case(arguments: argparse.Namespace, samples: int | None) -> CaseSpec:
     from ..datasets.spec import DatasetSpec
-    from ..settings import CaseSpec
+    from ..staging.case import CaseSpec
 
     return CaseSpec(
         dataset=DatasetSpec(samples, source=arguments.source),

@@ -1,4 +1,4 @@
-"""Records a loop over any iterable, and what it uses. Knows no dataset, store or client."""
+"""Measures loaders. `measure` is the loop, `session` sets it up, and `summary` gives the result."""
 
 from ..runtime.roles import Role
 

@@ -16,8 +16,8 @@ from ..results.traffic import Traffic
 from ..runtime.roles import Role
 from . import contents
 from .audit import Audited, Delivery, audit, audit_reads
-from .contents import Contents, Volume
-from .context import ReadingContext
+from .contents import USUAL_FIELD, Contents, TokenCounter, Volume, holds_tokens
+from .context import ReadingContext, Trainer
 from .counting import Tally
 from .figures import (
     figures_of,
@@ -38,9 +38,7 @@ from .recorder import LoopSpec, Recorder
 from .recording import EpochRecord
 from .slicing import cadence_of
 from .timeline import Window, steps_of, whole_run
-from .tokens import USUAL_FIELD, TokenCounter, holds_tokens
 from .trace import LoaderStats, ReportsStats, Trace
-from .trainer import Trainer
 
 if TYPE_CHECKING:
     from ..datasets.index import Outline

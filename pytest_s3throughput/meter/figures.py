@@ -9,11 +9,10 @@ from typing import NamedTuple
 from ..results.labels import CacheState
 from ..results.metrics import Figures, with_ratios
 from ..results.traffic import Traffic
-from .contents import Volume
+from .contents import Tokens, Volume
 from .counting import Tally
 from .probes import Contention, Track
 from .timeline import Timeline, Window
-from .tokens import Tokens
 from .trace import LoaderStats, Readings, Trace
 from .window import OwnWork, find_window
 

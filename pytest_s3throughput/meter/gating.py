@@ -15,11 +15,10 @@ from ..gate.policy import MAX_ROUNDS, Budget, Standing
 from ..results.labels import BackendKind, Verdict
 from ..results.result import Machine, Result
 from ..results.units import format_seconds
-from .measure import Policy, Side, measure
+from .measure import InOrder, Policy, Profiles, Recordings, Rounds, Side, measure
 from .measurement import Measurement
 from .monitor import Monitor
 from .options import ReadingOptions
-from .policy import InOrder, Profiles, Recordings, Rounds
 from .recording import BASE, CANDIDATE, Turn, of_side, rounds_of
 from .summary import summarize, summarize_pair
 

@@ -1,11 +1,21 @@
-"""The only measuring loop. Sides take turns for as long as a policy asks for them."""
+"""The only measuring loop, and the policies that say whose turn is next."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Protocol
 
-from .recording import Recording, Turn
+from ..gate import slices
+from ..gate.policy import Budget, RoundPolicy, Standing
+from ..gate.slices import Wanted
+from ..results.result import Part, Slice, SlicePlan
+from .recording import BASE, CANDIDATE, Purpose, Recording, Turn, of_side, rounds_of
+from .summary import summarize_pair
+
+if TYPE_CHECKING:
+    from ..ranks import RankGroup
 
 
 class Side(Protocol):
@@ -28,3 +38,204 @@ def measure(sides: Mapping[str, Side], policy: Policy, recordings: list[Recordin
     while (turn := policy.next_turn(recordings)) and turn.side in sides:
         recordings.append(sides[turn.side].take_turn(turn))
     return turn
+
+
+# All that a policy knows of the past is in the recordings.
+
+Recordings = Sequence[Recording]
+
+
+class TimeLimit:
+    """One measurement's view of --throughput-budget. All ranks get the same answers."""
+
+    def __init__(self, budget: Budget | None, ranks: RankGroup | None) -> None:
+        self.has_run_out = False
+        self._budget = budget
+        self._ranks = ranks
+
+    def allows(self, seconds: float) -> bool:
+        if self._budget and not self.has_run_out:
+            fits = self._budget.allows(seconds)
+            self.has_run_out = not all(self._ranks.gather(fits) if self._ranks else [fits])
+        return not self.has_run_out
+
+
+@dataclass(frozen=True)
+class InOrder:
+    """Follows the first of several policies that wants a turn."""
+
+    policies: Sequence[Policy]
+
+    def next_turn(self, recordings: Recordings) -> Turn | None:
+        if any(recording.error for recording in recordings):
+            return None
+        for policy in self.policies:
+            if turn := policy.next_turn(recordings):
+                return turn
+        return None
+
+
+@dataclass(frozen=True)
+class EachOnce:
+    turns: Sequence[Turn]
+
+    def next_turn(self, recordings: Recordings) -> Turn | None:
+        taken = {recording.turn for recording in recordings}
+        return next((turn for turn in self.turns if turn not in taken), None)
+
+
+def _next_side(sides: Sequence[str], taken: dict[str, int]) -> str:
+    """Choose in ABBA order, so that neither side always has the warmer machine."""
+    fewest = min(taken.values())
+    order = sides if fewest % 2 == 0 else reversed(sides)
+    return next(side for side in order if taken[side] == fewest)
+
+
+def _has_stopped(recordings: Recordings, side: str) -> bool:
+    return any(recording.problem for recording in recordings if recording.turn.side == side)
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """Whole rounds, until the verdict is clear and the candidate has run all that it owes."""
+
+    sides: Sequence[str]
+    """In the order of their first round."""
+    limits: RoundPolicy
+    standing: Callable[[Recordings], Standing]
+    time: TimeLimit
+
+    def next_turn(self, recordings: Recordings) -> Turn | None:
+        taken = {side: len(rounds_of(recordings, side)) for side in self.sides}
+        if self._verdict_needs_round(recordings, taken):
+            side = _next_side(self.sides, taken)
+            return Turn(side, number=taken[side])
+        # These need no partner. They are for `rounds=`, or for a baseline that is to be saved.
+        if self.limits.owes(taken[CANDIDATE]):
+            return Turn(number=taken[CANDIDATE])
+        return None
+
+    def _verdict_needs_round(self, recordings: Recordings, taken: dict[str, int]) -> bool:
+        if _has_stopped(recordings, BASE):
+            return False
+        complete = min(taken.values())
+        if complete == 0:
+            return True
+        limits = replace(self.limits, least=1)
+        if not limits.wants_another(complete, lambda: self.standing(recordings)):
+            return False
+        if max(taken.values()) > complete:  # The budget allowed for this pair when it began.
+            return not self.time.has_run_out
+        seconds = sum(rounds_of(recordings, side)[-1].seconds for side in self.sides)
+        return self.time.allows(seconds)
+
+
+@dataclass(frozen=True)
+class Slices:
+    """Short turns within an epoch, so that both sides meet the same noise.
+
+    They come between the first pair of whole rounds and the second.
+    """
+
+    limits: RoundPolicy
+    tolerance: float
+    time: TimeLimit
+    may_cut: bool
+    """Whether an epoch may be ended early, to time another start-up instead."""
+
+    def next_turn(self, recordings: Recordings) -> Turn | None:
+        plans = self._plans(recordings)
+        if not plans:
+            return None
+        sliced = sliced_rounds(recordings)
+        if sliced.rounds:
+            of_base, of_candidate = sliced.rounds[-1]
+            taken = {CANDIDATE: len(of_candidate), BASE: len(of_base)}
+            is_pair_open = len(of_base) != len(of_candidate)
+            if is_pair_open or self._epoch_goes_on(recordings, sliced):
+                side = _next_side((CANDIDATE, BASE), taken)
+                plan = replace(plans[side], round=len(sliced.rounds) - 1)
+                return Turn(side, Purpose.SLICE, taken[side], plan)
+        has_rounds_left = len(sliced.rounds) + 1 < self.limits.most
+        is_wanted = self._wanted(recordings, sliced) is not Wanted.NOTHING
+        if has_rounds_left and is_wanted and self.time.allows(0):
+            plan = replace(plans[CANDIDATE], round=len(sliced.rounds))
+            return Turn(CANDIDATE, Purpose.SLICE, 0, plan)
+        return None
+
+    def _plans(self, recordings: Recordings) -> dict[str, SlicePlan] | None:
+        """Return how to cut each side's epoch, or None if slices are not possible any more."""
+        if (
+            self.limits.fixed
+            or _has_stopped(recordings, BASE)
+            or any(map(_is_off_plan, recordings))
+        ):
+            return None
+        cadences = []
+        rates = []
+        for side in (BASE, CANDIDATE):
+            rounds = rounds_of(recordings, side)
+            if len(rounds) != 1 or len(rounds[0].epochs) != 1 or rounds[0].sources.workload.faults:
+                return None
+            (epoch,) = rounds[0].epochs
+            if epoch.cadence is None:
+                return None
+            cadences.append(epoch.cadence)
+            rates.append(epoch.figures.samples_per_second)
+        plans = slices.plans(cadences, rates)
+        return dict(zip((BASE, CANDIDATE), plans, strict=True)) if plans else None
+
+    def _epoch_goes_on(self, recordings: Recordings, sliced: slices.SlicedRounds) -> bool:
+        _, taken = sliced.rounds[-1]
+        if taken[-1].part is Part.CLOSING:
+            return False
+        if len(taken) == 1 or sliced.is_look:
+            wanted = self._wanted(recordings, sliced)
+            if wanted is Wanted.NOTHING:
+                return False
+            if wanted is Wanted.OPENINGS and self.may_cut:
+                return False
+        return self.time.allows(0)
+
+    def _wanted(self, recordings: Recordings, sliced: slices.SlicedRounds) -> Wanted:
+        results = summarize_pair(recordings)
+        assert results
+        return slices.wanted(*results, sliced, self.tolerance)
+
+
+def _is_off_plan(recording: Recording) -> bool:
+    """Return whether this slice shows a loop that ended sooner than it did in its whole round."""
+    turn = recording.turn
+    if not turn.plan:
+        return False
+    if not recording.slice:
+        return True
+    return recording.slice.part is Part.CLOSING and turn.number < turn.plan.pauses
+
+
+def sliced_rounds(recordings: Recordings) -> slices.SlicedRounds:
+    rounds: defaultdict[int, tuple[list[Slice], list[Slice]]] = defaultdict(lambda: ([], []))
+    for recording in recordings:
+        if recording.slice and recording.turn.plan:
+            of_base, of_candidate = rounds[recording.turn.plan.round]
+            own = of_base if recording.turn.side == BASE else of_candidate
+            own.append(recording.slice)
+    return slices.SlicedRounds(list(rounds.values()))
+
+
+@dataclass(frozen=True)
+class Profiles:
+    """A profiled round of each side. The base's is only of use beside the candidate's."""
+
+    sides: Sequence[str]
+    is_wanted: Callable[[], bool]
+
+    def next_turn(self, recordings: Recordings) -> Turn | None:
+        profiles = [each for each in of_side(recordings, CANDIDATE) if each.is_profiled]
+        if not profiles:
+            return Turn(CANDIDATE, Purpose.PROFILE) if self.is_wanted() else None
+        if BASE not in self.sides or not profiles[0].epochs or _has_stopped(recordings, BASE):
+            return None
+        if any(each.is_profiled for each in of_side(recordings, BASE)):
+            return None
+        return Turn(BASE, Purpose.PROFILE)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ..gate.policy import RoundPolicy
 from .context import ReadingContext
 from .head_start import Setup
-from .policy import TimeLimit
+from .measure import TimeLimit
 from .recording import CANDIDATE, Purpose, Recording, Sources, Turn, of_side
 from .round import Round
 from .slicing import Slicer

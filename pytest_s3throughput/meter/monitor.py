@@ -28,7 +28,7 @@ from .trace import Readings
 from .watchdog import Stalled, Watchdog
 
 if TYPE_CHECKING:
-    from ..ranks.group import RankGroup
+    from ..ranks import RankGroup
     from .nvml import NvmlProbe
 
 

@@ -14,12 +14,12 @@ from ..hooks.torch_internals import shut_down
 from ..results.errors import SettingError
 from ..results.traffic import Traffic
 from ..runtime.roles import Role
+from .context import Trainer
 from .cuda import DeviceClock
 from .monitor import Activity, Gpu, Monitor
 from .read_ahead import Inner, Prefetch, PrefetchObserver, no_backlog
 from .timeline import Timeline
 from .trace import Trace
-from .trainer import Trainer
 
 FRAME_ROLE = Role.CALLS_WORKLOAD | Role.PASSES_THROUGH | Role.CATCHES_STALLS
 

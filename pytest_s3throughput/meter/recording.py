@@ -20,7 +20,7 @@ from .trace import Trace
 if TYPE_CHECKING:
     from ..findings.order import Order
     from ..profiler.hotspots import Profile
-    from ..ranks.group import RankGroup
+    from ..ranks import RankGroup
 
 CANDIDATE = "candidate"
 """The side whose result is reported. Most measurements have no other."""

@@ -20,11 +20,10 @@ from .context import KnownDataset, ReadingContext
 from .epoch import Epoch
 from .gating import Gate, MeterConfig
 from .head_start import SetupTimer
-from .measure import measure
+from .measure import EachOnce, TimeLimit, measure
 from .measurement import CheckpointPlace, Measurement
 from .monitor import Monitor
 from .options import Loader, ReadingOptions, Step, is_one_shot, made_once, parse_options
-from .policy import EachOnce, TimeLimit
 from .recording import BASE, CANDIDATE, EpochRecord, Purpose, Recording, Sources, Turn, of_side
 from .round import Loop, Round
 from .sides import LoaderSide, WholeRounds, failed_explanation, is_excused, what_ifs

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from ..api import ThroughputMeter
     from ..checkpoints.access import CheckpointPrefix
-    from ..meter.trainer import Trainer
+    from ..meter.context import Trainer
     from ..staging.s3_dataset import S3Dataset
     from .runner import Runner
     from .session import Session

@@ -15,20 +15,20 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ..against import checkout, redirect
-from ..against.leader import Base, Leader
 from ..against.messages import OWN_MODEL, BaseTest, Goal, Reply, Start
 from ..against.process import BaseDied, BaseProcess, Invocation
+from ..against.sides import Base, Leader
 from ..gate.policy import Budget
 from ..meter.gating import out_of
 from ..meter.monitor import Monitor
-from ..options import SessionSettings
 from ..results.errors import SettingError
 from ..results.labels import BackendKind, Verdict
-from ..settings import CaseSpec
+from ..settings import SessionSettings
+from ..staging.case import CaseSpec
 from . import ranks
 
 if TYPE_CHECKING:
-    from ..ranks.group import RankGroup
+    from ..ranks import RankGroup
     from ..staging.resources import SessionResources
 
 _SECONDS_TO_COLLECT = 600

@@ -15,14 +15,14 @@ from typing import NoReturn
 import pytest
 
 from ..against import redirect
-from ..against.follower import Follower, Released
 from ..against.messages import OWN_MODEL, Goal, Greeting, Reply, Start, is_traced
+from ..against.sides import Follower, Released
 from ..meter.monitor import Monitor
-from ..options import BASE_VARIABLE
 from ..results.labels import Verdict
 from ..results.redaction import redact
 from ..runtime.threads import when_orphaned
-from ..settings import CaseSpec
+from ..settings import BASE_VARIABLE
+from ..staging.case import CaseSpec
 from ..staging.resources import SessionResources
 from .against import source_of
 from .reporter import reason_of

@@ -14,7 +14,11 @@ from .. import clients, trainers
 from ..datasets import formats
 from ..datasets.spec import MAX_MEMBER_SIZE, DatasetSpec
 from ..gate.outcome import ALL
-from ..options import (
+from ..results import units
+from ..results.errors import SettingError
+from ..results.labels import Code
+from ..results.metrics import RATE, THRESHOLDS, TOLERANCES, Better
+from ..settings import (
     SMALLEST_SIZE,
     Parser,
     SessionSettings,
@@ -26,12 +30,8 @@ from ..options import (
     parse_source,
     parse_workers,
 )
-from ..results import units
-from ..results.errors import SettingError
-from ..results.labels import Code
-from ..results.metrics import RATE, THRESHOLDS, TOLERANCES, Better
-from ..settings import CaseSpec
 from ..simulator.conditions import Faults
+from ..staging.case import CaseSpec
 from ..trainers import TrainerSpec
 
 # These limits catch slips of the keyboard, which would otherwise exhaust the machine.

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import pytest
 
-from ..options import BASE_VARIABLE, OPTIONS, Given, Option
+from ..settings import BASE_VARIABLE, OPTIONS, Given, Option
 
 
 def declare(parser: pytest.Parser, plugins: pytest.PytestPluginManager) -> None:

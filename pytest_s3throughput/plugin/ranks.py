@@ -19,11 +19,11 @@ from ..results.result import Result
 from ..results.units import parse_duration
 from ..runtime.disk import Disk
 from ..runtime.threads import when_orphaned
-from ..settings import CaseSpec
+from ..staging.case import CaseSpec
 from .reporter import Reporter, reason_of
 
 if TYPE_CHECKING:
-    from ..ranks.group import RankGroup
+    from ..ranks import RankGroup
 
 _ASSIGNMENT = "S3THROUGHPUT_ASSIGNMENT"
 """Set for the ranks that we start: the test, the file for its outcome, and their parent."""
@@ -128,7 +128,7 @@ class Peers:
         measured = {test: case for test, case in cases.items() if case.measured}
         if not _is_launched() and not (measured and has_rank_variables()):
             return None
-        from ..ranks.group import RankGroup
+        from ..ranks import RankGroup
 
         if assignment := _assignment():
             when_orphaned(lambda: os._exit(1), assignment["parent"])
@@ -158,7 +158,7 @@ class Peers:
 
     def end_test(self, item: pytest.Item, report: pytest.TestReport, results: list[Any]) -> None:
         """Change the report to the outcome on which the ranks agree."""
-        from ..ranks.group import PeerLeftError, Vote
+        from ..ranks import PeerLeftError, Vote
 
         try:
             own_reason = "" if report.passed else reason_of(report)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ..options import SessionSettings
 from ..report import markdown, speedscope, terminal
 from ..results import runs
 from ..results.errors import DataError
 from ..results.labels import OPEN_VERDICTS
 from ..results.redaction import redact
 from ..results.result import Result
+from ..settings import SessionSettings
 from .benchmarks import Benchmarks, Groups
 
 if TYPE_CHECKING:

@@ -20,10 +20,10 @@ from ..checkpoints.access import CheckpointPrefix
 from ..gate.outcome import outcome
 from ..harness import Harness
 from ..hooks.sources import SourceFiles
+from ..meter.context import Trainer
 from ..meter.gating import Gate
 from ..meter.monitor import Monitor
 from ..meter.probes import pipeline_memory
-from ..meter.trainer import Trainer
 from ..meter.watchdog import Stalled
 from ..report import formatting
 from ..results import runs
@@ -33,7 +33,7 @@ from ..results.metrics import columns_for
 from ..results.redaction import redact, remember_secret_variables
 from ..results.result import Result
 from ..runtime.progress import Progress, StreamProgress
-from ..settings import CaseSpec
+from ..staging.case import CaseSpec
 from ..staging.resources import SessionResources
 from ..staging.s3_dataset import DatasetAccess, S3Dataset
 from ..trainers import TrainerSpec

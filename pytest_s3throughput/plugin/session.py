@@ -13,11 +13,11 @@ from urllib.parse import urlsplit
 import pytest
 
 from ..gate.policy import Budget
-from ..options import Given, SessionSettings
 from ..results.errors import MissingPartError, SettingError
 from ..results.labels import BackendKind
 from ..results.redaction import redact, remember_secret_variables
-from ..settings import CaseSpec
+from ..settings import Given, SessionSettings
+from ..staging.case import CaseSpec
 from . import options, ranks
 from .benchmarks import Benchmarks
 from .markers import Markers

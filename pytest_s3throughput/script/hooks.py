@@ -8,7 +8,6 @@ the command starts loads this module, so it imports little until a loader is mad
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import sys
@@ -19,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..hooks.imports import when_imported
 from ..runtime.roles import Role
+from .faults import harmless, leave_faults_in, note_fault
 
 if TYPE_CHECKING:
     from .observer import Observer, Pass
@@ -46,25 +46,9 @@ _observers: dict[int, Observer | None] = {}
 def install(folder: str) -> None:
     global _folder
     _folder = folder
+    leave_faults_in(folder)
     when_imported("torch.utils.data.dataloader", _patch_torch)
     when_imported("accelerate.data_loader", _patch_accelerate)
-
-
-@contextlib.contextmanager
-def harmless() -> Iterator[None]:
-    """Leave an error of ours for the report, and let the script go on."""
-    try:
-        yield
-    except Exception as error:
-        _note_fault(error)
-
-
-def _note_fault(error: Exception) -> None:
-    from ..results.redaction import redact  # Only this process knows the secrets of its .env file.
-
-    with contextlib.suppress(OSError), open(os.path.join(_folder, "faults"), "a") as file:
-        text = " ".join(redact(f"{type(error).__name__}: {error}").split())
-        file.write(f"measuring failed, and the script went on without it: {text}\n")
 
 
 @harmless()
@@ -192,7 +176,7 @@ class _ScriptIterator:
             self._s3_pass = observer.begin(loader, lambda: inner.seconds_to_open)
         except Exception as error:
             if not inner.error:
-                _note_fault(error)
+                note_fault(error)
         finally:
             _thread.opening = None
         if inner.error:
@@ -210,7 +194,7 @@ class _ScriptIterator:
         except Exception as error:
             if not inner.error:
                 self._s3_pass = None
-                _note_fault(error)
+                note_fault(error)
         except BaseException:  # A script may catch Ctrl-C and go on, and must not get it twice.
             inner.error = None
             raise

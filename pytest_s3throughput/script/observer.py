@@ -30,7 +30,7 @@ from ..meter.round import Loop, Round
 from ..profiler.inspector import new_agent
 from ..results.redaction import redact
 from ..results.units import format_seconds
-from .hooks import harmless
+from .faults import harmless
 from .loaders import describe, is_in_evaluation, origin_of
 from .records import Event, Folder, LoaderRecord, Origin, ProcessRecord
 

@@ -20,7 +20,7 @@ from .records import Folder, LoaderRecord
 from .results import Measured, measured
 
 if TYPE_CHECKING:
-    from ..backends.simulated import SimulatedBackend
+    from ..backends.base import SimulatedBackend
 
 _NO_LOADER = (
     "no batch of a torch DataLoader was seen. For another kind of loader, or a Python that ignores "

@@ -9,17 +9,16 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ..backends.base import Backend
+from ..backends.base import Backend, SimulatedBackend
 from ..backends.location import as_folder
 from ..backends.moto import MotoBackend
 from ..backends.s3 import S3Backend
-from ..backends.simulated import SimulatedBackend
 from ..backends.stores import FolderStore
-from ..options import SessionSettings
 from ..results.errors import StoreError
 from ..results.labels import BackendKind
 from ..runtime import scratch
 from ..runtime.disk import Disk
+from ..settings import SessionSettings
 from ..simulator.control import Server
 
 _log = logging.getLogger(__name__)

@@ -29,20 +29,20 @@ from ..datasets.index import Index, IndexCache, Outline
 from ..datasets.selection import split_pattern
 from ..datasets.source import Source
 from ..datasets.spec import DEFAULT_SEQUENCE_LENGTH, DatasetSpec
-from ..options import SessionSettings
 from ..results.errors import DataError, MissingPartError, SettingError
 from ..results.labels import BackendKind
 from ..results.units import format_size, size_label
 from ..results.versions import DATASETS
 from ..runtime.disk import Disk
 from ..runtime.progress import Progress
-from ..settings import CaseSpec
+from ..settings import SessionSettings
 from ..simulator.buckets import Folder
 from .backends import BackendPool, RunFolders
+from .case import CaseSpec
 from .transfers import TransferBudget
 
 if TYPE_CHECKING:
-    from ..ranks.group import RankGroup
+    from ..ranks import RankGroup
 
 _log = logging.getLogger(__name__)
 _DEFAULT_SHARD_SIZE = 16 * 10**6

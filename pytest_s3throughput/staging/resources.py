@@ -20,20 +20,20 @@ from ..meter.gating import Gate, MeterConfig
 from ..meter.monitor import Monitor
 from ..meter.probes import settled_reference
 from ..meter.session import MeterSession
-from ..options import SessionSettings
 from ..results.labels import BackendKind
 from ..results.metrics import RATE
 from ..results.result import Machine
 from ..runtime import limits
 from ..runtime.disk import Disk
 from ..runtime.progress import Progress
-from ..settings import CaseSpec
+from ..settings import SessionSettings
 from .backends import BackendPool
+from .case import CaseSpec
 from .datasets import DatasetStager
 from .transfers import TransferBudget
 
 if TYPE_CHECKING:
-    from ..ranks.group import RankGroup
+    from ..ranks import RankGroup
 
 _LIBRARIES = (
     "pytest-s3throughput torch s3torchconnector s3fs fsspec boto3 botocore aiobotocore obstore "

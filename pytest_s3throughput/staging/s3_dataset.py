@@ -10,9 +10,8 @@ from concurrent import futures
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..backends.base import LocalBackend
+from ..backends.base import LocalBackend, SimulatedBackend
 from ..backends.location import is_s3_uri, request_cost
-from ..backends.simulated import SimulatedBackend
 from ..clients import CACHE_SUFFIX, client_class, parse_client
 from ..clients.base import Client, LocalPaths
 from ..clients.cache import DEFAULT_SIZE, CachedClient
@@ -30,8 +29,8 @@ from ..results.metrics import Figures
 from ..results.result import Workload, build
 from ..results.units import parse_choice, parse_count, parse_size
 from ..runtime.threads import Pool
-from ..settings import CaseSpec
 from ..simulator.conditions import Faults
+from .case import CaseSpec
 from .epoch_budget import BuiltInLoader, EpochBudget
 from .resources import SessionResources
 

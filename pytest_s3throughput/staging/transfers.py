@@ -15,11 +15,11 @@ from pathlib import Path
 from ..backends.base import Backend
 from ..backends.location import EGRESS_PRICE, monthly_cost, request_cost
 from ..datasets.source import ReadAccount
-from ..options import SessionSettings
 from ..results.errors import SettingError
 from ..results.labels import BackendKind
 from ..results.units import format_size, plural
 from ..runtime.progress import Progress
+from ..settings import SessionSettings
 
 FEWER_SAMPLES = "use fewer samples (--s3-samples)"
 _UPLOAD_PART = 8 * 2**20

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from ..meter.contents import USUAL_FIELD, TokenCounter
+from ..meter.context import Trainer
 from ..meter.counting import BatchCounter
-from ..meter.tokens import USUAL_FIELD, TokenCounter
-from ..meter.trainer import Trainer
 
 _MAX_CREDIT = 0.05
 """The most seconds of lateness that a step makes up for. A longer delay is a real pause."""

@@ -8,12 +8,12 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from ..meter.trainer import Trainer
+from ..meter.context import Trainer
 from . import DEFAULT_RATE, PRESETS, TrainerSpec
 from .base import EmulatedTokenTrainer, EmulatedTrainer
 
 if TYPE_CHECKING:
-    from ..ranks.group import RankGroup
+    from ..ranks import RankGroup
 
 _DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 """Those of NVIDIA, of WSL and of ROCm."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..hooks.torch_internals import never_free_in_children
-from ..meter.trainer import Trainer
+from ..meter.context import Trainer
 from ..results.errors import MissingPartError, SettingError
 from . import DEFAULT_RATE
 from .base import EmulatedTrainer

@@ -12,11 +12,11 @@ from ..backends.location import is_s3_uri
 from ..clients import client_class, parse_client
 from ..harness import Harness
 from ..meter.options import ReadingOptions
-from ..options import SessionSettings
 from ..results.errors import SettingError
 from ..results.units import size_label
 from ..runtime import limits
-from ..settings import CaseSpec
+from ..settings import SessionSettings
+from ..staging.case import CaseSpec
 from ..staging.resources import SessionResources
 from ..staging.s3_dataset import DatasetAccess
 from ..trainers.choice import make_trainer, wants_pinned_memory

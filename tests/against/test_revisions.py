@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from pytest_s3throughput.against.checkout import check_out, resolve
-from pytest_s3throughput.against.dependencies import dependencies, lists_dependencies
+from pytest_s3throughput.against.git import dependencies, lists_dependencies
 from pytest_s3throughput.results.errors import SettingError
 from pytest_s3throughput.runtime.scratch import Scratch
 

@@ -14,6 +14,7 @@ from botocore.awsrequest import AWSResponse
 from s3torchconnector import S3ClientConfig, S3IterableDataset
 
 from pytest_s3throughput.backends import aws
+from pytest_s3throughput.backends.base import SimulatedBackend
 from pytest_s3throughput.backends.location import (
     Location,
     monthly_cost,
@@ -22,7 +23,6 @@ from pytest_s3throughput.backends.location import (
     split_uri,
 )
 from pytest_s3throughput.backends.s3 import S3Backend
-from pytest_s3throughput.backends.simulated import SimulatedBackend
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.clients.obstore import ObstoreClient
 from pytest_s3throughput.results.errors import SettingError, StoreError

@@ -9,7 +9,7 @@ import boto3
 import pytest
 from botocore.stub import Stubber
 
-from pytest_s3throughput.backends.bucket_store import BucketStore
+from pytest_s3throughput.backends.aws import BucketStore
 from pytest_s3throughput.backends.location import Location
 from pytest_s3throughput.backends.stores import FolderStore
 from pytest_s3throughput.datasets import layout

@@ -5,14 +5,11 @@ import sys
 
 import pytest
 
-from pytest_s3throughput.backends.bucket_store import BucketStore
+from pytest_s3throughput.backends.aws import BucketStore
 
 from ..results.test_stored_formats import FIXTURES
 from ..support.rig import read_all, tar_bytes, write_files
-from .test_cli import (
-    FILES,
-    command,  # noqa: F401
-)
+from .test_cli import FILES
 
 RUN = """
 import sys, time
@@ -26,7 +23,7 @@ time.sleep(120)
 
 
 @pytest.fixture
-def clean(command, tmp_path):  # noqa: F811
+def clean(command, tmp_path):
     def clean(*arguments):
         code, output = command("clean", f"--s3-data-dir={tmp_path}/data", *arguments)
         assert code == 0, output

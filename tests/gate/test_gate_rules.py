@@ -24,14 +24,14 @@ ELSEWHERE = Machine("64 cores")
 MB = 10**6
 
 
-def one(work=1.0, start=0.1, samples=100, **more):
+def a_round(work=1.0, start=0.1, samples=100, **more):
     """A round that takes `start`, and then `work` at a steady rate."""
     rate = samples / (work if more.get("steady", True) else start + work)
     known = {"samples_per_second": rate, "seconds": start + work, "data_wait": 1.0}
     return pooling.with_ratios(Figures(samples=samples, time_to_first_batch=start, **known | more))
 
 
-def of(rounds, **more):
+def result_of(rounds, **more):
     return Result(**vars(pooling.over_rounds(rounds)), rounds=rounds, test="test", **more)
 
 
@@ -57,26 +57,26 @@ def verdict(*arguments, **named):
 def test_twice_as_slow_fails_whatever_the_rounds(rounds, steady):
     def side(n, factor):
         wobble = [factor * (1 + 0.08 * (-1) ** k) for k in range(rounds[n])]
-        return of([one(f, f / 10, steady=steady[n]) for f in wobble])
+        return result_of([a_round(f, f / 10, steady=steady[n]) for f in wobble])
 
     assert verdict(side(0, 1), side(1, 2)) == "regressed"
     assert verdict(side(0, 1), side(1, 1.15)) in ("unchanged", "inconclusive")
 
 
 def test_one_unsteady_round_does_not_hide_the_steady_rate():
-    old = of([one(1, 50)] * 9 + [one(1, 50, steady=False)])
-    assert verdict(old, of([one(3, 50)] * 3)) == "regressed"
-    assert verdict(old, of([one(1, 50)] * 3)) == "unchanged"
+    old = result_of([a_round(1, 50)] * 9 + [a_round(1, 50, steady=False)])
+    assert verdict(old, result_of([a_round(3, 50)] * 3)) == "regressed"
+    assert verdict(old, result_of([a_round(1, 50)] * 3)) == "unchanged"
 
 
 def test_wild_rounds_ask_for_more_and_still_fail_at_the_end():
-    seen = judged(of([one(1), one(2.5)]), of([one(6), one(2.5)]))
+    seen = judged(result_of([a_round(1), a_round(2.5)]), result_of([a_round(6), a_round(2.5)]))
     assert (seen.comparison.verdict, seen.standing) == ("regressed", Standing.OPEN)
 
 
 @pytest.mark.parametrize("judge", [judged, lambda *sides: side_by_side(*sides, {RATE: 0.1}, 20)])
 def test_a_start_up_that_triples_the_epoch_fails(judge):
-    seen = judge(of([one()] * 3), of([one(start=2.3)] * 3)).comparison
+    seen = judge(result_of([a_round()] * 3), result_of([a_round(start=2.3)] * 3)).comparison
     assert seen.verdict == "regressed" and seen.ratio == pytest.approx(1 / 3)
     assert "for the whole epoch" in seen.message.partition(";")[0]
 
@@ -84,23 +84,23 @@ def test_a_start_up_that_triples_the_epoch_fails(judge):
 @pytest.mark.parametrize(
     ("old", "new", "expected"),
     [
-        ([one()] * 10, [one(start=5), one(), one()], "unchanged"),
-        ([one(start=4), *[one()] * 9], [one(start=5)], "inconclusive"),
-        ([one(start=4), *[one()] * 9], [one(2.5, 4, steady=False)], "regressed"),
-        ([one(start=4, steady=False)], [one(3, 4), one(3), one(3)], "regressed"),
+        ([a_round()] * 10, [a_round(start=5), a_round(), a_round()], "unchanged"),
+        ([a_round(start=4), *[a_round()] * 9], [a_round(start=5)], "inconclusive"),
+        ([a_round(start=4), *[a_round()] * 9], [a_round(2.5, 4, steady=False)], "regressed"),
+        ([a_round(start=4, steady=False)], [a_round(3, 4), a_round(3), a_round(3)], "regressed"),
     ],
 )
 def test_the_first_rounds_imports_neither_fail_nor_hide_anything(old, new, expected):
-    assert verdict(of(old), of(new)) == expected
+    assert verdict(result_of(old), result_of(new)) == expected
 
 
 def test_a_cache_is_compared_cold_with_cold():
-    old = of([one()], warm_rounds=9)
-    seen = judged(old, of([one(2)], warm_rounds=2))
+    old = result_of([a_round()], warm_rounds=9)
+    seen = judged(old, result_of([a_round(2)], warm_rounds=2))
     assert (seen.comparison.verdict, seen.standing) == ("regressed", Standing.SETTLED)
-    unseen = of([one(1), *[one(0.1)] * 9])  # no counter shows this one
-    assert verdict(unseen, of([one(3), one(0.1), one(0.1)])) == "regressed"
-    assert verdict(unseen, of([one(1.1), one(0.1), one(0.1)])) != "regressed"
+    unseen = result_of([a_round(1), *[a_round(0.1)] * 9])  # no counter shows this one
+    assert verdict(unseen, result_of([a_round(3), a_round(0.1), a_round(0.1)])) == "regressed"
+    assert verdict(unseen, result_of([a_round(1.1), a_round(0.1), a_round(0.1)])) != "regressed"
 
 
 @pytest.mark.slow
@@ -130,12 +130,12 @@ def test_a_cache_is_compared_warm_with_warm(rig):
 
 
 def test_a_quick_save_neither_hides_a_full_one_nor_is_ignored():
-    full = of([one()] * 10)
-    slower = of([one(1.3)] * 3)
-    assert judged([of([one(1.3)]), full], slower).comparison.baseline == "run 1"
-    assert verdict([of([one(1.3)]), full], slower) == "regressed"
-    assert verdict([of([one(0.3)]), full], of([one()] * 3)) == "regressed"
-    assert verdict([of([one(1.3)], warm_rounds=9), full], slower) != "regressed"
+    full = result_of([a_round()] * 10)
+    slower = result_of([a_round(1.3)] * 3)
+    assert judged([result_of([a_round(1.3)]), full], slower).comparison.baseline == "run 1"
+    assert verdict([result_of([a_round(1.3)]), full], slower) == "regressed"
+    assert verdict([result_of([a_round(0.3)]), full], result_of([a_round()] * 3)) == "regressed"
+    assert verdict([result_of([a_round(1.3)], warm_rounds=9), full], slower) != "regressed"
 
 
 @pytest.mark.parametrize(("saved", "fixed"), [(10, None), (1, None), (10, 1), (1, 1)])
@@ -148,31 +148,31 @@ def test_false_alarms_stay_near_one_in_a_hundred_with_both_tests(saved, fixed):
         imports = generator.uniform(1.5, 2)
         while True:
             work, start = (math.exp(drift + generator.gauss(0, 0.1)) for _ in range(2))
-            yield one(work, start + imports)
+            yield a_round(work, start + imports)
             imports = 0
 
     def trial():
         earlier = rounds()
         later = rounds()
-        old = of([next(earlier) for _ in range(saved)])
+        old = result_of([next(earlier) for _ in range(saved)])
         new = [next(later)]
-        while policy.wants_another(len(new), lambda: judged(old, of(new)).standing):
+        while policy.wants_another(len(new), lambda: judged(old, result_of(new)).standing):
             new.append(next(later))
-        return verdict(old, of(new), budget=policy.budget)
+        return verdict(old, result_of(new), budget=policy.budget)
 
     assert [trial() for _ in range(100)].count("regressed") <= 1
 
 
 @pytest.mark.parametrize("tolerance", [0, 0.01, 0.03])
 def test_a_fine_tolerance_settles(tolerance):
-    old = of([one(1.001), one(0.999)] * 5)
+    old = result_of([a_round(1.001), a_round(0.999)] * 5)
     assert verdict(old, old, {RATE: tolerance}) == "unchanged"
-    assert verdict(old, of([one(1.06)] * 5), {RATE: tolerance}) == "regressed"
+    assert verdict(old, result_of([a_round(1.06)] * 5), {RATE: tolerance}) == "regressed"
 
 
 def test_side_by_side_without_a_tolerance_or_on_moto_fails_nothing():
-    old = of([one()] * 3)
-    new = of([one(2)] * 3)
+    old = result_of([a_round()] * 3)
+    new = result_of([a_round(2)] * 3)
     seen = side_by_side(old, new, {}, 20).comparison
     assert seen.verdict == "regressed" and not failures(replace(new, comparison=seen), True)
     on_moto = side_by_side(old, replace(new, backend="moto"), {RATE: 0.1}, 20)
@@ -180,8 +180,8 @@ def test_side_by_side_without_a_tolerance_or_on_moto_fails_nothing():
 
 
 def test_counts_are_compared_across_hardware():
-    old = of([one(requests={"GET": 100})] * 3)
-    new = of([one(0.2, requests={"GET": 100, "HEAD": 100})], accelerator="ViT on H100")
+    old = result_of([a_round(requests={"GET": 100})] * 3)
+    new = result_of([a_round(0.2, requests={"GET": 100, "HEAD": 100})], accelerator="ViT on H100")
     seen = judged(old, new, machine=ELSEWHERE).comparison
     assert seen.verdict == "regressed" and not may_be_baseline(replace(new, comparison=seen))
     assert "counts are as before" in judged(old, old, machine=ELSEWHERE).comparison.message
@@ -189,9 +189,9 @@ def test_counts_are_compared_across_hardware():
 
 def bounded(gets, heads=0, size=1000, ahead=None, workers=0, served=0.001):
     figures = {"requests": {"GET": gets, "HEAD": heads}, "bytes_fetched": gets * size}
-    rounds = [one(samples=40, complete=False, store_seconds_per_sample=served, **figures)] * 3
+    rounds = [a_round(samples=40, complete=False, store_seconds_per_sample=served, **figures)] * 3
     settings = {"workers": workers, "batch_size": 4}
-    return of(rounds, workload={"format": "objects"}, settings=settings, batches_ahead=ahead)
+    return result_of(rounds, workload={"format": "objects"}, settings=settings, batches_ahead=ahead)
 
 
 @pytest.mark.parametrize(
@@ -213,7 +213,9 @@ def test_counts_of_bounded_runs(old, new, fails):
 
 
 def memory(megabytes, left=0, rounds=3):
-    return of([one(peak_memory=megabytes and megabytes * MB)] * rounds, inherited_memory=left * MB)
+    return result_of(
+        [a_round(peak_memory=megabytes and megabytes * MB)] * rounds, inherited_memory=left * MB
+    )
 
 
 @pytest.mark.parametrize(
@@ -238,12 +240,12 @@ def test_memory_is_gated_without_what_earlier_tests_left(old, new, expected):
     [(0, 0.0009, "unchanged"), (0, 1, "regressed"), (1, 2.2, "unchanged"), (1, 3, "regressed")],
 )
 def test_start_up_is_gated_alone(old, new, expected):
-    sides = of([one(start=old)] * 5), of([one(5, new)] * 5)
+    sides = result_of([a_round(start=old)] * 5), result_of([a_round(5, new)] * 5)
     assert verdict(*sides, {START_UP: 1.5}) == expected
 
 
 def test_a_large_growth_warns_where_it_is_not_gated():
-    old, new = (of([one(100, n, peak_memory=n * 200 * MB)] * 3) for n in (1, 2))
+    old, new = (result_of([a_round(100, n, peak_memory=n * 200 * MB)] * 3) for n in (1, 2))
     assert judged(old, new).warnings == (
         "peak_memory grew from 200 MB to 400 MB; max_memory_regression= would gate it",
         "time_to_first_batch grew from 1 s to 2 s; max_startup_regression= would gate it",
@@ -265,11 +267,11 @@ COUNTED = {"requests": {"GET": 100}, "bytes_fetched": 10**5}
     ],
 )
 def test_a_corrected_figure_is_no_regression_and_hides_none(released):
-    old = of([one(**COUNTED | released)] * 10, method=1, accelerator="own step on A10G")
+    old = result_of([a_round(**COUNTED | released)] * 10, method=1, accelerator="own step on A10G")
 
     def new(work=1.0, **more):
         figures = COUNTED | {"bytes_delivered": 10**5, "wait_at_end": 3} | more
-        return of([one(work + 3, **figures)] * 3, accelerator="own step")
+        return result_of([a_round(work + 3, **figures)] * 3, accelerator="own step")
 
     assert verdict(old, new()) == "unchanged"
     assert "steady rate" not in judged(old, new()).comparison.message
@@ -278,14 +280,14 @@ def test_a_corrected_figure_is_no_regression_and_hides_none(released):
 
 
 def test_a_count_that_was_in_doubt_is_compared_by_the_epoch():
-    old = of([one(samples=800, fewest_samples=100, most_samples=800)] * 5)
-    assert verdict(old, of([one()] * 3)) == "unchanged"
-    assert verdict(old, of([one(2)] * 3)) == "regressed"
+    old = result_of([a_round(samples=800, fewest_samples=100, most_samples=800)] * 5)
+    assert verdict(old, result_of([a_round()] * 3)) == "unchanged"
+    assert verdict(old, result_of([a_round(2)] * 3)) == "regressed"
 
 
 def counted(samples, what, work=1.0, **more):
-    rounds = [one(work, samples=samples, unconfirmed_count=what, **more)] * 3
-    return of(rounds, settings={"batch_size": samples // 25})
+    rounds = [a_round(work, samples=samples, unconfirmed_count=what, **more)] * 3
+    return result_of(rounds, settings={"batch_size": samples // 25})
 
 
 @pytest.mark.parametrize(
@@ -308,9 +310,9 @@ def test_the_gate_needs_no_confirmed_count(old, new, expected):
 
 def test_version_1_knew_neither_findings_nor_every_format():
     source = {"source": "data", "format": "objects", "access": "random"}
-    old = of([one()] * 3, method=1, workload=source)
+    old = result_of([a_round()] * 3, method=1, workload=source)
     shards = source | {"format": "tar", "access": "sequential"}
-    new = of([one()] * 3, workload=shards, findings=[Finding("stall", "It stalled.")])
+    new = result_of([a_round()] * 3, workload=shards, findings=[Finding("stall", "It stalled.")])
     judgement = judged(old, new)
     assert judgement.comparison.verdict == "unchanged"
     assert not new_first(judgement.before, new)[0].is_new
@@ -328,8 +330,8 @@ def test_version_1_knew_neither_findings_nor_every_format():
 def test_a_mounts_read_ahead_does_not_trip_the_count_gate(options, format, expected):
     def side(gets):
         rounds = [
-            one(work, requests={"GET": gets}, bytes_fetched=gets * MB) for work in (1, 1.01, 1)
+            a_round(work, requests={"GET": gets}, bytes_fetched=gets * MB) for work in (1, 1.01, 1)
         ]
-        return of(rounds, settings={"client_options": options}, workload={"format": format})
+        return result_of(rounds, settings={"client_options": options}, workload={"format": format})
 
     assert verdict(side(28), side(34)) == expected

@@ -18,10 +18,7 @@ from pytest_s3throughput.datasets.pack import RECORD
 from pytest_s3throughput.results.errors import DataError
 
 from ..backends.test_real_store import build
-from ..cli.test_cli import (
-    FILES,
-    command,  # noqa: F401
-)
+from ..cli.test_cli import FILES
 from ..runtime.test_scratch import abandon
 from ..support.rig import read_all, tar_bytes, write_files
 from ..support.waiting import wait_until
@@ -34,7 +31,9 @@ import sys, time
 from pathlib import Path
 from pytest_s3throughput.staging.s3_dataset import DatasetAccess
 from pytest_s3throughput.staging.resources import SessionResources
-from pytest_s3throughput.settings import CaseSpec, DatasetSpec, SessionSettings
+from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.settings import SessionSettings
+from pytest_s3throughput.staging.case import CaseSpec
 
 resources = SessionResources(SessionSettings(data_dir=Path(sys.argv[1]), cache_dir=sys.argv[2]))
 with DatasetAccess(resources, CaseSpec(dataset=DatasetSpec(4, 2000))).in_use() as data:
@@ -56,7 +55,7 @@ def own_tmpdir(tmp_path, monkeypatch, resources):
 
 
 @pytest.fixture
-def clean(command, tmp_path):  # noqa: F811
+def clean(command, tmp_path):
     return lambda *arguments: command("clean", f"--s3-data-dir={tmp_path}/data", *arguments)
 
 
@@ -159,7 +158,7 @@ def test_a_kept_index_is_read_by_its_version(rig, clean, tmp_path):
     assert "upgrade" in clean("--delete")[1] and path.exists()
 
 
-def test_a_pack_of_a_later_version_is_refused_and_kept(command, tmp_path):  # noqa: F811
+def test_a_pack_of_a_later_version_is_refused_and_kept(command, tmp_path):
     later = {RECORD: b'{"version": 99}', "shard-000000.tar.01234567.partial": b"theirs"}
     shards = write_files(tmp_path / "shards", later)
     code, output = command("pack", write_files(tmp_path / "loose", FILES), shards)

@@ -16,8 +16,8 @@ import torch
 
 from pytest_s3throughput import ThroughputError
 from pytest_s3throughput.meter import cuda as device_clock
+from pytest_s3throughput.meter.context import Trainer
 from pytest_s3throughput.meter.nvml import NvmlProbe
-from pytest_s3throughput.meter.trainer import Trainer
 from pytest_s3throughput.trainers import TrainerSpec, model
 from pytest_s3throughput.trainers.choice import describe_auto, has_cuda, wants_pinned_memory
 from pytest_s3throughput.trainers.choice import make_trainer as make

@@ -14,7 +14,7 @@ from pytest_s3throughput import Meter, load_results
 from pytest_s3throughput.results.errors import AuditError, DataError, SettingError
 from pytest_s3throughput.trainers.base import EmulatedTokenTrainer
 
-from ..gate.test_gate_rules import judged, of, one, verdict
+from ..gate.test_gate_rules import a_round, judged, result_of, verdict
 from ..support.files import Files, npy
 from ..support.rig import Clock, write_files
 
@@ -87,7 +87,7 @@ def test_the_emulated_accelerator_computes_on_padding_too(rig):
 def rounds(samples, tokens, work):
     known = {"samples": samples, "tokens": tokens}
     works = (work, 1.01 * work, 0.99 * work)
-    return of([one(each, tokens_per_second=tokens / each, **known) for each in works])
+    return result_of([a_round(each, tokens_per_second=tokens / each, **known) for each in works])
 
 
 @pytest.mark.parametrize(

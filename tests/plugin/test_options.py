@@ -4,7 +4,7 @@ import pytest
 
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.meter.gating import MeterConfig
-from pytest_s3throughput.options import OPTIONS, Given, SessionSettings
+from pytest_s3throughput.settings import OPTIONS, Given, SessionSettings
 
 
 def test_a_row_gives_the_default_and_shows_it_in_the_help():

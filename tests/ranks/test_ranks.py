@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 from pytest_s3throughput import load_results
-from pytest_s3throughput.ranks.group import backend_for
+from pytest_s3throughput.ranks import backend_for
 
 from ..support.minio import Minio, free_port
 from ..support.waiting import wait_until

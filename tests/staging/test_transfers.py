@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_s3throughput.backends.bucket_store import BucketStore
+from pytest_s3throughput.backends.aws import BucketStore
 from pytest_s3throughput.results.errors import AuditError, SettingError
 
 from ..cli.test_cli import command  # noqa: F401

@@ -9,10 +9,10 @@ from PIL import Image
 from pytest_s3throughput import ThroughputMeter
 from pytest_s3throughput.datasets.spec import DatasetSpec
 from pytest_s3throughput.harness import Harness
-from pytest_s3throughput.options import SessionSettings
 from pytest_s3throughput.runtime.progress import Progress
-from pytest_s3throughput.settings import CaseSpec
+from pytest_s3throughput.settings import SessionSettings
 from pytest_s3throughput.simulator.conditions import parse_profile
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 from pytest_s3throughput.staging.s3_dataset import DatasetAccess
 from pytest_s3throughput.staging.transfers import TransferBudget

@@ -25,10 +25,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from ..hooks.devices import wait_for_devices
-from ..hooks.torch_internals import abort_nccl_communicators, default_store
-from ..results.errors import MissingPartError, PipelineError
-from ..runtime.roles import Role
+from .hooks.devices import wait_for_devices
+from .hooks.torch_internals import abort_nccl_communicators, default_store
+from .results.errors import MissingPartError, PipelineError
+from .runtime.roles import Role
 
 FRAME_ROLE = Role.MEASURES
 

@@ -1,1 +1,0 @@
-"""Keeps the ranks of a distributed run in step."""
