@@ -140,6 +140,10 @@ def _guard_test(
     elif source and record.about.length is not None:
         # It is a number, since a dataset that loses samples would agree with its own length.
         arguments.append(f"expect={record.about.length}")
+    remark = ""
+    if result.suggested_count:  # A threshold fails on a count that nothing confirms.
+        arguments.append(result.suggested_count)
+        remark = "  # Check that count= gives the samples in a batch."
 
     import_line, loader = _source_of_loader(record)
     place = f"  # as at {record.origin.place}" if record.origin else ""
@@ -150,7 +154,7 @@ def _guard_test(
         f"def test_the_loader({', '.join(fixtures)}):",
         "    # To time its making too, pass run() a function that makes it.",
         f"    loader = {loader}{place}",
-        f"    throughput_meter.run({', '.join(arguments)})",
+        f"    throughput_meter.run({', '.join(arguments)}){remark}",
     ]
     return "\n".join(lines)
 

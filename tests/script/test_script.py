@@ -253,6 +253,23 @@ def test_loaders_are_told_apart_by_their_place_and_printed_with_their_arguments(
     assert "batch_size=2, num_workers=0, drop_last=True, collate_fn=...)" in report
 
 
+@pytest.mark.slow
+def test_the_printed_test_states_a_count_that_nothing_confirms(project):
+    script = """
+        import torch
+
+        class Clips(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return (torch.ones(200, 4, 16) for _ in range(8))
+
+        list(torch.utils.data.DataLoader(Clips(), batch_size=None))
+    """
+    report = finish(start(project, script))[2]
+    printed = report[report.index("import pytest") : report.index("\nwrote ")]
+    assert "gpu_trainer, count=" in printed and "Check that count=" in printed
+    compile(printed, "test_it.py", "exec")
+
+
 def test_without_a_source_the_environment_is_left_alone(project, monkeypatch):
     script = (
         "import os; print(sorted(it for it in os.environ.items() if it[0] != 'PYTHONPATH'), mine)"
