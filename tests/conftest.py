@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import signal
 
 import pytest
 
@@ -37,6 +38,21 @@ def dummy_environment(tmp_path_factory):
         }.items():
             patch.setenv(name, value)
         yield
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `s3throughput` in this process, and gives its exit code and its output."""
+    from pytest_s3throughput.cli import main
+
+    handler = signal.getsignal(signal.SIGTERM)
+
+    def command(*arguments):
+        code = main([str(argument) for argument in arguments])
+        return code, "".join(capsys.readouterr())
+
+    yield command
+    signal.signal(signal.SIGTERM, handler)
 
 
 def pytest_collection_finish(session):

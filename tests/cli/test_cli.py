@@ -1,6 +1,5 @@
 import os
 import re
-import signal
 import subprocess
 import sys
 
@@ -13,18 +12,6 @@ from pytest_s3throughput.datasets import pack
 from ..support.rig import image_bytes, read_all, write_files
 
 FILES = {f"{kind}/{n}.jpg": image_bytes(n) for kind in ("cat", "dog") for n in range(10)}
-
-
-@pytest.fixture
-def command(capsys):
-    handler = signal.getsignal(signal.SIGTERM)
-
-    def command(*arguments):
-        code = main([str(argument) for argument in arguments])
-        return code, "".join(capsys.readouterr())
-
-    yield command
-    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.mark.parametrize("format", ["tar", "parquet"])

@@ -5,7 +5,6 @@ import pytest
 from pytest_s3throughput.backends.aws import BucketStore
 from pytest_s3throughput.results.errors import AuditError, SettingError
 
-from ..cli.test_cli import command  # noqa: F401
 from ..support.rig import image_bytes, read_all, tar_bytes
 
 pytestmark = pytest.mark.slow
@@ -76,7 +75,7 @@ def test_repacking_is_capped_and_fetches_each_shard_once(rig, shards, fetched, m
     assert len(fetched) == 20 and rig.resources.transfers.read.total == 20 * SHARD
 
 
-def test_pack_and_tune_are_capped(command, minio, tmp_path):  # noqa: F811
+def test_pack_and_tune_are_capped(command, minio, tmp_path):
     minio.put({f"{n}.jpg": image_bytes(n) for n in range(20)})
     source = f"s3://{minio.bucket}"
     shared = [f"--s3-endpoint-url={minio.url}"]
