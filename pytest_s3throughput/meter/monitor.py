@@ -54,6 +54,7 @@ class Instruments:
         tree: ProcessTree,
         count_traffic: Callable[[], Traffic | None],
         clock: Callable[[], float],
+        sparseness: float,
     ) -> None:
         tree.rescan()
         self._cores = limits.cores()
@@ -64,7 +65,7 @@ class Instruments:
         self._traffic = TrafficProbe(count_traffic)
         # The CPU probe comes first, since it finds the processes for the others.
         probes = [self._cpu, self._contention, exact_memory, self._memory, self._traffic]
-        self.sampler = Sampler(probes, clock)
+        self.sampler = Sampler(probes, clock, sparseness)
         self._gpus: dict[int, Gpu] = {}
 
     def attach_gpu(self, device: int) -> Gpu:
@@ -121,14 +122,19 @@ class Monitor:
         progress: Progress | None = None,
         ranks: RankGroup | None = None,
         servers: Callable[[], Collection[int]] = tuple,
+        sparseness: float = 1,
     ) -> None:
-        """`servers` gives the PIDs of processes that are no part of the pipeline."""
+        """`servers` gives the PIDs of processes that are no part of the pipeline.
+
+        A `sparseness` above 1 makes the probes cheaper, as `Sampler` describes.
+        """
         self.clock: Callable[[], float] = time.perf_counter
         self.count_traffic: Callable[[], Traffic | None] = lambda: None
         self.read_served: Callable[[float], list[Served]] = lambda seconds: []
         self.reseed: Callable[[int], None] = lambda number: None
         self.ranks = ranks
         self._timeout = timeout
+        self._sparseness = sparseness
         self._progress = progress or Progress()
         self.active: Activity | None = None
         self.watchdog: Watchdog | None = None
@@ -145,7 +151,9 @@ class Monitor:
 
     def begin(self, activity: Activity) -> None:
         if not self._open:
-            self.instruments = Instruments(self._processes, self.count_traffic, self.clock)
+            self.instruments = Instruments(
+                self._processes, self.count_traffic, self.clock, self._sparseness
+            )
             self.instruments.sampler.start()
             if self._timeout:
                 self.watchdog = Watchdog(

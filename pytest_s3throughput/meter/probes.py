@@ -27,6 +27,8 @@ from .processes import PROCESS_IS_GONE, ProcessTree, read_small_file
 
 _MAX_READINGS = 4096
 """This bounds a track's memory, and is far more than the points of a report's charts."""
+_SECONDS_TO_THIN_OUT = 4
+"""Readings thin out this slowly, so that a short epoch has enough of them for its figures."""
 _SHORTEST_SLEEP = 0.05
 """Each time the sampler wakes, it takes the GIL from the loop."""
 
@@ -84,10 +86,17 @@ class Probe:
 
 
 class Sampler:
-    """Reads probes in a thread, each as often as its budget allows."""
+    """Reads probes in a thread, each as often as its budget allows.
 
-    def __init__(self, probes: Iterable[Probe], clock: Callable[[], float]) -> None:
+    With a `sparseness` above 1, the readings thin out until they are that many times as far apart.
+    """
+
+    def __init__(
+        self, probes: Iterable[Probe], clock: Callable[[], float], sparseness: float = 1
+    ) -> None:
         self._clock = clock
+        self._sparseness = sparseness
+        self._began = time.monotonic()
         self._due = dict.fromkeys(probes, 0.0)
         self._lock = threading.RLock()  # The garbage collector may end a loop inside a reading.
         self._wake = threading.Event()
@@ -124,7 +133,9 @@ class Sampler:
             began = time.thread_time()
             probe.read(self._clock())
             cost = time.thread_time() - began
-        self._due[probe] = time.monotonic() + max(probe.interval, cost / probe.budget)
+        now = time.monotonic()
+        sparseness = min(self._sparseness, 1 + (now - self._began) / _SECONDS_TO_THIN_OUT)
+        self._due[probe] = now + sparseness * max(probe.interval, cost / probe.budget)
 
     def _run(self) -> None:
         try:

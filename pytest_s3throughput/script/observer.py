@@ -43,6 +43,8 @@ _FIRST_SPARSENESS = 5
 """Stacks are first sampled this many times less often than in a round that only profiles."""
 _SECONDS_PER_SPARSENESS = 1.2
 """Each epoch starts about as sparse as the sampler would be by then in one long epoch."""
+_PROBE_SPARSENESS = 4
+"""The probes take 0.7% of a core in a test. Real training should lose less than 0.2% to them."""
 _ALWAYS_MEASURED = 5
 """This many epochs of each loader show a cold start, a warm one, and a leak."""
 _EPOCHS_SHARE = 0.005
@@ -241,7 +243,9 @@ class Observer:
         self._record = ProcessRecord(*_rank_and_ranks(), socket.gethostname())
         self._started_at = perf_counter()
         server = self._orders.server
-        monitor = Monitor(servers=lambda: server.pids if server else ())
+        monitor = Monitor(
+            servers=lambda: server.pids if server else (), sparseness=_PROBE_SPARSENESS
+        )
         context = ReadingContext(monitor, files=self._files)
         if server and self._record.ranks == 1:  # The server cannot tell the ranks' requests apart.
             monitor.count_traffic = server.traffic
