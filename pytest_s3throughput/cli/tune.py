@@ -50,6 +50,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--expect", type=shared.checked(parse_count), help="its samples in an epoch, if not all"
     )
+    parser.add_argument(
+        "--count",
+        type=shared.checked(parse_count),
+        metavar="N",
+        help="its samples in a batch, where nothing else confirms their number",
+    )
     target = parser.add_mutually_exclusive_group()
     target.add_argument(
         "--rate", type=shared.checked(parse_rate), help="samples per second to reach"
@@ -82,8 +88,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.loader:
         if not arguments.source or not (arguments.rate or arguments.trainer):
             raise SettingError("name a source with --rate or --trainer, or your own --loader")
-        if arguments.vary or arguments.expect:
-            raise SettingError("--vary and --expect are for your own --loader")
+        if arguments.vary or arguments.expect or arguments.count:
+            raise SettingError("--vary, --expect and --count are for your own --loader")
     with shared.resources(arguments) as resources:
         if arguments.loader:
             return _tune_own_loader(arguments, resources)
@@ -159,7 +165,8 @@ def _tune_own_loader(arguments: argparse.Namespace, resources: SessionResources)
         if dataset is not None:
             function = _with_location(function, dataset, vary)
         step = make_trainer(case.trainer) if arguments.trainer else None
-        tuner = Tuner(session, function, step, vary, {"expect": arguments.expect})
+        options = {"expect": arguments.expect, "count": arguments.count}
+        tuner = Tuner(session, function, step, vary, options)
         tuning = tuner.run(arguments.budget, _say)
         result = session.result()
     _say(f"\n{formatting.sources(result)}\n{tuning}")

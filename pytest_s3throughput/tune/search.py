@@ -10,6 +10,7 @@ from typing import Any
 
 from ..meter.options import Step
 from ..meter.session import MeterSession
+from ..results.errors import SettingError
 from ..results.labels import Code, Verdict
 from ..results.metrics import RATE
 from ..results.redaction import redact
@@ -245,7 +246,14 @@ class Tuner:
         self._deadline = time.monotonic() + seconds
         self._say = say
         current = self._knobs.current
-        self._keep(current, self.measure(current))  # An error here is the loader's own.
+        first = self.measure(current)  # An error here is the loader's own.
+        if first.unconfirmed_count and (self._target_rate or first.slept_by_count):
+            raise SettingError(
+                "the target needs the number of samples, and nothing confirms what was counted: "
+                f"{first.unconfirmed_count}. If that is the samples in a batch, pass "
+                f"{first.suggested_count}, or give the command --count N."
+            )
+        self._keep(current, first)
         climb = Climb(self._knobs.space, self._score, self._is_enough, current)
         try:
             climb.run(costly)

@@ -140,6 +140,22 @@ def test_what_cannot_be_tuned_is_named(rig, function, vary, message):
         rig.meter().tune(function, vary=vary)
 
 
+def test_a_rate_is_not_reached_on_a_count_that_nothing_confirms(command, tmp_path, monkeypatch):
+    (tmp_path / "time_major.py").write_text(
+        "import time, numpy\n"
+        "def make(threads=1):\n"
+        "    for _ in range(12):\n"
+        "        time.sleep(0.01)\n"
+        "        yield numpy.zeros((200, 4, 16), 'f')\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    arguments = ["tune", "--loader=time_major:make", "--vary=threads=1,2", "--rate=1000"]
+    code, output = command(*arguments, "--budget=1ms")
+    assert code and "axis 0 of float32[200, 4, 16]" in output and "--count N" in output
+    code, output = command(*arguments, "--budget=1ms", "--count=4")
+    assert code == 1 and "The target was not reached" in output
+
+
 @pytest.mark.slow
 def test_the_command(tmp_path):
     loader = b"""
