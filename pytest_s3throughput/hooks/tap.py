@@ -14,11 +14,20 @@ import itertools
 import os
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from ..results.traffic import ABSENT, ANY_SIZE, MOST_FAILURES, NOT_MODIFIED, Failure, first_byte
+from ..results.traffic import (
+    ABSENT,
+    ANY_SIZE,
+    MOST_FAILURES,
+    NOT_MODIFIED,
+    Failure,
+    Traffic,
+    first_byte,
+)
 from ..runtime.roles import Role
 from . import agent, boto
 from .channel import Channel, Slot
@@ -113,16 +122,32 @@ def install() -> None:
 def _note_attempt(attempt: boto.Attempt) -> None:
     if channel := agent.listening():
         _note_request(channel, attempt)
+    elif channel := agent.auditing():  # A test's set-up is counted, and not logged.
+        operation, size = _operation_and_size(attempt)
+        channel.send(None, (_SLOT_OF.get(operation, Slot.POST), 1), (Slot.BYTES, size))
     if attempt.operation == "GetObject" and attempt.response and (channel := agent.auditing()):
         _note_receipt(channel, attempt)
 
 
+def totals() -> Traffic | None:
+    """Return what botocore has sent so far, or None unless it is counted between epochs too."""
+    channel = agent.auditing()
+    if not channel or not channel.slots[Slot.LISTENERS]:
+        return None
+    requests = Counter({slot.name: channel.slots[slot] for slot in OPERATIONS})
+    return Traffic(requests, channel.slots[Slot.BYTES])
+
+
+def _operation_and_size(attempt: boto.Attempt) -> tuple[str, int]:
+    operation = "LIST" if attempt.operation.startswith("List") else attempt.request.method
+    if attempt.operation != "GetObject":
+        return operation, 0
+    return operation, attempt.parsed.get("ContentLength") or 0
+
+
 def _note_request(channel: Channel, attempt: boto.Attempt) -> None:
     ended = time.monotonic()
-    operation = "LIST" if attempt.operation.startswith("List") else attempt.request.method
-    size = 0
-    if attempt.operation == "GetObject":
-        size = attempt.parsed.get("ContentLength") or 0
+    operation, size = _operation_and_size(attempt)
     body = attempt.parsed.get("Body")
     if size and not attempt.is_async and hasattr(body, "__dict__"):
         vars(body)[_COUNTED] = channel.slots[Slot.EPOCH], size

@@ -158,6 +158,9 @@ def _labelled(parts: Parts) -> Fact | None:
     flat = [label for label in labels if _has_one_item_each(label)]
     if len({label.shape[0] for label in flat}) > 1:
         return None
+    # Beside one image, three or four captions are no more than its channels by chance.
+    if is_image(inputs.shape) and inputs.shape[0] > 1 and all(map(_holds_objects, flat)):
+        return None
     for label in flat:
         # Beside a matrix, a nameless vector of floats is more often a weight for each column.
         may_be_weights = label.is_array and not (label.place.name or holds_integers(label.value))

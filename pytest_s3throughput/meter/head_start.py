@@ -7,16 +7,20 @@ made inside the meter, when the test function began.
 
 from __future__ import annotations
 
+import inspect
 import multiprocessing
 import threading
+import weakref
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 
+from ..hooks import tap
 from ..results.labels import CacheState
 from ..results.metrics import Figures
 from ..results.traffic import Traffic
 from ..results.units import format_seconds
 from .monitor import Monitor
-from .options import ReadingOptions
+from .options import ReadingOptions, is_factory
 from .recording import EpochRecord
 
 _SHORTEST_HEAD_START = 0.1
@@ -25,18 +29,22 @@ _EARLY_SHARE = 0.05
 """Less of the epoch's bytes than this is a listing or a manifest, and within the meter's error."""
 _READY_SHARE = 0.25
 """A loader that starts when it is asked takes at least its usual time for its first batch."""
+_SHORTEST_WAIT = 0.001
+"""Seconds. Shorter waits vary too much to be compared with each other."""
 _HAND_OVER_SECONDS = 50e-6
 """A batch that comes this quickly was not loaded, but only handed over."""
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What happened between the start of the test function and the start of a loop."""
+    """What happened between the start of the test function, or its last epoch, and a loop."""
 
     seconds: float
     traffic: Traffic | None
-    """None where the store does not count."""
+    """None where nothing counts requests."""
     has_started_workers: bool
+    age_of_older_workers: float
+    """How long ago an earlier set-up began, if it started workers that are still alive, or 0."""
 
 
 class SetupTimer:
@@ -44,21 +52,36 @@ class SetupTimer:
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
+        self._started_since: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
+        """For each worker that a set-up has started, when that set-up began."""
+        self.restart()
+
+    def begin_call(self) -> None:
+        self._started_since.clear()
         self.restart()
 
     def restart(self) -> None:
-        self._traffic = self._monitor.count_traffic()
-        self._workers = _workers()
+        self._traffic = self._count_traffic()
+        self._workers = weakref.WeakSet(_workers())
         self._began = self._monitor.clock()
 
     def read(self) -> Setup:
-        seconds = max(0.0, self._monitor.clock() - self._began)
-        traffic = self._monitor.count_traffic()
+        now = self._monitor.clock()
+        traffic = self._count_traffic()
+        workers = _workers()
+        older = [began for worker, began in self._started_since.items() if worker in workers]
+        new = [worker for worker in workers if worker not in self._workers]
+        self._started_since.update(dict.fromkeys(new, self._began))
         return Setup(
-            seconds=seconds,
+            seconds=max(0.0, now - self._began),
             traffic=traffic - self._traffic if traffic and self._traffic else None,
-            has_started_workers=bool(_workers() - self._workers),
+            has_started_workers=bool(new),
+            age_of_older_workers=now - min(older, default=now),
         )
+
+    def _count_traffic(self) -> Traffic | None:
+        """Return a local store's totals, or on a real one those of botocore."""
+        return self._monitor.count_traffic() or tap.totals()
 
 
 def _workers() -> set[object]:
@@ -67,8 +90,26 @@ def _workers() -> set[object]:
     return {*threads, *multiprocessing.active_children()}
 
 
+class Start(Enum):
+    """What the kind of a loader says of when its work begins."""
+
+    IN_THE_METER = auto()
+    """A function makes it."""
+    WHEN_ASKED = auto()
+    """It is a generator that has not run. It may still draw on a pool that has."""
+    UNKNOWN = auto()
+
+    @classmethod
+    def of(cls, loader: object) -> Start:
+        if is_factory(loader):
+            return cls.IN_THE_METER
+        if inspect.isgenerator(loader) and inspect.getgeneratorstate(loader) == inspect.GEN_CREATED:
+            return cls.WHEN_ASKED
+        return cls.UNKNOWN
+
+
 def with_setup(
-    record: EpochRecord, setup: Setup, options: ReadingOptions, is_made_inside: bool
+    record: EpochRecord, setup: Setup, options: ReadingOptions, start: Start
 ) -> EpochRecord:
     """Add the set-up to the first epoch of a round, and charge it if the loader gained from it."""
     requests = setup.traffic.requests.total() if setup.traffic else None
@@ -77,11 +118,12 @@ def with_setup(
         figures=replace(record.figures, setup_seconds=setup.seconds, setup_requests=requests),
         whole=replace(record.whole, setup_seconds=setup.seconds, setup_requests=requests),
     )
-    if not _had_head_start(record, setup, options, is_made_inside):
+    seconds = _head_start(record, setup, options, start)
+    if not seconds:
         return record
-    figures = _charged(record.whole, setup.seconds)
+    figures = _charged(record.whole, seconds)
     warning = (
-        f"the loader was at work in the {format_seconds(setup.seconds)} before its loop began, "
+        f"the loader was at work in the {format_seconds(seconds)} before its loop began, "
         "so that time counts against its rate; to time the loader alone, pass a function that "
         "makes it"
     )
@@ -89,36 +131,56 @@ def with_setup(
     return replace(record, figures=figures, whole=figures, cadence=None, warnings=warnings)
 
 
-def _had_head_start(
-    record: EpochRecord, setup: Setup, options: ReadingOptions, is_made_inside: bool
-) -> bool:
-    figures = record.figures
+def _head_start(record: EpochRecord, setup: Setup, options: ReadingOptions, start: Start) -> float:
+    """Return the seconds for which the loader may have worked before its loop, or 0."""
     is_built_in = bool(record.settings.client)
     if is_built_in or options.cache == CacheState.WARM:
-        return False
+        return 0
+    # The steady window allows for a queue whose depth was declared.
+    is_bounded = record.has_fetches or options.prefetch is not None
+    starts_with_loop = start is Start.IN_THE_METER or is_bounded
+    # Workers from an earlier set-up may be another loader's, so this one must show their work.
+    hardly_waited = _usual_wait(record) < _SHORTEST_WAIT
+    if (
+        setup.age_of_older_workers
+        and not starts_with_loop
+        and (hardly_waited or _was_ahead(record))
+    ):
+        return setup.age_of_older_workers
+
+    figures = record.figures
     early_bytes = setup.traffic.bytes_fetched if setup.traffic else 0
     loop_bytes = figures.bytes_fetched or 0
-    if early_bytes and not loop_bytes:
-        return True
-    if early_bytes and figures.bytes_delivered:
+    if early_bytes and figures.bytes_fetched == 0:
+        has_gained = True
+    elif early_bytes and figures.bytes_delivered:
         # What the loop fetched once more had gained it nothing.
         spared = min(early_bytes, figures.bytes_delivered - loop_bytes)
-        return spared > _EARLY_SHARE * figures.bytes_delivered
-    if is_made_inside or record.has_fetches or options.prefetch is not None:
-        return False
-    if setup.traffic and loop_bytes:
-        return early_bytes > _EARLY_SHARE * (early_bytes + loop_bytes)
-    # No request was seen, so only the loader's behaviour can tell.
-    return setup.seconds >= _SHORTEST_HEAD_START and (
-        setup.has_started_workers or _had_batches_ready(record)
-    )
+        has_gained = spared > _EARLY_SHARE * figures.bytes_delivered
+    elif starts_with_loop:
+        has_gained = False
+    elif setup.traffic and loop_bytes:
+        has_gained = early_bytes > _EARLY_SHARE * (early_bytes + loop_bytes)
+    elif setup.seconds < _SHORTEST_HEAD_START:
+        has_gained = False
+    elif start is Start.WHEN_ASKED:  # It may be quick because it has little to do.
+        has_gained = setup.has_started_workers or _was_ahead(record)
+    else:
+        was_ready = _was_ahead(record) or _usual_wait(record) < _HAND_OVER_SECONDS
+        has_gained = setup.has_started_workers or was_ready
+    return setup.seconds if has_gained else 0
 
 
-def _had_batches_ready(record: EpochRecord) -> bool:
+def _usual_wait(record: EpochRecord) -> float:
     whole = record.whole
     batches = whole.samples / (record.settings.batch_size or 1)
-    usual_wait = whole.data_wait * whole.seconds / batches
-    return usual_wait < _HAND_OVER_SECONDS or whole.time_to_first_batch < _READY_SHARE * usual_wait
+    return whole.data_wait * whole.seconds / batches
+
+
+def _was_ahead(record: EpochRecord) -> bool:
+    """Return whether the first batch came far sooner than batches usually did."""
+    wait = _usual_wait(record)
+    return wait > _SHORTEST_WAIT and record.whole.time_to_first_batch < _READY_SHARE * wait
 
 
 def _charged(whole: Figures, seconds: float) -> Figures:

@@ -18,10 +18,10 @@ from ..results.labels import CacheState
 from ..results.result import Slice
 from .context import ReadingContext
 from .epoch import Epoch
-from .head_start import Setup, with_setup
+from .head_start import Setup, Start, with_setup
 from .insight import Insight
 from .monitor import Activity
-from .options import Loader, ReadingOptions, is_factory, made_once
+from .options import Loader, ReadingOptions, made_once
 from .recording import EpochRecord, over_ranks
 from .slicing import Slicer
 from .trace import Trace
@@ -73,7 +73,7 @@ class Round:
         self._first_epoch: Epoch | None = None
         """It is let go once it has been concluded, since it holds the keys of its samples."""
         self._first_options = ReadingOptions()
-        self._is_made_inside = False
+        self._start = Start.UNKNOWN
         self._unsettled: list[tuple[Epoch, Trace]] = []
         """Epochs that were left early, and whose ranks have not met yet."""
         self._origin = 0.0
@@ -108,7 +108,7 @@ class Round:
             self._has_begun = True
             self._first_epoch = epoch
             self._first_options = options
-            self._is_made_inside = is_factory(loader)
+            self._start = Start.of(loader)
         if slicer:
             slicer.start()
         return epoch
@@ -196,7 +196,7 @@ class Round:
     def _record(self, epoch: Epoch, trace: Trace, number: int, is_whole: bool) -> EpochRecord:
         record = epoch.record(trace, self._origin, number, is_whole)
         if self._setup and epoch is self._first_epoch:
-            return with_setup(record, self._setup, self._first_options, self._is_made_inside)
+            return with_setup(record, self._setup, self._first_options, self._start)
         return record
 
     def so_far(self) -> tuple[tuple[EpochRecord, ...], tuple[EpochRecord, ...]]:

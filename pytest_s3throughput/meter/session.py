@@ -411,7 +411,7 @@ class MeterSession:
     def end_setup(self) -> None:
         """Note that the fixtures are done, and that the test function begins."""
         self._unnamed_in_fixtures = self._unnamed
-        self._setup_timer.restart()
+        self._setup_timer.begin_call()
 
     def finish(self, call_again: Callable[[], object]) -> None:
         """After the test function's first call, call it as often as its loops need."""
@@ -419,7 +419,7 @@ class MeterSession:
         while turns := self._gate.next_call(measured, self.config):
             purposes = {turn.purpose for turn in turns.values()}
             self._is_call_for_profiles = purposes == {Purpose.PROFILE}
-            self._setup_timer.restart()
+            self._setup_timer.begin_call()
             if self._is_call_for_profiles:
                 measured = self._call_for_profiles(call_again, turns)
             else:

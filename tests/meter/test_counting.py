@@ -328,6 +328,10 @@ def test_an_image_beside_a_caption_is_taken_for_one_sample(sample):
     assert (tally.samples, tally.doubt) == (10, ("each batch, as one sample", "count=1"))
 
 
+def test_three_captions_do_not_confirm_an_images_channels():
+    assert tally_of([(torch.zeros(3, 8, 8), ["a cat", "a pet", "fur"])] * 10).doubt
+
+
 @pytest.mark.parametrize(
     "sample",
     [

@@ -79,6 +79,20 @@ def test_other_work_before_the_loop_is_shown_and_not_charged(meter, clock, is_fu
     assert (result.samples_per_second, result.setup_seconds) == pytest.approx((100, 30))
 
 
+def test_a_generator_that_has_little_to_do_is_not_charged_for_the_model(meter, clock):
+    clock.sleep(2)
+    trainer = EmulatedTrainer(200, clock=clock, sleep=clock.sleep)
+    assert meter.run(paced(clock, [0] * 20), trainer).samples_per_second == pytest.approx(200)
+
+
+@pytest.mark.parametrize(("costs", "rate"), [([0] * 10 + [0.2] * 2, 50), ([0.1] * 12, 100)])
+def test_a_pool_may_have_worked_during_an_earlier_measurement(meter, clock, costs, rate):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        meter.run(lambda: paced(clock, [0.1] * 20))
+        assert meter.run(paced(clock, costs)).samples_per_second == pytest.approx(rate)
+
+
 def test_an_earlier_measurement_is_no_part_of_the_set_up(meter, clock):
     meter.run(paced(clock, [0.1] * 20))
     assert meter.run(paced(clock, [0.1] * 20)).setup_seconds == 0
@@ -104,9 +118,15 @@ class Objects:
         return self._ready.get(number) or self._fetch(number)
 
 
+@pytest.mark.parametrize("store", ["simulated", "real"])
 @pytest.mark.parametrize("preloaded", [24, 48])
-def test_a_dataset_that_downloads_when_it_is_made_is_charged(rig, meter, clock, preloaded):
-    result = meter.run(DataLoader(Objects(rig.dataset(), clock, preloaded), 4))
+def test_a_dataset_that_downloads_when_it_is_made_is_charged(rig, clock, request, store, preloaded):
+    if store == "real":
+        rig.on(request.getfixturevalue("minio"))
+    dataset = rig.dataset()
+    meter = rig.meter(clock=clock)
+    meter._session.end_setup()
+    result = meter.run(DataLoader(Objects(dataset, clock, preloaded), 4))
     assert result.setup_requests == preloaded
     assert result.samples_per_second == pytest.approx(10)
 
