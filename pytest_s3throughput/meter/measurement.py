@@ -52,7 +52,7 @@ class Measurement:
     waiting_turn: Turn | None = field(default_factory=Turn)
     """The turn that is next, if it has to wait for the user's loop or for the test's next call."""
     open_round: tuple[Turn, Round] | None = None
-    """The round that the user's loops add to, until the test function returns."""
+    """The round that is under way. The user's loops add to it until the test function returns."""
     setup: Setup | None = None
     remarks: list[str] = field(default_factory=list)
 
@@ -96,16 +96,20 @@ class Measurement:
         """Keep the recording of the open round, whose loops have ended."""
         if self.open_round:
             turn, round = self.open_round
-            self.open_round = None
             recording = self.recording_of(turn, round)
             if round.epochs or recording.open_epochs or recording.error:
                 self.recordings.append(recording)
+            self.open_round = None
 
     def so_far(self) -> list[Recording]:
-        """Return the recordings of both sides, and one of the open round."""
-        if self.open_round and not self.open_round[0].plan:
-            return [*self.recordings, self.recording_of(*self.open_round)]
-        return list(self.recordings)
+        """Return the recordings of both sides, and one of the open round. Any thread may ask."""
+        open_round = self.open_round
+        recordings = list(self.recordings)
+        if open_round:
+            turn, round = open_round
+            if not turn.plan and all(recording.turn != turn for recording in recordings):
+                recordings.append(self.recording_of(turn, round))
+        return recordings
 
     @property
     def error(self) -> Exception | None:

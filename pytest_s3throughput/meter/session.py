@@ -159,11 +159,11 @@ class MeterSession:
         after.limits = replace(after.limits, least=1)
         if loaders[0] is not loaders[1]:
             self.context.reads.keep_apart(before, after)
-        sides = {
-            BASE: LoaderSide(before, loaders[0], options),
-            CANDIDATE: LoaderSide(after, loaders[1], options),
-        }
-        self._gate.take_turns(after, self.config, sides)
+        with (
+            contextlib.closing(LoaderSide(before, loaders[0], options)) as base,
+            contextlib.closing(LoaderSide(after, loaders[1], options)) as candidate,
+        ):
+            self._gate.take_turns(after, self.config, {BASE: base, CANDIDATE: candidate})
         self._latest = after
         comparison = self.result(after).comparison
         assert comparison

@@ -45,7 +45,7 @@ def failed_explanation(measurement: Measurement, turn: Turn, error: BaseExceptio
 
 
 class LoaderSide:
-    """A loader that can be read again and again. Close it, since a slice leaves its loop open."""
+    """A loader that can be read again and again. Close it, since a turn leaves its round open."""
 
     def __init__(
         self,
@@ -84,6 +84,8 @@ class LoaderSide:
             self.close()
             measurement.prepare(turn)
             round = measurement.new_round(turn, profiles=turn.purpose is Purpose.PROFILE)
+            if turn.purpose is Purpose.ROUND:
+                measurement.open_round = (turn, round)  # A snapshot shows it as it runs.
             loop = Loop(round, self._loader, self._options, alone=not monitor.is_recording)
         if done := loop.drive(in_slices=bool(turn.plan)):
             self._paused = (turn.following(), round, loop)
@@ -92,6 +94,7 @@ class LoaderSide:
         return measurement.recording_of(turn, round)
 
     def close(self) -> None:
+        self._measurement.open_round = None
         if not self._paused:
             return
         _, round, loop = self._paused
