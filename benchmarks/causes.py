@@ -139,7 +139,12 @@ def hugging_face(dataset: Dataset) -> Any:
     rows = rows.shuffle(seed=0, buffer_size=100)
     rows = rows.map(lambda row: {"id": row["key"]}, remove_columns=rows.column_names)
     epochs = iter(range(100))
-    return lambda: rows.set_epoch(next(epochs)) or DataLoader(rows, 8)
+
+    def next_epoch() -> Iterator[Any]:
+        rows.set_epoch(next(epochs))
+        return iter(DataLoader(rows, 8))
+
+    return next_epoch
 
 
 def with_s3fs(dataset: Dataset) -> Any:
