@@ -107,7 +107,7 @@ _EXPRESS_PER_GB_MONTH = 0.11
 _EXPRESS_PER_GB_READ = 0.0006
 _EXPRESS_PER_GB_WRITTEN = 0.0032
 EGRESS_PRICE = 0.09
-"""For a GB sent to the internet. Another region costs less, and the bucket's own nothing."""
+"""The price of a GB sent to the internet. Other regions cost less, and the bucket's own is free."""
 
 
 def parse_prices(value: object) -> dict[str, float]:

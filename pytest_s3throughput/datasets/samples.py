@@ -133,9 +133,9 @@ class Remarks:
     """
 
     notes: dict[str, tuple[int, str]] = dataclasses.field(default_factory=dict)
-    """For each thing that happened, how often it did and the first place."""
+    """Maps each remark to the number of times that it applied, and to the first place."""
     rivals: dict[str, int] = dataclasses.field(default_factory=dict)
-    """For each other ordinary way to read the same files, how many more samples it finds."""
+    """Maps each other ordinary way to read these files to the extra samples that it would find."""
     doubt: str = ""
     """The reason why the number of samples is not known."""
     tokens: int = 0

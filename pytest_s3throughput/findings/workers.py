@@ -27,7 +27,7 @@ _LEAST_LAG = 0.25
 _MOST_WORKERS_SHOWN = 16
 
 Fetches = Sequence[Sequence[Fetched]]
-"""For each worker, its notes in the order of their sending."""
+"""Each worker has one list of its fetches, in the order in which it reported them."""
 
 
 def fetches_of(seen: Inspection) -> Fetches:

@@ -28,7 +28,7 @@ from ..hooks.torch_internals import drop_persistent_workers
 from ..meter.watchdog import STACK_SIGNAL, STACKS_VARIABLE
 
 _backend_of: weakref.WeakKeyDictionary[object, object] = weakref.WeakKeyDictionary()
-"""For each worker process, the backend of the test that started it."""
+"""Maps each worker process to the backend of the test that started it."""
 
 
 def context() -> Any:

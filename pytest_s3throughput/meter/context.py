@@ -34,7 +34,7 @@ class Trainer:
     device: Any = None
     """The torch device of a real model."""
     tokens_per_second: float | None = None
-    """Of an emulated accelerator that was given in tokens."""
+    """The speed of an emulated accelerator, if that speed was given in tokens."""
     positions: SupportsInt | None = None
     """The coming batch's tokens, with their padding. The meter sets it."""
     has_stepped = False

@@ -53,7 +53,7 @@ class SetupTimer:
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
         self._started_since: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
-        """For each worker that a set-up has started, when that set-up began."""
+        """Maps each worker that a set-up has started to the time at which that set-up began."""
         self.restart()
 
     def begin_call(self) -> None:

@@ -310,7 +310,7 @@ class Contention:
     in_quota: Track = field(default_factory=Track)
     """The CPU time of all that share our quota."""
     waited: Track = field(default_factory=Track)
-    """For a core, by whichever of our processes waited most between two readings."""
+    """The time spent waiting for a core. Each reading adds the longest wait of any process."""
 
 
 class _Cores(NamedTuple):
