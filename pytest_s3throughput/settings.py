@@ -356,9 +356,16 @@ class SessionSettings:
     profile_always: bool = switch(
         "--throughput-profile", "profile every loader, and not only to explain a failure"
     )
+    allow: tuple[str, ...] = option(
+        "--throughput-allow",
+        "the verdicts to let pass: any of regressed, inconclusive, incomparable and new",
+        one_of("verdict", "regressed", "inconclusive", "incomparable", "new"),
+        is_list=True,
+        default_factory=tuple,
+    )
     strict: bool = switch(
         "--throughput-strict",
-        "fail on missing parts, missing baselines and inconclusive comparisons",
+        "also fail on missing parts, new tests, and every comparison that is left open",
     )
     scale: str = option(
         "--throughput-scale",

@@ -112,6 +112,7 @@ FLAGS = {
     "--throughput-headroom": None,
     "--throughput-profile": None,
     "--throughput-budget": "5min",
+    "--throughput-allow": "inconclusive,incomparable",
     "--throughput-strict": None,
     "--throughput-scale": "laptop",
     "--throughput-json": "r.json",

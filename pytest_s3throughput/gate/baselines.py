@@ -26,7 +26,7 @@ from ..results.runs import Run, commit_times, from_benchmarks, read_run, sorted_
 from ..results.versions import as_baseline
 from . import wording
 from .compare import Judgement, Tolerances, assess_counts, in_words, incomparable, main_figures
-from .facts import Absence, Against, Assessment
+from .facts import Absence, Against, Assessment, Blame
 from .machine import MachineChange, assess_on_machine, busy_while_saving
 from .policy import FEWEST_ROUNDS
 
@@ -75,6 +75,8 @@ class History:
     """Set if a run was asked for by name, and none could be read."""
     has_other_gate: bool = False
     """Whether pytest-benchmark's own --benchmark-compare-fail is in force."""
+    strict: bool = False
+    """Whether a verdict may fail a test even if it is the machine that left it open."""
 
     def add(self, runs: Iterable[tuple[str, Run]]) -> None:
         """Take in runs, the newest first.
@@ -129,8 +131,7 @@ class History:
     ) -> Judgement:
         stored = self.tests.get(result.test) or self.tests.get(redact(result.test))
         if not stored:
-            message = self._why_new(result.test, tolerances)
-            return Judgement(Comparison(Verdict.NEW, message, figures=main_figures(None, result)))
+            return Judgement(self._without_baseline(result, tolerances))
         saved = [replace(old, result=as_baseline(old.result, result)) for old in stored]
 
         alike = [old for old in saved if not workload_differences(old.result, result)]
@@ -152,9 +153,11 @@ class History:
             against_full = _assess(full, result, machine, tolerances, max_rounds)
             if against_full.verdict == Verdict.REGRESSED or found.verdict != Verdict.REGRESSED:
                 found = replace(against_full, newer_origin=newest.origin)
-        return in_words(found)
+        is_excused = _is_left_open_by_machine(found, is_same_hardware=bool(local))
+        return in_words(found, is_gated=self.strict or not is_excused)
 
-    def _why_new(self, test: str, tolerances: Tolerances) -> str:
+    def _without_baseline(self, result: Result, tolerances: Tolerances) -> Comparison:
+        test = result.test
         former_name = None
         if not self.requested:
             cause = Absence.NOT_REQUESTED
@@ -166,7 +169,18 @@ class History:
             cause = Absence.NO_SUCH_TEST
             gone = self.tests.keys() - set(self.collected)
             former_name = next(iter(difflib.get_close_matches(test, gone, n=1)), None)
-        return wording.absence(cause, tolerances, former_name)
+        verdict = Verdict.INCOMPARABLE if cause is Absence.ALL_REGRESSED else Verdict.NEW
+        message = wording.absence(cause, tolerances, former_name)
+        return Comparison(verdict, message, figures=main_figures(None, result))
+
+
+def _is_left_open_by_machine(found: Assessment, is_same_hardware: bool) -> bool:
+    """Return whether the same code could have got this verdict, on a busy or different machine."""
+    if found.verdict == Verdict.INCOMPARABLE:
+        return not is_same_hardware
+    blames = {machine.blame for machine in found.machine}
+    is_undecided = found.verdict == Verdict.INCONCLUSIVE
+    return is_undecided and bool(blames & {Blame.MAY_BE_THE_CAUSE, Blame.ROUNDS_LEFT_OUT})
 
 
 def _assess(

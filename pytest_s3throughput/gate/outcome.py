@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..results.labels import OPEN_VERDICTS, BackendKind, Code, Outcome, Task, Verdict
 from ..results.metrics import MEMORY, THRESHOLDS, Better
-from ..results.result import Check, Finding, Result, task_of
+from ..results.result import Check, Comparison, Finding, Result, task_of
 
 ALL = "all"
 """In `forbid=`, this stands for every finding."""
@@ -37,23 +37,35 @@ class Decision(NamedTuple):
     """Each result that fails the test, with its reasons."""
     others: list[str]
     """Reasons that belong to no result."""
+    results: list[Result]
+    """Every result with the outcome, and with a warning if a doubtful verdict was let pass."""
 
 
 def outcome(
     results: Sequence[Result],
     declared: Sequence[str],
-    strict: bool,
+    strict: bool = False,
     problems: Sequence[str] = (),
     missing: str | None = None,
+    *,
+    allow: Collection[str] = (),
+    allow_flag: str | None = None,
 ) -> Decision:
     """Decide whether a test passes.
 
     Args:
         declared: The names of the test's thresholds.
+        strict: Whether every verdict fails that leaves the question open.
         problems: What went wrong in saving and comparing.
         missing: The message about a saved run that was asked for by name, and is not there.
+        allow: The verdicts that the user has chosen to let pass.
+        allow_flag: The option that sets `allow`, for the messages to name.
     """
-    failed = [(result, reasons) for result in results if (reasons := failures(result, strict))]
+    failed = [
+        (result, reasons)
+        for result in results
+        if (reasons := failures(result, strict, allow=allow, allow_flag=allow_flag))
+    ]
     others = []
     measured = {task_of(result) for result in results}
     unused = [name for name in declared if measured.isdisjoint(_tasks_of(name))]
@@ -65,23 +77,86 @@ def outcome(
         others.append(missing)
     if strict and results:
         others += [problem + _STRICT for problem in problems]
-    return Decision(Outcome.FAILED if failed or others else Outcome.PASSED, failed, others)
+    decided = Outcome.FAILED if failed or others else Outcome.PASSED
+    judged = []
+    for result in results:
+        excuses = _excuses(result.comparison, strict, allow, allow_flag)
+        judged.append(replace(result, outcome=decided, warnings=[*result.warnings, *excuses]))
+    return Decision(decided, failed, others, judged)
 
 
 def _tasks_of(argument: str) -> tuple[Task, ...]:
     return THRESHOLDS[argument].tasks if argument in THRESHOLDS else tuple(Task)
 
 
-def failures(result: Result, strict: bool = False) -> list[str]:
-    """Return the reasons for which this result fails its test."""
+def failures(
+    result: Result,
+    strict: bool = False,
+    *,
+    allow: Collection[str] = (),
+    allow_flag: str | None = None,
+) -> list[str]:
+    """Return the reasons for which this result fails its test. The arguments are `outcome`'s."""
     reasons = [check.message for check in result.checks if check.outcome == Outcome.FAILED]
     comparison = result.comparison
-    if comparison and comparison.gated:
-        if comparison.verdict == Verdict.REGRESSED:
-            reasons.append(str(comparison))
-        elif strict and comparison.verdict in OPEN_VERDICTS:
-            reasons.append(f"{comparison}{_STRICT}")
-    return reasons
+    if not comparison or comparison.verdict in allow or not _would_fail(comparison, strict):
+        return reasons
+    if comparison.verdict == Verdict.REGRESSED:
+        return [*reasons, str(comparison)]
+    if not _would_fail(comparison, strict=False):
+        return [*reasons, f"{comparison}{_STRICT}"]
+    reason = f"{str(comparison).rstrip('.')}. {_remedy(comparison)}"
+    if allow_flag:
+        reason += f", or pass {allow_flag}={comparison.verdict}"
+    return [*reasons, reason]
+
+
+def _would_fail(comparison: Comparison, strict: bool) -> bool:
+    """Return whether the verdict fails unless it is allowed. Not compared is not passed."""
+    if not comparison.gated:
+        return False
+    if comparison.verdict in (Verdict.REGRESSED, Verdict.INCOMPARABLE):
+        return True
+    if strict:
+        return comparison.verdict in OPEN_VERDICTS
+    is_undecided = comparison.verdict == Verdict.INCONCLUSIVE
+    return is_undecided and (comparison.suspect or not _has_estimate(comparison))
+
+
+def _has_estimate(comparison: Comparison) -> bool:
+    """On moto there is no ratio of rates, but rounds were compared all the same."""
+    return comparison.ratio is not None or comparison.rounds > 0
+
+
+def _remedy(comparison: Comparison) -> str:
+    if comparison.verdict == Verdict.INCOMPARABLE and comparison.baseline:
+        return (
+            "This fails, since nothing was compared. Make the same measurement work on both "
+            "sides, or compare with a revision on which it does"
+        )
+    if comparison.verdict == Verdict.INCOMPARABLE:
+        return "This fails, since nothing was compared. Save a new baseline"
+    if not _has_estimate(comparison):
+        return "This fails, since nothing was compared. Give the comparison more time"
+    return (
+        "This fails, since the estimate lies beyond the tolerance. Give the comparison more time "
+        "or more rounds"
+    )
+
+
+def _excuses(
+    comparison: Comparison | None, strict: bool, allow: Collection[str], allow_flag: str | None
+) -> list[str]:
+    """Return why a verdict fails nothing, where a reader could expect that it does."""
+    if not (comparison and comparison.gated):
+        return []
+    verdict = comparison.verdict
+    if _would_fail(comparison, strict):
+        by = f" by {allow_flag}" if allow_flag else ""
+        return [f"the verdict {verdict} is allowed{by}"] if verdict in allow else []
+    if verdict == Verdict.INCONCLUSIVE:
+        return ["the verdict inconclusive passes, since no estimate lies beyond its tolerance"]
+    return []
 
 
 def is_slow(result: Result) -> bool:

@@ -86,7 +86,7 @@ def sentence(fact: Fact, found: Assessment) -> str:
 
 
 def absence(cause: Absence, tolerances: Iterable[Metric], former_name: str | None) -> str:
-    """Return the message of the verdict `new`."""
+    """Return the message for a test that has no saved baseline."""
     match cause:
         case Absence.NOT_REQUESTED:
             names = ", ".join(str(metric.tolerance) for metric in tolerances)
@@ -94,7 +94,7 @@ def absence(cause: Absence, tolerances: Iterable[Metric], former_name: str | Non
         case Absence.NO_SAVED_RUN:
             return "no baseline was found; save one with --benchmark-autosave"
         case Absence.ALL_REGRESSED:
-            return "every saved run of this test had regressed; save a new baseline"
+            return "every saved run of this test had regressed"
         case Absence.NO_SUCH_TEST if former_name:
             return f"the baseline has no such test. Was it renamed from {former_name}?"
         case Absence.NO_SUCH_TEST:

@@ -27,11 +27,12 @@ _TABLE_FLAGS = tuple(
 
 
 class Benchmarks:
-    def __init__(self, config: pytest.Config, has_base: bool, is_base: bool) -> None:
+    def __init__(self, config: pytest.Config, has_base: bool, is_base: bool, strict: bool) -> None:
         """`has_base` and `is_base` tell the two sides of --throughput-against."""
         self._config = config
         self._has_base = has_base
         self._is_base = is_base
+        self._strict = strict
         self._collected: set[str] = set()
         self._replayed: list[float] = []
 
@@ -144,7 +145,7 @@ class Benchmarks:
             return History()
         wanted = None if self._has_base else option("benchmark_compare", None)
         saving = bool(option("benchmark_save", None) or option("benchmark_autosave", None))
-        history = History(bool(wanted), saving, collected=self._collected)
+        history = History(bool(wanted), saving, collected=self._collected, strict=self._strict)
         history.has_other_gate = bool(option("benchmark_compare_fail", None))
         if not wanted:
             return history

@@ -14,7 +14,7 @@ import pytest
 from ..report import markdown, speedscope, terminal
 from ..results import runs
 from ..results.errors import DataError
-from ..results.labels import OPEN_VERDICTS
+from ..results.labels import OPEN_VERDICTS, Verdict
 from ..results.redaction import redact
 from ..results.result import Result
 from ..settings import SessionSettings
@@ -98,12 +98,14 @@ class Reporter:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._was_interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
         if reason := self._not_compared:
+            # An ini key also reaches runs that were never meant to measure anything.
+            has_flag = self._config.getoption("--throughput-against")
+            is_demanded = has_flag or self._results or self._unmeasured
+            is_allowed = Verdict.INCOMPARABLE in self._settings.allow
+            if is_demanded and not is_allowed and not session.exitstatus:
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
             entry = {"test": "--throughput-against", "outcome": "not done", "reason": reason}
             self._unmeasured.append(entry)
-            # Only the flag counts, since an ini key also reaches runs that measure nothing.
-            is_demanded = self._settings.strict and self._config.getoption("--throughput-against")
-            if is_demanded and not session.exitstatus:
-                session.exitstatus = pytest.ExitCode.TESTS_FAILED
         if not self._config.option.collectonly:
             self._write_files()
 

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
@@ -400,9 +400,17 @@ class Runner:
         if case.forbid:
             declared.append("forbid")
         problems = [*history.problems, *benchmarks.ignored]
-        decision = outcome(results, declared, self._settings.strict, problems, history.missing)
+        decision = outcome(
+            results,
+            declared,
+            self._settings.strict,
+            problems,
+            history.missing,
+            allow=self._settings.allow,
+            allow_flag="--throughput-allow",
+        )
         self._state(item).is_judged = True
-        self._record(item, [replace(result, outcome=decision.outcome) for result in results])
+        self._record(item, decision.results)
         if decision.outcome is Outcome.FAILED:
             explained = [formatting.explain_failure(*failed) for failed in decision.failed]
             pytest.fail(redact("\n".join([*explained, *decision.others])), pytrace=False)

@@ -82,7 +82,9 @@ class Session:
 
             self.against = against.Against(config, self.settings, self.budget)
             plugins.register(self.against, "s3throughput-against")
-        self.benchmarks = Benchmarks(config, bool(self.settings.against), bool(self.base_side))
+        self.benchmarks = Benchmarks(
+            config, bool(self.settings.against), bool(self.base_side), self.settings.strict
+        )
         plugins.register(self, "s3throughput-session")
         if not self.is_xdist_worker:
             reporter = Reporter(config, self.settings, self.benchmarks)

@@ -55,7 +55,7 @@ class Verdict(Label):
 
 
 OPEN_VERDICTS = (Verdict.INCONCLUSIVE, Verdict.INCOMPARABLE, Verdict.NEW)
-"""These leave the question open, and fail only under --throughput-strict."""
+"""These leave the question open. `gate/outcome.py` says when they fail."""
 
 
 class Outcome(Label):

@@ -208,7 +208,7 @@ def test_every_kind_of_test_and_every_report(project):
     }
     results, label = project.results, f"main ({base[:7]})"
     passed = {name for name, result in results.items() if result.outcome == "passed"}
-    names = "same faster tolerated better_packed broken_in_base base_crashes added it"
+    names = "same faster tolerated better_packed added it"
     assert passed == {f"test_{name}" for name in names.split()}
     slower = results["test_slower"]
     assert slower.comparison.ratio == pytest.approx(1 / 1.34)
@@ -330,10 +330,11 @@ def test_the_base_starts_and_runs_as_the_candidate_does(project):
 def test_a_comparison_that_did_not_happen_is_loud(project):
     project.commit({"test_plain.py": "def test_plain(): pass"})
     loud = "nothing was compared with main"
-    assert project.run("test_plain.py", f"--throughput-markdown={project.out}/r.md") == 0
+    assert project.run("test_plain.py", f"--throughput-markdown={project.out}/r.md") == 1
     assert f"NOT DONE: {loud}" in project.said and loud in (project.out / "r.md").read_text()
-    assert project.run("--benchmark-skip", "-kplain", "--no-summary", "--throughput-strict") == 1
+    assert project.run("--benchmark-skip", "-kplain", "--no-summary") == 1
     assert f"NOT DONE: {loud}" in project.said
+    assert project.run("test_plain.py", "--throughput-allow=incomparable") == 0
     project.commit({"test_ended.py": "def test_ended(): raise KeyboardInterrupt"})
     assert project.run("test_ended.py") == 2
     assert f"{loud}, since the run was interrupted" in project.said
@@ -438,7 +439,7 @@ def test_a_base_that_runs_the_working_trees_code_fails_the_test(project):
 def test_a_base_that_cannot_start_is_loud_and_its_interpreter_can_be_named(project):
     project.commit({"conftest.py": "\n    import old_dependency" + CONFTEST})
     project.write({"conftest.py": CONFTEST})
-    assert project.run() == 0
+    assert project.run() == 1
     assert re.search("INCOMPARABLE against main.*No module named 'old_dependency'", project.said)
     assert project.run(f"--throughput-base-python={sys.executable}") == 1
     assert "the base cannot run under" in project.said
@@ -495,7 +496,7 @@ def hanging(project, on_import=False):
 
 def test_the_budget_ends_a_comparison_and_the_rest_are_inconclusive(project):
     hanging(project)
-    assert project.run("--throughput-budget=3s") == 0
+    assert project.run("--throughput-budget=3s") == 1
     assert list(project.verdicts().values()) == ["inconclusive"] * 2
     for result in project.results.values():
         assert result.samples == 2000 and "--throughput-budget" in result.comparison.message

@@ -36,9 +36,9 @@ def of(rounds):
     return replace(result(), **vars(pooling.over_rounds(rounds)), rounds=rounds, cores=2.0)
 
 
-def judged(saved, rounds, machine=AS_SAVED, tolerances=None, saved_on=AS_SAVED):
+def judged(saved, rounds, machine=AS_SAVED, tolerances=None, saved_on=AS_SAVED, strict=False):
     saved = Baseline(of([saved] * 10), saved_on, "0001")
-    history = History(True, tests={saved.result.test: [saved]})
+    history = History(True, tests={saved.result.test: [saved]}, strict=strict)
     rounds = rounds if isinstance(rounds, list) else [rounds] * 3
     return history.judge(of(rounds), machine, tolerances or {RATE: 0.1}, 20)
 
@@ -54,7 +54,9 @@ def test_a_neighbour_is_named_and_the_code_is_not_blamed(wait):
     assert "busier (other processes took 33% of the cores, against 0%)" in seen.message
     assert "--throughput-against" in seen.message and seen.ratio == pytest.approx(2 / 3)
     held = replace(of([crowded()]), comparison=seen)
-    assert not failures(held) and failures(held, strict=True) and not may_be_baseline(held)
+    assert not failures(held) and not may_be_baseline(held)
+    strictly = judged(quiet(), crowded(wait=wait), strict=True).comparison
+    assert failures(replace(held, comparison=strictly), strict=True)
 
 
 def test_a_slower_machine_is_named_and_is_no_change_of_setup():

@@ -40,6 +40,13 @@ def test_from_saving_to_a_regression(run, pytester, monkeypatch):
     theirs = run(None, "--benchmark-compare=0001", "--benchmark-compare-fail=median:5%")
     assert "Performance has regressed" in theirs.stderr.str()
 
+    run(None, "--benchmark-compare=0002").assert_outcomes(failed=1)  # which is no baseline
+    allowed = run(None, "--benchmark-compare", "-othroughput_allow=regressed")
+    allowed.assert_outcomes(passed=1)
+    allowed.stdout.fnmatch_lines(
+        ["warning: the verdict regressed is allowed by --throughput-allow"]
+    )
+
     run(None, "--benchmark-autosave").assert_outcomes(passed=1)  # accepting it is deliberate
     run(None, "--benchmark-compare").assert_outcomes(passed=1)
 
@@ -61,7 +68,7 @@ def test_trouble_is_loud_and_fails_when_strict(run, pytester, monkeypatch, troub
     elif trouble == "incomparable":
         flags.append("--throughput-environment=other-runner")
     elif trouble == "inconclusive":
-        monkeypatch.setenv("COST", "1.11")
+        monkeypatch.setenv("COST", "1.10")
     lenient = run(source, *flags)
     lenient.assert_outcomes(passed=1)
     expected = {
@@ -74,6 +81,15 @@ def test_trouble_is_loud_and_fails_when_strict(run, pytester, monkeypatch, troub
     }
     lenient.stdout.fnmatch_lines([expected[trouble]])
     run(None, *flags, "--throughput-strict").assert_outcomes(failed=1)
+
+
+def test_a_baseline_of_another_workload_fails_until_a_new_one_is_saved(run):
+    run(CLOCKED, "--benchmark-autosave")
+    flags = ["--benchmark-compare", "--benchmark-autosave"]
+    changed = run(CLOCKED.replace("* 8)", "* 8, batches=6)"), *flags)
+    changed.assert_outcomes(failed=1)
+    changed.stdout.fnmatch_lines(["*Save a new baseline, or pass --throughput-allow=incomparable"])
+    run(None, *flags).assert_outcomes(passed=1)
 
 
 def test_an_added_head_is_caught_in_one_round(run, monkeypatch):
