@@ -1,4 +1,4 @@
-"""Finds the base revision, and checks it out.
+"""Finds the base revision and checks it out, or copies the working tree in the same way.
 
 Nothing here writes in the user's repository, or fetches. The checkout is a repository of its own,
 which borrows the user's objects and has no remote, so what a test does with git there stays there.
@@ -187,6 +187,50 @@ def check_out(revision: Revision, into: Path) -> list[str]:
             "set TMPDIR to a folder with room for it"
         ) from error
     return writer.warnings + stale_extensions(root, writer.linker.linked, revision.changes)
+
+
+def root_of(start: Path) -> Path:
+    """Return the top of the working tree that holds `start`, or outside git that folder itself."""
+    try:
+        return _root(start)
+    except SettingError:
+        return start.resolve()
+
+
+def copy_working_tree(root: Path, into: Path) -> None:
+    """Do as `check_out`, with the files as they are now. `root` need not be in git."""
+    into.mkdir()
+    linker = Linker(root, into, copies_code=True)
+    git = Git(root)
+    if not ((root / ".git").exists() and shutil.which("git")):
+        linker.link_folder(root)
+        return
+    if head := git.verify("HEAD^{commit}"):  # A script may log its commit.
+        copy = _repository_that_borrows(git.path("objects").parent, head, into, git)
+        copy.run("update-ref", "--no-deref", "HEAD", head)
+        copy.ask("read-tree", head)
+    # A file with a merge conflict is listed more than once.
+    for name in set(git.fields("ls-files", "-z", "--recurse-submodules")):
+        path = root / name
+        place = into / name
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():
+            place.symlink_to(path.readlink())
+            linker.retarget(path)
+        elif path.is_file() and path.stat().st_size > _LARGE and path.suffix != ".py":
+            place.symlink_to(path)
+        elif path.is_file():
+            shutil.copy(path, place)
+    linker.link_untracked(git)
+    for name in _submodules(git):
+        linker.link_untracked(Git(root / name))
+
+
+def _submodules(git: Git) -> list[str]:
+    """Return the paths of the submodules that the user has initialised."""
+    rows = [row.split("\t", 1) for row in git.fields("ls-files", "-z", "--stage")]
+    paths = [name for details, name in rows if details.startswith(SUBMODULE)]
+    return [name for name in paths if (git.folder / name / ".git").exists()]
 
 
 class _Tracked(NamedTuple):

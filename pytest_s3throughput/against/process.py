@@ -1,4 +1,4 @@
-"""The base revision's checkout, and the pytest process that runs in it."""
+"""The pytest process that runs in the base revision's checkout."""
 
 from __future__ import annotations
 
@@ -10,23 +10,18 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 
-from ..results.errors import PipelineError, SettingError
-from ..results.redaction import redact
-from ..runtime.disk import Disk
-from ..runtime.scratch import Janitor
+from ..results.errors import PipelineError
 from ..settings import BASE_VARIABLE, SessionSettings
-from ..staging.backends import records_of
-from . import redirect, write_protection
-from .checkout import Revision, check_out
+from .checkout import Revision
 from .messages import Goal, Greeting, Reply, Start
-from .untracked import first_few, is_environment
+from .workspace import Workspace
 
 _log = logging.getLogger(__name__)
 
@@ -110,55 +105,6 @@ class Invocation:
         return [anchored(argument) for argument in self.arguments]
 
 
-def launcher_for_base(
-    tree: Path, checkout: Path, scratch: Path, settings: SessionSettings
-) -> list[str]:
-    """Return the words to put before the base's command, so that it cannot change the tree.
-
-    A link such as `out -> /scratch/out` is part of the tree to its user, so its target is
-    protected too. The folders that the user gave the plugin to write in stay shared.
-    """
-    targets = {target for _, target in _links_out_of(tree) if not tree.is_relative_to(target)}
-    protected = [tree, *sorted(targets)]
-    shared = []
-    for name in filter(None, [settings.data_dir, settings.cache_dir, scratch.parent]):
-        folder = Path(name).resolve()
-        if any(path in folder.parents for path in protected):
-            folder.mkdir(parents=True, exist_ok=True)
-            shared.append(folder)
-    try:
-        return write_protection.launcher(protected, shared, scratch.resolve())
-    except write_protection.NoProtectionError as error:
-        lent = sorted(str(link.relative_to(checkout)) for link, _ in _links_out_of(checkout))
-        if not lent:  # Nothing in the checkout leads to a file of the user's.
-            return []
-        raise SettingError(
-            f"the base's code could change your files ({first_few(lent)}), and this system cannot "
-            f"protect them ({error}). Run on Linux 6.2 or later, or where user namespaces are "
-            "allowed, or in a clone that has no untracked or ignored files"
-        ) from None
-
-
-def _links_out_of(root: Path) -> Iterator[tuple[Path, Path]]:
-    """Yield each symbolic link that leads out of `root` to a file or a folder, with its target."""
-    folders = [root]
-    while folders:
-        with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
-            for entry in entries:
-                if entry.is_symlink():
-                    target = Path(os.path.realpath(entry))
-                    is_data = os.path.isfile(target) or os.path.isdir(target)
-                    if is_data and not target.is_relative_to(root):
-                        yield Path(entry), target
-                elif entry.is_dir() and _is_worth_searching(Path(entry)):
-                    folders.append(Path(entry))
-
-
-def _is_worth_searching(folder: Path) -> bool:
-    """Return False for what is large and holds no links to data. A mount may even be a bucket."""
-    return not (folder.name == ".git" or os.path.ismount(folder) or is_environment(folder))
-
-
 class BaseDied(PipelineError):
     """The base's pytest has ended, and the message quotes its last output."""
 
@@ -171,14 +117,14 @@ class BaseProcess:
         self.warnings: list[str] = []
         self._settings = settings
         self._pids: list[int] = []
-        self._janitor: Janitor | None = None
+        self._workspace: Workspace | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._is_ready = False
 
     @property
     def pids(self) -> list[int]:
         """Its processes as of its last reply. They stand still until the next request."""
-        return [*self._pids, self._janitor.pid] if self._janitor else self._pids
+        return [*self._pids, self._workspace.janitor_pid] if self._workspace else self._pids
 
     @property
     def is_running(self) -> bool:
@@ -188,70 +134,47 @@ class BaseProcess:
     def is_ready(self) -> bool:
         return self.is_running and self._is_ready
 
-    def _check_out(self) -> Janitor:
-        """Make the checkout unless it exists, and return the janitor that owns it."""
-        if self._janitor:
-            return self._janitor
-        scratch = Disk.temporary().scratch("base")
-        self._folder = scratch.path.resolve()
-        # It is named like the working tree, since a package may take its name from that folder.
-        self._checkout = self._folder / "tree" / (self.revision.root.name or "root")
-        try:
-            self._janitor = Janitor(scratch, records=records_of(self._settings))
-            with Disk.temporary().writing():
-                self._checkout.parent.mkdir()
-                self.warnings = check_out(self.revision, self._checkout)
-        except BaseException:
-            # Otherwise the next test would take half a checkout for the base.
-            self.close()
-            scratch.remove()
-            raise
-        return self._janitor
+    def _check_out(self) -> Workspace:
+        if not self._workspace:
+            self._workspace = Workspace(self.revision.root, self.revision, self._settings)
+            self.warnings = self._workspace.warnings
+        return self._workspace
 
     def moved(self, path: str | Path) -> str:
-        """Return the checkout's counterpart of a path, or of an argument that holds paths."""
-        self._check_out()
-        return redirect.moved(str(path), self.revision.root, self._checkout)
+        return self._check_out().moved(path)
+
+    def as_in_tree(self, text: str) -> str:
+        return self._check_out().as_in_tree(text)
 
     def start(self, invocation: Invocation) -> None:
         """Start the base's pytest without waiting, so that both sides collect at the same time."""
-        janitor = self._check_out()
-        tree = self.revision.root
-        working_folder = self.moved(invocation.folder)
-        temporary = self._folder / "tmp"
-        for folder in (working_folder, self.moved(invocation.root), temporary):
-            os.makedirs(folder, exist_ok=True)
+        workspace = self._check_out()
+        os.makedirs(workspace.moved(invocation.root), exist_ok=True)
         command = [
-            *launcher_for_base(tree, self._checkout, self._folder, self._settings),
             self._settings.base_python or sys.executable,
             *invocation.launcher,
-            *self._pytest_arguments(invocation),
+            *self._pytest_arguments(invocation, workspace.folder),
         ]
-        variables = redirect.environment(tree, self._checkout, self._folder, invocation.environment)
-        variables["TMPDIR"] = str(temporary)
+        variables = workspace.environment(invocation.environment)
         our_end, its_end = socket.socketpair()
         self._connection = Connection(our_end.detach())
         variables[BASE_VARIABLE] = str(its_end.fileno())
-        with its_end, open(self._folder / "log", "wb") as log:
-            self._process = janitor.start(
-                command,
-                cwd=working_folder,
-                env=variables,
-                stdout=log,
-                stderr=log,
-                pass_fds=[its_end.fileno()],
+        with its_end:
+            self._process = workspace.start(
+                command, invocation.folder, variables, pass_fds=[its_end.fileno()]
             )
         self._pids = [self._process.pid]
         self._is_ready = False
         settings = _without_reports_and_gate(self._settings)
-        self._send(Greeting(settings, os.getpid(), self._folder, self._checkout, tree))
-        _log.debug("the base runs in %s as process %d", self._checkout, self._process.pid)
+        checkout = workspace.checkout
+        self._send(Greeting(settings, os.getpid(), workspace.folder, checkout, workspace.root))
+        _log.debug("the base runs in %s as process %d", checkout, self._process.pid)
 
-    def _pytest_arguments(self, invocation: Invocation) -> list[str]:
+    def _pytest_arguments(self, invocation: Invocation, scratch: Path) -> list[str]:
         arguments = [self.moved(word) for word in invocation.anchored_arguments(self.revision.root)]
-        added = [f"--rootdir={self.moved(invocation.root)}", f"--basetemp={self._folder}/pytest"]
+        added = [f"--rootdir={self.moved(invocation.root)}", f"--basetemp={scratch}/pytest"]
         if invocation.has_cache:
-            added.append(f"-ocache_dir={self._folder}/cache")
+            added.append(f"-ocache_dir={scratch}/cache")
         end = arguments.index("--") if "--" in arguments else len(arguments)
         return [*arguments[:end], *added, *arguments[end:]]
 
@@ -290,10 +213,7 @@ class BaseProcess:
         except BaseException:
             self.stop()
             raise
-        self._pids = [process.pid]
-        with contextlib.suppress(psutil.Error):
-            descendants = psutil.Process(process.pid).children(recursive=True)
-            self._pids += [descendant.pid for descendant in descendants]
+        self._pids = [member.pid for member in self._check_out().processes()]
         return reply
 
     def _wait_for_message(self, process: subprocess.Popen[bytes], deadline: float) -> None:
@@ -305,23 +225,18 @@ class BaseProcess:
                 raise TimeoutError
 
     def _last_output(self) -> str:
-        output = (self._folder / "log").read_text(errors="replace")
+        output = self._check_out().output()
         lines = [line.strip() for line in output.splitlines() if line.strip()]
-        text = self.as_in_tree(_UP_TO_THE_TESTS.sub("", " ".join(lines[-_LAST_LINES:])))
+        text = _UP_TO_THE_TESTS.sub("", " ".join(lines[-_LAST_LINES:]))
         return text if len(text) <= _LONGEST_QUOTE else f"...{text[-_LONGEST_QUOTE:]}"
-
-    def as_in_tree(self, text: str) -> str:
-        """Return `text` without secrets, and without the path of the checkout, which will go."""
-        self._check_out()
-        return redact(text.replace(f"{self._checkout}{os.sep}", ""))
 
     def stop(self) -> None:
         """End the base's processes, and keep the checkout."""
-        if not (self._janitor and self._process):
+        if not (self._workspace and self._process):
             return
         try:
             # Once it is ready, its fixtures may hold what no kill takes away.
-            self._janitor.stop(_SECONDS_TO_CLEAN_UP if self._is_ready else 0)
+            self._workspace.stop(_SECONDS_TO_CLEAN_UP if self._is_ready else 0)
         finally:
             self._connection.close()
             self._process = None
@@ -330,9 +245,9 @@ class BaseProcess:
     def close(self) -> None:
         """End the base's processes, and remove the checkout."""
         self.stop()
-        if self._janitor:
-            self._janitor.close()
-            self._janitor = None
+        if self._workspace:
+            self._workspace.close()
+            self._workspace = None
 
 
 def _without_reports_and_gate(settings: SessionSettings) -> SessionSettings:

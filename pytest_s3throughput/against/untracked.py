@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,9 +40,13 @@ def first_few(names: Sequence[str]) -> str:
 
 
 class Linker:
-    """Makes links in the checkout `into`. Its methods take paths of the working tree `root`."""
+    """Makes links in the checkout `into`. Its methods take paths of the working tree `root`.
 
-    def __init__(self, root: Path, into: Path) -> None:
+    With `copies_code` the checkout is the candidate's own, and gets copies of its untracked code.
+    """
+
+    def __init__(self, root: Path, into: Path, copies_code: bool = False) -> None:
+        self._copies_code = copies_code
         self._root = root
         self._into = into
         self.linked: list[Path] = []
@@ -57,6 +62,11 @@ class Linker:
         for name in git.fields(*listing):  # What is left is empty, such as a folder for output.
             if name.endswith("/") and (place := self._free_place(git.folder / name)):
                 place.mkdir(parents=True, exist_ok=True)
+
+    def link_folder(self, folder: Path) -> None:
+        """Lend all that is in a folder of which git knows nothing."""
+        for path in folder.iterdir():
+            self._link(path, with_code=False)
 
     def retarget(self, path: Path) -> None:
         """Mend a tracked link that leads to the working tree, or out of the checkout."""
@@ -94,7 +104,12 @@ class Linker:
 
     def _link(self, path: Path, with_code: bool) -> None:
         place = self._free_place(path)
-        if place is None or (not with_code and _CODE.fullmatch(path.name)):
+        if place is None:
+            return
+        if not with_code and _CODE.fullmatch(path.name):
+            if self._copies_code and path.is_file():
+                place.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(path, place)
             return
         if not path.is_symlink() and os.path.isdir(path):
             with_code = with_code or is_environment(path)

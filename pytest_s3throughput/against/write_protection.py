@@ -87,15 +87,21 @@ def _with_mounts(protected: list[Path], writable: list[Path], scratch: Path) -> 
     _call("mount", None, "/", None, _MS_REC | _MS_SLAVE, None)
     # A mount hides the mounts below it, so each of those needs protecting in its turn.
     nested = [path for path in _mount_points() if _is_within(path, protected)]
+    nested = list(filter(os.path.exists, nested))  # We may have no right to enter it.
     covered = sorted({*protected, *nested})
-    layers = _handle(Path(tempfile.mkdtemp(prefix="writes-", dir=scratch)))
+    on_disk = _handle(Path(tempfile.mkdtemp(prefix="writes-", dir=scratch)))
+    in_memory = tempfile.mkdtemp(prefix="writes-", dir=scratch)
+    _call("mount", "tmpfs", in_memory, "tmpfs", 0, None)
+    places_for_writes = [on_disk, _handle(Path(in_memory))]
     shared = {path: _handle(path) for path in writable if _is_within(path, protected)}
     originals = {path: _handle(path) for path in covered if path.is_dir() or path in nested}
     for number, path in enumerate(covered):
         original = originals.get(path, str(path))
-        try:
-            _overlay(original, path, f"{layers}/{number}", has_own_users)
-        except OSError:  # A single file takes no overlay, and nor does every file system.
+        # The disk will not do if it is an overlay itself, or if `path` holds the scratch folder.
+        layers = [f"{place}/{number}" for place in places_for_writes]
+        if path in scratch.parents:
+            del layers[0]
+        if not any(_overlay(original, path, layer, has_own_users) for layer in layers):
             _bind_read_only(original, path)
     for path, original in shared.items():
         _call("mount", original, str(path), None, _MS_BIND | _MS_REC, None)
@@ -130,13 +136,18 @@ def _handle(path: Path) -> str:
     return f"/proc/self/fd/{os.open(path, os.O_PATH)}"
 
 
-def _overlay(original: str, path: Path, layer: str, has_own_users: bool) -> None:
+def _overlay(original: str, path: Path, layer: str, has_own_users: bool) -> bool:
+    """Return whether it worked. A single file takes no overlay, and nor does every file system."""
     os.makedirs(f"{layer}/upper")
     os.makedirs(f"{layer}/work")
     options = f"lowerdir={original},upperdir={layer}/upper,workdir={layer}/work"
     if has_own_users:
         options += ",userxattr"
-    _call("mount", "overlay", str(path), "overlay", 0, options)
+    try:
+        _call("mount", "overlay", str(path), "overlay", 0, options)
+    except OSError:
+        return False
+    return True
 
 
 def _bind_read_only(original: str, path: Path) -> None:
