@@ -28,6 +28,10 @@ class Greeting:
     """The temporary folder that holds the checkout."""
     checkout: Path
     tree: Path
+    files: tuple[str, ...] = ()
+    """Test files to collect, beside those that the arguments name."""
+    is_lent: bool = False
+    """Whether the checkout has been lent today's tests. Then it collects only `files`."""
 
 
 class Bounds(NamedTuple):
@@ -55,6 +59,7 @@ class BaseTest:
     case: CaseSpec
     """The candidate's, so that both sides have the same data, faults and trainer."""
     source: str
+    """The source of the function, or nothing if it is known to differ."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,16 @@ class Reply:
     """Why the base can do no more for this goal."""
     verdict: Verdict = Verdict.INCOMPARABLE
     """The verdict that the problem gives, if the base has measured nothing."""
+    lacks_it: bool = False
+    """Whether the problem is that the base has no such test, or no such measurement."""
+    other_cases: tuple[str, ...] = ()
+    """The parameters, in brackets, with which the base has the test that it lacks."""
+    other_measurements: tuple[str, ...] = ()
+    """The names that the base's test has, if it lacks this one."""
+    remark: str | None = None
+    """A warning about which test the base ran."""
+    replaced: str | None = None
+    """What today's test, which the base ran, may have replaced there."""
     is_over: bool = False
     """Whether the base has left the test."""
     has_changed: bool = False

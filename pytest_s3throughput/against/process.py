@@ -17,9 +17,10 @@ from pathlib import Path
 
 import psutil
 
-from ..results.errors import PipelineError
+from ..results.errors import PipelineError, SettingError
 from ..settings import BASE_VARIABLE, SessionSettings
 from .checkout import Revision
+from .lending import Loan
 from .messages import Goal, Greeting, Reply, Start
 from .workspace import Workspace
 
@@ -84,6 +85,8 @@ class Invocation:
     folder: Path
     root: Path
     has_cache: bool
+    files: Sequence[Path] = ()
+    """Further test files for the base to collect."""
     environment: Mapping[str, str] = field(default_factory=_first_environment)
     launcher: Sequence[str] = field(default_factory=_interpreter_arguments)
 
@@ -112,8 +115,11 @@ class BaseDied(PipelineError):
 class BaseProcess:
     """Checks the base out on first use, and starts, asks and stops its pytest."""
 
-    def __init__(self, revision: Revision, settings: SessionSettings) -> None:
+    def __init__(
+        self, revision: Revision, settings: SessionSettings, loan: Loan | None = None
+    ) -> None:
         self.revision = revision
+        self._loan = loan
         self.warnings: list[str] = []
         self._settings = settings
         self._pids: list[int] = []
@@ -138,10 +144,25 @@ class BaseProcess:
         if not self._workspace:
             self._workspace = Workspace(self.revision.root, self.revision, self._settings)
             self.warnings = self._workspace.warnings
+            if self._loan:
+                self._lend(self._loan, self._workspace)
         return self._workspace
+
+    def _lend(self, loan: Loan, workspace: Workspace) -> None:
+        try:
+            loan.write(self.revision, workspace.checkout)
+        except OSError as error:
+            self.close()
+            raise SettingError(f"could not lend today's tests to the base: {error}") from None
 
     def moved(self, path: str | Path) -> str:
         return self._check_out().moved(path)
+
+    def in_checkout(self, file: Path) -> str:
+        """Return the checkout's counterpart of a file, which the working tree may have lost."""
+        if file.exists():
+            return self.moved(file)
+        return str(self._check_out().checkout / file.relative_to(self.revision.root))
 
     def as_in_tree(self, text: str) -> str:
         return self._check_out().as_in_tree(text)
@@ -167,7 +188,9 @@ class BaseProcess:
         self._is_ready = False
         settings = _without_reports_and_gate(self._settings)
         checkout = workspace.checkout
-        self._send(Greeting(settings, os.getpid(), workspace.folder, checkout, workspace.root))
+        files = tuple(map(self.in_checkout, invocation.files))
+        greeting = Greeting(settings, os.getpid(), workspace.folder, checkout, workspace.root)
+        self._send(replace(greeting, files=files, is_lent=bool(self._loan)))
         _log.debug("the base runs in %s as process %d", checkout, self._process.pid)
 
     def _pytest_arguments(self, invocation: Invocation, scratch: Path) -> list[str]:
@@ -175,6 +198,8 @@ class BaseProcess:
         added = [f"--rootdir={self.moved(invocation.root)}", f"--basetemp={scratch}/pytest"]
         if invocation.has_cache:
             added.append(f"-ocache_dir={scratch}/cache")
+        if self._loan and self._loan.configuration:
+            added += ["-c", self.moved(self._loan.configuration)]
         end = arguments.index("--") if "--" in arguments else len(arguments)
         return [*arguments[:end], *added, *arguments[end:]]
 

@@ -42,6 +42,10 @@ _TRACED = (
     "a coverage tool, profiler or debugger slowed only one side; run pytest without it, or load "
     "it as a plugin, such as pytest-cov"
 )
+_REPLACED = (
+    "today's test ran on both sides, which would hide a slowdown in its own code, and it may have "
+    "replaced the base's {}; a rename is recognised if the test changes little else"
+)
 _PAIRED = "compare() holds one of its loaders to the other, and neither to {}; run() would"
 
 
@@ -131,6 +135,8 @@ class Leader(Gate):
             )
         if reply.has_changed and _CHANGED not in self._warnings:
             self._warnings.append(_CHANGED)
+        if reply.recording and reply.remark and reply.remark not in self._warnings:
+            self._warnings.append(reply.remark)
         if reply.recording and reply.is_traced != is_traced() and _TRACED not in self._warnings:
             self._warnings.append(_TRACED)
         return reply
@@ -161,10 +167,18 @@ class Leader(Gate):
         message = f"{judged.comparison.message}; took {self._time_taken(recordings)}"
         if problems and judged.comparison.verdict == Verdict.INCONCLUSIVE:
             message += f"; {problems[0]}"
-        return judged._replace(
-            comparison=replace(judged.comparison, message=message, baseline=label),
-            warnings=(*judged.warnings, *self._warnings),
-        )
+        comparison = replace(judged.comparison, message=message, baseline=label)
+        replaced = self._replaced_by(measurement)
+        if replaced and comparison.verdict != Verdict.REGRESSED:
+            message = _REPLACED.format(replaced)
+            comparison = replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
+        return judged._replace(comparison=comparison, warnings=(*judged.warnings, *self._warnings))
+
+    def _replaced_by(self, measurement: Measurement) -> str | None:
+        """Return what the base has and nothing is compared with, if it lacks this measurement."""
+        reply = self._side_of(measurement).last_reply
+        lost = [name for name in reply.other_measurements if name not in self.measurements]
+        return f"measurement {lost[0]!r}" if lost else reply.replaced
 
     def _time_taken(self, recordings: Recordings) -> str:
         """Return the time from the start of the test until its verdict."""
@@ -246,7 +260,8 @@ class Follower(Gate):
                 problem = "the base's test lacks this measurement"
             else:
                 problem = f"the base's test lacks a measurement named {goal.name!r}"
-            self._goal = self._exchange(Reply(problem=problem, verdict=Verdict.NEW))
+            reply = Reply(problem=problem, lacks_it=True, other_measurements=(*self.measurements,))
+            self._goal = self._exchange(reply)
         raise Released("the comparison is over")
 
     def _turn_in_next_call(self, measurement: Measurement, goal: Goal) -> Turn | None:

@@ -7,6 +7,7 @@ import inspect
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Generator
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ..against import checkout, redirect
+from ..against.lending import Loan
+from ..against.lineage import Lineage, Place
 from ..against.messages import OWN_MODEL, BaseTest, Goal, Reply, Start
 from ..against.process import BaseDied, BaseProcess, Invocation
 from ..against.sides import Base, Leader
@@ -35,6 +38,8 @@ _SECONDS_TO_COLLECT = 600
 """Collecting imports the whole project, which can take minutes on a cold CI runner."""
 _SLOWEST = 20
 """A base that takes this many times as long as the test so far, beyond its timeout, hangs."""
+_RENAMED = "the base ran its own {}, which this test seems to descend from"
+_LENT = "the base lacks this test or one of its measurements, so today's ran on the base's code"
 
 
 def source_of(item: pytest.Item) -> str:
@@ -44,30 +49,136 @@ def source_of(item: pytest.Item) -> str:
         return ""
 
 
-class Against:
-    """Starts the base's pytest, and passes each test's goals on to it."""
+class _BasePytest:
+    """A pytest of the base's, and where it stands in the current test."""
 
     def __init__(
-        self, config: pytest.Config, settings: SessionSettings, budget: Budget | None
+        self,
+        process: BaseProcess,
+        invocation: Invocation,
+        settings: SessionSettings,
+        budget: Budget | None,
     ) -> None:
+        self.process = process
+        self.invocation = invocation
         self._settings = settings
         self._budget = budget
-        asked = config.invocation_params
-        self.revision = _resolve(str(settings.against), config.rootpath, asked.dir)
-        self._process = BaseProcess(self.revision, settings)
-        has_cache = config.pluginmanager.has_plugin("cacheprovider")
-        self._invocation = Invocation(
-            [*map(str, asked.args)], [*config.args], asked.dir, config.rootpath, has_cache
-        )
         self._cannot_start: str | None = None
         self._is_in_test = False
         self._over: Reply | None = None
         """The base's last reply, once it has left the current test."""
+
+    def get_ready(self, group: RankGroup | None) -> None:
+        """Wait until the base has collected its tests, which would disturb a measurement."""
+        process = self.process
+        budget = self._budget
+        is_spent = bool(budget and budget.left <= 0)
+        if group:  # The base's ranks start together, or not at all.
+            states = group.gather((process.is_running, is_spent), patient=True)
+            is_spent = any(spent for _, spent in states)
+            if not all(is_running for is_running, _ in states):
+                process.stop()
+        if is_spent or self._cannot_start:
+            process.stop()
+            return
+        if not process.is_running:
+            variables = ranks.for_another_group(self.invocation.environment, group)
+            process.start(replace(self.invocation, environment=variables))
+        try:
+            process.wait_until_ready(min(_SECONDS_TO_COLLECT, budget.left if budget else 1e9))
+        except TimeoutError:
+            if not (budget and budget.left <= 0):
+                self._cannot_start = f"it collected for more than {_SECONDS_TO_COLLECT} s"
+        except BaseDied as error:
+            if python := self._settings.base_python:
+                raise SettingError(
+                    f"the base cannot run under {python}, which needs pytest-s3throughput and the "
+                    f"base's dependencies; {error}"
+                ) from None
+            self._cannot_start = str(error)
+            process.close()
+
+    def ask(self, goal: Goal, start: Callable[[BaseProcess], Start], patience: float) -> Reply:
+        process = self.process
+        budget = self._budget
+        if self._over:
+            return self._over
+        if self._cannot_start:
+            return Reply(problem=f"the base cannot run, since {self._cannot_start}")
+        try:
+            if not process.is_running or (budget and budget.left <= 0):
+                raise TimeoutError
+            message = goal if self._is_in_test else start(process)
+            self._is_in_test = True
+            reply = process.ask(message, min(patience, budget.left if budget else patience))
+        except BaseDied as error:
+            reply = Reply(problem=f"the test fails in the base: {error}", is_over=True)
+        except TimeoutError:
+            is_spent = budget and (budget.left <= 0 or not self._is_in_test)
+            if budget and is_spent:
+                return Reply(problem=out_of(budget), verdict=Verdict.INCONCLUSIVE)
+            reply = Reply(problem=f"the base gave no answer in {patience:.0f} s", is_over=True)
+        reply = replace(reply, problem=reply.problem and process.as_in_tree(reply.problem))
+        if reply.is_over:
+            self._is_in_test = False
+            self._over = replace(reply, recording=None)
+        return reply
+
+    def leave_test(self) -> None:
+        was_in_test = self._is_in_test
+        self._is_in_test = False
+        self._over = None
+        if was_in_test and self.process.is_running:
+            self.process.release(self._budget.left if self._budget else math.inf)
+
+    def finish(self) -> None:
+        if self.process.is_ready and not self._is_in_test:  # Otherwise the run was interrupted.
+            self.process.release()
+        self.process.close()
+
+
+class Against:
+    """Passes each test's goals on to the base.
+
+    The base runs its own tests as they were. What it lacks goes to a second pytest, whose checkout
+    has been lent today's tests.
+    """
+
+    def __init__(
+        self, config: pytest.Config, settings: SessionSettings, budget: Budget | None
+    ) -> None:
+        self._config = config
+        self._settings = settings
+        self._budget = budget
+        asked = config.invocation_params
+        self.revision = _resolve(str(settings.against), config.rootpath, asked.dir)
+        self._lineage = Lineage(self.revision)
+        has_cache = config.pluginmanager.has_plugin("cacheprovider")
+        former_files = sorted({place.path for place in self._lineage.former.values()})
+        invocation = Invocation(
+            [*map(str, asked.args)],
+            [*config.args],
+            asked.dir,
+            config.rootpath,
+            has_cache,
+            former_files,
+        )
+        self._own = _BasePytest(BaseProcess(self.revision, settings), invocation, settings, budget)
+        self._lent: _BasePytest | None = None
+        self._collected: set[str] = set()
+        self._lacking: dict[str, Reply] = {}
+        """The base's reply about each measurement of the current test that it lacks."""
+        self._has_asked = False
+        self._has_file = functools.cache(self.revision.has)
         self._began = time.monotonic()
-        config.add_cleanup(self._process.close)
+        config.add_cleanup(self._own.process.close)
+
+    @property
+    def _bases(self) -> list[_BasePytest]:
+        return [self._own, self._lent] if self._lent else [self._own]
 
     def pids(self) -> list[int]:
-        return self._process.pids
+        return [pid for base in self._bases for pid in base.process.pids]
 
     @functools.cached_property
     def _notes(self) -> list[str]:
@@ -89,39 +200,15 @@ class Against:
         runs_no_test = config.option.collectonly or config.pluginmanager.has_plugin("dsession")
         if not (runs_no_test or ranks.has_rank_variables()):
             try:
-                self._process.start(self._invocation)
+                self._own.process.start(self._own.invocation)
             except SettingError as error:
                 raise pytest.UsageError(f"--throughput-against: {error}") from None
 
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._collected.add(item.nodeid)
+
     def get_ready(self, group: RankGroup | None) -> None:
-        """Wait until the base has collected its tests, which would disturb a measurement."""
-        process = self._process
-        budget = self._budget
-        is_spent = bool(budget and budget.left <= 0)
-        if group:  # The base's ranks start together, or not at all.
-            states = group.gather((process.is_running, is_spent), patient=True)
-            is_spent = any(spent for _, spent in states)
-            if not all(is_running for is_running, _ in states):
-                process.stop()
-        if is_spent or self._cannot_start:
-            process.stop()
-            return
-        if not process.is_running:
-            variables = ranks.for_another_group(self._invocation.environment, group)
-            process.start(replace(self._invocation, environment=variables))
-        try:
-            process.wait_until_ready(min(_SECONDS_TO_COLLECT, budget.left if budget else 1e9))
-        except TimeoutError:
-            if not (budget and budget.left <= 0):
-                self._cannot_start = f"it collected for more than {_SECONDS_TO_COLLECT} s"
-        except BaseDied as error:
-            if python := self._settings.base_python:
-                raise SettingError(
-                    f"the base cannot run under {python}, which needs pytest-s3throughput and the "
-                    f"base's dependencies; {error}"
-                ) from None
-            self._cannot_start = str(error)
-            process.close()
+        self._own.get_ready(group)
 
     def gate(
         self,
@@ -133,49 +220,81 @@ class Against:
         def ask(goal: Goal) -> Reply:
             return self._ask(item, case(), resources, goal)
 
-        self._over = None
+        self._lacking = {}
+        self._has_asked = False
         self._began = time.monotonic()
-        warnings = [*self._notes, *self._process.warnings]
+        warnings = [*self._notes, *self._own.process.warnings]
         return Leader(monitor, self._budget, Base(self.revision.label, ask, warnings))
 
     def _ask(
         self, item: pytest.Item, case: CaseSpec, resources: SessionResources, goal: Goal
     ) -> Reply:
-        process = self._process
-        budget = self._budget
-        if self._over:
-            return self._over
-        if not self._is_in_test and (outdated := redirect.outdated(self.revision.root)):
+        if not self._has_asked and (outdated := redirect.outdated(self.revision.root)):
             raise SettingError(
                 f"the working tree's code is not what runs here: {outdated[0]}. Install the "
                 "project again, or with `pip install -e`"
             )
-        if not self._is_in_test and not self.revision.has(item.path):
-            return Reply(problem="the base has no such test", verdict=Verdict.NEW)
-        if self._cannot_start:
-            return Reply(problem=f"the base cannot run, since {self._cannot_start}")
+        self._has_asked = True
         patience = case.timeout + _SLOWEST * (time.monotonic() - self._began)
-        try:
-            if not process.is_running or (budget and budget.left <= 0):
-                raise TimeoutError
-            message = goal if self._is_in_test else self._start(item, case, resources, goal)
-            self._is_in_test = True
-            reply = process.ask(message, min(patience, budget.left if budget else patience))
-        except BaseDied as error:
-            reply = Reply(problem=f"the test fails in the base: {error}", is_over=True)
-        except TimeoutError:
-            is_spent = budget and (budget.left <= 0 or not self._is_in_test)
-            if budget and is_spent:
-                return Reply(problem=out_of(budget), verdict=Verdict.INCONCLUSIVE)
-            reply = Reply(problem=f"the base gave no answer in {patience:.0f} s", is_over=True)
-        reply = replace(reply, problem=reply.problem and process.as_in_tree(reply.problem))
-        if reply.is_over:
-            self._is_in_test = False
-            self._over = replace(reply, recording=None)
-        return reply
+        place = _place_of(item)
+        former = self._lineage.former.get(place)
+        start = functools.partial(self._start, item, case, resources, goal)
+        if goal.name not in self._lacking:
+            if former or self._has_file(item.path):
+                reply = self._own.ask(goal, functools.partial(start, former), patience)
+            else:
+                reply = Reply(problem="the base has no such test", lacks_it=True)
+            group = resources.ranks  # All ranks turn to the second pytest, or none does.
+            if not all(group.gather(reply.lacks_it, patient=True) if group else [reply.lacks_it]):
+                remark = _RENAMED.format(self._lineage.describe(former)) if former else None
+                return replace(reply, remark=remark)
+            self._lacking[goal.name] = reply
+            self._with_todays_tests(item).get_ready(group)
+        reply = self._with_todays_tests(item).ask(goal, functools.partial(start, None), patience)
+        return self._with_doubts(reply, item, self._lacking[goal.name])
+
+    def _with_todays_tests(self, item: pytest.Item) -> _BasePytest:
+        if not self._lent:
+            tests = defaultdict(set)
+            for test in item.session.items:
+                if test is item or "throughput_meter" in getattr(test, "fixturenames", ()):
+                    place = _place_of(test)
+                    tests[place.path].add(place.name.partition("::")[0])
+            ini = self._config.inipath
+            loan = Loan(tests, ini.resolve() if ini else None, self._lineage)
+            process = BaseProcess(self.revision, self._settings, loan)
+            self._config.add_cleanup(process.close)
+            invocation = replace(self._own.invocation, files=list(tests))
+            self._lent = _BasePytest(process, invocation, self._settings, self._budget)
+        return self._lent
+
+    def _with_doubts(self, reply: Reply, item: pytest.Item, lacking: Reply) -> Reply:
+        """Add what today's test may have replaced, where its own code differs from the base's."""
+        place = _place_of(item)
+        replaced = self._lineage.may_replace(place)
+        measurements: tuple[str, ...] = ()
+        if self._lineage.has_changed(place):
+            measurements = lacking.other_measurements
+            function = f"{item.nodeid.partition('::')[0]}::{place.name}"
+            cases = lacking.other_cases
+            if cases and self._collected.isdisjoint(function + case for case in cases):
+                replaced = place.name + cases[0]
+        return replace(
+            reply,
+            has_changed=False,
+            remark=_LENT,
+            replaced=replaced,
+            other_measurements=measurements,
+        )
 
     def _start(
-        self, item: pytest.Item, case: CaseSpec, resources: SessionResources, goal: Goal
+        self,
+        item: pytest.Item,
+        case: CaseSpec,
+        resources: SessionResources,
+        goal: Goal,
+        former: Place | None,
+        process: BaseProcess,
     ) -> Start:
         dataset = case.dataset
         if dataset.source and "://" not in dataset.source:
@@ -187,28 +306,31 @@ class Against:
         case = replace(
             case, dataset=dataset, trainer=trainer, thresholds={}, tolerances={}, forbid=()
         )
-        path = Path(self._process.moved(item.path))
+        path = Path(process.in_checkout(former.path if former else item.path))
         name = item.nodeid.partition("::")[2]
+        if former:
+            name = former.name + name.removeprefix(_place_of(item).name)
         is_priced = case.backend(self._settings) is BackendKind.S3 and ranks.is_first()
         tally = None
         if is_priced:
             tally = resources.transfers.read.lend(resources.stager.folders.open())
-        test = BaseTest(path, name, case, source_of(item))
+        test = BaseTest(path, name, case, "" if former else source_of(item))
         return Start(test, goal, resources.backends.simulators(), tally)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_teardown(self) -> Generator[None, None, None]:
-        was_in_test = self._is_in_test
-        self._is_in_test = False
-        if was_in_test and self._process.is_running:
-            self._process.release(self._budget.left if self._budget else math.inf)
+        for base in self._bases:
+            base.leave_test()
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        if self._process.is_ready and not self._is_in_test:  # Otherwise the run was interrupted.
-            self._process.release()
-        self._process.close()
+        for base in self._bases:
+            base.finish()
+
+
+def _place_of(item: pytest.Item) -> Place:
+    return Place(item.path.resolve(), item.nodeid.partition("::")[2].partition("[")[0])
 
 
 def _resolve(ref: str, root: Path, current: Path) -> checkout.Revision:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import signal
 import traceback
 from collections.abc import Generator
@@ -15,6 +16,7 @@ from typing import NoReturn
 import pytest
 
 from ..against import redirect
+from ..against.lending import Additions, lacking_feature
 from ..against.messages import OWN_MODEL, Goal, Greeting, Reply, Start, is_traced
 from ..against.sides import Follower, Released
 from ..meter.monitor import Monitor
@@ -41,6 +43,8 @@ class BaseSide:
         self._follower: Follower | None = None
         self._uncollected: dict[Path, str] = {}
         self._problem: str | None = None
+        self._new_feature: str | None = None
+        self._modules: dict[Path, pytest.Module] = {}
         self._has_changed = False
         # The base must not write to the user's log file.
         has_logging = config.pluginmanager.has_plugin("logging")
@@ -87,9 +91,14 @@ class BaseSide:
         config.option.maxfail = 0
         config.option.usepdb = False
         config.option.trace = False
-        if config.option.pyargs:
+        if self._greeting.is_lent:
+            config.args.clear()
+        elif config.option.pyargs:
             return None
-        paths = dict.fromkeys(argument.partition("::")[0] for argument in config.args)
+        paths = dict.fromkeys(os.path.abspath(word.partition("::")[0]) for word in config.args)
+        for file in self._greeting.files:
+            if not any(Path(file).is_relative_to(path) for path in paths):
+                paths[file] = None
         config.args[:] = [path for path in paths if os.path.exists(path)]
         return None if config.args else True
 
@@ -101,6 +110,14 @@ class BaseSide:
         collected = [*items]
         yield
         items[:] = dict.fromkeys([*items, *collected])
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        if isinstance(collector, pytest.Module):
+            self._modules[collector.path] = collector
+
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        if call.excinfo and not self._problem:
+            self._new_feature = lacking_feature(call.excinfo.value)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -138,25 +155,40 @@ class BaseSide:
         self._start = start
         self._follower = None
         self._problem = None
+        self._new_feature = None
         self._has_changed = False
         for item, following in zip(items, [*items[1:], None], strict=False):
             name = item.nodeid.partition("::")[2]  # A parameter in it may be a path.
             if item.path == test.path and test.name in (name, name.replace(checkout, tree)):
-                self._has_changed = source_of(item) != test.source
+                self._has_changed = bool(test.source) and source_of(item) != test.source
                 _tear_down(session, item)  # The candidate may have skipped the test before.
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
                 return self._last_reply()
         for path, why in self._uncollected.items():
             if test.path.is_relative_to(session.config.rootpath / path):
                 return Reply(problem=f"the base cannot collect the test: {why}")
-        return Reply(problem="the base has no such test", verdict=Verdict.NEW)
+        module = self._modules.get(test.path)
+        additions = Additions.of(vars(module.obj)) if module else None
+        if additions and (feature := additions.undefined.get(re.split(r"\W", test.name)[0])):
+            return _as_new(feature)
+        function = test.name.partition("[")[0]
+        names = [item.nodeid.partition("::")[2] for item in items if item.path == test.path]
+        cases = [
+            name.removeprefix(function) for name in names if name.partition("[")[0] == function
+        ]
+        return Reply(problem="the base has no such test", lacks_it=True, other_cases=tuple(cases))
 
     def _last_reply(self) -> Reply:
-        if self._problem and self._follower:
-            return replace(self._follower.last_reply(), problem=self._problem)
-        if self._problem:
-            return Reply(problem=self._problem)
-        return Reply(problem="the base's test measures nothing", verdict=Verdict.NEW)
+        if not self._problem:
+            return Reply(problem="the base's test measures nothing", lacks_it=True)
+        reply = _as_new(self._new_feature) if self._new_feature else Reply(problem=self._problem)
+        if self._follower:
+            return replace(reply, recording=self._follower.last_reply().recording)
+        return reply
+
+
+def _as_new(feature: str) -> Reply:
+    return Reply(problem=f"the base lacks what it needs: {_brief(feature)}", verdict=Verdict.NEW)
 
 
 def _brief(text: str) -> str:

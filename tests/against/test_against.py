@@ -203,12 +203,12 @@ def test_every_kind_of_test_and_every_report(project):
         "test_base_crashes": "incomparable",
         "test_after_a_crash": "unchanged",
         "test_changed": "regressed",
-        "test_added": "new",
-        "test_it": "new",
+        "test_added": "regressed",
+        "test_it": "regressed",
     }
     results, label = project.results, f"main ({base[:7]})"
     passed = {name for name, result in results.items() if result.outcome == "passed"}
-    names = "same faster tolerated better_packed added it"
+    names = "same faster tolerated better_packed"
     assert passed == {f"test_{name}" for name in names.split()}
     slower = results["test_slower"]
     assert slower.comparison.ratio == pytest.approx(1 / 1.34)
@@ -223,6 +223,165 @@ def test_every_kind_of_test_and_every_report(project):
     assert f"REGRESSED against {label}: 1,000 -> 746.3 samples/s, -25.4%" in project.said
     for name in ("j.xml", "r.md", "r.html"):
         assert f"regressed against {label}" in (out / name).read_text().replace("**", "")
+
+
+OLD_TESTS = {
+    "tests/test_kept.py": """
+        import pytest
+        from helpers import helped
+        from team import batches
+
+        def loader():
+            return batches(0.01)
+
+        def test_old_name(meter):
+            meter.run(lambda: batches(0.01), prefetch=0, batches=180)
+
+        def test_grows(meter):
+            meter.run(lambda: batches(0.01), name="train")
+
+        def test_measurement_renamed(meter):
+            meter.run(batches, name="old")
+
+        def test_measurement_replaced(meter):
+            meter.run(lambda: batches(0.01), name="old")
+
+        @pytest.mark.parametrize("size", [100])
+        def test_sizes(meter, size):
+            meter.run(batches, batches=size)
+    """,
+    "tests/test_old_place.py": """
+        from team import batches
+        COST = 0.01
+
+        def test_moved(meter):
+            for _ in meter.watch(batches(COST)):
+                pass
+    """,
+    "tests/test_rewritten.py": """
+        import team
+
+        def test_before(meter):
+            source = team.batches
+            result = meter.run(source)
+            assert result.samples > 0 and result.complete and result.seconds
+    """,
+    "tests/helpers.py": "from team import batches\nhelped = lambda: batches(0.01)",
+    "src/brittle.py": "import old_dependency",
+}
+TODAYS_TESTS = {
+    "tests/test_kept.py": """
+        import pytest
+        from helpers import added, helped
+        from team import batches, shiny
+        SIZES = [100, 150]
+
+        def loader():
+            return batches(0.05)
+
+        def test_new_name(meter):
+            meter.run(lambda: batches(0.05), prefetch=0, batches=180)
+
+        def test_grows(meter):
+            meter.run(lambda: batches(0.01), name="train")
+            meter.run(batches, name="val")
+            meter.run(shiny, name="shiny")
+
+        def test_measurement_renamed(meter):
+            meter.run(batches, name="new")
+
+        def test_measurement_replaced(meter):
+            meter.run(lambda: batches(0.05), name="new")
+
+        @pytest.mark.parametrize("size", SIZES)
+        def test_sizes(meter, size):
+            meter.run(batches, batches=size)
+
+        def test_loader_in_the_file(meter):
+            meter.run(loader)
+
+        def test_loader_in_a_helper(meter):
+            meter.run(helped)
+
+        def test_new_helper_and_fixture(meter, cost):
+            meter.run(added(cost))
+
+        def test_new_name_in_a_module(meter):
+            meter.run(shiny)
+
+        def test_new_module(meter):
+            import video
+            meter.run(video.batches)
+
+        def test_broken_base(meter):
+            import brittle
+            meter.run(batches)
+    """,
+    "tests/test_old_place.py": None,
+    "tests/loaders/test_new_place.py": OLD_TESTS["tests/test_old_place.py"].replace("01", "05"),
+    "tests/test_rewritten.py": """
+        import team
+
+        def test_after(meter):
+            list(meter.watch(team.batches(0.05), name="slow"))
+    """,
+    "tests/helpers.py": """
+        from team import batches
+        helped = lambda: batches(0.05)
+        added = lambda cost: lambda: batches(cost)
+    """,
+    "conftest.py": CONFTEST + "\n    @pytest.fixture\n    def cost(): return 0.01",
+    "src/brittle.py": "",
+    "src/video.py": "from team import batches",
+    "src/team.py": library(0.05) + "\n    shiny = batches",
+}
+
+
+def test_what_the_base_lacks_is_still_compared_with_the_bases_code(project):
+    project.commit(OLD_TESTS)
+    project.write(TODAYS_TESTS)
+    paths = "tests/test_kept.py", "tests/loaders", "tests/test_rewritten.py"
+    with untouched(project.root):
+        assert project.run(*paths, "--throughput-allow=regressed,incomparable") == 0
+    assert contents(project.temporary) == {}
+    assert project.verdicts() == {
+        "test_new_name": "regressed",
+        "test_moved": "regressed",
+        "test_grows #train": "unchanged",
+        "test_grows #val": "regressed",
+        "test_grows #shiny": "new",
+        "test_measurement_renamed #new": "regressed",
+        "test_measurement_replaced #new": "incomparable",
+        "test_sizes[100]": "regressed",
+        "test_sizes[150]": "regressed",
+        "test_loader_in_the_file": "regressed",
+        "test_loader_in_a_helper": "regressed",
+        "test_new_helper_and_fixture": "unchanged",
+        "test_new_name_in_a_module": "new",
+        "test_new_module": "new",
+        "test_broken_base": "incomparable",
+        "test_after #slow": "incomparable",
+    }
+    assert "tests/test_kept.py::test_old_name, which this test seems to descend" in project.said
+    assert "replaced the base's test_before" in project.said
+    assert "cannot import name 'shiny'" in project.said
+
+
+def test_a_base_from_before_the_tests_and_their_configuration(project):
+    project.commit({"conftest.py": None, "test_it.py": None, "lib/old.py": "from team import *"})
+    option = "\n    def pytest_addoption(parser): parser.addoption('--flavour')"
+    project.commit(
+        {
+            "pytest.ini": "[pytest]\npythonpath = lib\naddopts = --strict-markers",
+            "conftest.py": CONFTEST + option,
+            "tests/__init__.py": "",
+            "tests/support.py": "from old import batches",
+            "tests/test_it.py": ONE_TEST.replace("from team", "from .support"),
+            "src/team.py": library(0.02),
+        }
+    )
+    assert project.run("--flavour=plain", against="HEAD~1") == 1
+    assert project.results["test_it"].comparison.ratio == pytest.approx(0.5)
 
 
 SECRET = "0123456789abcdefghijklmnopqrstuvwxyzABCD"

@@ -1,0 +1,206 @@
+"""Lends today's tests to a checkout of the base, so that they run on the base's code.
+
+Test files, conftest.py files and helpers may hold data code too. So the base keeps every
+definition that it has, and today's file only adds those that it lacks.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import fnmatch
+import importlib.util
+import shutil
+import traceback
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from .checkout import Revision
+from .lineage import Lineage
+
+_TEST_FOLDERS = ("test", "tests", "test[s_]*", "*_test", "*_tests", "testing", "bench*", "perf*")
+"""Beside a test in any other folder, a helper cannot be told from the code that is measured."""
+_ADDITIONS = "_s3throughput_additions"
+"""The global variable that a lent module's `Additions` are kept in."""
+
+
+@dataclass(frozen=True)
+class Loan:
+    """What a checkout is to be lent. Its paths are the working tree's."""
+
+    tests: Mapping[Path, Collection[str]]
+    """The names of the test functions and classes, by file."""
+    configuration: Path | None
+    lineage: Lineage
+
+    def write(self, revision: Revision, checkout: Path) -> None:
+        root = revision.root
+        changed = [root / name for name in revision.changes]
+        removed = [path for path in changed if not path.exists()]
+        contents: dict[Path, str | Path] = {}
+        for path in filter(Path.is_file, self._files(root, changed)):
+            namesakes = [old for old in removed if old.name == path.name != "__init__.py"]
+            sources = [path, self.lineage.former_file(path), *namesakes]
+            in_base = [checkout / source.relative_to(root) for source in sources]
+            if path.suffix == ".py":
+                own = next(filter(Path.is_file, in_base), None)
+                contents[in_base[0]] = _completed(own, path, self.tests.get(path, ()))
+            elif not in_base[0].exists():
+                contents[in_base[0]] = path
+        if self.configuration and self.configuration.is_relative_to(root):
+            contents[checkout / self.configuration.relative_to(root)] = self.configuration
+        for place, content in contents.items():
+            # A link may lead to the user's own files, which both sides then share.
+            if place.resolve().is_relative_to(checkout):
+                place.parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, Path):
+                    shutil.copyfile(content, place)
+                else:
+                    place.write_text(content, encoding="utf-8")
+
+    def _files(self, root: Path, changed: list[Path]) -> set[Path]:
+        """Return the tests' files, and those of their support that differ from the base's."""
+        tests = {path for path in self.tests if path.is_relative_to(root)}
+        above = {root / folder for path in tests for folder in path.relative_to(root).parents}
+        folders = {folder for folder in above - {root} if _is_for_tests(folder)}
+        return tests | {
+            path
+            for path in changed
+            if (path.name == "conftest.py" and path.parent in above)
+            or not folders.isdisjoint(path.parents)
+        }
+
+
+def _is_for_tests(folder: Path) -> bool:
+    return any(fnmatch.fnmatch(folder.name.lower(), pattern) for pattern in _TEST_FOLDERS)
+
+
+def _completed(own: Path | None, todays: Path, tests: Collection[str]) -> str | Path:
+    """Return the base's source followed by the statements that it lacks, or a file to copy."""
+    try:
+        source = importlib.util.decode_source(own.read_bytes()) if own else ""
+        old = list(_statements(ast.parse(source)))
+        new = list(_statements(ast.parse(todays.read_bytes())))
+    except (SyntaxError, ValueError):  # If a test needs the file, pytest will say what is wrong.
+        return own.read_text(errors="replace") if own else todays
+    has_annotations = any(_is_future(each) for each in new)
+    if has_annotations and not any(_is_future(each) for each in old):
+        source = f"from __future__ import annotations\n{source}"
+    known_names = {name for statement in old for name in _bound(statement)}
+    known_names -= {*tests, *_sources_of_parameters(new, tests)}
+    known_texts = set(map(ast.unparse, old))
+
+    lines = source.split("\n")
+    module = f"__import__({__name__!r}, fromlist=['Additions'])"
+    lines.append(f"{_ADDITIONS} = {module}.Additions(first_line={len(lines) + 1})")
+    for statement in new:
+        names = _bound(statement)
+        if names:
+            is_lacking = not known_names.issuperset(names)
+        else:
+            is_lacking = ast.unparse(statement) not in known_texts
+        if is_lacking and not _is_future(statement):
+            guard = ast.parse(f"with {_ADDITIONS}.defining({sorted(names)}): pass").body[0]
+            assert isinstance(guard, ast.With)
+            guard.body = [statement]
+            lines.append(ast.unparse(guard))
+    return "\n".join([*lines, ""])
+
+
+def _statements(module: ast.Module) -> Iterator[ast.stmt]:
+    """Yield the statements, with one import for each name, since the base may lack only some."""
+    for statement in module.body:
+        if isinstance(statement, ast.Import):
+            yield from (ast.Import([alias]) for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom):
+            for alias in statement.names:
+                yield ast.ImportFrom(statement.module, [alias], statement.level)
+        else:
+            yield statement
+
+
+def _is_future(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.ImportFrom) and statement.module == "__future__"
+
+
+def _bound(node: ast.AST) -> set[str]:
+    """Return the module's names that a statement binds. `import a.b` counts as binding a.b."""
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        return {node.name}
+    if isinstance(node, ast.alias):
+        return {node.asname or node.name} - {"*"}
+    if isinstance(node, ast.Name):
+        return {node.id} if isinstance(node.ctx, ast.Store) else set()
+    if isinstance(node, ast.comprehension | ast.Lambda):
+        return set()
+    return {name for child in ast.iter_child_nodes(node) for name in _bound(child)}
+
+
+def _sources_of_parameters(statements: list[ast.stmt], tests: Collection[str]) -> set[str]:
+    """Return the names that must be today's, for the tests to have today's IDs."""
+    names = {"pytestmark", "pytest_plugins", "pytest_addoption", "pytest_generate_tests"}
+    in_decorators = set()
+    for statement in statements:
+        decorators = [
+            ast.unparse(decorator)
+            for node in ast.walk(statement)
+            for decorator in getattr(node, "decorator_list", ())
+        ]
+        has_parameters = any("fixture(" in text and "params=" in text for text in decorators)
+        if has_parameters:
+            names |= _bound(statement)
+        if has_parameters or _bound(statement) & set(tests):
+            nodes = ast.walk(ast.parse("\n".join(decorators)))
+            in_decorators |= {node.id for node in nodes if isinstance(node, ast.Name)}
+    constants = [each for each in statements if isinstance(each, ast.Assign | ast.AnnAssign)]
+    return names | {name for each in constants for name in _bound(each) & in_decorators}
+
+
+# What follows runs in the base's process.
+
+
+class Additions:
+    """Today's statements in a lent module, which begin at `first_line`."""
+
+    def __init__(self, first_line: int) -> None:
+        self.first_line = first_line
+        self.undefined: dict[str, str] = {}
+        """Each name that could not be defined, and what the base lacks for it."""
+
+    @staticmethod
+    def of(variables: Mapping[str, object]) -> Additions | None:
+        additions = variables.get(_ADDITIONS)
+        return additions if isinstance(additions, Additions) else None
+
+    @contextlib.contextmanager
+    def defining(self, names: list[str]) -> Iterator[None]:
+        """Skip a statement that needs a new feature, so that the file's other tests can run."""
+        try:
+            yield
+        except Exception as error:
+            feature = lacking_feature(error)
+            if not feature:
+                raise
+            for name in names:
+                self.undefined[name.partition(".")[0]] = feature
+
+
+def lacking_feature(error: BaseException) -> str | None:
+    """Describe the error if today's test asked for a module, or a name in one, that is not there.
+
+    An import that fails within the base's own code shows a broken base, and no new feature.
+    """
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_globals.get("__name__", "").startswith("importlib")
+    ]
+    additions = Additions.of(frames[-1][0].f_globals) if frames else None
+    if not additions or frames[-1][1] < additions.first_line:
+        return None
+    if isinstance(error, NameError):
+        return additions.undefined.get(error.name or "")
+    is_of_module = isinstance(error, AttributeError) and isinstance(error.obj, ModuleType)
+    return str(error) if is_of_module or isinstance(error, ImportError) else None
