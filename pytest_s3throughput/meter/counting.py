@@ -51,6 +51,8 @@ class Fact(NamedTuple):
     length: Length
     witness: Length | None = None
     """Must give the same number in the following batches, or the two agreed by chance."""
+    is_sure: bool = True
+    """False if the batch could be read in another way, so that only a loader can confirm it."""
 
 
 def _stated(parts: Parts) -> Fact | None:
@@ -203,6 +205,19 @@ def _is_row(item: object) -> bool:
     return has_label and not _is_batch(item)
 
 
+def _could_be_micro_batch(row: object) -> bool:
+    """Return whether a row has only a text for a label, and a field that may list samples."""
+    parts = Parts(row)
+    for scalar in parts.scalars:
+        is_number = not isinstance(scalar.value, str | bytes | None)
+        if is_number and _LABEL.fullmatch(scalar.place.name):
+            return False
+    return any(
+        _holds_objects(part) or (len(part.shape) > 1 and not is_image(part.shape))
+        for part in parts.fields
+    )
+
+
 def _count_ids(items: Sequence[Any]) -> int:
     """Return the number of the items, or 0 if they could be the tokens or values of one sample.
 
@@ -220,11 +235,29 @@ def _listed(parts: Parts) -> Fact | None:
     part = parts.fields[0]
     if part.is_array:
         return None
-    if _holds_objects(part) or (is_sequence(part.value) and _is_row(part.value[0])):
+    if _holds_objects(part):
         return Fact(_leading(part))
+    if is_sequence(part.value) and _is_row(part.value[0]):
+        return Fact(_leading(part), is_sure=not _could_be_micro_batch(part.value[0]))
     if len(part.shape) == 1 and _count_ids(part.value):
         return Fact(_leading(part), part.place.length("len({})", _count_ids, part.value))
     return None
+
+
+def _could_be_one_sequence(parts: Parts) -> bool:
+    """Return whether the batch may be one sample's frames or words, with a label for each."""
+    inputs = [part for part in parts.fields if len(part.shape) > 1 or _holds_objects(part)]
+    is_sequence_like = bool(inputs) and all(map(_holds_frames_or_words, inputs))
+    return is_sequence_like and not (_stated(parts) or _packed(parts))
+
+
+def _holds_frames_or_words(part: Field) -> bool:
+    if len(part.shape) > 1:
+        return len(part.shape) == 2 and "float" in part.type_name
+    if not (part.is_array or is_sequence(part.value)):
+        return False
+    # Texts, paths and keys have spaces, dots or digits in them.
+    return any(isinstance(item, str) and item.isalpha() for item in part.value)
 
 
 def _fact_in(parts: Parts) -> Fact | None:
@@ -272,6 +305,13 @@ class Choice(NamedTuple):
 
 def _confirmed(fact: Fact) -> Choice:
     return Choice(fact.length, witness=fact.witness)
+
+
+def _without_indices(fact: Fact, parts: Parts) -> Choice:
+    """Count by a fact, where nothing says that the batch was made of several items."""
+    if fact.is_sure and not _could_be_one_sequence(parts):
+        return _confirmed(fact)
+    return Choice(fact.length, Standing.GUESSED)
 
 
 def _guess(parts: Parts) -> Length | None:
@@ -322,7 +362,8 @@ def _choose_alone(parts: Parts, wrapped_size: int | None) -> Choice | None:
     if wrapped_size == 1:
         return _choose_for_one_index(parts, None)
     if fact := _fact_in(parts):
-        return _confirmed(fact)
+        is_wrapped_size = fact.length.value == wrapped_size
+        return _confirmed(fact) if is_wrapped_size else _without_indices(fact, parts)
     if not (guess := _guess(parts)):
         return None
     matches = [length for length in parts.lengths() if length.value == wrapped_size]
@@ -340,7 +381,7 @@ def _choose_for_one_index(parts: Parts, collated: Length | None) -> Choice | Non
         return _confirmed(packed)
     fact = _stated(parts) or _labelled(parts) or _listed(parts)
     if fact and not collated and fact.length.value > 1:  # The collate function unwraps it.
-        return _confirmed(fact)
+        return _without_indices(fact, parts)
     ones = (length for length in parts.lengths() if length.value == 1)
     if not (length := collated or next(ones, None)):
         return Choice(_guess(parts) or _ONE, Standing.GUESSED)
@@ -362,7 +403,7 @@ def _choose_for_indices(parts: Parts, size: int, before: Length | None) -> Choic
     if guess and guess.value == size:
         return Choice(guess)
     is_short = guess is not None and guess is not _ONE and guess.value < size
-    if fact and is_short:  # The collate function filters, or the data has run out.
+    if fact and fact.is_sure and is_short:  # The collate function filters, or the data has run out.
         return Choice(fact.length)
     wide = [part for part in parts.fields if not is_image(part.shape[1:])]  # Channels never count.
     for width in filter(None, (part.axis(1) for part in wide if part.is_array)):

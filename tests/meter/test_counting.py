@@ -73,6 +73,11 @@ PLAIN = {
     "two-languages": lambda ids: (tokens(ids, 20).T, tokens(ids, 23).T),
     "bytes": lambda ids: [b"x"] * len(ids),
     "records": lambda ids: [{"image": np.zeros((5, 5)), "label": n} for n in ids],
+    "captioned": lambda ids: [{"image": np.zeros((9, 9, 3)), "alt": "a cat"} for _ in ids],
+    "texts": lambda ids: ["a cat sat"] * len(ids),
+    "paths": lambda ids: [f"cats/{n}.jpg" for n in ids],
+    "features": lambda ids: (torch.zeros(len(ids), 80), torch.tensor(ids)),
+    "classified-tokens": lambda ids: (tokens(ids, 40), torch.tensor(ids)),
     "rows": lambda ids: [(np.zeros(3), n) for n in ids],
     "images": lambda ids: list(images(ids)),
     "ragged": sequences,
@@ -126,7 +131,7 @@ AMBIGUOUS = {
 UNCONFIRMED = {
     *("tensor", "images", "ragged", "grey-and-colour", "like-columns", "boxes", "encoding"),
     *("causal-mask", "positions", "feature-names", "class-weights", "token-arrays", "clips"),
-    *("mono", "two-languages", "bags"),
+    *("mono", "two-languages", "bags", "features"),
 }
 """Those of PLAIN that hold no fact, so that only a loader can confirm their count."""
 DOCUMENTED = {
@@ -253,6 +258,12 @@ MISLEADING = {
     "micro-batches-with-a-source": lambda ids: [
         {"x": images(half), "label": half, "source": "web"} for half in halves(ids)
     ],
+    "unlabelled-micro-batches": lambda ids: [
+        {"x": images(half), "text": "a prompt"} for half in halves(ids)
+    ],
+    "micro-batches-of-prompts": lambda ids: [
+        {"prompts": ["a prompt"] * len(half), "source": "web"} for half in halves(ids)
+    ],
     "device-axis": across_devices,
     "video-frames": lambda ids: {"frames": images(ids * 16), "text": list(map(str, ids))},
     "points": lambda ids: {"xyz": torch.zeros(50 * len(ids), 3), "owner": torch.tensor(ids * 50)},
@@ -339,6 +350,10 @@ def test_three_captions_do_not_confirm_an_images_channels():
         [101, 7, 9, 7, 102],
         list(np.array([101, 7, 9, 7, 102])),
         [0.5, 0.25, 0.125],
+        ["The", "cat", "sat", "."],
+        {"words": ["The", "cat", "sat", "."], "labels": [0, 1, 0, 0]},
+        (torch.zeros(300, 80), torch.zeros(300, dtype=torch.long)),
+        (torch.zeros(80, 300), ["sil"] * 300),
         {"tokens": torch.zeros(50), "label": 1},
         {"input_ids": torch.arange(50), "labels": torch.arange(50)},
         (torch.zeros(3, 16, 16), torch.zeros(3, 32, 32)),
@@ -352,6 +367,14 @@ def test_three_captions_do_not_confirm_an_images_channels():
 )
 def test_the_parts_of_a_lone_sample_are_never_confirmed_as_its_count(sample):
     assert confirmed([sample] * 5) in (5, None)
+    assert confirmed(DataLoader([sample] * 5, batch_size=None)) in (5, None)
+
+
+def test_a_wrapped_loaders_size_tells_rows_of_features_from_frames():
+    loader = DataLoader(range(30), 8, collate_fn=PLAIN["features"])
+    assert confirmed(on_device(loader)) == 30
+    frames = [PLAIN["features"](range(300))] * 5
+    assert confirmed(DataLoader(frames, collate_fn=lambda items: items[0])) is None
 
 
 def test_a_fact_that_held_by_chance_is_given_up():
