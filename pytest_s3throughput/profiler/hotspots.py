@@ -76,11 +76,13 @@ class _Thread:
     wakes: int = 0
     ticks: int = 0
 
-    def add(self, row: Row, seconds: float, frames: list[Frame]) -> None:
+    def move_to(self, row: Row, frames: list[Frame]) -> None:
         if row.stack is None or max(row.stack, default=-1) >= len(frames):
             self.stack = None  # It is outside a loader, or the tick with a frame was dropped.
         elif row.stack:
             self.stack = tuple(frames[number] for number in reversed(row.stack))
+
+    def add(self, row: Row, seconds: float) -> None:
         if row.is_running:
             self.running += seconds
         else:
@@ -97,6 +99,7 @@ def tally(
     is_own: Callable[[Tick, Row], bool],
     earlier_threads: Iterable[tuple[int, int | None]],
     batches: int,
+    files: SourceFiles,
 ) -> Samples:
     """Return the seconds of each stack, held to what the kernel counted for its thread.
 
@@ -104,6 +107,12 @@ def tally(
     Computing adds up to the thread's CPU time. Time without a core is left out of every stack, so
     that a busy neighbour does not look like slower code.
     """
+
+    @functools.cache
+    def is_sleep(frame: Frame) -> bool:
+        is_users = files.is_own(frame.module, frame.file)  # Other files are not worth parsing.
+        return is_users and files.callee(frame.file, frame.line, frame.end) == "time.sleep"
+
     frames: defaultdict[tuple[int, int], list[Frame]] = defaultdict(list)
     threads: defaultdict[tuple[int, int], _Thread] = defaultdict(_Thread)
     for tick in ticks:
@@ -111,7 +120,11 @@ def tally(
         known_frames += tick.frames
         for row in map(Row._make, tick.rows):
             thread = threads[tick.pid, row.thread]
-            thread.add(row, tick.seconds, known_frames)
+            thread.move_to(row, known_frames)
+            if row.is_running and thread.stack and is_sleep(thread.stack[-1]):
+                # It has woken and waits for a core or the GIL. Its CPU time was spent elsewhere.
+                row = row._replace(is_running=False)
+            thread.add(row, tick.seconds)
             if thread.stack and is_own(tick, row):
                 sample = Sample(thread.stack, row.is_running, row.is_main, tick.is_starved)
                 thread.kept[sample] += tick.seconds

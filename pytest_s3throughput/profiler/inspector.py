@@ -46,7 +46,7 @@ class Inspection:
     first_batch: float = math.inf
     notes: list[object] = field(default_factory=list)
     traffic: Traffic = field(default_factory=Traffic)
-    """That of botocore and aiobotocore alone."""
+    """Only the requests of botocore and aiobotocore are counted here."""
     served: list[tap.Sent] | None = None
     """The store's own log, if it has one that no other loop wrote to."""
     was_alone: bool = True
@@ -267,7 +267,7 @@ def profile_of(seen: Inspection, files: SourceFiles, batches: int, samples: floa
     ticks = [note for note in seen.notes if isinstance(note, Tick)]
     listings = [note for note in seen.notes if isinstance(note, EarlierThreads)][:1]
     earlier = [(note.pid, thread) for note in listings for thread in note.threads]
-    found = tally(ticks, is_own, earlier, batches)
+    found = tally(ticks, is_own, earlier, batches, files)
     is_async = any(getattr(note, "is_async", False) for note in seen.notes)
     seconds = charged(found.seconds.items(), files, is_async)
     return Profile(seconds, max(samples, 1), found.core_wait)

@@ -33,7 +33,7 @@ LATE = 0.001
 _LEAST_CPU_WHEN_AWAKE = 5e-5
 """A thread that has used less since the last look has done no more than wake and sleep again."""
 _MOST_FILES = 64
-"""Descriptors are the loader's to use up."""
+"""The most files of /proc that stay open, so that the loader does not run out of descriptors."""
 _LOOKS_PER_QUEUE_READING = 8
 """The time in the run queue is a total, so it need not be read at each look."""
 
@@ -67,6 +67,7 @@ class Threads:
         self._cpu: dict[int, float] = {}
         self._queued: dict[int, float] = {}
         self._files: dict[tuple[int, str], int] = {}
+        self._were_running: set[int] = set()
         self._looks = 0
 
     def states(self, threads: Iterable[int], elapsed: float, late: float) -> dict[int, State]:
@@ -85,26 +86,47 @@ class Threads:
             cpu = total - self._cpu[thread] if thread in self._cpu else min(total, elapsed)
             self._cpu[thread] = total
             states[thread] = State(False, max(cpu, 0.0))
-        awake = [thread for thread, state in states.items() if state.cpu > _LEAST_CPU_WHEN_AWAKE]
+        # A thread that was running and has had no CPU since may still be waiting for a core.
+        awake = [
+            thread
+            for thread, state in states.items()
+            if state.cpu > _LEAST_CPU_WHEN_AWAKE or thread in self._were_running
+        ]
         is_queue_due = self._looks % _LOOKS_PER_QUEUE_READING == 0
         for thread, state in states.items():
             if thread in awake:  # However busy it was, it may have just begun to wait.
-                state.is_running = self._read(thread, "stat")[:1] == [b"R"]
+                state.is_running = self._is_runnable(thread)
             # Native code may have held the GIL while it waited, and have only just been woken.
             may_have_waited = state.is_running and late > LATE and state.cpu < late / 2
             if may_have_waited or (thread in awake and is_queue_due) or thread not in self._queued:
                 state.queued = self._queued_since_last(thread)
             if may_have_waited and len(awake) == 1:
                 state.is_running = state.cpu + state.queued >= late / 2
-        # A thread that waits for the GIL seems asleep, but wakes at each switch interval.
         asleep = [thread for thread in awake if not states[thread].is_running]
         if len(awake) > 1 and asleep:
-            before = _cpu_of(asleep)
-            time.sleep(1.5 * SWITCH_INTERVAL)
-            for thread, total in _cpu_of(before).items():
-                states[thread].is_running = total > before[thread]
+            for thread in self._only_lacked_the_gil(asleep):
+                states[thread].is_running = True
+        self._were_running = {thread for thread, state in states.items() if state.is_running}
         self._looks += 1
         return states
+
+    def _only_lacked_the_gil(self, asleep: list[int]) -> set[int]:
+        """Return those of the threads that waited for the GIL when their stacks were taken.
+
+        Such a thread seems asleep, but wakes at each switch interval. On a busy machine it may then
+        have no core, or may have got the GIL and finished its work while we had none.
+        """
+        before = _cpu_of(asleep)
+        time.sleep(1.5 * SWITCH_INTERVAL)
+        found = set(filter(self._is_runnable, before))
+        for thread, total in _cpu_of(before).items():
+            has_worked = total - self._cpu[thread] > _LEAST_CPU_WHEN_AWAKE
+            if has_worked or total > before[thread]:
+                found.add(thread)
+        return found
+
+    def _is_runnable(self, thread: int) -> bool:
+        return self._read(thread, "stat")[:1] == [b"R"]
 
     def _queued_since_last(self, thread: int) -> float:
         """Return the seconds for which the thread has waited for a core since the last call."""

@@ -146,15 +146,30 @@ def test_waiting_on_s3_is_told_from_other_waits(rig):
     assert own.kind == "waiting on S3" and not own.is_own
 
 
-def test_sampling_only_shares_out_what_the_kernel_counted():
+def test_sampling_only_shares_out_what_the_kernel_counted(tmp_path):
     """A sampler without a core saw 20 ticks of computing, where 60 were, and 20 in the queue."""
     frames = [Frame("m", "m.py", name, name, 1, 1, (None, None)) for name in ("work", "wait")]
     rows = [Row(7, (0,), True, True, 0.03, 0.01)] * 20 + [Row(7, (1,), True, False, 0, 0)] * 180
     ticks = [Tick(1, 1, 1, True, 0.01, frames * (not at), [row]) for at, row in enumerate(rows)]
-    found = tally(ticks, lambda *_: True, [], 10)
+    found = tally(ticks, lambda *_: True, [], 10, SourceFiles(tmp_path))
     seconds = {sample.frames[0].function: time for sample, time in found.seconds.items()}
     assert seconds == pytest.approx({"work": 0.6, "wait": 1.2})
     assert found.core_wait == pytest.approx(0.2)
+
+
+def test_a_sleep_that_has_ended_and_lacks_a_core_takes_no_cpu_time(tmp_path):
+    file = tmp_path / "m.py"
+    file.write_text("work()\ntime.sleep(0.001)\n")
+    work = Frame("m", str(file), "work", "work", 1, 1, (None, None))
+    nap = Frame("m", str(file), "nap", "nap", 2, 2, (None, None))
+    rows = [Row(7, (0,), True, True, 0.01, 0)] * 10 + [Row(7, (1,), True, True, 0, 0.005)] * 10
+    ticks = [Tick(1, 1, 1, True, 0.01, [], [row]) for row in rows]
+    ticks[0] = ticks[0]._replace(frames=[work, nap])
+    found = tally(ticks, lambda *_: True, [], 10, SourceFiles(tmp_path))
+    seconds = {
+        (sample.frames[0], sample.is_running): time for sample, time in found.seconds.items()
+    }
+    assert seconds == pytest.approx({(work, True): 0.1, (nap, False): 0.05})
 
 
 def test_the_end_of_a_profile_does_not_wait_for_the_next_tick():
