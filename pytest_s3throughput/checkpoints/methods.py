@@ -27,7 +27,6 @@ class Files:
 
     def __init__(self, location: Location, paths: LocalPaths) -> None:
         self._location = location
-        self._paths = paths
 
     def renew(self) -> None:
         """Make a new client, which has cached nothing. This comes before each timed phase."""
@@ -60,7 +59,6 @@ class ConnectorFiles(Files):
         return self._checkpoint.writer(uri) if mode == "wb" else self._checkpoint.reader(uri)
 
     def dcp(self, uri: str) -> tuple[Any, Any]:
-        """The connector's classes take no endpoint, and find it in AWS_ENDPOINT_URL."""
         try:
             from s3torchconnector.dcp import S3StorageReader, S3StorageWriter
         except ImportError as error:
@@ -68,6 +66,7 @@ class ConnectorFiles(Files):
                 f"the connector's distributed checkpoints need the 'dcp' extra "
                 f"(pip install tenacity): {error}"
             ) from None
+        # These classes take no endpoint, and find it in AWS_ENDPOINT_URL.
         access = {name: self._access[name] for name in ("region", "s3client_config")}
         return S3StorageWriter(path=uri, **access), S3StorageReader(path=uri, **access)
 
@@ -100,7 +99,7 @@ class FsspecFiles(Files):
 
 class _Buffer(io.BytesIO):
     def close(self) -> None:
-        """A distributed checkpoint closes its stream before we have uploaded it."""
+        """Stay open, since a distributed checkpoint closes its stream before it is uploaded."""
 
 
 class BotoFiles(Files):

@@ -160,7 +160,8 @@ class Phases:
             log = self.area.log(phase.began) or []
             return replace(phase, traffic=after - before, is_counted=True, log=log)
         notes = (*seen.notes, *seen.of_step)
-        log = sorted((note for note in notes if isinstance(note, Sent)), key=lambda s: s.start)
+        log = [note for note in notes if isinstance(note, Sent)]
+        log.sort(key=lambda sent: sent.start)
         uploaded = 0
         if seen.traffic.requests["PUT"]:
             uploaded = sum(note.size for note in notes if isinstance(note, Upload))
@@ -281,12 +282,14 @@ class Checkpointer:
     def _save(self, phases: Phases, uri: str, later: LaterStep) -> tuple[Phase, float]:
         """Return the save's phase, and the seconds for which it would have blocked training."""
         clock = phases.monitor.clock
-        blocked = durable = 0.0
+        blocked = 0.0
+        durable = 0.0
 
         def save(start: float) -> None:
             nonlocal blocked, durable
             pending = calls.begin_save(self.method.save, self.state, uri)
-            blocked = durable = clock() - start
+            blocked = clock() - start
+            durable = blocked
             later.take()
             if pending is not None:
                 calls.wait_for(pending)

@@ -28,7 +28,6 @@ BUILT_IN = {
     "s3torchconnector-stock": "connector.StockConnectorClient",
     "fsspec-stock": "s3fs.StockFsspecClient",
 }
-DEFAULT = "s3torchconnector"
 CACHE_SUFFIX = "+cache"
 
 

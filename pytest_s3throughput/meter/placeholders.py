@@ -30,7 +30,7 @@ class Claim:
     """What a loader claims to have delivered in one epoch, over all ranks."""
 
     samples: int
-    """Without those that a sampler repeats to make the ranks' shares equal."""
+    """This leaves out those that a sampler repeats to make the ranks' shares equal."""
     complete: bool
     is_whole: bool
     """Whether the count has shown it to be an epoch of the whole dataset."""
@@ -77,7 +77,7 @@ class _Account:
         self._reads = reads
         self._dataset = dataset
         self._has_index = outline is not None or not dataset.has_shards
-        """Without one, a shard is taken for one sample, and no samples are added up."""
+        """Without an index, a shard is taken for one sample, and no samples are added up."""
         self._companions: set[str] = set()
         """The objects that hold further parts of a sample, such as captions."""
         if outline is None:

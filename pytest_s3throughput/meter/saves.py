@@ -15,7 +15,7 @@ from ..results.units import format_seconds
 from .timeline import Timeline
 
 _CHECKPOINT_BYTES = 10**6
-"""Smaller uploads, such as logs, answer only for their own time, and not for their step's."""
+"""A smaller upload, such as a log, is charged its own time, and not all that its step lost."""
 _JITTER = 1.15
 """A step may take this many times as long as the usual one without any cause."""
 _STANDSTILL = 3
@@ -75,7 +75,9 @@ class _Cycle:
     size: int = 0
     """The bytes of the uploads that began in it."""
     began_uploading: bool = False
+    """Whether an upload from an earlier cycle was still under way at its start."""
     ended_uploading: bool = False
+    """Whether an upload was still under way at its end."""
     is_saving: bool = False
 
     @property

@@ -28,9 +28,9 @@ from .conditions import SharedNumbers
 from .control import HOUSEKEEPING, Call
 
 _RESOLUTION_SECONDS = 0.002
-"""Of the bytes over time. It is finer than any profile's latency."""
+"""The step in which served bytes are noted. It is finer than any profile's latency."""
 _MAX_POINTS = 1 << 15
-"""At that resolution they cover a minute of constant traffic."""
+"""At that resolution, so many points cover a minute of constant traffic."""
 _MAX_SCRATCH_LOGGED = 50_000
 """Enough for the save and the load of a checkpoint of 200 GB, in parts of 8 MiB."""
 
