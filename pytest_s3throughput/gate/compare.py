@@ -25,7 +25,7 @@ from ..results.result import (
     differences,
     workload_differences,
 )
-from . import counts, wording
+from . import counts, headroom, wording
 from .facts import Against, Assessment, Fact, MainFigures, Note, Ruling, Speed, Ungated, Unmeasured
 from .policy import FEWEST_ROUNDS, Standing, looks
 from .sides import Series, Sides, Terms
@@ -140,6 +140,9 @@ def assess(
         standing = _standing_of_counts(sides)
     else:
         reasons = _with_context(reasons, verdict, sides, has_grown=bool(growths))
+    is_passing = against is Against.REVISION and verdict != Verdict.REGRESSED and not on_moto
+    if is_passing and (lost := headroom.loss(before, after)):
+        reasons.append(lost)
     if against is not Against.LOADER:
         is_whole = sides.terms is Terms.SAMPLES and counts.are_whole(before, after)
         if is_whole and after.samples < before.samples:

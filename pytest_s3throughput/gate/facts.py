@@ -95,13 +95,23 @@ class WorseBaseline(NamedTuple):
     """The seconds that a fixed workload took."""
 
 
+class LostHeadroom(NamedTuple):
+    """The loader is slower, and its step hides that."""
+
+    before: float
+    after: float
+    """The rate that the loader could deliver, as a multiple of what the step takes."""
+    seconds_per_sample: BeforeAndAfter
+    cpu_seconds_per_sample: BeforeAndAfter
+
+
 class BusyWhileSaving(NamedTuple):
     """Other processes held up a run that is about to become a baseline."""
 
     load: float | None
 
 
-Fact = Ruling | Growth | Unmeasured | Ungated | Note | WorseBaseline
+Fact = Ruling | Growth | Unmeasured | Ungated | Note | WorseBaseline | LostHeadroom
 
 
 class Blame(Enum):

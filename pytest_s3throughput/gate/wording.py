@@ -17,6 +17,7 @@ from .facts import (
     BusyWhileSaving,
     Fact,
     Growth,
+    LostHeadroom,
     Note,
     Ruling,
     Speed,
@@ -81,6 +82,8 @@ def sentence(fact: Fact, found: Assessment) -> str:
             return f"{metric.name} grew from {old} to {new}; {metric.tolerance}= would gate it"
         case WorseBaseline():
             return _worse_baseline(fact)
+        case LostHeadroom():
+            return _lost_headroom(fact)
         case Note():
             return _note(fact, found)
 
@@ -164,6 +167,19 @@ def _growth(growth: Growth, found: Assessment) -> str:
     ]
     is_of_requests = growth.metric.name in ("requests_per_sample", "request_count")
     return f"{text} ({', '.join(kinds)})" if kinds and is_of_requests else text
+
+
+def _lost_headroom(lost: LostHeadroom) -> str:
+    def change(seconds: BeforeAndAfter) -> str:
+        return " -> ".join(format_seconds(value or 0) for value in seconds)
+
+    times = f"CPU per sample {change(lost.cpu_seconds_per_sample)}"
+    if lost.seconds_per_sample != lost.cpu_seconds_per_sample:
+        times += f", loading time per sample {change(lost.seconds_per_sample)}"
+    return (
+        f"but the step hides a slower loader, whose headroom fell from about {lost.before:.1f} to "
+        f"{lost.after:.1f} times the step's rate ({times}); to gate that, measure it without a step"
+    )
 
 
 def _count(value: float) -> str:
