@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..findings.rounds import blind_spots
@@ -59,6 +59,8 @@ class Gate:
         self.monitor = monitor
         self.budget = budget
         self.measurements: dict[str, Measurement] = {}
+        self.before_profile: Callable[[], object] = lambda: None
+        """Called when a profile is next. It takes whole rounds, and changes no verdict."""
 
     def bounded(self, name: str, options: ReadingOptions) -> ReadingOptions:
         """Return the options with which the measurement of this name is to run."""
@@ -88,9 +90,15 @@ class Gate:
             _log.debug("%s: %s", measurement.sources.test, judged.comparison)
             return judged.standing
 
+        def wants_profile() -> bool:
+            is_wanted = self._wants_profile(measurement, config)
+            if is_wanted:
+                self.before_profile()
+            return is_wanted
+
         return [
             Rounds(sides, measurement.limits, standing, measurement.time),
-            Profiles(sides, lambda: self._wants_profile(measurement, config)),
+            Profiles(sides, wants_profile),
         ]
 
     def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from collections.abc import Generator
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,6 +47,8 @@ class Reporter:
         self._settings = settings
         self._benchmarks = benchmarks
         self._results: list[Result] = []
+        self._early: list[Result] = []
+        """The verdicts of the test that is running, which stand if it is interrupted."""
         self._unmeasured: list[dict[str, str]] = []
         self._written: list[str] = []
         self._write_errors: list[str] = []
@@ -54,7 +58,18 @@ class Reporter:
     def _failed_to_write(self, path: Path, error: OSError) -> None:
         self._write_errors.append(f"ERROR: cannot write {path}: {error.strerror}")
 
+    def save_early(self, results: list[Result]) -> None:
+        """Save the verdicts of a test that has not ended, in the files that are quick to write."""
+        self._early = [Result.from_dict(runs.cleaned(result.to_dict())) for result in results]
+        settings = self._settings
+        for path, render in [(settings.json, runs.dumps), (settings.markdown, markdown.render)]:
+            # A stream such as /dev/stdout would get the report twice. Errors are told at the end.
+            if path and not path.is_relative_to("/dev") and (path.is_file() or not path.exists()):
+                with contextlib.suppress(OSError, DataError):
+                    runs.write_text(path, render(self._run_of([*self._results, *self._early])))
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._early = []
         results = getattr(report, RESULTS, None)
         if results:
             self._results += [
@@ -97,6 +112,7 @@ class Reporter:
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._was_interrupted = session.exitstatus == pytest.ExitCode.INTERRUPTED
+        self._results += self._early
         if reason := self._not_compared:
             # An ini key also reaches runs that were never meant to measure anything.
             has_flag = self._config.getoption("--throughput-against")
@@ -120,7 +136,7 @@ class Reporter:
         wanted = [(path, render) for path, render in formats if path]
         if not wanted:
             return
-        run = self._whole_run()
+        run = replace(self._run_of(self._results), claims=self._claims)
         for path, render in wanted:
             try:
                 runs.write_text(path, render(run))
@@ -131,20 +147,19 @@ class Reporter:
             else:
                 self._written.append(f"wrote {path}")
 
-    def _whole_run(self) -> runs.Run:
+    def _run_of(self, results: list[Result]) -> runs.Run:
         from ..staging.resources import describe_machine
 
         commit = {}
         if self._config.pluginmanager.has_plugin("pytest-benchmark"):
             commit = self._config.hook.pytest_benchmark_generate_commit_info(config=self._config)
         return runs.Run(
-            results=self._results,
+            results=results,
             machine=describe_machine(self._settings.environment),
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             commit=commit.get("id"),
             commit_times=runs.commit_times(commit),
             unmeasured=self._unmeasured,
-            claims=self._claims,
         )
 
     @pytest.hookimpl(wrapper=True, optionalhook=True)

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ import pytest
 from ..api import ThroughputMeter
 from ..backends.environment import refusals_raised
 from ..checkpoints.access import CheckpointPrefix
-from ..gate.outcome import outcome
+from ..gate.outcome import Decision, outcome
 from ..harness import Harness
 from ..hooks.sources import SourceFiles
 from ..meter.context import Trainer
@@ -75,6 +75,8 @@ class _TestState:
     is_called: bool = False
     is_judged: bool = False
     results: list[Result] = field(default_factory=list)
+    announced: set[str] = field(default_factory=set)
+    """The results whose verdict was printed before a profile."""
     settled: dict[str, str] = field(default_factory=dict)
     """The fields of its case that were acted on, each with the first event that did so."""
 
@@ -316,7 +318,7 @@ class Runner:
                     test,
                     history=history,
                     inherited_memory=state.inherited_memory,
-                    gate=self._gate(item),
+                    gate=functools.partial(self._announcing, item, self._gate(item)),
                 )
                 meter = stack.enter_context(opening)
             meter.context.files = SourceFiles(self._config.rootpath)
@@ -343,6 +345,44 @@ class Runner:
                 session.against.gate, item, lambda: item.stash[CASE], self._resources
             )
         return functools.partial(Gate, budget=session.budget)
+
+    def _announcing(
+        self, item: pytest.Item, make_gate: Callable[[Monitor], Gate], monitor: Monitor
+    ) -> Gate:
+        gate = make_gate(monitor)
+        gate.before_profile = functools.partial(self._announce, item, gate)
+        return gate
+
+    def _announce(self, item: pytest.Item, gate: Gate) -> None:
+        """Print and save the verdicts so far, since the run may not live through the profile."""
+        state = self._state(item)
+        reporter = self._config.pluginmanager.getplugin("s3throughput-reporter")
+        meter = state.harness.meter
+        if not (meter and reporter):
+            return
+        snapshots = map(meter.snapshot, gate.measurements.values())
+        results = [result for result in snapshots if result and result.comparison]
+        news = [result for result in results if result.test not in state.announced]
+        if not news:
+            return
+        for result in news:
+            state.announced.add(result.test)
+            self._progress.say(formatting.printable(f"{result.test}: {result.comparison}"))
+        self._progress.say("taking a profile")
+        reporter.save_early(self._decide(results).results)
+
+    def _decide(self, results: list[Result], declared: Sequence[str] = ()) -> Decision:
+        benchmarks = self._session.benchmarks
+        history = benchmarks.history
+        return outcome(
+            results,
+            declared,
+            self._settings.strict,
+            [*history.problems, *benchmarks.ignored],
+            history.missing,
+            allow=self._settings.allow,
+            allow_flag="--throughput-allow",
+        )
 
     def begin_call(self, item: pytest.Item) -> None:
         self._read_markers(item)
@@ -394,21 +434,10 @@ class Runner:
 
     def _judge(self, item: pytest.Item, results: list[Result]) -> None:
         case = item.stash[CASE]
-        benchmarks = self._session.benchmarks
-        history = benchmarks.history
         declared = [*case.thresholds, *(str(metric.tolerance) for metric in case.tolerances)]
         if case.forbid:
             declared.append("forbid")
-        problems = [*history.problems, *benchmarks.ignored]
-        decision = outcome(
-            results,
-            declared,
-            self._settings.strict,
-            problems,
-            history.missing,
-            allow=self._settings.allow,
-            allow_flag="--throughput-allow",
-        )
+        decision = self._decide(results, declared)
         self._state(item).is_judged = True
         self._record(item, decision.results)
         if decision.outcome is Outcome.FAILED:

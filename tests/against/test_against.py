@@ -678,6 +678,29 @@ def test_nothing_remains_after_a_kill(project, kind, on_import):
     assert seen.with_name("seen-released").exists() == (kind == "SIGTERM")
 
 
+@pytest.mark.parametrize("kind", ["SIGKILL", "SIGTERM"])
+def test_the_verdict_outlives_a_kill_in_the_profile(project, kind):
+    source = f"""
+        import os, signal, team
+
+        def test_it(meter):
+            def loader():
+                if os.path.exists("{project.out}/r.json") and not team.BROKEN:
+                    os.kill(os.getpid(), signal.{kind})
+                return team.batches()
+
+            meter.run(loader)
+    """
+    project.commit({"test_it.py": source, "src/team.py": library(broken=True)})
+    project.write({"src/team.py": library(0.02)})
+    assert project.run(f"--throughput-markdown={project.out}/r.md") not in (0, 1)
+    assert "test_it: regressed against main" in project.said
+    assert "nothing was compared" not in project.said + (project.out / "r.md").read_text()
+    (result,) = project.results.values()
+    assert (result.comparison.verdict, result.outcome) == ("regressed", "failed")
+    assert not result.hotspots
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
