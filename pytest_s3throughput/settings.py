@@ -295,7 +295,7 @@ class SessionSettings:
     )
     data_dir: Path = option(
         "--s3-data-dir",
-        "where local datasets are kept (default: ~/.cache/pytest-s3throughput)",
+        "where local datasets and packages are kept (default: ~/.cache/pytest-s3throughput)",
         _path,
         default_factory=_default_data_dir,
     )
@@ -338,7 +338,7 @@ class SessionSettings:
     )
     base_python: str | None = option(
         "--throughput-base-python",
-        "the interpreter for that revision (default: this one)",
+        "an interpreter with that revision's packages (default: this one, plus those that differ)",
         _interpreter,
     )
     budget: float | None = option(

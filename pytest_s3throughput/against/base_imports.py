@@ -31,6 +31,10 @@ SOURCES = "sources"
 """The file in it with the names of the working tree's Python files."""
 METADATA = "plugin"
 """The folder in it with this plugin's entry point."""
+PACKAGES = "packages"
+"""The folder in it with the base's own versions of packages, if it has any."""
+SHADOWED = "shadowed"
+"""The file in it with their interpreter's prefix, and the folders that hold the other versions."""
 MARSHAL_VERSION = 4
 """The base may run under another Python, and every supported one reads this version."""
 
@@ -53,6 +57,7 @@ def install(site: str) -> None:
     sys.path.insert(0, f"{site}/{METADATA}")
     places = Places(tree, base, site)
     _restart_script(places)
+    _add_packages(places)
     _redirect_imports(places)
     new_watch = StrayWatch(places)
     new_watch.install(never_writes_bytecode)
@@ -85,6 +90,8 @@ class Places:
         self.site = site
         self.copies: dict[str, str] = {}
         """Each installed copy of a package or module, and its source relative to the tree."""
+        self.shadowed: list[str] = []
+        """The folders with packages of which the base has its own version."""
         self._surveyed = {os.path.dirname(os.path.realpath(os.__file__ or ""))}
         self._real_folders: dict[str, str] = {}
         self._environments: dict[str, bool] = {}
@@ -133,6 +140,15 @@ class Places:
         is_shared_by_link = os.path.realpath(in_base) == real
         return None if is_shared_by_link else in_base
 
+    def is_shadowed(self, path: str) -> bool:
+        """Return whether this is a file of a package, and the base's version has another."""
+        for folder in self.shadowed:
+            if within(real := self.real(path), folder):
+                own = f"{self.site}/{PACKAGES}{real[len(folder) :]}"
+                if os.path.isfile(own) and not os.path.samefile(own, real):
+                    return True
+        return False
+
     def _name_in_tree(self, real: str) -> str | None:
         folder = real
         while self.copies and folder:
@@ -154,6 +170,27 @@ def _restart_script(places: Places) -> None:
     if is_file and (in_base := places.counterpart(script)):
         options = sys.orig_argv[1 : -len(sys.argv)]
         os.execv(sys.executable, [sys.executable, *options, in_base, *sys.argv[1:]])
+
+
+def _add_packages(places: Places) -> None:
+    """Put the base's own packages just before the installed ones, on sys.path."""
+    settings = read(f"{places.site}/{SHADOWED}")
+    if not settings:
+        return
+    prefix, shadowed = marshal.loads(settings)
+    if os.path.realpath(prefix) != os.path.realpath(sys.prefix):
+        return  # This is another environment's Python, such as the aws command's.
+    places.shadowed = shadowed
+    folder = f"{places.site}/{PACKAGES}"
+    is_installed = [
+        entry.endswith(("site-packages", "dist-packages")) or os.path.realpath(entry) in shadowed
+        for entry in sys.path
+    ]
+    sys.path.insert([*is_installed, True].index(True), folder)
+    # A .pth file may have imported one already, or have made its namespace package.
+    own = {name.removesuffix(".py") for name in os.listdir(folder)} - sys.stdlib_module_names
+    for name in [name for name in sys.modules if name.partition(".")[0] in own]:
+        del sys.modules[name]
 
 
 def _redirect_run_path(runpy: Any, places: Places) -> None:
@@ -356,7 +393,7 @@ class StrayWatch:
     def _check(self, name: str, path: str) -> None:
         if path not in self._seen:
             self._seen.add(path)
-            if self._places.counterpart(path):
+            if self._places.counterpart(path) or self._places.is_shadowed(path):
                 with open(self._file, "ab") as file:
                     file.write(os.fsencode(f"{name} was imported from {path}\0"))
 

@@ -11,6 +11,7 @@ import os
 import re
 import shlex
 import shutil
+import stat
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..results.errors import SettingError
-from .git import SUBMODULE, SYMLINK, Git, GitError, dependencies, lists_dependencies
+from .git import SUBMODULE, SYMLINK, Git, GitError
 from .untracked import Linker, first_few, is_litter, stale_extensions
 
 _FULL_HISTORY = "in GitHub Actions, give actions/checkout `fetch-depth: 0`"
@@ -56,20 +57,9 @@ class Revision:
         """Return whether nothing differs: no commit, and no staged, unstaged or untracked file."""
         return not self.changes
 
-    def changed_lock_files(self) -> list[str]:
-        """Return the files that ask for other packages in the working tree than here."""
-        git = Git(self.root)
-        changed = []
-        for name in filter(lists_dependencies, self.changes):
-            parents = Path(name).parents[:-1]
-            if any((self.root / parent / "pyvenv.cfg").exists() for parent in parents):
-                continue
-            path = self.root / name
-            before = git.ask("cat-file", "blob", f"{self.commit}:{name}") or ""
-            after = os.fsdecode(path.read_bytes()) if path.is_file() else ""
-            if dependencies(name, before) != dependencies(name, after):
-                changed.append(name)
-        return changed
+    def read(self, name: Path) -> bytes:
+        """Return the base's content of a file of the tree, or nothing if the base lacks it."""
+        return _read(self.root, self.commit, name)
 
     def has(self, path: Path) -> bool:
         """Return whether the base has this path. It shares what is ignored, or outside the tree."""
@@ -77,6 +67,17 @@ class Revision:
         if not path.is_relative_to(self.root):
             return path.exists()
         return _has(self.root, self.commit, path.relative_to(self.root))
+
+
+def _read(root: Path, commit: str, name: Path) -> bytes:
+    git = Git(root)
+    for path in (name, *name.parents[:-1]):
+        if entry := git.entries(commit, str(path)).get(str(path)):
+            if entry.mode == SUBMODULE and path != name:
+                return _read(root / path, entry.hash, name.relative_to(path))
+            is_file = path == name and stat.S_ISREG(int(entry.mode, 8))
+            return os.fsencode(git.run("cat-file", "blob", entry.hash)) if is_file else b""
+    return b""
 
 
 def _has(root: Path, commit: str, path: Path) -> bool:

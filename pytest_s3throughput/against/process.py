@@ -121,6 +121,7 @@ class BaseProcess:
         self.revision = revision
         self._loan = loan
         self.warnings: list[str] = []
+        self.changed_packages = ""
         self._settings = settings
         self._pids: list[int] = []
         self._workspace: Workspace | None = None
@@ -144,6 +145,12 @@ class BaseProcess:
         if not self._workspace:
             self._workspace = Workspace(self.revision.root, self.revision, self._settings)
             self.warnings = self._workspace.warnings
+            try:
+                self._workspace.install_packages(sys.executable)
+            except BaseException:
+                self.close()
+                raise
+            self.changed_packages = self._workspace.packages.summary
             if self._loan:
                 self._lend(self._loan, self._workspace)
         return self._workspace

@@ -13,6 +13,7 @@ import sys
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..hooks import children
 from ..results.errors import SettingError
@@ -23,6 +24,9 @@ from .base_imports import MARSHAL_VERSION, SITE, Places, in_environment
 from .copies import Sources, read, within
 from .git import Git, without_git_variables
 
+if TYPE_CHECKING:
+    from .packages import BasePackages
+
 _SEPARATORS = r"""\s:;,="'"""
 _PATH_START = re.compile(rf"(?:^|(?<=[{_SEPARATORS}@\[(])|(?<=file://)|(?<=^-\w))/(?!/)")
 _PART_END = re.compile(rf"[/{_SEPARATORS}\])]|\Z")
@@ -32,7 +36,13 @@ _MOST_PARTS = 64
 _BUILT = re.compile(r"(^|/)(site-packages|build/(lib[^/]*|__editable__[^/]*))/")
 
 
-def environment(tree: Path, base: Path, folder: Path, environ: Mapping[str, str]) -> dict[str, str]:
+def environment(
+    tree: Path,
+    base: Path,
+    folder: Path,
+    environ: Mapping[str, str],
+    packages: BasePackages | None = None,
+) -> dict[str, str]:
     """Return the variables for the base's process, with the paths in them moved to the checkout.
 
     Args:
@@ -40,6 +50,7 @@ def environment(tree: Path, base: Path, folder: Path, environ: Mapping[str, str]
         base: its checkout at the base revision.
         folder: a scratch folder, which must outlive the base's processes.
         environ: the candidate's environment.
+        packages: what the base has in place of the installed packages.
     """
     tree = tree.resolve()
     base = base.resolve()
@@ -47,6 +58,8 @@ def environment(tree: Path, base: Path, folder: Path, environ: Mapping[str, str]
     if not site.exists():
         never_writes_bytecode = environ.get("PYTHONDONTWRITEBYTECODE", "") not in ("", "0")
         _make_site(site, tree, base, never_writes_bytecode)
+        if packages and packages.links:
+            _link_packages(site, packages)
 
     kept = without_git_variables(environ)
     variables = {name: moved(value, tree, base) for name, value in kept.items()}
@@ -57,7 +70,18 @@ def environment(tree: Path, base: Path, folder: Path, environ: Mapping[str, str]
     entries = environ["PYTHONPATH"].split(os.pathsep) if environ.get("PYTHONPATH") else []
     others = [_moved_entry(entry, tree, base) for entry in entries if Path(entry).name != SITE]
     variables["PYTHONPATH"] = os.pathsep.join([str(site), *others])
+    if (programs := site / base_imports.PACKAGES / "bin").is_dir():
+        variables["PATH"] = os.pathsep.join([str(programs), variables.get("PATH", os.defpath)])
     return variables
+
+
+def _link_packages(site: Path, packages: BasePackages) -> None:
+    for name, target in packages.links.items():
+        link = site / base_imports.PACKAGES / name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(target)
+    settings = packages.prefix, [os.path.realpath(entry) for entry in packages.shadowed]
+    (site / base_imports.SHADOWED).write_bytes(marshal.dumps(settings, MARSHAL_VERSION))
 
 
 def _make_site(site: Path, tree: Path, base: Path, never_writes_bytecode: bool) -> None:

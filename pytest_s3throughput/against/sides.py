@@ -56,6 +56,13 @@ class Base:
     label: str
     ask: Callable[[Goal], Reply]
     warnings: Sequence[str] = ()
+    changed_packages: str = ""
+    """The versions that differ between the sides, as `BasePackages.summary` gives them."""
+
+    def with_packages(self, message: str) -> str:
+        """Return a verdict's message with those versions."""
+        changed = self.changed_packages
+        return f"{message}; packages changed: {changed}" if changed else message
 
 
 class RemoteSide:
@@ -156,7 +163,8 @@ class Leader(Gate):
                 return Judgement(None)
             verdict = self._side_of(measurement).last_reply.verdict
             figures = main_figures(None, result)
-            comparison = Comparison(verdict, problems[0], baseline=label, figures=figures)
+            message = self._base.with_packages(problems[0])
+            comparison = Comparison(verdict, message, baseline=label, figures=figures)
             return Judgement(comparison, warnings=tuple(self._warnings))
 
         tolerances = {RATE: DEFAULT_TOLERANCE, **config.tolerances}
@@ -164,7 +172,8 @@ class Leader(Gate):
         sliced = sliced_rounds(recordings)
         judged = compare(*results, tolerances, most_rounds, Against.REVISION, sliced)
         assert judged.comparison
-        message = f"{judged.comparison.message}; took {self._time_taken(recordings)}"
+        message = self._base.with_packages(judged.comparison.message)
+        message += f"; took {self._time_taken(recordings)}"
         if problems and judged.comparison.verdict == Verdict.INCONCLUSIVE:
             message += f"; {problems[0]}"
         comparison = replace(judged.comparison, message=message, baseline=label)

@@ -18,6 +18,7 @@ from ..settings import SessionSettings
 from ..staging.backends import records_of
 from . import redirect, write_protection
 from .checkout import Revision, check_out, copy_working_tree
+from .packages import BasePackages, base_packages
 from .untracked import first_few, is_environment
 
 _OF_THE_KERNEL = ("dev", "proc", "run", "sys")
@@ -33,6 +34,8 @@ class Workspace:
     def __init__(self, root: Path, revision: Revision | None, settings: SessionSettings) -> None:
         self.root = root
         self.warnings: list[str] = []
+        self.packages = BasePackages()
+        self._revision = revision
         self._settings = settings
         self._process: subprocess.Popen[bytes] | None = None
         scratch = Disk.temporary().scratch("base" if revision else "copy")
@@ -68,9 +71,21 @@ class Workspace:
         """Return `text` without secrets, and without the path of the checkout, which will go."""
         return redact(text.replace(f"{self.checkout}{os.sep}", ""))
 
+    def install_packages(self, python: str) -> None:
+        """Give a revision its own version of each package that `python` has for the working tree.
+
+        Call this once, before `environment`. It raises `PackagesError` if that cannot be done.
+        """
+        if self._revision and not self._settings.base_python:
+            cache = self._settings.data_dir / "packages"
+            self.packages = base_packages(self._revision, python, cache)
+            self.warnings += self.packages.warnings
+
     def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
         """Return the variables with which a program runs this checkout's code."""
-        redirected = redirect.environment(self.root, self.checkout, self.folder, variables)
+        redirected = redirect.environment(
+            self.root, self.checkout, self.folder, variables, self.packages
+        )
         return redirected | {"TMPDIR": str(self.folder / "tmp")}
 
     def start(
@@ -162,6 +177,7 @@ class Workspace:
     def close(self) -> None:
         self.stop()
         self._janitor.close()
+        self.packages.release()
 
 
 def _top_folders() -> list[Path]:

@@ -1,4 +1,4 @@
-"""List the datasets, indexes and leftovers that the plugin made; with --delete, delete them."""
+"""List the plugin's datasets, indexes, packages and leftovers; with --delete, delete them."""
 
 from __future__ import annotations
 
@@ -53,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
             cleaner.datasets(home.store)
         else:
             cleaner.indexes(settings.data_dir / "indexes")
+            cleaner.packages(settings.data_dir / "packages")
             cleaner.datasets(FolderStore(settings.data_dir / "datasets"))
     return 1 if cleaner.delete and cleaner.has_refused else 0
 
@@ -129,6 +130,33 @@ class _Cleaner:
                 folder.rmdir()
         if sizes:
             self._total(sizes, plural(len(sizes), "index file"), cache.store.uri)
+
+    def packages(self, folder: Path) -> None:
+        from ..against.package_cache import PackageCache
+
+        cache = PackageCache(folder)
+        unfinished = scratch.abandoned(folder)
+        sizes = []
+        for entry in [*unfinished, *cache.entries()]:
+            try:
+                with cache.hold(entry):
+                    if self._spares(entry.stat().st_mtime, is_whole=entry not in unfinished):
+                        continue
+                    size = scratch.size_of(entry)
+                    names = [f"{each.name} {each.version}" for each in cache.distributions(entry)]
+                    what = ", ".join(sorted(names)) or "an install that never ended"
+                    print(f"{entry}/  for a base revision: {what}, {format_size(size)}")
+                    if self.delete:
+                        cache.delete(entry)
+                    sizes.append(size)
+            except BlockingIOError:
+                print(f"kept: {entry}/ is in use by a running comparison")
+            except FileNotFoundError:
+                continue  # Another run has just removed it.
+            except OSError as error:
+                self._refuse(f"{entry} cannot be deleted: {error}")
+        if sizes:
+            self._total(sizes, f"{plural(len(sizes), 'folder')} of packages", str(folder))
 
     def checkpoints(self, home: Location) -> None:
         from ..backends.scratch_area import areas_in

@@ -19,6 +19,7 @@ from ..against import checkout, redirect
 from ..against.lending import Loan
 from ..against.lineage import Lineage, Place
 from ..against.messages import OWN_MODEL, BaseTest, Goal, Reply, Start
+from ..against.package_cache import PackagesError
 from ..against.process import BaseDied, BaseProcess, Invocation
 from ..against.sides import Base, Leader
 from ..gate.policy import Budget
@@ -68,6 +69,12 @@ class _BasePytest:
         self._over: Reply | None = None
         """The base's last reply, once it has left the current test."""
 
+    def start(self, invocation: Invocation) -> None:
+        try:
+            self.process.start(invocation)
+        except PackagesError as error:
+            self._cannot_start = str(error)
+
     def get_ready(self, group: RankGroup | None) -> None:
         """Wait until the base has collected its tests, which would disturb a measurement."""
         process = self.process
@@ -83,7 +90,9 @@ class _BasePytest:
             return
         if not process.is_running:
             variables = ranks.for_another_group(self.invocation.environment, group)
-            process.start(replace(self.invocation, environment=variables))
+            self.start(replace(self.invocation, environment=variables))
+            if self._cannot_start:
+                return
         try:
             process.wait_until_ready(min(_SECONDS_TO_COLLECT, budget.left if budget else 1e9))
         except TimeoutError:
@@ -182,17 +191,9 @@ class Against:
 
     @functools.cached_property
     def _notes(self) -> list[str]:
-        notes = []
-        label = self.revision.label
-        if not self._settings.base_python and (files := self.revision.changed_lock_files()):
-            notes.append(
-                f"dependencies differ from those of {label} ({', '.join(files[:5])}), but both "
-                "sides ran with the installed ones; name an interpreter that has the base's with "
-                "--throughput-base-python"
-            )
-        elif not self._settings.base_python and self.revision.is_working_tree():
-            notes.append(f"the working tree does not differ from {label}")
-        return notes
+        if not self._settings.base_python and self.revision.is_working_tree():
+            return [f"the working tree does not differ from {self.revision.label}"]
+        return []
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
@@ -200,7 +201,7 @@ class Against:
         runs_no_test = config.option.collectonly or config.pluginmanager.has_plugin("dsession")
         if not (runs_no_test or ranks.has_rank_variables()):
             try:
-                self._own.process.start(self._own.invocation)
+                self._own.start(self._own.invocation)
             except SettingError as error:
                 raise pytest.UsageError(f"--throughput-against: {error}") from None
 
@@ -224,7 +225,8 @@ class Against:
         self._has_asked = False
         self._began = time.monotonic()
         warnings = [*self._notes, *self._own.process.warnings]
-        return Leader(monitor, self._budget, Base(self.revision.label, ask, warnings))
+        base = Base(self.revision.label, ask, warnings, self._own.process.changed_packages)
+        return Leader(monitor, self._budget, base)
 
     def _ask(
         self, item: pytest.Item, case: CaseSpec, resources: SessionResources, goal: Goal

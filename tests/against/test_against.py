@@ -15,6 +15,7 @@ from pytest_s3throughput import load_results
 from ..support.repositories import commit, contents, git, untouched, write
 from ..support.rig import image_bytes, write_files
 from ..support.waiting import wait_until
+from ..support.wheels import offline, unpack, wheel
 
 pytestmark = pytest.mark.slow
 
@@ -174,7 +175,7 @@ def test_every_kind_of_test_and_every_report(project):
     git(project.root, "checkout", "-q", "main")
     project.commit({"src/team.py": library(cost=1)})  # main has moved on
     git(project.root, "checkout", "-q", "feature")
-    project.write({"src/team.py": library(cost=0.0134, start=1), "uv.lock": "new"})
+    project.write({"src/team.py": library(cost=0.0134, start=1)})
     git(project.root, "add", "-N", ".")
     out = project.out
     reports = f"--junitxml={out}/j.xml", f"--throughput-markdown={out}/r.md"
@@ -216,7 +217,6 @@ def test_every_kind_of_test_and_every_report(project):
     assert "slices" in slower.comparison.message + results["test_watched"].comparison.message
     assert results["test_changed"].comparison.ratio == pytest.approx(1 / 1.34)
     assert "the test has changed" in " ".join(results["test_changed"].warnings)
-    assert re.search("uv.lock.*--throughput-base-python", " ".join(slower.warnings))
     assert "an old bug" in results["test_broken_in_base"].comparison.message
     assert "status 3" in results["test_base_crashes"].comparison.message
     assert len(results["test_after_a_crash"].rounds) == 2
@@ -608,6 +608,27 @@ def test_a_base_that_cannot_start_is_loud_and_its_interpreter_can_be_named(proje
     (other / "python").chmod(0o755)
     assert project.run(f"--throughput-base-python={other}/python", "--throughput-strict") == 0
     assert project.verdicts() == {"test_it": "unchanged"}
+
+
+def test_a_bump_of_a_pin_is_measured_or_else_incomparable(project):
+    wheels = project.root.parent / "wheels"
+    installed = project.root.parent / "installed"
+    wheel(wheels, "codec", "1.0", {"codec.py": "COST = 0.01"})
+    unpack(installed, wheel(wheels, "codec", "2.0", {"codec.py": "COST = 0.02"}))
+    project.variables = offline(project.variables, wheels)
+    project.variables["PYTHONPATH"] += f"{os.pathsep}{installed}"
+    team = library(cost="__import__('codec').COST")
+    project.commit({"src/team.py": team, "requirements.txt": "codec==1.0"})
+    project.write({"requirements.txt": "codec==2.0"})
+    data = f"--s3-data-dir={project.out}/data"
+    with untouched(project.folder, installed):
+        assert project.run(data) == 1
+    assert re.search("REGRESSED .* -50.0%.*packages changed: codec 1.0 -> 2.0", project.said)
+
+    project.write({"requirements.txt": "codec==3.0"})
+    assert project.run(data) == 1
+    assert re.search("INCOMPARABLE .*codec==3.0, but codec 2.0 is installed", project.said)
+    assert project.run(data, f"--throughput-base-python={sys.executable}") == 0
 
 
 def test_a_revision_that_cannot_be_had_is_a_usage_error(project, monkeypatch):

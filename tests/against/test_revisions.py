@@ -4,13 +4,11 @@ import hashlib
 import os
 import re
 import shlex
-import shutil
 from pathlib import Path
 
 import pytest
 
 from pytest_s3throughput.against.checkout import check_out, resolve
-from pytest_s3throughput.against.git import dependencies, lists_dependencies
 from pytest_s3throughput.results.errors import SettingError
 from pytest_s3throughput.runtime.scratch import Scratch
 
@@ -42,7 +40,6 @@ def checked_out(tmp_path):
         into = tmp_path / f"base{len(os.listdir(tmp_path))}"
         with untouched(tree, *others):
             revision = resolve(ref, tree)
-            revision.changed_lock_files()
             return into, check_out(revision, into)
 
     return checked_out
@@ -319,34 +316,3 @@ def test_a_repository_with_sha256_hashes(tmp_path, checked_out):
     git(tmp_path, "init", "-q", "--object-format=sha256", "new")
     commit(tmp_path / "new", {"a": "base"})
     assert files(checked_out(tmp_path / "new", "HEAD")[0]) == {"a": b"base"}
-
-
-def test_changed_lock_files(tree):
-    project = '[project]\nversion = "1"\ndependencies = ["numpy"]\n'
-    commit(tree, {"uv.lock": "1", "pyproject.toml": project, "docs/requirements.txt": "a"})
-    commit(tree, {"uv.lock": "2", "pyproject.toml": project.replace("1", "2")})
-    write(tree, {"requirements/gpu.txt": "torch"})
-    shutil.rmtree(tree / "docs")
-    changed = resolve("HEAD~1", tree).changed_lock_files()
-    assert changed == ["docs/requirements.txt", "requirements/gpu.txt", "uv.lock"]
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("pyproject.toml", '[project]\ndependencies = [\n"a[b]", # X\n"c>=V",\n]\nname = "X"'),
-        ("pyproject.toml", '[tool.poetry.dependencies]\na = "^V"\n[tool.ruff]\nsrc = "X"'),
-        ("pyproject.toml", '[project.optional-dependencies]\ngpu = ["a==V"]\n[tool.X]'),
-        ("pyproject.toml", '[tool.uv.sources]\na = {git = "V"}\n[tool.b]\nsources = "X"'),
-        ("pyproject.toml", '# X\n[project\ndependencies = ["V"]'),
-        ("setup.cfg", "[options]\ninstall_requires =\n  a==V\npackages = X"),
-        ("setup.py", 'setup(\n  name="X",\n  install_requires=[\n    "a==V",\n  ],\n  url="X",\n)'),
-        ("requirements-dev.txt", "# X\na==V"),
-        ("environment.yml", "dependencies:\n- a=V"),
-        ("pylock.gpu.toml", 'version = "V"'),
-    ],
-)
-def test_only_a_change_of_packages_counts(name, text):
-    assert lists_dependencies(name)
-    assert dependencies(name, text) == dependencies(name, text.replace("X", "Y"))
-    assert dependencies(name, text) != dependencies(name, text.replace("V", "W"))
