@@ -49,6 +49,8 @@ class Goal:
     turn: Turn
     bounds: Mapping[str, Bounds] = field(default_factory=dict)
     """The candidate's, for each measurement, so that both sides read as much."""
+    needs_new_call: bool = False
+    """Whether the turn must come in another call of the test function, to time its set-up."""
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from ..gate import setup, wording
 from ..gate.compare import Judgement, compare, main_figures
-from ..gate.facts import Against
+from ..gate.facts import Against, SlowerSetup
 from ..gate.policy import Budget
 from ..gate.statistics import DEFAULT_TOLERANCE
 from ..meter.gating import Gate, MeterConfig
@@ -31,7 +32,7 @@ from ..meter.options import ReadingOptions
 from ..meter.recording import BASE, CANDIDATE, Purpose, Recording, Sources, Turn, of_side, rounds_of
 from ..meter.summary import summarize, summarize_pair
 from ..results.errors import MissingPartError, PipelineError
-from ..results.labels import Verdict
+from ..results.labels import BackendKind, Verdict
 from ..results.metrics import RATE
 from ..results.result import Comparison
 from ..results.units import format_seconds
@@ -92,6 +93,8 @@ class Leader(Gate):
         self._began = time.monotonic()
         self._sides: dict[str, RemoteSide] = {}
         self._warnings = list(base.warnings)
+        self._second_calls: dict[str, list[Turn]] = {}
+        """For each measurement whose set-up grew, the rounds that check it, if time allows."""
 
     def other_sides(self, measurement: Measurement) -> Mapping[str, Side]:
         # The base would take the machine from any loop that is being recorded.
@@ -102,6 +105,8 @@ class Leader(Gate):
     def policy(self, measurement: Measurement, config: MeterConfig) -> Policy:
         if measurement.partner:
             return super().policy(measurement, config)
+        if measurement.name in self._second_calls:
+            return EachOnce(self._second_calls[measurement.name])
         policies = self.rounds_and_profiles(measurement, config, (CANDIDATE, BASE))
         # While one watched loop is paused, the time of the test's other loops would run on.
         if measurement.repeats or len(self.measurements) == 1:
@@ -112,6 +117,28 @@ class Leader(Gate):
         sides = {BASE: self._side_of(measurement)}
         policy = _slices(measurement, config)
         measurement.waiting_turn = measure(sides, policy, measurement.recordings)
+
+    def next_call(
+        self, measured: Sequence[Measurement], config: MeterConfig
+    ) -> dict[Measurement, Turn]:
+        """Once the loops are decided, call the test again if its set-up seems to have grown."""
+        if turns := super().next_call(measured, config):
+            return turns
+        for measurement in measured:
+            recordings = measurement.recordings
+            if measurement.name in self._second_calls or not _setup_growth(recordings, config, 0):
+                continue
+            comparison = self.judge(measurement, config, recordings).comparison
+            if measurement.partner or (comparison and comparison.verdict == Verdict.REGRESSED):
+                continue
+            rounds = {side: rounds_of(recordings, side) for side in (CANDIDATE, BASE)}
+            firsts = [each[0].epochs[0].figures for each in rounds.values()]
+            seconds = sum(first.seconds + (first.setup_seconds or 0) for first in firsts)
+            second = [Turn(side, number=len(each)) for side, each in rounds.items()]
+            self._second_calls[measurement.name] = (
+                second if measurement.time.allows(seconds) else []
+            )
+        return super().next_call(measured, config)
 
     def before_result(self, measurement: Measurement) -> None:
         """Have the base run its first round, so that the test can assert on a comparison."""
@@ -131,7 +158,8 @@ class Leader(Gate):
         for measurement in self.measurements.values():
             workload = measurement.sources.workload
             bounds[measurement.name] = Bounds(workload.epochs, workload.batches, workload.seconds)
-        reply = self._base.ask(Goal(name, turn, bounds))
+        reply = self._base.ask(Goal(name, turn, bounds, name in self._second_calls))
+        self.measurements[name].context.after_epoch()  # The base's time is no part of a set-up.
         if self.monitor.ranks:  # All ranks must decide alike.
             replies = self.monitor.ranks.gather(reply, patient=True)
             reply = next((each for each in replies if each.problem or each.strays), replies[0])
@@ -156,7 +184,8 @@ class Leader(Gate):
             judged = super().judge(measurement, config, recordings)
             return judged._replace(warnings=(*judged.warnings, _PAIRED.format(label)))
         problems = [each.problem for each in of_side(recordings, BASE) if each.problem]
-        results = summarize_pair(recordings)
+        second_call = self._second_calls.get(measurement.name, [])
+        results = summarize_pair([each for each in recordings if each.turn not in second_call])
         if not results:
             result = summarize(of_side(recordings, CANDIDATE))
             if not (result and problems):
@@ -181,7 +210,17 @@ class Leader(Gate):
         if replaced and comparison.verdict != Verdict.REGRESSED:
             message = _REPLACED.format(replaced)
             comparison = replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
-        return judged._replace(comparison=comparison, warnings=(*judged.warnings, *self._warnings))
+        warnings = [*judged.warnings, *self._warnings]
+        first = measurement.name in self._second_calls and _setup_growth(recordings, config, 0)
+        if first:
+            taken = {each.turn for each in recordings if each.is_round}
+            if not (second_call and taken.issuperset(second_call)):
+                comparison = setup.with_growth(comparison, first, is_confirmed=False)
+            elif second := _setup_growth(recordings, config, -1):
+                comparison = setup.with_growth(comparison, second, is_confirmed=True)
+            else:
+                warnings.append(wording.one_off_setup(first))
+        return judged._replace(comparison=comparison, warnings=tuple(warnings))
 
     def _replaced_by(self, measurement: Measurement) -> str | None:
         """Return what the base has and nothing is compared with, if it lacks this measurement."""
@@ -193,6 +232,16 @@ class Leader(Gate):
         """Return the time from the start of the test until its verdict."""
         timed = [each for each in recordings if each.turn.purpose in (Purpose.ROUND, Purpose.SLICE)]
         return format_seconds(round(max(each.ended_at for each in timed) - self._began, 1))
+
+
+def _setup_growth(recordings: Recordings, config: MeterConfig, round: int) -> SlowerSetup | None:
+    """Compare the work before the loop in the first round of each side, or with -1 the last."""
+    sides = [rounds_of(recordings, side) for side in (BASE, CANDIDATE)]
+    if not all(rounds and rounds[round].epochs for rounds in sides):
+        return None
+    before, after = (rounds[round].epochs[0].figures for rounds in sides)
+    is_timed = sides[0][0].sources.backend != BackendKind.MOTO
+    return setup.growth(before, after, config.tolerances.get(RATE, DEFAULT_TOLERANCE), is_timed)
 
 
 def _slices(measurement: Measurement, config: MeterConfig) -> Slices:
@@ -216,7 +265,8 @@ class _AsAsked:
         goal = self.follower.answer() if self.may_answer else self.follower.open_goal()
         if not rounds_of(recordings, CANDIDATE):  # The test needs a result to go on.
             return Turn()
-        return goal.turn if goal and goal.name == self.name else None
+        is_for_this_call = goal and goal.name == self.name and self.follower.may_take(goal)
+        return goal.turn if goal and is_for_this_call else None
 
 
 class Follower(Gate):
@@ -284,8 +334,14 @@ class Follower(Gate):
     def answer(self) -> Goal | None:
         """Reply to each goal that has been reached, and return the first that has not."""
         while self._goal and not self.open_goal():
+            measurement = self.measurements[self._goal.name]
             self._goal = self._exchange(self.last_reply())
+            measurement.context.after_epoch()  # The candidate's time is no part of a set-up.
         return self._goal
+
+    def may_take(self, goal: Goal) -> bool:
+        """Return whether the current call of the test function can serve the goal."""
+        return not goal.needs_new_call or goal == self._called_for
 
     def open_goal(self) -> Goal | None:
         return None if self.last_reply().recording else self._goal

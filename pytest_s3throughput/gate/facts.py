@@ -105,6 +105,13 @@ class LostHeadroom(NamedTuple):
     cpu_seconds_per_sample: BeforeAndAfter
 
 
+class SlowerSetup(NamedTuple):
+    """The test function takes longer to reach its loop, or makes more requests on the way."""
+
+    seconds: BeforeAndAfter
+    requests: BeforeAndAfter
+
+
 class BusyWhileSaving(NamedTuple):
     """Other processes held up a run that is about to become a baseline."""
 

@@ -20,6 +20,7 @@ from .facts import (
     LostHeadroom,
     Note,
     Ruling,
+    SlowerSetup,
     Speed,
     Ungated,
     Unmeasured,
@@ -109,6 +110,19 @@ def busy_while_saving(fact: BusyWhileSaving) -> str:
         f"other processes took {_share(fact.load)} of the cores and held this test up, "
         "so as a baseline it can hide a regression; save it on a quiet machine"
     )
+
+
+def slower_setup(grown: SlowerSetup) -> str:
+    old, new = (format_seconds(seconds or 0) for seconds in grown.seconds)
+    requests = grown.requests
+    if requests.before != requests.after and None not in requests:
+        old += f" and {plural(int(requests.before or 0), 'request')}"
+        new += f" and {plural(int(requests.after or 0), 'request')}"
+    return f"the work before the loop grew from {old} to {new}"
+
+
+def one_off_setup(grown: SlowerSetup) -> str:
+    return f"{slower_setup(grown)}, but only in the test's first call, as with a new import"
 
 
 def _is_about_speed(found: Assessment) -> bool:

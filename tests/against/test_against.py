@@ -225,6 +225,53 @@ def test_every_kind_of_test_and_every_report(project):
         assert f"regressed against {label}" in (out / name).read_text().replace("**", "")
 
 
+def test_work_before_the_loop_is_compared_but_for_one_off_costs(project):
+    source = """
+        import functools, team
+
+        def construct():
+            team.NOW[0] += team.START
+
+        @functools.cache
+        def imports():
+            construct()
+
+        def loader():
+            return team.batches(0.01)
+
+        def test_run(meter):
+            meter.run(loader)
+            construct()
+            meter.run(loader)
+            meter.run(loader)
+
+        def test_watch(meter):
+            construct()
+            list(meter.watch(loader))
+
+        def test_one_off(meter):
+            imports()
+            meter.run(loader)
+
+        def test_moved_out_of_the_loop(meter):
+            construct()
+            meter.run(lambda: team.batches(0.01, 5.1 - team.START), prefetch=0)
+    """
+    project.commit({"test_it.py": source})
+    project.write({"src/team.py": library(start=5)})
+    assert project.run() == 1
+    assert project.verdicts() == {
+        "test_run": "unchanged",
+        "test_run #2": "regressed",
+        "test_run #3": "unchanged",
+        "test_watch": "regressed",
+        "test_one_off": "unchanged",
+        "test_moved_out_of_the_loop": "improved",
+    }
+    assert "the work before the loop grew from 100 ms to 5 s; in the loop" in project.said
+    assert "only in the test's first call" in " ".join(project.results["test_one_off"].warnings)
+
+
 OLD_TESTS = {
     "tests/test_kept.py": """
         import pytest

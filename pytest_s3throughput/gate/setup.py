@@ -1,0 +1,56 @@
+"""Compares what two revisions of a test do before their loop, such as building the dataset.
+
+A call of the test function gives one value. The first call also pays for imports and downloads,
+so only a second call can show that a growth is the code's.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..results.labels import Verdict
+from ..results.metrics import Figures
+from ..results.result import Comparison
+from . import wording
+from .facts import BeforeAndAfter, SlowerSetup
+
+_LEAST_SECONDS = 1.0
+"""Making a client or a model varies by a good part of this on a shared machine."""
+_LEAST_SHARE = 0.3
+"""This is twice the noise of a single time, and both calls must show it."""
+_LEAST_REQUESTS = 10
+"""A few more requests, as for a manifest, do not grow with the dataset."""
+_LEAST_SHARE_OF_REQUESTS = 0.05
+"""The requests of the loop itself may grow by as much."""
+
+
+def growth(before: Figures, after: Figures, tolerance: float, is_timed: bool) -> SlowerSetup | None:
+    """Return how the set-up of a round grew, if notably. Work that left the loop is no growth."""
+    if before.setup_seconds is None or after.setup_seconds is None:
+        return None
+    added = after.setup_seconds - before.setup_seconds - max(0.0, before.seconds - after.seconds)
+    allowed = max(_LEAST_SECONDS, max(tolerance, _LEAST_SHARE) * before.setup_seconds)
+    if not ((is_timed and added > allowed) or _has_more_requests(before, after)):
+        return None
+    return SlowerSetup(
+        BeforeAndAfter(before.setup_seconds, after.setup_seconds),
+        BeforeAndAfter(before.setup_requests, after.setup_requests),
+    )
+
+
+def _has_more_requests(before: Figures, after: Figures) -> bool:
+    if before.setup_requests is None or after.setup_requests is None:
+        return False
+    old, new = (sum((side.requests or {}).values()) for side in (before, after))
+    added = after.setup_requests - before.setup_requests - max(0, old - new)
+    return added > max(_LEAST_REQUESTS, _LEAST_SHARE_OF_REQUESTS * (old + before.setup_requests))
+
+
+def with_growth(comparison: Comparison, grown: SlowerSetup, is_confirmed: bool) -> Comparison:
+    """Return the verdict of a test whose set-up has grown, given the one on its loop."""
+    return replace(
+        comparison,
+        verdict=Verdict.REGRESSED if is_confirmed else Verdict.INCONCLUSIVE,
+        message=f"{wording.slower_setup(grown)}; in the loop, {comparison.message}",
+        suspect=True,
+    )
