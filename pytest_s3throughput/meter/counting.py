@@ -245,16 +245,14 @@ def _listed(parts: Parts) -> Fact | None:
 
 
 def _could_be_one_sequence(parts: Parts) -> bool:
-    """Return whether the batch may be one sample's frames or words, with a label for each."""
+    """Return whether the batch may be one sample's words, with a label for each."""
     inputs = [part for part in parts.fields if len(part.shape) > 1 or _holds_objects(part)]
-    is_sequence_like = bool(inputs) and all(map(_holds_frames_or_words, inputs))
+    is_sequence_like = bool(inputs) and all(map(_holds_words, inputs))
     return is_sequence_like and not (_stated(parts) or _packed(parts))
 
 
-def _holds_frames_or_words(part: Field) -> bool:
-    if len(part.shape) > 1:
-        return len(part.shape) == 2 and "float" in part.type_name
-    if not (part.is_array or is_sequence(part.value)):
+def _holds_words(part: Field) -> bool:
+    if len(part.shape) > 1 or not (part.is_array or is_sequence(part.value)):
         return False
     # Texts, paths and keys have spaces, dots or digits in them.
     return any(isinstance(item, str) and item.isalpha() for item in part.value)
@@ -459,7 +457,7 @@ class Doubt(NamedTuple):
     def __str__(self) -> str:
         return (
             f"what was counted is {self.counted}. If that is the samples in a batch, pass "
-            f"{self.suggestion}; otherwise pass a count= that gives them"
+            f"{self.suggestion}; otherwise pass the count that gives them"
         )
 
 

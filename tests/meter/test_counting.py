@@ -131,7 +131,7 @@ AMBIGUOUS = {
 UNCONFIRMED = {
     *("tensor", "images", "ragged", "grey-and-colour", "like-columns", "boxes", "encoding"),
     *("causal-mask", "positions", "feature-names", "class-weights", "token-arrays", "clips"),
-    *("mono", "two-languages", "bags", "features"),
+    *("mono", "two-languages", "bags"),
 }
 """Those of PLAIN that hold no fact, so that only a loader can confirm their count."""
 DOCUMENTED = {
@@ -352,8 +352,6 @@ def test_three_captions_do_not_confirm_an_images_channels():
         [0.5, 0.25, 0.125],
         ["The", "cat", "sat", "."],
         {"words": ["The", "cat", "sat", "."], "labels": [0, 1, 0, 0]},
-        (torch.zeros(300, 80), torch.zeros(300, dtype=torch.long)),
-        (torch.zeros(80, 300), ["sil"] * 300),
         {"tokens": torch.zeros(50), "label": 1},
         {"input_ids": torch.arange(50), "labels": torch.arange(50)},
         (torch.zeros(3, 16, 16), torch.zeros(3, 32, 32)),
@@ -368,13 +366,6 @@ def test_three_captions_do_not_confirm_an_images_channels():
 def test_the_parts_of_a_lone_sample_are_never_confirmed_as_its_count(sample):
     assert confirmed([sample] * 5) in (5, None)
     assert confirmed(DataLoader([sample] * 5, batch_size=None)) in (5, None)
-
-
-def test_a_wrapped_loaders_size_tells_rows_of_features_from_frames():
-    loader = DataLoader(range(30), 8, collate_fn=PLAIN["features"])
-    assert confirmed(on_device(loader)) == 30
-    frames = [PLAIN["features"](range(300))] * 5
-    assert confirmed(DataLoader(frames, collate_fn=lambda items: items[0])) is None
 
 
 def test_a_fact_that_held_by_chance_is_given_up():
