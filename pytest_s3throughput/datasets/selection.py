@@ -70,6 +70,8 @@ class Selection:
     """The samples in each shard, if the format has an index of its own."""
     doubt: str = ""
     """The reason why the number of samples is not known."""
+    mixture: str = ""
+    """The error for whoever needs the samples, if files of another kind could be the data too."""
 
 
 def select(listed: list[Stored], format: str | None, uri: str, peek: Peek) -> Selection:
@@ -83,7 +85,7 @@ def select(listed: list[Stored], format: str | None, uri: str, peek: Peek) -> Se
         kinds[kind].append(item)
     if not format and kinds.keys().isdisjoint(_DATA_KINDS):
         _confirm_hints(kinds, peek)
-    data_kind = _kind_for(format, kinds) if format else _likeliest_kind(kinds, uri)
+    data_kind, *rivals = [_kind_for(format, kinds)] if format else _likely_kinds(kinds)
     if not data_kind:
         found = plural(len(listed), "object") if listed else "nothing at all"
         wanted = "samples" if format in (None, OBJECTS) else f"{format} shards"
@@ -92,6 +94,11 @@ def select(listed: list[Stored], format: str | None, uri: str, peek: Peek) -> Se
 
     found_format = data_kind if data_kind in SHARD_FORMATS else OBJECTS
     chosen = Selection(format or found_format, kinds[data_kind])
+    if rivals and rivals[0]:
+        chosen.mixture = (
+            f"{uri} holds both {chosen.objects[0].name} and {kinds[rivals[0]][0].name}"
+            ", and more like each; choose with s3_dataset(format=...) or a longer prefix"
+        )
     if chosen.format == OBJECTS:
         _group_loose_files(chosen, visible, apart=format == OBJECTS)
         if not format and data_kind != "images":
@@ -197,7 +204,8 @@ def _kind_for(format: str, kinds: Kinds) -> str | None:
     return next((kind for kind in preferred if kinds.get(kind)), None)
 
 
-def _likeliest_kind(kinds: Kinds, uri: str) -> str | None:
+def _likely_kinds(kinds: Kinds) -> list[str | None]:
+    """Return the likeliest kind or None, and then those that are too large to be strays."""
     candidates: list[str] = []
     earlier_stems: set[str] = set()
     for kind in (*_DATA_KINDS, "other", *_WEAK_KINDS):
@@ -209,15 +217,10 @@ def _likeliest_kind(kinds: Kinds, uri: str) -> str | None:
         if not goes_with_others and all(_rivals(kind, other, kinds) for other in candidates):
             candidates.append(kind)
     if not candidates:
-        return None
+        return [None]
     largest, *smaller = sorted(candidates, key=lambda kind: -_size(kinds[kind]))
-    for rival in smaller:
-        if len(kinds[rival]) > 1 and _size(kinds[rival]) > _MINOR_SHARE * _size(kinds[largest]):
-            raise DataError(
-                f"{uri} holds both {kinds[largest][0].name} and {kinds[rival][0].name}"
-                ", and more like each; choose with s3_dataset(format=...) or a longer prefix"
-            )
-    return largest
+    least = _MINOR_SHARE * _size(kinds[largest])
+    return [largest, *(kind for kind in smaller if kinds[kind][1:] and _size(kinds[kind]) > least)]
 
 
 def _rivals(kind: str, other: str, kinds: Kinds) -> bool:

@@ -63,18 +63,22 @@ class Source:
         limit: int | None = None,
         account: ReadAccount | None = None,
         tokens: Tokens | None = None,
+        may_be_mixed: bool = False,
     ) -> None:
+        """With `may_be_mixed`, several formats are refused only once the samples are asked for."""
         self.store = store
         self.account = account or ReadAccount()
         self._limit = limit
         self._tokens = tokens
         listed = matching(store, pattern) if pattern else sorted(store.list())
         self._selection = select(listed, TOKENS if tokens else format, store.uri, self._peek)
+        if not may_be_mixed:
+            self.refuse_mixture()
         self.format = self._selection.format
         self.objects = self._selection.objects
         self.clutter = self._selection.clutter
         self.warnings: list[str] = []
-        if left_out := self._selection.left_out:
+        if (left_out := self._selection.left_out) and not self._selection.mixture:
             self.warnings.append(
                 f"{plural(len(left_out), 'object')} under {store.uri} left out, as not of "
                 f"the dataset's kind: {', '.join(left_out[:3])}"
@@ -85,6 +89,10 @@ class Source:
             if limit < found:  # Space them evenly, so that every class folder takes part.
                 self.objects = [self.objects[number * found // limit] for number in range(limit)]
         self.size = sum(item.size for item in self.objects)
+
+    def refuse_mixture(self) -> None:
+        if self._selection.mixture:
+            raise DataError(self._selection.mixture)
 
     @property
     def shard_format(self) -> Format:

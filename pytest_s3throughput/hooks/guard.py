@@ -215,6 +215,9 @@ def _patch_obstore(module: Any) -> None:
             for name, value in settings.items():
                 if name.lower() in _OBSTORE_ENDPOINTS and value:
                     settings[name] = guard.endpoint_for("obstore", value)
+        # The local backend has no TLS, and a caller's own options overrule AWS_ALLOW_HTTP.
+        if options.get("client_options"):
+            options["client_options"] = {**options["client_options"], "allow_http": True}
 
     store = module.S3Store
     store.__new__ = staticmethod(_guarded(store.__new__, check))

@@ -91,6 +91,10 @@ class StagedDataset(ABC):
         """Estimate the samples where `extent` lacks them, by reading at most `most` bytes."""
         return None
 
+    def refuse_mixture(self) -> None:
+        """Raise if it holds several formats. Only a script, which is not audited, may read that."""
+        return None
+
     def reuse(self) -> bool:
         """Prepare for another test, or return False if the dataset must be staged again."""
         return True
@@ -127,18 +131,24 @@ class _SourceInPlace(StagedDataset):
         self._outline: Outline | None = None
         self._estimate = functools.cache(source.estimate_samples)
 
+    def refuse_mixture(self) -> None:
+        self._source.refuse_mixture()
+
     def index(self) -> Index:
+        self.refuse_mixture()
         if self._index is None:
             self._index = self._stager.shared(self._stager.index_of(self._source))
         return self._index
 
     def outline(self) -> Outline:
+        self.refuse_mixture()
         if self._outline is None:
             only_count = self._index is None and self._source.is_counted
             self._outline = self._stager.outline_of(self._source) if only_count else self.index()
         return self._outline
 
     def names(self) -> list[str]:
+        self.refuse_mixture()
         if self.spec.samples:  # Only counting tells which objects hold that many.
             return super().names()
         return [item.name for item in self._source.objects]
@@ -211,6 +221,7 @@ class DatasetStager:
         limit: int | None,
         readers: int = 1,
         tokens: Tokens | None = None,
+        may_be_mixed: bool = False,
     ) -> tuple[Source, Backend | None]:
         """List a source, which `readers` processes will each read. A folder has no backend."""
         self.folders.open()
@@ -224,7 +235,7 @@ class DatasetStager:
         if not os.path.isdir(folder or "."):
             raise SettingError(f"the source {text} is neither a folder nor an s3:// prefix")
         store = FolderStore(Path(folder).resolve())
-        return Source(store, pattern, format, limit, tokens=tokens), None
+        return Source(store, pattern, format, limit, None, tokens, may_be_mixed), None
 
     def index_of(self, source: Source, to_repack: bool = False) -> Index:
         return source.index(self._progress, self.indexes, to_repack)
@@ -257,12 +268,15 @@ class DatasetStager:
         readers = self._ranks.size if self._ranks and not spec.repack else 1
         tokens = Tokens(spec.sequence_length, spec.dtype) if spec.has_tokens else None
         stored_format = None if spec.repack else spec.format
-        source, server = self.open_source(spec.source, stored_format, spec.samples, readers, tokens)
+        source, server = self.open_source(
+            spec.source, stored_format, spec.samples, readers, tokens, may_be_mixed=True
+        )
         if not spec.repack:
             if case.backend(self._settings) == BackendKind.SIMULATED and _can_serve(source):
                 server = self._backends.simulator(Path(source.store.uri), is_source=True)
             if server:
                 return _SourceInPlace(server, spec, source, self)
+        source.refuse_mixture()
 
         def build(backend: Backend, store: Store) -> Index:
             index = self.index_of(source, to_repack=spec.repack)

@@ -149,6 +149,7 @@ class DatasetAccess(KnownDataset):
             self._budget.plan(options, fewest_rounds, most_rounds)
 
     def before_epoch(self, options: ReadingOptions) -> None:
+        self.staged.refuse_mixture()
         if self._budget:
             self._budget.begin_epoch(options)
 
