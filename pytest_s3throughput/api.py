@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .meter.gating import MeterConfig
@@ -144,6 +145,29 @@ class ThroughputMeter(Meter):
 
     def __init__(self, session: MeterSession) -> None:
         self._session = session
+
+    def script(
+        self,
+        command: str | Sequence[str | os.PathLike[str]],
+        loader: str | None = None,
+        **options: Unpack[Options],
+    ) -> Result:
+        """Start a training command, take its training loader, and measure that alone.
+
+        It is `s3throughput check` as a test. No training step runs, and no file of yours changes.
+
+        Args:
+            command: As you would type it in the current folder, or as a list of its words.
+            loader: The variable of the DataLoader to take, or for code that has none the function
+                that returns a batch or an iterable of them, as in "train.py:get_batch".
+            options: Those of `run` that describe the batches, such as `count` or `key`.
+
+        Example:
+            throughput_meter.script("python train.py --config big.yaml")
+        """
+        from .script import in_tests
+
+        return in_tests.measure(self._session, command, loader, options)
 
     def compare(
         self,

@@ -88,6 +88,15 @@ def parse_source(value: object) -> str:
     return os.path.expanduser(text)
 
 
+def parse_codes(value: object) -> tuple[str, ...]:
+    """Parse `forbid`. The list may be empty, so that a test can lift its module's."""
+    from .results.labels import ALL, Code
+
+    known = [ALL, *(code.value for code in Code)]
+    items = units.split_list(sorted(value) if isinstance(value, set | frozenset) else value)
+    return tuple(units.parse_choice(item, known, "finding") for item in items)
+
+
 def parse_file(value: object) -> Path:
     path = _path(value)
     if path.is_dir():

@@ -14,6 +14,7 @@ from ..gate import setup, wording
 from ..gate.compare import Judgement, compare, main_figures
 from ..gate.facts import Against, SlowerSetup
 from ..gate.policy import Budget
+from ..gate.start import START
 from ..gate.statistics import DEFAULT_TOLERANCE
 from ..meter.gating import Gate, MeterConfig
 from ..meter.measure import (
@@ -23,6 +24,7 @@ from ..meter.measure import (
     Recordings,
     Side,
     Slices,
+    Starts,
     measure,
     sliced_rounds,
 )
@@ -36,6 +38,8 @@ from ..results.labels import BackendKind, Verdict
 from ..results.metrics import RATE
 from ..results.result import Comparison
 from ..results.units import format_seconds
+from ..settings import SessionSettings
+from .checkout import Revision
 from .messages import Bounds, Goal, Reply, is_traced
 
 _CHANGED = "the test has changed since the base: each side ran its own, on the same data"
@@ -47,15 +51,17 @@ _REPLACED = (
     "today's test ran on both sides, which would hide a slowdown in its own code, and it may have "
     "replaced the base's {}; a rename is recognised if the test changes little else"
 )
+_DECIDING = (Purpose.ROUND, Purpose.SLICE, Purpose.START)
 _PAIRED = "compare() holds one of its loaders to the other, and neither to {}; run() would"
 
 
 @dataclass(frozen=True)
 class Base:
-    """The process that runs the base revision."""
+    """The base revision, and the pytest process that runs it. A script needs no such process."""
 
-    label: str
-    ask: Callable[[Goal], Reply]
+    revision: Revision
+    settings: SessionSettings
+    ask: Callable[[Goal], Reply] | None = None
     warnings: Sequence[str] = ()
     changed_packages: str = ""
     """The versions that differ between the sides, as `BasePackages.summary` gives them."""
@@ -64,6 +70,10 @@ class Base:
         """Return a verdict's message with those versions."""
         changed = self.changed_packages
         return f"{message}; packages changed: {changed}" if changed else message
+
+    @property
+    def label(self) -> str:
+        return self.revision.label
 
 
 class RemoteSide:
@@ -89,7 +99,7 @@ class Leader(Gate):
 
     def __init__(self, monitor: Monitor, budget: Budget | None, base: Base) -> None:
         super().__init__(monitor, budget)
-        self._base = base
+        self.base = base
         self._began = time.monotonic()
         self._sides: dict[str, RemoteSide] = {}
         self._warnings = list(base.warnings)
@@ -98,7 +108,7 @@ class Leader(Gate):
 
     def other_sides(self, measurement: Measurement) -> Mapping[str, Side]:
         # The base would take the machine from any loop that is being recorded.
-        if measurement.partner or self.monitor.is_recording:
+        if measurement.partner or measurement.has_own_base or self.monitor.is_recording:
             return {}
         return {BASE: self._side_of(measurement)}
 
@@ -111,7 +121,17 @@ class Leader(Gate):
         # While one watched loop is paused, the time of the test's other loops would run on.
         if measurement.repeats or len(self.measurements) == 1:
             policies.insert(0, _slices(measurement, config))
+        if measurement.has_own_base:
+            policies.insert(-1, self._starts(measurement, config))
         return InOrder(policies)
+
+    def _starts(self, measurement: Measurement, config: MeterConfig) -> Starts:
+        def has_failed(recordings: Recordings) -> bool:
+            found = self.judge(measurement, config, recordings).comparison
+            return bool(found and found.verdict == Verdict.REGRESSED and found.decided_by != START)
+
+        tolerance = config.tolerances.get(RATE, DEFAULT_TOLERANCE)
+        return Starts(tolerance, measurement.time, has_failed)
 
     def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:
         sides = {BASE: self._side_of(measurement)}
@@ -126,6 +146,8 @@ class Leader(Gate):
             return turns
         for measurement in measured:
             recordings = measurement.recordings
+            if measurement.has_own_base:  # A script's launches have been compared.
+                continue
             if measurement.name in self._second_calls or not _setup_growth(recordings, config, 0):
                 continue
             comparison = self.judge(measurement, config, recordings).comparison
@@ -158,14 +180,15 @@ class Leader(Gate):
         for measurement in self.measurements.values():
             workload = measurement.sources.workload
             bounds[measurement.name] = Bounds(workload.epochs, workload.batches, workload.seconds)
-        reply = self._base.ask(Goal(name, turn, bounds, name in self._second_calls))
+        assert self.base.ask
+        reply = self.base.ask(Goal(name, turn, bounds, name in self._second_calls))
         self.measurements[name].context.after_epoch()  # The base's time is no part of a set-up.
         if self.monitor.ranks:  # All ranks must decide alike.
             replies = self.monitor.ranks.gather(reply, patient=True)
             reply = next((each for each in replies if each.problem or each.strays), replies[0])
         if reply.strays:
             raise PipelineError(
-                f"cannot compare with {self._base.label}, since its side ran the working tree's "
+                f"cannot compare with {self.base.label}, since its side ran the working tree's "
                 f"code: {'; '.join(reply.strays[:3])}"
             )
         if reply.has_changed and _CHANGED not in self._warnings:
@@ -179,7 +202,7 @@ class Leader(Gate):
     def judge(
         self, measurement: Measurement, config: MeterConfig, recordings: Recordings
     ) -> Judgement:
-        label = self._base.label
+        label = self.base.label
         if measurement.partner:
             judged = super().judge(measurement, config, recordings)
             return judged._replace(warnings=(*judged.warnings, _PAIRED.format(label)))
@@ -192,7 +215,7 @@ class Leader(Gate):
                 return Judgement(None)
             verdict = self._side_of(measurement).last_reply.verdict
             figures = main_figures(None, result)
-            message = self._base.with_packages(problems[0])
+            message = self.base.with_packages(problems[0])
             comparison = Comparison(verdict, message, baseline=label, figures=figures)
             return Judgement(comparison, warnings=tuple(self._warnings))
 
@@ -201,11 +224,12 @@ class Leader(Gate):
         sliced = sliced_rounds(recordings)
         judged = compare(*results, tolerances, most_rounds, Against.REVISION, sliced)
         assert judged.comparison
-        message = self._base.with_packages(judged.comparison.message)
+        message = self.base.with_packages(judged.comparison.message)
         message += f"; took {self._time_taken(recordings)}"
         if problems and judged.comparison.verdict == Verdict.INCONCLUSIVE:
             message += f"; {problems[0]}"
-        comparison = replace(judged.comparison, message=message, baseline=label)
+        changed = [*judged.comparison.changed, *filter(None, [self.base.changed_packages])]
+        comparison = replace(judged.comparison, message=message, baseline=label, changed=changed)
         replaced = self._replaced_by(measurement)
         if replaced and comparison.verdict != Verdict.REGRESSED:
             message = _REPLACED.format(replaced)
@@ -230,7 +254,7 @@ class Leader(Gate):
 
     def _time_taken(self, recordings: Recordings) -> str:
         """Return the time from the start of the test until its verdict."""
-        timed = [each for each in recordings if each.turn.purpose in (Purpose.ROUND, Purpose.SLICE)]
+        timed = [each for each in recordings if each.turn.purpose in _DECIDING]
         return format_seconds(round(max(each.ended_at for each in timed) - self._began, 1))
 
 

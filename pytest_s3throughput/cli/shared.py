@@ -1,21 +1,31 @@
-"""What the commands have in common: the plugin's --s3-* options, and their resources."""
+"""What the commands have in common: the plugin's --s3-* options, a script's, and reports."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime, timezone
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..results.errors import SettingError
 from ..runtime.progress import StreamProgress
-from ..settings import OPTIONS, SessionSettings
+from ..settings import OPTIONS, SessionSettings, parse_file
 
 if TYPE_CHECKING:
+    from ..results.result import Result
+    from ..script.source import Source
     from ..staging.resources import SessionResources
 
+_REPORTS = {
+    "--json": "the results",
+    "--html": "a self-contained report",
+    "--markdown": "a summary for a pull request",
+}
 ACCESS = (
     "--s3-region",
     "--s3-endpoint-url",
@@ -46,6 +56,89 @@ def add_link_options(parser: argparse.ArgumentParser) -> None:
     add("--s3-latency", "--latency", default=SessionSettings().latency)
     add("--s3-bandwidth")
     add("--s3-simulator-processes")
+
+
+def add_script_options(parser: argparse.ArgumentParser, reports: Sequence[str]) -> None:
+    """Declare what `check` and `run` share. `reports` are the options that name a file to write."""
+    parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
+    parser.add_argument(
+        "--source",
+        metavar="FOLDER",
+        help="serve this folder through the simulator, as the root of whichever bucket is read",
+    )
+    parser.add_argument(
+        "--loader",
+        metavar="NAME",
+        help="the function that returns a batch or an iterable of them, as in train.py:get_batch; "
+        "for check, also a DataLoader's variable",
+    )
+    parser.add_argument(
+        "--tokens", metavar="FIELD", help="of token IDs (default: input_ids, if any)"
+    )
+    parser.set_defaults(markdown=None)
+    for name in reports:
+        help = f"write {_REPORTS[name]} to this file"
+        parser.add_argument(name, type=checked(parse_file), metavar="FILE", help=help)
+    add_link_options(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help="such as python train.py --lr 3")
+
+
+def command_of(arguments: argparse.Namespace, name: str) -> list[str]:
+    """Return a script's command. Refuse bad arguments now, and not after the measuring."""
+    words: list[str] = arguments.command
+    if words[:1] == ["--"]:
+        words = words[1:]
+    if not words:
+        raise SettingError(f"name a command, as in: s3throughput {name} -- python train.py")
+    if arguments.source and not os.path.isdir(arguments.source):
+        raise SettingError(f"--source: {arguments.source} is not a folder")
+    if arguments.html:
+        from ..report.html import require_extra
+
+        require_extra()
+    for path in filter(None, (arguments.json, arguments.html, arguments.markdown)):
+        nearest = next(place for place in (path, *path.parents) if place.exists())
+        if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
+            raise SettingError(f"cannot write {path}")
+    return words
+
+
+def source_of(arguments: argparse.Namespace) -> Source | None:
+    if not arguments.source:
+        return None
+    from ..script.source import Source
+
+    profile = arguments.s3_latency.limited_to(arguments.s3_bandwidth)
+    return Source(Path(arguments.source).resolve(), profile, arguments.s3_simulator_processes)
+
+
+def write_reports(
+    arguments: argparse.Namespace,
+    results: list[Result],
+    unmeasured: list[dict[str, str]],
+    verdict: Sequence[str] = (),
+) -> list[Path]:
+    """Write and return the files that the options ask for. The Markdown opens with `verdict`."""
+    if not (arguments.json or arguments.html or arguments.markdown):
+        return []
+    from ..report import markdown
+    from ..results import runs
+    from ..staging.resources import describe_machine
+
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    run = runs.Run(results, describe_machine(None), now, None, unmeasured)
+    texts = {}
+    if arguments.json:
+        texts[arguments.json] = runs.dumps(run)
+    if arguments.markdown:
+        texts[arguments.markdown] = markdown.render(run, verdict)
+    if arguments.html:
+        from ..report import html
+
+        texts[arguments.html] = html.render([run])
+    for path, text in texts.items():
+        runs.write_text(path, text)
+    return list(texts)
 
 
 def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:

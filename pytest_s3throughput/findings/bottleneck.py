@@ -419,7 +419,12 @@ def _too_short(result: Result) -> str:
         f"it needs about {result.samples_needed:,} samples an epoch"
     )
     is_start_charged = result.batches_ahead is None and not LoaderSettings.of(result).client
-    if is_start_charged and result.time_to_first_batch > _SLOW_START * result.seconds:
+    takes_prefetch = result.loader is None  # A script's command has no place for it.
+    if (
+        is_start_charged
+        and takes_prefetch
+        and result.time_to_first_batch > _SLOW_START * result.seconds
+    ):
         text += (
             ". If the loader downloads nothing while it starts, pass prefetch=N, the most batches "
             "that it buffers"

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..results.labels import BackendKind, Verdict
-from ..results.metrics import MEMORY, METRICS, RATE, TOLERANCES, Metric
+from ..results.metrics import MEMORY, METRICS, RATE, START_UP, TOLERANCES, Metric
 from ..results.result import (
     Change,
     Comparison,
@@ -25,8 +25,20 @@ from ..results.result import (
     differences,
     workload_differences,
 )
-from . import counts, headroom, wording
-from .facts import Against, Assessment, Fact, MainFigures, Note, Ruling, Speed, Ungated, Unmeasured
+from . import counts, headroom, start, wording
+from .facts import (
+    Against,
+    Assessment,
+    Fact,
+    Growth,
+    MainFigures,
+    Note,
+    Ruling,
+    Span,
+    Speed,
+    Ungated,
+    Unmeasured,
+)
 from .policy import FEWEST_ROUNDS, Standing, looks
 from .sides import Series, Sides, Terms
 from .slices import SlicedRounds, SlicedTrial, whole_ratios
@@ -83,9 +95,25 @@ def in_words(found: Assessment, is_gated: bool = True) -> Judgement:
         figures=found.figures,
         gated=is_gated,
         suspect=found.is_suspect,
+        decided_by=_decisive_figure(found),
+        changed=[*map(wording.difference, found.changed)],
     )
     warnings = tuple(wording.sentence(fact, found) for fact in found.warnings)
     return Judgement(comparison, found.standing, warnings, found.before)
+
+
+def _decisive_figure(found: Assessment) -> str | None:
+    """Return the name of the figure on which the verdict rests."""
+    match found.reasons[:1]:
+        case [Growth(metric=metric)] | [Ruling(subject=Metric() as metric)]:
+            return metric.name
+        case [Ruling(subject=Span.START)]:
+            return start.START
+        case [Ruling(subject=Speed.WHOLE_EPOCH)]:
+            return "seconds"
+        case [Ruling()]:
+            return "tokens_per_second" if found.is_in_tokens else RATE.name
+    return None
 
 
 def assess(
@@ -122,6 +150,10 @@ def assess(
             others = {metric: limit for metric, limit in tolerances.items() if metric is not RATE}
             votes = [_Vote(ruling, ruling.decision.verdict, Standing.FINAL) for ruling in rulings]
             votes += _votes_of_rounds(sides, others, max_rounds)
+
+    # More rounds would not help, since only another launch gives another start.
+    if RATE in tolerances and (slow := start.ruling(before.starts, after.starts, tolerances[RATE])):
+        votes.append(_Vote(slow, slow.decision.verdict, Standing.FINAL))
 
     rate = _ruling_on_rate(sides, votes).decision
     decisions = [vote.fact.decision for vote in votes if isinstance(vote.fact, Ruling)]
@@ -317,6 +349,8 @@ def _ungated_growths(sides: Sides, tolerances: Tolerances) -> Iterator[Ungated]:
     for metric in TOLERANCES.values():
         if metric is RATE or metric in tolerances or not _is_real(metric, sides):
             continue
+        if metric is START_UP and sides.after.starts:  # It is gated as a part of those.
+            continue
         for series in sides.series(metric):
             old = statistics.median(series.before)
             # No test is made here, so the growth must dwarf both the noise and the floor.
@@ -341,14 +375,19 @@ def _main_figures(result: Result) -> dict[str, float | None]:
     if requests is None and result.requests is not None:
         requests = counts.requests_per_sample(result)
     tokens = {"tokens_per_second": result.tokens_per_second} if result.tokens else {}
-    return tokens | {
-        "samples_per_second": result.samples_per_second,
-        "seconds": result.seconds,
-        "cpu_seconds_per_sample": cpu_seconds,
-        "requests_per_sample": requests,
-        "peak_memory": result.peak_memory,
-        "time_to_first_batch": result.time_to_first_batch,
-    }
+    starts = {start.START: statistics.median(result.starts)} if result.starts else {}
+    return (
+        tokens
+        | starts
+        | {
+            "samples_per_second": result.samples_per_second,
+            "seconds": result.seconds,
+            "cpu_seconds_per_sample": cpu_seconds,
+            "requests_per_sample": requests,
+            "peak_memory": result.peak_memory,
+            "time_to_first_batch": result.time_to_first_batch,
+        }
+    )
 
 
 _IDENTITIES: tuple[Callable[[Hotspot], object], ...] = (

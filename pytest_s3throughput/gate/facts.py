@@ -39,10 +39,17 @@ class Speed(Enum):
     SAVE_AND_LOAD = auto()
 
 
+class Span(Enum):
+    """A time that `max_regression` gates beside the rates."""
+
+    START = auto()
+    """From a script's launch to its first batch."""
+
+
 class Ruling(NamedTuple):
     """The statistical rule's decision on one figure, and what it rests on."""
 
-    subject: Speed | Metric
+    subject: Speed | Span | Metric
     decision: Decision
     rounds: int = 0
     pairs_of_slices: int | None = None

@@ -6,12 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..results.labels import OPEN_VERDICTS, BackendKind, Code, Outcome, Task, Verdict
+from ..results.labels import ALL, OPEN_VERDICTS, BackendKind, Code, Outcome, Task, Verdict
 from ..results.metrics import MEMORY, THRESHOLDS, Better
 from ..results.result import Check, Comparison, Finding, Result, task_of
 
-ALL = "all"
-"""In `forbid=`, this stands for every finding."""
 FORBID = "forbid"
 
 _STRICT = " (--throughput-strict)"
@@ -192,7 +190,7 @@ def _check(result: Result, name: str, limit: float) -> Check:
         message = (
             f"{name} needs the number of samples, and nothing confirms what was counted: "
             f"{result.unconfirmed_count}. If that is the samples in a batch, pass "
-            f"{result.suggested_count}; otherwise pass a count= that gives them."
+            f"{result.suggested_count}; otherwise pass the count that gives them."
         )
         return Check(name, limit, measured, Outcome.FAILED, message)
     holds = measured >= limit if is_minimum else measured <= limit

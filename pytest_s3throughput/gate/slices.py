@@ -81,7 +81,9 @@ def plans(cadences: Sequence[Cadence], rates: Sequence[float]) -> list[SlicePlan
 
 def _fewest_samples(cadence: Cadence, rate: float) -> float:
     seconds = max(_SHORTEST_SECONDS, _STAGGERS * (cadence.workers - 1) * cadence.step_seconds)
-    batches = max(_FEWEST_WAVES * cadence.workers, cadence.batches / _MOST_PAUSES, 1)
+    batches: float = max(_FEWEST_WAVES * cadence.workers, 1)
+    if not cadence.is_open_ended:
+        batches = max(batches, cadence.batches / _MOST_PAUSES)
     return max(seconds * rate, batches * cadence.batch_size)
 
 
@@ -139,6 +141,9 @@ class SlicedTrial:
             restated = [replace(piece, samples=piece.samples * sides.scale) for piece in base]
             self._sliced.rounds.append((restated, candidate))
         self.steady = self._sliced.pairs(Part.STEADY)
+        # A script's epoch may be endless. Its start is judged with its set-up instead.
+        is_whole = sides.before.complete and sides.after.complete
+        self._has_epoch = is_whole or not sides.after.starts
 
     def is_sound(self) -> bool:
         """Return whether both sides did the work of a whole round, and none of it in a pause."""
@@ -155,12 +160,17 @@ class SlicedTrial:
             loss = plain_loss([first_round, *ratios], tolerance)
             return [Ruling(Speed.STEADY, loss, rounds=1, pairs_of_slices=pairs)] if loss else []
 
-        estimates = {Speed.STEADY: self._steady_rate(), Speed.WHOLE_EPOCH: self._whole_epoch()}
+        estimates = {Speed.STEADY: self._steady_rate()}
+        if self._has_epoch:
+            estimates[Speed.WHOLE_EPOCH] = self._whole_epoch()
         chance = FALSE_ALARMS / len(_LOOKS) / len(estimates)
         if self._has_more_cpu(tolerance, chance):
             chance = 0.5  # The quieter signal has shown that the change is no accident.
         # Until a sliced round has ended, only the first round has seen all of the epoch.
         has_ended = bool(self._sliced.pairs(Part.CLOSING))
+        if not self._has_epoch:
+            samples = sum(pair.candidate.samples for pair in self.steady)
+            has_ended = has_ended or samples >= self._sides.after.samples
         looked_slower = first_round < 1 - tolerance
         may_fail = has_ended or looked_slower
         may_pass = pairs >= _FEWEST_TO_PASS and (has_ended or not looked_slower)

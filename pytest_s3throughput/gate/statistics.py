@@ -119,9 +119,12 @@ def plain_loss(ratios: Sequence[float], tolerance: float) -> Decision | None:
     changes = [math.log(ratio) for ratio in ratios]
     if len(changes) < 2 or -max(changes) < _allowed_fall(tolerance) + _PLAIN:
         return None
-    error = RATE.noise / math.sqrt(len(changes))
-    estimate = Estimate(statistics.fmean(changes), error, _PRIOR_FREEDOM)
-    return decide(estimate, tolerance, FALSE_ALARMS)
+    return decide(with_noise(changes, RATE.noise), tolerance, FALSE_ALARMS)
+
+
+def with_noise(changes: Sequence[float], noise: float) -> Estimate:
+    """Estimate the change from a few pairs, each of which is assumed to be that noisy."""
+    return Estimate(statistics.fmean(changes), noise / math.sqrt(len(changes)), _PRIOR_FREEDOM)
 
 
 def _allowed_fall(tolerance: float) -> float:

@@ -21,6 +21,7 @@ from .facts import (
     Note,
     Ruling,
     SlowerSetup,
+    Span,
     Speed,
     Ungated,
     Unmeasured,
@@ -49,10 +50,10 @@ def message(found: Assessment) -> str:
     """Return `Comparison.message`."""
     text = "; ".join(sentence(fact, found) for fact in found.reasons)
     if found.verdict == Verdict.INCOMPARABLE and found.differences:
-        unlike = "; ".join(map(_difference, found.differences))
+        unlike = "; ".join(map(difference, found.differences))
         why = f"{found.origin or 'the base'} measured something else: {unlike}"
         return f"{text}; nothing else was compared, since {why}" if text else why
-    changed = ", ".join(map(_difference, found.changed))
+    changed = ", ".join(map(difference, found.changed))
     if found.against is Against.REVISION and _is_about_speed(found):
         text = _rates(found) + text
         if changed:
@@ -137,8 +138,10 @@ def _rates(found: Assessment) -> str:
     unit = "tokens" if found.is_in_tokens else "samples"
     old, new = (format_number(rate or 0) for rate in found.figures[f"{unit}_per_second"])
     decisive = found.reasons[0]
-    is_of_whole_epoch = isinstance(decisive, Ruling) and decisive.subject is Speed.WHOLE_EPOCH
-    if found.has_steady_rates and is_of_whole_epoch:
+    subject = decisive.subject if isinstance(decisive, Ruling) else None
+    if subject is Span.START:
+        return f"{old} -> {new} {unit}/s; "
+    if found.has_steady_rates and subject is Speed.WHOLE_EPOCH:
         return f"steady rate {old} -> {new} {unit}/s; "
     return f"{old} -> {new} {unit}/s, "
 
@@ -160,7 +163,9 @@ def _ruling(ruling: Ruling, found: Assessment) -> str:
     )
 
 
-def _subject(subject: Speed | Metric, found: Assessment) -> str:
+def _subject(subject: Speed | Span | Metric, found: Assessment) -> str:
+    if isinstance(subject, Span):
+        return "the time from the launch to the first batch"
     if isinstance(subject, Speed):
         return f"{_SPEEDS[subject]} in tokens" if found.is_in_tokens else _SPEEDS[subject]
     if subject is MEMORY and (found.after.inherited_memory or 0) > MEMORY.floor:
@@ -237,8 +242,8 @@ def _counted(result: Result) -> str:
     return result.unconfirmed_count or "a confirmed count"
 
 
-def _difference(difference: Difference) -> str:
-    return f"{difference.name} {difference.before} -> {difference.after}"
+def difference(change: Difference) -> str:
+    return f"{change.name} {change.before} -> {change.after}"
 
 
 def _worse_machine(machine: WorseMachine, found: Assessment) -> str:

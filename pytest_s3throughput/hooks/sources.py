@@ -160,6 +160,9 @@ class Site(NamedTuple):
     code: CodeType
     line: int
 
+    def place(self, files: SourceFiles) -> str:
+        return f"{files.name(self.code.co_filename)}:{self.line}"
+
 
 def own_site(files: SourceFiles, frame: FrameType | None) -> Site | None:
     """Return the innermost frame of the user's own."""

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..datasets.names import NO_CLASS
-from ..hooks.torch_internals import never_free_in_children
+from ..hooks.torch_internals import never_free_in_children, worker_pids
 from ..results.errors import ThroughputError
 from ..results.metrics import Figures
-from ..results.result import LoaderSettings
+from ..results.result import Cadence, LoaderSettings
 from ..results.traffic import Traffic
 from ..runtime.roles import Role
 from . import contents
@@ -36,7 +36,7 @@ from .options import Loader, ReadingOptions, is_factory
 from .read_ahead import Inner
 from .recorder import LoopSpec, Recorder
 from .recording import EpochRecord
-from .slicing import cadence_of
+from .slicing import ENDLESS, cadence_of
 from .timeline import Window, steps_of, whole_run
 from .trace import LoaderStats, ReportsStats, Trace
 
@@ -83,6 +83,7 @@ class Epoch:
             count=self._take,
             batches=options.batches,
             seconds=options.seconds,
+            needs_longer=self._needs_longer if options.most_seconds else None,
             prefetch=options.prefetch,
             inner=self._inner,
             accelerator=self._trainer,
@@ -131,10 +132,18 @@ class Epoch:
             self._stats = stats
 
     def _inner(self) -> Inner | None:
-        if not (stats := self._stats):
+        if stats := self._stats:
+            is_wrapped = self._reporter is not self._loader
+            return Inner(stats.iterator, stats.settings.busy_workers or 0, is_wrapped)
+        iterator = self._options.inner_iterator and self._options.inner_iterator()
+        if iterator is None or iterator is self.recorder.iterator:
             return None
-        is_wrapped = self._reporter is not self._loader
-        return Inner(stats.iterator, stats.settings.busy_workers or 0, is_wrapped)
+        return Inner(iterator, len(worker_pids(iterator)), is_wrapped=True)
+
+    def _needs_longer(self, seconds: float) -> bool:
+        if seconds >= (self._options.most_seconds or 0):
+            return False
+        return not window_of(self.recorder.peek(), self._stats).steady
 
     def _take(self, batch: object) -> int:
         """Add the batch to the epoch's contents, and return its samples."""
@@ -154,8 +163,8 @@ class Epoch:
 
     def _first_batch(self, batch: object) -> None:
         self._has_batches = True
-        iterator = self._stats.iterator if self._stats else self.recorder.iterator
-        self.insight.first_batch(self._loader, iterator)
+        inner = self._inner()
+        self.insight.first_batch(self._loader, inner.iterator if inner else self.recorder.iterator)
         if self._contents.tokens is None and self._needs_tokens(batch):
             self._contents.tokens = TokenCounter(USUAL_FIELD)
 
@@ -239,7 +248,6 @@ class Epoch:
     def record(self, trace: Trace, origin: float, number: int, is_whole: bool) -> EpochRecord:
         """Return the record of the round's epoch of this number, with times from `origin`."""
         stats = self._stats
-        dataset = self._context.dataset
         tally = self._tally(trace)
         complete = self._is_complete(trace)
         window = window_of(trace, stats)
@@ -281,7 +289,7 @@ class Epoch:
             gpu_utilization_source=gpu_source,
             cores=trace.readings.cores,
             warnings=(*_about_the_count(tally, slept_for), *self._about_the_data()),
-            cadence=cadence_of(trace, tally.samples, dataset is not None and dataset.has_shards),
+            cadence=self._cadence(trace, tally.samples, complete),
             batches_ahead=trace.batches_ahead,
             steps=steps_of(trace.line, window),
         )
@@ -291,6 +299,12 @@ class Epoch:
         keys = self._contents.keys
         record = self.insight.added_to(record, trace, window, stats, keys, may_repeat)
         return replace(record, order=None) if self._options.ordered else record
+
+    def _cadence(self, trace: Trace, samples: int, complete: bool) -> Cadence | None:
+        cadence = cadence_of(trace, samples)
+        if not cadence or complete or not self._options.most_seconds:
+            return cadence
+        return replace(cadence, batches=length_of(self._loader) or ENDLESS, is_open_ended=True)
 
     def _traffic(self, trace: Trace, samples: int) -> Traffic | None:
         """Return the store's own count of the requests, or else the client's."""

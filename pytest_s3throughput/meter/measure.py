@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
-from ..gate import slices
+from ..gate import slices, start
 from ..gate.policy import Budget, RoundPolicy, Standing
 from ..gate.slices import Wanted
 from ..results.result import Part, Slice, SlicePlan
-from .recording import BASE, CANDIDATE, Purpose, Recording, Turn, of_side, rounds_of
+from .recording import BASE, CANDIDATE, Purpose, Recording, Turn, of_side, rounds_of, starts_of
 from .summary import summarize_pair
 
 if TYPE_CHECKING:
@@ -186,8 +186,8 @@ class Slices:
         return dict(zip((BASE, CANDIDATE), plans, strict=True)) if plans else None
 
     def _epoch_goes_on(self, recordings: Recordings, sliced: slices.SlicedRounds) -> bool:
-        _, taken = sliced.rounds[-1]
-        if taken[-1].part is Part.CLOSING:
+        of_base, taken = sliced.rounds[-1]
+        if Part.CLOSING in (of_base[-1].part, taken[-1].part):
             return False
         if len(taken) == 1 or sliced.is_look:
             wanted = self._wanted(recordings, sliced)
@@ -210,6 +210,8 @@ def _is_off_plan(recording: Recording) -> bool:
         return False
     if not recording.slice:
         return True
+    if turn.plan.cadence.is_open_ended:  # Its whole round did not show where it ends.
+        return False
     return recording.slice.part is Part.CLOSING and turn.number < turn.plan.pauses
 
 
@@ -221,6 +223,32 @@ def sliced_rounds(recordings: Recordings) -> slices.SlicedRounds:
             own = of_base if recording.turn.side == BASE else of_candidate
             own.append(recording.slice)
     return slices.SlicedRounds(list(rounds.values()))
+
+
+@dataclass(frozen=True)
+class Starts:
+    """Further launches of a script, while the candidate seems slower to reach its first batch."""
+
+    tolerance: float
+    time: TimeLimit
+    has_failed: Callable[[Recordings], bool]
+    """Whether the loader's rate has decided the verdict already."""
+
+    def next_turn(self, recordings: Recordings) -> Turn | None:
+        before = starts_of(of_side(recordings, BASE))
+        after = starts_of(of_side(recordings, CANDIDATE))
+        if not (before and after) or _has_stopped(recordings, BASE):
+            return None
+        taken = {CANDIDATE: len(after), BASE: len(before)}
+        is_pair_open = len(before) != len(after)
+        if is_pair_open or (
+            start.needs_launch(before, after, self.tolerance)
+            and not self.has_failed(recordings)
+            and self.time.allows(before[-1] + after[-1])
+        ):
+            side = _next_side((CANDIDATE, BASE), taken)
+            return Turn(side, Purpose.START, taken[side])
+        return None
 
 
 @dataclass(frozen=True)

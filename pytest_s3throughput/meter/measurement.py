@@ -45,6 +45,8 @@ class Measurement:
     """Whether it can run another round without another call of the test function."""
     is_compared: bool = False
     """Whether its figures will be compared with those of another process."""
+    has_own_base: bool = False
+    """Whether it starts the base revision's side itself, as a script does."""
     side: str = CANDIDATE
     partner: Measurement | None = None
     """The other loader of a `compare()`. The two share their recordings."""

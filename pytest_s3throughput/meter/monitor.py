@@ -133,9 +133,9 @@ class Monitor:
         self.read_served: Callable[[float], list[Served]] = lambda seconds: []
         self.reseed: Callable[[int], None] = lambda number: None
         self.ranks = ranks
-        self._timeout = timeout
+        self.timeout = timeout
         self._sparseness = sparseness
-        self._progress = progress or Progress()
+        self.progress = progress or Progress()
         self.active: Activity | None = None
         self.watchdog: Watchdog | None = None
         self._open: list[Activity] = []
@@ -155,9 +155,9 @@ class Monitor:
                 self._processes, self.count_traffic, self.clock, self._sparseness
             )
             self.instruments.sampler.start()
-            if self._timeout:
+            if self.timeout:
                 self.watchdog = Watchdog(
-                    self._timeout, self._sign_of_life, self._show_progress, activity.awaited
+                    self.timeout, self._sign_of_life, self._show_progress, activity.awaited
                 )
         self._open.append(activity)
         self.switch_to(activity)
@@ -214,7 +214,7 @@ class Monitor:
                 if self.watchdog:
                     self.watchdog.close()
                 self.watchdog = None
-                self._progress.clear()
+                self.progress.clear()
 
     def check(self) -> None:
         """Raise again for a stall whose exception something has swallowed."""
@@ -244,4 +244,4 @@ class Monitor:
         if line and line.samples:
             rate = line.samples / max(self.clock() - line.started, 1e-9)
             text += f": {line.samples:,} samples, {format_number(rate)}/s with start-up"
-        self._progress.update(text)
+        self.progress.update(text)

@@ -43,6 +43,10 @@ class ReadingOptions:
     """Whether batches are consumed by a step, which may be in the user's own loop."""
     may_have_tokens: bool = False
     """Whether to count the tokens of the usual field, if a batch has it and `tokens` is None."""
+    most_seconds: float | None = None
+    """If set, an epoch goes on after `seconds` until its rate is steady, for at most this long."""
+    inner_iterator: Callable[[], object] | None = None
+    """Gives the iterator of the DataLoader that is at work inside a wrapper, if that is known."""
     name: str | None = None
     count: Callable[[Any], int] | int | None = None
     key: Key | None = None

@@ -24,6 +24,8 @@ from .trace import Trace
 FRAME_ROLE = Role.CALLS_WORKLOAD | Role.PASSES_THROUGH | Role.CATCHES_STALLS
 
 _END = object()
+_FURTHER_SHARE = 0.25
+"""A pass that needs longer is looked at again after this share of its time, since looks cost."""
 _TOO_SHORT_TO_SLEEP = 50e-6
 """Linux lets no sleep end sooner, so the seconds of a shorter span are taken for CPU time.
 
@@ -37,6 +39,8 @@ class LoopSpec:
     """Is called once with each batch, and returns its samples."""
     batches: int | None = None
     seconds: float | None = None
+    needs_longer: Callable[[float], bool] | None = None
+    """Is asked once `seconds` are up, with the time since the first batch."""
     prefetch: int | None = None
     inner: Callable[[], Inner | None] = lambda: None
     accelerator: Trainer | None = None
@@ -92,6 +96,11 @@ class Recorder:
         """Whether this loop, of those that are open, was the last to ask for a batch."""
         return self._monitor.active is self._activity
 
+    @property
+    def may_read_ahead(self) -> bool:
+        """Whether the loader may do more work ahead than the batches that it was asked for."""
+        return not self._prefetch.is_bounded
+
     def open(self, loader: Iterable[object]) -> None:
         """Make the iterator at once, since that is when a DataLoader draws its seeds."""
         self._loader = loader
@@ -119,7 +128,7 @@ class Recorder:
         if self._step:
             now = clock()
             self._end_step(now)
-            if activity.batches == spec.batches or now >= self._deadline:
+            if activity.batches == spec.batches or (now >= self._deadline and self._is_over(now)):
                 self._cut()
                 raise StopIteration
             if spec.may_use_gpu and (device.clock or activity.batches == 1):
@@ -184,6 +193,16 @@ class Recorder:
             self.line.end(now, device.busy_seconds())
         else:
             self.line.end(now, self.line.total_busy)
+
+    def _is_over(self, now: float) -> bool:
+        """Return whether to stop now that the deadline has passed, or else move the deadline."""
+        if not self._spec.needs_longer:
+            return True
+        if self.batches % max(self._prefetch.workers, 1):  # The rest of the wave is nearly there.
+            return False
+        seconds = now - self.line.arrived[0]
+        self._deadline = now + _FURTHER_SHARE * seconds
+        return not self._spec.needs_longer(seconds)
 
     def _cut(self) -> None:
         if self._monitor.ranks:

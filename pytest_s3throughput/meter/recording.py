@@ -33,6 +33,8 @@ class Purpose(Enum):
     """A cold start and then every epoch. The figures of a result come from these alone."""
     SLICE = auto()
     """A few batches of an epoch, after which the other side has the machine."""
+    START = auto()
+    """Another launch of a script, up to its first batch."""
     PROFILE = auto()
     """A round whose stacks are sampled, which explains a result."""
     WHAT_IF = auto()
@@ -56,6 +58,8 @@ class Turn:
             return f"round {self.number + 1}"
         if self.purpose is Purpose.WHAT_IF:
             return f"with {self.side}"
+        if self.purpose is Purpose.START:
+            return f"launch {self.number + 1}"
         return "in slices" if self.purpose is Purpose.SLICE else "profile"
 
 
@@ -70,6 +74,7 @@ class Sources:
     cost: Callable[[Mapping[str, int], int], float] | None = None
     """Gives the price of some requests, and of the bytes that they fetched."""
     test: str = ""
+    loader: str | None = None
     memory_limit: int | None = None
     inherited_memory: int | None = None
 
@@ -109,6 +114,8 @@ class Recording:
     open_epochs: tuple[EpochRecord, ...] = ()
     """Those that have not ended, and that neither the audit nor the other ranks have seen."""
     slice: Slice | None = None
+    start: float | None = None
+    """The seconds from a script's launch to its first batch, if this turn began with a launch."""
     is_profiled: bool = False
     problem: str | None = None
     """Why the side can take no more turns like this one. It does not fail the test."""
@@ -132,6 +139,10 @@ def of_side(recordings: Iterable[Recording], side: str) -> list[Recording]:
 
 def rounds_of(recordings: Iterable[Recording], side: str) -> list[Recording]:
     return [each for each in recordings if each.turn.side == side and each.is_round]
+
+
+def starts_of(recordings: Iterable[Recording]) -> list[float]:
+    return [each.start for each in recordings if each.start is not None]
 
 
 def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochRecord:

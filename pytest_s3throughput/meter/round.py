@@ -93,7 +93,9 @@ class Round:
         is_first = not self._has_begun
         slicer = self.slicer if is_first else None
         if slicer and options.seconds:  # The pauses would use those seconds up.
-            options = replace(options, seconds=None, batches=slicer.plan.cadence.batches)
+            cadence = slicer.plan.cadence
+            batches = None if cadence.is_open_ended else cadence.batches
+            options = replace(options, seconds=None, batches=batches)
         if dataset is not None:
             dataset.before_epoch(options)
         if is_first:

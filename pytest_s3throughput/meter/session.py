@@ -20,7 +20,7 @@ from .context import KnownDataset, ReadingContext
 from .epoch import Epoch
 from .gating import Gate, MeterConfig
 from .head_start import SetupTimer
-from .measure import EachOnce, TimeLimit, measure
+from .measure import EachOnce, Side, TimeLimit, measure
 from .measurement import CheckpointPlace, Measurement
 from .monitor import Monitor
 from .options import Loader, ReadingOptions, Step, is_one_shot, made_once, parse_options
@@ -61,8 +61,8 @@ class MeterSession:
         self.context = ReadingContext(monitor)
         self._setup_timer = SetupTimer(monitor)
         self.context.after_epoch = self._setup_timer.restart
-        self._gate = gate or Gate(monitor)
-        self._measurements = self._gate.measurements
+        self.gate = gate or Gate(monitor)
+        self._measurements = self.gate.measurements
         self._sources: Sources | None = None
         self._latest: Measurement | None = None
         self._call = _Call()
@@ -101,7 +101,7 @@ class MeterSession:
         if measurement.repeats:
             self._note_setup(measurement)
             with contextlib.closing(LoaderSide(measurement, loader, options)) as side:
-                self._gate.take_turns(measurement, self.config, {CANDIDATE: side})
+                self.gate.take_turns(measurement, self.config, {CANDIDATE: side})
             self._call.measured[measurement] = None
             self._try_what_ifs(measurement, loader, options)
         elif self._turn_for_loop(measurement):
@@ -163,7 +163,7 @@ class MeterSession:
             contextlib.closing(LoaderSide(before, loaders[0], options)) as base,
             contextlib.closing(LoaderSide(after, loaders[1], options)) as candidate,
         ):
-            self._gate.take_turns(after, self.config, {BASE: base, CANDIDATE: candidate})
+            self.gate.take_turns(after, self.config, {BASE: base, CANDIDATE: candidate})
         self._latest = after
         comparison = self.result(after).comparison
         assert comparison
@@ -177,11 +177,23 @@ class MeterSession:
         perform: Callable[[Measurement, Turn], EpochRecord],
     ) -> Result:
         """Measure work that `perform` runs to its end in each round."""
-        options = replace(self.options(given, [], None), epochs=1)
         sources = replace(sources, workload=replace(sources.workload, task=task.value))
+        return self.measure_sides(
+            given, sources, lambda measurement: {CANDIDATE: WholeRounds(measurement, perform)}
+        )
+
+    def measure_sides(
+        self,
+        given: Mapping[str, object],
+        sources: Sources,
+        sides_of: Callable[[Measurement], Mapping[str, Side]],
+    ) -> Result:
+        """Measure with sides of the caller's, which may include the base revision's."""
+        options = replace(self.options(given, [], None), epochs=1)
         measurement = self._measurement(options, sources=sources)
-        side = WholeRounds(measurement, perform)
-        self._gate.take_turns(measurement, self.config, {CANDIDATE: side})
+        sides = sides_of(measurement)
+        measurement.has_own_base = BASE in sides
+        self.gate.take_turns(measurement, self.config, sides)
         self._call.measured[measurement] = None
         self._setup_timer.restart()
         self._latest = measurement
@@ -238,7 +250,7 @@ class MeterSession:
             rounds=self.config.rounds,
         )
         options = replace(defaults, **parse_options(given))
-        options = self._gate.bounded(options.name or str(self._unnamed + 1), options)
+        options = self.gate.bounded(options.name or str(self._unnamed + 1), options)
         if options.epochs > 1 and any(map(is_one_shot, loaders)):
             raise SettingError(
                 "an iterator or generator gives one epoch; "
@@ -305,10 +317,10 @@ class MeterSession:
             name,
             sources,
             rounds,
-            TimeLimit(self._gate.budget, ranks),
+            TimeLimit(self.gate.budget, ranks),
             self.context,
             on_active=functools.partial(setattr, self, "_latest"),
-            is_compared=has_baseline or self._gate.has_other_process,
+            is_compared=has_baseline or self.gate.has_other_process,
         )
 
     def _note_setup(self, measurement: Measurement) -> None:
@@ -357,7 +369,7 @@ class MeterSession:
         measurement.recordings.append(Recording(turn, measurement.sources, slice=done))
         measurement.open_round = None
         with self.context.monitor.excused():
-            self._gate.after_slice(measurement, self.config)
+            self.gate.after_slice(measurement, self.config)
         if measurement.waiting_turn == turn.following():
             measurement.open_round = (turn.following(), round)
             slicer.start()
@@ -375,7 +387,7 @@ class MeterSession:
 
     def snapshot(self, measurement: Measurement | None = None) -> Result | None:
         measurement = measurement or self._latest
-        return self._gate.checked(measurement, self.config) if measurement else None
+        return self.gate.checked(measurement, self.config) if measurement else None
 
     def result(self, measurement: Measurement | None = None) -> Result:
         measurement = measurement or self._latest
@@ -384,7 +396,7 @@ class MeterSession:
                 self._call.rounds[measurement].error_is_news = False
             raise measurement.error
         if measurement and not self._is_closed:
-            self._gate.before_result(measurement)
+            self.gate.before_result(measurement)
         result = self.snapshot(measurement)
         if not result:
             raise SettingError("nothing was measured yet; call run(), or loop over watch()")
@@ -416,7 +428,7 @@ class MeterSession:
     def finish(self, call_again: Callable[[], object]) -> None:
         """After the test function's first call, call it as often as its loops need."""
         measured = self._end_call()
-        while turns := self._gate.next_call(measured, self.config):
+        while turns := self.gate.next_call(measured, self.config):
             purposes = {turn.purpose for turn in turns.values()}
             self._is_call_for_profiles = purposes == {Purpose.PROFILE}
             self._setup_timer.begin_call()

@@ -1,7 +1,7 @@
 """Times an epoch in slices, between which the loop stands still.
 
-A pause begins only when the workers have filled their queue again. So each slice starts and ends
-with the same stock of batches, and holds all the work for those that it delivered.
+A pause begins only when the loader has filled its buffers again. So each slice starts and ends
+with the same stock, and holds all the work for the batches that it delivered.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import time
 from typing import TYPE_CHECKING
 
 from ..results.result import Cadence, Part, Slice, SlicePlan
+from ..results.traffic import Traffic
 from .monitor import Monitor
 from .timeline import Timeline
 from .trace import Trace
@@ -19,20 +20,46 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.001
 """The wait for the workers counts in the slice, which lasts 0.25 s or more."""
+ENDLESS = 10**9
+"""Stands for the batches of an epoch whose length is unknown."""
+_LOOK_SECONDS = 0.02
+"""The kernel counts CPU time in ticks of 10 ms, so a loader at work shows in every look."""
+_IDLE_SHARE = 0.25
+"""The meter's own threads take less of a core than this, even within one look."""
+_STILL_SECONDS = 0.1
+"""Most of S3's replies begin within this time, so a loader that waits for one is not still."""
+_LONGEST_SETTLING = 5.0
+"""A loader that works on for longer has no bound. Its slices are then found to be unsound."""
 
 
-def cadence_of(trace: Trace, samples: int, may_stream: bool) -> Cadence | None:
-    """Return the pace of a loop, or None if its loader could work on during a pause.
+def wait_until_still(monitor: Monitor) -> float:
+    """Wait until the pipeline neither computes nor reads, and return when it last did."""
 
-    `may_stream` says that a shard's bytes could go on arriving in a socket.
-    """
+    def look() -> tuple[float, Traffic | None]:
+        return monitor.cpu_seconds() - time.thread_time(), monitor.count_traffic()
+
+    last_active = monitor.clock()
+    cpu_seconds, traffic = look()
+    quiet_looks = 0
+    for _ in range(round(_LONGEST_SETTLING / _LOOK_SECONDS)):
+        time.sleep(_LOOK_SECONDS)
+        earlier_cpu_seconds = cpu_seconds
+        earlier_traffic = traffic
+        cpu_seconds, traffic = look()
+        has_computed = cpu_seconds - earlier_cpu_seconds > _IDLE_SHARE * _LOOK_SECONDS
+        if has_computed or traffic != earlier_traffic:
+            last_active = monitor.clock()
+            quiet_looks = 0
+        elif (quiet_looks := quiet_looks + 1) * _LOOK_SECONDS >= _STILL_SECONDS:
+            break
+    return last_active
+
+
+def cadence_of(trace: Trace, samples: int) -> Cadence | None:
+    """Return the pace of a loop, or None if we cannot tell when its loader has come to rest."""
     line = trace.line
     prefetch = trace.prefetch
-    if prefetch.in_background:
-        can_pause = prefetch.has_backlog and prefetch.is_bounded
-    else:
-        can_pause = prefetch.is_bounded or not may_stream
-    if not can_pause or trace.gpu or line.stride > 1:
+    if (prefetch.in_background and not prefetch.has_backlog) or trace.gpu or line.stride > 1:
         return None
     return Cadence(
         batches=line.batches,
@@ -83,20 +110,23 @@ class Slicer:
         return taken >= self.plan.batches
 
     def pause(self, recorder: Recorder) -> Slice:
-        """Wait until the workers have no task left, and end the slice."""
+        """Wait until the loader has come to rest, and end the slice."""
         monitor = self._monitor
         stepped = monitor.clock()
         while recorder.backlog() > 0:
             monitor.check()
             time.sleep(_POLL_SECONDS)
-        ended = max(stepped, monitor.clock() - self._stagger)
+        # A loader that streams may go on reading into its buffers, though it owes no batch.
+        rested = wait_until_still(monitor) if recorder.may_read_ahead else monitor.clock()
+        ended = max(stepped, rested - self._stagger)
         done = self._stop(Part.STEADY if self._number else Part.OPENING, recorder.batches, ended)
         # This thread has the gate's work to do during the pause, so its CPU time is left out.
         self._pause_began = (monitor.clock(), monitor.cpu_seconds() - time.thread_time())
         return done
 
     def finish(self, line: Timeline) -> None:
-        if self._is_running and line.batches > self._first_batch:
+        has_batches = line.batches > self._first_batch
+        if self._is_running and (has_batches or self.plan.cadence.is_open_ended):
             self.last_slice = self._stop(Part.CLOSING, line.batches, line.ended)
 
     def _stop(self, part: Part, batches: int, ended: float) -> Slice:

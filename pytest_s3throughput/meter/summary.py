@@ -12,7 +12,16 @@ from ..results import metrics
 from ..results.labels import CacheState
 from ..results.metrics import Figures
 from ..results.result import Result
-from .recording import BASE, CANDIDATE, EpochRecord, Purpose, Recording, of_side, rounds_of
+from .recording import (
+    BASE,
+    CANDIDATE,
+    EpochRecord,
+    Purpose,
+    Recording,
+    of_side,
+    rounds_of,
+    starts_of,
+)
 
 NO_STEP = "no step"
 """The name of the what-if that gives the loader's headroom."""
@@ -25,7 +34,7 @@ def summarize(recordings: Sequence[Recording]) -> Result | None:
     rounds = [each for each in recordings if each.is_round]
     if not rounds:
         return None
-    result = _result_of_rounds(rounds)
+    result = replace(_result_of_rounds(rounds), starts=starts_of(recordings))
     result = _with_profile(result, recordings)
     result = _with_what_ifs(result, recordings)
     if straggler := straggler_finding(result):
@@ -64,6 +73,7 @@ def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
     return Result(
         **vars(_without_unread_bytes(figures)),
         test=sources.test,
+        loader=sources.loader,
         backend=sources.backend,
         accelerator=last.accelerator,
         gpu_utilization_source=last.gpu_utilization_source,

@@ -225,7 +225,8 @@ class Against:
         self._has_asked = False
         self._began = time.monotonic()
         warnings = [*self._notes, *self._own.process.warnings]
-        base = Base(self.revision.label, ask, warnings, self._own.process.changed_packages)
+        packages = self._own.process.changed_packages
+        base = Base(self.revision, self._settings, ask, warnings, packages)
         return Leader(monitor, self._budget, base)
 
     def _ask(

@@ -13,10 +13,8 @@ import pytest
 from .. import clients, trainers
 from ..datasets import formats
 from ..datasets.spec import MAX_MEMBER_SIZE, DatasetSpec
-from ..gate.outcome import ALL
 from ..results import units
 from ..results.errors import SettingError
-from ..results.labels import Code
 from ..results.metrics import RATE, THRESHOLDS, TOLERANCES, Better
 from ..settings import (
     SMALLEST_SIZE,
@@ -25,6 +23,7 @@ from ..settings import (
     count_up_to,
     list_of,
     one_of,
+    parse_codes,
     parse_samples,
     parse_shard_size,
     parse_source,
@@ -75,13 +74,6 @@ def _growth(value: object) -> float:
     return growth
 
 
-def _codes(value: object) -> tuple[str, ...]:
-    """Parse `forbid`. The list may be empty, so that a test can lift its module's."""
-    known = [ALL, *(code.value for code in Code)]
-    items = units.split_list(sorted(value) if isinstance(value, set | frozenset) else value)
-    return tuple(units.parse_choice(item, known, "finding") for item in items)
-
-
 _ARGUMENTS: dict[str, dict[str, Parser]] = {
     "s3_dataset": {
         "samples": parse_samples,
@@ -122,7 +114,7 @@ _ARGUMENTS: dict[str, dict[str, Parser]] = {
         "epochs": units.parse_count,
         "timeout": units.parse_duration,
         "profile": units.parse_switch,
-        "forbid": _codes,
+        "forbid": parse_codes,
         "requires": list_of(one_of("requirement", "s3", "cuda")),
     },
 }

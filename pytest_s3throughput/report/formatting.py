@@ -47,6 +47,7 @@ _COMPARED: dict[str, tuple[str, Unit]] = {
     "requests_per_sample": ("requests per sample", RATIO),
     "peak_memory": ("memory", BYTES),
     "time_to_first_batch": ("start-up", SECONDS),
+    "start_seconds": ("launch to first batch", SECONDS),
     **{metric.name: (label, metric.unit) for label, metric in CHECKPOINT_COLUMNS.items()},
 }
 """The label and the unit of each of `Comparison.figures`."""

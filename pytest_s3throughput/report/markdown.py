@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ..gate.outcome import failures
 from ..results.labels import Outcome
@@ -21,10 +21,14 @@ _MOST_TABLES = 10
 """A pull request's comment has a limit on its size."""
 
 
-def render(run: Run) -> str:
+def render(run: Run, verdict: Sequence[str] = ()) -> str:
+    """`verdict` is a headline and the remarks beneath it, which take the place of the notes."""
     outcomes = formatting.outcome_counts(run).items()
     counts = ", ".join(f"{count} {_text(outcome)}" for outcome, count in outcomes)
     lines = [f"### Throughput: {counts or 'no results'}", ""]
+    if verdict:
+        headline, *remarks = verdict
+        lines += [f"**{_text(headline)}**", "", *(f"- {_text(text)}" for text in remarks), ""]
     stand_ins = formatting.stand_ins(run.results)
     if stand_ins:
         lines += [f"Measured on stand-ins: {stand_ins}.", ""]
@@ -40,7 +44,10 @@ def render(run: Run) -> str:
         times = formatting.breakdown(result) if is_shown else None
         if times:
             tables += 1
-        lines += _notes(result, times)
+        if not verdict:
+            lines += _notes(result, times)
+        elif times:
+            lines += [f"{_text(times.title).capitalize()}:", "", *_table(times)]
     for test in run.unmeasured:
         name = _text(formatting.short_name(test["test"]))
         lines.append(f"- **{name}** {_text(test['outcome'])}: {_text(test['reason'])}")

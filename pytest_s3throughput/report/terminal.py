@@ -45,7 +45,7 @@ def summary(results: Sequence[Result], width: int | None = None) -> Iterator[Lin
     for number, members in enumerate(formatting.by_table(results)):
         if number:
             yield "", None
-        yield from _table(members, width or sys.maxsize)
+        yield from table_of(members, width or sys.maxsize)
     groups = formatting.grouped(results)
     for (family, _), members in groups.items():
         notes = list(_notes(members))
@@ -59,7 +59,7 @@ def _coloured(texts: Iterable[str], colour: str | None, prefix: str = "") -> lis
     return [(prefix + text, colour) for text in texts]
 
 
-def _table(results: Sequence[Result], width: int) -> Iterator[Line]:
+def table_of(results: Sequence[Result], width: int) -> Iterator[Line]:
     metrics = columns_for(results)
     measured = [name for name, metric in metrics.items() if {*map(metric.of, results)} != {None}]
     columns = [*measured, "bottleneck", ""]

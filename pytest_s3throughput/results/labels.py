@@ -34,6 +34,8 @@ class CacheState(Label):
 
 class Bottleneck(Label):
     ACCELERATOR = "accelerator"
+    STEP = "step"
+    """A script's step, which ran on the CPU."""
     CPU = "cpu"
     IDLE_WORKERS = "idle-workers"
     BANDWIDTH = "bandwidth"
@@ -69,6 +71,10 @@ class TimeKind(Label):
     COMPUTING = "computing"
     S3 = "waiting on S3"
     WAITING = "waiting"
+
+
+ALL = "all"
+"""In `forbid=`, this stands for every finding."""
 
 
 class Code(Label):

@@ -98,6 +98,8 @@ class Comparison:
         figures: The baseline's and the candidate's value of each main figure, by name.
         gated: Whether a tolerance was given, so that the verdict can fail the test.
         suspect: Whether an estimate lies beyond its tolerance, though it may not be proven.
+        decided_by: The name of the figure on which the verdict rests, such as 'samples_per_second'.
+        changed: The loader's settings and the packages that differ, such as 'workers 4 -> 2'.
         changes: Each function's time on both sides, ranked by growth, if both have a profile.
         stacks: The baseline's, for its flame graph.
 
@@ -116,6 +118,8 @@ class Comparison:
     figures: dict[str, list[float | None]] = field(default_factory=dict, hash=False)
     gated: bool = True
     suspect: bool = False
+    decided_by: str | None = None
+    changed: list[str] = field(default_factory=list, hash=False)
     changes: list[Change] = field(default_factory=list, hash=False, repr=False)
     stacks: list[Stack] = field(default_factory=list, hash=False, repr=False)
 
@@ -166,6 +170,8 @@ class Result(Figures):
     """
 
     test: str = ""
+    loader: str | None = None
+    """For a script, which of its loaders was measured."""
     backend: str = BackendKind.NONE
     accelerator: str = "none"
     gpu_utilization_source: str | None = None
@@ -186,6 +192,8 @@ class Result(Figures):
     """The number of rounds that a cache served, which `rounds` leaves out."""
     warm_rates: list[float] = field(default_factory=list)
     """The samples a second of each warm round, over its whole epoch."""
+    starts: list[float] = field(default_factory=list)
+    """For a script, the seconds from each launch to its first batch."""
     epochs: list[Figures] = field(default_factory=list)
     series: list[dict[str, float | None]] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)
@@ -440,6 +448,8 @@ class Cadence:
     workers: int
     depth: int
     step_seconds: float
+    is_open_ended: bool = False
+    """Whether the round read only until its rate was clear, and `batches` is the whole epoch's."""
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,9 @@
 
     the script -> _ScriptIterator -> the meter's Loop -> _LoaderIterator -> the loader's iterator
 
-`watch` needs neither of the two, since a test should fail when its meter does. Every Python that
-the command starts loads this module, so it imports little until a loader is made.
+`watch` needs neither of the two, since a test should fail when its meter does. Under `check`, the
+driver gets each loader instead. Every Python that the command starts loads this module, so it
+imports little until a loader is made.
 """
 
 from __future__ import annotations
@@ -14,13 +15,17 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..hooks.imports import when_imported
 from ..runtime.roles import Role
 from .faults import harmless, leave_faults_in, note_fault
+from .functions import holds_batches, wrap_when_defined
+from .records import Folder, Outline
 
 if TYPE_CHECKING:
+    from .driver import Driver
     from .observer import Observer, Pass
 
 FRAME_ROLE = Role.PASSES_THROUGH
@@ -39,16 +44,46 @@ class _ThreadState(threading.local):
 
 # These are global, as the patches are.
 _thread = _ThreadState()
-_folder = ""
+_folder = Folder(Path())
+_outline = Outline(is_driven=False, has_simulator=False, function=None)
 _observers: dict[int, Observer | None] = {}
+_drivers: dict[int, Driver | None] = {}
+_calls: dict[object, Iterator[object]] = {}
+"""The open loop for each kind of call of the function that --loader names."""
 
 
 def install(folder: str) -> None:
-    global _folder
-    _folder = folder
+    global _folder, _outline
+    _folder = Folder(Path(folder))
+    _outline = _folder.outline()
     leave_faults_in(folder)
     when_imported("torch.utils.data.dataloader", _patch_torch)
-    when_imported("accelerate.data_loader", _patch_accelerate)
+    when_imported("torchdata.nodes.loader", lambda module: _follow(module.Loader))
+    if _outline.function:
+        wrap_when_defined(*_outline.function, _on_call)
+    if _outline.is_driven:
+        from . import isolation
+
+        isolation.install(_outline.has_simulator)
+        when_imported("torch", _prepare_to_drive)
+    else:  # The driver takes the DataLoader within, since these wait for the other ranks.
+        when_imported("accelerate.data_loader", _patch_accelerate)
+
+
+def _prepare_to_drive(torch: Any) -> None:
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    from ..hooks import no_gpu
+    from . import isolation
+
+    def before_step(*_: object) -> None:
+        if driver := _driver():
+            driver.before_step()
+
+    register_optimizer_step_pre_hook(before_step)
+    if torch.distributed.is_available():
+        isolation.use_own_ports(torch, _folder)
+    no_gpu.install(torch, functools.cache(_folder.note_stand_in))
 
 
 @harmless()
@@ -75,8 +110,25 @@ def _patch_accelerate(module: Any) -> None:
 
 def _note_site(loader: object, arguments: object) -> None:
     with harmless():
-        if observer := _observer():
-            observer.note_site(loader)
+        if follower := _driver() if _outline.is_driven else _observer():
+            follower.sites.note(loader)
+
+
+def _is_worker() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    return bool(data and data.get_worker_info())
+
+
+def _driver() -> Driver | None:
+    """Return this process's driver. A loader's worker has none, nor a child of one that drives."""
+    pid = os.getpid()
+    if pid not in _drivers:
+        _drivers[pid] = None
+        if not (_is_worker() or _folder.agreed("driver") == os.getppid()):
+            from .driver import Driver
+
+            _drivers[pid] = Driver(_folder)
+    return _drivers[pid]
 
 
 def _observer() -> Observer | None:
@@ -85,7 +137,7 @@ def _observer() -> Observer | None:
     if pid not in _observers:
         _observers[pid] = None
         with harmless():
-            if not sys.modules["torch.utils.data"].get_worker_info():
+            if not _is_worker():
                 from .observer import Observer
 
                 _observers[pid] = Observer(_folder)
@@ -98,18 +150,74 @@ def _follow(kind: Any) -> None:
         return
 
     @functools.wraps(original)
-    def iterate(loader: object) -> Any:
-        if inner := _thread.opening:
-            _thread.opening = None
-            return inner.open()
-        observer = None if _thread.is_in_loader else _observer()
-        if observer is None:
-            return original(loader)
-        inner = _LoaderIterator(functools.partial(original, loader))
-        return _ScriptIterator(observer, loader, inner)
+    def iterate(loader: Any) -> Any:
+        # A subclass may open its parent's iterator early, even while it is being made.
+        is_outermost = type(loader).__iter__ is iterate
+        return _open(loader, functools.partial(original, loader), is_outermost)
 
     iterate.is_followed = True  # type: ignore[attr-defined]
     kind.__iter__ = iterate
+
+
+def _open(loader: object, open_loader: Callable[[], Any], is_outermost: bool = True) -> Any:
+    """Return the iterator that the script gets when it calls `iter` on a loader."""
+    if _outline.is_driven:
+        driver = _driver()
+        return driver.iterate(loader, open_loader, is_outermost) if driver else open_loader()
+    if inner := _thread.opening:
+        _thread.opening = None
+        return inner.open()
+    is_named = isinstance(loader, _Named)
+    is_wanted = is_named or (is_outermost and not _outline.function)
+    observer = _observer() if is_wanted and not _thread.is_in_loader else None
+    if observer is None:
+        return open_loader()
+    return _ScriptIterator(observer, loader, _LoaderIterator(open_loader))
+
+
+def _on_call(call: functools.partial[Any]) -> Any:
+    """Return what the script gets from a call of the function that --loader names."""
+    if _outline.is_driven:
+        driver = _driver()
+        return driver.call(call) if driver else call()
+    if _thread.is_in_loader or not _observer():
+        return call()
+    from .choice import has_gradients, words_in
+
+    # Calls for other data, such as get_batch("val"), belong to another loader.
+    owner = call.args[0] if call.args and hasattr(call.args[0], call.func.__name__) else None
+    kind = (id(owner), has_gradients(), *words_in(call))
+    if kind in _calls:
+        _Named.latest_call = call
+        return next(_calls[kind])
+    result = call()
+    if holds_batches(result):
+        named = _Named(call, result)
+        return iter(named) if hasattr(result, "__next__") else named
+    _calls[kind] = iter(_Named(call, iter(lambda: _Named.latest_call(), _NOTHING)))
+    return result
+
+
+class _Named:
+    """The batches of the function that --loader names, as a loader that the observer can follow."""
+
+    latest_call: Callable[[], object]
+
+    def __init__(self, call: functools.partial[Any], batches: Any) -> None:
+        self.function_call = call
+        self._batches = batches
+
+    def __iter__(self) -> Any:
+        return _open(self, functools.partial(iter, self._batches))
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batches, name)
 
 
 class _LoaderIterator:

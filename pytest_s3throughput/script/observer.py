@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import math
 import os
 import socket
@@ -14,32 +12,31 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from multiprocessing import util
-from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from ..hooks import agent
 from ..hooks.channel import Slot
-from ..hooks.sources import Site, SourceFiles, own_site
+from ..hooks.sources import SourceFiles
 from ..meter.context import ReadingContext
 from ..meter.loaders import attribute, length_of
 from ..meter.monitor import Monitor
 from ..meter.options import ReadingOptions
-from ..meter.reads import ReadHistory
 from ..meter.round import Loop, Round
 from ..profiler.inspector import new_agent
 from ..results.redaction import redact
 from ..results.units import format_seconds
+from . import choice
 from .faults import harmless
-from .loaders import describe, is_in_evaluation, origin_of
-from .records import Event, Folder, LoaderRecord, Origin, ProcessRecord
+from .loaders import Sites, describe, rank_and_ranks, reading_context
+from .records import Event, Folder, LoaderRecord, ProcessRecord
 
 if TYPE_CHECKING:
     from .time_limit import Stopper
 
 _PROFILED_SECONDS = 60
 """Stacks are sampled for this long, which gives hundreds of samples of each process."""
-_FIRST_SPARSENESS = 5
+_FIRST_SPARSENESS = 10
 """Stacks are first sampled this many times less often than in a round that only profiles."""
 _SECONDS_PER_SPARSENESS = 1.2
 """Each epoch starts about as sparse as the sampler would be by then in one long epoch."""
@@ -80,18 +77,14 @@ class _Stream:
         """Frameworks that know a loader's length never ask for the batch after the last."""
         return self.open_pass is None or self.open_pass.batches_left == 0
 
-    def is_continued_by(self, loader: object, origin: Origin | None) -> bool:
+    def is_continued_by(self, loader: object, place: str | None) -> bool:
         """Return whether a new loader, with the same description, is this stream's next epoch."""
         if not self.is_between_epochs:
             return False
         latest = self.loader()
         if latest is not None:
             return attribute(latest, "dataset") is attribute(loader, "dataset")
-        return _place(self.record.origin) == _place(origin)
-
-
-def _place(origin: Origin | None) -> str | None:
-    return origin.place if origin else None
+        return self.record.place == place
 
 
 class Pass:
@@ -140,7 +133,7 @@ class Pass:
         if self._handed_at is not None:
             self._steps += 1
             self._seconds_in_steps += now - self._handed_at
-            if optimizer_steps != self._optimizer_steps and sys.modules["torch"].is_grad_enabled():
+            if optimizer_steps != self._optimizer_steps and choice.has_gradients():
                 self._stream.record.trains = True
             if now > self._profile_ends_at:
                 self._profile_ends_at = math.inf
@@ -165,15 +158,14 @@ class Pass:
 class Observer:
     """All that one process measures. It starts no thread until the first loop begins."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: Folder) -> None:
         self.is_asked_to_finish = False
         self.fixed_costs = 0.0
         """The seconds that it took to begin and to end the measured epochs."""
-        self._folder = Folder(Path(folder))
+        self._folder = folder
         self._orders = self._folder.orders()
         self._files = SourceFiles(self._orders.root)
-        self._sites: dict[int, Site] = {}
-        """Where each living loader was made, by its ID."""
+        self.sites = Sites(self._files)
         self._streams: list[_Stream] = []
         self._context: ReadingContext | None = None
         self._stopper: Stopper | None = None
@@ -182,11 +174,6 @@ class Observer:
         self._report_lock = threading.RLock()
         self._is_finished = False
 
-    def note_site(self, loader: object) -> None:
-        if site := own_site(self._files, inspect.currentframe()):
-            self._sites[id(loader)] = site
-            weakref.finalize(loader, self._sites.pop, id(loader), None).atexit = False
-
     def stop_check_for(self, loader: object) -> Callable[[], None] | None:
         """Return what must be called before each of its batches, if there is a time limit."""
         if not self._orders.seconds:
@@ -194,7 +181,7 @@ class Observer:
         if self._stopper is None:
             from .time_limit import Stopper
 
-            _, ranks = _rank_and_ranks()
+            _, ranks = rank_and_ranks()
             self._stopper = Stopper(self._folder, self._orders.seconds, has_other_ranks=ranks > 1)
         stopper = self._stopper
         name = describe(loader).name_on_all_ranks
@@ -238,26 +225,17 @@ class Observer:
             channel.slots[Slot.SPARSENESS] = sparseness
 
     def _start(self) -> ReadingContext:
-        from torch.optim.optimizer import register_optimizer_step_post_hook
-
-        self._record = ProcessRecord(*_rank_and_ranks(), socket.gethostname())
+        self._record = ProcessRecord(*rank_and_ranks(), socket.gethostname())
         self._started_at = perf_counter()
-        server = self._orders.server
-        monitor = Monitor(
-            servers=lambda: server.pids if server else (), sparseness=_PROBE_SPARSENESS
-        )
-        context = ReadingContext(monitor, files=self._files)
-        if server and self._record.ranks == 1:  # The server cannot tell the ranks' requests apart.
-            monitor.count_traffic = server.traffic
-            monitor.read_served = server.served
-            context.take_log = server.take_log
-            take_reads = functools.partial(server.take_reads, self._orders.pid)
-            context.reads_without_dataset = ReadHistory(take_reads)
-        else:
-            context.reads.has_missed_the_start = True
+        monitor = Monitor(servers=self._orders.server_pids, sparseness=_PROBE_SPARSENESS)
+        # The server cannot tell the ranks' requests apart.
+        context = reading_context(self._orders, monitor, self._files, self._record.ranks == 1)
         self._agent = new_agent(may_profile=True)
-        # The hook reads nothing, so that torch.compile has nothing to guard.
-        register_optimizer_step_post_hook(lambda *_: setattr(self, "_has_stepped", True))
+        if optimizers := sys.modules.get("torch.optim.optimizer"):
+            # The hook reads nothing, so that torch.compile has nothing to guard.
+            optimizers.register_optimizer_step_post_hook(
+                lambda *_: setattr(self, "_has_stepped", True)
+            )
         util.Finalize(None, self.finish, exitpriority=100)
         self.report()
         threading.Thread(target=self._stand_by, name="s3throughput-script", daemon=True).start()
@@ -272,19 +250,21 @@ class Observer:
 
     def _stream_of(self, loader: object, context: ReadingContext) -> _Stream:
         about = describe(loader)
-        wrapped = attribute(loader, "base_dataloader")  # accelerate's adapters have one.
-        site = self._sites.get(id(loader)) or self._sites.get(id(wrapped))
-        origin = origin_of(site, self._files) if site else None
+        place = self.sites.place_of(loader)
         alike = [stream for stream in self._streams if stream.record.about == about]
         for stream in alike:
             if stream.loader() is loader:
                 return stream
         for stream in alike:
-            if stream.is_continued_by(loader, origin):
+            if stream.is_continued_by(loader, place):
                 stream.loader = weakref.ref(loader)
                 return stream
-        record = LoaderRecord(about, origin, is_in_evaluation())
-        round = Round(context, len(self._streams), about.dataset, raises=False)
+        wrapped = attribute(loader, "base_dataloader")  # accelerate's adapters have one.
+        itself, *others = choice.in_sight(loader if wrapped is None else wrapped, self._files)
+        name = itself.name if others or self._streams else None
+        is_evaluation = choice.leaning_of_callers() < 0 or about.is_for_evaluation
+        record = LoaderRecord(about, place, name, is_evaluation)
+        round = Round(context, len(self._streams), about.dataset or about.kind, raises=False)
         self._streams.append(_Stream(record, round, weakref.ref(loader)))
         return self._streams[-1]
 
@@ -334,12 +314,3 @@ class Observer:
         self.is_asked_to_finish = True
         time.sleep(_SECONDS_TO_REACH_BATCH)  # The loop's own thread ends an epoch more exactly.
         self.finish()
-
-
-def _rank_and_ranks() -> tuple[int, int]:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    rank = os.environ.get("RANK", "")
-    ranks = os.environ.get("WORLD_SIZE", "")
-    return (int(rank), int(ranks)) if rank.isdigit() and ranks.isdigit() else (0, 1)

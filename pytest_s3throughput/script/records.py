@@ -10,12 +10,15 @@ import zlib
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..runtime import scratch
+from ..results.units import plural
 
 if TYPE_CHECKING:  # The script would have to wait for the command to import these.
-    from ..meter.recording import EpochRecord
+    from multiprocessing.connection import Connection
+
+    from ..meter.options import ReadingOptions
+    from ..meter.recording import EpochRecord, Recording
     from ..simulator.control import Server
 
 _POLL = 0.05
@@ -36,6 +39,8 @@ class State(Enum):
     """Its batches go to a background thread, which waits for `Event.SIGNALLED`."""
     LEAVING = auto()
     """It waits for `Event.LEAVE` before it exits."""
+    WAITING = auto()
+    """It has reached its loader, and another rank is the one that is driven."""
 
 
 class Event(Enum):
@@ -55,8 +60,25 @@ class Orders:
     server: Server | None = None
     tokens: str | None = None
     seconds: float | None = None
+    loader: str | None = None
+    """What the user gave as --loader."""
+    options: ReadingOptions | None = None
+    """If set, the training loader is taken from the script, and read with these options."""
+    timeout: float | None = None
     pid: int = field(default_factory=os.getpid)
     """The command's PID, under which the server has noted all reads since before the script."""
+
+    def server_pids(self) -> tuple[int, ...]:
+        return self.server.pids if self.server else ()
+
+
+class Outline(NamedTuple):
+    """The part of the orders that each Python needs as it starts, before it imports anything."""
+
+    is_driven: bool
+    has_simulator: bool
+    function: tuple[str, str] | None
+    """The real path of the file, and the name of the function, if --loader names one."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +86,7 @@ class Description:
     """A loader, by the names of its types and a few numbers."""
 
     kind: str
-    dataset: str
+    dataset: str | None
     length: int | None
     """None unless the dataset is map-style."""
     batch_size: int | None
@@ -72,8 +94,13 @@ class Description:
     is_shuffled: bool
     has_gradients: bool
     """Whether autograd was on when the loop began."""
-    arguments: tuple[str, ...] = field(default=(), compare=False)
-    """The other arguments that it was given, as source text."""
+    is_for_evaluation: bool = False
+    """Whether it is a function whose arguments say so."""
+
+    def __str__(self) -> str:
+        if not self.dataset:
+            return self.kind
+        return f"{self.kind} over {self.dataset} with {plural(self.workers, 'worker')}"
 
     @property
     def name_on_all_ranks(self) -> str:
@@ -81,19 +108,13 @@ class Description:
         return str(zlib.crc32(f"{self.dataset} {self.batch_size} {self.is_shuffled}".encode()))
 
 
-@dataclass(frozen=True)
-class Origin:
-    place: str
-    module: str | None = None
-    function: str | None = None
-    """This and `module` are set if a test can import the function that made the loader."""
-    needs_arguments: bool = False
-
-
 @dataclass
 class LoaderRecord:
     about: Description
-    origin: Origin | None
+    place: str | None
+    """The file and the line that made it."""
+    name: str | None
+    """What --loader would call it, unless it was the only loader in sight."""
     is_evaluation: bool
     """Whether a function around its loop has a name such as `validate`."""
     passes: int = 0
@@ -113,6 +134,48 @@ class ProcessRecord:
     is_final: bool = False
 
 
+# What a driven script sends. After `Ready`, it answers each `Turn` with a `Reply`.
+
+SHORT_LOOPS = "short loops"
+"""The name of the stand-in that ends a loop over another loader early."""
+
+
+class Ready(NamedTuple):
+    set_up_at: float
+    """When it reached its loader, by `time.monotonic`, less the time in loops over others."""
+    ranks: int
+    foreign_script: str | None
+    """The main script, if it lies outside the repository and imports nothing from there."""
+
+
+class Reply(NamedTuple):
+    recording: Recording
+    loader: str
+    """The name and the description of what was read."""
+
+
+class Pipes(NamedTuple):
+    incoming: Connection
+    outgoing: Connection
+
+
+class Cause(Enum):
+    UNCLEAR = auto()
+    """Several loaders may be the one that trains."""
+    TRAINS = auto()
+    """An optimizer was about to step, and no loader had been taken."""
+    LOADER = auto()
+    AUDIT = auto()
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    text: str = ""
+    loaders: dict[str, str] = field(default_factory=dict)
+    """The description of each loader that --loader could name, by that name."""
+
+
 @dataclass(frozen=True)
 class Folder:
     """Only its owner can enter it, so that its pickles are ours."""
@@ -120,15 +183,47 @@ class Folder:
     path: Path
 
     def _write(self, name: str, content: object) -> None:
-        partial = self.path / f"{name}.partial"
+        partial = self.path / f"{name}.{os.getpid()}.partial"
         partial.write_bytes(pickle.dumps(content))
         partial.replace(self.path / name)
 
     def _read(self, name: str) -> Any:
         return pickle.loads((self.path / name).read_bytes())
 
-    def give(self, orders: Orders) -> None:
+    def give(self, orders: Orders, function: tuple[str, str] | None) -> None:
         self._write("orders", orders)
+        self._write("outline", Outline(bool(orders.options), bool(orders.server), function))
+
+    def outline(self) -> Outline:
+        found: Outline = self._read("outline")
+        return found
+
+    def connection(self, is_command: bool) -> Pipes:
+        """Return this end of a pair of named pipes. A launcher would not pass a socket on."""
+        from multiprocessing.connection import Connection
+
+        paths = [self.path / "to-command", self.path / "to-script"]
+        if is_command:
+            for path in paths:
+                os.mkfifo(path)
+        else:
+            paths.reverse()
+        # A pipe that is opened for both reading and writing does not wait for its other end.
+        return Pipes(*(Connection(os.open(path, os.O_RDWR)) for path in paths))
+
+    def note_stand_in(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / f"{name}.stand-in").touch()
+
+    def stand_ins(self) -> list[str]:
+        return sorted((path.stem for path in self.path.glob("*.stand-in")), key=str.lower)
+
+    def note_loaders(self, loaders: dict[str, str]) -> None:
+        """Keep the loaders that were passed over, in case the script ends without another."""
+        self._write("loaders", loaders)
+
+    def loaders(self) -> dict[str, str]:
+        return self._read("loaders") if (self.path / "loaders").exists() else {}
 
     def orders(self) -> Orders:
         found: Orders = self._read("orders")
@@ -176,6 +271,8 @@ class Folder:
         return (self.path / event.name).exists() or not self.path.exists()
 
     def wait_for(self, event: Event) -> None:
+        from ..runtime import scratch
+
         while not self.has_happened(event):
             if self.path.resolve() in scratch.abandoned(self.path.parent):  # It was killed.
                 return

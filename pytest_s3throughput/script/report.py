@@ -3,33 +3,30 @@
 from __future__ import annotations
 
 import json
-import os
+import shlex
 from collections.abc import Iterator, Sequence
-from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..meter.recording import Sources
 from ..report import formatting, terminal
 from ..report.formatting import printable
-from ..results import runs
 from ..results.labels import BackendKind
 from ..results.result import Result, Workload
-from ..results.units import format_size
+from ..results.units import format_size, plural
 from .records import Folder, LoaderRecord
-from .results import Measured, measured
+from .results import Measured, measured, name_of
 
 if TYPE_CHECKING:
     from ..backends.base import SimulatedBackend
 
 _NO_LOADER = (
-    "no batch of a torch DataLoader was seen. For another kind of loader, or a Python that ignores "
-    "PYTHONPATH, use Meter().watch(loader) in the script"
+    "no batch of a torch DataLoader was seen. If the script has none, name the function that "
+    "returns its batches, as in --loader train.py:get_batch. A Python that is started with -I, -E "
+    "or -S is not seen"
 )
-_FLOOR = 0.7
-"""The share of the measured rate that a slower day still reaches. The gate finds smaller losses."""
-_LONGEST_EPOCH = 30
-"""Seconds. The printed test reads only a part of a longer epoch."""
+_FLOOR = 0.5
+"""The share of the measured rate that a slower machine reaches. The gate finds smaller losses."""
 
 
 class Report:
@@ -41,16 +38,24 @@ class Report:
         folder: Folder,
         source: str | None,
         backend: SimulatedBackend | None,
+        exit_code: int,
     ) -> None:
-        self._script = _name_of(command)
+        self._command = command
+        self._orders = folder.orders()
+        self._script = name_of(command)
         self._source = source
         self._notes: list[str] = []
         sources = self._take_sources(source, backend) if source and backend else Sources()
         self._loaders = measured(self._script, folder.records(), sources)
-        self._results = [loader.result for loader in self._loaders if loader.result]
+        self.results = [loader.result for loader in self._loaders if loader.result]
         faults = folder.faults()
+        self._why_none = _NO_LOADER
+        if exit_code:
+            self._why_none = f"the script ended with status {exit_code} before its first batch"
+        elif self._orders.loader:
+            self._why_none = f"{self._orders.loader} was not called for a batch"
         if not faults and not self._loaders:
-            faults = [_NO_LOADER]
+            faults = [self._why_none]
         self._notes += [f"NOT MEASURED: {text}" for text in faults]
 
     def _take_sources(self, source: str, backend: SimulatedBackend) -> Sources:
@@ -69,9 +74,9 @@ class Report:
         workload = Workload(source=Path(source).resolve().name, store=backend.detail)
         return Sources(workload, BackendKind.SIMULATED, backend.link_bandwidth, warnings)
 
-    def lines(self, width: int, tokens: str | None, has_usual_link: bool) -> Iterator[str]:
+    def lines(self, width: int, has_usual_link: bool) -> Iterator[str]:
         yield from self._notes
-        for text, _ in terminal.summary(self._results, width):
+        for text, _ in terminal.summary(self.results, width):
             yield text
         for loader in self._loaders:
             yield from _about(loader)
@@ -81,39 +86,63 @@ class Report:
             if self._source and not has_usual_link:
                 heading += ", given the same --s3-latency and --s3-bandwidth"
             yield f"\n{heading}:\n"
-            yield _guard_test(first.loader, self._loaders[0].result, self._source, tokens) + "\n"
+            yield self._guard_test(first.loader, self._loaders[0].result) + "\n"
 
-    def as_run(self) -> runs.Run:
-        from ..staging.resources import describe_machine
+    def _guard_test(self, record: LoaderRecord, result: Result) -> str:
+        """Return the source of a test that measures this loader alone."""
+        fixtures = ["throughput_meter"]
+        markers = []
+        if self._source:
+            fixtures.insert(0, "s3_dataset")
+            markers.append(f"s3_dataset(source={_quoted(self._source)})")
+        limits = ["max_regression=0.10"]
+        if not result.unconfirmed_count:  # A threshold fails on a count that nothing confirms.
+            # The whole pass is taken, since the test may not read for long enough to beat it.
+            rate = result.samples / result.seconds / max(len(result.ranks), 1)
+            limits.insert(0, f"min_samples_per_second={_rounded(_FLOOR * rate)}")
+        markers.append(f"throughput({', '.join(limits)})")
+        arguments = [_quoted(shlex.join(self._command))]
+        if loader := self._orders.loader or record.name:
+            arguments.append(f"loader={_quoted(loader)}")
+        if self._orders.tokens:
+            arguments.append(f"tokens={_quoted(self._orders.tokens)}")
+        lines = [
+            "import pytest\n\n",
+            *(f"@pytest.mark.{marker}" for marker in markers),
+            f"def test_training_data({', '.join(fixtures)}):",
+            f"    throughput_meter.script({', '.join(arguments)})",
+        ]
+        return "\n".join(lines)
 
+    def unmeasured(self) -> list[dict[str, str]]:
         reasons = {
             f"{self._script} #{loader.name}": loader.loader.error
             for loader in self._loaders
             if not loader.result
         }
         if not self._loaders:
-            reasons = {self._script: _NO_LOADER}
-        unmeasured = [
+            reasons = {self._script: self._why_none}
+        return [
             {"test": test, "outcome": "not measured", "reason": reason}
             for test, reason in reasons.items()
         ]
-        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        return runs.Run(self._results, describe_machine(None), now, None, unmeasured)
 
 
-def _name_of(command: Sequence[str]) -> str:
-    """Return the script's name without its arguments, which may hold a secret."""
-    names = [word for word in command if word.endswith(".py") and not word.startswith("-")]
-    if len(command) > 2 and command[1] == "-m":
-        names.append(command[2])
-    name = os.path.basename(names[0] if names else command[0])
-    return printable(name).replace("[", "(").replace(" #", "#")  # Those are parts of a test's ID.
+def progress_line(folder: Folder) -> str:
+    """Return the figures so far of the loader that trains, or else of the first."""
+    loaders = [each for each in measured("", folder.records(), Sources()) if each.result]
+    if not (loaders and (result := loaders[0].result)):
+        return "s3throughput: no batch has been measured yet"
+    return (
+        f"s3throughput: #{loaders[0].name} so far: {plural(result.samples, 'sample')}, "
+        f"{formatting.headline(result)}, waiting for data {result.data_wait:.0%} of the time"
+    )
 
 
 def _about(loader: Measured) -> Iterator[str]:
     record = loader.loader
-    place = f", made at {record.origin.place}" if record.origin else ""
-    yield printable(f"#{loader.name}: {record.about.kind} over {record.about.dataset}{place}")
+    place = f", made at {record.place}" if record.place else ""
+    yield printable(f"#{loader.name}: {record.about}{place}")
     if loader.result:
         for text in formatting.diagnosis(loader.result):
             yield f"  {text}"
@@ -121,71 +150,10 @@ def _about(loader: Measured) -> Iterator[str]:
         yield "  " + printable(f"NOT MEASURED: {record.error}")
 
 
-def _guard_test(
-    record: LoaderRecord, result: Result, source: str | None, tokens: str | None
-) -> str:
-    """Return the source of a test of one rank, in which the script's step is emulated."""
-    fixtures = ["gpu_trainer", "throughput_meter"]
-    markers = _markers(result)
-    if source:
-        fixtures.insert(0, "s3_dataset")
-        markers.insert(0, f"s3_dataset(source={json.dumps(source, ensure_ascii=False)})")
-
-    arguments = ["loader", "gpu_trainer"]
-    if result.tokens_per_second:
-        arguments.append(f"tokens={json.dumps(tokens or 'input_ids')}")
-    epoch = result.epochs[0]
-    if not epoch.complete or epoch.seconds > _LONGEST_EPOCH:
-        arguments.append("seconds=10")
-    elif source and record.about.length is not None:
-        # It is a number, since a dataset that loses samples would agree with its own length.
-        arguments.append(f"expect={record.about.length}")
-    remark = ""
-    if result.suggested_count:  # A threshold fails on a count that nothing confirms.
-        arguments.append(result.suggested_count)
-        remark = "  # Check that count= gives the samples in a batch."
-
-    import_line, loader = _source_of_loader(record)
-    place = f"  # as at {record.origin.place}" if record.origin else ""
-    lines = [
-        "import pytest",
-        f"{import_line}\n\n",
-        *(f"@pytest.mark.{marker}" for marker in markers),
-        f"def test_the_loader({', '.join(fixtures)}):",
-        "    # To time its making too, pass run() a function that makes it.",
-        f"    loader = {loader}{place}",
-        f"    throughput_meter.run({', '.join(arguments)}){remark}",
-    ]
-    return "\n".join(lines)
-
-
-def _markers(result: Result) -> list[str]:
-    unit = "tokens" if result.tokens_per_second else "samples"
-    rate = (result.tokens_per_second or result.samples_per_second) / max(len(result.ranks), 1)
-    rate_of_step = rate / max(1 - result.data_wait, 0.001) / (1 - (result.padding or 0))
-    limits = [f"min_{unit}_per_second={_rounded(_FLOOR * rate)}", "max_regression=0.10"]
-    if not result.findings:
-        limits.append('forbid="all"')
-    return [
-        f"gpu_trainer({unit}_per_second={_rounded(rate_of_step)})",
-        f"throughput({', '.join(limits)})",
-    ]
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
 
 
 def _rounded(number: float) -> str:
     """Write two significant digits, without an exponent."""
     return f"{float(f'{number:.2g}'):.12g}"
-
-
-def _source_of_loader(record: LoaderRecord) -> tuple[str, str]:
-    """Return the import, and the expression that makes the loader."""
-    origin = record.origin
-    if origin and origin.function:
-        blanks = "..." if origin.needs_arguments else ""
-        return f"\nfrom {origin.module} import {origin.function}", f"{origin.function}({blanks})"
-    about = record.about
-    arguments = [f"{about.dataset}(...)", f"batch_size={about.batch_size}"]
-    if about.is_shuffled and "sampler=..." not in about.arguments:
-        arguments.append("shuffle=True")
-    arguments += [f"num_workers={about.workers}", *about.arguments]
-    return "from torch.utils.data import DataLoader", f"DataLoader({', '.join(arguments)})"

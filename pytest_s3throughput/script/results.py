@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,8 @@ from typing import NamedTuple
 from ..meter.recording import EpochRecord, Recording, Sources, Turn, combined
 from ..meter.summary import summarize
 from ..meter.timeline import shares_lost_to_peers
+from ..report.formatting import printable
+from ..results.labels import Bottleneck
 from ..results.metrics import Figures
 from ..results.result import Rank, Result
 from ..results.units import plural
@@ -18,6 +21,10 @@ from .records import LoaderRecord, ProcessRecord
 
 TRAIN = "train"
 VALIDATION = "val"
+_STEP_ON_CPU = (
+    "the step was not seen on a GPU, and is slow enough to hide the loader; `s3throughput check` "
+    "measures the loader alone"
+)
 _KILLED = "the script was killed, so the figures end a little early, and findings may be missing"
 
 
@@ -34,6 +41,15 @@ class _Part(NamedTuple):
 
     process: ProcessRecord
     loader: LoaderRecord
+
+
+def name_of(command: Sequence[str]) -> str:
+    """Return the script's name without its arguments, which may hold a secret."""
+    names = [word for word in command if word.endswith(".py") and not word.startswith("-")]
+    if len(command) > 2 and command[1] == "-m":
+        names.append(command[2])
+    name = os.path.basename(names[0] if names else command[0])
+    return printable(name).replace("[", "(").replace(" #", "#")  # Those are parts of a test's ID.
 
 
 def roles(loaders: Sequence[LoaderRecord]) -> list[str]:
@@ -99,7 +115,10 @@ def _result(role: str, parts: Sequence[_Part], sources: Sources) -> Result | Non
         warnings=(*sources.warnings, *_warnings(parts, len(epochs), len(kept))),
         memory_limit=limits.memory(),
     )
-    return summarize([Recording(Turn(), sources, tuple(kept), is_profiled=True)])
+    result = summarize([Recording(Turn(), sources, tuple(kept), is_profiled=True)])
+    if result and result.bottleneck == Bottleneck.ACCELERATOR and result.gpu_utilization is None:
+        return replace(result, bottleneck=Bottleneck.STEP, advice=_STEP_ON_CPU)
+    return result
 
 
 def _warnings(parts: Sequence[_Part], recorded: int, shown: int) -> Iterator[str]:

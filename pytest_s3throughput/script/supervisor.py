@@ -18,6 +18,9 @@ from .time_limit import TimeLimit, is_running
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL = 0.1
 """A signal is passed on within this time, which a person does not notice."""
+_FIRST_PROGRESS = 15.0
+_SECONDS_BETWEEN_PROGRESS = 60.0
+"""A short script gets no line of progress, and a day's log has only 1,440 more lines."""
 _SECONDS_TO_REPORT = 5.0
 """A scheduler that sends SIGTERM allows 10 s or more, and the script needs some of them."""
 
@@ -69,7 +72,11 @@ class Supervisor:
         self._command = command
 
     def run(
-        self, seconds: float | None, say: Callable[[str], None], meanwhile: Callable[[], object]
+        self,
+        seconds: float | None,
+        say: Callable[[str], None],
+        meanwhile: Callable[[], object],
+        show_progress: Callable[[Folder], object],
     ) -> Ending:
         """Run the script to its end. `meanwhile` is called once, while the script starts up."""
         with _caught_signals() as received:
@@ -78,12 +85,16 @@ class Supervisor:
                 self._script = subprocess.Popen(self._command, env=self._variables, close_fds=False)
                 limit = TimeLimit(self._folder, seconds, self._script.pid, say) if seconds else None
                 meanwhile()
+                progress_due = time.monotonic() + _FIRST_PROGRESS
                 while self._script.poll() is None:
                     time.sleep(_POLL)
                     while received:
                         self._pass_on(received.pop(0))
                     if limit:
                         limit.poll()
+                    if time.monotonic() > progress_due:
+                        show_progress(self._folder)
+                        progress_due = time.monotonic() + _SECONDS_BETWEEN_PROGRESS
             finally:
                 self._canary.close()
         if limit and limit.outcome:

@@ -106,10 +106,6 @@ def test_a_loader_that_works_in_the_background_unseen_is_not_sliced(rig):
         meter.run(source)
         assert bool(cadence_of(meter)) == can_pause
         assert meter.result.settings["workers"] == 1
-    meter = rig.meter()
-    rig.dataset(shard_size=10**5)  # A shard's bytes go on arriving in the socket.
-    meter.run(lambda: iter([[0] * 4] * 12), cache="warm")
-    assert cadence_of(meter) is None
 
 
 def test_two_loaders_take_turns_in_abba_order(rig):

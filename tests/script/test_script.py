@@ -94,7 +94,7 @@ def epochs(project):
 
 
 @pytest.mark.slow
-def test_a_plain_loop_trains_alike_and_its_printed_test_passes(project, run):
+def test_a_plain_loop_trains_alike_and_its_printed_test_passes(project, pytester, monkeypatch):
     given = {"arguments": ["--lr", "3", "--json", "a b"]}
     code, out, report = finish(
         start(project, LOOP, "--source=data", "--html=r.html", **given), "hi"
@@ -106,13 +106,14 @@ def test_a_plain_loop_trains_alike_and_its_printed_test_passes(project, run):
 
     unwatched = start(project, LOOP, "--source=data", launcher=["-E"], **given)
     code, alone, said = finish(unwatched, "hi")
-    assert (code, alone) == (7, out) and "NOT MEASURED: no batch" in said
+    assert (code, alone) == (7, out) and "NOT MEASURED: the script ended with status 7" in said
 
     printed = report[report.index("import pytest") : report.index("\nwrote ")]
     floorless = printed.replace("min_samples_per_second=", "min_samples_per_second=0.001 * ")
-    (project / "test_it.py").write_text(floorless.replace('"data"', repr(str(project / "data"))))
-    run(None, project / "test_it.py", "--s3-latency=none").assert_outcomes(passed=1)
-    assert "expect=48)" in printed
+    (project / "test_it.py").write_text(floorless)
+    monkeypatch.chdir(project)
+    pytester.runpytest_subprocess("--s3-latency=none").assert_outcomes(passed=1)
+    assert "..." not in printed and 'loader="train"' in printed
 
 
 @pytest.mark.slow
@@ -155,7 +156,7 @@ def test_hugging_face(project):
     code, _, report = finish(start(project, script))
     assert code == 0 and epochs(project) == {"train": [60, 60], "val": [20, 20]}, report
     train = load_results(project / "r.json")[0]
-    assert (train.tokens, train.padding) == (360, 0.25) and "min_tokens_per_second" in report
+    assert (train.tokens, train.padding) == (360, 0.25)
 
 
 @pytest.mark.slow
@@ -190,7 +191,9 @@ def test_an_endless_script_is_reported_when_it_is_stopped(project, how, expected
         process.terminate()
     code, _, report = finish(process)
     assert code == expected and epochs(project)["train"][0] >= 80, report
-    assert "seconds=10" in report and (project / "unwound").exists() == (how != "SIGTERM")
+    assert "throughput_meter.script(" in report and (project / "unwound").exists() == (
+        how != "SIGTERM"
+    )
     wait_until(lambda: not any(it.is_running() and it.status() != "zombie" for it in family))
 
 
@@ -240,7 +243,7 @@ def test_without_an_optimizer_names_and_autograd_tell_the_loaders_apart(project)
 
 
 @pytest.mark.slow
-def test_loaders_are_told_apart_by_their_place_and_printed_with_their_arguments(project):
+def test_loaders_are_told_apart_by_their_place(project):
     script = """
         from torch.utils.data import DataLoader
 
@@ -248,13 +251,34 @@ def test_loaders_are_told_apart_by_their_place_and_printed_with_their_arguments(
             list(DataLoader(range(8), 2, drop_last=True, collate_fn=lambda rows: rows))
         list(DataLoader(range(8), 2, drop_last=True, collate_fn=lambda rows: rows))
     """
-    report = finish(start(project, script))[2]
+    finish(start(project, script))
     assert epochs(project) == {"train": [8, 8], "train-2": [8]}
-    assert "batch_size=2, num_workers=0, drop_last=True, collate_fn=...)" in report
 
 
 @pytest.mark.slow
-def test_the_printed_test_states_a_count_that_nothing_confirms(project):
+def test_a_function_is_measured_and_stopped_and_a_cpu_step_is_no_accelerator(project):
+    script = """
+        import time, torch
+
+        def get_batch(split):
+            return torch.ones(4, 3), torch.ones(4)
+
+        def train_and_evaluate():
+            for number in range(10**6):
+                get_batch("val" if number % 10 == 9 else "train")
+                time.sleep(0.01)
+
+        train_and_evaluate()
+    """
+    code, _, report = finish(start(project, script, "--loader=train.py:get_batch", "--seconds=15"))
+    train, val = load_results(project / "r.json")
+    assert code == 0 and train.test.endswith("#train") and train.samples > 5 * val.samples
+    assert train.bottleneck == "step" and 'loader="train.py:get_batch")' in report
+    assert "s3throughput: #train so far: " in report
+
+
+@pytest.mark.slow
+def test_the_printed_test_has_no_floor_on_a_count_that_nothing_confirms(project):
     script = """
         import torch
 
@@ -266,7 +290,7 @@ def test_the_printed_test_states_a_count_that_nothing_confirms(project):
     """
     report = finish(start(project, script))[2]
     printed = report[report.index("import pytest") : report.index("\nwrote ")]
-    assert "gpu_trainer, count=" in printed and "Check that count=" in printed
+    assert "min_samples_per_second" not in printed and "max_regression" in printed
     compile(printed, "test_it.py", "exec")
 
 

@@ -1,0 +1,215 @@
+"""Measure the training loader of an unchanged command alone, and gate it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..results.errors import AuditError, SettingError, ThroughputError
+from ..results.labels import BackendKind, Outcome, Verdict
+from ..results.metrics import RATE
+from ..results.redaction import redact, remember_secret_variables
+from ..results.units import parse_count, parse_rate
+from ..runtime.progress import StreamProgress
+from ..settings import OPTIONS, SessionSettings, parse_codes
+from . import shared
+
+if TYPE_CHECKING:
+    from ..against.checkout import Revision
+    from ..results.result import Result
+
+_PASSED = 0
+_FAILED = 1
+_NOT_MEASURED = 2
+_WORDS = {_PASSED: "PASSED", _FAILED: "FAILED", _NOT_MEASURED: "NOT MEASURED"}
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "The exit code is 0 if it passed, 1 if it failed, and 2 if it could not measure."
+    )
+    shared.add_script_options(parser, reports=("--json", "--html", "--markdown"))
+    for name, metavar, help in (
+        ("against", "REF", "also run the command at this git revision, and compare"),
+        ("max-regression", "SHARE", "the loss that is tolerated (default: 10%%)"),
+        ("budget", "TIME", "stop measuring after about this long"),
+        ("allow", "VERDICTS", "let these pass: any of regressed, inconclusive and incomparable"),
+    ):
+        parse = shared.checked(OPTIONS[f"--throughput-{name}"].parse)
+        parser.add_argument(f"--{name}", type=parse, metavar=metavar, help=help)
+    parser.add_argument(
+        "--min-samples-per-second",
+        type=shared.checked(parse_rate),
+        metavar="RATE",
+        help="fail below this rate",
+    )
+    parser.add_argument(
+        "--forbid",
+        type=shared.checked(parse_codes),
+        action="extend",
+        metavar="CODES",
+        help="fail on these findings, or with 'all' on any",
+    )
+    parser.add_argument(
+        "--count",
+        type=shared.checked(parse_count),
+        metavar="N",
+        help="the samples in a batch, if the report says that nothing confirms their number",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from ..against import checkout
+    from ..script.results import name_of
+
+    remember_secret_variables()
+    words = shared.command_of(arguments, "check")
+    if not arguments.against and arguments.max_regression is not None:
+        raise SettingError("--max-regression needs --against, the revision to compare with")
+    revision = checkout.resolve(arguments.against, Path.cwd()) if arguments.against else None
+    name = name_of(words)
+    report = _Report(arguments, revision)
+    try:
+        result = _measure(arguments, words, name, revision, report.show_verdict)
+    except (ThroughputError, OSError) as error:
+        return report.show_error(name, error)
+    return report.show(result)
+
+
+def _measure(
+    arguments: argparse.Namespace,
+    words: list[str],
+    name: str,
+    revision: Revision | None,
+    before_profile: Callable[[Result], object],
+) -> Result:
+    from ..against.checkout import root_of
+    from ..against.sides import Base, Leader
+    from ..gate.policy import Budget
+    from ..meter.gating import Gate, MeterConfig
+    from ..meter.monitor import Monitor
+    from ..meter.recording import Sources
+    from ..meter.session import MeterSession
+    from ..results.result import Workload
+    from ..script.launch import Command
+    from ..script.sides import measure_script, reading_options
+    from ..staging.backends import sweep
+    from ..staging.case import CaseSpec
+
+    settings = SessionSettings()
+    sweep(settings)
+    budget = Budget(arguments.budget) if arguments.budget else None
+    progress = StreamProgress(sys.stderr, shutil.get_terminal_size().columns, on_own_line=True)
+    monitor = Monitor(progress=progress)
+    gate = Leader(monitor, budget, Base(revision, settings)) if revision else Gate(monitor, budget)
+    floor = arguments.min_samples_per_second
+    config = MeterConfig(
+        test=name,
+        thresholds={str(RATE.threshold): floor} if floor else {},
+        tolerances={} if arguments.max_regression is None else {RATE: arguments.max_regression},
+        profile=None if revision else True,
+        forbid=tuple(arguments.forbid or ()),
+    )
+    source = shared.source_of(arguments)
+    sources = Sources()
+    if source:
+        workload = Workload(source=source.folder.name, store=source.profile.name)
+        sources = Sources(workload, BackendKind.SIMULATED, source.profile.total_bandwidth)
+    with contextlib.closing(MeterSession(config, monitor, gate)) as session:
+        options = reading_options(session, {"count": arguments.count, "tokens": arguments.tokens})
+        root = revision.root if revision else root_of(Path.cwd())
+        timeout = min(CaseSpec.timeout, arguments.budget or CaseSpec.timeout)
+        command = Command(words, root, arguments.loader, options, source, settings, timeout)
+        if revision:  # A job that is killed during the profile still has its verdict.
+
+            def show_verdict() -> None:
+                progress.clear()
+                before_profile(session.result())
+
+            gate.before_profile = show_verdict
+        return measure_script(session, command, sources)
+
+
+class _Report:
+    def __init__(self, arguments: argparse.Namespace, revision: Revision | None) -> None:
+        self._arguments = arguments
+        self._revision = revision
+        self._has_headline = False
+
+    def show_error(self, name: str, error: Exception) -> int:
+        # A loader that makes samples up was measured, and is at fault.
+        code = _FAILED if isinstance(error, AuditError) else _NOT_MEASURED
+        _print(f"{_WORDS[code]}  {error}")
+        entry = {"test": name, "outcome": _WORDS[code].lower(), "reason": str(error)}
+        shared.write_reports(self._arguments, [], [entry])
+        return code
+
+    def show_verdict(self, result: Result) -> None:
+        result, code = self._judged(result)
+        headline = self._show_headline(result, code)
+        shared.write_reports(self._arguments, [result], [], [headline])
+
+    def show(self, result: Result) -> int:
+        from ..report import formatting, terminal
+
+        result, code = self._judged(result)
+        headline = self._show_headline(result, code)
+        remarks = [f"{label:<8}{text}" for label, text in self._remarks(result, code)]
+        lines = [*(f"  {remark}" for remark in remarks), ""]
+        width = shutil.get_terminal_size().columns
+        lines += [text for text, _ in terminal.table_of([replace(result, outcome=None)], width)]
+        if times := formatting.breakdown(result):
+            lines += times.lines()
+        _print("\n".join(lines))
+        for path in shared.write_reports(self._arguments, [result], [], [headline, *remarks]):
+            _print(f"wrote {path}")
+        return code
+
+    def _judged(self, result: Result) -> tuple[Result, int]:
+        """Return the result with its outcome, and the exit code."""
+        from ..gate.outcome import outcome
+
+        decision = outcome([result], [], allow=self._arguments.allow or (), allow_flag="--allow")
+        (result,) = decision.results
+        if decision.outcome == Outcome.PASSED:
+            return result, _PASSED
+        is_uncompared = result.comparison and result.comparison.verdict == Verdict.INCOMPARABLE
+        has_failed_check = any(check.outcome == Outcome.FAILED for check in result.checks)
+        return result, _NOT_MEASURED if is_uncompared and not has_failed_check else _FAILED
+
+    def _show_headline(self, result: Result, code: int) -> str:
+        from ..script.verdict import headline
+
+        line = f"{_WORDS[code]}  {headline(result)}"
+        if not self._has_headline:
+            self._has_headline = True
+            _print(line)
+        return line
+
+    def _remarks(self, result: Result, code: int) -> list[tuple[str, str]]:
+        from ..against.diff import added_lines
+        from ..script.verdict import remarks
+
+        revision = self._revision
+        verdict = result.comparison.verdict if result.comparison else None
+        if code == _NOT_MEASURED:
+            return [("fix", "compare with a revision that runs, or pass --allow=incomparable")]
+        added = added_lines(revision) if revision and verdict == Verdict.REGRESSED else []
+        found: list[tuple[str, str]] = [*remarks(result, added)]
+        if code == _FAILED and verdict == Verdict.INCONCLUSIVE:
+            found.insert(0, ("fix", "give it more time, or pass --allow=inconclusive"))
+        if revision and revision.is_working_tree():
+            found.append(("note", f"the working tree does not differ from {revision.label}"))
+        return found
+
+
+def _print(text: str) -> None:
+    """Keep the lines of a script's output, but no secret and nothing that a terminal obeys."""
+    shown = "".join(each if each.isprintable() or each == "\n" else "?" for each in redact(text))
+    print(shown, flush=True)
