@@ -255,6 +255,7 @@ class _View:
     def __init__(self, source: _Source, environment: _Environment) -> None:
         self.source = source
         self.label = source.label
+        self.is_for_docs = not source.is_main and bool(_FOR_DOCS.search(source.label))
         self._environment = environment
         self.before = self._by_name(source.before)
         self.after = self._by_name(source.after)
@@ -271,7 +272,7 @@ class _View:
     @cached_property
     def is_followed(self) -> bool:
         """Whether the environment seems to have been installed from it."""
-        if self.source.is_main or _FOR_DOCS.search(self.label):
+        if self.source.is_main or self.is_for_docs:
             return self.source.is_main
         before = {name for name, needs in self.before.items() if needs}
         after = {name for name, needs in self.after.items() if needs}
@@ -353,7 +354,7 @@ class _Planner:
             named = set(map(requirements.conda_package, before.conda_lines ^ after.conda_lines))
             names = sorted(name for name in named if name and self._environment.has(name))
             names = [name for name in names if name not in {*changed, *_SAME_ON_BOTH_SIDES}]
-            if names and not _FOR_DOCS.search(view.label):
+            if names and not view.is_for_docs:
                 raise PackagesError(
                     f"{view.label} changes {first_few(names)}, and conda's packages cannot be "
                     "installed for the base alone: make the base's environment, and name its "
@@ -392,7 +393,16 @@ class _Planner:
         agreeing = [view for view in views if _allows(view.after[name], package)]
         # Files may be alternatives, as for CPUs and for GPUs, so one pin that agrees is enough.
         pinning = [view for view in agreeing if _is_pinned(view.after[name])]
-        stale = [view for view in views if view.is_followed and view not in agreeing]
+        # An environment that has the base's very pin, for no other reason, took it from that file.
+        outdated = [
+            view
+            for view in views
+            if not (holders or view.is_for_docs)
+            and _is_pinned(view.before[name])
+            and _allows(view.before[name], package)
+        ]
+        relevant = [view for view in views if view.is_followed or view in outdated]
+        stale = [view for view in relevant if view not in agreeing]
         if stale and not any(view.is_followed or not stale[0].source.is_main for view in pinning):
             asked = " or ".join(dict.fromkeys(map(str, stale[0].after[name])))
             raise PackagesError(

@@ -15,6 +15,7 @@ import os
 import re
 import shlex
 import sys
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -79,7 +80,10 @@ class Need:
     def applies(self, machine: Mapping[str, str], extras: Iterable[str] = ()) -> bool:
         """Return whether its markers hold on this machine, with these extras chosen."""
         choices = [{**machine, "extra": extra} for extra in ("", *extras)]
-        return all(any(map(marker.evaluate, choices)) for marker in self.markers)
+        try:
+            return all(any(map(marker.evaluate, choices)) for marker in self.markers)
+        except (ValueError, KeyError):  # It compares what cannot be compared, so it may hold.
+            return True
 
     def __str__(self) -> str:
         return f"{self.name} @ {self.url}" if self.url else f"{self.name}{self.specifier}"
@@ -112,7 +116,9 @@ def listings(root: Path, name: str, read: Read) -> dict[str, Listing]:
     try:
         return reader(root / name, read)
     except _DAMAGE as error:
-        return {"": Listing(unreadable={f"{type(error).__name__}: {error}"})}
+        # With the checksum, a change counts even if both revisions fail in the same way.
+        checksum = zlib.crc32(read(root / name))
+        return {"": Listing(unreadable={f"{type(error).__name__}: {error}; CRC {checksum:08x}"})}
 
 
 def _reader_of(name: str) -> Callable[[Path, Read], dict[str, Listing]] | None:

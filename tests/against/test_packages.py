@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import hashlib
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from pytest_s3throughput.against import redirect
 from pytest_s3throughput.against.checkout import resolve
 from pytest_s3throughput.against.packages import PackagesError, base_packages
 from pytest_s3throughput.cli import main
+from pytest_s3throughput.hooks.sources import SourceFiles
 
 from ..support.repositories import commit, git, untouched, write
 from ..support.wheels import offline, unpack, wheel
@@ -25,7 +27,7 @@ BUMP = "codec 1.0 -> 2.0"
 
 
 class Team:
-    """A repository, a folder of wheels, and an environment that has codec 2.0 and no pip."""
+    """A repository, a folder of wheels, and an environment that has codec 2.0 and our pip."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -38,6 +40,9 @@ class Team:
         self.old = wheel(self.wheels, "codec", "1.0")
         self.has("codec", "2.0")
         self.tree.mkdir()
+        if pip := importlib.util.find_spec("pip"):
+            self.has("pip", "23.0", {"pip.pth": ""})
+            (self.site / "pip").symlink_to(Path(pip.origin).parent)
 
     def has(self, *arguments, **options):
         unpack(self.site, wheel(self.wheels, *arguments, **options))
@@ -102,6 +107,7 @@ FORMATS = {
     "poetry.lock": {
         "poetry.lock": '[[package]]\nname = "codec"\nversion = "V"\nmarkers = "extra == \'a\'"'
     },
+    "pdm": {"pdm.lock": '[[package]]\nname = "codec"\nversion = "V"\ngroups = ["default"]'},
     "pylock": {"pylock.toml": '[[packages]]\nname = "codec"\nversion = "V"'},
     "pipenv": {
         "Pipfile.lock": '{"_meta": {"sources": []}, "default": {"codec": {"version": "==V"}}}'
@@ -172,6 +178,13 @@ def test_a_change_that_is_not_measured_is_named(team, files, same):
     ("before", "after", "message"),
     [
         ("codec==2.0", "codec==3.0", "asks for codec==3.0, but codec 2.0 is installed"),
+        (
+            {"requirements-ml.txt": "codec==2.0\nabsent"},
+            {"requirements-ml.txt": "codec==3.0\nabsent"},
+            "requirements-ml.txt now asks",
+        ),
+        ("codec==2.0", "codec==3.0; os_name ~= 'a'", "now asks"),
+        ({"uv.lock": "? codec 1.0"}, {"uv.lock": "? codec 2.0"}, "cannot be read"),
         ("codec==1.0", "codec==3.0", "install the working tree's requirements"),
         (
             {"uv.lock": uv_lock(("codec", "2.0")), "requirements.txt": "codec==2.0"},
@@ -188,7 +201,11 @@ def test_a_change_that_is_not_measured_is_named(team, files, same):
             "codec==2.0",
             "not install the base's codec==0.1 .*--throughput-base-python",
         ),
-        (f"codec==1.0 --hash=sha256:{'0' * 64}", "codec==2.0", "(?i)could not install .*hash"),
+        (
+            f"codec==1.0 --hash=sha256:{'0' * 64}",
+            "codec==2.0",
+            "could not install .*(HASHES|sha256)",
+        ),
         ("git+https://localhost/c@v1", "git+https://localhost/c@v2", "NAME @ URL"),
         ({"uv.lock": uv_lock()}, {"uv.lock": "<<<<<<< HEAD"}, "uv.lock .* cannot be read"),
         (
@@ -225,7 +242,8 @@ def test_the_base_gets_what_it_needs_and_today_lacks(team):
 
 def test_the_files_own_index_and_hashes_under_todays_constraints(team, monkeypatch):
     digest = hashlib.sha256(team.old.read_bytes()).hexdigest()
-    shutil.move(team.wheels, team.tree / "vendor")
+    (team.tree / "vendor").mkdir()
+    shutil.move(team.old, team.tree / "vendor")
     monkeypatch.setenv("PIP_CONSTRAINT", "requirements.txt")
     before = f"--no-index\n-f vendor\ncodec==1.0 \\\n  --hash=sha256:{digest}\n"
     assert team.changes(before, "codec==2.0").summary == BUMP
@@ -255,14 +273,30 @@ def test_requirements_in_a_submodule(team):
     assert team.packages().summary == BUMP
 
 
-def test_uv_installs_for_an_environment_that_it_made(team, monkeypatch):
+@pytest.mark.parametrize("has_pip", [True, False])
+def test_uv_installs_for_an_environment_that_it_made(team, monkeypatch, has_pip):
     uv = shutil.which("uv") or shutil.which("uv", path=Path(sys.executable).parent)
     if not uv:
         pytest.skip("needs uv")
     monkeypatch.setenv("UV", uv)
+    if has_pip:
+        write(team.site, {"codec-2.0.dist-info/INSTALLER": "uv"})
+    else:
+        shutil.rmtree(team.site / "pip-23.0.dist-info", ignore_errors=True)
     assert team.changes("codec==1.0", "codec==2.0").summary == BUMP
     assert next(team.cache.rglob("INSTALLER")).read_text() == "uv"
     assert list(team.cache.rglob("codec*.pyc"))
+
+
+def test_our_pip_installs_for_an_environment_with_no_installer(team, monkeypatch):
+    if not importlib.util.find_spec("pip"):
+        pytest.skip("needs pip")
+    shutil.rmtree(team.site / "pip-23.0.dist-info")
+    (team.site / "pip").unlink()
+    write(team.folder, {"programs/git": Path(shutil.which("git"))})
+    monkeypatch.setenv("PATH", str(team.folder / "programs"))
+    monkeypatch.delenv("UV", raising=False)
+    assert team.changes("codec==1.0", "codec==2.0").summary == BUMP
 
 
 WHAT_IS_IMPORTED = """
@@ -293,6 +327,13 @@ def test_the_base_and_its_children_import_its_versions(team):
     packages = team.changes("codec==1.0\nparts==1.0", "codec==2.0\nparts==2.0")
     expected = ["1.0", "1.0", "1.0", "7", "7", "1.0"]
     assert team.output_in_base(packages, WHAT_IS_IMPORTED) == expected * 3
+
+
+def test_a_profile_names_the_bases_version_as_it_does_todays(team):
+    packages = team.changes("codec==1.0", "codec==2.0")
+    (file,) = team.output_in_base(packages, "import codec; print(codec.__file__)")
+    files = SourceFiles(team.tree)
+    assert files.name(file) == "codec.py" and not files.is_own("codec", file)
 
 
 def test_a_base_that_reaches_todays_version_is_noticed(team):
