@@ -234,6 +234,9 @@ class Leader(Gate):
         if replaced and comparison.verdict != Verdict.REGRESSED:
             message = _REPLACED.format(replaced)
             comparison = replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
+        if comparison.verdict != Verdict.REGRESSED and _was_done_early(measurement, recordings):
+            message = wording.DONE_EARLY
+            comparison = replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
         warnings = [*judged.warnings, *self._warnings]
         first = measurement.name in self._second_calls and _setup_growth(recordings, config, 0)
         if first:
@@ -256,6 +259,14 @@ class Leader(Gate):
         """Return the time from the start of the test until its verdict."""
         timed = [each for each in recordings if each.turn.purpose in _DECIDING]
         return format_seconds(round(max(each.ended_at for each in timed) - self._began, 1))
+
+
+def _was_done_early(measurement: Measurement, recordings: Recordings) -> bool:
+    """Only an iterator works beside the set-up. A list or a DataLoader's dataset is part of it."""
+    first = rounds_of(recordings, BASE)[0]
+    if measurement.repeats or not first.epochs or first.sources.backend == BackendKind.MOTO:
+        return False
+    return not first.epochs[0].has_fetches and setup.was_done_early(first.epochs[0].figures)
 
 
 def _setup_growth(recordings: Recordings, config: MeterConfig, round: int) -> SlowerSetup | None:

@@ -22,6 +22,8 @@ _LEAST_REQUESTS = 10
 """A few more requests, as for a manifest, do not grow with the dataset."""
 _LEAST_SHARE_OF_REQUESTS = 0.05
 """The requests of the loop itself may grow by as much."""
+_HAND_OVER = 0.05
+"""A loop that takes less than this share of its set-up's time has only taken finished batches."""
 
 
 def growth(before: Figures, after: Figures, tolerance: float, is_timed: bool) -> SlowerSetup | None:
@@ -44,6 +46,18 @@ def _has_more_requests(before: Figures, after: Figures) -> bool:
     old, new = (sum((side.requests or {}).values()) for side in (before, after))
     added = after.setup_requests - before.setup_requests - max(0, old - new)
     return added > max(_LEAST_REQUESTS, _LEAST_SHARE_OF_REQUESTS * (old + before.setup_requests))
+
+
+def was_done_early(figures: Figures) -> bool:
+    """Return whether a loader that was charged for its head start had no work left for its loop.
+
+    Its figures are then those of the set-up, however early in it the loader had finished.
+    """
+    seconds = figures.setup_seconds or 0.0
+    is_charged = not figures.steady and 0 < seconds <= figures.time_to_first_batch
+    has_only_handed_over = figures.seconds - seconds < _HAND_OVER * seconds
+    has_fetched_early = figures.bytes_fetched == 0 and bool(figures.setup_requests)
+    return is_charged and (has_fetched_early or has_only_handed_over)
 
 
 def with_growth(comparison: Comparison, grown: SlowerSetup, is_confirmed: bool) -> Comparison:

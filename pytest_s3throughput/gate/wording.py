@@ -34,6 +34,10 @@ NOTHING_GATED = (
     "nothing is gated: --benchmark-compare needs max_regression= on the marker, "
     "or --throughput-max-regression"
 )
+DONE_EARLY = (
+    "the base's loader had finished its work before its loop began, so its speed is unknown; pass "
+    "a function that makes the loader"
+)
 _SPEEDS = {
     Speed.STEADY: "the steady rate",
     Speed.WHOLE_EPOCH: "the whole epoch",

@@ -239,6 +239,10 @@ def test_work_before_the_loop_is_compared_but_for_one_off_costs(project):
         def loader():
             return team.batches(0.01)
 
+        def fetch(seconds):
+            team.NOW[0] += seconds
+            return [0] * 10
+
         def test_run(meter):
             meter.run(loader)
             construct()
@@ -253,6 +257,14 @@ def test_work_before_the_loop_is_compared_but_for_one_off_costs(project):
             imports()
             meter.run(loader)
 
+        def test_head_start(meter):
+            team.NOW[0] += 2
+            meter.run(map(fetch, [0] * 100 + [team.START] * 100))
+
+        def test_done_early(meter):
+            team.NOW[0] += 2
+            meter.run(map(fetch, [1e-6] * 200))
+
         def test_moved_out_of_the_loop(meter):
             construct()
             meter.run(lambda: team.batches(0.01, 5.1 - team.START), prefetch=0)
@@ -266,6 +278,8 @@ def test_work_before_the_loop_is_compared_but_for_one_off_costs(project):
         "test_run #3": "unchanged",
         "test_watch": "regressed",
         "test_one_off": "unchanged",
+        "test_head_start": "regressed",
+        "test_done_early": "incomparable",
         "test_moved_out_of_the_loop": "improved",
     }
     assert "the work before the loop grew from 100 ms to 5 s; in the loop" in project.said
