@@ -25,7 +25,7 @@ from ..results.result import (
     differences,
     workload_differences,
 )
-from . import counts, headroom, start, wording
+from . import counts, headroom, setup, start, wording
 from .facts import (
     Against,
     Assessment,
@@ -131,7 +131,7 @@ def assess(
     if sides.terms is Terms.NOTHING:
         return replace(incomparable(before, after, against, []), reasons=(Note.NO_COMMON_COUNT,))
     on_moto = after.backend == BackendKind.MOTO
-    growths = counts.growths(sides.before, sides.after)
+    growths = _growths(sides)
     figures = main_figures(sides.before if sides.terms is Terms.EPOCHS else before, after)
     has_steady_rates = before.steady and after.steady
 
@@ -226,11 +226,17 @@ def assess_counts(
     sides = Sides.aligned(before, after)
     if sides.terms is Terms.NOTHING or not counts.are_known(before, after):
         return found
-    growths = counts.growths(sides.before, sides.after)
+    growths = _growths(sides)
     if growths and RATE in tolerances:
         standing = _standing_of_counts(sides)
         return replace(found, verdict=Verdict.REGRESSED, standing=standing, reasons=growths)
     return replace(found, reasons=growths or (Note.COUNTS_AS_BEFORE,))
+
+
+def _growths(sides: Sides) -> tuple[Growth, ...]:
+    if setup.explains_counts(sides.before, sides.after):
+        return ()
+    return counts.growths(sides.before, sides.after)
 
 
 def rule_on(series: Series, tolerance: float, max_rounds: int, figures: int = 1) -> Ruling:

@@ -22,6 +22,8 @@ _LEAST_REQUESTS = 10
 """A few more requests, as for a manifest, do not grow with the dataset."""
 _LEAST_SHARE_OF_REQUESTS = 0.05
 """The requests of the loop itself may grow by as much."""
+_SLACK_OF_TOTALS = 1.25
+"""Requests that end between the set-up and the loop are counted in neither."""
 _HAND_OVER = 0.05
 """A loop that takes less than this share of its set-up's time has only taken finished batches."""
 
@@ -54,10 +56,26 @@ def was_done_early(figures: Figures) -> bool:
     Its figures are then those of the set-up, however early in it the loader had finished.
     """
     seconds = figures.setup_seconds or 0.0
-    is_charged = not figures.steady and 0 < seconds <= figures.time_to_first_batch
     has_only_handed_over = figures.seconds - seconds < _HAND_OVER * seconds
     has_fetched_early = figures.bytes_fetched == 0 and bool(figures.setup_requests)
-    return is_charged and (has_fetched_early or has_only_handed_over)
+    return _is_charged(figures) and (has_fetched_early or has_only_handed_over)
+
+
+def explains_counts(before: Figures, after: Figures) -> bool:
+    """Return whether the loops' counts differ only by what each loader had fetched beforehand."""
+    sides = (before, after)
+    if not any(_is_charged(side) and side.setup_requests for side in sides):
+        return False
+    old, new = (
+        (sum((side.requests or {}).values()) + (side.setup_requests or 0)) / max(side.samples, 1)
+        for side in sides
+    )
+    return new <= old * _SLACK_OF_TOTALS
+
+
+def _is_charged(figures: Figures) -> bool:
+    """Return whether the set-up's time counts in the epoch, as that of a head start does."""
+    return not figures.steady and 0 < (figures.setup_seconds or 0) <= figures.time_to_first_batch
 
 
 def with_growth(comparison: Comparison, grown: SlowerSetup, is_confirmed: bool) -> Comparison:
