@@ -75,12 +75,13 @@ class Lineage:
         return old is not None and old != self._new.get(place)
 
     def may_replace(self, place: Place) -> str | None:
-        """Return the name of a test that left this file as this one came, and has no successor."""
+        """Return the name of a test without a successor, from this file or from a deleted one."""
         if place in self._old or place in self.former:
             return None
         gone = self._old.keys() - self._new.keys() - set(self.former.values())
         files = (place.path, self.former_file(place.path))
-        return min((old.name for old in gone if old.path in files), default=None)
+        names = [old.name for old in gone if old.path in files or not old.path.exists()]
+        return min(names, default=None)
 
     def describe(self, place: Place) -> str:
         return f"{place.path.relative_to(self._root)}::{place.name}"
