@@ -11,11 +11,11 @@ from dataclasses import replace
 from ..results.labels import Verdict
 from ..results.metrics import Figures
 from ..results.result import Comparison
-from . import wording
+from . import start, wording
 from .facts import BeforeAndAfter, SlowerSetup
 
-_LEAST_SECONDS = 1.0
-"""Making a client or a model varies by a good part of this on a shared machine."""
+_SHORTEST = 0.001
+"""Seconds. A set-up may take no time at all, and a ratio needs some."""
 _LEAST_SHARE = 0.3
 """This is twice the noise of a single time, and both calls must show it."""
 _LEAST_REQUESTS = 10
@@ -32,9 +32,11 @@ def growth(before: Figures, after: Figures, tolerance: float, is_timed: bool) ->
     """Return how the set-up of a round grew, if notably. Work that left the loop is no growth."""
     if before.setup_seconds is None or after.setup_seconds is None:
         return None
-    added = after.setup_seconds - before.setup_seconds - max(0.0, before.seconds - after.seconds)
-    allowed = max(_LEAST_SECONDS, max(tolerance, _LEAST_SHARE) * before.setup_seconds)
-    if not ((is_timed and added > allowed) or _has_more_requests(before, after)):
+    saved = max(0.0, before.seconds - after.seconds)
+    old = max(before.setup_seconds, _SHORTEST)
+    new = max(after.setup_seconds - saved, _SHORTEST)
+    is_slower = is_timed and start.ruling([old], [new], max(tolerance, _LEAST_SHARE))
+    if not (is_slower or _has_more_requests(before, after)):
         return None
     return SlowerSetup(
         BeforeAndAfter(before.setup_seconds, after.setup_seconds),
@@ -85,4 +87,5 @@ def with_growth(comparison: Comparison, grown: SlowerSetup, is_confirmed: bool) 
         verdict=Verdict.REGRESSED if is_confirmed else Verdict.INCONCLUSIVE,
         message=f"{wording.slower_setup(grown)}; in the loop, {comparison.message}",
         suspect=True,
+        decided_by="setup_seconds",
     )
