@@ -1,8 +1,10 @@
-"""The lines that the working tree has added to the base revision, or changed."""
+"""The lines that the working tree or a later commit has added to the base revision, or changed."""
 
 from __future__ import annotations
 
 import difflib
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 from .checkout import Revision
@@ -34,18 +36,20 @@ class AddedLine(NamedTuple):
         return f"{self.file}:{self.number}"
 
 
-def added_lines(revision: Revision) -> list[AddedLine]:
+def added_lines(revision: Revision, later: Revision | None = None) -> list[AddedLine]:
     """Compare the files here, since `git diff` would rewrite the index and miss untracked ones."""
     git = Git(revision.root)
     added = []
-    for name in revision.changes:
-        path = revision.root / name
-        if not (name.endswith(_CODE_AND_SETTINGS) and path.is_file()):
-            continue
-        if path.stat().st_size > _LARGEST:
+    if later:
+        names = git.fields("diff-tree", "-r", "-z", "--name-only", revision.commit, later.commit)
+    else:
+        names = revision.changes
+    for name in names:
+        text = _text_of(name, revision.root, later) if name.endswith(_CODE_AND_SETTINGS) else ""
+        if not text:
             continue
         before = (git.ask("cat-file", "blob", f"{revision.commit}:{name}") or "").splitlines()
-        after = path.read_text(errors="replace").split("\n")
+        after = text.split("\n")
         # A line that was only indented is no new code.
         matcher = difflib.SequenceMatcher(None, [*map(str.strip, before)], [*map(str.strip, after)])
         for kind, _, _, first, last in matcher.get_opcodes():
@@ -54,3 +58,13 @@ def added_lines(revision: Revision) -> list[AddedLine]:
                     AddedLine(name, row + 1, after[row].strip()) for row in range(first, last)
                 ]
     return [line for line in added if line.text and not line.text.startswith("#")]
+
+
+def _text_of(name: str, root: Path, commit: Revision | None) -> str:
+    """Return a file of the commit or else of the working tree, or nothing if it is too large."""
+    if commit:
+        content = commit.read(Path(name))
+        return os.fsdecode(content) if len(content) <= _LARGEST else ""
+    path = root / name
+    is_small = path.is_file() and path.stat().st_size <= _LARGEST
+    return path.read_text(errors="replace") if is_small else ""

@@ -12,7 +12,7 @@ from typing import NoReturn
 from ..results.errors import SettingError, ThroughputError
 from ..results.redaction import conceal, redact
 
-_COMMANDS = ("check", "run", "pack", "clean", "serve", "report", "tune", "probe")
+_COMMANDS = ("check", "history", "run", "pack", "clean", "serve", "report", "tune", "probe")
 """Each is a module with `declare(parser)` and `run(arguments)`, and its docstring is its help."""
 
 

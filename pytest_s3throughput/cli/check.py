@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..results.errors import AuditError, SettingError, ThroughputError
-from ..results.labels import BackendKind, Outcome, Verdict
+from ..results.labels import Outcome, Verdict
 from ..results.metrics import RATE
-from ..results.redaction import redact, remember_secret_variables
+from ..results.redaction import remember_secret_variables
 from ..results.units import parse_count, parse_rate
 from ..runtime.progress import StreamProgress
 from ..settings import OPTIONS, SessionSettings, parse_codes
@@ -94,9 +94,7 @@ def _measure(
     from ..gate.policy import Budget
     from ..meter.gating import Gate, MeterConfig
     from ..meter.monitor import Monitor
-    from ..meter.recording import Sources
     from ..meter.session import MeterSession
-    from ..results.result import Workload
     from ..script.launch import Command
     from ..script.sides import measure_script, reading_options
     from ..staging.backends import sweep
@@ -117,10 +115,6 @@ def _measure(
         forbid=tuple(arguments.forbid or ()),
     )
     source = shared.source_of(arguments)
-    sources = Sources()
-    if source:
-        workload = Workload(source=source.folder.name, store=source.profile.name)
-        sources = Sources(workload, BackendKind.SIMULATED, source.profile.total_bandwidth)
     with contextlib.closing(MeterSession(config, monitor, gate)) as session:
         options = reading_options(session, {"count": arguments.count, "tokens": arguments.tokens})
         root = revision.root if revision else root_of(Path.cwd())
@@ -133,7 +127,7 @@ def _measure(
                 before_profile(session.result())
 
             gate.before_profile = show_verdict
-        return measure_script(session, command, sources)
+        return measure_script(session, command, shared.sources_of(source))
 
 
 class _Report:
@@ -145,7 +139,7 @@ class _Report:
     def show_error(self, name: str, error: Exception) -> int:
         # A loader that makes samples up was measured, and is at fault.
         code = _FAILED if isinstance(error, AuditError) else _NOT_MEASURED
-        _print(f"{_WORDS[code]}  {error}")
+        shared.show(f"{_WORDS[code]}  {error}")
         entry = {"test": name, "outcome": _WORDS[code].lower(), "reason": str(error)}
         shared.write_reports(self._arguments, [], [entry])
         return code
@@ -166,9 +160,9 @@ class _Report:
         lines += [text for text, _ in terminal.table_of([replace(result, outcome=None)], width)]
         if times := formatting.breakdown(result):
             lines += times.lines()
-        _print("\n".join(lines))
+        shared.show("\n".join(lines))
         for path in shared.write_reports(self._arguments, [result], [], [headline, *remarks]):
-            _print(f"wrote {path}")
+            shared.show(f"wrote {path}")
         return code
 
     def _judged(self, result: Result) -> tuple[Result, int]:
@@ -189,7 +183,7 @@ class _Report:
         line = f"{_WORDS[code]}  {headline(result)}"
         if not self._has_headline:
             self._has_headline = True
-            _print(line)
+            shared.show(line)
         return line
 
     def _remarks(self, result: Result, code: int) -> list[tuple[str, str]]:
@@ -207,9 +201,3 @@ class _Report:
         if revision and revision.is_working_tree():
             found.append(("note", f"the working tree does not differ from {revision.label}"))
         return found
-
-
-def _print(text: str) -> None:
-    """Keep the lines of a script's output, but no secret and nothing that a terminal obeys."""
-    shown = "".join(each if each.isprintable() or each == "\n" else "?" for each in redact(text))
-    print(shown, flush=True)

@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..results.errors import SettingError
+from ..results.labels import BackendKind
+from ..results.redaction import redact
 from ..runtime.progress import StreamProgress
 from ..settings import OPTIONS, SessionSettings, parse_file
 
 if TYPE_CHECKING:
+    from ..meter.recording import Sources
     from ..results.result import Result
     from ..script.source import Source
     from ..staging.resources import SessionResources
@@ -110,6 +113,22 @@ def source_of(arguments: argparse.Namespace) -> Source | None:
 
     profile = arguments.s3_latency.limited_to(arguments.s3_bandwidth)
     return Source(Path(arguments.source).resolve(), profile, arguments.s3_simulator_processes)
+
+
+def sources_of(source: Source | None) -> Sources:
+    from ..meter.recording import Sources
+    from ..results.result import Workload
+
+    if not source:
+        return Sources()
+    workload = Workload(source=source.folder.name, store=source.profile.name)
+    return Sources(workload, BackendKind.SIMULATED, source.profile.total_bandwidth)
+
+
+def show(text: str) -> None:
+    """Keep the lines of a script's output, but no secret and nothing that a terminal obeys."""
+    shown = "".join(each if each.isprintable() or each == "\n" else "?" for each in redact(text))
+    print(shown, flush=True)
 
 
 def write_reports(

@@ -24,6 +24,7 @@ from ..results.traffic import Request
 from ..results.units import format_seconds, format_size, plural
 from . import formatting
 from .formatting import Breakdown, breakdown, shortened
+from .timeline import Timeline
 
 COLOURS: dict[str, str] = {
     TimeKind.COMPUTING: "computing",
@@ -59,8 +60,6 @@ def require_extra() -> None:
 def render(runs: Sequence[Run]) -> str:
     """Return the page of the last run. The others are its history, from the oldest."""
     require_extra()
-    import jinja2
-
     from .plots import plots_for
 
     # Earlier runs give the page only numbers, so only the last one needs to be redacted.
@@ -96,6 +95,27 @@ def render(runs: Sequence[Run]) -> str:
         }
         sections.append(section)
 
+    return _filled(
+        "page.html",
+        run=latest,
+        outcomes=formatting.outcome_counts(latest),
+        sections=sections,
+        is_drawn=lambda result: id(result) in close_ups,
+    )
+
+
+def render_history(range: str, timelines: Sequence[Timeline]) -> str:
+    """Return the page of `s3throughput history`, with a curve for each measurement."""
+    require_extra()
+    from .plots import curve_of
+
+    sections = [(timeline, curve_of(timeline)) for timeline in timelines]
+    return _filled("history.html", range=formatting.printable(range), sections=sections)
+
+
+def _filled(template: str, **values: object) -> str:
+    import jinja2
+
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
@@ -105,9 +125,7 @@ def render(runs: Sequence[Run]) -> str:
     )
     environment.globals.update(formatting=formatting, failures=failures)
     environment.globals.update(plural=plural, kinds=COLOURS)
-    environment.globals.update(is_drawn=lambda result: id(result) in close_ups)
-    page = environment.get_template("page.html")
-    return page.render(run=latest, outcomes=formatting.outcome_counts(latest), sections=sections)
+    return environment.get_template(template).render(values)
 
 
 def _cleaned(result: Result) -> Result:

@@ -23,6 +23,7 @@ from ..results.runs import Run
 from ..results.units import format_size, size_label
 from ..results.versions import as_baseline
 from . import formatting
+from .timeline import Timeline
 
 _MAX_LINES = 6
 """The palette has this many colours."""
@@ -104,11 +105,16 @@ def _add_legend(figure: Figure, labels: Sequence[str]) -> None:
     figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(len(labels) / min(columns, 2)))
 
 
-def _draw(results: Sequence[Result], paint: Callable[[Axes], None], height: float = 3.0) -> str:
+def _draw(
+    results: Sequence[Result],
+    paint: Callable[[Axes], None],
+    height: float = 3.0,
+    width: float = 4.4,
+) -> str:
     """Return the SVG of what `paint` draws, marked with the stand-ins that the results used."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts draw the text.
-        figure = Figure(figsize=(4.4, height), layout="constrained")
+        figure = Figure(figsize=(width, height), layout="constrained")
         axes = figure.subplots()
         paint(axes)
         _, labels = axes.get_legend_handles_labels()
@@ -303,6 +309,42 @@ def _run_name(run: Run) -> str:
     if run.commit and len(run.commit) >= 40:
         return _cut(run.commit[:7])
     return run.created[5:16]
+
+
+def curve_of(timeline: Timeline) -> Plot | None:
+    """Plot the rate in commit order. Each change has the number that it has in the page's list."""
+    commits = timeline.commits
+    places = {point.commit: place for place, point in enumerate(commits)}
+    rates = {
+        place: point.relative_rate for place, point in enumerate(commits) if point.relative_rate
+    }
+    skipped = [place for place, point in enumerate(commits) if point.skipped]
+    if not rates:
+        return None
+
+    def paint(axes: Axes) -> None:
+        axes.plot([*rates], [*rates.values()], color=_COLOURS[0], marker="o", ms=4)
+        top = 1.2 * max(rates.values())
+        for number, entry in enumerate(timeline.changes, start=1):
+            ends = (places[entry.before], places[entry.commit])
+            colour = _COLOURS[1] if entry.direction == "slower" else _COLOURS[2]
+            axes.axvspan(*ends, color=colour, alpha=0.2, lw=0)
+            axes.text(sum(ends) / 2, 0.93 * top, str(number), ha="center", weight="bold")
+        if skipped:
+            heights = [0.03 * top for _ in skipped]
+            axes.plot(skipped, heights, "x", color="#444", label="cannot run")
+        ticks = range(0, len(commits), math.ceil((len(commits) - 1) / (2 * _MAX_COMMIT_TICKS)))
+        names = [commits[place].commit[:7] for place in ticks]
+        axes.set_xticks(ticks, names, rotation=45, ha="right")
+        axes.set_ylim(0, top)
+        axes.set_ylabel(f"rate, relative to {commits[min(rates)].commit[:7]}")
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+
+    note = (
+        "Dots are measured commits. Each was compared side by side with another, and the curve "
+        "multiplies those ratios, so their errors add up."
+    )
+    return Plot("The rate in commit order", _draw([], paint, 3.4, 10.0), note)
 
 
 def plots_for(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:

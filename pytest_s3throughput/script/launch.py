@@ -77,7 +77,7 @@ class Launch:
         with contextlib.ExitStack() as stack:
             workspace = Workspace(command.root, revision, command.settings)
             self._workspace = stack.enter_context(contextlib.closing(workspace))
-            workspace.install_packages(_python_of(command.words))
+            workspace.install_packages(python_of(command.words))
             self.changed_packages = workspace.packages.summary
             variables = workspace.environment(os.environ)
             self._variables = isolation.variables_for_script(variables, workspace.folder)
@@ -255,7 +255,7 @@ class Launch:
             self._workspace.stop()
 
 
-def _python_of(words: Sequence[str]) -> str:
+def python_of(words: Sequence[str]) -> str:
     """Return the command's interpreter. A launcher such as torchrun lies beside its own."""
     program = Path(shutil.which(words[0]) or "")
     if program.name.startswith("python"):

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from ..against.between import Between
 from ..against.checkout import Revision
 from ..against.sides import Leader
 from ..gate.policy import Budget
@@ -46,16 +47,17 @@ def measure_script(
     """Measure the command's training loader, and under a `Leader` that of its base too."""
     gate = session.gate
     revision = gate.base.revision if isinstance(gate, Leader) else None
+    candidate = gate.candidate if isinstance(gate, Between) else None
     with contextlib.ExitStack() as stack:
 
         def sides_of(measurement: Measurement) -> dict[str, ScriptSide]:
-            sides = {CANDIDATE: ScriptSide(measurement, command, None, gate.budget)}
+            sides = {CANDIDATE: ScriptSide(measurement, command, candidate, gate.budget)}
             if revision:
-                sides[BASE] = ScriptSide(measurement, command, revision, gate.budget)
+                sides[BASE] = ScriptSide(measurement, command, revision, gate.budget, is_base=True)
             for side in sides.values():
                 stack.callback(side.close)
                 side.prepare()
-            if isinstance(gate, Leader):
+            if isinstance(gate, Leader) and not candidate:  # These differ from the working tree's.
                 gate.base = replace(gate.base, changed_packages=sides[BASE].changed_packages)
             for side in sides.values():
                 side.start()
@@ -76,11 +78,13 @@ class ScriptSide:
         command: Command,
         revision: Revision | None,
         budget: Budget | None,
+        is_base: bool = False,
     ) -> None:
         self._measurement = measurement
         self._command = command
         self._revision = revision
         self._budget = budget
+        self._is_base = is_base
         self._launch: Launch | None = None
         self._problem: str | None = None
         self._setup_seconds = 0.0
@@ -93,7 +97,7 @@ class ScriptSide:
         try:
             yield
         except ThroughputError as error:
-            if not self._revision:
+            if not self._is_base:
                 raise
             self._problem = f"in the base, {error}"
             self.close()
@@ -138,7 +142,7 @@ class ScriptSide:
         return Recording(turn, self._measurement.sources, problem=self._problem)
 
     def _ask(self, launch: Launch, turn: Turn) -> tuple[Recording, str]:
-        whose = "the base's" if self._revision else "the"
+        whose = "the base's" if self._is_base else "the"
         reply = launch.ask(turn, f"reading {whose} loader, {turn}")
         sources = self._measurement.sources
         return replace(reply.recording, sources=sources, ended_at=time.monotonic()), reply.loader

@@ -1,0 +1,102 @@
+"""The pytest that `s3throughput history` starts with `-p`, to compare two commits.
+
+It collects today's tests and stages their data. Each commit has a process of its own, which is lent
+those tests, and --throughput-against names the one that is the base.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import pytest
+
+from ..against.between import Between
+from ..against.messages import Goal, Reply
+from ..against.sides import Leader
+from ..gate.policy import Budget
+from ..meter.monitor import Monitor
+from ..settings import SessionSettings
+from ..staging.case import CaseSpec
+from .against import Against
+from .session import fixtures_of, session_of
+
+if TYPE_CHECKING:
+    from ..ranks import RankGroup
+    from ..staging.resources import SessionResources
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--s3throughput-candidate", help="the commit to measure")
+    parser.addoption("--s3throughput-final", action="store_true", help="run to a verdict")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_configure(config: pytest.Config) -> None:
+    session = session_of(config)
+    if not session.against:  # This is the process of one of the commits.
+        return
+    config.pluginmanager.unregister(session.against)
+    commit = config.getoption("--s3throughput-candidate")
+    candidate = _AtCommit(config, replace(session.settings, against=commit), session.budget)
+    session.against = _BesideCandidate(config, session.settings, session.budget, candidate)
+    config.pluginmanager.register(candidate, "s3throughput-candidate")
+    config.pluginmanager.register(session.against, "s3throughput-against")
+
+
+class _AtCommit(Against):
+    """Runs today's test even where the commit has its own, so that an edit to it is no step."""
+
+    def pytest_collection(self, session: pytest.Session) -> None:
+        """Start nothing yet, since the tests to lend are not known."""
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        for item in session.items:
+            if "throughput_meter" in fixtures_of(item):
+                lent = self._with_todays_tests(item)
+                lent.start(lent.invocation)
+                return
+
+    def get_ready(self, group: RankGroup | None) -> None:
+        if self._lent:
+            self._lent.get_ready(group)
+
+    def _ask(
+        self, item: pytest.Item, case: CaseSpec, resources: SessionResources, goal: Goal
+    ) -> Reply:
+        self._lacking[goal.name] = Reply()
+        reply = super()._ask(item, case, resources, goal)
+        remark = "; ".join(self._with_todays_tests(item).process.warnings) or None
+        return replace(reply, remark=remark, replaced=None)
+
+
+class _BesideCandidate(_AtCommit):
+    def __init__(
+        self,
+        config: pytest.Config,
+        settings: SessionSettings,
+        budget: Budget | None,
+        candidate: _AtCommit,
+    ) -> None:
+        super().__init__(config, settings, budget)
+        self._candidate = candidate
+
+    def pids(self) -> list[int]:
+        return [*super().pids(), *self._candidate.pids()]
+
+    def get_ready(self, group: RankGroup | None) -> None:
+        super().get_ready(group)
+        self._candidate.get_ready(group)
+
+    def gate(
+        self,
+        item: pytest.Item,
+        case: Callable[[], CaseSpec],
+        resources: SessionResources,
+        monitor: Monitor,
+    ) -> Leader:
+        base = super().gate(item, case, resources, monitor).base
+        candidate = self._candidate.gate(item, case, resources, monitor).base
+        is_final = self._config.getoption("--s3throughput-final")
+        return Between(monitor, self._budget, base, candidate, is_final)
