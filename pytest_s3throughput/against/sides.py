@@ -6,6 +6,7 @@ The `Follower`, in the base's pytest, takes the turns that the leader asks for.
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,8 +14,8 @@ from dataclasses import dataclass, replace
 from ..gate import setup, wording
 from ..gate.compare import Judgement, compare, main_figures
 from ..gate.facts import Against, SlowerSetup
-from ..gate.policy import Budget
-from ..gate.start import START
+from ..gate.policy import Budget, Standing
+from ..gate.start import COLD_RATE, START
 from ..gate.statistics import DEFAULT_TOLERANCE
 from ..meter.gating import Gate, MeterConfig
 from ..meter.measure import (
@@ -51,6 +52,10 @@ _REPLACED = (
     "today's test ran on both sides, which would hide a slowdown in its own code, and it may have "
     "replaced the base's {}; a rename is recognised if the test changes little else"
 )
+_GLIMPSE_SECONDS = 2.0
+"""A first round ends this long after its first batch, so that both sides soon have figures."""
+_SHORTEST_GLIMPSE = 0.5
+_GLIMPSES_IN_BUDGET = 8
 _DECIDING = (Purpose.ROUND, Purpose.SLICE, Purpose.START)
 _PAIRED = "compare() holds one of its loaders to the other, and neither to {}; run() would"
 
@@ -93,7 +98,7 @@ class RemoteSide:
 
 
 class Leader(Gate):
-    """The candidate's first round comes first and whole, as it would without a base."""
+    """The candidate's first round comes first, as it would without a base."""
 
     has_other_process = True
 
@@ -117,7 +122,11 @@ class Leader(Gate):
             return super().policy(measurement, config)
         if measurement.name in self._second_calls:
             return EachOnce(self._second_calls[measurement.name])
-        policies = self.rounds_and_profiles(measurement, config, (CANDIDATE, BASE))
+        rounds, profiles = self.rounds_and_profiles(measurement, config, (CANDIDATE, BASE))
+        if measurement.repeats and not (measurement.limits.fixed or self.monitor.ranks):
+            is_over = functools.partial(self._is_over, measurement, config)
+            rounds = replace(rounds, glimpse=self._seconds_of_glimpse(), is_over=is_over)
+        policies: list[Policy] = [rounds, profiles]
         # While one watched loop is paused, the time of the test's other loops would run on.
         if measurement.repeats or len(self.measurements) == 1:
             policies.insert(0, _slices(measurement, config))
@@ -125,10 +134,33 @@ class Leader(Gate):
             policies.insert(-1, self._starts(measurement, config))
         return InOrder(policies)
 
+    def _seconds_of_glimpse(self) -> float:
+        """Leave most of a budget for the slices, which decide."""
+        share = self.budget.left_for_test / _GLIMPSES_IN_BUDGET if self.budget else _GLIMPSE_SECONDS
+        return min(max(share, _SHORTEST_GLIMPSE), _GLIMPSE_SECONDS)
+
+    def _is_over(
+        self, measurement: Measurement, config: MeterConfig, recordings: Recordings
+    ) -> bool:
+        """Return whether the glimpses and slices have failed the test, and that is all to know."""
+        judged = self.judge(measurement, config, recordings)
+        verdict = judged.comparison.verdict if judged.comparison else None
+        has_failed = verdict in (Verdict.REGRESSED, Verdict.INCOMPARABLE)
+        if not has_failed or verdict in self.base.settings.allow:
+            return False
+        if not measurement.time.allows(0):
+            return True
+        has_limits = bool(config.thresholds or config.forbid)
+        return judged.standing is Standing.FINAL and (bool(self.budget) or not has_limits)
+
     def _starts(self, measurement: Measurement, config: MeterConfig) -> Starts:
         def has_failed(recordings: Recordings) -> bool:
             found = self.judge(measurement, config, recordings).comparison
-            return bool(found and found.verdict == Verdict.REGRESSED and found.decided_by != START)
+            return bool(
+                found
+                and found.verdict == Verdict.REGRESSED
+                and found.decided_by not in (START, COLD_RATE)
+            )
 
         tolerance = config.tolerances.get(RATE, DEFAULT_TOLERANCE)
         return Starts(tolerance, measurement.time, has_failed)
@@ -238,6 +270,9 @@ class Leader(Gate):
             message = wording.DONE_EARLY
             comparison = replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
         warnings = [*judged.warnings, *self._warnings]
+        old, new = (result.loader and result.loader.partition(" with ")[0] for result in results)
+        if old != new:
+            warnings.append(f"the base's loader is {old}; check that it is the same one")
         first = measurement.name in self._second_calls and _setup_growth(recordings, config, 0)
         if first:
             taken = {each.turn for each in recordings if each.is_round}
@@ -299,7 +334,8 @@ class _AsAsked:
     def next_turn(self, recordings: Recordings) -> Turn | None:
         goal = self.follower.answer() if self.may_answer else self.follower.open_goal()
         if not rounds_of(recordings, CANDIDATE):  # The test needs a result to go on.
-            return Turn()
+            is_asked_for = goal and goal.name == self.name
+            return Turn(glimpse=goal.turn.glimpse if goal and is_asked_for else None)
         is_for_this_call = goal and goal.name == self.name and self.follower.may_take(goal)
         return goal.turn if goal and is_for_this_call else None
 

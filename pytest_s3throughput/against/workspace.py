@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+import shutil
 import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,17 +14,21 @@ import psutil
 
 from ..results.errors import SettingError
 from ..results.redaction import redact
-from ..runtime.disk import Disk
+from ..runtime.disk import TEMPORARY_VARIABLE, Disk
 from ..runtime.scratch import Janitor
 from ..settings import SessionSettings
 from ..staging.backends import records_of
 from . import redirect, write_protection
+from .caches import cold_caches
 from .checkout import Revision, check_out, copy_working_tree
+from .git import Git
 from .packages import BasePackages, base_packages
-from .untracked import first_few, is_environment
+from .untracked import first_few, is_environment, is_litter
 
 _OF_THE_KERNEL = ("dev", "proc", "run", "sys")
-"""These folders hold devices, sockets and shared memory, and none of the user's files."""
+"""These folders hold devices and sockets, and none of the user's files but in /dev/shm."""
+_DATA_CACHE = re.compile(r"(?!.*(hf|hugging|hub|model|torch|weight)).*cache.*", re.IGNORECASE)
+"""A cache of models is no loader's, and a script may be unable to fill it again."""
 
 
 class Workspace:
@@ -50,7 +56,6 @@ class Workspace:
         try:
             with Disk.temporary().writing():
                 self.checkout.parent.mkdir()
-                (self.folder / "tmp").mkdir()
                 if revision:
                     self.warnings = check_out(revision, self.checkout)
                 else:
@@ -82,11 +87,34 @@ class Workspace:
             self.warnings += self.packages.warnings
 
     def environment(self, variables: Mapping[str, str]) -> dict[str, str]:
-        """Return the variables with which a program runs this checkout's code."""
+        """Return the variables with which a program runs this checkout's code, with cold caches."""
         redirected = redirect.environment(
             self.root, self.checkout, self.folder, variables, self.packages
         )
-        return redirected | {"TMPDIR": str(self.folder / "tmp")}
+        redirected.pop(TEMPORARY_VARIABLE, None)
+        return redirected | cold_caches(redirected, self.folder)
+
+    def empty_lent_caches(self, but: Sequence[str]) -> list[str]:
+        """Empty each folder that git ignores and that is named as a cache, and return their names.
+
+        A folder that one of the words in `but` leads into is kept, since it holds the input.
+        """
+        options = "-z", "--others", "--ignored", "--exclude-standard", "--directory"
+        listed = Git(self.root).ask("ls-files", *options) or ""
+        emptied = []
+        for name in filter(None, listed.split("\0")):
+            place = self.checkout / name
+            is_cache = _DATA_CACHE.fullmatch(place.name) and not is_litter(name)
+            is_ours = place.parent.resolve().is_relative_to(self.checkout)
+            is_input = any(os.path.exists(word) and word.startswith(name) for word in but)
+            if is_cache and is_ours and place.is_dir() and not is_input:
+                if place.is_symlink():
+                    place.unlink()
+                else:
+                    shutil.rmtree(place)  # It holds only links.
+                place.mkdir()
+                emptied.append(name)
+        return emptied
 
     def start(
         self,
@@ -116,7 +144,7 @@ class Workspace:
 
     def _launcher(self, protects_everything: bool) -> list[str]:
         if protects_everything:
-            protected = _top_folders()
+            protected = [*_top_folders(), write_protection.SHARED_MEMORY]
             shared = []
         else:
             protected = self._tree_and_its_links()
@@ -159,6 +187,12 @@ class Workspace:
                 return [program, *program.children(recursive=True)]
         return []
 
+    def orphans(self) -> list[psutil.Process]:
+        """Return the processes that have our temporary folder, even if their parent has ended."""
+        ours = str(self.folder / "tmp")
+        found = psutil.process_iter(["environ"])
+        return [each for each in found if (each.info["environ"] or {}).get("TMPDIR") == ours]
+
     def output(self) -> str:
         """Return all that the program has printed."""
         return self.as_in_tree((self.folder / "log").read_text(errors="replace"))
@@ -176,6 +210,9 @@ class Workspace:
 
     def close(self) -> None:
         self.stop()
+        for process in self.orphans():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         self._janitor.close()
         self.packages.release()
 

@@ -40,6 +40,9 @@ _LANDLOCK_CHANGE_FILE = 0x4002
 _LANDLOCK_CHANGE_ANYTHING = 0x7FF2
 """Those, and the rights to make, remove and move every kind of file."""
 
+SHARED_MEMORY = Path("/dev/shm")
+"""A loader must be able to write there, so it is protected only where it takes an overlay."""
+
 
 class NoProtectionError(Exception):
     """This system offers no way to protect files. The message says what was tried."""
@@ -99,9 +102,10 @@ def _with_mounts(protected: list[Path], writable: list[Path], scratch: Path) -> 
         original = originals.get(path, str(path))
         # The disk will not do if it is an overlay itself, or if `path` holds the scratch folder.
         layers = [f"{place}/{number}" for place in places_for_writes]
-        if path in scratch.parents:
+        if path in scratch.parents or path == SHARED_MEMORY:
             del layers[0]
-        if not any(_overlay(original, path, layer, has_own_users) for layer in layers):
+        is_covered = any(_overlay(original, path, layer, has_own_users) for layer in layers)
+        if not is_covered and path != SHARED_MEMORY:
             _bind_read_only(original, path)
     for path, original in shared.items():
         _call("mount", original, str(path), None, _MS_BIND | _MS_REC, None)
@@ -171,6 +175,7 @@ def _with_landlock(protected: list[Path], writable: list[Path], scratch: Path) -
     """Make the paths read-only. Containers and Ubuntu allow this where they allow no namespace."""
     rights = struct.pack("Q", _LANDLOCK_CHANGE_ANYTHING)
     ruleset = _call("syscall", _LANDLOCK_CREATE_RULESET, rights, len(rights), 0)
+    protected = [path for path in protected if path != SHARED_MEMORY]
     # Landlock can only allow, so everything else is named.
     for path in [*_everything_but(protected), *writable]:
         try:

@@ -17,7 +17,7 @@ from ..results.metrics import RATE
 from ..results.redaction import remember_secret_variables
 from ..results.units import parse_count, parse_rate
 from ..runtime.progress import StreamProgress
-from ..settings import OPTIONS, SessionSettings, parse_codes
+from ..settings import OPTIONS, parse_codes
 from . import shared
 
 if TYPE_CHECKING:
@@ -38,11 +38,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
     for name, metavar, help in (
         ("against", "REF", "also run the command at this git revision, and compare"),
         ("max-regression", "SHARE", "the loss that is tolerated (default: 10%%)"),
+        ("base-python", "PATH", "the base's interpreter, if it needs another than yours"),
         ("budget", "TIME", "stop measuring after about this long"),
         ("allow", "VERDICTS", "let these pass: any of regressed, inconclusive and incomparable"),
     ):
-        parse = shared.checked(OPTIONS[f"--throughput-{name}"].parse)
-        parser.add_argument(f"--{name}", type=parse, metavar=metavar, help=help)
+        in_pytest = f"--throughput-{name}"  # Some messages name the option so.
+        parse = shared.checked(OPTIONS[in_pytest].parse)
+        parser.add_argument(f"--{name}", in_pytest, type=parse, metavar=metavar, help=help)
+    shared.add_options(parser, "--s3-data-dir")
     parser.add_argument(
         "--min-samples-per-second",
         type=shared.checked(parse_rate),
@@ -100,7 +103,9 @@ def _measure(
     from ..staging.backends import sweep
     from ..staging.case import CaseSpec
 
-    settings = SessionSettings()
+    settings = replace(
+        shared.settings_of(arguments, ["--s3-data-dir"]), base_python=arguments.base_python
+    )
     sweep(settings)
     budget = Budget(arguments.budget) if arguments.budget else None
     progress = StreamProgress(sys.stderr, shutil.get_terminal_size().columns, on_own_line=True)
@@ -197,7 +202,10 @@ class _Report:
         added = added_lines(revision) if revision and verdict == Verdict.REGRESSED else []
         found: list[tuple[str, str]] = [*remarks(result, added)]
         if code == _FAILED and verdict == Verdict.INCONCLUSIVE:
-            found.insert(0, ("fix", "give it more time, or pass --allow=inconclusive"))
+            found.insert(
+                0,
+                ("fix", "use a quieter machine or a larger --budget, or pass --allow=inconclusive"),
+            )
         if revision and revision.is_working_tree():
             found.append(("note", f"the working tree does not differ from {revision.label}"))
         return found

@@ -7,7 +7,7 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -172,18 +172,24 @@ def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return convert
 
 
+def settings_of(arguments: argparse.Namespace, flags: Iterable[str]) -> SessionSettings:
+    """Parse those of these options that the command has declared with `add_option`."""
+    given = {}
+    for flag in flags:
+        option = OPTIONS[flag]
+        if option.ini_key in arguments and (
+            value := option.find(getattr(arguments, option.ini_key))
+        ):
+            given[flag] = value
+    return SessionSettings.parse(given)
+
+
 @contextlib.contextmanager
 def resources(arguments: argparse.Namespace) -> Iterator[SessionResources]:
     """Open a run's resources, with the options that the command declared."""
     from ..staging.resources import SessionResources
 
-    given = {}
-    for flag, option in OPTIONS.items():
-        if option.ini_key not in arguments:
-            continue
-        if value := option.find(getattr(arguments, option.ini_key)):
-            given[flag] = value
-    settings = SessionSettings.parse(given)
+    settings = settings_of(arguments, OPTIONS)
     progress = StreamProgress(sys.stderr, shutil.get_terminal_size().columns, on_own_line=True)
     with contextlib.closing(SessionResources(settings, progress)) as opened:
         yield opened

@@ -42,7 +42,7 @@ from .facts import (
 from .policy import FEWEST_ROUNDS, Standing, looks
 from .sides import Series, Sides, Terms
 from .slices import SlicedRounds, SlicedTrial, whole_ratios
-from .statistics import DEFAULT_TOLERANCE, FALSE_ALARMS, decide, plain_loss
+from .statistics import COLD_TOLERANCE, DEFAULT_TOLERANCE, FALSE_ALARMS, decide, plain_loss
 
 Tolerances = Mapping[Metric, float]
 
@@ -109,6 +109,8 @@ def _decisive_figure(found: Assessment) -> str | None:
             return metric.name
         case [Ruling(subject=Span.START)]:
             return start.START
+        case [Ruling(subject=Speed.COLD_ROUND)]:
+            return start.COLD_RATE
         case [Ruling(subject=Speed.WHOLE_EPOCH)]:
             return "seconds"
         case [Ruling()]:
@@ -152,12 +154,16 @@ def assess(
             votes += _votes_of_rounds(sides, others, max_rounds)
 
     # More rounds would not help, since only another launch gives another start.
-    if RATE in tolerances and (slow := start.ruling(before.starts, after.starts, tolerances[RATE])):
-        votes.append(_Vote(slow, slow.decision.verdict, Standing.FINAL))
+    if RATE in tolerances:
+        losses = start.losses(before, after, tolerances[RATE])
+        votes += [_Vote(loss, loss.decision.verdict, Standing.FINAL) for loss in losses]
 
-    rate = _ruling_on_rate(sides, votes).decision
+    on_rate = _ruling_on_rate(sides, votes)
+    rate = on_rate.decision
+    if on_rate.value and (name := _name_of_rate(on_rate, sides)):
+        figures[name] = [on_rate.value / rate.ratio, on_rate.value]
     decisions = [vote.fact.decision for vote in votes if isinstance(vote.fact, Ruling)]
-    votes.sort(key=lambda vote: _WORST_FIRST.index(vote.verdict))
+    votes.sort(key=lambda vote: (_WORST_FIRST.index(vote.verdict), not _is_suspect(vote)))
     verdict, standing = _worst(votes)
     reasons = [vote.fact for vote in votes]
     warnings: list[Fact] = list(_ungated_growths(sides, tolerances))
@@ -243,7 +249,9 @@ def rule_on(series: Series, tolerance: float, max_rounds: int, figures: int = 1)
     """Rule on whole rounds. The chance of a false alarm is divided among looks and `figures`."""
     chance = FALSE_ALARMS / len(looks(max_rounds)) / figures
     decision = decide(series.estimate(tolerance), tolerance, chance, series.better, series.noise)
-    return Ruling(series.subject, decision, rounds=len(series.after))
+    return Ruling(
+        series.subject, decision, len(series.after), value=statistics.median(series.after)
+    )
 
 
 def _votes_of_rounds(sides: Sides, tolerances: Tolerances, max_rounds: int) -> list[_Vote]:
@@ -256,7 +264,15 @@ def _votes_of_rounds(sides: Sides, tolerances: Tolerances, max_rounds: int) -> l
         # Once a cache has shown itself, no more cold rounds will come, so this is the last look.
         is_last_look = warm_rounds > 1 and series.subject is not Speed.WARM_ROUNDS
         rounds = len(series.after) if is_last_look else max_rounds
-        ruling = rule_on(series, tolerances[metric], rounds, len(every))
+        tolerance = tolerances[metric]
+        is_cold = is_last_look or series.subject is Speed.COLD_ROUND
+        ruling = rule_on(series, tolerance, rounds, len(every))
+        if is_cold and metric is RATE and ruling.decision.verdict == Verdict.INCONCLUSIVE:
+            # No further round can settle it, and mere noise must not fail it.
+            lenient = rule_on(series, max(tolerance, COLD_TOLERANCE), rounds, len(every)).decision
+            ruling = ruling._replace(
+                decision=replace(ruling.decision, is_suspect=lenient.is_suspect)
+            )
         verdict = ruling.decision.verdict
         # The warm rounds vouch for a cold one that is within the tolerance.
         is_vouched = is_last_look and has_warm_series and metric is RATE
@@ -290,12 +306,26 @@ def _rulings_of_two_rounds(sides: Sides, tolerance: float) -> list[Ruling]:
 
 
 def _ruling_on_rate(sides: Sides, votes: list[_Vote]) -> Ruling:
-    """Return the ruling whose ratio is reported: the first that regressed, or else the first."""
+    """Return the ruling whose ratio is reported: the first that regressed, may have, or any."""
     rulings = [vote.fact for vote in votes if isinstance(vote.fact, Ruling)]
     rates = [ruling for ruling in rulings if isinstance(ruling.subject, Speed)]
     if not rates:
         return rule_on(sides.series(RATE)[0], tolerance=1, max_rounds=1)
-    return next((ruling for ruling in rates if ruling.decision.has_regressed), rates[0])
+    return max(
+        rates, key=lambda ruling: (ruling.decision.has_regressed, ruling.decision.is_suspect)
+    )
+
+
+def _name_of_rate(ruling: Ruling, sides: Sides) -> str | None:
+    """Return the name of a rate with cold or warm caches, which is none of the main figures."""
+    if ruling.subject is Speed.WARM_ROUNDS:
+        return start.WARM_RATE
+    is_cold = ruling.subject is Speed.COLD_ROUND or sides.after.warm_rounds
+    return start.COLD_RATE if is_cold and not sides.after.is_checkpoint else None
+
+
+def _is_suspect(vote: _Vote) -> bool:
+    return isinstance(vote.fact, Ruling) and vote.fact.decision.is_suspect
 
 
 def _worst(ranked: list[_Vote]) -> tuple[Verdict, Standing]:

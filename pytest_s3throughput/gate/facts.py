@@ -53,6 +53,8 @@ class Ruling(NamedTuple):
     decision: Decision
     rounds: int = 0
     pairs_of_slices: int | None = None
+    value: float | None = None
+    """The candidate's median, if whole rounds or launches were ruled on."""
 
 
 class Growth(NamedTuple):

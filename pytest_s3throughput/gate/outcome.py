@@ -153,7 +153,9 @@ def _excuses(
         by = f" by {allow_flag}" if allow_flag else ""
         return [f"the verdict {verdict} is allowed{by}"] if verdict in allow else []
     if verdict == Verdict.INCONCLUSIVE:
-        return ["the verdict inconclusive passes, since no estimate lies beyond its tolerance"]
+        return [
+            "the comparison is inconclusive, and passes since the likeliest change is tolerated"
+        ]
     return []
 
 

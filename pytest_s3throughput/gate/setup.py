@@ -35,7 +35,7 @@ def growth(before: Figures, after: Figures, tolerance: float, is_timed: bool) ->
     saved = max(0.0, before.seconds - after.seconds)
     old = max(before.setup_seconds, _SHORTEST)
     new = max(after.setup_seconds - saved, _SHORTEST)
-    is_slower = is_timed and start.ruling([old], [new], max(tolerance, _LEAST_SHARE))
+    is_slower = is_timed and start.slower_start([old], [new], max(tolerance, _LEAST_SHARE))
     if not (is_slower or _has_more_requests(before, after)):
         return None
     return SlowerSetup(

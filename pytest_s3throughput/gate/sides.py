@@ -19,7 +19,7 @@ Values = list[float]
 
 _ONE_OFF = 1.15
 """A first round that costs this much more than any other has paid for imports and the like."""
-_CACHED = 1.5
+CACHED = 1.5
 """If every later round is this much faster than the first, a cache has served them."""
 _LEAST_WARM_SHARE = 0.1
 """Warm rounds that take less of a cold one's time are mostly noise."""
@@ -214,7 +214,7 @@ def _starts_cold(*sides: Sequence[Figures]) -> bool:
         for rounds in sides
         if len(rounds) > 1
     ]
-    return min(gains, default=0) > _CACHED
+    return min(gains, default=0) > CACHED
 
 
 def _common_terms(before: Result, after: Result) -> Terms:

@@ -141,9 +141,8 @@ class SlicedTrial:
             restated = [replace(piece, samples=piece.samples * sides.scale) for piece in base]
             self._sliced.rounds.append((restated, candidate))
         self.steady = self._sliced.pairs(Part.STEADY)
-        # A script's epoch may be endless. Its start is judged with its set-up instead.
-        is_whole = sides.before.complete and sides.after.complete
-        self._has_epoch = is_whole or not sides.after.starts
+        # The length of an epoch that was cut short is unknown, and it may be endless.
+        self._has_epoch = not (sides.before.is_cut_short or sides.after.is_cut_short)
 
     def is_sound(self) -> bool:
         """Return whether both sides did the work of a whole round, and none of it in a pause."""
@@ -289,12 +288,20 @@ def _are_sound(pieces: Sequence[Slice], result: Result) -> bool:
     if len(steady) < _LOOKS[0]:
         return True
     whole = result.rounds[0]
-    if whole.steady and 1 / _cost(steady) > whole.samples_per_second * _FREE_WORK:
-        return False
+    if _are_cached(pieces, result):
+        return bool(result.starts)  # Only for a script can further launches judge the cold read.
+    return not (whole.steady and 1 / _cost(steady) > whole.samples_per_second * _FREE_WORK)
+
+
+def _are_cached(pieces: Sequence[Slice], result: Result) -> bool:
+    whole = result.rounds[0]
     if not whole.bytes_fetched or pieces[0].bytes_fetched is None:
-        return True
-    fetched = _cost(pieces, lambda piece: piece.bytes_fetched or 0)
-    return fetched >= _LEAST_FETCHED * whole.bytes_fetched / whole.samples
+        return False
+    share = sum(piece.samples for piece in pieces) / whole.samples
+    if result.is_cut_short:  # It may have read far ahead, so more samples need no more bytes.
+        share = min(share, 1)
+    fetched = sum(piece.bytes_fetched or 0 for piece in pieces)
+    return fetched < _LEAST_FETCHED * whole.bytes_fetched * share
 
 
 Measure = Callable[[Slice], float]

@@ -1,7 +1,7 @@
-"""Compares the time that two revisions of a script take from their launch to their first batch.
+"""Compares what only a new launch of a script shows: its start, and its first, cold read.
 
-Each launch gives one value and costs a whole set-up, so a script is launched again only to confirm
-a loss.
+Each launch gives one value of each and costs a whole set-up, so a script is launched again only to
+confirm a loss.
 """
 
 from __future__ import annotations
@@ -11,12 +11,15 @@ import statistics
 from collections.abc import Sequence
 
 from ..results.metrics import Better
-from .facts import Ruling, Span
+from ..results.result import Result
+from .facts import Ruling, Span, Speed
 from .policy import FEWEST_ROUNDS
-from .statistics import FALSE_ALARMS, between_pairs, decide, with_noise
+from .statistics import COLD_TOLERANCE, FALSE_ALARMS, between_pairs, decide, with_noise
 
 START = "start_seconds"
-"""The name of this time among a comparison's figures."""
+"""The name of the time from the launch to the first batch, among a comparison's figures."""
+COLD_RATE = "cold_samples_per_second"
+WARM_RATE = "warm_samples_per_second"
 MOST_LAUNCHES = 5
 """With the first, these take a few minutes for a script that needs half a minute to set up."""
 _LEAST_GROWTH = 1.0
@@ -25,24 +28,48 @@ _NOISE = 0.15
 """Two launches of one script differ by about this share on a shared machine."""
 
 
-def ruling(before: Sequence[float], after: Sequence[float], tolerance: float) -> Ruling | None:
-    """Rule on the launches that both sides have had, or return None if they show no loss."""
-    pairs = list(zip(before, after, strict=False))
-    if not pairs:
-        return None
-    old, new = zip(*pairs, strict=True)
-    tolerance = max(tolerance, round(_LEAST_GROWTH / statistics.median(old), 2))
-    if len(pairs) < FEWEST_ROUNDS:  # These say next to nothing about their own spread.
-        estimate = with_noise([math.log(now / was) for was, now in pairs], _NOISE)
+def losses(before: Result, after: Result, tolerance: float) -> list[Ruling]:
+    """Rule on the launches that both sides have had, and return the rulings that show a loss."""
+    if not (before.starts and after.starts):
+        return []
+    of_cold_read = max(tolerance, COLD_TOLERANCE)
+    found = [
+        slower_start(before.starts, after.starts, tolerance),
+        _loss(Speed.COLD_ROUND, before.cold_rates, after.cold_rates, of_cold_read, Better.HIGHER),
+    ]
+    return [ruling for ruling in found if ruling]
+
+
+def slower_start(
+    before: Sequence[float], after: Sequence[float], tolerance: float
+) -> Ruling | None:
+    tolerance = max(tolerance, round(_LEAST_GROWTH / statistics.median(before), 2))
+    return _loss(Span.START, before, after, tolerance, Better.LOWER)
+
+
+def _loss(
+    subject: Span | Speed,
+    before: Sequence[float],
+    after: Sequence[float],
+    tolerance: float,
+    better: Better,
+) -> Ruling | None:
+    launches = min(len(before), len(after))
+    if launches < FEWEST_ROUNDS:  # These say next to nothing about their own spread.
+        changes = [math.log(new / old) for old, new in zip(before, after, strict=False)]
+        estimate = with_noise(changes, _NOISE)
     else:
-        estimate = between_pairs(old, new)
-    decision = decide(estimate, tolerance, FALSE_ALARMS / MOST_LAUNCHES, Better.LOWER, _NOISE)
-    return Ruling(Span.START, decision, rounds=len(pairs)) if decision.is_suspect else None
+        estimate = between_pairs(before[:launches], after[:launches])
+    decision = decide(estimate, tolerance, FALSE_ALARMS / MOST_LAUNCHES, better, _NOISE)
+    if not decision.is_suspect:
+        return None
+    return Ruling(subject, decision, rounds=launches, value=statistics.median(after))
 
 
-def needs_launch(before: Sequence[float], after: Sequence[float], tolerance: float) -> bool:
+def needs_launch(before: Result, after: Result, tolerance: float) -> bool:
     """Return whether another launch of each side could still change the verdict."""
-    found = ruling(before, after, tolerance)
-    if not found or found.rounds >= MOST_LAUNCHES:
+    found = losses(before, after, tolerance)
+    if not found or found[0].rounds >= MOST_LAUNCHES:
         return False
-    return found.rounds == 1 or not (found.decision.has_regressed and found.decision.is_settled)
+    is_proven = any(each.decision.has_regressed and each.decision.is_settled for each in found)
+    return found[0].rounds == 1 or not is_proven

@@ -15,6 +15,8 @@ from ..results.labels import Verdict
 from ..results.metrics import RATE, Better
 
 DEFAULT_TOLERANCE = 0.10
+COLD_TOLERANCE = 0.30
+"""A loader that caches has only one cold round, which can show no smaller loss than this."""
 FALSE_ALARMS = 0.01
 """The chance that unchanged code fails. It is divided among all looks at all figures."""
 _INTERVAL = 0.90

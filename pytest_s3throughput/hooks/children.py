@@ -24,6 +24,9 @@ FRAME_ROLE = Role.PASSES_THROUGH
 SITE_FOLDER = os.path.normpath(os.path.join(__file__, "../../site"))
 """The folder with our sitecustomize.py."""
 
+SITE_VARIABLE = "S3THROUGHPUT_SITE"
+"""Names the same for a script. Our .pth file reads it, since a shell may replace PYTHONPATH."""
+
 Packer = Callable[[], Callable[[], object] | None]
 VariablesSource = Callable[[Mapping[str, str]], Mapping[str, str]]
 

@@ -60,6 +60,9 @@ class SourceFiles:
                 return f" ({self.name(caller.file)}:{caller.line})"
         return ""
 
+    def syntax(self, file: str) -> ast.AST:
+        return self._parsed(file).tree
+
     def assignment(self, name: str, start: Caller) -> Caller:
         """Return the first line from `start` on that sets the name, or else the file's first."""
         lines = sorted(

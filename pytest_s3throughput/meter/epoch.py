@@ -256,6 +256,8 @@ class Epoch:
         _, gpu_source = gpu_utilization(trace, window)
         slept_by_count = gpu_source == "emulated" and not self._is_paced_by_tokens
         overlaps = trace.prefetch.in_background
+        has_its_batches = complete or trace.line.batches == self._options.batches
+        is_cut_short = bool(self._options.most_seconds) and not has_its_batches
 
         def figures_in(window: Window) -> Figures:
             figures = replace(figures_of(trace, window), complete=complete)
@@ -289,7 +291,8 @@ class Epoch:
             gpu_utilization_source=gpu_source,
             cores=trace.readings.cores,
             warnings=(*_about_the_count(tally, slept_for), *self._about_the_data()),
-            cadence=self._cadence(trace, tally.samples, complete),
+            cadence=self._cadence(trace, tally.samples, is_cut_short),
+            is_cut_short=is_cut_short,
             batches_ahead=trace.batches_ahead,
             steps=steps_of(trace.line, window),
         )
@@ -300,11 +303,12 @@ class Epoch:
         record = self.insight.added_to(record, trace, window, stats, keys, may_repeat)
         return replace(record, order=None) if self._options.ordered else record
 
-    def _cadence(self, trace: Trace, samples: int, complete: bool) -> Cadence | None:
+    def _cadence(self, trace: Trace, samples: int, is_cut_short: bool) -> Cadence | None:
         cadence = cadence_of(trace, samples)
-        if not cadence or complete or not self._options.most_seconds:
+        if not (cadence and is_cut_short):
             return cadence
-        return replace(cadence, batches=length_of(self._loader) or ENDLESS, is_open_ended=True)
+        batches = min(length_of(self._loader) or ENDLESS, self._options.batches or ENDLESS)
+        return replace(cadence, batches=batches, is_open_ended=True)
 
     def _traffic(self, trace: Trace, samples: int) -> Traffic | None:
         """Return the store's own count of the requests, or else the client's."""

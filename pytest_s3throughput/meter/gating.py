@@ -84,7 +84,7 @@ class Gate:
 
     def rounds_and_profiles(
         self, measurement: Measurement, config: MeterConfig, sides: Sequence[str]
-    ) -> list[Policy]:
+    ) -> tuple[Rounds, Profiles]:
         def standing(recordings: Recordings) -> Standing:
             judged = self.judge(measurement, config, recordings)
             _log.debug("%s: %s", measurement.sources.test, judged.comparison)
@@ -96,10 +96,8 @@ class Gate:
                 self.before_profile()
             return is_wanted
 
-        return [
-            Rounds(sides, measurement.limits, standing, measurement.time),
-            Profiles(sides, wants_profile),
-        ]
+        rounds = Rounds(sides, measurement.limits, standing, measurement.time)
+        return rounds, Profiles(sides, wants_profile)
 
     def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:
         """Let the other process run while a watched loop is paused, and set the waiting turn."""

@@ -234,7 +234,7 @@ class Insight:
             has_fetches=bool(fetches),
             may_repeat=may_repeat,
             request_log=requests.as_requests(seen.requests, seen.began),
-            profile=self._profile(trace, record.figures.samples) if self._profiles else None,
+            profile=self._profile(trace, record) if self._profiles else None,
         )
         record = _with_findings(record, workers.same_seeds(seen, self._seeder, self._context.files))
         if not stats:  # A built-in loader's requests and order are what the test asked for.
@@ -287,12 +287,19 @@ class Insight:
             warnings=(*record.warnings, *cost.warnings(record.figures.seconds)),
         )
 
-    def _profile(self, trace: Trace, samples: int) -> Profile:
+    def _profile(self, trace: Trace, record: EpochRecord) -> Profile:
         """Return the profile, whose time is shared by all the samples made, delivered or not."""
-        batches = self._profiled_batches or trace.line.batches
-        undelivered = 0 if trace.complete else trace.prefetch.batches_begun(trace.line.backlog[-1])
-        samples_made = samples * (batches + undelivered) / trace.line.batches
-        return profile_of(self._seen, self._context.files, batches, samples_made)
+        line = trace.line
+        batches = self._profiled_batches or line.batches
+        undelivered = 0 if trace.complete else trace.prefetch.batches_begun(line.backlog[-1])
+        since = 0.0
+        wave = max(trace.prefetch.workers, 1)
+        # In the first seconds of a long epoch, its start-up would outweigh all else.
+        if record.is_cut_short and line.stride == 1 and batches >= 2 * wave:
+            since = line.arrived[wave - 1] + self._clock_offset(line)
+            batches -= wave
+        samples_made = record.figures.samples * (batches + undelivered) / line.batches
+        return profile_of(self._seen, self._context.files, batches, samples_made, since)
 
 
 def _with_findings(record: EpochRecord, *findings: Finding | None) -> EpochRecord:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from ..gate import slices, start
 from ..gate.policy import Budget, RoundPolicy, Standing
 from ..gate.slices import Wanted
 from ..results.result import Part, Slice, SlicePlan
-from .recording import BASE, CANDIDATE, Purpose, Recording, Turn, of_side, rounds_of, starts_of
+from .recording import BASE, CANDIDATE, Purpose, Recording, Turn, launches_of, of_side, rounds_of
 from .summary import summarize_pair
 
 if TYPE_CHECKING:
@@ -95,6 +95,16 @@ def _has_stopped(recordings: Recordings, side: str) -> bool:
     return any(recording.problem for recording in recordings if recording.turn.side == side)
 
 
+def _has_glimpsed(recordings: Recordings) -> bool:
+    return any(recording.is_glimpse and recording.is_round for recording in recordings)
+
+
+def _has_only_glimpsed(recordings: Recordings) -> bool:
+    """Return whether a first round was cut short, and some side has not run another since."""
+    fewest = min(len(rounds_of(recordings, side)) for side in (BASE, CANDIDATE))
+    return fewest < 2 and _has_glimpsed(recordings)
+
+
 @dataclass(frozen=True)
 class Rounds:
     """Whole rounds, until the verdict is clear and the candidate has run all that it owes."""
@@ -104,14 +114,20 @@ class Rounds:
     limits: RoundPolicy
     standing: Callable[[Recordings], Standing]
     time: TimeLimit
+    glimpse: float | None = None
+    """If set, a long first round is cut short after this many seconds, and a whole one follows."""
+    is_over: Callable[[Recordings], bool] = field(default=lambda recordings: False)
+    """Whether the test has failed already, so that a whole round would only take time."""
 
     def next_turn(self, recordings: Recordings) -> Turn | None:
         taken = {side: len(rounds_of(recordings, side)) for side in self.sides}
+        if _has_only_glimpsed(recordings) and self.is_over(recordings):
+            return None
         if self._verdict_needs_round(recordings, taken):
             side = _next_side(self.sides, taken)
-            return Turn(side, number=taken[side])
+            return Turn(side, number=taken[side], glimpse=None if taken[side] else self.glimpse)
         # These need no partner. They are for `rounds=`, or for a baseline that is to be saved.
-        if self.limits.owes(taken[CANDIDATE]):
+        if self.limits.owes(sum(not each.is_glimpse for each in rounds_of(recordings, CANDIDATE))):
             return Turn(number=taken[CANDIDATE])
         return None
 
@@ -121,10 +137,13 @@ class Rounds:
         complete = min(taken.values())
         if complete == 0:
             return True
+        if _has_only_glimpsed(recordings):  # Only whole epochs give exact counts.
+            return self.time.allows(rounds_of(recordings, CANDIDATE)[-1].seconds)
+        complete -= _has_glimpsed(recordings)
         limits = replace(self.limits, least=1)
         if not limits.wants_another(complete, lambda: self.standing(recordings)):
             return False
-        if max(taken.values()) > complete:  # The budget allowed for this pair when it began.
+        if len(set(taken.values())) > 1:  # The budget allowed for this pair when it began.
             return not self.time.has_run_out
         seconds = sum(rounds_of(recordings, side)[-1].seconds for side in self.sides)
         return self.time.allows(seconds)
@@ -134,7 +153,7 @@ class Rounds:
 class Slices:
     """Short turns within an epoch, so that both sides meet the same noise.
 
-    They come between the first pair of whole rounds and the second.
+    They follow the first pair of rounds, and if those were glimpses also the first whole pair.
     """
 
     limits: RoundPolicy
@@ -148,7 +167,7 @@ class Slices:
         if not plans:
             return None
         sliced = sliced_rounds(recordings)
-        if sliced.rounds:
+        if sliced.rounds and recordings[-1].turn.plan:  # A round since then has closed the epoch.
             of_base, of_candidate = sliced.rounds[-1]
             taken = {CANDIDATE: len(of_candidate), BASE: len(of_base)}
             is_pair_open = len(of_base) != len(of_candidate)
@@ -173,8 +192,9 @@ class Slices:
             return None
         cadences = []
         rates = []
+        has_replaced_glimpses = _has_glimpsed(recordings) and not _has_only_glimpsed(recordings)
         for side in (BASE, CANDIDATE):
-            rounds = rounds_of(recordings, side)
+            rounds = rounds_of(recordings, side)[has_replaced_glimpses:]
             if len(rounds) != 1 or len(rounds[0].epochs) != 1 or rounds[0].sources.workload.faults:
                 return None
             (epoch,) = rounds[0].epochs
@@ -227,7 +247,7 @@ def sliced_rounds(recordings: Recordings) -> slices.SlicedRounds:
 
 @dataclass(frozen=True)
 class Starts:
-    """Further launches of a script, while the candidate seems slower to reach its first batch."""
+    """Further launches of a script, while the candidate's start or cold read seems slower."""
 
     tolerance: float
     time: TimeLimit
@@ -235,16 +255,17 @@ class Starts:
     """Whether the loader's rate has decided the verdict already."""
 
     def next_turn(self, recordings: Recordings) -> Turn | None:
-        before = starts_of(of_side(recordings, BASE))
-        after = starts_of(of_side(recordings, CANDIDATE))
-        if not (before and after) or _has_stopped(recordings, BASE):
+        before = launches_of(of_side(recordings, BASE))
+        after = launches_of(of_side(recordings, CANDIDATE))
+        results = summarize_pair(recordings)
+        if not results or _has_stopped(recordings, BASE):
             return None
         taken = {CANDIDATE: len(after), BASE: len(before)}
         is_pair_open = len(before) != len(after)
         if is_pair_open or (
-            start.needs_launch(before, after, self.tolerance)
+            start.needs_launch(*results, self.tolerance)
             and not self.has_failed(recordings)
-            and self.time.allows(before[-1] + after[-1])
+            and self.time.allows(sum(result.starts[-1] + result.seconds for result in results))
         ):
             side = _next_side((CANDIDATE, BASE), taken)
             return Turn(side, Purpose.START, taken[side])
@@ -260,10 +281,11 @@ class Profiles:
 
     def next_turn(self, recordings: Recordings) -> Turn | None:
         profiles = [each for each in of_side(recordings, CANDIDATE) if each.is_profiled]
+        glimpse = next((each.turn.glimpse for each in recordings if each.is_glimpse), None)
         if not profiles:
-            return Turn(CANDIDATE, Purpose.PROFILE) if self.is_wanted() else None
+            return Turn(CANDIDATE, Purpose.PROFILE, glimpse=glimpse) if self.is_wanted() else None
         if BASE not in self.sides or not profiles[0].epochs or _has_stopped(recordings, BASE):
             return None
         if any(each.is_profiled for each in of_side(recordings, BASE)):
             return None
-        return Turn(BASE, Purpose.PROFILE)
+        return Turn(BASE, Purpose.PROFILE, glimpse=glimpse)

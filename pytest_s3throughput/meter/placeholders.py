@@ -22,7 +22,10 @@ if TYPE_CHECKING:
     from ..datasets.index import Index, Outline
     from .context import KnownDataset
 
-_IF_CACHED = 'If it is served from a cache that was warm before the test, pass cache="warm".'
+_IF_CACHED = (
+    'If it is served from a cache that was warm before the test, pass cache="warm". To compare '
+    "revisions with a cold one each, put that cache under ~/.cache or in the temporary folder."
+)
 
 
 @dataclass(frozen=True)

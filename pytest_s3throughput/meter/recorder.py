@@ -198,7 +198,9 @@ class Recorder:
         """Return whether to stop now that the deadline has passed, or else move the deadline."""
         if not self._spec.needs_longer:
             return True
-        if self.batches % max(self._prefetch.workers, 1):  # The rest of the wave is nearly there.
+        # A wave's batches come together, and the first wave shows only the start-up.
+        waves, rest = divmod(self.batches, max(self._prefetch.workers, 1))
+        if rest or waves < 2:
             return False
         seconds = now - self.line.arrived[0]
         self._deadline = now + _FURTHER_SHARE * seconds

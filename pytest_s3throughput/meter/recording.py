@@ -34,7 +34,7 @@ class Purpose(Enum):
     SLICE = auto()
     """A few batches of an epoch, after which the other side has the machine."""
     START = auto()
-    """Another launch of a script, up to its first batch."""
+    """Another launch of a script, and its first read."""
     PROFILE = auto()
     """A round whose stacks are sampled, which explains a result."""
     WHAT_IF = auto()
@@ -49,6 +49,8 @@ class Turn:
     """How many rounds the side has run before, or how many slices of this epoch."""
     plan: SlicePlan | None = None
     """How the epoch is cut, if the turn is a slice."""
+    glimpse: float | None = field(default=None, compare=False)
+    """If set, a side that can do so ends its epoch this many seconds after the first batch."""
 
     def following(self) -> Turn:
         return replace(self, number=self.number + 1)
@@ -103,6 +105,8 @@ class EpochRecord:
     has_fetches: bool = False
     """Whether a DataLoader was seen at work."""
     may_repeat: bool = False
+    is_cut_short: bool = False
+    """Whether the meter chose to end it, before its own end and before the user's bounds."""
     steps: Steps | None = None
 
 
@@ -114,8 +118,8 @@ class Recording:
     open_epochs: tuple[EpochRecord, ...] = ()
     """Those that have not ended, and that neither the audit nor the other ranks have seen."""
     slice: Slice | None = None
-    start: float | None = None
-    """The seconds from a script's launch to its first batch, if this turn began with a launch."""
+    setup_seconds: float | None = None
+    """How long a script took to reach its loader, if this turn began with its launch."""
     is_profiled: bool = False
     problem: str | None = None
     """Why the side can take no more turns like this one. It does not fail the test."""
@@ -126,6 +130,11 @@ class Recording:
     @property
     def is_round(self) -> bool:
         return self.turn.purpose is Purpose.ROUND and bool(self.epochs or self.open_epochs)
+
+    @property
+    def is_glimpse(self) -> bool:
+        """Whether it stands in for a whole round, which may yet follow."""
+        return bool(self.turn.glimpse and self.epochs and self.epochs[0].is_cut_short)
 
     @property
     def seconds(self) -> float:
@@ -141,8 +150,8 @@ def rounds_of(recordings: Iterable[Recording], side: str) -> list[Recording]:
     return [each for each in recordings if each.turn.side == side and each.is_round]
 
 
-def starts_of(recordings: Iterable[Recording]) -> list[float]:
-    return [each.start for each in recordings if each.start is not None]
+def launches_of(recordings: Iterable[Recording]) -> list[Recording]:
+    return [each for each in recordings if each.setup_seconds is not None]
 
 
 def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochRecord:

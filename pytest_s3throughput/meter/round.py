@@ -94,7 +94,7 @@ class Round:
         slicer = self.slicer if is_first else None
         if slicer and options.seconds:  # The pauses would use those seconds up.
             cadence = slicer.plan.cadence
-            batches = None if cadence.is_open_ended else cadence.batches
+            batches = options.batches if cadence.is_open_ended else cadence.batches
             options = replace(options, seconds=None, batches=batches)
         if dataset is not None:
             dataset.before_epoch(options)

@@ -86,7 +86,8 @@ class LoaderSide:
             round = measurement.new_round(turn, profiles=turn.purpose is Purpose.PROFILE)
             if turn.purpose is Purpose.ROUND:
                 measurement.open_round = (turn, round)  # A snapshot shows it as it runs.
-            loop = Loop(round, self._loader, self._options, alone=not monitor.is_recording)
+            options = _for_glimpse(self._options, turn.glimpse)
+            loop = Loop(round, self._loader, options, alone=not monitor.is_recording)
         if done := loop.drive(in_slices=bool(turn.plan)):
             self._paused = (turn.following(), round, loop)
             self._excuse.enter_context(monitor.excused())  # A pause is no stall.
@@ -103,6 +104,14 @@ class LoaderSide:
         loop.close()
         if round.error:
             raise round.error
+
+
+def _for_glimpse(options: ReadingOptions, seconds: float | None) -> ReadingOptions:
+    """Bound the epoch, unless it is one of several or has a bound that is as good."""
+    is_bounded = options.most_seconds or (options.seconds and options.seconds <= 2 * (seconds or 0))
+    if not seconds or is_bounded or options.epochs > 1:
+        return options
+    return replace(options, seconds=seconds, most_seconds=seconds)
 
 
 class WholeRounds:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from ..findings.bottleneck import diagnose, is_warmer, straggler_finding, warnings_about
 from ..findings.rounds import findings_of
+from ..gate.sides import CACHED
 from ..profiler.hotspots import Profile
 from ..results import metrics
 from ..results.labels import CacheState
@@ -18,9 +19,9 @@ from .recording import (
     EpochRecord,
     Purpose,
     Recording,
+    launches_of,
     of_side,
     rounds_of,
-    starts_of,
 )
 
 NO_STEP = "no step"
@@ -34,7 +35,10 @@ def summarize(recordings: Sequence[Recording]) -> Result | None:
     rounds = [each for each in recordings if each.is_round]
     if not rounds:
         return None
-    result = replace(_result_of_rounds(rounds), starts=starts_of(recordings))
+    # A whole round takes the place of a glimpse, unless the glimpse has filled a cache for it.
+    if rounds[0].is_glimpse and rounds[1:] and not _has_filled_cache(*rounds[:2]):
+        del rounds[0]
+    result = _with_launches(_result_of_rounds(rounds), recordings)
     result = _with_profile(result, recordings)
     result = _with_what_ifs(result, recordings)
     if straggler := straggler_finding(result):
@@ -86,6 +90,7 @@ def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
         cost_per_epoch=cost,
         rounds=[_without_unread_bytes(each) for each in of_rounds],
         epochs=[_without_unread_bytes(each) for each in of_epochs],
+        is_cut_short=first[0].is_cut_short,
         warm_rounds=len(warm),
         warm_rates=[max(each.samples, 1) / max(each.seconds, 1e-9) for each in warm],
         batches_ahead=last.batches_ahead,
@@ -98,7 +103,26 @@ def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
     )
 
 
+def _with_launches(result: Result, recordings: Sequence[Recording]) -> Result:
+    starts = []
+    cold_rates = []
+    for launch in launches_of(recordings):
+        figures = launch.epochs[0].figures
+        starts.append((launch.setup_seconds or 0) + figures.time_to_first_batch)
+        cold_rates.append(figures.samples / figures.seconds)
+    return replace(result, starts=starts, cold_rates=cold_rates)
+
+
+def _has_filled_cache(glimpse: Recording, whole: Recording) -> bool:
+    cold = glimpse.epochs[0].figures
+    later = (*whole.epochs, *whole.open_epochs)[0].figures
+    is_faster = cold.steady and later.samples_per_second > CACHED * cold.samples_per_second
+    return later.cache == CacheState.WARM or (is_faster and later.cache != CacheState.COLD)
+
+
 def _is_warmer(epochs: Epochs, first: Epochs) -> bool:
+    if epochs and first[0].is_cut_short and epochs[0].figures.cache == CacheState.WARM:
+        return True
     return bool(epochs) and is_warmer(epochs[0].figures, first[0].figures)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import math
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ..against import checkout, redirect
+from ..against.caches import cold_caches_here
 from ..against.lending import Loan
 from ..against.lineage import Lineage, Place
 from ..against.messages import OWN_MODEL, BaseTest, Goal, Reply, Start
@@ -25,6 +27,7 @@ from ..against.sides import Base, Leader
 from ..gate.policy import Budget
 from ..meter.gating import out_of
 from ..meter.monitor import Monitor
+from ..meter.recording import Turn
 from ..results.errors import SettingError
 from ..results.labels import BackendKind, Verdict
 from ..settings import SessionSettings
@@ -37,6 +40,8 @@ if TYPE_CHECKING:
 
 _SECONDS_TO_COLLECT = 600
 """Collecting imports the whole project, which can take minutes on a cold CI runner."""
+_GRACE_SECONDS = 5.0
+"""With a spent budget, the base gets this long on top of twice the candidate's time."""
 _SLOWEST = 20
 """A base that takes this many times as long as the test so far, beyond its timeout, hangs."""
 _RENAMED = "the base ran its own {}, which this test seems to descend from"
@@ -64,7 +69,10 @@ class _BasePytest:
         self.invocation = invocation
         self._settings = settings
         self._budget = budget
+        self._began = time.monotonic()
         self._cannot_start: str | None = None
+        self._has_overrun = False
+        """Whether it has gone far beyond the budget, so that it is not started again."""
         self._is_in_test = False
         self._over: Reply | None = None
         """The base's last reply, once it has left the current test."""
@@ -78,8 +86,7 @@ class _BasePytest:
     def get_ready(self, group: RankGroup | None) -> None:
         """Wait until the base has collected its tests, which would disturb a measurement."""
         process = self.process
-        budget = self._budget
-        is_spent = bool(budget and budget.left <= 0)
+        is_spent = self._has_overrun
         if group:  # The base's ranks start together, or not at all.
             states = group.gather((process.is_running, is_spent), patient=True)
             is_spent = any(spent for _, spent in states)
@@ -94,9 +101,11 @@ class _BasePytest:
             if self._cannot_start:
                 return
         try:
-            process.wait_until_ready(min(_SECONDS_TO_COLLECT, budget.left if budget else 1e9))
+            seconds = min(_SECONDS_TO_COLLECT, self._time_for_figures(self._began))
+            process.wait_until_ready(seconds)
         except TimeoutError:
-            if not (budget and budget.left <= 0):
+            self._has_overrun = seconds < _SECONDS_TO_COLLECT
+            if not self._has_overrun:
                 self._cannot_start = f"it collected for more than {_SECONDS_TO_COLLECT} s"
         except BaseDied as error:
             if python := self._settings.base_python:
@@ -107,24 +116,39 @@ class _BasePytest:
             self._cannot_start = str(error)
             process.close()
 
-    def ask(self, goal: Goal, start: Callable[[BaseProcess], Start], patience: float) -> Reply:
+    def _time_for_figures(self, since: float) -> float:
+        """Return how long the base may take for what the candidate has done since then.
+
+        A spent budget still allows that, so that every test ends with figures for both sides.
+        """
+        if not self._budget:
+            return math.inf
+        return max(self._budget.left, _GRACE_SECONDS + 2 * (time.monotonic() - since))
+
+    def ask(
+        self, goal: Goal, start: Callable[[BaseProcess], Start], patience: float, since: float
+    ) -> Reply:
+        """`since` is when the candidate began the test."""
         process = self.process
         budget = self._budget
         if self._over:
             return self._over
         if self._cannot_start:
             return Reply(problem=f"the base cannot run, since {self._cannot_start}")
+        is_first_round = goal.turn == Turn()
+        left = self._time_for_figures(since) if is_first_round or not budget else budget.left
         try:
-            if not process.is_running or (budget and budget.left <= 0):
+            if not process.is_running or left <= 0:
                 raise TimeoutError
             message = goal if self._is_in_test else start(process)
             self._is_in_test = True
-            reply = process.ask(message, min(patience, budget.left if budget else patience))
+            reply = process.ask(message, min(patience, left))
         except BaseDied as error:
             reply = Reply(problem=f"the test fails in the base: {error}", is_over=True)
         except TimeoutError:
             is_spent = budget and (budget.left <= 0 or not self._is_in_test)
             if budget and is_spent:
+                self._has_overrun |= is_first_round
                 return Reply(problem=out_of(budget), verdict=Verdict.INCONCLUSIVE)
             reply = Reply(problem=f"the base gave no answer in {patience:.0f} s", is_over=True)
         reply = replace(reply, problem=reply.problem and process.as_in_tree(reply.problem))
@@ -180,6 +204,12 @@ class Against:
         self._has_asked = False
         self._has_file = functools.cache(self.revision.has)
         self._began = time.monotonic()
+        with contextlib.suppress(OSError):  # It must exist, to be kept in the cold caches.
+            settings.data_dir.mkdir(parents=True, exist_ok=True)
+        # This comes before collection, since a module may choose its cache as it is imported.
+        caches = contextlib.ExitStack()
+        caches.enter_context(cold_caches_here())
+        config.add_cleanup(caches.close)
         config.add_cleanup(self._own.process.close)
 
     @property
@@ -244,7 +274,7 @@ class Against:
         start = functools.partial(self._start, item, case, resources, goal)
         if goal.name not in self._lacking:
             if former or self._has_file(item.path):
-                reply = self._own.ask(goal, functools.partial(start, former), patience)
+                reply = self._own.ask(goal, functools.partial(start, former), patience, self._began)
             else:
                 reply = Reply(problem="the base has no such test", lacks_it=True)
             group = resources.ranks  # All ranks turn to the second pytest, or none does.
@@ -253,7 +283,9 @@ class Against:
                 return replace(reply, remark=remark)
             self._lacking[goal.name] = reply
             self._with_todays_tests(item).get_ready(group)
-        reply = self._with_todays_tests(item).ask(goal, functools.partial(start, None), patience)
+        reply = self._with_todays_tests(item).ask(
+            goal, functools.partial(start, None), patience, self._began
+        )
         return self._with_doubts(reply, item, self._lacking[goal.name])
 
     def _with_todays_tests(self, item: pytest.Item) -> _BasePytest:

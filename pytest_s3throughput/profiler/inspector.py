@@ -255,10 +255,17 @@ def _told_apart(notes: list[object], workers: Collection[int]) -> tuple[list[obj
     return own, of_step
 
 
-def profile_of(seen: Inspection, files: SourceFiles, batches: int, samples: float) -> Profile:
-    """Return one epoch's part of the sampled stacks. `samples` were made, delivered or not."""
+def profile_of(
+    seen: Inspection, files: SourceFiles, batches: int, samples: float, since: float = 0.0
+) -> Profile:
+    """Return one epoch's part of the stacks that were sampled since that time.
+
+    `samples` were made in that time, whether they were delivered or not.
+    """
 
     def is_own(tick: Tick, row: Row) -> bool:
+        if tick.at < since:
+            return False
         if seen.workers and tick.pid in seen.workers:
             return True
         is_ours = not seen.workers or (tick.pid == os.getpid() and row.is_main)

@@ -206,6 +206,8 @@ class Tick(NamedTuple):
     """Those that are new. They are numbered on from those of its process's earlier ticks."""
     rows: Sequence[tuple[object, ...]]
     """These are `Row`s as plain tuples, which are quicker to pickle."""
+    at: float = 0.0
+    """By `time.monotonic`."""
 
 
 class EarlierThreads(NamedTuple):
@@ -338,6 +340,7 @@ class _Sampler:
             pid=os.getpid(),
             profile=self._number,
             active=slots[Slot.ACTIVE],
+            at=time.monotonic(),
             is_starved=bool(slots[Slot.STARVED]),
             seconds=seconds,
             frames=self._new_frames,

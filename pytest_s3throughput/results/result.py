@@ -96,7 +96,8 @@ class Comparison:
         interval: The 90% interval of `ratio`.
         baseline: Where the baseline came from.
         figures: The baseline's and the candidate's value of each main figure, by name.
-        gated: Whether a tolerance was given, so that the verdict can fail the test.
+        gated: Whether the verdict can fail the test: a tolerance was given, and no busy or
+            different machine excuses it.
         suspect: Whether an estimate lies beyond its tolerance, though it may not be proven.
         decided_by: The name of the figure on which the verdict rests, such as 'samples_per_second'.
         changed: The loader's settings and the packages that differ, such as 'workers 4 -> 2'.
@@ -194,6 +195,10 @@ class Result(Figures):
     """The samples a second of each warm round, over its whole epoch."""
     starts: list[float] = field(default_factory=list)
     """For a script, the seconds from each launch to its first batch."""
+    cold_rates: list[float] = field(default_factory=list)
+    """For a script, the samples a second of each launch's first read, start-up included."""
+    is_cut_short: bool = False
+    """Whether the figures are of the first seconds of an epoch, which the meter chose to end."""
     epochs: list[Figures] = field(default_factory=list)
     series: list[dict[str, float | None]] = field(default_factory=list)
     ranks: list[Rank] = field(default_factory=list)

@@ -19,6 +19,9 @@ _NEARLY_FULL = 1 << 16
 _LONGEST_CAUSE = 80
 """A longer message is not the system's own. h5py's is a paragraph."""
 
+TEMPORARY_VARIABLE = "S3THROUGHPUT_TMPDIR"
+"""Names the real temporary folder, while the tests have been given an empty one."""
+
 
 @dataclass(frozen=True)
 class Disk:
@@ -29,7 +32,7 @@ class Disk:
     @classmethod
     def temporary(cls) -> Disk:
         try:
-            return cls(Path(tempfile.gettempdir()), "TMPDIR")
+            return cls(Path(os.environ.get(TEMPORARY_VARIABLE) or tempfile.gettempdir()), "TMPDIR")
         except OSError as error:
             raise StoreError(f"{error.strerror}; choose a folder with TMPDIR") from None
 

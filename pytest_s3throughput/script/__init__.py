@@ -1,12 +1,21 @@
-"""Measures the DataLoaders of an unchanged script, for `s3throughput run`.
+"""Measures the loaders of an unchanged script.
 
-| Module | Runs in | Its job |
-|---|---|---|
-| `supervisor` | the command | starts the script, and passes signals on |
-| `hooks` | the script | patches DataLoader, and keeps our faults away from the script |
-| `loaders` | the script | describes a loader, and where it was made |
-| `observer` | the script | gives each loader a round of the meter, and reports its epochs |
-| `records` | both | what they leave for each other in a temporary folder |
-| `time_limit` | both | stops the script when its --seconds are up, but never in a save |
-| `results`, `report` | the command | turn the records into results, and show them |
+`s3throughput run` watches the script as it trains. `s3throughput check` and
+`throughput_meter.script` take its training loader, and drive that alone.
+
+| Module | For | Runs in | Its job |
+|---|---|---|---|
+| `hooks`, `functions`, `faults` | both | the script | patch DataLoader, or the named function |
+| `loaders`, `choice` | both | the script | describe a loader, and tell which one trains |
+| `records` | both | both | what they leave for each other in a temporary folder |
+| `source` | both | the command | serves a folder as the script's bucket |
+| `supervisor` | run | the command | starts the script, and passes signals on |
+| `observer` | run | the script | gives each loader a round of the meter |
+| `time_limit` | run | both | stops the script after --seconds, but never in a save |
+| `results`, `report` | run | the command | turn the records into results, and show them |
+| `in_tests`, `sides` | check | the command | make each revision a side of the measuring loop |
+| `launch` | check | the command | starts the script in a workspace, and asks it for turns |
+| `isolation` | check | both | gives it free ports, and no trackers |
+| `driver` | check | the script | takes the loader, and reads it as asked |
+| `verdict` | check | the command | says what happened, the cause and the fix |
 """

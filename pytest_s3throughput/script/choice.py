@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import gc
@@ -186,8 +187,27 @@ class Unclear(Exception):
         self.candidates = candidates
 
 
-def choose(candidates: list[Candidate], name: str | None) -> Candidate | None:
-    """Return the loader to measure, or None if it has yet to come. The first is being opened."""
+def expects_better_loader(files: SourceFiles) -> bool:
+    """Return whether the running files make a loader that shuffles, or is named for training."""
+    for file in {frame.f_code.co_filename for frame in callers() if _is_own(frame, files)}:
+        for node in ast.walk(files.syntax(file)):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("DataLoader"):
+                if "shuffle=True" in map(ast.unparse, node.keywords):
+                    return True
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                is_loader = "loader" in node.id.lower() or "dl" in node.id.split("_")
+                if is_loader and leaning(node.id) > 0:
+                    return True
+    return False
+
+
+def choose(
+    candidates: list[Candidate], name: str | None, may_wait: Callable[[], bool]
+) -> Candidate | None:
+    """Return the loader to measure, or None if it has yet to come. The first is being opened.
+
+    `may_wait` says whether to pass over a loader of which nothing says that it trains.
+    """
     if name:
         return next((each for each in candidates if each.is_called(name)), None)
     current = candidates[0]
@@ -201,6 +221,8 @@ def choose(candidates: list[Candidate], name: str | None) -> Candidate | None:
     tied = [each for each in candidates if each.score == best]
     if context > 0 and best <= 0:  # Only the loop's function says anything.
         return current
+    if best <= 0 and may_wait():  # It is for a peek at one batch, or for statistics.
+        return None
     if len(tied) > 1:
         raise Unclear(tied)
     return tied[0]

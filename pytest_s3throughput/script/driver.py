@@ -30,7 +30,7 @@ from ..hooks.torch_internals import workers_and_prefetch
 from ..meter.measure import TimeLimit
 from ..meter.measurement import Measurement
 from ..meter.monitor import Monitor
-from ..meter.options import Loader, ReadingOptions
+from ..meter.options import Loader, ReadingOptions, is_one_shot
 from ..meter.recording import Purpose, Recording, Sources, Turn
 from ..meter.sides import LoaderSide
 from ..meter.slicing import wait_until_still
@@ -38,13 +38,14 @@ from ..profiler.inspector import new_agent
 from ..results.errors import AuditError, ThroughputError
 from ..results.redaction import redact
 from ..runtime.roles import Role
+from ..runtime.scratch import settle_sockets
 from . import choice
 from .choice import Candidate
 from .functions import holds_batches, split
 from .loaders import Calls, Sites, describe, rank_and_ranks, reading_context
 from .records import SHORT_LOOPS, Cause, Failure, Folder, Pipes, Ready, Reply, State
 
-FRAME_ROLE = Role.CATCHES_STALLS
+FRAME_ROLE = Role.CATCHES_STALLS | Role.PASSES_THROUGH
 
 _BATCHES_OF_OTHERS = 2
 """A loop over another loader ends after this many. Some divide by their count, or by one less."""
@@ -73,6 +74,8 @@ class Driver:
         """The loaders that were seen and not taken, each with its description."""
         self._excused_seconds = 0.0
         """The time in loops over those, which is no part of the set-up."""
+        self.has_optimizer = False
+        self._warnings: list[str] = []
         self._is_driving = False
         self._inner: Callable[[], object] = lambda: None
         self._lock = threading.RLock()
@@ -88,23 +91,38 @@ class Driver:
             return iterator
         candidates = choice.in_sight(loader, self._files)
         try:
-            chosen = choice.choose(candidates, self._orders.loader)
+            chosen = choice.choose(candidates, self._orders.loader, self._is_too_early)
         except choice.Unclear as doubt:
             names = {each.name: self._describe(each) for each in doubt.candidates}
             self._give_up(Failure(Cause.UNCLEAR, loaders=names))
         if chosen:
-            self._take(chosen, is_being_opened=chosen.loader is loader)
+            self._take(chosen, candidates)
         self._passed_over |= {each.name: self._describe(each) for each in candidates}
         self._folder.note_loaders(self._passed_over)
         return self._shortened(time.monotonic(), open_loader())
 
-    def _take(self, chosen: Candidate, is_being_opened: bool) -> NoReturn:
+    def _is_too_early(self) -> bool:
+        return not self.has_optimizer and choice.expects_better_loader(self._files)
+
+    def _take(self, chosen: Candidate, candidates: list[Candidate]) -> NoReturn:
         _, ranks = rank_and_ranks()
         wrapper = None
-        if is_being_opened:  # With several ranks, a library's wrapper may wait for the others.
+        holder = type(chosen.wrapper).__name__ if chosen.wrapper is not None else None
+        if chosen is candidates[0]:  # With several ranks, a library's wrapper may wait for others.
             wrapper = choice.wrapper_on_stack(self._files, may_cross_libraries=ranks == 1)
-        elif chosen.wrapper is not None:
-            wrapper = type(chosen.wrapper).__name__, chosen.wrapper
+        elif holder:
+            wrapper = holder, chosen.wrapper
+        if not wrapper and (holder or threading.current_thread() is not threading.main_thread()):
+            self._warnings.append(
+                f"the work of {holder or 'the thread'} around the loader is not measured; to "
+                "measure it, name a function that returns its batches as the loader"
+            )
+        others = [each.name for each in candidates if each is not chosen and each.score > 0]
+        if others and not self._orders.loader:
+            self._warnings.append(
+                f"{', '.join(others)} may train too, and is not measured; name it as the loader "
+                "of another check"
+            )
         about = f"a {self._describe(chosen)}"
         self._drive(
             f"{chosen.name}, {about}" if chosen.has_variable else about, chosen.loader, wrapper
@@ -138,6 +156,9 @@ class Driver:
             return call()
         self._is_driving = True  # The function may open a loader itself.
         gives_batches = holds_batches(call())
+        if gives_batches and any(map(is_one_shot, (*call.args, *call.keywords.values()))):
+            text = "its function is given an iterator, which cannot be read again; name its caller"
+            self._give_up(Failure(Cause.LOADER, text))
         self._drive(
             f"the function {self._orders.loader}", call if gives_batches else Calls(call), None
         )
@@ -196,6 +217,7 @@ class Driver:
         threading.Thread(target=self._stand_still, name="s3throughput-orphan", daemon=True).start()
         try:
             self._wait_for_other_ranks()
+            settle_sockets()  # Our temporary folder may have too long a path for the workers.
             monitor = Monitor(self._orders.timeout, servers=self._orders.server_pids)
             context = reading_context(self._orders, monitor, self._files, sees_store=True)
             self._agent = new_agent(may_profile=True)
@@ -205,7 +227,9 @@ class Driver:
             assert self._orders.options
             options = replace(self._orders.options, inner_iterator=lambda: self._inner())
             reader = _Reader(measurement, loader, wrapper, options)
-            pipes.outgoing.send(Ready(set_up_at, rank_and_ranks()[1], self._runs_foreign_code()))
+            pipes.outgoing.send(
+                Ready(set_up_at, rank_and_ranks()[1], self._runs_foreign_code(), self._warnings)
+            )
             while turn := pipes.incoming.recv():
                 recording = reader.take_turn(turn)
                 if strays := redirect.strays():
@@ -302,8 +326,6 @@ class _Reader:
         return recording
 
     def _options_for(self, turn: Turn) -> ReadingOptions:
-        if turn.purpose is Purpose.START:
-            return replace(self._options, batches=1)
         if turn.purpose is Purpose.PROFILE:  # It needs no steady rate.
             return replace(self._options, seconds=_PROFILE_SECONDS, most_seconds=_PROFILE_SECONDS)
         return self._options

@@ -74,13 +74,19 @@ def _prepare_to_drive(torch: Any) -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     from ..hooks import no_gpu
+    from ..hooks.sources import intercept
     from . import isolation
 
     def before_step(*_: object) -> None:
         if driver := _driver():
             driver.before_step()
 
+    def before_optimizer(*_: object) -> None:
+        if driver := _driver():
+            driver.has_optimizer = True
+
     register_optimizer_step_pre_hook(before_step)
+    intercept(torch.optim.Optimizer, before_optimizer)
     if torch.distributed.is_available():
         isolation.use_own_ports(torch, _folder)
     no_gpu.install(torch, functools.cache(_folder.note_stand_in))

@@ -1,16 +1,14 @@
-"""Keeps a driven script from the user's trackers, caches and bucket, and from the other side.
+"""Keeps a driven script from the user's trackers and bucket, and from the other side.
 
-Its files are the concern of its workspace. Each Python of the script loads this module, so it
-imports little.
+Its files and caches are the concern of its workspace. Each Python of the script loads this module,
+so it imports little.
 """
 
 from __future__ import annotations
 
 import functools
-import os
 import socket
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from ..hooks import boto
@@ -33,39 +31,14 @@ _TRACKERS_OFF = {
 }
 _MLFLOW_VARIABLES = ("MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID", "MLFLOW_EXPERIMENT_ID")
 """Without these, MLflow keeps its runs in the current folder."""
-_CACHES_IN_HOME = (".cache", ".lightning")
-_CACHE_VARIABLES = ("HF_DATASETS_CACHE", "LITDATA_CACHE_DIR", "WDS_CACHE", "WIDS_CACHE")
-_DOWNLOADS = ("huggingface", "torch", "clip", "whisper", "pip", "uv", "pypoetry")
-"""These folders of ~/.cache hold models and packages, which a script may be unable to get again."""
 
 
 # The command's part.
 
 
-def variables_for_script(variables: Mapping[str, str], scratch: Path) -> dict[str, str]:
-    """Return the variables with trackers off, and a home in `scratch` with empty caches."""
-    real_home = Path(variables.get("HOME") or Path.home())
-    real_cache = Path(variables.get("XDG_CACHE_HOME") or real_home / ".cache")
-    home = scratch / "home"
-    cache = home / ".cache"
-    _link_all(real_home, home, but=_CACHES_IN_HOME)
-    cache.mkdir()
-    for name in _DOWNLOADS:
-        if os.path.isdir(real_cache / name):
-            (cache / name).symlink_to(real_cache / name)
-
-    changed = {name: value for name, value in variables.items() if name not in _MLFLOW_VARIABLES}
-    for name in (*changed.keys() & _CACHE_VARIABLES, "HF_DATASETS_CACHE"):
-        (cache / name).mkdir(exist_ok=True)
-        changed[name] = str(cache / name)
-    return changed | _TRACKERS_OFF | {"HOME": str(home), "XDG_CACHE_HOME": str(cache)}
-
-
-def _link_all(folder: Path, into: Path, but: Collection[str]) -> None:
-    into.mkdir()
-    for name in os.listdir(folder) if os.access(folder, os.R_OK) else ():
-        if name not in but:
-            (into / name).symlink_to(folder / name)
+def without_trackers(variables: Mapping[str, str]) -> dict[str, str]:
+    kept = {name: value for name, value in variables.items() if name not in _MLFLOW_VARIABLES}
+    return kept | _TRACKERS_OFF
 
 
 # The script's part.

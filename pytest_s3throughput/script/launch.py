@@ -17,6 +17,7 @@ from ..against.base_imports import SITE
 from ..against.checkout import Revision
 from ..against.workspace import Workspace
 from ..backends.base import SimulatedBackend
+from ..hooks.children import SITE_VARIABLE
 from ..hooks.guard import Guard
 from ..meter.options import ReadingOptions
 from ..meter.recording import Turn
@@ -71,6 +72,7 @@ class Launch:
     def __init__(self, command: Command, revision: Revision | None, progress: Progress) -> None:
         self._command = command
         self._progress = progress
+        self._python = command.settings.base_python if revision else None
         self._is_ready = False
         self.backend: SimulatedBackend | None = None
         self._guard: Guard | None = None
@@ -80,13 +82,15 @@ class Launch:
             workspace.install_packages(python_of(command.words))
             self.changed_packages = workspace.packages.summary
             variables = workspace.environment(os.environ)
-            self._variables = isolation.variables_for_script(variables, workspace.folder)
+            self._variables = isolation.without_trackers(variables)
             if command.source:
                 self.backend, self._guard = stack.enter_context(
                     command.source.served(workspace.folder)
                 )
                 self._variables = Source.pointed_at(self.backend, self._guard, self._variables)
             self._folder = Folder(workspace.folder / SITE)
+            self._variables[SITE_VARIABLE] = str(self._folder.path)
+            self._emptied = workspace.empty_lent_caches(but=command.words)
             self._give_orders()
             self._pipes = self._folder.connection(is_command=True)
             for pipe in self._pipes:
@@ -111,6 +115,12 @@ class Launch:
         words = [workspace.moved(word) for word in self._command.words]
         if not shutil.which(self._command.words[0]):
             raise SettingError(f"{self._command.words[0]}: command not found, or not executable")
+        if self._python:
+            programs, _ = os.path.split(self._python)
+            self._variables["PATH"] = os.pathsep.join([programs, self._variables.get("PATH", "")])
+            name = os.path.basename(words[0])
+            own = self._python if name.startswith("python") else shutil.which(name, path=programs)
+            words[0] = own or words[0]
         self._process = workspace.start(
             words, Path.cwd().resolve(), self._variables, protects_everything=True
         )
@@ -142,7 +152,7 @@ class Launch:
         deadline = time.monotonic() + seconds
         while not self._pipes.incoming.poll(_POLL_SECONDS):
             self._progress.update(f"{title}, {time.monotonic() - self._started_at:.0f} s")
-            if self._process.poll() is not None and not self._pipes.incoming.poll():
+            if self._has_ended() and not self._pipes.incoming.poll():
                 raise NotMeasured(self._why_it_ended())
             if time.monotonic() > deadline:
                 raise TimeoutError
@@ -152,6 +162,11 @@ class Launch:
             kind = AuditError if message.cause is Cause.AUDIT else NotMeasured
             raise kind(self._workspace.as_in_tree(self._explain(message)))
         return message
+
+    def _has_ended(self) -> bool:
+        """A launcher that succeeds may have left the script running in the background."""
+        code = self._process.poll()
+        return code is not None and bool(code or not self._workspace.orphans())
 
     # What went wrong.
 
@@ -198,6 +213,8 @@ class Launch:
 
     def _choices(self, loaders: Mapping[str, str]) -> str:
         flag = self._command.spell("loader")
+        if not loaders and self._command.loader:
+            return "A Python that is started with -I, -E or -S is not seen."
         if not loaders:
             return (
                 "If it has no DataLoader, name the function that returns its batches, as in "
@@ -223,8 +240,12 @@ class Launch:
                 "Our protection of your files may be the cause: on this system the script can "
                 "write only to new paths in its own folder, in its home and in $TMPDIR."
             )
-        if f"{self._workspace.folder}/home" in end:
-            return "Our cold caches may be the cause: the script starts with an empty ~/.cache."
+        caches = [f"{self._workspace.folder}/home", *self._emptied]
+        if any(cache in end for cache in caches):
+            emptied = ", ".join(["~/.cache", *self._emptied])
+            return f"Our cold caches may be the cause: the script starts with an empty {emptied}."
+        if "EOFError" in end:
+            return "We may be the cause: the script gets no input from the keyboard."
         if SHORT_LOOPS in used:
             return (
                 "One of our stand-ins may be the cause: a loop over another loader than the "
@@ -242,13 +263,15 @@ class Launch:
         notes = [*self._workspace.warnings]
         if for_gpu := [name for name in self._folder.stand_ins() if name != SHORT_LOOPS]:
             notes.append(f"this machine has no GPU, so we stood in for {', '.join(for_gpu)}")
+        if self._emptied:
+            notes.append(f"each side starts with an empty {', '.join(self._emptied)}, as a cache")
         if self._guard:
             notes += self._guard.take_notes()
         return notes
 
     def close(self) -> None:
         with self._stack:
-            if self._is_ready and self._process.poll() is None:
+            if self._is_ready and not self._has_ended():
                 self._is_ready = False
                 self._pipes.outgoing.send(None)
                 self._pipes.incoming.poll(_SECONDS_TO_CLOSE)

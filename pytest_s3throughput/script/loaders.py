@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 from ..hooks.sources import Site, SourceFiles, own_site
@@ -25,17 +26,31 @@ from .records import Description, Orders
 FRAME_ROLE = Role.PASSES_THROUGH
 
 
+_COUNTERS = {"step", "i", "it", "iter", "iteration", "iter_num", "idx", "index", "batch_idx"}
+
+
 class Calls:
-    """An endless loader, each of whose batches is the result of one call."""
+    """A loader each of whose batches is the result of one call. An argument `step` counts up."""
 
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self.call = call
+    def __init__(self, call: functools.partial[Any]) -> None:
+        self._function = call.func
+        self._arguments = inspect.signature(call.func).bind(*call.args, **call.keywords)
+        given = self._arguments.arguments
+        self._counters = {name: given[name] for name in _COUNTERS if type(given.get(name)) is int}
 
-    def __iter__(self) -> Calls:
-        return self
-
-    def __next__(self) -> Any:
-        return self.call()
+    def __iter__(self) -> Iterator[Any]:
+        arguments = self._arguments
+        for number in itertools.count():
+            for name, first in self._counters.items():
+                arguments.arguments[name] = first + number
+            try:
+                yield self._function(*arguments.args, **arguments.kwargs)
+            except StopIteration:
+                return
+            except IndexError:  # The counter has passed the end of the data.
+                if number and self._counters:
+                    return
+                raise
 
 
 def describe(loader: object) -> Description:

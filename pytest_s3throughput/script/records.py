@@ -146,6 +146,7 @@ class Ready(NamedTuple):
     ranks: int
     foreign_script: str | None
     """The main script, if it lies outside the repository and imports nothing from there."""
+    warnings: list[str]
 
 
 class Reply(NamedTuple):

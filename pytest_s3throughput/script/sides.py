@@ -90,6 +90,7 @@ class ScriptSide:
         self._setup_seconds = 0.0
         self._setup_requests: int | None = None
         self._ranks = 1
+        self._warnings: list[str] = []
         self.changed_packages = ""
 
     @contextlib.contextmanager
@@ -127,6 +128,7 @@ class ScriptSide:
                 )
             self._setup_seconds = launch.setup_seconds
             self._ranks = ready.ranks
+            self._warnings = ready.warnings
             if launch.backend:
                 self._setup_requests = launch.backend.traffic().requests.total()
 
@@ -143,7 +145,8 @@ class ScriptSide:
 
     def _ask(self, launch: Launch, turn: Turn) -> tuple[Recording, str]:
         whose = "the base's" if self._is_base else "the"
-        reply = launch.ask(turn, f"reading {whose} loader, {turn}")
+        unbounded = replace(turn, glimpse=None)  # The command's own options bound each round.
+        reply = launch.ask(unbounded, f"reading {whose} loader, {turn}")
         sources = self._measurement.sources
         return replace(reply.recording, sources=sources, ended_at=time.monotonic()), reply.loader
 
@@ -155,7 +158,7 @@ class ScriptSide:
         (epoch,) = recording.epochs
         if self._ranks > 1:
             loader += f", on the first of {plural(self._ranks, 'rank')}"
-        warnings = [*recording.sources.warnings, *launch.notes()]
+        warnings = [*recording.sources.warnings, *self._warnings, *launch.notes()]
         if self._command.source and launch.backend and not launch.backend.traffic().bytes_fetched:
             warnings.append(
                 f"the script read nothing of {self._command.source.folder.name} from S3"
@@ -164,7 +167,7 @@ class ScriptSide:
             recording,
             sources=replace(recording.sources, warnings=tuple(warnings), loader=loader),
             epochs=(self._with_setup(epoch),),
-            start=self._setup_seconds + epoch.figures.time_to_first_batch,
+            setup_seconds=self._setup_seconds,
         )
 
     def _with_setup(self, epoch: EpochRecord) -> EpochRecord:
@@ -188,8 +191,7 @@ class ScriptSide:
             recording, _ = self._ask(launch, turn)
         if not recording.epochs:
             raise NotMeasured(recording.problem or "the loader gave no batch")
-        start = launch.setup_seconds + recording.epochs[0].figures.time_to_first_batch
-        return replace(recording, epochs=(), start=start)
+        return replace(recording, setup_seconds=launch.setup_seconds)
 
     def close(self) -> None:
         launch = self._launch

@@ -67,7 +67,11 @@ class Supervisor:
     ) -> None:
         children.link_sitecustomize(folder.path)
         python_path = children.python_path_with(str(folder.path), variables.get("PYTHONPATH"))
-        self._variables = {**variables, "PYTHONPATH": python_path}
+        self._variables = {
+            **variables,
+            "PYTHONPATH": python_path,
+            children.SITE_VARIABLE: str(folder.path),
+        }
         self._folder = folder
         self._command = command
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..against.diff import AddedLine
-from ..gate.start import START
+from ..gate.start import COLD_RATE, START, WARM_RATE
 from ..report import formatting
 from ..results.labels import Outcome, TimeKind, Verdict
 from ..results.metrics import RATE
@@ -21,6 +21,7 @@ _FEW_LINES = 3
 """A change of no more lines than this is quoted whole, where the profile points to none of them."""
 _SHORTEST_NAME = 5
 """A shorter name, such as `get` or `open`, is on too many lines to single one out."""
+_SPANS = {COLD_RATE: " with cold caches", WARM_RATE: " with warm caches"}
 _FIXES = {
     TimeKind.COMPUTING: "make that line cheaper, or run it once when the data is prepared",
     TimeKind.S3: "send fewer requests there, or several at a time",
@@ -69,7 +70,11 @@ def _against_base(result: Result, comparison: Comparison) -> str:
     unbroken = getattr(result, f"{unit}_per_second") if result.steady else None
     new_rate = unbroken or figures[f"{unit}_per_second"][1] or 0.0
     span = ""
-    if comparison.decided_by == "seconds" and comparison.verdict != Verdict.UNCHANGED:
+    if name := next(filter(figures.get, _SPANS), None):
+        span = _SPANS[name]
+        unit = "samples"
+        new_rate = figures[name][1] or 0.0
+    elif comparison.decided_by == "seconds" and comparison.verdict != Verdict.UNCHANGED:
         span = " over a whole epoch"
         amount = result.tokens if unit == "tokens" else result.samples
         new_rate = (amount or 0) / (figures["seconds"][1] or result.seconds)
@@ -81,7 +86,7 @@ def _against_base(result: Result, comparison: Comparison) -> str:
         rates += f" ({low - 1:+.0%} to {high - 1:+.0%})"
     change = f"{abs(comparison.ratio - 1):.0%} "
     if comparison.verdict == Verdict.UNCHANGED:
-        how = "as fast as"
+        how = "no slower than"
     elif comparison.verdict == Verdict.IMPROVED:
         how = f"{change}faster than"
     else:
@@ -98,11 +103,11 @@ def remarks(result: Result, added: Sequence[AddedLine]) -> Iterator[Remark]:
     comparison = result.comparison
     if comparison and comparison.verdict == Verdict.REGRESSED:
         yield from _cause_of_regression(result, comparison, added)
-    elif not comparison or result.outcome == Outcome.FAILED:
-        if result.hotspots:
-            hotspot = result.hotspots[0]
+    elif not comparison or any(check.outcome == Outcome.FAILED for check in result.checks):
+        if hotspot := next((each for each in result.hotspots if each.line), None):
             yield Remark("cause", f"{hotspot.place}: {_doing(hotspot)}")
-        yield Remark("fix", f"the bottleneck is {result.bottleneck}: {result.advice}")
+        label = "fix" if result.outcome == Outcome.FAILED else "limit"
+        yield Remark(label, f"the bottleneck is {result.bottleneck}: {result.advice}")
     if result.loader:
         yield Remark("loader", result.loader)
     if result.setup_seconds is not None:
@@ -136,6 +141,9 @@ def _cause_of_regression(
     if comparison.decided_by == START:
         yield Remark("cause", f"the set-up or the first batch{_suspects(added, set())}")
         yield Remark("fix", "do that work once, when the data is prepared")
+        return
+    if COLD_RATE in comparison.figures:  # The profile comes later, and finds the caches warm.
+        yield Remark("cause", f"the first read of the data{_suspects(added, set())}")
         return
     before = sum(change.before for change in comparison.changes)
     grown = [change for change in comparison.changes if change.growth > _NOTABLE_GROWTH * before]

@@ -727,6 +727,59 @@ HANGS_ON_IMPORT = """
 """
 
 
+LONG = (
+    HEAD
+    + """
+    def test_it(throughput_meter):
+        def batches():
+            for _ in range(10**4):
+                time.sleep(team.COST)
+                yield [0] * 10
+
+        throughput_meter.run(batches, count=10)
+"""
+)
+
+
+def test_a_long_epoch_gives_both_sides_figures_within_any_budget(project):
+    project.commit({"test_it.py": LONG})
+    project.write({"src/team.py": library(cost=0.2)})  # Its epoch would take half an hour.
+    for budget in ("--throughput-budget=0.1s", "--throughput-budget=1h"):
+        assert project.run(budget) == 1
+        comparison = project.results["test_it"].comparison
+        assert comparison.verdict == "regressed" and comparison.ratio < 0.2
+
+
+CACHING = (
+    HEAD
+    + """
+    import pathlib, tempfile
+
+    FOLDERS = pathlib.Path.home() / ".cache/team", pathlib.Path(tempfile.gettempdir(), "team")
+
+    def test_it(meter):
+        def cached():
+            is_cold = not any(folder.exists() for folder in FOLDERS)
+            for folder in FOLDERS:
+                folder.mkdir(exist_ok=True)
+            return batches(team.COST if is_cold else 0.001)
+
+        meter.run(cached)
+"""
+)
+
+
+def test_each_side_fills_a_cold_cache_of_its_own(project, tmp_path):
+    (tmp_path / ".cache/team").mkdir(parents=True)  # An earlier run has filled these.
+    (project.temporary / "team").mkdir()
+    project.variables = {**project.variables, "HOME": str(tmp_path), "XDG_CACHE_HOME": ""}
+    project.commit({"test_it.py": CACHING})
+    assert project.run() == 0
+    project.write({"src/team.py": library(cost=0.03)})
+    assert project.run() == 1
+    assert project.results["test_it"].comparison.ratio == pytest.approx(1 / 3)
+
+
 def hanging(project, on_import=False):
     broken = HANGS_ON_IMPORT if on_import else library(broken=True)
     project.commit({"test_it.py": HANGS, "src/team.py": broken})

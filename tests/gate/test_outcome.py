@@ -49,7 +49,7 @@ def test_the_messages_name_the_callers_option():
 def test_an_inconclusive_verdict_that_passes_says_so():
     (passed,) = outcome([with_verdict("inconclusive", ratio=0.95)], []).results
     assert passed.outcome == "passed"
-    assert "no estimate lies beyond its tolerance" in passed.warnings[0]
+    assert "the likeliest change is tolerated" in passed.warnings[0]
 
 
 def test_an_allowed_verdict_excuses_no_threshold():

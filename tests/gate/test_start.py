@@ -1,8 +1,14 @@
 """A script's start is launched again only to confirm a loss, and fails only for a real one."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from pytest_s3throughput.gate import start
+
+
+def launched(starts, cold_rate=100):
+    return SimpleNamespace(starts=starts, cold_rates=[cold_rate] * len(starts))
 
 
 @pytest.mark.parametrize(
@@ -19,7 +25,14 @@ from pytest_s3throughput.gate import start
         ([8.0] * 5, [7.0, 14.0, 8.0, 13.0, 8.0], "inconclusive", False),
     ],
 )
-def test_rulings(before, after, verdict, needs_launch):
-    ruling = start.ruling(before, after, 0.1)
-    assert (ruling and ruling.decision.verdict) == verdict
-    assert start.needs_launch(before, after, 0.1) == needs_launch
+def test_a_slower_start(before, after, verdict, needs_launch):
+    sides = launched(before), launched(after)
+    verdicts = [loss.decision.verdict for loss in start.losses(*sides, 0.1)]
+    assert verdicts == ([verdict] if verdict else [])
+    assert start.needs_launch(*sides, 0.1) == needs_launch
+
+
+def test_only_a_large_loss_of_the_cold_read_counts():
+    assert not start.losses(launched([8.0], 100), launched([8.0], 75), 0.1)
+    (loss,) = start.losses(launched([8.0, 8.0], 100), launched([8.0, 8.0], 33), 0.1)
+    assert loss.decision.has_regressed and loss.decision.ratio == pytest.approx(0.33)

@@ -1,8 +1,10 @@
 """`s3throughput check` finds and reads the loaders of scripts that know nothing of the plugin."""
 
 import importlib.util
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -80,6 +82,15 @@ def test_a_script_for_a_gpu_is_measured_without_one_and_runs_no_step(project):
     """,
             40,
             id="built after validation",
+        ),
+        pytest.param(
+            """
+    shape = next(iter(DataLoader(range(20)))).shape
+    loader = DataLoader(range(40), 2, shuffle=True)
+    step(next(iter(loader)))
+    """,
+            40,
+            id="after a peek",
         ),
         pytest.param(
             """
@@ -331,20 +342,52 @@ def test_nothing_of_the_users_is_changed_and_each_side_starts_cold(project, tmp_
     pathlib.Path("train.py").write_text("")
     for cache in (pathlib.Path.home() / ".cache/team", pathlib.Path(tempfile.gettempdir(), "team")):
         cache.mkdir()  # This fails if the cache is there already.
+    assert not os.listdir("data_cache")
+    pathlib.Path("/dev/shm", sys.argv[2]).touch()
     assert (pathlib.Path.home() / "settings").read_text() == "kept"
     assert os.environ["WANDB_MODE"] == "disabled" and "MLFLOW_TRACKING_URI" not in os.environ
     step(next(iter(DataLoader(range(40), 4))))
     """
-    commit(project, train(text) | {".gitignore": "out/"})
-    write(project, {"out/model.pt": "weights", "notes.txt": "mine"})
+    commit(project, train(text) | {".gitignore": "out/\ndata_cache/"})
+    write(project, {"out/model.pt": "weights", "notes.txt": "mine", "data_cache/0": "warm"})
     home = tmp_path / "home"
     write(tmp_path, {"runs/last.pt": "weights", "home/.cache/team/a": "", "home/settings": "kept"})
     variables = {"HOME": str(home), "MLFLOW_TRACKING_URI": "http://127.0.0.1:9"}
     options = ["--against=HEAD", "--allow=regressed,inconclusive"]  # Its epoch takes 1 ms.
-    command = ["train.py", str(tmp_path / "runs")]
+    staged = Path("/dev/shm", f"staged-{os.getpid()}")
+    command = ["train.py", str(tmp_path / "runs"), staged.name]
     with untouched(project, tmp_path / "runs", home / ".cache/team"):
         code, output, _ = check(project, *options, command=command, variables=variables)
     assert code == 0 or (code == 2 and "Our protection of your files may be the cause" in output)
+    assert not staged.exists()
+
+
+@pytest.mark.slow
+def test_a_shell_launcher_may_replace_pythonpath_and_leave_a_daemon(project):
+    launcher = f"""
+        export PYTHONPATH=src
+        setsid sleep 654.321 &
+        {sys.executable} train.py &
+    """
+    files = train("    from team import SIZE\n    step(next(iter(DataLoader(range(SIZE)))))")
+    files |= {"run.sh": launcher, "src/team.py": "SIZE = 40"}
+    command = ["-c", "import os; os.execvp('sh', ['sh', 'run.sh'])"]
+    code, _, result = check(project, files=files, command=command)
+    assert (code, result.samples) == (0, 40)
+    assert not any(
+        "654.321" in (it.info["cmdline"] or ()) for it in psutil.process_iter(["cmdline"])
+    )
+
+
+@pytest.mark.slow
+def test_a_function_of_the_step_is_given_each_step(project):
+    text = """
+    def get_batch(step):
+        return torch.ones(10, 4, 3)[step], torch.ones(4)
+
+    step(get_batch(0))
+    """
+    assert check(project, "--loader=train.py:get_batch", files=train(text)).result.samples == 40
 
 
 READERS = {
@@ -365,14 +408,14 @@ def test_every_client_reads_a_source_of_several_formats(project, run):
             return 4
 
         def __getitem__(self, number):
-            key = ["0.jpg", "1.jpg", "0.tar", "1.tar"][number]
+            key = ["0.jpg", "1.jpg", "a.tar", "b.tar"][number]
             assert bytes(eval({[*READERS.values()]}[number])) == key.encode()
             return number
 
     boto3.client("s3").put_object(Bucket="team", Key="0.jpg.lock", Body=b"")
     step(next(iter(DataLoader(Objects(), 2))))
     """
-    files = {f"data/{name}": name for name in ("0.jpg", "1.jpg", "0.tar", "1.tar")}
+    files = {f"data/{name}": name for name in ("0.jpg", "1.jpg", "a.tar", "b.tar")}
     files["cat.py"] = (
         f"import boto3, sys\nkey = sys.argv[1]\nprint(end={READERS['boto3']}.decode())"
     )
@@ -383,6 +426,7 @@ def test_every_client_reads_a_source_of_several_formats(project, run):
 
     test = f"""
         @pytest.mark.s3_dataset(source={str(project / "data")!r})
+        @pytest.mark.throughput
         def test_script(s3_dataset, throughput_meter, monkeypatch):
             monkeypatch.chdir({str(project)!r})
             assert throughput_meter.script([{sys.executable!r}, "train.py"]).samples == 4

@@ -47,7 +47,7 @@ def test_a_slower_model_passes_and_a_slower_loader_fails_with_its_line(project, 
     write(project, {"train.py": script(TRAIN.replace("sleep(1)", "sleep(9)"))})
     with untouched(project):
         code, output, _ = check(project, "--against=main", "--max-regression=20%")
-    assert code == 0 and output.startswith("PASSED  the training loader is as fast as main")
+    assert code == 0 and output.startswith("PASSED  the training loader is no slower than main")
 
     reports = [f"--markdown={tmp_path}/r.md", f"--html={tmp_path}/r.html"]
     code, output, result = check(project, "--against=main", *reports, files={"data.py": SLOWER})

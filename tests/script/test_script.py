@@ -296,7 +296,8 @@ def test_the_printed_test_has_no_floor_on_a_count_that_nothing_confirms(project)
 
 def test_without_a_source_the_environment_is_left_alone(project, monkeypatch):
     script = (
-        "import os; print(sorted(it for it in os.environ.items() if it[0] != 'PYTHONPATH'), mine)"
+        "OURS = 'PYTHONPATH', 'S3THROUGHPUT_SITE'\n"
+        "import os; print(sorted(it for it in os.environ.items() if it[0] not in OURS), mine)"
     )
     write_files(project, {"own/sitecustomize.py": b"import builtins; builtins.mine = 1"})
     monkeypatch.setenv("PYTHONPATH", str(project / "own"))
