@@ -11,6 +11,7 @@ import contextlib
 import multiprocessing
 import os
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -61,12 +62,48 @@ class Photos(Dataset):
 def make_loader(bucket, keys, test):
     return DataLoader(Photos(bucket, keys, EXTRA[test]), 4, shuffle=True, num_workers={workers})
 """
+SHARDS = """
+import io
+import tarfile
+import time
+
+import boto3
+import numpy as np
+from PIL import Image
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+EXTRA = {extra}
+
+
+class Shards(IterableDataset):
+    def __init__(self, bucket, keys, extra):
+        self.bucket, self.keys, self.extra = bucket, keys, extra
+
+    def __iter__(self):
+        began = {clock}()
+        s3 = boto3.client("s3")
+        for key in self.keys[get_worker_info().id :: {workers}]:
+            body = s3.get_object(Bucket=self.bucket, Key=key)["Body"]
+            for member in (tar := tarfile.open(fileobj={stream}, mode="r|")):
+                if member.name.endswith(".jpg"):
+                    image = Image.open(io.BytesIO(tar.extractfile(member).read()))
+                    pixels = np.array(image.convert("RGB").resize((224, 224), Image.BILINEAR))
+                    done = {clock}() + self.extra * ({clock}() - began)
+                    while {clock}() < done:
+                        {idle}
+                    yield pixels
+                    began = {clock}()
+
+
+def make_loader(bucket, keys, test):
+    return DataLoader(Shards(bucket, keys, EXTRA[test]), 4, num_workers={workers})
+"""
 TEST = """
 import pytest
 from team.data import make_loader
 
 
-@pytest.mark.parametrize("test", range(4))
+@pytest.mark.parametrize("test", range(4), ids="case{{}}".format)
 @pytest.mark.s3_dataset(samples={samples})
 @pytest.mark.throughput(max_regression=0.10)
 def test_loader(s3_dataset, throughput_meter, test):
@@ -82,34 +119,39 @@ class Pipeline(NamedTuple):
     samples: int
     clock: str
     idle: str
+    stream: str | None = None
+    """For a loader of shards, what it reads each one from."""
 
 
 PIPELINES = {
     "CPU-bound": Pipeline("none", 2, 320, "time.thread_time", "pass"),
     "latency-bound": Pipeline("standard", 4, 192, "time.perf_counter", "time.sleep(0.0002)"),
+    "shards": Pipeline("standard", 2, 512, "time.perf_counter", "pass", "io.BytesIO(body.read())"),
+    "streaming": Pipeline("standard", 2, 512, "time.perf_counter", "pass", "body"),
 }
-CHANGES = {"unchanged": 0.0, "25% slower": 1 / 3, "twice as slow": 1.0}
+CHANGES = {"unchanged": 0.0, "15% slower": 15 / 85, "25% slower": 1 / 3, "twice as slow": 1.0}
 
 
 class Gate(NamedTuple):
     flag: str
     tests: int
     """In each process."""
-    comparisons: tuple[int, int, int]
+    comparisons: tuple[int, int, int, int]
     """Of each change, for each pipeline."""
 
 
 GATES = {
-    "against main": Gate("--throughput-against=main", 4, (50, 20, 6)),
-    "saved baseline": Gate("--benchmark-compare", 1, (8, 4, 0)),
+    "against main": Gate("--throughput-against=main", 4, (25, 5, 0, 3)),
+    "saved baseline": Gate("--benchmark-compare", 1, (4, 0, 2, 0)),
 }
 
 
 class Trial(NamedTuple):
+    has_failed: bool
     verdict: str
     ratio: float
     seconds: float
-    """Of the test, from its set-up to its teardown."""
+    """Of the test, up to its verdict."""
     overhead: float
     """Of its process, outside any test."""
 
@@ -141,14 +183,18 @@ class Project:
         (folder / "src/team").mkdir(parents=True)
         (folder / "src/team/__init__.py").touch()
         (folder / ".gitignore").write_text("__pycache__\n.benchmarks\n.pytest_cache\nreport.*\n")
-        (folder / "test_loader.py").write_text(TEST.format(samples=pipeline.samples))
+        test = TEST.format(samples=pipeline.samples)
+        if pipeline.stream:
+            test = test.replace("def test", '@pytest.mark.s3_shard_sizes("8MB")\ndef test')
+        (folder / "test_loader.py").write_text(test)
         self._write([0] * 4)
         git = ["git", "-C", str(folder), "-c", "user.name=CI", "-c", "user.email=ci@example.com"]
         for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "Add the loader"]):
             subprocess.run([*git, *command], check=True, capture_output=True)
 
     def _write(self, extra: Sequence[float]) -> None:
-        source = LOADER.format(extra=extra, **self._pipeline._asdict())
+        template = SHARDS if self._pipeline.stream else LOADER
+        source = template.format(extra=extra, **self._pipeline._asdict())
         (self.folder / "src/team/data.py").write_text(source)
 
     def pytest(self, flag: str, changes: Sequence[str]) -> list[Trial]:
@@ -156,28 +202,40 @@ class Project:
         self._write([CHANGES[change] for change in changes])
         command = [sys.executable, "-m", "pytest", flag, f"--s3-latency={self._pipeline.latency}"]
         command += ["--throughput-json=report.json", "--junitxml=report.xml"]
-        command += [f"test_loader.py::test_loader[{number}]" for number in range(len(changes))]
+        command += ["-k", " or ".join(f"case{number}" for number in range(len(changes)))]
         paths = [str(self.folder / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
         variables, began = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}, time.monotonic()
         done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True)
         overhead = time.monotonic() - began
-        results = load_results(self.folder / "report.json")
+        results = sorted(load_results(self.folder / "report.json"), key=lambda each: each.test)
         cases = list(ElementTree.parse(self.folder / "report.xml").iter("testcase"))
         if done.returncode not in (0, 1) or len(results) != len(changes):
             raise RuntimeError((done.stdout + done.stderr).decode())
+        cases.sort(key=lambda case: case.attrib["name"])
         seconds = [float(case.attrib["time"]) for case in cases]
         trials = []
         for change, result, taken in zip(changes, results, seconds, strict=True):
             print(self.folder.name, change, f"{taken:.1f} s", result.comparison, file=sys.stderr)
             if seen := result.comparison:
-                assert (result.outcome == "failed") == (seen.verdict == "regressed")
-                trials.append(Trial(seen.verdict, seen.ratio or 1, taken, overhead - sum(seconds)))
+                to_verdict = re.search(r"took ([\d.]+) s", seen.message)
+                trials.append(
+                    Trial(
+                        result.outcome == "failed",
+                        seen.verdict,
+                        seen.ratio or 1,
+                        float(to_verdict[1]) if to_verdict else taken,
+                        overhead - sum(seconds),
+                    )
+                )
         return trials
 
 
-def plan(share: float, chance: random.Random) -> Iterator[tuple[str, str, list[str]]]:
+def plan(
+    gates: Sequence[str], share: float, chance: random.Random
+) -> Iterator[tuple[str, str, list[str]]]:
     """The gate, the pipeline and the changes of each process."""
-    for name, gate in GATES.items():
+    for name in gates:
+        gate = GATES[name]
         processes = []
         for pipeline in PIPELINES:
             counts = zip(CHANGES, gate.comparisons, strict=True)
@@ -193,7 +251,9 @@ def row(name: tuple[str, ...], trials: list[Trial]) -> list[str]:
     times = statistics.median(seconds), max(seconds), statistics.median(t.overhead for t in trials)
     return [
         ", ".join(name),
-        *map(str, (len(trials), verdicts["regressed"], verdicts["inconclusive"])),
+        *map(
+            str, (len(trials), sum(trial.has_failed for trial in trials), verdicts["inconclusive"])
+        ),
         f"{statistics.median(trial.ratio for trial in trials) - 1:+.1%}",
         *map("{:.1f}".format, times),
     ]
@@ -203,8 +263,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--share", type=float, default=1, help="of the comparisons")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--gates", nargs="+", choices=GATES, default=list(GATES))
     asked = parser.parse_args()
-    processes = list(plan(asked.share, random.Random(asked.seed)))
+    processes = list(plan(asked.gates, asked.share, random.Random(asked.seed)))
     print(describe_machine(None).hardware, flush=True)
     trials: dict[tuple[str, str, str], list[Trial]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
@@ -218,7 +279,7 @@ def main() -> None:
                     trials[gate, kind, change].append(trial)
     heading = [
         "comparisons",
-        "regressed",
+        "failed",
         "inconclusive",
         "change",
         "median s",

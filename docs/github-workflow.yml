@@ -11,9 +11,6 @@ on:
         type: boolean
         default: false
 
-env:
-  PYTEST_ADDOPTS: -m throughput
-
 jobs:
   # On the simulator. It needs no secret, so it runs for forks too.
   pull-request:
@@ -24,7 +21,8 @@ jobs:
       contents: read
       pull-requests: write
     env:
-      ACCEPTED: ${{ contains(github.event.pull_request.labels.*.name, 'slowdown-accepted') }}
+      # The label lets any verdict pass. Thresholds and the audit still hold.
+      ALLOW: ${{ contains(github.event.pull_request.labels.*.name, 'slowdown-accepted') && '--allow=regressed,inconclusive,incomparable' || '' }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -33,14 +31,14 @@ jobs:
         with:
           python-version: "3.12"
       - run: pip install -r requirements.txt # with pytest-s3throughput[html] in it
+      - name: Let each side write to a private overlay
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      # For tests, run pytest -m throughput, and write --throughput-against and so on.
       - name: Compare with the base
-        continue-on-error: ${{ env.ACCEPTED == 'true' }}
         run: >-
-          pytest --throughput-against="origin/$GITHUB_BASE_REF" --throughput-budget=15min
-          --throughput-markdown=throughput.md --throughput-html=throughput.html
-      - name: Thresholds and audits hold for an accepted slowdown too
-        if: env.ACCEPTED == 'true'
-        run: pytest
+          s3throughput check --against="origin/$GITHUB_BASE_REF" --budget=15min ${ALLOW:+"$ALLOW"}
+          --markdown=throughput.md --html=throughput.html --source=sample-data
+          -- python train.py --config big.yaml
       - name: Summarise
         if: ${{ !cancelled() && hashFiles('throughput.md') != '' }}
         run: cat throughput.md >> "$GITHUB_STEP_SUMMARY"
@@ -81,7 +79,7 @@ jobs:
           name: throughput-report
           path: throughput.html
 
-  # On a real bucket, against the last saved run.
+  # Your tests on a real bucket, against the last saved run. Delete this job if you have none.
   nightly:
     if: github.event_name != 'pull_request'
     runs-on: ubuntu-latest
@@ -90,6 +88,7 @@ jobs:
       contents: read
       id-token: write
     env:
+      PYTEST_ADDOPTS: -m throughput
       PYTEST_S3_BUCKET: my-bucket
       PYTEST_S3_MAX_TRANSFER: 20GB # all that one run may read; hosted runners pay egress for it
     steps:

@@ -57,6 +57,7 @@ METER_METHODS = {
     "snapshot": {},
 }
 FIXTURE_METHODS = {
+    "script": {"command": REQUIRED, "loader": None},
     "compare": {"baseline": REQUIRED, "candidate": REQUIRED, "step": None},
     "tune": {"make_loader": REQUIRED, "step": None, "vary": None, "budget": "2min"},
     "checkpoint": {
@@ -125,7 +126,11 @@ FLAGS_APART = "--s3-requester-pays --throughput-against --throughput-base-python
 ACCESS = "--s3-region --s3-endpoint-url --s3-profile --s3-requester-pays --s3-data-dir"
 LINK = "--s3-latency --latency --s3-bandwidth --s3-simulator-processes"
 COMMANDS = {
-    "run": f"--source --seconds --tokens --json --html {LINK}",
+    "check": (
+        "--against --source --loader --max-regression --min-samples-per-second --forbid --budget "
+        f"--allow --count --tokens --base-python --json --html --markdown {LINK}"
+    ),
+    "run": f"--source --loader --seconds --tokens --json --html {LINK}",
     "probe": f"-o --output --s3-unsigned --s3-max-transfer --s3-prices {ACCESS}",
     "pack": f"""--shard-size --format --keep-order --s3-unsigned --s3-max-transfer --s3-prices
         {ACCESS}""",

@@ -73,16 +73,16 @@ def test_the_tutorial(tmp_path):
     assert checked == 4
 
 
-def test_the_readme_opens_with_the_example_that_its_first_command_runs():
+def test_the_readme_shows_the_example_that_its_command_runs():
     code = [text for language, text in blocks_of(README) if language == "python"]
     assert code[0] == FIRST_EXAMPLE.read_text()
-    assert "pytest examples -m throughput" in blocks_of(README)[0][1]
+    assert "pytest examples -m throughput" in README
 
 
 @pytest.mark.slow
 def test_the_first_example_passes_on_one_screen_and_its_regression_is_named(tmp_path):
     commit(tmp_path, {"examples/test_photos.py": FIRST_EXAMPLE.read_text()})
-    passing, failing, _ = [text for language, text in blocks_of(README) if language == "text"]
+    _, passing, failing = [text for language, text in blocks_of(README) if language == "text"]
     output = shell(tmp_path, "pytest examples -m throughput")
     # A fork server's workers, as on Python 3.14, start so slowly that a stall is named.
     assert_shows(output, passing.replace("accelerator  passed", "passed"))
