@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import psutil
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from pytest_s3throughput.datasets.spec import DatasetSpec
 from pytest_s3throughput.staging.case import CaseSpec
@@ -111,6 +111,18 @@ class StallsAt(Sleeper):
         return samples
 
 
+class OneStartsLate(IterableDataset[range]):
+    """Each worker makes 80 samples a second for 6 s, and one of them begins after 2 s."""
+
+    def __init__(self, late: int) -> None:
+        self._late = late
+
+    def __iter__(self) -> Iterator[range]:
+        worker = get_worker_info()
+        assert worker
+        return generator(60, lambda _: 0.1, start=2 * (worker.id == self._late))
+
+
 def ends_late(seconds: float) -> Iterator[range]:
     yield from generator(40, lambda _: 0.016)
     time.sleep(seconds)
@@ -163,6 +175,11 @@ def cases() -> Iterator[Known]:
                 min(loader, trainer) if workers else in_series(loader, trainer),
             )
     yield Known("16 workers, slow start", lambda: data_loader(16, 290, 5, start=3), None, 290)
+    for late_worker in (0, 3):
+        stream = functools.partial(
+            DataLoader, OneStartsLate(late_worker), None, num_workers=6, collate_fn=list
+        )
+        yield Known(f"6 iterable workers, number {late_worker} starts late", stream, None, 480)
     yield Known(
         "8 workers, prefetch 8, slow start", lambda: data_loader(8, 300, 14, 8, 3), 900, 300
     )

@@ -5,9 +5,12 @@ The truth is a long run without the meter, less a short one, so that start-up ca
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import io
 import os
 import sys
+import tarfile
 import tempfile
 import time
 import warnings
@@ -112,7 +115,63 @@ def with_hugging_face(dataset: S3Dataset, shards: int) -> Iterator[Any]:
     yield from rows.iter(BATCH)
 
 
+def with_webdataset(dataset: S3Dataset, shards: int) -> Iterable[Any]:
+    import webdataset
+
+    s3 = boto3.client("s3")
+    urls = [
+        s3.generate_presigned_url("get_object", {"Bucket": dataset.bucket, "Key": key})
+        for key in dataset.keys[:shards]
+    ]
+    samples = webdataset.WebDataset(urls, shardshuffle=False, empty_check=False)
+    return DataLoader(samples.shuffle(100).to_tuple("bin"), BATCH, num_workers=2)
+
+
+def with_litdata(dataset: S3Dataset, shards: int) -> Iterator[Any]:
+    import litdata
+
+    litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # noqa: SLF001
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
+        samples = litdata.StreamingDataset(dataset.uri, cache, subsample=shards / SHARDS)
+        yield from litdata.StreamingDataLoader(samples, batch_size=BATCH)
+
+
+def with_ray(dataset: S3Dataset, shards: int) -> Iterator[Any]:
+    import ray
+
+    files, _ = pa.fs.FileSystem.from_uri(f"{dataset.uri}?region={dataset.region}")
+    paths = [f"{dataset.bucket}/{key}" for key in dataset.keys[:shards]]
+    yield from ray.data.read_parquet(paths, filesystem=files).iter_batches(batch_size=BATCH)
+
+
+def ray_cluster() -> Any:
+    import ray
+
+    return ray.init("local", include_dashboard=False, log_to_driver=False)
+
+
+def write_tar(path: Path) -> None:
+    with tarfile.open(path, "w") as archive:
+        for row in range(ROWS):
+            member = tarfile.TarInfo(f"{path.stem}-{row}.bin")
+            member.size = SAMPLE
+            archive.addfile(member, io.BytesIO(os.urandom(SAMPLE)))
+
+
+def write_litdata(folder: Path) -> None:
+    from litdata.streaming import Cache
+
+    cache = Cache(str(folder), chunk_size=ROWS)
+    for row in range(SHARDS * ROWS):
+        cache[row] = {"data": os.urandom(SAMPLE)}
+    cache.done()
+    cache.merge()
+
+
 def write(kind: str, folder: Path) -> None:
+    if kind == "litdata":
+        write_litdata(folder)
+        return
     table = pa.table({"data": [os.urandom(SAMPLE) for _ in range(ROWS)]})
     if kind == "lance":
         import lance
@@ -123,6 +182,8 @@ def write(kind: str, folder: Path) -> None:
     for path in (folder / f"{number:02d}.{kind}" for number in range(SHARDS)):
         if kind == "parquet":
             pyarrow.parquet.write_table(table, path)
+        elif kind == "tar":
+            write_tar(path)
         else:
             path.write_bytes(os.urandom(SAMPLE * ROWS))
 
@@ -133,6 +194,8 @@ class Kind(NamedTuple):
     loader: Callable[[S3Dataset, int], Iterable[Any]]
     trainer: float | None = None
     workers: int = 1
+    cluster: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    """It is started once the environment points at the simulator, so that it inherits that."""
 
 
 KINDS = [
@@ -147,6 +210,9 @@ KINDS = [
     Kind("pyarrow", "parquet", with_pyarrow, 1500, 2),
     Kind("Lance", "lance", with_lance, 1500, 2),
     Kind("Hugging Face streaming", "parquet", with_hugging_face, 1500),
+    Kind("WebDataset", "tar", with_webdataset, 1500, 2),
+    Kind("LitData", "litdata", with_litdata, 1500, 2),
+    Kind("Ray Data", "parquet", with_ray, 1500, 2, ray_cluster),
 ]
 
 
@@ -168,27 +234,31 @@ def errors(resources: SessionResources, kind: Kind, dataset: S3Dataset) -> tuple
     truth = truth_of(kind, dataset)
     cells = []
     met = True
-    for each in (1, 2, 4, 8):
-        loader = functools.partial(kind.loader, dataset, each * kind.workers)
+    for shards in [*(each * kind.workers for each in (1, 2, 4, 8)), SHARDS]:
+        loader = functools.partial(kind.loader, dataset, shards)
         trainer = EmulatedTrainer(kind.trainer) if kind.trainer else None
         result = meter_on(resources, dataset).run(loader, trainer, count=BATCH, resampled=True)
         error = result.samples_per_second / truth - 1
         met &= error <= 0.03 and (error >= -0.05 or not result.steady)
         cells.append(f"{'' if result.steady else '>= '}{error:+.1%}")
+        if len(cells) == 4 and error >= -0.05:  # Only a loader that is still far off runs longer.
+            cells.append("")
+            break
     return [kind.name, f"{truth:.0f}", *cells, "" if met else "MISSED"], met
 
 
 if __name__ == "__main__":
-    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
+    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", RAY_USAGE_STATS_ENABLED="0")
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    rows = [["loader", "truth/s", "1 shard a worker", "2", "4", "8", ""]]
+    rows = [["loader", "truth/s", "1 shard a worker", "2", "4", "8", f"all {SHARDS}", ""]]
     all_met = True
     with session_resources(bandwidth=LINK) as resources, tempfile.TemporaryDirectory() as root:
         for kind in (kind for kind in KINDS if "".join(sys.argv[1:]) in kind.name):
             if not (folder := Path(root, kind.files)).exists():
                 folder.mkdir()
                 write(kind.files, folder)
-            with dataset_on(resources, CaseSpec(dataset=DatasetSpec(source=str(folder)))) as data:
+            case = CaseSpec(dataset=DatasetSpec(source=str(folder)))
+            with dataset_on(resources, case) as data, kind.cluster():
                 row, met = errors(resources, kind, data)
             rows.append(row)
             all_met &= met

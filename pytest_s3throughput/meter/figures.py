@@ -37,7 +37,7 @@ def window_of(trace: Trace, stats: LoaderStats | None) -> Window:
     shares = contention_in(trace.readings.contention, trace.readings.cores, *trace.span)
     has_neighbour = (shares.others or 0) > _NEIGHBOUR
     core_wait = (shares.waited or 0.0) if has_neighbour else 0.0
-    return find_window(trace.line, trace.prefetch, trace.served, own, core_wait)
+    return find_window(trace.line, trace.prefetch, trace.served, own, core_wait, trace.complete)
 
 
 def gpu_utilization(trace: Trace, window: Window) -> tuple[float | None, str | None]:

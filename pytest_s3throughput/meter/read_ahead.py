@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import multiprocessing
+import statistics
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..hooks.arrivals import first_arrivals
 from ..hooks.torch_internals import backlog_reader, is_map_style, workers_and_prefetch
 from ..results.traffic import Served
+
+EVIDENCE = 0.25
+"""The store vouches for a span of the epoch only if it served this share of the bytes in it."""
+_LONGEST_OPENING = 0.2
+"""A longer gap between two requests is other work, such as building a model."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,8 @@ class Prefetch:
     """The seconds at its start that are known to be no work on data."""
     has_helpers: bool = False
     """Whether there are threads or processes that may be the loader's."""
+    first_arrivals: Sequence[float] = ()
+    """When each worker's first batch came, earliest first. It grows during the first wave."""
 
     @property
     def in_background(self) -> bool:
@@ -66,6 +76,11 @@ class PrefetchObserver:
     def __init__(self) -> None:
         self._children = set(multiprocessing.active_children())
         self._threads = threading.active_count()
+        self._first_arrivals: Sequence[float] = ()
+
+    def follow(self, iterator: object, clock: Callable[[], float]) -> None:
+        """Call it before the iterator is asked for a batch."""
+        self._first_arrivals = first_arrivals(iterator, clock)
 
     def observe(
         self, iterator: object, inner: Inner | None, declared: int | None, opening: float
@@ -94,6 +109,7 @@ class PrefetchObserver:
             is_bounded=declared is not None or is_map_style(torch_iterator),
             # Workers are sent their first task only when all have been started.
             set_up=opening if workers and torch_iterator is iterator else 0.0,
+            first_arrivals=self._first_arrivals,
         )
         return prefetch, backlog or no_backlog
 
@@ -112,6 +128,7 @@ class Service:
     """When the store was asked for an epoch's bytes, and when it sent them.
 
     `asked` and `sent` are running totals from the epoch's start, and `times` are the meter's.
+    A request for no bytes, such as a HEAD, has a point at which neither total grows.
     """
 
     times: Sequence[float]
@@ -141,8 +158,46 @@ class Service:
         """Return when the store had been asked for this share of the bytes."""
         return self.times[bisect.bisect_left(self.asked, share * self.asked[-1])]
 
-    def time_of_last_byte(self) -> float:
-        return self.times[bisect.bisect_left(self.sent, self.total)]
+    def time_sent(self, share: float) -> float:
+        """Return when the store had sent this share of the bytes."""
+        return self.times[bisect.bisect_left(self.sent, share * self.total)]
+
+    def busy_seconds(self, start: float, stop: float) -> float:
+        """Return for how much of that span the store owed bytes that it had been asked for."""
+        spans = zip(itertools.pairwise(self.times), self.asked, self.sent, strict=False)
+        return sum(
+            max(0.0, min(until, stop) - max(since, start))
+            for (since, until), asked, sent in spans
+            if asked > sent
+        )
+
+    def opening_seconds(self) -> float:
+        """Return the time that went on requests before the first for bytes.
+
+        Those list the objects or look each one up, so a longer epoch needs more of them.
+        """
+        times = self.times[1 : bisect.bisect_right(self.asked, 0)]
+        gaps = (after - before for before, after in itertools.pairwise(times))
+        return sum(min(gap, _LONGEST_OPENING) for gap in gaps)
+
+    def slowest_pace_to_end(self, least: float, most: float) -> float:
+        """Return the least share of the bytes a second, from between those shares to the end."""
+        end = self.time_sent(1)
+        paces = (
+            (1 - sent / self.total) / max(end - when, 1e-9)
+            for when, sent in zip(self.times, self.sent, strict=True)
+            if least <= sent / self.total <= most
+        )
+        return min(paces, default=0.0)
+
+    def usual_pace(self) -> float:
+        """Return the share of the bytes a second that it sent between its pauses."""
+        points = zip(self.times, self.sent, strict=True)
+        steps = [next(same) for _, same in itertools.groupby(points, key=lambda point: point[1])]
+        return statistics.median(
+            (more - sent) / self.total / max(until - since, 1e-9)
+            for (since, sent), (until, more) in itertools.pairwise(steps)
+        )
 
     def _share_by(self, totals: Sequence[float], when: float) -> float:
         latest = max(0, bisect.bisect_right(self.times, when) - 1)

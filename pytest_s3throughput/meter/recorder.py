@@ -114,6 +114,7 @@ class Recorder:
             raise SettingError(
                 f"a loader is an iterable or a function that returns one, not {loader!r}"
             ) from None
+        self._observer.follow(self.iterator, self._clock)
         self.workers = multiprocessing.active_children()
         self._waits.opening = self._clock() - self.line.started
         self._owed = self._waits.opening

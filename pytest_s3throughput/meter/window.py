@@ -19,7 +19,8 @@ from typing import NamedTuple
 from ..results.labels import Code
 from ..results.result import Finding
 from ..results.units import format_seconds
-from .read_ahead import Prefetch, Service
+from .read_ahead import EVIDENCE, Prefetch, Service
+from .stages import stages_of
 from .timeline import Timeline, Window, between, whole_run
 
 _TOLERANCE = 0.03
@@ -43,8 +44,6 @@ _STALL_SHARE = 0.05
 """A wait that takes less of the epoch is not worth a finding."""
 _MANY_WAVES = 40
 """From here on, one wave more or less is within the tolerance."""
-_EVIDENCE = 0.25
-"""The share of the bytes that the store must have served within the window, to vouch for it."""
 _INDEX_SHARE = 0.005
 """Requests for less of the bytes than this are for an index or a manifest, and not for data."""
 
@@ -64,6 +63,7 @@ def find_window(
     served: Service | None = None,
     own: OwnWork | None = None,
     core_wait: float = 0.0,
+    is_complete: bool = True,
 ) -> Window:
     """Return the steady window, or the whole epoch if it has none.
 
@@ -72,15 +72,41 @@ def find_window(
     if line.stride > 1:  # The epoch is so long that no wave or queue matters.
         prefetch = Prefetch(depth=0, is_bounded=prefetch.is_bounded, set_up=prefetch.set_up)
     waves = _Waves(line, prefetch.workers)
-    if stall := waves.stall():
-        return replace(whole_run(line), findings=(stall,))
-    window = _steady_window(line, prefetch, waves, served, own)
+    is_stalled = waves.stall(excused=_late_worker(line, prefetch))
+    window = whole_run(line) if is_stalled else _steady_window(line, prefetch, waves, served, own)
+    finding = waves.stall() or waves.slow_start(core_wait)
+    # Only in a complete epoch are the bytes that were served those of the samples that came.
+    may_use_stages = is_complete and not own and not window.steady
+    if is_stalled and waves.wait_at_edges >= _SHORTEST_STALL:  # No cycle would hold that wait.
+        may_use_stages = False
+    if may_use_stages and served and (staged := _slower_stage(line, prefetch, served)):
+        window = staged
+        if is_stalled:  # The long wait began the second of two cycles.
+            finding = None
     shortest = _SCHEDULER_TURN * core_wait / _TOLERANCE
     if window.steady and prefetch.workers and window.seconds < shortest:
         window = _too_short(line, line.batches * max(2, shortest / max(window.seconds, 1e-3)))
-    if slow_start := waves.slow_start(core_wait):
-        return replace(window, findings=(slow_start,))
-    return window
+    return replace(window, findings=(finding,)) if finding else window
+
+
+def _settled(window: Window, lowest: float, highest: float) -> Window | None:
+    """Return the window at a rate that is near to both of these, if there is one."""
+    rate = _MOST_OVER * lowest
+    return window.slowed_to(rate) if rate >= _MOST_UNDER * highest else None
+
+
+def _slower_stage(line: Timeline, prefetch: Prefetch, served: Service) -> Window | None:
+    """Return a window at the pace of the store or of the loop, if that leaves little room."""
+    stages = stages_of(line, prefetch.workers or 1, served)
+    # Batches that were ready hide the pace of the workers, which lie between the two stages.
+    if stages is None or _past_the_queue(line, prefetch).batches_needed:
+        return None
+    opening = served.opening_seconds() / line.samples
+    lowest = 1 / (1 / stages.lowest + opening)
+    highest = 1 / (1 / stages.highest + opening)
+    # No long run is slower than this epoch was. If the cycles are, they held a stall.
+    at_work = line.seconds - _idle_seconds(line, prefetch, served)
+    return _settled(stages.window.slowed_to(highest), lowest, max(highest, line.samples / at_work))
 
 
 def _too_short(line: Timeline, batches_needed: float) -> Window:
@@ -220,6 +246,7 @@ def _steady_window(
     # The epoch's work may take `charged` seconds more than the window's rate implies, and the
     # window may hold `spared` seconds that a long run would not have.
     spared = 0.0
+    while_fed = math.inf
     if cycles:
         # The start is one more of the long waits. A few cycles may also have been lucky.
         window = cycles
@@ -238,6 +265,8 @@ def _steady_window(
         charged = outside - _explained_seconds(line, prefetch, window, served, is_lumpy)
         if is_lumpy:
             charged = max(charged, waves.missing_waits(window) * line.samples / window.samples)
+        elif served:
+            while_fed = _rate_while_fed(line, prefetch, window, served)
         spared = max(idle - outside, 0.0)
         if waves.burst > waves.duration / 2:
             spared = max(spared, waves.burst)
@@ -247,8 +276,8 @@ def _steady_window(
     if own:
         window = window.slowed_to(own.rate)
     highest = window.samples / max(window.seconds - spared, 1e-9)
-    if _MOST_OVER * lowest >= _MOST_UNDER * highest:
-        return window.slowed_to(_MOST_OVER * lowest)
+    if steady := _settled(window.slowed_to(while_fed), min(lowest, while_fed), highest):
+        return steady
     if not batches_needed:
         times_longer = (charged + spared) / line.seconds / (_MOST_OVER / _MOST_UNDER - 1)
         batches_needed = line.batches * max(2, times_longer)
@@ -268,8 +297,29 @@ def _is_bounded(line: Timeline, prefetch: Prefetch, window: Window, served: Serv
 
 def _idle_seconds(line: Timeline, prefetch: Prefetch, served: Service | None) -> float:
     """Return the time at the start before the loader worked on any data."""
-    asked = served.time_asked_for(_INDEX_SHARE) - line.started if served else 0.0
-    return min(line.waited[0], max(prefetch.set_up, asked))
+    idle = prefetch.set_up
+    late = _late_worker(line, prefetch)
+    if served:
+        asked = served.time_asked_for(_INDEX_SHARE) - line.started
+        idle = max(idle, asked - served.opening_seconds())
+    if served and late:
+        came = prefetch.first_arrivals[-1]
+        late -= served.busy_seconds(came - late, came)
+    return min(line.waited[0], idle) + late
+
+
+def _late_worker(line: Timeline, prefetch: Prefetch) -> float:
+    """Return how long the loop waited for a worker that began long after all the others.
+
+    Workers run the same code, so what only one of them does at its start is no work on data.
+    """
+    arrivals = prefetch.first_arrivals
+    if not 2 <= len(arrivals) == prefetch.workers <= len(line.waited):
+        return 0.0
+    late = min(arrivals[-1] - arrivals[-2], line.waited[prefetch.workers - 1])
+    others = arrivals[-2] - line.started - prefetch.set_up
+    # Unless the epoch then went on for longer, the wait may be one that keeps coming back.
+    return late if max(_HICCUP, 2 * others) < late < line.seconds / 2 else 0.0
 
 
 def _bridged_seconds(line: Timeline, prefetch: Prefetch, window: Window) -> float:
@@ -288,7 +338,8 @@ def _explained_seconds(
 ) -> float:
     """Return the seconds outside the window that are shown to be no work for it."""
     idle = _idle_seconds(line, prefetch, served)
-    explained = idle + min(line.waited[0] - idle, _bridged_seconds(line, prefetch, window))
+    first_wait = max(0.0, line.waited[0] - idle)
+    explained = idle + min(first_wait, _bridged_seconds(line, prefetch, window))
     first_steps = window.start - line.started - line.waited_by(window.start)
     usual = line.samples_by(window.start) * (window.seconds - window.waited) / window.samples
     slow_steps = max(0.0, first_steps - usual)
@@ -299,7 +350,7 @@ def _explained_seconds(
     if not served or not _keeps_pace(line, window, served, jitter):
         return explained
     asked_before = served.share_asked_by(window.start)
-    if asked_before <= 1 - _EVIDENCE:  # What an object costs to open is in the window too.
+    if asked_before <= 1 - EVIDENCE:  # What an object costs to open is in the window too.
         if not is_lumpy:
             return line.seconds
     elif asked_before > served.share_asked_by(line.arrived[0]):
@@ -307,16 +358,25 @@ def _explained_seconds(
     return explained + slow_steps + line.wait_at_end
 
 
+def _rate_while_fed(line: Timeline, prefetch: Prefetch, window: Window, served: Service) -> float:
+    """Return the window's rate up to the store's last byte, after which a shuffle buffer drains."""
+    wave = prefetch.workers or 1
+    first = bisect.bisect_left(line.arrived, window.start)
+    last = bisect.bisect_right(line.arrived, min(window.stop, served.time_sent(1))) - 1
+    fed = between(line, first, first + max(0, last - first) // wave * wave)
+    return fed.rate if fed.samples >= window.samples / 2 else math.inf
+
+
 def _keeps_pace(line: Timeline, window: Window, served: Service, jitter: float) -> bool:
     """Return whether, until its last byte, the store kept its lead and the loop its rate."""
-    stop = min(window.stop, served.time_of_last_byte())
+    stop = min(window.stop, served.time_sent(1))
     leads = [
         served.share_sent_by(when) * line.samples - delivered
         for when, delivered in zip(line.arrived, line.delivered, strict=True)
         if window.start <= when <= stop
     ]
     half = len(leads) // 2
-    if half < 2 or served.share_sent_by(window.start) > 1 - _EVIDENCE:
+    if half < 2 or served.share_sent_by(window.start) > 1 - EVIDENCE:
         return False
     due = window.rate * (stop - window.start)
     lost_lead = max(leads[:half]) - max(leads[half:])
@@ -354,6 +414,11 @@ class _Waves:
     def burst(self) -> float:
         """How far the longest wait after start-up exceeds the usual one."""
         return self.longest - self.usual_wait
+
+    @property
+    def wait_at_edges(self) -> float:
+        """The longer of the waits for the end, and for the first wave beyond the usual start-up."""
+        return max(self._line.wait_at_end, self.waits[0] - 2 * self._line.waited[0])
 
     def missing_waits(self, window: Window) -> float:
         """Return the seconds of long waits that a late window lacks, if it cuts a cycle short."""
@@ -394,11 +459,15 @@ class _Waves:
         ]
         return statistics.stdev(paces) / statistics.fmean(paces) / math.sqrt(len(paces))
 
-    def stall(self) -> Finding | None:
-        """Report a long wait that came once or twice, anywhere after the first batch."""
+    def stall(self, excused: float = 0.0) -> Finding | None:
+        """Report a long wait that came once or twice, anywhere after the first batch.
+
+        `excused` seconds of the first wave are known to be start-up.
+        """
         line = self._line
         waits = list(self.waits)
-        waits[0] = max(0.0, waits[0] - 2 * line.waited[0])  # Workers start one after another.
+        start_up = 2 * line.waited[0] + excused  # Workers start one after another.
+        waits[0] = max(0.0, waits[0] - start_up)
         waits.append(line.wait_at_end / 2 if self._size > 1 else line.wait_at_end)
         order = sorted(range(len(waits)), key=lambda wave: waits[wave], reverse=True)
         longest = waits[order[0]]

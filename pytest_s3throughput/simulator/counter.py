@@ -64,6 +64,7 @@ class RequestCounter:
         subject = target.key or target.query.get("prefix", "")
         exchange = Exchange(account, operation, subject, connection, start, is_housekeeping)
         account.traffic.requests[operation] += 1
+        account.served.add()  # A request for no bytes takes the loader's time too.
         account.log(exchange)
         return exchange
 

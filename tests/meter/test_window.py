@@ -1,27 +1,39 @@
 """The steady window, on models of pipelines whose true rate is known."""
 
 import math
+import multiprocessing
+import time
 from dataclasses import replace
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from pytest_s3throughput.meter.read_ahead import Prefetch
+from pytest_s3throughput.meter.read_ahead import Prefetch, PrefetchObserver, Service
 from pytest_s3throughput.meter.timeline import MAX_ROWS, Timeline
 from pytest_s3throughput.meter.window import find_window
 
-from ..support.pipelines import Pipeline
+from ..support.pipelines import Pipeline, Run
 
 BATCH = 10
 HAND_OVER = 0.001
 
 
-def simulate(workers, prefetch, batches, loader_rate, step_rate, late_start=0.0, first_step=0.0):
+def simulate(
+    workers,
+    prefetch,
+    batches,
+    loader_rate,
+    step_rate,
+    late_start=0.0,
+    first_step=0.0,
+    late=(0,),
+    is_map_style=True,
+):
     """Batch n goes to worker n % workers, once batch n - workers * prefetch is delivered."""
     cost = BATCH * workers / loader_rate
     depth = workers * prefetch
-    free = [late_start] + [0.0] * (workers - 1)
+    free = [late_start * (worker in late) for worker in range(workers)]
     done = []
 
     def dispatch(now):
@@ -40,7 +52,8 @@ def simulate(workers, prefetch, batches, loader_rate, step_rate, late_start=0.0,
         line.add(now, arrived, BATCH, backlog=sum(end > arrived for end in done[number:]))
         now = arrived + BATCH / step_rate + first_step * (number == 0)
         line.end(now)
-    return find_window(line, Prefetch(workers, depth, has_backlog=True, is_bounded=True))
+    arrivals = sorted(done[:workers])
+    return find_window(line, Prefetch(workers, depth, True, is_map_style, first_arrivals=arrivals))
 
 
 def test_the_prefetch_trap_is_not_fallen_into():
@@ -52,6 +65,43 @@ def test_a_run_of_prefetched_batches_is_too_short_and_says_what_it_needs():
     short = simulate(16, 2, 32, loader_rate=290, step_rate=1e9, late_start=5)
     assert not short.steady and short.rate < 290
     assert simulate(16, 2, short.samples_needed // BATCH, 290, 1e9, late_start=5).steady
+
+
+@pytest.mark.parametrize("is_map_style", [True, False])
+@pytest.mark.parametrize("worker", [0, 3, 5])
+def test_one_late_worker_is_start_up(worker, is_map_style):
+    window = simulate(6, 2, 288, 480, 1e9, late_start=2, late=[worker], is_map_style=is_map_style)
+    assert window.steady and window.rate == pytest.approx(480, rel=0.01)
+    # The first worker's lateness shows as the time to the first batch.
+    assert [finding.code for finding in window.findings] == (["stall"] if worker else [])
+
+
+@pytest.mark.parametrize("late", [range(6), range(5), range(1, 6), [0, 3]])
+def test_several_late_workers_may_have_been_downloading(late):
+    window = simulate(6, 2, 288, 480, 1e9, late_start=2, late=late, is_map_style=False)
+    assert not window.steady and window.rate < 360
+
+
+def test_each_workers_first_batch_is_timed_when_it_comes():
+    from torch.utils.data import DataLoader
+
+    others_came = multiprocessing.Event()
+
+    def clock():
+        others_came.set()
+        return time.monotonic()
+
+    def start(worker):
+        assert worker or others_came.wait(30)
+
+    loader = DataLoader(range(8), None, num_workers=2, worker_init_fn=start)
+    iterator = iter(loader)
+    observer = PrefetchObserver()
+    observer.follow(iterator, clock)
+    assert next(iterator) == 0
+    prefetch, _ = observer.observe(iterator, None, None, 0)
+    assert len(prefetch.first_arrivals) == 2
+    assert list(iterator) == list(range(1, 8)) and len(prefetch.first_arrivals) == 2
 
 
 pipelines = {
@@ -173,6 +223,71 @@ def test_work_before_the_window_gives_the_whole_epochs_rate(pipeline):
 def test_with_evidence_start_up_stays_out_of_the_rate(pipeline):
     window = pipeline.measure()
     assert window.steady and window.rate == pytest.approx(pipeline.truth()[1], rel=0.03)
+
+
+READS_AHEAD = Pipeline(shards=3, ahead=1, step=0.03, is_wrapped=True)
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        READS_AHEAD,
+        replace(READS_AHEAD, step=0.1),
+        replace(READS_AHEAD, ahead=0),
+        replace(READS_AHEAD, shards=12, step=0.1, first_step=2),
+        Pipeline(workers=8, shards=2, transfer=0.01, step=0.01, start_up=3),
+    ],
+    ids=["store", "step", "in-turn", "slow-first-step", "two-shards-a-worker"],
+)
+def test_two_rounds_of_requests_give_the_slower_stages_rate(pipeline):
+    window = pipeline.measure()
+    assert window.steady and not window.findings
+    assert window.rate == pytest.approx(pipeline.truth()[1], rel=0.03)
+
+
+def test_the_stages_hide_no_stall_after_the_last_batch():
+    line, served = Run(READS_AHEAD).finish()
+    line.add_last_wait(3)
+    window = find_window(line, Prefetch(), served)
+    assert not window.steady and window.findings[0].code == "stall"
+
+
+def test_the_bytes_of_an_epoch_that_was_cut_short_give_no_rate():
+    line, served = Run(READS_AHEAD).finish()
+    assert not find_window(line, Prefetch(), served, is_complete=False).steady
+
+
+@pytest.mark.parametrize("shards", [4, 16])
+def test_looking_up_every_shard_first_counts_against_the_rate(shards):
+    pipeline = Pipeline(shards=shards, step=0.03, start_up=0.1 * shards, is_wrapped=True)
+    line, served = Run(pipeline).finish()
+    heads = [(0.05 * number, 0, 0) for number in range(2 * shards)]
+    points = sorted([*heads, *zip(served.times, served.asked, served.sent, strict=True)])
+    window = find_window(line, Prefetch(), Service(*zip(*points, strict=True)))
+    assert window.steady and window.rate == pytest.approx(line.samples / line.seconds, rel=0.03)
+
+
+def test_a_shuffle_buffer_that_drains_at_the_end_gains_nothing():
+    line = Timeline(0.0)
+    for number in range(100):
+        arrived = 0.1 * min(number + 4, 100) + 0.001 * max(0, number - 96)
+        line.add(line.ended, arrived, BATCH)
+        line.end(arrived)
+    totals = range(101)
+    window = find_window(line, Prefetch(), Service([0.1 * n for n in totals], totals, totals))
+    assert window.steady and window.rate == pytest.approx(100, rel=0.005)
+
+
+def test_a_stall_in_the_middle_is_no_cycle():
+    line = Timeline(0.0)
+    points = [(0.0, 0, 0)]
+    for number in range(40):
+        arrived = line.ended + 0.05 + (number == 20)
+        points += [(line.ended, number + 1, number), (arrived, number + 1, number + 1)]
+        line.add(line.ended, arrived, BATCH)
+        line.end(arrived)
+    window = find_window(line, Prefetch(), Service(*zip(*points, strict=True)))
+    assert not window.steady and window.findings[0].code == "stall"
 
 
 def test_a_stall_at_each_edge_shows_but_three_shards_are_none():
