@@ -41,10 +41,10 @@ for images in loader:
     model(images.flatten(1).float().cuda()).sum().backward()
 """
 PARTS = {
-    "times": {"unchanged": 3, "twice as slow": 3},
-    "errors": {"unchanged": 50, "25% slower": 10},
+    "times": {"unchanged": (3, 3), "twice as slow": (3, 3)},
+    "errors": {"unchanged": (30, 70), "25% slower": (8, 12)},
 }
-"""The checks of each change, for each pipeline."""
+"""The checks of each change, for the CPU-bound loader and for the latency-bound one."""
 
 
 class Trial(NamedTuple):
@@ -98,8 +98,8 @@ def main() -> None:
     asked = parser.parse_args()
     cases = [
         (kind, change)
-        for kind in ("CPU-bound", "latency-bound")
-        for change, count in PARTS[asked.part].items()
+        for change, counts in PARTS[asked.part].items()
+        for kind, count in zip(("CPU-bound", "latency-bound"), counts, strict=True)
         for _ in range(count)
     ]
     random.Random(asked.seed).shuffle(cases)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +27,7 @@ _SECONDS_TO_SET_UP = 600.0
 # A round reads for the first of these times, and goes on until its rate is steady or the second is
 # up. Beside a base, the slices decide, and a round only has to give the counts and the findings.
 _ROUND_ALONE = (5.0, 30.0)
-_ROUND_BESIDE_BASE = (2.0, 6.0)
+_ROUND_BESIDE_BASE = (1.5, 4.0)
 
 
 def reading_options(session: MeterSession, given: Mapping[str, object]) -> ReadingOptions:
@@ -56,7 +57,8 @@ def measure_script(
                 sides[BASE] = ScriptSide(measurement, command, revision, gate.budget, is_base=True)
             for side in sides.values():
                 stack.callback(side.close)
-                side.prepare()
+            with ThreadPoolExecutor() as pool:  # Each waits for git, and for its simulator.
+                list(pool.map(ScriptSide.prepare, sides.values()))
             if isinstance(gate, Leader) and not candidate:  # These differ from the working tree's.
                 gate.base = replace(gate.base, changed_packages=sides[BASE].changed_packages)
             for side in sides.values():
