@@ -13,6 +13,7 @@ from pytest_s3throughput.history.commits import commits_in
 
 from ..support.repositories import commit, git, untouched
 from ..support.waiting import wait_until
+from ..support.wheels import offline, unpack, wheel
 
 DATA = """
 import time
@@ -41,9 +42,11 @@ def test_loader(throughput_meter):
 HISTORY = [sys.executable, "-m", "pytest_s3throughput.cli", "history"]
 
 
-def history(folder, *arguments):
+def history(folder, *arguments, variables=None):
     with untouched(folder):
-        done = subprocess.run([*HISTORY, *arguments], cwd=folder, capture_output=True, text=True)
+        done = subprocess.run(
+            [*HISTORY, *arguments], cwd=folder, env=variables, capture_output=True, text=True
+        )
     print(done.stderr, done.stdout)
     return done.returncode, done.stdout.splitlines()
 
@@ -90,6 +93,23 @@ def test_todays_test_runs_at_commits_that_lack_it_or_have_another(project):
     code, lines = history(project, "v1..HEAD~1", "--", sys.executable, "-m", "pytest")
     assert code == 0 and lines[-2] == "1 change found:"
     assert lines[-1].startswith(slower[:7]) and "data.py:11, added by this change" in lines[-1]
+
+
+@pytest.mark.slow
+def test_a_commit_that_changes_only_a_pin_is_named_with_both_versions(project, tmp_path):
+    for version, seconds in (("1.0", 0.005), ("2.0", 0.02), ("3.0", 0.005)):
+        module = f"import time\ndef decode():\n    time.sleep({seconds})\n"
+        newest = wheel(tmp_path / "wheels", "codec", version, {"codec.py": module})
+        data = "import codec" + DATA.replace("time.sleep(0.005)", "codec.decode()")
+        commit(project, {"data.py": data, "requirements.txt": f"codec=={version}"})
+    unpack(tmp_path / "site-packages", newest)
+    variables = offline(os.environ, tmp_path / "wheels")
+    variables["PYTHONPATH"] = str(tmp_path / "site-packages")
+    variables["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+    words = ["HEAD~2..HEAD~1", "--", sys.executable, "train.py"]
+    code, lines = history(project, *words, variables=variables)
+    assert code == 0 and "% slower" in lines[-1]
+    assert "packages changed: codec 1.0 -> 2.0" in lines[-1]
 
 
 @pytest.mark.slow
