@@ -53,6 +53,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     ):
         parse = shared.checked(OPTIONS[f"--throughput-{name}"].parse)
         parser.add_argument(f"--{name}", type=parse, metavar=metavar, help=help)
+    shared.add_options(parser, "--s3-data-dir")
     parser.add_argument(
         "--count",
         type=shared.checked(parse_count),
@@ -107,7 +108,7 @@ def _runner(arguments: argparse.Namespace, words: list[str], root: Path) -> Runn
     from ..script.launch import Command
     from ..staging.case import CaseSpec
 
-    settings = SessionSettings()
+    settings = shared.settings_of(arguments, ["--s3-data-dir"])
     budget = Budget(arguments.budget) if arguments.budget else None
     progress = StreamProgress(sys.stderr, shutil.get_terminal_size().columns, on_own_line=True)
     common = (words, arguments.max_regression, budget, progress, settings)

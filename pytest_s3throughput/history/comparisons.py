@@ -28,7 +28,7 @@ from ..meter.recording import Sources
 from ..meter.session import MeterSession
 from ..report import formatting
 from ..results.errors import PipelineError, ThroughputError
-from ..results.labels import Outcome, Verdict
+from ..results.labels import BackendKind, Outcome, Verdict
 from ..results.metrics import RATE
 from ..results.result import Result
 from ..results.runs import read_run
@@ -140,6 +140,8 @@ class PytestRunner(Runner):
             f"-ocache_dir={folder}/cache",
             "--maxfail=0",
         ]
+        if self.settings.data_dir != SessionSettings().data_dir:
+            added.append(f"--s3-data-dir={self.settings.data_dir}")
         if pair.is_final:
             added.append("--s3throughput-final")
         if self.tolerance is not None:
@@ -163,6 +165,11 @@ def _outcomes_in(report: Path, base: Revision) -> Outcomes:
     run = read_run(report)
     outcomes: dict[str, Result | str] = {}
     for result in run.results:
+        if result.backend == BackendKind.MOTO:
+            raise PipelineError(
+                f"{result.test} runs on moto, whose speed means nothing. Give it the marker "
+                "throughput and another backend, or leave it out, as with -m throughput"
+            )
         if not result.comparison:
             outcomes[result.test] = "today's test fails in the working tree, before it is compared"
         elif result.comparison.baseline == base.label:  # Others are from compare().

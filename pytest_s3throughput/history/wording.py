@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..against.diff import added_lines
 from ..against.packages import base_packages
-from ..gate.start import START
+from ..gate.start import COLD_RATE, START
 from ..report import formatting
 from ..report.timeline import Entry, Point, Timeline
 from ..results.errors import ThroughputError
@@ -177,6 +177,9 @@ def _measured_size(change: Change, result: Result) -> str:
     if comparison.decided_by == START:
         times = [format_seconds(seconds or 0) for seconds in comparison.figures[START]]
         return f"{change.direction} to reach the first batch, {' -> '.join(times[::order])}"
+    if comparison.decided_by == COLD_RATE:
+        rates = [format_number(rate or 0) for rate in comparison.figures[COLD_RATE]]
+        return f"{change.direction} with cold caches, {' -> '.join(rates[::order])} samples/s"
     if comparison.decided_by == "requests_per_sample":
         counts = [f"{count or 0:.3g}" for count in comparison.figures["requests_per_sample"]]
         return f"{' -> '.join(counts[::order])} S3 requests a sample, {_signed(change)}"

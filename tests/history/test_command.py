@@ -123,6 +123,15 @@ def test_a_command_that_measures_nothing_exits_with_2(project, command, error):
 
 
 @pytest.mark.slow
+def test_a_test_on_moto_is_refused(project):
+    test = TEST.replace("(throughput_meter", "(s3_dataset, throughput_meter")
+    test = test.replace("make_loader())", "s3_dataset.loader())")
+    commit(project, {"test_loader.py": test})
+    code, lines = history(project, "v1..", "--", sys.executable, "-m", "pytest", "--s3-samples=16")
+    assert code == 2 and "runs on moto" in lines[-1]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["train.py"], ["-m", "pytest"]])
 def test_a_killed_search_leaves_nothing(project, tmp_path, command):
     stalls = "open(__import__('tempfile').gettempdir() + '/reached', 'w'); time.sleep(300)"
