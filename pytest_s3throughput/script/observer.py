@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _PROFILED_SECONDS = 60
 """Stacks are sampled for this long, which gives hundreds of samples of each process."""
-_FIRST_SPARSENESS = 10
+_FIRST_SPARSENESS = 5
 """Stacks are first sampled this many times less often than in a round that only profiles."""
 _SECONDS_PER_SPARSENESS = 1.2
 """Each epoch starts about as sparse as the sampler would be by then in one long epoch."""
