@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..backends.environment import set_variables
 from ..runtime.disk import TEMPORARY_VARIABLE, Disk
-from ..runtime.scratch import Janitor
+from ..runtime.scratch import Janitor, settle_sockets
 
 _CACHES_IN_HOME = (".cache", ".lightning")
 _CACHE_VARIABLES = ("HF_DATASETS_CACHE", "LITDATA_CACHE_DIR", "WDS_CACHE", "WIDS_CACHE")
@@ -45,6 +45,8 @@ def cold_caches(variables: Mapping[str, str], scratch: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def cold_caches_here() -> Iterator[None]:
     """Do the same for this process, which is the candidate's pytest."""
+    with Disk.temporary().writing():
+        settle_sockets()  # Their folder must outlive this one.
     scratch = Disk.temporary().scratch("caches")
     with contextlib.closing(Janitor(scratch)):
         variables = cold_caches(os.environ, scratch.path)

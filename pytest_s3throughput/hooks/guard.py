@@ -141,7 +141,12 @@ def _install_patches() -> None:
 
 def _variables_for_child(variables: Mapping[str, str]) -> Mapping[str, str]:
     """Keep the guard in a child, even if its parent sets PYTHONPATH or a bare environment."""
-    return _current.variables_for_children(variables) if _current else {}
+    if not _current:
+        return {}
+    # A script that a test starts has a simulator of its own, and so a guard of its own.
+    given = variables.get(_GUARD_VARIABLE)
+    chosen = Guard(*json.loads(given)) if given else _current
+    return (chosen if chosen.redirects else _current).variables_for_children(variables)
 
 
 def _check_botocore_request(method: str, url: str) -> None:
