@@ -41,7 +41,7 @@ from .facts import (
 )
 from .policy import FEWEST_ROUNDS, Standing, looks
 from .sides import Series, Sides, Terms
-from .slices import SlicedRounds, SlicedTrial, whole_ratios
+from .slices import SlicedRounds, SlicedTrial, is_quiet, whole_ratios
 from .statistics import COLD_TOLERANCE, DEFAULT_TOLERANCE, FALSE_ALARMS, decide, plain_loss
 
 Tolerances = Mapping[Metric, float]
@@ -300,7 +300,8 @@ def _rulings_of_slices(trial: SlicedTrial, tolerance: float, whole: list[_Vote])
 
 def _rulings_of_two_rounds(sides: Sides, tolerance: float) -> list[Ruling]:
     ratios = whole_ratios(sides)
-    loss = plain_loss(ratios, tolerance) if len(ratios) < FEWEST_ROUNDS else None
+    is_early = len(ratios) < FEWEST_ROUNDS and is_quiet(sides)
+    loss = plain_loss(ratios, tolerance) if is_early else None
     subject = Speed.SAVE_AND_LOAD if sides.after.is_checkpoint else Speed.WHOLE_EPOCH
     return [Ruling(subject, loss, rounds=len(ratios))] if loss else []
 

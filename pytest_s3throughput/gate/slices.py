@@ -40,6 +40,8 @@ _BUSY_IN_PAUSE = 0.1
 """A side that uses more than this share of a core in its pauses has worked for free."""
 _CPU_SLACK_SECONDS = 0.05
 """The kernel counts CPU time in ticks of 10 ms."""
+_BUSY_NEIGHBOUR = 0.25
+"""Others must take a third of the cores to make a side take 1.5 times as long."""
 _LEAST_FETCHED = 0.5
 """Slices that fetch less than this share of a whole round's bytes were served by a cache."""
 
@@ -125,6 +127,12 @@ def wanted(before: Result, after: Result, sliced: SlicedRounds, tolerance: float
     return Wanted.SLICES
 
 
+def is_quiet(sides: Sides) -> bool:
+    """Return whether other processes were too idle to make a plain loss by chance."""
+    rounds = (*sides.before.rounds, *sides.after.rounds)
+    return all((figures.cpu_taken_by_others or 0) < _BUSY_NEIGHBOUR for figures in rounds)
+
+
 def whole_ratios(sides: Sides) -> list[float]:
     """Return the ratio of the rates over the whole epoch, for each pair of whole rounds."""
     pairs = zip(sides.before.rounds, sides.after.rounds, strict=False)
@@ -156,7 +164,7 @@ class SlicedTrial:
         first_round = whole_ratios(self._sides)[0]
         if pairs < _LOOKS[0]:
             ratios = [_cost([base]) / _cost([candidate]) for base, candidate in self.steady]
-            loss = plain_loss([first_round, *ratios], tolerance)
+            loss = is_quiet(self._sides) and plain_loss([first_round, *ratios], tolerance)
             return [Ruling(Speed.STEADY, loss, rounds=1, pairs_of_slices=pairs)] if loss else []
 
         estimates = {Speed.STEADY: self._steady_rate()}

@@ -116,7 +116,7 @@ def decide(
 def plain_loss(ratios: Sequence[float], tolerance: float) -> Decision | None:
     """Decide on too few pairs to know their spread, provided that each shows a large loss.
 
-    A neighbour does not hit the same side so hard twice.
+    Use it only on a quiet machine, since a busy neighbour may hit the same side twice.
     """
     changes = [math.log(ratio) for ratio in ratios]
     if len(changes) < 2 or -max(changes) < _allowed_fall(tolerance) + _PLAIN:

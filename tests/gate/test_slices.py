@@ -114,6 +114,16 @@ def test_the_steady_rates_are_named_beside_a_loss_of_the_whole_epoch():
     assert message.startswith("steady rate 100.0 -> 100.0 samples/s; -33.3% ")
 
 
+@pytest.mark.parametrize(("others", "goes_on"), [(0.05, False), (0.5, True)])
+def test_a_large_loss_in_one_slice_decides_only_on_a_quiet_machine(others, goes_on):
+    base, candidate = (
+        [Slice(part, 100, seconds, 0.1) for part in (Part.OPENING, Part.STEADY)]
+        for seconds in (1, 2)
+    )
+    sides = whole(10), whole(20, cpu_taken_by_others=others)
+    assert wants_slices(*sides, SlicedRounds([(base, candidate)])) == goes_on
+
+
 def test_slices_never_overrule_a_gross_loss_in_the_whole_round():
     verdict, _, standing = trial(random.Random(0), 0, first=30)
     assert verdict == "regressed" and standing is not Standing.FINAL  # more whole rounds follow
