@@ -41,7 +41,7 @@ from .facts import (
 )
 from .policy import FEWEST_ROUNDS, Standing, looks
 from .sides import Series, Sides, Terms
-from .slices import SlicedRounds, SlicedTrial, is_quiet, whole_ratios
+from .slices import SlicedRounds, SlicedTrial, is_quiet, shows_cache, whole_ratios
 from .statistics import COLD_TOLERANCE, DEFAULT_TOLERANCE, FALSE_ALARMS, decide, plain_loss
 
 Tolerances = Mapping[Metric, float]
@@ -154,8 +154,9 @@ def assess(
             votes += _votes_of_rounds(sides, others, max_rounds)
 
     # More rounds would not help, since only another launch gives another start.
-    if RATE in tolerances:
-        losses = start.losses(before, after, tolerances[RATE])
+    if RATE in tolerances and after.starts:
+        has_cache = shows_cache(before, after, slices or SlicedRounds())
+        losses = start.losses(before, after, tolerances[RATE], has_cache)
         votes += [_Vote(loss, loss.decision.verdict, Standing.FINAL) for loss in losses]
 
     on_rate = _ruling_on_rate(sides, votes)
@@ -300,7 +301,7 @@ def _rulings_of_slices(trial: SlicedTrial, tolerance: float, whole: list[_Vote])
 
 def _rulings_of_two_rounds(sides: Sides, tolerance: float) -> list[Ruling]:
     ratios = whole_ratios(sides)
-    is_early = len(ratios) < FEWEST_ROUNDS and is_quiet(sides)
+    is_early = len(ratios) < FEWEST_ROUNDS and is_quiet(sides.before, sides.after)
     loss = plain_loss(ratios, tolerance) if is_early else None
     subject = Speed.SAVE_AND_LOAD if sides.after.is_checkpoint else Speed.WHOLE_EPOCH
     return [Ruling(subject, loss, rounds=len(ratios))] if loss else []

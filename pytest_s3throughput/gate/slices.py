@@ -127,10 +127,17 @@ def wanted(before: Result, after: Result, sliced: SlicedRounds, tolerance: float
     return Wanted.SLICES
 
 
-def is_quiet(sides: Sides) -> bool:
+def is_quiet(before: Result, after: Result) -> bool:
     """Return whether other processes were too idle to make a plain loss by chance."""
-    rounds = (*sides.before.rounds, *sides.after.rounds)
+    rounds = (*before.rounds, *after.rounds)
     return all((figures.cpu_taken_by_others or 0) < _BUSY_NEIGHBOUR for figures in rounds)
+
+
+def shows_cache(before: Result, after: Result, sliced: SlicedRounds) -> bool:
+    """Return whether either side's slices were served by a cache that its first round filled."""
+    base = [piece for pieces, _ in sliced.rounds for piece in pieces]
+    candidate = [piece for _, pieces in sliced.rounds for piece in pieces]
+    return _are_cached(base, before) or _are_cached(candidate, after)
 
 
 def whole_ratios(sides: Sides) -> list[float]:
@@ -164,7 +171,8 @@ class SlicedTrial:
         first_round = whole_ratios(self._sides)[0]
         if pairs < _LOOKS[0]:
             ratios = [_cost([base]) / _cost([candidate]) for base, candidate in self.steady]
-            loss = is_quiet(self._sides) and plain_loss([first_round, *ratios], tolerance)
+            may_decide = is_quiet(self._sides.before, self._sides.after)
+            loss = may_decide and plain_loss([first_round, *ratios], tolerance)
             return [Ruling(Speed.STEADY, loss, rounds=1, pairs_of_slices=pairs)] if loss else []
 
         estimates = {Speed.STEADY: self._steady_rate()}
@@ -303,7 +311,7 @@ def _are_sound(pieces: Sequence[Slice], result: Result) -> bool:
 
 def _are_cached(pieces: Sequence[Slice], result: Result) -> bool:
     whole = result.rounds[0]
-    if not whole.bytes_fetched or pieces[0].bytes_fetched is None:
+    if not (whole.bytes_fetched and pieces) or pieces[0].bytes_fetched is None:
         return False
     share = sum(piece.samples for piece in pieces) / whole.samples
     if result.is_cut_short:  # It may have read far ahead, so more samples need no more bytes.

@@ -14,6 +14,7 @@ from ..results.metrics import Better
 from ..results.result import Result
 from .facts import Ruling, Span, Speed
 from .policy import FEWEST_ROUNDS
+from .slices import is_quiet
 from .statistics import COLD_TOLERANCE, FALSE_ALARMS, between_pairs, decide, with_noise
 
 START = "start_seconds"
@@ -28,15 +29,17 @@ _NOISE = 0.15
 """Two launches of one script differ by about this share on a shared machine."""
 
 
-def losses(before: Result, after: Result, tolerance: float) -> list[Ruling]:
-    """Rule on the launches that both sides have had, and return the rulings that show a loss."""
+def losses(before: Result, after: Result, tolerance: float, has_cache: bool) -> list[Ruling]:
+    """Rule on the launches that both sides have had, and return the rulings that show a loss.
+
+    Unless the loader `has_cache`, its slices were cold too, and are the better evidence.
+    """
     if not (before.starts and after.starts):
         return []
-    of_cold_read = max(tolerance, COLD_TOLERANCE)
-    found = [
-        slower_start(before.starts, after.starts, tolerance),
-        _loss(Speed.COLD_ROUND, before.cold_rates, after.cold_rates, of_cold_read, Better.HIGHER),
-    ]
+    found = [slower_start(before.starts, after.starts, tolerance)]
+    if has_cache:
+        rates = before.cold_rates, after.cold_rates
+        found.append(_loss(Speed.COLD_ROUND, *rates, max(tolerance, COLD_TOLERANCE), Better.HIGHER))
     return [ruling for ruling in found if ruling]
 
 
@@ -66,10 +69,11 @@ def _loss(
     return Ruling(subject, decision, rounds=launches, value=statistics.median(after))
 
 
-def needs_launch(before: Result, after: Result, tolerance: float) -> bool:
+def needs_launch(before: Result, after: Result, tolerance: float, has_cache: bool) -> bool:
     """Return whether another launch of each side could still change the verdict."""
-    found = losses(before, after, tolerance)
+    found = losses(before, after, tolerance, has_cache)
     if not found or found[0].rounds >= MOST_LAUNCHES:
         return False
     is_proven = any(each.decision.has_regressed and each.decision.is_settled for each in found)
-    return found[0].rounds == 1 or not is_proven
+    fewest = 2 if is_quiet(before, after) else FEWEST_ROUNDS
+    return found[0].rounds < fewest or not is_proven

@@ -262,8 +262,9 @@ class Starts:
             return None
         taken = {CANDIDATE: len(after), BASE: len(before)}
         is_pair_open = len(before) != len(after)
+        has_cache = slices.shows_cache(*results, sliced_rounds(recordings))
         if is_pair_open or (
-            start.needs_launch(*results, self.tolerance)
+            start.needs_launch(*results, self.tolerance, has_cache)
             and not self.has_failed(recordings)
             and self.time.allows(sum(result.starts[-1] + result.seconds for result in results))
         ):

@@ -7,8 +7,12 @@ import pytest
 from pytest_s3throughput.gate import start
 
 
-def launched(starts, cold_rate=100):
-    return SimpleNamespace(starts=starts, cold_rates=[cold_rate] * len(starts))
+def launched(starts, cold_rate=100, others=0.0):
+    return SimpleNamespace(
+        starts=starts,
+        cold_rates=[cold_rate] * len(starts),
+        rounds=[SimpleNamespace(cpu_taken_by_others=others)],
+    )
 
 
 @pytest.mark.parametrize(
@@ -27,12 +31,19 @@ def launched(starts, cold_rate=100):
 )
 def test_a_slower_start(before, after, verdict, needs_launch):
     sides = launched(before), launched(after)
-    verdicts = [loss.decision.verdict for loss in start.losses(*sides, 0.1)]
+    verdicts = [loss.decision.verdict for loss in start.losses(*sides, 0.1, has_cache=False)]
     assert verdicts == ([verdict] if verdict else [])
-    assert start.needs_launch(*sides, 0.1) == needs_launch
+    assert start.needs_launch(*sides, 0.1, has_cache=False) == needs_launch
 
 
-def test_only_a_large_loss_of_the_cold_read_counts():
-    assert not start.losses(launched([8.0], 100), launched([8.0], 75), 0.1)
-    (loss,) = start.losses(launched([8.0, 8.0], 100), launched([8.0, 8.0], 33), 0.1)
+def test_a_busy_machine_takes_a_third_launch():
+    sides = launched([8.0, 8.1]), launched([16.0, 16.5], others=0.5)
+    assert start.needs_launch(*sides, 0.1, has_cache=False)
+
+
+def test_only_a_large_loss_of_a_caching_loaders_cold_read_counts():
+    assert not start.losses(launched([8.0], 100), launched([8.0], 75), 0.1, has_cache=True)
+    sides = launched([8.0, 8.0], 100), launched([8.0, 8.0], 33)
+    assert not start.losses(*sides, 0.1, has_cache=False)
+    (loss,) = start.losses(*sides, 0.1, has_cache=True)
     assert loss.decision.has_regressed and loss.decision.ratio == pytest.approx(0.33)

@@ -71,6 +71,37 @@ def test_a_slower_set_up_fails(project):
     assert len(result.starts) > 1 and "data.py:7" in output
 
 
+def test_a_cache_that_is_slower_to_fill_fails(project):
+    text = """
+    import boto3, pathlib, tempfile
+
+    class Cached(Dataset):
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, number):
+            path = pathlib.Path(tempfile.gettempdir(), str(number))
+            if not path.exists():
+                time.sleep(0.01)
+                path.write_bytes(s3.get_object(Bucket="team", Key="a")["Body"].read())
+            time.sleep(0.01)
+            return number
+
+    s3 = boto3.client("s3")
+    next(iter(DataLoader(Cached(), 2)))
+    """
+    commit(project, {"train.py": script(text), "data/a": "bytes"})
+    slower = script(
+        text.replace(
+            "    time.sleep(0.01)\n                path",
+            "    time.sleep(0.08)\n                path",
+        )
+    )
+    options = ["--against=HEAD", "--source=data", "--s3-latency=none"]
+    code, output, _ = check(project, *options, files={"train.py": slower})
+    assert code == 1 and "slower than HEAD" in output and "train.py:17" in output
+
+
 def test_a_base_that_crashes_is_not_passed_unless_that_is_allowed(project):
     commit(project, {"data.py": "import no_such_module"})
     code, output, _ = check(project, "--against=HEAD", files={"data.py": DATA})
