@@ -126,6 +126,7 @@ FLAGS_APART = "--s3-requester-pays --throughput-against --throughput-base-python
 ACCESS = "--s3-region --s3-endpoint-url --s3-profile --s3-requester-pays --s3-data-dir"
 LINK = "--s3-latency --latency --s3-bandwidth --s3-simulator-processes"
 COMMANDS = {
+    "history": f"--source --loader --max-regression --budget --count --json --html {LINK}",
     "check": (
         "--against --source --loader --max-regression --min-samples-per-second --forbid --budget "
         f"--allow --count --tokens --base-python --json --html --markdown {LINK}"

@@ -124,8 +124,11 @@ def tally(
             if row.is_running and thread.stack and is_sleep(thread.stack[-1]):
                 # It has woken and waits for a core or the GIL. Its CPU time was spent elsewhere.
                 row = row._replace(is_running=False)
-            thread.add(row, tick.seconds)
-            if thread.stack and is_own(tick, row):
+            is_kept = thread.stack and is_own(tick, row)
+            # Its start is left out, since a worker's imports may have had another share of a core.
+            if is_kept or thread.kept:
+                thread.add(row, tick.seconds)
+            if thread.stack and is_kept:
                 sample = Sample(thread.stack, row.is_running, row.is_main, tick.is_starved)
                 thread.kept[sample] += tick.seconds
     seconds: defaultdict[Sample, float] = defaultdict(float)
