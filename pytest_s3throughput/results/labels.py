@@ -73,6 +73,24 @@ class TimeKind(Label):
     WAITING = "waiting"
 
 
+class Entry(Label):
+    """What a part of the wall clock went on. These are the keys of `Result.account`."""
+
+    BUILDING = "building the loader"
+    STARTING_WORKERS = "starting workers"
+    FIRST_BATCH = "the first batch"
+    STORE = "waiting for the store"
+    COMPUTING = "computing"
+    GARBAGE_COLLECTION = "garbage collection"
+    HAND_OVER = "handing batches over"
+    CORE = "waiting for a core"
+    WAITING = "other waiting"
+    """Sleeps, locks, disks, and servers other than the store."""
+    SLOWEST = "waiting for the slowest worker or rank"
+    STEP = "the step"
+    UNEXPLAINED = "unexplained"
+
+
 ALL = "all"
 """In `forbid=`, this stands for every finding."""
 

@@ -276,6 +276,8 @@ class Figures:
     """The time from the start of the test function until the loop began."""
     setup_requests: int | None = _row(**_SETUP)
     """The S3 requests in that time."""
+    account: dict[str, float] | None = _row(SECONDS, epochs=Pool.TOTAL, ranks=Pool.MEDIAN)
+    """The seconds of the wall clock by the `Entry` that they went on."""
     window_seconds: float = _row(SECONDS, default=0.0, epochs=Pool.TOTAL)
     gpu_memory: int | None = _row(BYTES, **_PEAK, ranks=Pool.MAX)
     gpu_power: float | None = _row(ranks=Pool.TOTAL)

@@ -101,6 +101,7 @@ class Comparison:
         suspect: Whether an estimate lies beyond its tolerance, though it may not be proven.
         decided_by: The name of the figure on which the verdict rests, such as 'samples_per_second'.
         changed: The loader's settings and the packages that differ, such as 'workers 4 -> 2'.
+        account: The baseline's and the candidate's seconds a sample, by the entry of the account.
         changes: Each function's time on both sides, ranked by growth, if both have a profile.
         stacks: The baseline's, for its flame graph.
 
@@ -121,8 +122,15 @@ class Comparison:
     suspect: bool = False
     decided_by: str | None = None
     changed: list[str] = field(default_factory=list, hash=False)
+    account: dict[str, list[float]] = field(default_factory=dict, hash=False, repr=False)
     changes: list[Change] = field(default_factory=list, hash=False, repr=False)
     stacks: list[Stack] = field(default_factory=list, hash=False, repr=False)
+
+    @property
+    def grown_entry(self) -> str | None:
+        """The entry of the account that grew most, if both sides have an account."""
+        growth = {entry: after - before for entry, (before, after) in self.account.items()}
+        return max(growth, key=growth.__getitem__, default=None)
 
     def __str__(self) -> str:
         against = f" against {self.baseline}" if self.baseline else ""
