@@ -1,24 +1,28 @@
-"""False alarms, catches and times of both gates, live, beside a noisy neighbour.
+"""The times, false alarms and catches of both gates, live, with a team's kinds of loader.
 
-Real pytest processes run in a git repository with a team's kind of loader. Against main, each has
-four tests. All of it takes about an hour; `--share` runs a part.
+Real pytest processes run in a git repository. `times` needs an idle machine, and takes 4 minutes.
+`errors` and `saved`, which compares with a saved baseline, run beside a noisy neighbour. `errors`
+takes about an hour unless `--jobs` runs several processes at once, which then disturb each other.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import copy
+import math
 import multiprocessing
 import os
 import random
-import re
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
@@ -103,7 +107,7 @@ import pytest
 from team.data import make_loader
 
 
-@pytest.mark.parametrize("test", range(4), ids="case{{}}".format)
+@pytest.mark.parametrize("test", range({tests}), ids="case{{}}".format)
 @pytest.mark.s3_dataset(samples={samples})
 @pytest.mark.throughput(max_regression=0.10)
 def test_loader(s3_dataset, throughput_meter, test):
@@ -132,17 +136,24 @@ PIPELINES = {
 CHANGES = {"unchanged": 0.0, "15% slower": 15 / 85, "25% slower": 1 / 3, "twice as slow": 1.0}
 
 
-class Gate(NamedTuple):
+class Part(NamedTuple):
     flag: str
     tests: int
-    """In each process."""
-    comparisons: tuple[int, int, int, int]
-    """Of each change, for each pipeline."""
+    """The most that one process runs."""
+    comparisons: dict[str, tuple[int, int, int, int]]
+    """For each change, how many each pipeline gets."""
 
 
-GATES = {
-    "against main": Gate("--throughput-against=main", 4, (25, 5, 0, 3)),
-    "saved baseline": Gate("--benchmark-compare", 1, (4, 0, 2, 0)),
+MOST_TESTS = 4
+AGAINST = "--throughput-against=main"
+PARTS = {
+    "times": Part(AGAINST, MOST_TESTS, {"unchanged": (2, 2, 2, 2), "twice as slow": (2, 2, 2, 2)}),
+    "errors": Part(
+        AGAINST, MOST_TESTS, {"unchanged": (15, 35, 25, 25), "15% slower": (5, 5, 5, 5)}
+    ),
+    "saved": Part(
+        "--benchmark-compare", 1, {"unchanged": (4, 4, 4, 4), "25% slower": (2, 2, 2, 2)}
+    ),
 }
 
 
@@ -179,15 +190,16 @@ def neighbour(seed: int) -> Iterator[None]:
 
 class Project:
     def __init__(self, folder: Path, pipeline: Pipeline) -> None:
-        self.folder, self._pipeline = folder, pipeline
+        self.folder = folder
+        self._pipeline = pipeline
         (folder / "src/team").mkdir(parents=True)
         (folder / "src/team/__init__.py").touch()
         (folder / ".gitignore").write_text("__pycache__\n.benchmarks\n.pytest_cache\nreport.*\n")
-        test = TEST.format(samples=pipeline.samples)
+        test = TEST.format(samples=pipeline.samples, tests=MOST_TESTS)
         if pipeline.stream:
             test = test.replace("def test", '@pytest.mark.s3_shard_sizes("8MB")\ndef test')
         (folder / "test_loader.py").write_text(test)
-        self._write([0] * 4)
+        self._write([0] * MOST_TESTS)
         git = ["git", "-C", str(folder), "-c", "user.name=CI", "-c", "user.email=ci@example.com"]
         for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "Add the loader"]):
             subprocess.run([*git, *command], check=True, capture_output=True)
@@ -197,6 +209,12 @@ class Project:
         source = template.format(extra=extra, **self._pipeline._asdict())
         (self.folder / "src/team/data.py").write_text(source)
 
+    def copy_to(self, folder: Path) -> Project:
+        """Return a project of its own, so that several processes can change theirs at once."""
+        other = copy.copy(self)
+        other.folder = shutil.copytree(self.folder, folder / self.folder.name)
+        return other
+
     def pytest(self, flag: str, changes: Sequence[str]) -> list[Trial]:
         """Runs one test for each change."""
         self._write([CHANGES[change] for change in changes])
@@ -204,7 +222,8 @@ class Project:
         command += ["--throughput-json=report.json", "--junitxml=report.xml"]
         command += ["-k", " or ".join(f"case{number}" for number in range(len(changes)))]
         paths = [str(self.folder / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
-        variables, began = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}, time.monotonic()
+        variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+        began = time.monotonic()
         done = subprocess.run(command, cwd=self.folder, env=variables, capture_output=True)
         overhead = time.monotonic() - began
         results = sorted(load_results(self.folder / "report.json"), key=lambda each: each.test)
@@ -215,77 +234,84 @@ class Project:
         seconds = [float(case.attrib["time"]) for case in cases]
         trials = []
         for change, result, taken in zip(changes, results, seconds, strict=True):
-            print(self.folder.name, change, f"{taken:.1f} s", result.comparison, file=sys.stderr)
+            line = f"{self.folder.name}, {change}: {result.outcome} in {taken:.1f} s"
+            print(f"{line}; {result.comparison}", file=sys.stderr)
             if seen := result.comparison:
-                to_verdict = re.search(r"took ([\d.]+) s", seen.message)
                 trials.append(
                     Trial(
                         result.outcome == "failed",
                         seen.verdict,
                         seen.ratio or 1,
-                        float(to_verdict[1]) if to_verdict else taken,
+                        seen.seconds or taken,
                         overhead - sum(seconds),
                     )
                 )
         return trials
 
 
-def plan(
-    gates: Sequence[str], share: float, chance: random.Random
-) -> Iterator[tuple[str, str, list[str]]]:
-    """The gate, the pipeline and the changes of each process."""
-    for name in gates:
-        gate = GATES[name]
-        processes = []
-        for pipeline in PIPELINES:
-            counts = zip(CHANGES, gate.comparisons, strict=True)
-            changes = [change for change, count in counts for _ in range(round(count * share))]
-            chance.shuffle(changes)
-            starts = range(0, len(changes), gate.tests)
-            processes += [(name, pipeline, changes[at : at + gate.tests]) for at in starts]
-        yield from chance.sample(processes, len(processes))
+def plan(part: Part, share: float, chance: random.Random) -> list[tuple[str, list[str]]]:
+    """Return the pipeline and the changes of each process, in a random order."""
+    processes = []
+    for place, kind in enumerate(PIPELINES):
+        changes = [
+            change
+            for change, counts in part.comparisons.items()
+            for _ in range(round(counts[place] * share))
+        ]
+        chance.shuffle(changes)
+        starts = range(0, len(changes), part.tests)
+        processes += [(kind, changes[start : start + part.tests]) for start in starts]
+    chance.shuffle(processes)
+    return processes
 
 
-def row(name: tuple[str, ...], trials: list[Trial]) -> list[str]:
-    verdicts, seconds = Counter(one.verdict for one in trials), [one.seconds for one in trials]
-    times = statistics.median(seconds), max(seconds), statistics.median(t.overhead for t in trials)
+def row(name: tuple[str, str], trials: list[Trial]) -> list[str]:
+    seconds = [trial.seconds for trial in trials]
+    failed = sum(trial.has_failed for trial in trials)
+    inconclusive = sum(trial.verdict == "inconclusive" for trial in trials)
+    overhead = statistics.median(trial.overhead for trial in trials)
     return [
         ", ".join(name),
-        *map(
-            str, (len(trials), sum(trial.has_failed for trial in trials), verdicts["inconclusive"])
-        ),
+        *map(str, (len(trials), failed, inconclusive)),
         f"{statistics.median(trial.ratio for trial in trials) - 1:+.1%}",
-        *map("{:.1f}".format, times),
+        *map("{:.1f}".format, (statistics.median(seconds), max(seconds), overhead)),
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--jobs", type=int, default=1, help="processes at once")
     parser.add_argument("--share", type=float, default=1, help="of the comparisons")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="start no process later")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--gates", nargs="+", choices=GATES, default=list(GATES))
     asked = parser.parse_args()
-    processes = list(plan(asked.gates, asked.share, random.Random(asked.seed)))
+    part = PARTS[asked.part]
+    processes = plan(part, asked.share, random.Random(asked.seed))
     print(describe_machine(None).hardware, flush=True)
-    trials: dict[tuple[str, str, str], list[Trial]] = defaultdict(list)
+    trials: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    deadline = time.monotonic() + 60 * asked.minutes
+
+    def run(kind: str, changes: list[str]) -> None:
+        if time.monotonic() > deadline:
+            return
+        with tempfile.TemporaryDirectory() as name:
+            found = projects[kind].copy_to(Path(name)).pytest(part.flag, changes)
+        for change, trial in zip(changes, found, strict=True):
+            trials[kind, change].append(trial)
+            trials["all", change].append(trial)
+
     with tempfile.TemporaryDirectory() as name:
-        projects = {kind: Project(Path(name, kind), one) for kind, one in PIPELINES.items()}
-        for kind in {kind for gate, kind, _ in processes if gate == "saved baseline"}:
-            projects[kind].pytest("--benchmark-autosave", ["unchanged"])  # on a quiet day
-        with neighbour(asked.seed), contextlib.suppress(KeyboardInterrupt):
-            for gate, kind, changes in processes:
-                found = projects[kind].pytest(GATES[gate].flag, changes)
-                for change, trial in zip(changes, found, strict=True):
-                    trials[gate, kind, change].append(trial)
-    heading = [
-        "comparisons",
-        "failed",
-        "inconclusive",
-        "change",
-        "median s",
-        "most s",
-        "start s",
-    ]
+        projects = {kind: Project(Path(name, kind), PIPELINES[kind]) for kind in PIPELINES}
+        if part.flag != AGAINST:  # The baselines are saved on a quiet day.
+            for kind in {kind for kind, _ in processes}:
+                projects[kind].pytest("--benchmark-autosave", ["unchanged"])
+        noise = contextlib.nullcontext() if asked.part == "times" else neighbour(asked.seed)
+        with noise, ThreadPoolExecutor(asked.jobs) as pool:
+            for job in [pool.submit(run, *process) for process in processes]:
+                if error := job.exception():
+                    print(f"a process gave no trials: {error}", flush=True)
+    heading = ["comparisons", "failed", "inconclusive", "change", "median s", "most s", "start s"]
     show([["", *heading], *(row(*item) for item in sorted(trials.items()))])
 
 

@@ -257,11 +257,14 @@ class Leader(Gate):
         judged = compare(*results, tolerances, most_rounds, Against.REVISION, sliced)
         assert judged.comparison
         message = self.base.with_packages(judged.comparison.message)
-        message += f"; took {self._time_taken(recordings)}"
+        seconds = self._time_taken(recordings)
+        message += f"; took {format_seconds(seconds)}"
         if problems and judged.comparison.verdict == Verdict.INCONCLUSIVE:
             message += f"; {problems[0]}"
         changed = [*judged.comparison.changed, *filter(None, [self.base.changed_packages])]
-        comparison = replace(judged.comparison, message=message, baseline=label, changed=changed)
+        comparison = replace(
+            judged.comparison, message=message, baseline=label, changed=changed, seconds=seconds
+        )
         replaced = self._replaced_by(measurement)
         if replaced and comparison.verdict != Verdict.REGRESSED:
             message = _REPLACED.format(replaced)
@@ -290,10 +293,10 @@ class Leader(Gate):
         lost = [name for name in reply.other_measurements if name not in self.measurements]
         return f"measurement {lost[0]!r}" if lost else reply.replaced
 
-    def _time_taken(self, recordings: Recordings) -> str:
+    def _time_taken(self, recordings: Recordings) -> float:
         """Return the time from the start of the test until its verdict."""
         timed = [each for each in recordings if each.turn.purpose in _DECIDING]
-        return format_seconds(round(max(each.ended_at for each in timed) - self._began, 1))
+        return round(max(each.ended_at for each in timed) - self._began, 1)
 
 
 def _was_done_early(measurement: Measurement, recordings: Recordings) -> bool:

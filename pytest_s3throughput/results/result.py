@@ -100,6 +100,7 @@ class Comparison:
             different machine excuses it.
         suspect: Whether an estimate lies beyond its tolerance, though it may not be proven.
         decided_by: The name of the figure on which the verdict rests, such as 'samples_per_second'.
+        seconds: How long the test took to reach its verdict against a revision.
         changed: The loader's settings and the packages that differ, such as 'workers 4 -> 2'.
         account: The baseline's and the candidate's seconds a sample, by the entry of the account.
         changes: Each function's time on both sides, ranked by growth, if both have a profile.
@@ -125,6 +126,7 @@ class Comparison:
     account: dict[str, list[float]] = field(default_factory=dict, hash=False, repr=False)
     changes: list[Change] = field(default_factory=list, hash=False, repr=False)
     stacks: list[Stack] = field(default_factory=list, hash=False, repr=False)
+    seconds: float | None = None
 
     @property
     def grown_entry(self) -> str | None:
