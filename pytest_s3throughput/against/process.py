@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from ..results.errors import PipelineError, SettingError
+from ..results.result import Difference
 from ..settings import BASE_VARIABLE, SessionSettings
 from .checkout import Revision
 from .lending import Loan
@@ -121,7 +122,7 @@ class BaseProcess:
         self.revision = revision
         self._loan = loan
         self.warnings: list[str] = []
-        self.changed_packages = ""
+        self.changed_packages: list[Difference] = []
         self._settings = settings
         self._pids: list[int] = []
         self._workspace: Workspace | None = None
@@ -150,7 +151,7 @@ class BaseProcess:
             except BaseException:
                 self.close()
                 raise
-            self.changed_packages = self._workspace.packages.summary
+            self.changed_packages = self._workspace.packages.changes
             if self._loan:
                 self._lend(self._loan, self._workspace)
         return self._workspace

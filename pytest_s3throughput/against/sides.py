@@ -13,9 +13,8 @@ from dataclasses import dataclass, replace
 
 from ..gate import setup, wording
 from ..gate.compare import Judgement, compare, main_figures
-from ..gate.facts import Against, SlowerSetup
+from ..gate.facts import COLD_RATE, START, Against, SlowerSetup
 from ..gate.policy import Budget, Standing
-from ..gate.start import COLD_RATE, START
 from ..gate.statistics import DEFAULT_TOLERANCE
 from ..meter.gating import Gate, MeterConfig
 from ..meter.measure import (
@@ -37,9 +36,9 @@ from ..meter.summary import summarize, summarize_pair
 from ..results.errors import MissingPartError, PipelineError
 from ..results.labels import BackendKind, Verdict
 from ..results.metrics import RATE
-from ..results.result import Comparison
-from ..results.units import format_seconds
+from ..results.result import Comparison, Difference, Result
 from ..settings import SessionSettings
+from . import diff
 from .checkout import Revision
 from .messages import Bounds, Goal, Reply, is_traced
 
@@ -68,13 +67,8 @@ class Base:
     settings: SessionSettings
     ask: Callable[[Goal], Reply] | None = None
     warnings: Sequence[str] = ()
-    changed_packages: str = ""
-    """The versions that differ between the sides, as `BasePackages.summary` gives them."""
-
-    def with_packages(self, message: str) -> str:
-        """Return a verdict's message with those versions."""
-        changed = self.changed_packages
-        return f"{message}; packages changed: {changed}" if changed else message
+    changed_packages: Sequence[Difference] = ()
+    """The versions that differ between the sides."""
 
     @property
     def label(self) -> str:
@@ -101,6 +95,8 @@ class Leader(Gate):
     """The candidate's first round comes first, as it would without a base."""
 
     has_other_process = True
+    candidate: Revision | None = None
+    """The commit that is measured, unless that is the working tree."""
 
     def __init__(self, monitor: Monitor, budget: Budget | None, base: Base) -> None:
         super().__init__(monitor, budget)
@@ -247,8 +243,8 @@ class Leader(Gate):
                 return Judgement(None)
             verdict = self._side_of(measurement).last_reply.verdict
             figures = main_figures(None, result)
-            message = self.base.with_packages(problems[0])
-            comparison = Comparison(verdict, message, baseline=label, figures=figures)
+            comparison = Comparison(verdict, problems[0], baseline=label, figures=figures)
+            comparison = comparison.with_packages(self.base.changed_packages)
             return Judgement(comparison, warnings=tuple(self._warnings))
 
         tolerances = {RATE: DEFAULT_TOLERANCE, **config.tolerances}
@@ -256,15 +252,11 @@ class Leader(Gate):
         sliced = sliced_rounds(recordings)
         judged = compare(*results, tolerances, most_rounds, Against.REVISION, sliced)
         assert judged.comparison
-        message = self.base.with_packages(judged.comparison.message)
-        seconds = self._time_taken(recordings)
-        message += f"; took {format_seconds(seconds)}"
-        if problems and judged.comparison.verdict == Verdict.INCONCLUSIVE:
-            message += f"; {problems[0]}"
-        changed = [*judged.comparison.changed, *filter(None, [self.base.changed_packages])]
         comparison = replace(
-            judged.comparison, message=message, baseline=label, changed=changed, seconds=seconds
-        )
+            judged.comparison, baseline=label, seconds=self._time_taken(recordings)
+        ).with_packages(self.base.changed_packages)
+        if problems and comparison.verdict == Verdict.INCONCLUSIVE:
+            comparison = comparison.with_note(problems[0])
         replaced = self._replaced_by(measurement)
         if replaced and comparison.verdict != Verdict.REGRESSED:
             message = _REPLACED.format(replaced)
@@ -286,6 +278,20 @@ class Leader(Gate):
             else:
                 warnings.append(wording.one_off_setup(first))
         return judged._replace(comparison=comparison, warnings=tuple(warnings))
+
+    def checked(self, measurement: Measurement, config: MeterConfig) -> Result | None:
+        """Add the lines of the change that the evidence for a regression points to."""
+        result = super().checked(measurement, config)
+        comparison = result and result.comparison
+        if not (result and comparison) or measurement.partner:
+            return result
+        if comparison.verdict != Verdict.REGRESSED:
+            return result
+        return replace(result, comparison=diff.with_edits(result, comparison, self._edited_lines))
+
+    @functools.cached_property
+    def _edited_lines(self) -> list[diff.EditedLine]:
+        return diff.edited_lines(self.base.revision, self.candidate)
 
     def _replaced_by(self, measurement: Measurement) -> str | None:
         """Return what the base has and nothing is compared with, if it lacks this measurement."""

@@ -22,6 +22,7 @@ from . import shared
 
 if TYPE_CHECKING:
     from ..against.checkout import Revision
+    from ..report.verdict import Statement
     from ..results.result import Result
 
 _PASSED = 0
@@ -64,6 +65,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
         type=shared.checked(parse_count),
         metavar="N",
         help="the samples in a batch, if the report says that nothing confirms their number",
+    )
+    parser.add_argument(
+        "-v", "--verbose", action="store_true", help="also say how the verdict was reached"
     )
 
 
@@ -150,23 +154,30 @@ class _Report:
         return code
 
     def show_verdict(self, result: Result) -> None:
-        result, code = self._judged(result)
-        headline = self._show_headline(result, code)
-        shared.write_reports(self._arguments, [result], [], [headline])
+        result, _ = self._judged(result)
+        self._show_headline(self._statement(result))
+        shared.write_reports(self._arguments, [result], [])
 
     def show(self, result: Result) -> int:
-        from ..report import formatting, terminal
+        from ..against.checkout import root_of
+        from ..report import formatting, github, terminal
+        from ..script.verdict import about_script
 
         result, code = self._judged(result)
-        headline = self._show_headline(result, code)
-        remarks = [f"{label:<8}{text}" for label, text in self._remarks(result, code)]
-        lines = [*(f"  {remark}" for remark in remarks), ""]
+        statement = self._statement(result)
+        self._show_headline(statement)
+        rows = [*statement.rows(), *about_script(result)]
+        lines = [*(f"  {row}" for row in rows), ""]
         width = shutil.get_terminal_size().columns
         lines += [text for text, _ in terminal.table_of([replace(result, outcome=None)], width)]
         if times := formatting.breakdown(result):
             lines += times.lines()
+        if self._arguments.verbose:
+            figures = formatting.before_and_after(result.comparison)
+            lines += filter(None, [figures, *formatting.diagnosis(result)])
+        lines += github.annotations_for([result], root_of(Path.cwd()))
         shared.show("\n".join(lines))
-        for path in shared.write_reports(self._arguments, [result], [], [headline, *remarks]):
+        for path in shared.write_reports(self._arguments, [result], []):
             shared.show(f"wrote {path}")
         return code
 
@@ -174,6 +185,9 @@ class _Report:
         """Return the result with its outcome, and the exit code."""
         from ..gate.outcome import outcome
 
+        if self._revision and self._revision.is_working_tree():
+            same = f"the working tree does not differ from {self._revision.label}"
+            result = replace(result, warnings=[*result.warnings, same])
         decision = outcome([result], [], allow=self._arguments.allow or (), allow_flag="--allow")
         (result,) = decision.results
         if decision.outcome == Outcome.PASSED:
@@ -182,30 +196,12 @@ class _Report:
         has_failed_check = any(check.outcome == Outcome.FAILED for check in result.checks)
         return result, _NOT_MEASURED if is_uncompared and not has_failed_check else _FAILED
 
-    def _show_headline(self, result: Result, code: int) -> str:
-        from ..script.verdict import headline
+    def _statement(self, result: Result) -> Statement:
+        from ..report.verdict import verdict_of
 
-        line = f"{_WORDS[code]}  {headline(result)}"
+        return verdict_of(result, self._arguments.verbose, prefix="--")
+
+    def _show_headline(self, statement: Statement) -> None:
         if not self._has_headline:
             self._has_headline = True
-            shared.show(line)
-        return line
-
-    def _remarks(self, result: Result, code: int) -> list[tuple[str, str]]:
-        from ..against.diff import added_lines
-        from ..script.verdict import remarks
-
-        revision = self._revision
-        verdict = result.comparison.verdict if result.comparison else None
-        if code == _NOT_MEASURED:
-            return [("fix", "compare with a revision that runs, or pass --allow=incomparable")]
-        added = added_lines(revision) if revision and verdict == Verdict.REGRESSED else []
-        found: list[tuple[str, str]] = [*remarks(result, added)]
-        if code == _FAILED and verdict == Verdict.INCONCLUSIVE:
-            found.insert(
-                0,
-                ("fix", "use a quieter machine or a larger --budget, or pass --allow=inconclusive"),
-            )
-        if revision and revision.is_working_tree():
-            found.append(("note", f"the working tree does not differ from {revision.label}"))
-        return found
+            shared.show(statement.lines()[0])

@@ -135,9 +135,8 @@ def write_reports(
     arguments: argparse.Namespace,
     results: list[Result],
     unmeasured: list[dict[str, str]],
-    verdict: Sequence[str] = (),
 ) -> list[Path]:
-    """Write and return the files that the options ask for. The Markdown opens with `verdict`."""
+    """Write and return the files that the options ask for."""
     if not (arguments.json or arguments.html or arguments.markdown):
         return []
     from ..report import markdown
@@ -150,7 +149,7 @@ def write_reports(
     if arguments.json:
         texts[arguments.json] = runs.dumps(run)
     if arguments.markdown:
-        texts[arguments.markdown] = markdown.render(run, verdict)
+        texts[arguments.markdown] = markdown.render(run)
     if arguments.html:
         from ..report import html
 

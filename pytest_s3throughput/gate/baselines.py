@@ -20,6 +20,7 @@ from ..results.result import (
     differences,
     hardware_differences,
     series_differences,
+    setting_differences,
     workload_differences,
 )
 from ..results.runs import Run, commit_times, from_benchmarks, read_run, sorted_by_commit
@@ -192,9 +193,11 @@ def _assess(
     else:
         change = MachineChange(baseline.result, baseline.machine, result, machine)
         found = assess_on_machine(change, tolerances, max_rounds)
-    changed = differences(baseline.machine.versions, machine.versions)
-    changed += differences(baseline.result.settings, result.settings)
-    return replace(found, origin=baseline.origin, changed=changed)
+    changed = setting_differences(baseline.result, result)
+    # A library that one run does not list may be one that its release did not look for.
+    versions = differences(baseline.machine.versions, machine.versions)
+    packages = [version for version in versions if version.before]
+    return replace(found, origin=baseline.origin, changed=changed, packages=packages)
 
 
 def saved_runs(storage: Any, wanted: str | bool, problems: list[str]) -> Iterator[tuple[str, Run]]:

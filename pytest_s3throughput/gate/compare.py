@@ -22,11 +22,14 @@ from ..results.result import (
     Difference,
     Hotspot,
     Result,
-    differences,
+    setting_differences,
     workload_differences,
 )
-from . import counts, headroom, setup, start, wording
+from . import counts, evidence, headroom, setup, start, wording
 from .facts import (
+    COLD_RATE,
+    START,
+    WARM_RATE,
     Against,
     Assessment,
     Fact,
@@ -34,7 +37,6 @@ from .facts import (
     MainFigures,
     Note,
     Ruling,
-    Span,
     Speed,
     Ungated,
     Unmeasured,
@@ -84,6 +86,7 @@ def compare(
 
 def in_words(found: Assessment, is_gated: bool = True) -> Judgement:
     """Turn an assessment into the `Comparison` and the warnings that a result carries."""
+    decisive = evidence.decisive(found)
     comparison = Comparison(
         verdict=found.verdict,
         message=wording.message(found),
@@ -95,27 +98,17 @@ def in_words(found: Assessment, is_gated: bool = True) -> Judgement:
         figures=found.figures,
         gated=is_gated,
         suspect=found.is_suspect,
-        decided_by=_decisive_figure(found),
+        decided_by=decisive.name,
+        values=list(decisive.values),
+        rate_unit=decisive.rate_unit,
+        notes=wording.notes(found),
+        settings={name: [old, new] for name, old, new in found.changed},
+        requests=evidence.requests(found),
+        account=evidence.account(found),
         changed=[*map(wording.difference, found.changed)],
-    )
+    ).with_packages(found.packages)
     warnings = tuple(wording.sentence(fact, found) for fact in found.warnings)
     return Judgement(comparison, found.standing, warnings, found.before)
-
-
-def _decisive_figure(found: Assessment) -> str | None:
-    """Return the name of the figure on which the verdict rests."""
-    match found.reasons[:1]:
-        case [Growth(metric=metric)] | [Ruling(subject=Metric() as metric)]:
-            return metric.name
-        case [Ruling(subject=Span.START)]:
-            return start.START
-        case [Ruling(subject=Speed.COLD_ROUND)]:
-            return start.COLD_RATE
-        case [Ruling(subject=Speed.WHOLE_EPOCH)]:
-            return "seconds"
-        case [Ruling()]:
-            return "tokens_per_second" if found.is_in_tokens else RATE.name
-    return None
 
 
 def assess(
@@ -208,7 +201,7 @@ def assess(
         is_suspect=any(decision.is_suspect for decision in decisions),
         has_steady_rates=has_steady_rates,
         is_in_tokens=sides.terms is Terms.TOKENS,
-        changed=differences(before.settings, after.settings),
+        changed=setting_differences(before, after),
     )
 
 
@@ -321,9 +314,9 @@ def _ruling_on_rate(sides: Sides, votes: list[_Vote]) -> Ruling:
 def _name_of_rate(ruling: Ruling, sides: Sides) -> str | None:
     """Return the name of a rate with cold or warm caches, which is none of the main figures."""
     if ruling.subject is Speed.WARM_ROUNDS:
-        return start.WARM_RATE
+        return WARM_RATE
     is_cold = ruling.subject is Speed.COLD_ROUND or sides.after.warm_rounds
-    return start.COLD_RATE if is_cold and not sides.after.is_checkpoint else None
+    return COLD_RATE if is_cold and not sides.after.is_checkpoint else None
 
 
 def _is_suspect(vote: _Vote) -> bool:
@@ -413,7 +406,7 @@ def _main_figures(result: Result) -> dict[str, float | None]:
     if requests is None and result.requests is not None:
         requests = counts.requests_per_sample(result)
     tokens = {"tokens_per_second": result.tokens_per_second} if result.tokens else {}
-    starts = {start.START: statistics.median(result.starts)} if result.starts else {}
+    starts = {START: statistics.median(result.starts)} if result.starts else {}
     return (
         tokens
         | starts

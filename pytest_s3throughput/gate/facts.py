@@ -15,6 +15,14 @@ from .statistics import Decision
 MainFigures = dict[str, list[float | None]]
 """The baseline's and the candidate's value of each main figure, by name."""
 
+# The names that `Comparison.decided_by` has beside those of the metrics.
+WHOLE_EPOCH = "seconds"
+SETUP = "setup_seconds"
+START = "start_seconds"
+"""The time from a script's launch to its first batch."""
+COLD_RATE = "cold_samples_per_second"
+WARM_RATE = "warm_samples_per_second"
+
 
 class Against(Enum):
     """What a candidate is compared with."""
@@ -184,7 +192,9 @@ class Assessment:
     differences: list[Difference] = field(default_factory=list)
     """What makes the two results incomparable."""
     changed: list[Difference] = field(default_factory=list)
-    """The settings and library versions that differ, and may be the cause of a change."""
+    """The loader's settings that differ, and may be the cause of a change."""
+    packages: list[Difference] = field(default_factory=list)
+    """The versions of libraries that differ from a saved run's."""
     machine: tuple[WorseMachine, ...] = ()
     origin: str | None = None
     """The name of the saved run that was the baseline."""

@@ -12,7 +12,7 @@ from ..results.labels import Verdict
 from ..results.metrics import Figures
 from ..results.result import Comparison
 from . import start, wording
-from .facts import BeforeAndAfter, SlowerSetup
+from .facts import SETUP, BeforeAndAfter, SlowerSetup
 
 _SHORTEST = 0.001
 """Seconds. A set-up may take no time at all, and a ratio needs some."""
@@ -87,5 +87,8 @@ def with_growth(comparison: Comparison, grown: SlowerSetup, is_confirmed: bool) 
         verdict=Verdict.REGRESSED if is_confirmed else Verdict.INCONCLUSIVE,
         message=f"{wording.slower_setup(grown)}; in the loop, {comparison.message}",
         suspect=True,
-        decided_by="setup_seconds",
+        decided_by=SETUP,
+        values=[seconds or 0.0 for seconds in grown.seconds],
+        rate_unit=None,
+        notes=[*wording.requests_of_setup(grown), *comparison.notes],
     )

@@ -17,10 +17,6 @@ from .policy import FEWEST_ROUNDS
 from .slices import is_quiet
 from .statistics import COLD_TOLERANCE, FALSE_ALARMS, between_pairs, decide, with_noise
 
-START = "start_seconds"
-"""The name of the time from the launch to the first batch, among a comparison's figures."""
-COLD_RATE = "cold_samples_per_second"
-WARM_RATE = "warm_samples_per_second"
 MOST_LAUNCHES = 5
 """With the first, these take a few minutes for a script that needs half a minute to set up."""
 _LEAST_GROWTH = 1.0

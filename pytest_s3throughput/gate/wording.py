@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
-from ..results.labels import BackendKind, Verdict
+from ..results.labels import Verdict
 from ..results.metrics import MEMORY, RATE, Metric
 from ..results.result import Difference, Result
-from ..results.units import format_number, format_seconds, format_size, plural
+from ..results.units import format_seconds, format_size, plural
+from . import evidence
 from .facts import (
     Absence,
     Against,
@@ -31,13 +33,17 @@ from .facts import (
 from .policy import FEWEST_ROUNDS
 
 NOTHING_GATED = (
-    "nothing is gated: --benchmark-compare needs max_regression= on the marker, "
-    "or --throughput-max-regression"
+    "nothing is gated, so no slowdown can fail this test; --benchmark-compare needs "
+    "max_regression= on the marker, or --throughput-max-regression"
 )
 DONE_EARLY = (
     "the base's loader had finished its work before its loop began, so its speed is unknown; pass "
     "a function that makes the loader"
 )
+_OF_REQUESTS = ("requests_per_sample", "request_count")
+_OPERATIONS = {"GET": "GetObject", "HEAD": "HeadObject", "LIST": "ListObjects", "PUT": "PutObject"}
+_IN_FLIGHT = 0.1
+"""A run that is cut short leaves up to this share of its pairs of requests half sent."""
 _SPEEDS = {
     Speed.STEADY: "the steady rate",
     Speed.WHOLE_EPOCH: "the whole epoch",
@@ -51,27 +57,59 @@ _SPEEDS = {
 
 
 def message(found: Assessment) -> str:
-    """Return `Comparison.message`."""
+    """Return `Comparison.message`, which also says how each figure was judged."""
     text = "; ".join(sentence(fact, found) for fact in found.reasons)
     if found.verdict == Verdict.INCOMPARABLE and found.differences:
         unlike = "; ".join(map(difference, found.differences))
         why = f"{found.origin or 'the base'} measured something else: {unlike}"
         return f"{text}; nothing else was compared, since {why}" if text else why
-    changed = ", ".join(map(difference, found.changed))
-    if found.against is Against.REVISION and _is_about_speed(found):
-        text = _rates(found) + text
-        if changed:
-            text += f"; changed since the base: {changed}"
-    text += "".join(_worse_machine(machine, found) for machine in found.machine)
-    if found.against is Against.SAVED_RUN and found.verdict == Verdict.REGRESSED:
-        if changed:
-            text += f". Changed since the baseline: {changed}"
-        if found.newer_origin:
-            text += (
-                f". {found.newer_origin} is newer, but it takes {FEWEST_ROUNDS} rounds to replace "
-                "this one"
-            )
-    return text
+    parts = [_rates(found) + text, *_circumstances(found)]
+    if found.changed and found.against is not Against.LOADER:
+        parts.append(f"settings changed: {', '.join(map(difference, found.changed))}")
+    return "; ".join(parts)
+
+
+def notes(found: Assessment) -> list[str]:
+    """Return what is to be said beside the figure that decided, in no words of statistics."""
+    others = found.reasons[1:] if evidence.decisive(found).values else found.reasons
+    facts = [fact for fact in others if not isinstance(fact, Ruling) or _is_another_loss(fact)]
+    texts = [
+        _another_loss(fact, found) if isinstance(fact, Ruling) else sentence(fact, found)
+        for fact in facts
+    ]
+    if _is_slower_only_at_the_ends(found):
+        texts.insert(
+            0, "the rate within an epoch has held, so the time is lost at its start or end"
+        )
+    return [*texts, *_circumstances(found)]
+
+
+def _is_slower_only_at_the_ends(found: Assessment) -> bool:
+    decisions = {fact.subject: fact.decision for fact in found.reasons if isinstance(fact, Ruling)}
+    steady = decisions.get(Speed.STEADY)
+    whole = decisions.get(Speed.WHOLE_EPOCH)
+    return bool(steady and whole and whole.has_regressed and not steady.is_suspect)
+
+
+def _is_another_loss(ruling: Ruling) -> bool:
+    """A loader that is slower is so in a whole epoch too, which would be no news."""
+    is_of_rate = ruling.subject in (Speed.STEADY, Speed.WHOLE_EPOCH)
+    return ruling.decision.has_regressed and not is_of_rate
+
+
+def _another_loss(ruling: Ruling, found: Assessment) -> str:
+    subject = _subject(ruling.subject, found)
+    return f"{subject} has regressed too, by {abs(ruling.decision.ratio - 1):.0%}"
+
+
+def _circumstances(found: Assessment) -> list[str]:
+    texts = [_worse_machine(machine, found) for machine in found.machine]
+    if found.newer_origin and found.verdict == Verdict.REGRESSED:
+        texts.append(
+            f"the saved run {found.newer_origin} is newer, but a run needs {FEWEST_ROUNDS} rounds "
+            "to become the baseline"
+        )
+    return texts
 
 
 def sentence(fact: Fact, found: Assessment) -> str:
@@ -81,7 +119,7 @@ def sentence(fact: Fact, found: Assessment) -> str:
         case Growth():
             return _growth(fact, found)
         case Unmeasured(metric):
-            return f"{metric.name} was not measured on both sides, so {metric.tolerance} has no say"
+            return f"{metric.tolerance} was not checked, since a side has no {metric.name}"
         case Ungated(metric):
             old = metric.unit.show(metric.of(found.before))
             new = metric.unit.show(metric.of(found.after))
@@ -126,28 +164,27 @@ def slower_setup(grown: SlowerSetup) -> str:
     return f"the work before the loop grew from {old} to {new}"
 
 
+def requests_of_setup(grown: SlowerSetup) -> list[str]:
+    old, new = grown.requests
+    if old is None or new is None or new <= old:
+        return []
+    return [f"it now sends {plural(int(new), 'S3 request')} before its loop, up from {old:,}"]
+
+
 def one_off_setup(grown: SlowerSetup) -> str:
     return f"{slower_setup(grown)}, but only in the test's first call, as with a new import"
 
 
-def _is_about_speed(found: Assessment) -> bool:
-    is_timed = found.after.backend != BackendKind.MOTO and found.verdict != Verdict.INCOMPARABLE
-    return is_timed and not found.growths
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _rates(found: Assessment) -> str:
-    """Return the opening of a verdict against a revision."""
-    if found.after.is_checkpoint:
-        return ""  # Its three times have a line of their own.
-    unit = "tokens" if found.is_in_tokens else "samples"
-    old, new = (format_number(rate or 0) for rate in found.figures[f"{unit}_per_second"])
-    decisive = found.reasons[0]
-    subject = decisive.subject if isinstance(decisive, Ruling) else None
-    if subject is Span.START:
-        return f"{old} -> {new} {unit}/s; "
-    if found.has_steady_rates and subject is Speed.WHOLE_EPOCH:
-        return f"steady rate {old} -> {new} {unit}/s; "
-    return f"{old} -> {new} {unit}/s, "
+    """Return both sides' rates, if the verdict rests on them."""
+    decisive = evidence.decisive(found)
+    if not decisive.rate_unit:
+        return ""
+    return f"{' -> '.join(map(number, decisive.values))} {decisive.rate_unit}/s, "
 
 
 def _ruling(ruling: Ruling, found: Assessment) -> str:
@@ -178,18 +215,32 @@ def _subject(subject: Speed | Span | Metric, found: Assessment) -> str:
 
 
 def _growth(growth: Growth, found: Assessment) -> str:
-    name = growth.metric.counted
-    if not name:
-        name = "bytes fetched" if found.after.is_checkpoint else "bytes fetched per sample"
-    text = f"{name} grew from {_count(growth.before)} to {_count(growth.after)}"
-    old = found.before.requests or {}
-    kinds = [
-        f"{kind} {old.get(kind, 0):,} -> {count:,}"
-        for kind, count in (found.after.requests or {}).items()
-        if count > old.get(kind, 0)
-    ]
-    is_of_requests = growth.metric.name in ("requests_per_sample", "request_count")
-    return f"{text} ({', '.join(kinds)})" if kinds and is_of_requests else text
+    text = count(growth.metric, growth.before, growth.after, found.after.is_checkpoint)
+    return text + added_requests(growth.metric.name, evidence.requests(found))
+
+
+def count(metric: Metric, old: float, new: float, is_checkpoint: bool) -> str:
+    """Return the sentence for a count that has grown."""
+    each = "the checkpoint" if is_checkpoint else "each sample"
+    if metric.name in _OF_REQUESTS:
+        noun = "S3 request" if number(new) == "1" else "S3 requests"
+        return f"{each} now takes {number(new)} {noun}, up from {number(old)}"
+    if metric.name == "read_amplification":
+        return f"{number(new)} bytes are now fetched for each that is used, up from {number(old)}"
+    verb = "stores" if metric.name == "bytes_stored" else "fetches"
+    return f"{each} now {verb} {format_size(new)}, up from {format_size(old)}"
+
+
+def added_requests(figure: str, requests: Mapping[str, Sequence[float]]) -> str:
+    """Return a clause that says which requests were added, if the figure is their count."""
+    added = {kind: new - old for kind, (old, new) in requests.items() if new > old}
+    if figure not in _OF_REQUESTS or not added:
+        return ""
+    kind = max(added, key=added.__getitem__)
+    _, gets = requests.get("GET", (0, 0))
+    if kind == "HEAD" and math.isclose(added[kind], gets, rel_tol=_IN_FLIGHT):
+        return ": a HeadObject for every GetObject"
+    return f": the added ones are mostly {_OPERATIONS.get(kind, kind)} calls"
 
 
 def _lost_headroom(lost: LostHeadroom) -> str:
@@ -200,13 +251,9 @@ def _lost_headroom(lost: LostHeadroom) -> str:
     if lost.seconds_per_sample != lost.cpu_seconds_per_sample:
         times += f", loading time per sample {change(lost.seconds_per_sample)}"
     return (
-        f"but the step hides a slower loader, whose headroom fell from about {lost.before:.1f} to "
+        f"the step hides a slower loader, whose headroom fell from about {lost.before:.1f} to "
         f"{lost.after:.1f} times the step's rate ({times}); to gate that, measure it without a step"
     )
-
-
-def _count(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _note(note: Note, found: Assessment) -> str:
@@ -227,12 +274,18 @@ def _note(note: Note, found: Assessment) -> str:
                 "growth of peak_memory; run the same tests on both sides"
             )
         case Note.ONE_COLD_ROUND:
-            return "a cache leaves one cold round, so pass a function that makes a fresh loader"
+            return (
+                "the loader caches its data, so only its first read could be compared; pass a "
+                "function that makes a fresh loader"
+            )
         case Note.SHORT_BASELINE:
-            return f"the baseline has too few rounds ({len(before.rounds)}), save it with more"
+            return (
+                f"the baseline has too few rounds ({len(before.rounds)}); save it again with "
+                f"--throughput-rounds={FEWEST_ROUNDS} or more"
+            )
         case Note.FEWER_SAMPLES:
             return (
-                f"a round has {after.samples:,} samples, "
+                f"the loader now delivers {after.samples:,} samples, "
                 f"where the baseline's had {before.samples:,}"
             )
         case Note.NO_COMMON_COUNT:
@@ -262,18 +315,18 @@ def _worse_machine(machine: WorseMachine, found: Assessment) -> str:
     how = " and ".join(ways)
     match machine.blame:
         case Blame.CANNOT_EXPLAIN:
-            return f". The machine is {how}, but that cannot explain it all"
+            return f"the machine is {how}, but that cannot explain it all"
         case Blame.CODE_COMPUTES_MORE:
             unit = "checkpoint" if found.after.is_checkpoint else "sample"
             return (
-                f". The machine is {how}, but CPU time per {unit} grew by "
+                f"the machine is {how}, but CPU time per {unit} grew by "
                 f"{machine.cpu_growth:.0%} more than that explains"
             )
         case Blame.ROUNDS_LEFT_OUT:
-            return f". Rounds were left out, since the machine was {how}"
+            return f"some rounds were left out, since the machine was {how}"
         case Blame.MAY_BE_THE_CAUSE:
             return (
-                f". The machine is {how}, which may be the cause; --throughput-against=REF "
+                f"the machine is {how}, which may be the cause; --throughput-against=REF "
                 "measures both revisions side by side"
             )
 

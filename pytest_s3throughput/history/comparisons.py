@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ..against.between import Between
 from ..against.checkout import Revision
 from ..against.sides import Base
-from ..gate import start
+from ..gate.facts import START
 from ..gate.policy import Budget
 from ..gate.statistics import DEFAULT_TOLERANCE
 from ..meter.gating import MeterConfig
@@ -262,7 +262,7 @@ def _reading_of(outcome: Result | str, base: int, candidate: int) -> Reading:
     reading = Reading(comparison.ratio, is_slower, None, tolerance, comparison.message, outcome)
     if (is_slower or comparison.suspect) and reading.direction is not Direction.SLOWER:
         return replace(reading, hint=Direction.SLOWER)
-    before, after = comparison.figures.get(start.START, [None, None])
+    before, after = comparison.figures.get(START, [None, None])
     if before and after and before - after > max(_LEAST_GAIN, tolerance * after):
         return replace(reading, hint=Direction.FASTER)
     return reading

@@ -6,18 +6,18 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..against.diff import added_lines
+from ..against import diff
 from ..against.packages import base_packages
-from ..gate.start import COLD_RATE, START
-from ..report import formatting
+from ..gate.facts import COLD_RATE, START
+from ..report import causes, formatting
 from ..report.timeline import Entry, Point, Timeline
+from ..report.verdict import verdict_of
 from ..results.errors import ThroughputError
-from ..results.result import Result
+from ..results.result import Comparison, Difference, Result, differences
 from ..results.units import format_number, format_seconds, plural
-from ..script.verdict import remarks
 from .commits import Commit
 from .search import Change, Direction, History, Kind
 
@@ -116,18 +116,19 @@ class Describer:
         assert result
         before = self.commits[change.before]
         after = self.commits[change.after]
-        is_slower = change.direction is Direction.SLOWER
-        added = added_lines(before.revision, after.revision) if is_slower else []
-        found = [remark for remark in remarks(result, added) if remark.label in _OF_CAUSES]
-        if is_slower:
-            causes = [remark.text for remark in found]
-        else:  # The older commit was the candidate.
-            causes = [_as_gain(remark.label, remark.text) for remark in found]
-        if packages := self._changed_packages(before, after):
-            causes.insert(0, f"packages changed: {packages}")
-        return "; ".join(causes)
+        assert result.comparison
+        packages = self._changed_packages(before, after)
+        if change.direction is Direction.FASTER:
+            return _cause_of_gain(result, result.comparison, packages)
+        comparison = result.comparison
+        if packages:  # Their lines could not be looked for while they were unknown.
+            edited = diff.edited_lines(before.revision, after.revision)
+            comparison = diff.with_edits(result, comparison.with_packages(packages), edited)
+        statement = verdict_of(replace(result, comparison=comparison))
+        changed = [text for label, text in statement.remarks if label == "changed"]
+        return "; ".join(filter(None, [statement.cause, *changed]))
 
-    def _changed_packages(self, before: Commit, after: Commit) -> str:
+    def _changed_packages(self, before: Commit, after: Commit) -> list[Difference]:
         """Each commit knows only how it differs from the environment, from the cache by now."""
         installed: dict[str, object] = {}
         versions: list[dict[str, object]] = []
@@ -137,22 +138,20 @@ class Describer:
                 packages.release()
                 installed |= {name: today for name, _, today in packages.changes}
                 versions.append({name: own for name, own, _ in packages.changes})
-            old, new = (installed | own for own in versions)
-            return ", ".join(
-                f"{name} {old[name] or 'absent'} -> {new[name] or 'removed'}"
-                for name in sorted(installed)
-                if old[name] != new[name]
-            )
-        return ""
+            return sorted(differences(*(installed | own for own in versions)))
+        return []
 
 
-_OF_CAUSES = ("changed", "cause")
-
-
-def _as_gain(label: str, text: str) -> str:
-    if label == "changed":
-        return re.sub(r"(\S+) -> ([^\s,]+)", r"\2 -> \1", text)
-    return f"before it, {text}"
+def _cause_of_gain(result: Result, comparison: Comparison, packages: list[Difference]) -> str:
+    """The older commit was the candidate, so the comparison tells the change backwards."""
+    settings = {name: sides[::-1] for name, sides in comparison.settings.items()}
+    bare = replace(comparison, settings={}, packages={}, edits=[], other_edits=0)
+    forwards = replace(bare, settings=settings).with_packages(packages)
+    texts = [causes.other_differences(forwards, causes.Cause())]
+    if comparison.grown_function or not texts[0]:
+        loss = verdict_of(replace(result, comparison=bare)).cause
+        texts.append(loss and f"before it, {loss}")
+    return "; ".join(filter(None, texts))
 
 
 def _size(change: Change) -> str:

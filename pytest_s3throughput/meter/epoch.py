@@ -281,12 +281,13 @@ class Epoch:
                 point["samples_per_second"] = round(rate * tally.samples / trace.samples, 4)
         slept_for = trace.samples if slept_by_count and overlaps else tally.samples
         observed = LoaderSettings(trace.prefetch.workers, self._batch_size(trace, tally))
+        settings = stats.settings if stats else observed
         record = EpochRecord(
             figures=figures_in(window),
             whole=figures_in(whole_run(trace.line)),
             findings=window.findings,
             series=series,
-            settings=stats.settings if stats else observed,
+            settings=replace(settings, arguments=dict(self._facts.arguments)),
             accelerator=self._accelerator(trace),
             gpu_utilization_source=gpu_source,
             cores=trace.readings.cores,

@@ -157,7 +157,7 @@ class Gate:
                 comparison = replace(comparison, changes=grown, stacks=judged.before.stacks)
         was_cut_short = comparison and comparison.verdict == Verdict.INCONCLUSIVE
         if comparison and was_cut_short and self.budget and measurement.time.has_run_out:
-            comparison = replace(comparison, message=f"{comparison.message}; {out_of(self.budget)}")
+            comparison = comparison.with_note(out_of(self.budget))
         return replace(result, comparison=comparison)
 
     def judge(

@@ -3,13 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..hooks.fetches import sizes_drawn_from
+
+_THREAD_VARIABLES = [f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS", "RAYON")]
+_THREAD_COUNTS = {
+    "torch threads": ("torch", "get_num_threads"),
+    "OpenCV threads": ("cv2", "getNumThreads"),
+    "Arrow threads": ("pyarrow", "cpu_count"),
+}
+"""For each library that has a pool of threads, its module and the function that gives the size."""
 
 
 class Shard(NamedTuple):
@@ -40,6 +52,8 @@ class LoaderFacts:
     drop_last: bool = False
     resampled: bool = False
     shard: Shard | None = None
+    arguments: Mapping[str, object] = field(default_factory=dict)
+    """What may explain a change of speed, as `LoaderSettings.arguments` has it."""
 
     def sizes(self) -> Iterator[int | None]:
         """Return the most items that go into each batch of the coming epoch, without end."""
@@ -76,6 +90,7 @@ def facts_of(loader: object) -> LoaderFacts:
         drop_last=bool(attribute(loader, "drop_last")),
         resampled=bool(attribute(attribute(loader, "sampler"), "replacement")),
         shard=only.shard,
+        arguments=only.arguments or _thread_counts(),
     )
 
 
@@ -130,7 +145,59 @@ def _of_dataloader(loader: object) -> LoaderFacts:
         drop_last=drop_last,
         resampled=bool(attribute(sampler, "replacement")),
         shard=_shard(sampler, batches, size, drop_last),
+        arguments=_arguments(loader, sampler, batcher) | _thread_counts(),
     )
+
+
+def _arguments(loader: object, sampler: object, batcher: object) -> dict[str, object]:
+    """Return a DataLoader's arguments. An object is only named, since it may hold a secret."""
+    arguments = {
+        "dataset": _name(attribute(loader, "dataset")),
+        "sampler": _name(sampler),
+        "batch_sampler": _name(batcher),
+        "collate_fn": _name(attribute(loader, "collate_fn")),
+        "drop_last": bool(attribute(loader, "drop_last") or attribute(batcher, "drop_last")),
+        "pin_memory": bool(attribute(loader, "pin_memory")),
+    }
+    if not _number(loader, "num_workers"):  # The others then mean nothing, and have not changed.
+        return {**arguments}
+    return arguments | {
+        "prefetch_factor": _number(loader, "prefetch_factor"),
+        "persistent_workers": bool(attribute(loader, "persistent_workers")),
+        "in_order": attribute(loader, "in_order") is not False,
+        "worker_init_fn": _name(attribute(loader, "worker_init_fn")),
+        "start_method": _start_method(attribute(loader, "multiprocessing_context")),
+    }
+
+
+def _name(value: object) -> str | None:
+    """Return the name of a function or of an object's class, which is the same in any checkout."""
+    while isinstance(value, functools.partial):
+        value = value.func
+    if value is None:
+        return None
+    is_named = inspect.isroutine(value) or inspect.isclass(value)
+    return str(attribute(value, "__name__")) if is_named else type(value).__name__
+
+
+def _start_method(context: object) -> str:
+    if isinstance(context, multiprocessing.context.BaseContext):
+        return str(context.get_start_method())
+    # Asking without allow_none would fix the method, which the user may be about to set.
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_all_start_methods()[0]
+
+
+def _thread_counts() -> dict[str, object]:
+    """Return how many threads the native libraries may use. None of them is imported for this."""
+    counts: dict[str, object] = {}
+    for variable in _THREAD_VARIABLES:
+        text = os.environ.get(variable, "")
+        counts[variable] = int(text) if text.isdecimal() else None
+    for name, (module, function) in _THREAD_COUNTS.items():
+        with contextlib.suppress(Exception):  # It is not imported, or is another of that name.
+            counts[name] = int(getattr(sys.modules[module], function)())
+    return counts
 
 
 def _shard(sampler: Any, batches: Any, size: int | None, drop_last: bool) -> Shard | None:

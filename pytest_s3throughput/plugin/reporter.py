@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ..report import markdown, speedscope, terminal
+from ..report import github, markdown, speedscope, terminal
+from ..report.verdict import verdict_of
 from ..results import runs
 from ..results.errors import DataError
 from ..results.labels import OPEN_VERDICTS, Verdict
@@ -49,6 +50,8 @@ class Reporter:
         self._results: list[Result] = []
         self._early: list[Result] = []
         """The verdicts of the test that is running, which stand if it is interrupted."""
+        self._explained: set[str] = set()
+        """The results whose verdict pytest prints among its failures."""
         self._unmeasured: list[dict[str, str]] = []
         self._written: list[str] = []
         self._write_errors: list[str] = []
@@ -72,9 +75,12 @@ class Reporter:
         self._early = []
         results = getattr(report, RESULTS, None)
         if results:
-            self._results += [
-                Result.from_dict(data | {"outcome": report.outcome}) for data in results
-            ]
+            ended = [Result.from_dict(data | {"outcome": report.outcome}) for data in results]
+            self._results += ended
+            if report.failed and self._config.option.tbstyle not in ("no", "line"):
+                failure = report.longreprtext
+                told = [result for result in ended if verdict_of(result).headline in failure]
+                self._explained.update(result.test for result in told)
         elif results is not None and not report.passed:
             test = getattr(report, PUBLIC_ID, report.nodeid)
             entry = {"test": test, "outcome": report.outcome, "reason": redact(reason_of(report))}
@@ -181,8 +187,11 @@ class Reporter:
         if self._results or skipped:
             out.section("throughput")
         width = self._config.get_terminal_writer().fullwidth
-        for text, colour in terminal.summary(self._results, width):
+        verbose = self._config.option.verbose > 0
+        for text, colour in terminal.summary(self._results, width, verbose, self._explained):
             out.line(text, **({colour: True} if colour else {}))
+        for command in github.annotations_for(self._results, self._config.rootpath):
+            out.line(command)
         for reason in dict.fromkeys(skipped):
             out.line(f"{skipped.count(reason)} skipped: {reason}", yellow=True)
         if self._results:
@@ -212,7 +221,7 @@ class Reporter:
             return
         for result in self._results:
             if result.comparison and result.comparison.verdict in OPEN_VERDICTS:
-                print(redact(f"{result.test}: {result.comparison}"), file=sys.stderr)
+                print(redact(f"{result.test}: {verdict_of(result).headline}"), file=sys.stderr)
         if reason := self._not_compared:
             print(f"NOT DONE: {reason}", file=sys.stderr)
 

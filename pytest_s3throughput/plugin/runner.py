@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import re
 import signal
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pytest
@@ -17,7 +18,7 @@ import pytest
 from ..api import ThroughputMeter
 from ..backends.environment import refusals_raised
 from ..checkpoints.access import CheckpointPrefix
-from ..gate.outcome import Decision, outcome
+from ..gate.outcome import Decision, failures, outcome
 from ..harness import Harness
 from ..hooks.sources import SourceFiles
 from ..meter.context import Trainer
@@ -25,7 +26,7 @@ from ..meter.gating import Gate
 from ..meter.monitor import Monitor
 from ..meter.probes import pipeline_memory
 from ..meter.watchdog import Stalled
-from ..report import formatting
+from ..report import terminal, verdict
 from ..results import runs
 from ..results.errors import MissingClientError, MissingPartError, SettingError, ThroughputError
 from ..results.labels import BackendKind, Outcome
@@ -60,6 +61,7 @@ _MARKER_OF_FIELD = {
 }
 """The marker that sets each field of a `CaseSpec` that cannot change at every stage."""
 _BEGUN_ALONE = "the test had begun in one process"
+_ONLY_WHEN_STRICT = "this fails because of --throughput-strict"
 
 
 @dataclass
@@ -367,8 +369,7 @@ class Runner:
             return
         for result in news:
             state.announced.add(result.test)
-            self._progress.say(formatting.printable(f"{result.test}: {result.comparison}"))
-        self._progress.say("taking a profile")
+            self._progress.say(terminal.before_profile(result))
         reporter.save_early(self._decide(results).results)
 
     def _decide(self, results: list[Result], declared: Sequence[str] = ()) -> Decision:
@@ -441,8 +442,16 @@ class Runner:
         self._state(item).is_judged = True
         self._record(item, decision.results)
         if decision.outcome is Outcome.FAILED:
-            explained = [formatting.explain_failure(*failed) for failed in decision.failed]
-            pytest.fail(redact("\n".join([*explained, *decision.others])), pytrace=False)
+            pytest.fail(redact(self._explanation(decision)), pytrace=False)
+
+    def _explanation(self, decision: Decision) -> str:
+        texts = []
+        for result, _ in decision.failed:
+            warnings = [*result.warnings, *([] if failures(result) else [_ONLY_WHEN_STRICT])]
+            failed = replace(result, outcome=Outcome.FAILED, warnings=warnings)
+            verbose = self._config.option.verbose > 0
+            texts.append(terminal.explain_failure(failed, verbose, len(decision.results) > 1))
+        return "\n\n".join([*texts, *decision.others])
 
     def _record(self, item: pytest.Item, results: list[Result]) -> None:
         """Hand the results to pytest-benchmark and to JUnit XML."""
@@ -486,6 +495,8 @@ class Runner:
                 setattr(report, PUBLIC_ID, public_id(item))
             if self._peers:
                 self._peers.end_test(item, report, results)
+            elif results:
+                _keep_only_headline(report)
         return report
 
 
@@ -497,6 +508,14 @@ def _junit_properties(result: Result) -> list[tuple[str, object]]:
     if values["comparison"]:
         properties.append(("verdict", values["comparison"]["verdict"]))
     return properties
+
+
+def _keep_only_headline(report: pytest.TestReport) -> None:
+    """Shorten the message for pytest's last lines, which in CI would repeat the whole failure."""
+    crash = getattr(report.longrepr, "reprcrash", None)
+    outcomes = f"{verdict.FAILED}|{verdict.NOT_MEASURED}"
+    if crash and (headline := re.match(f"Failed: (?:{outcomes})  (.*)", crash.message)):
+        crash.message = headline[1]
 
 
 def _fail_if_benchmark_skipped(report: pytest.TestReport) -> None:

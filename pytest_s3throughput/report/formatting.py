@@ -42,11 +42,11 @@ _NOTABLE_SETUP_SECONDS = 0.1
 _COMPARED: dict[str, tuple[str, Unit]] = {
     "tokens_per_second": ("tokens/s", NUMBER),
     "samples_per_second": ("samples/s", NUMBER),
-    "seconds": ("round", SECONDS),
+    "seconds": ("time measured", SECONDS),
     "cpu_seconds_per_sample": ("CPU per sample", SECONDS),
     "requests_per_sample": ("requests per sample", RATIO),
     "peak_memory": ("memory", BYTES),
-    "time_to_first_batch": ("start-up", SECONDS),
+    "time_to_first_batch": ("first batch", SECONDS),
     "start_seconds": ("launch to first batch", SECONDS),
     **{metric.name: (label, metric.unit) for label, metric in CHECKPOINT_COLUMNS.items()},
 }
@@ -244,7 +244,7 @@ def configuration(result: Result) -> str:
     elif workload.format:
         size = f"{format_size(workload.shard_size)} " if workload.shard_size else ""
         parts.append(f"{size}{workload.format} shards")
-    return ", ".join([*parts, *ranks, f"{plural(result.samples, 'sample')} a round"])
+    return ", ".join([*parts, *ranks, plural(result.samples, "sample")])
 
 
 def served(traffic: Traffic) -> str:
@@ -272,6 +272,8 @@ def outcome_counts(run: Run) -> Counter[str]:
 def before_and_after(comparison: Comparison | None) -> str:
     """List both sides' main figures, or return "" without a verdict."""
     figures = comparison.figures if comparison else {}
+    if comparison and comparison.rate_unit:  # The headline has the rates, with their change.
+        figures = {name: figures[name] for name in figures if not name.endswith("_per_second")}
     parts = []
     for name, (label, unit) in _COMPARED.items():
         if figures.get(name):
@@ -351,21 +353,3 @@ def diagnosis(result: Result) -> list[str]:
         f"evidence: {printable(_evidence(result))}",
         f"next: {printable(result.advice)}",
     ]
-
-
-def explain_failure(result: Result, problems: Sequence[str], with_table: bool = True) -> str:
-    """Return the text of a test's failure: its problems, their likely causes, and the context."""
-    remarks = Remarks.of(result, problems)
-    times = breakdown(result) if with_table else None
-    details = [*remarks.new, before_and_after(result.comparison)]
-    if times:
-        details += [*times.lines(), *remarks.known]
-    details += [
-        *other_measurements(result),
-        f"configuration: {configuration(result)}",
-        f"{sources(result)}; cache: {result.cache}",
-        *diagnosis(result),
-    ]
-    warnings = remarks.others if times else remarks.warnings
-    details += [f"warning: {warning}" for warning in warnings]
-    return "\n".join([*remarks.problems, *(f"  {text}" for text in details if text)])

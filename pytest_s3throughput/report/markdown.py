@@ -3,36 +3,40 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from ..gate.outcome import failures
-from ..results.labels import Outcome
+from ..results.labels import Outcome, Verdict
 from ..results.metrics import columns_for
 from ..results.redaction import redact
 from ..results.result import Comparison, Result
 from ..results.runs import Run
 from . import formatting
 from .formatting import Breakdown, printable
+from .verdict import has_verdict, verdict_of
 
 _COLUMNS = {"samples/s", "tokens/s", "padding", "GPU", "wait", "req/sample", "start bytes"}
 _COLUMNS |= {"blocked", "save", "load", "extra memory", "requests"}
 """These fit the width of a comment."""
+_FEW_RESULTS = 4
+"""The verdicts of this many fit above the table on one screen."""
 _MOST_TABLES = 10
 """A pull request's comment has a limit on its size."""
 
 
-def render(run: Run, verdict: Sequence[str] = ()) -> str:
-    """`verdict` is a headline and the remarks beneath it, which take the place of the notes."""
+def render(run: Run) -> str:
     outcomes = formatting.outcome_counts(run).items()
     counts = ", ".join(f"{count} {_text(outcome)}" for outcome, count in outcomes)
     lines = [f"### Throughput: {counts or 'no results'}", ""]
-    if verdict:
-        headline, *remarks = verdict
-        lines += [f"**{_text(headline)}**", "", *(f"- {_text(text)}" for text in remarks), ""]
+    failed_first = sorted(run.results, key=lambda result: result.outcome != Outcome.FAILED)
+    for result in failed_first:
+        lines += _statement(result, is_among_few=len(run.results) <= _FEW_RESULTS)
+    for test in run.unmeasured:
+        name = _text(formatting.short_name(test["test"]))
+        lines += [f"**{_text(test['outcome'].upper())}** {name}: {_text(test['reason'])}", ""]
     stand_ins = formatting.stand_ins(run.results)
     if stand_ins:
         lines += [f"Measured on stand-ins: {stand_ins}.", ""]
-    failed_first = sorted(run.results, key=lambda result: result.outcome != Outcome.FAILED)
     for members in formatting.by_table(failed_first):
         lines += [*_figures(members), ""]
 
@@ -44,13 +48,7 @@ def render(run: Run, verdict: Sequence[str] = ()) -> str:
         times = formatting.breakdown(result) if is_shown else None
         if times:
             tables += 1
-        if not verdict:
-            lines += _notes(result, times)
-        elif times:
-            lines += [f"{_text(times.title).capitalize()}:", "", *_table(times)]
-    for test in run.unmeasured:
-        name = _text(formatting.short_name(test["test"]))
-        lines.append(f"- **{name}** {_text(test['outcome'])}: {_text(test['reason'])}")
+        lines += _notes(result, times)
     sources = dict.fromkeys(_text(formatting.sources(result)) for result in run.results)
     lines += ["", *(f"{line}  " for line in sources)]
     return redact("\n".join(lines) + "\n")
@@ -77,9 +75,27 @@ def _figures(results: list[Result]) -> Iterator[str]:
         yield f"| {' | '.join(cells)} |"
 
 
+def _statement(result: Result, is_among_few: bool) -> list[str]:
+    """Among many results, one that has passed with nothing to remark has only its row."""
+    statement = verdict_of(result)
+    is_unchanged = result.comparison and result.comparison.verdict == Verdict.UNCHANGED
+    is_notable = has_verdict(result) and (statement.rows() or not is_unchanged)
+    if not (is_notable or (is_among_few and (has_verdict(result) or result.loader))):
+        return []
+    name = _text(formatting.short_name(result.test))
+    rows = [f"- **{label.capitalize()}:** {_text(text)}" for label, text in statement.rows()]
+    lines = [f"**{statement.outcome}** {name}: {_text(statement.headline)}", ""]
+    return [*lines, *rows, ""] if rows else lines
+
+
 def _verdict(comparison: Comparison) -> str:
-    verdict = _text(comparison.verdict)
-    return f"**{verdict}**{_text(str(comparison)).removeprefix(verdict)}"
+    text = f"**{_text(comparison.verdict)}**"
+    if comparison.baseline:
+        text += f" against {_text(comparison.baseline)}"
+    if comparison.rate_unit and comparison.values[0]:
+        old, new = comparison.values
+        text += f", {round((new / old - 1) * 100):+d}%"
+    return text
 
 
 def _notes(result: Result, times: Breakdown | None) -> list[str]:
@@ -89,11 +105,8 @@ def _notes(result: Result, times: Breakdown | None) -> list[str]:
         return [f"- {name}: {_text(text)}" for text in texts if text]
 
     remarks = formatting.Remarks.of(result, failures(result))
-    lines = []
-    if remarks.problems:
-        problems = _text("; ".join(remarks.problems))
-        lines.append(f"- **{name}**: {problems}. Next: {_text(result.advice)}.")
-    lines += items(*remarks.new, formatting.before_and_after(result.comparison))
+    lines = [] if has_verdict(result) else items(*remarks.new)
+    lines += items(formatting.before_and_after(result.comparison))
     if times:
         lines += [*items(times.title), "", *_table(times), "", *items(*times.notes)]
     return lines + items(*remarks.warnings, *formatting.other_measurements(result))

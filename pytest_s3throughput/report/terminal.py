@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import sys
 import textwrap
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..results.labels import OPEN_VERDICTS, Outcome, Verdict
+from ..gate.outcome import failures
+from ..results.labels import OPEN_VERDICTS, Outcome
 from ..results.metrics import BLOCKED, LOAD, SAVE, Figures, Metric, columns_for
-from ..results.result import Comparison, Rank, Result
+from ..results.result import Rank, Result
 from ..results.units import format_number, format_seconds, table
 from . import formatting
+from .verdict import FAILED, NOT_MEASURED, Statement, has_verdict, verdict_of
 
 Line = tuple[str, str | None]
 """Text, and its colour."""
@@ -40,19 +41,85 @@ class _Row(NamedTuple):
     colour: str | None = None
 
 
-def summary(results: Sequence[Result], width: int | None = None) -> Iterator[Line]:
-    """Yield a table of the loaders and one of the checkpoints, and then each test's notes."""
+def summary(
+    results: Sequence[Result],
+    width: int | None = None,
+    verbose: bool = False,
+    explained: Collection[str] = (),
+) -> Iterator[Line]:
+    """Yield the verdicts, a table of the loaders and one of the checkpoints, and then the notes.
+
+    `explained` are the tests whose failure has been printed, and that get only their rows.
+    """
+    unexplained = [result for result in results if result.test not in explained]
+    verdicts = [
+        line
+        for members in formatting.grouped(unexplained).values()
+        for result in members
+        for line in _verdict(result, verbose, is_named=len(results) > 1)
+    ]
+    yield from verdicts
     for number, members in enumerate(formatting.by_table(results)):
-        if number:
+        if number or verdicts:
             yield "", None
         yield from table_of(members, width or sys.maxsize)
     groups = formatting.grouped(results)
     for (family, _), members in groups.items():
-        notes = list(_notes(members))
+        notes = list(_notes(members, explained))
         if notes and len(groups) > 1:
             yield "", None
             yield family, "bold"
         yield from notes
+
+
+def _statement(result: Result, verbose: bool, is_named: bool) -> Statement:
+    statement = verdict_of(result, verbose)
+    if is_named:
+        name = formatting.printable(formatting.short_name(result.test))
+        statement = replace(statement, headline=f"{name}: {statement.headline}")
+    return statement
+
+
+def _verdict(result: Result, verbose: bool, is_named: bool) -> Iterator[Line]:
+    """Yield nothing for a result that was only measured, since its row says it all."""
+    if not has_verdict(result):
+        return
+    statement = _statement(result, verbose, is_named)
+    first, *others = statement.lines()
+    is_open = result.comparison and result.comparison.verdict in OPEN_VERDICTS
+    if statement.outcome in (FAILED, NOT_MEASURED) or formatting.has_regressed(result):
+        yield first, "red"
+    else:
+        yield first, "yellow" if is_open else None
+    yield from _coloured(others, None)
+    if verbose and (figures := formatting.before_and_after(result.comparison)):
+        yield f"  {figures}", None
+
+
+def before_profile(result: Result) -> str:
+    """Return a line for a run that may be killed before it can give its verdict in full."""
+    assert result.comparison
+    base = result.comparison.baseline or "the baseline"
+    text = f"{result.test}: {result.comparison.verdict} against {base}; taking a profile"
+    return formatting.printable(text)
+
+
+def explain_failure(result: Result, verbose: bool = False, is_named: bool = False) -> str:
+    """Return the text of a test's failure: the verdict, and beneath it what bears it out."""
+    statement = _statement(result, verbose, is_named)
+    remarks = formatting.Remarks.of(result, failures(result))
+    times = formatting.breakdown(result)
+    details = [
+        *(times.lines() if times else []),
+        *(f"warning: {warning}" for warning in remarks.warnings),
+        formatting.before_and_after(result.comparison),
+        *_measurements(result),
+        f"configuration: {formatting.configuration(result)}",
+        f"{formatting.sources(result)}; cache: {result.cache}",
+    ]
+    if verbose:
+        details += formatting.diagnosis(result)
+    return "\n".join([*statement.lines(), "", *(f"  {text}" for text in details if text)])
 
 
 def _coloured(texts: Iterable[str], colour: str | None, prefix: str = "") -> list[Line]:
@@ -140,57 +207,33 @@ def _aligned(rows: Sequence[_Row], columns: list[str], room: int, width: int) ->
             yield next(lines), row.colour
 
 
-def _notes(results: Sequence[Result]) -> Iterator[Line]:
+def _notes(matrix: Sequence[Result], explained: Collection[str]) -> Iterator[Line]:
     """Yield what is to be said of one test function's results. A shared warning is said once."""
-    all_remarks = [formatting.Remarks.of(result) for result in results]
-    sharers = Counter(text for remarks in all_remarks for text in remarks.known)
     warned: dict[str, list[str]] = {}
-    for result, remarks in zip(results, all_remarks, strict=True):
+    for result in matrix:
+        if result.test in explained:
+            continue
         name = formatting.variant(result)
         label = "" if name == "-" else f"{name}: "
-        comparison = result.comparison
-        if comparison:
-            yield from _verdict(label, comparison, remarks.new)
-        else:
+        remarks = formatting.Remarks.of(result, failures(result))
+        if not has_verdict(result):
             yield from _coloured(remarks.new, "yellow", label)
-
-        warnings = remarks.warnings
-        is_deserved = formatting.deserves_breakdown(result, results)
-        times = formatting.breakdown(result) if is_deserved else None
-        if times:
-            if label and not comparison:
+        is_deserved = formatting.deserves_breakdown(result, matrix)
+        if times := formatting.breakdown(result) if is_deserved else None:
+            if label:
                 yield label.rstrip(), None
             yield from _coloured(times.lines(), None, "  ")
-        if times and comparison and comparison.changes:
-            # A finding of this result alone may explain its table, and stands beneath it.
-            own = [text for text in remarks.known if sharers[text] == 1]
-            yield from _coloured(own, "yellow", "  ")
-            warnings = [text for text in warnings if text not in own]
         yield from _coloured(_measurements(result), None, label)
 
+        warnings = remarks.warnings
         unjudged = [check.name for check in result.checks if check.outcome == Outcome.NOT_EVALUATED]
         if unjudged:
             warnings.append(f"not evaluated on moto: {', '.join(unjudged)}")
         for warning in warnings:
             warned.setdefault(warning, []).append(name)
     for warning, names in warned.items():
-        which = "" if len(names) == len(results) else f" [{', '.join(names)}]"
+        which = "" if len(names) == len(matrix) else f" [{', '.join(names)}]"
         yield f"warning{which}: {warning}", "yellow"
-
-
-def _verdict(label: str, comparison: Comparison, new_findings: list[str]) -> Iterator[Line]:
-    has_regressed = comparison.verdict == Verdict.REGRESSED
-    if has_regressed or comparison.verdict in OPEN_VERDICTS:
-        loud = replace(comparison, verdict=comparison.verdict.upper())
-        yield f"{label}{loud}", "red" if has_regressed else "yellow"
-    else:
-        yield f"{label}{comparison}", None
-    yield from _coloured(new_findings, "yellow", "  ")
-    figures = formatting.before_and_after(comparison)
-    if figures:
-        yield f"  {figures}", None
-    if has_regressed and not comparison.gated:
-        yield "  this fails nothing, since no tolerance was given", None
 
 
 def _measurements(result: Result) -> list[str]:

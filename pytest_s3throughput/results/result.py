@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +15,9 @@ from .traffic import Request
 from .units import format_seconds, format_size, plural, table
 
 T = TypeVar("T")
+
+_NOISE_OF_PROFILES = 0.1
+"""Two profiles of the same code differ by up to this share of their time."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +87,37 @@ class Check:
     message: str
 
 
+class Link(Label):
+    """What ties a line of a change to a regression."""
+
+    SETS = "sets"
+    """It sets the setting or pins the package that `Edit.about` names."""
+    PROFILED = "profiled"
+    """The profile has it, in the file that `Edit.about` names."""
+    CALLS = "calls"
+    """It names a function that has grown."""
+    ONE_OF_FEW = "one of few"
+    """The change has hardly any other line."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A line of the change that the evidence points to. Its text is not kept, as it may be secret.
+
+    The file is named from the top of the repository.
+    """
+
+    file: str
+    line: int
+    link: str
+    about: str = ""
+    is_removal: bool = False
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
 @dataclass(frozen=True)
 class Comparison:
     """A candidate against a baseline.
@@ -100,8 +134,16 @@ class Comparison:
             different machine excuses it.
         suspect: Whether an estimate lies beyond its tolerance, though it may not be proven.
         decided_by: The name of the figure on which the verdict rests, such as 'samples_per_second'.
+        values: That figure on both sides, as the statistics have it, so that it agrees with the
+            change. For 'seconds', a loader has its rates over the whole epoch.
+        rate_unit: What `values` count in a second, such as 'samples', if they are rates.
+        notes: What `message` says beside the statistics, such as that the machine was busy.
         seconds: How long the test took to reach its verdict against a revision.
         changed: The loader's settings and the packages that differ, such as 'workers 4 -> 2'.
+        settings, packages: The same, as each side's value by name.
+        edits: The lines of the git diff that the evidence for a regression points to.
+        other_edits: How many lines of that diff set none of `settings` and `packages`.
+        requests: The baseline's and the candidate's requests a sample, by their kind.
         account: The baseline's and the candidate's seconds a sample, by the entry of the account.
         changes: Each function's time on both sides, ranked by growth, if both have a profile.
         stacks: The baseline's, for its flame graph.
@@ -122,7 +164,15 @@ class Comparison:
     gated: bool = True
     suspect: bool = False
     decided_by: str | None = None
+    values: list[float] = field(default_factory=list, hash=False, repr=False)
+    rate_unit: str | None = field(default=None, repr=False)
+    notes: list[str] = field(default_factory=list, hash=False, repr=False)
     changed: list[str] = field(default_factory=list, hash=False)
+    settings: dict[str, list[Any]] = field(default_factory=dict, hash=False, repr=False)
+    packages: dict[str, list[Any]] = field(default_factory=dict, hash=False, repr=False)
+    edits: list[Edit] = field(default_factory=list, hash=False, repr=False)
+    other_edits: int = field(default=0, repr=False)
+    requests: dict[str, list[float]] = field(default_factory=dict, hash=False, repr=False)
     account: dict[str, list[float]] = field(default_factory=dict, hash=False, repr=False)
     changes: list[Change] = field(default_factory=list, hash=False, repr=False)
     stacks: list[Stack] = field(default_factory=list, hash=False, repr=False)
@@ -133,6 +183,27 @@ class Comparison:
         """The entry of the account that grew most, if both sides have an account."""
         growth = {entry: after - before for entry, (before, after) in self.account.items()}
         return max(growth, key=growth.__getitem__, default=None)
+
+    @property
+    def grown_function(self) -> Change | None:
+        """The first of `changes` whose time has grown by more than a profile's noise."""
+        least = _NOISE_OF_PROFILES * sum(change.before for change in self.changes)
+        return next((change for change in self.changes if change.growth > least), None)
+
+    def with_note(self, note: str) -> Comparison:
+        return replace(self, message=f"{self.message}; {note}", notes=[*self.notes, note])
+
+    def with_packages(self, packages: Sequence[Difference]) -> Comparison:
+        """Return the comparison with the packages whose versions differ between its sides."""
+        if not packages:
+            return self
+        texts = [f"{name} {old or 'absent'} -> {new or 'removed'}" for name, old, new in packages]
+        return replace(
+            self,
+            message=f"{self.message}; packages changed: {', '.join(texts)}",
+            changed=[*self.changed, *texts],
+            packages={name: [old, new] for name, old, new in packages},
+        )
 
     def __str__(self) -> str:
         against = f" against {self.baseline}" if self.baseline else ""
@@ -296,7 +367,7 @@ _LISTS: dict[type, dict[str, type]] = {
         "stacks": Stack,
         "request_log": Request,
     },
-    Comparison: {"changes": Change, "stacks": Stack},
+    Comparison: {"changes": Change, "stacks": Stack, "edits": Edit},
     Hotspot: {"lines": Line},
     Change: {"lines": Line},
 }
@@ -374,8 +445,8 @@ def task_of(result: Result) -> Task:
 class LoaderSettings:
     """How the loader was set up. This is the typed form of `Result.settings`.
 
-    Of a user's own loader only the workers and the batch size are known, and `busy_workers` if
-    some are idle.
+    Of a user's own loader only the workers, the batch size and `arguments` are known, and
+    `busy_workers` if some are idle.
     """
 
     workers: int = 0
@@ -391,6 +462,8 @@ class LoaderSettings:
     objects: int | None = None
     pin_memory: bool = False
     busy_workers: int | None = None
+    arguments: dict[str, object] = field(default_factory=dict)
+    """The DataLoader's other arguments and the thread counts, as far as they could be seen."""
 
     @classmethod
     def of(cls, result: Result) -> LoaderSettings:
@@ -400,7 +473,9 @@ class LoaderSettings:
         known = ["workers", "batch_size"]
         if self.busy_workers is not None:
             known.append("busy_workers")
-        return {name: value for name, value in vars(self).items() if self.client or name in known}
+        kept = {name: value for name, value in vars(self).items() if self.client or name in known}
+        kept.pop("arguments", None)
+        return kept | {"arguments": self.arguments} if self.arguments else kept
 
 
 @dataclass(frozen=True)
@@ -427,6 +502,33 @@ def differences(before: Mapping[str, object], after: Mapping[str, object]) -> li
         for name in {**before, **after}
         if before.get(name) != after.get(name)
     ]
+
+
+def setting_differences(before: Result, after: Result) -> list[Difference]:
+    """Return the loader's settings that differ, among those that both sides have recorded."""
+    old, new = (_flat_settings(result) for result in (before, after))
+    found = [
+        Difference(name, old[name], new[name])
+        for name in new
+        if name in old and old[name] != new[name] and name not in _CONSEQUENCES
+    ]
+    clients = [LoaderSettings.of(result) for result in (before, after)]
+    if clients[0].client == clients[1].client:  # An option that is missing has its default.
+        options = differences(*(settings.client_options for settings in clients))
+        found += [option._replace(name=f"client_options.{option.name}") for option in options]
+    return found
+
+
+_CONSEQUENCES = ("busy_workers", "objects", "client_options", "arguments")
+"""These are among the settings, and follow from others or hold them."""
+
+
+def _flat_settings(result: Result) -> dict[str, object]:
+    settings = LoaderSettings.of(result)
+    flat = result.settings | settings.arguments
+    if not settings.workers:
+        flat.pop("prefetch_factor", None)
+    return flat
 
 
 def workload_differences(before: Result, after: Result) -> list[Difference]:

@@ -80,7 +80,7 @@ class Launch:
             workspace = Workspace(command.root, revision, command.settings)
             self._workspace = stack.enter_context(contextlib.closing(workspace))
             workspace.install_packages(python_of(command.words))
-            self.changed_packages = workspace.packages.summary
+            self.changed_packages = workspace.packages.changes
             variables = workspace.environment(os.environ)
             self._variables = isolation.without_trackers(variables)
             if command.source:

@@ -18,7 +18,7 @@ from ..meter.options import ReadingOptions, parse_options
 from ..meter.recording import BASE, CANDIDATE, EpochRecord, Purpose, Recording, Sources, Turn
 from ..meter.session import MeterSession
 from ..results.errors import SettingError, ThroughputError
-from ..results.result import Result
+from ..results.result import Difference, Result
 from ..results.units import plural
 from .launch import Command, Launch, NotMeasured
 
@@ -93,7 +93,7 @@ class ScriptSide:
         self._setup_requests: int | None = None
         self._ranks = 1
         self._warnings: list[str] = []
-        self.changed_packages = ""
+        self.changed_packages: list[Difference] = []
 
     @contextlib.contextmanager
     def _failures(self) -> Iterator[None]:

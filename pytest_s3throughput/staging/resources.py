@@ -37,7 +37,9 @@ if TYPE_CHECKING:
 
 _LIBRARIES = (
     "pytest-s3throughput torch s3torchconnector s3fs fsspec boto3 botocore aiobotocore obstore "
-    "numpy pillow simplejpeg pyarrow h5py transformers webdataset litdata tensorflow"
+    "numpy pillow simplejpeg pyarrow h5py transformers webdataset litdata tensorflow "
+    "torchvision torchaudio torchcodec torchdata opencv-python opencv-python-headless "
+    "albumentations av decord soundfile librosa scipy pandas datasets tokenizers mosaicml-streaming"
 )
 """Their versions are saved with a result, and those that changed are shown beside a regression."""
 

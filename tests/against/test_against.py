@@ -220,8 +220,10 @@ def test_every_kind_of_test_and_every_report(project):
     assert "an old bug" in results["test_broken_in_base"].comparison.message
     assert "status 3" in results["test_base_crashes"].comparison.message
     assert len(results["test_after_a_crash"].rounds) == 2
-    assert f"REGRESSED against {label}: 1,000 -> 746.3 samples/s, -25.4%" in project.said
-    for name in ("j.xml", "r.md", "r.html"):
+    headline = f"the loader is 25% slower than {label}"
+    assert f"FAILED  {headline}: 1,000 -> 746 samples/s" in project.said
+    assert headline in (out / "j.xml").read_text() and "slices" not in project.said
+    for name in ("r.md", "r.html"):
         assert f"regressed against {label}" in (out / name).read_text().replace("**", "")
 
 
@@ -282,7 +284,7 @@ def test_work_before_the_loop_is_compared_but_for_one_off_costs(project):
         "test_done_early": "incomparable",
         "test_moved_out_of_the_loop": "improved",
     }
-    assert "the work before the loop grew from 100 ms to 5 s; in the loop" in project.said
+    assert re.search("the test is slower than .* to reach its loop: 100 ms -> 5 s", project.said)
     assert "only in the test's first call" in " ".join(project.results["test_one_off"].warnings)
 
 
@@ -590,7 +592,7 @@ def test_both_sides_read_one_folder_through_one_simulator(project):
     project.write({"test_it.py": source.format(12), "src/team.py": library(2)})
     project.variables["SEEN"] = str(seen := project.root.parent / "seen")
     assert project.run("--s3-latency=none") == 1
-    assert "requests per sample grew from 1 to 2" in project.results["test_it"].comparison.message
+    assert "takes 2 S3 requests, up from 1" in project.results["test_it"].comparison.message
     first, second = seen.read_text().splitlines()
     assert first == second and first.endswith(" 12")
 
@@ -660,7 +662,9 @@ def test_a_base_that_cannot_start_is_loud_and_its_interpreter_can_be_named(proje
     project.commit({"conftest.py": "\n    import old_dependency" + CONFTEST})
     project.write({"conftest.py": CONFTEST})
     assert project.run() == 1
-    assert re.search("INCOMPARABLE against main.*No module named 'old_dependency'", project.said)
+    assert re.search(
+        "NOT MEASURED .* compared with main.*No module named 'old_dependency'", project.said
+    )
     assert project.run(f"--throughput-base-python={sys.executable}") == 1
     assert "the base cannot run under" in project.said
     other = project.root.parent / "other"
@@ -684,11 +688,13 @@ def test_a_bump_of_a_pin_is_measured_or_else_incomparable(project):
     data = f"--s3-data-dir={project.out}/data"
     with untouched(project.folder, installed):
         assert project.run(data) == 1
-    assert re.search("REGRESSED .* -50.0%.*packages changed: codec 1.0 -> 2.0", project.said)
+    assert re.search(
+        "50% slower .*\n  cause   requirements.txt:1 upgraded codec from 1.0 to 2.0", project.said
+    )
 
     project.write({"requirements.txt": "codec==3.0"})
     assert project.run(data) == 1
-    assert re.search("INCOMPARABLE .*codec==3.0, but codec 2.0 is installed", project.said)
+    assert re.search("NOT MEASURED .*codec==3.0, but codec 2.0 is installed", project.said)
     assert project.run(data, f"--throughput-base-python={sys.executable}") == 0
 
 

@@ -73,7 +73,7 @@ def test_markers_and_reports(run, pytester):
     outcome.assert_outcomes(passed=3, failed=2)
     outcome.stdout.fnmatch_lines(
         [
-            "blocked_seconds is *, required at most 300 ms (max_blocked_seconds)",
+            "FAILED  blocked_seconds is *, required at most 300 ms (max_blocked_seconds)",
             "*where the time went, in ms a checkpoint*",
             "*slow_save *test_it.py:* waiting, in time.sleep",
             "*configuration: own save and load, 1* MB stored",
@@ -93,18 +93,24 @@ def test_a_saved_baseline_gates_the_times_and_the_requests(run):
         return run(TIMED.format(cost=cost, copies=copies), flag, "--s3-latency=none")
 
     compared(2, 1, "--benchmark-autosave").assert_outcomes(passed=1)
-    compared(2.1, 1).stdout.fnmatch_lines(["unchanged against *", "*1 passed*"])
-    compared(4, 1).stdout.fnmatch_lines(
-        ["regressed *-50.0% * the speed of the save*", "*1 failed*"]
+    compared(2.1, 1).stdout.fnmatch_lines(
+        ["PASSED  the checkpoint is no slower than *", "*1 passed*"]
     )
-    compared(2, 2).stdout.fnmatch_lines(["regressed *requests grew from 2 to 3 (PUT 1 -> 2)"])
+    compared(4, 1).stdout.fnmatch_lines(
+        ["FAILED  the checkpoint is slower than * to save: 2 s -> 4 s", "*1 failed*"]
+    )
+    compared(2, 2).stdout.fnmatch_lines(
+        ["FAILED  the checkpoint now takes 3 S3 requests, up from 2 in *PutObject calls"]
+    )
 
 
 def test_a_base_revision_gates_them(run, pytester):
     run(TIMED.format(cost=2, copies=1), "--collect-only")
     commit(pytester.path, {})
     outcome = run(TIMED.format(cost=3, copies=1), "--throughput-against=HEAD", "--s3-latency=none")
-    outcome.stdout.fnmatch_lines(["regressed against HEAD *", "*save 2* s -> 3* s*", "*1 failed*"])
+    outcome.stdout.fnmatch_lines(
+        ["FAILED  the checkpoint is slower than HEAD *", "*save 2* s -> 3* s*", "*1 failed*"]
+    )
 
 
 RANKS = """

@@ -25,18 +25,28 @@ def saved_runs(pytester):
 def test_from_saving_to_a_regression(run, pytester, monkeypatch):
     run(CLOCKED, "--benchmark-autosave").assert_outcomes(passed=1)
     assert len(load_results(saved_runs(pytester)[0])[0].rounds) == 10
-    same = run(None, "--benchmark-compare", "--benchmark-compare-fail=median:5%")
+    same = run(None, "--benchmark-compare", "--benchmark-compare-fail=median:5%", "-v")
     assert same.ret == 0
-    same.stdout.fnmatch_lines(["unchanged against 0001_*: +0.0% (*) in 3 rounds*"])
+    same.stdout.fnmatch_lines(
+        [
+            "PASSED  the loader is no slower than 0001_*: 10 -> 10 samples/s (*)",
+            "  method  unchanged against 0001_*, +0.0% (*) in 3 rounds*",
+        ]
+    )
 
     monkeypatch.setenv("COST", "1.5")
     slower = run(
         None, "--benchmark-compare", "--benchmark-autosave", "--no-summary", "--junitxml=j.xml"
     )
     slower.assert_outcomes(failed=1)
-    assert "regressed against 0001_" in (pytester.path / "j.xml").read_text()
+    assert "the loader is 33% slower than 0001_" in (pytester.path / "j.xml").read_text()
     again = run(None, "--benchmark-compare")
-    again.stdout.fnmatch_lines(["regressed against 0001_*: -33.3% *"])
+    again.stdout.fnmatch_lines(
+        ["FAILED  the loader is 33% slower than 0001_*: 10 -> 6.67 samples/s *"]
+    )
+    before_last_lines, _, last_lines = again.stdout.str().partition("short test summary")
+    assert before_last_lines.count("slower than") == 1 and "configuration" not in last_lines
+    assert "rounds for" not in before_last_lines
     theirs = run(None, "--benchmark-compare=0001", "--benchmark-compare-fail=median:5%")
     assert "Performance has regressed" in theirs.stderr.str()
 
@@ -69,15 +79,15 @@ def test_trouble_is_loud_and_fails_when_strict(run, pytester, monkeypatch, troub
         flags.append("--throughput-environment=other-runner")
     elif trouble == "inconclusive":
         monkeypatch.setenv("COST", "1.10")
-    lenient = run(source, *flags)
+    lenient = run(source, *flags, "-v")
     lenient.assert_outcomes(passed=1)
     expected = {
-        "unasked": "NEW: max_regression was not evaluated*",
-        "missing": "NEW: no baseline was found*",
+        "unasked": "PASSED  the loader was not compared: max_regression was not evaluated*",
+        "missing": "PASSED  the loader was not compared: no baseline was found*",
         "damaged": "DAMAGED BASELINE: *0002_cut.json is damaged*",
-        "renamed": "NEW: *renamed from test_it.py::test_pipeline?",
-        "incomparable": "INCOMPARABLE: *environment * -> other-runner",
-        "inconclusive": "INCONCLUSIVE against 0001*in 20 rounds*",
+        "renamed": "PASSED  the loader was not compared: *renamed from test_it.py::test_pipeline?",
+        "incomparable": "PASSED  the loader could not be compared *environment * -> other-runner",
+        "inconclusive": "  method  inconclusive against 0001*in 20 rounds*",
     }
     lenient.stdout.fnmatch_lines([expected[trouble]])
     run(None, *flags, "--throughput-strict").assert_outcomes(failed=1)
@@ -88,7 +98,9 @@ def test_a_baseline_of_another_workload_fails_until_a_new_one_is_saved(run):
     flags = ["--benchmark-compare", "--benchmark-autosave"]
     changed = run(CLOCKED.replace("* 8)", "* 8, batches=6)"), *flags)
     changed.assert_outcomes(failed=1)
-    changed.stdout.fnmatch_lines(["*Save a new baseline, or pass --throughput-allow=incomparable"])
+    changed.stdout.fnmatch_lines(
+        ["  fix     save a new baseline * use --throughput-allow=incomparable"]
+    )
     run(None, *flags).assert_outcomes(passed=1)
 
 
@@ -116,7 +128,10 @@ def test_an_added_head_is_caught_in_one_round(run, monkeypatch):
     )
     outcome.assert_outcomes(failed=1)
     outcome.stdout.fnmatch_lines(
-        ["*requests per sample grew from 1 to 2 (HEAD 0 -> 12)", "rounds: 1"]
+        [
+            "FAILED  each sample now takes 2 S3 requests, up from 1 in 0001_*: a HeadObject for *",
+            "rounds: 1",
+        ]
     )
 
 
@@ -138,7 +153,9 @@ def test_max_regression_applies_to_a_side_by_side_comparison(run):
         """
     )
     outcome.assert_outcomes(passed=1, failed=1)
-    outcome.stdout.fnmatch_lines(["regressed: -50.0% *tolerance of 10%"])
+    outcome.stdout.fnmatch_lines(
+        ["FAILED  *the loader is 50% slower than the baseline: 1 -> 0.5 samples/s *"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -101,17 +101,18 @@ def test_a_dataset_that_has_shrunk_is_no_slower_and_is_named():
     )
     found = against_revision(before, after, SlicedRounds([(epoch(8), epoch(3))] * 4))
     assert found.comparison.verdict == "unchanged"
-    assert "a round has 500 samples, where the baseline's had 1,000" in found.warnings
+    assert "the loader now delivers 500 samples, where the baseline's had 1,000" in found.warnings
 
 
-def test_the_steady_rates_are_named_beside_a_loss_of_the_whole_epoch():
+def test_a_loss_of_the_whole_epoch_has_its_own_rates_and_says_that_the_steady_one_held():
     def epoch(opening):
         parts = [(Part.OPENING, opening), *[(Part.STEADY, 1)] * 8, (Part.CLOSING, 1)]
         return [Slice(part, 100, seconds, 0.1) for part, seconds in parts]
 
     slices = SlicedRounds([(epoch(1), epoch(6))] * 4)
-    message = against_revision(whole(10), whole(15), slices).comparison.message
-    assert message.startswith("steady rate 100.0 -> 100.0 samples/s; -33.3% ")
+    comparison = against_revision(whole(10), whole(15), slices).comparison
+    assert comparison.message.startswith("100 -> 66.7 samples/s, -33.3% ")
+    assert "the rate within an epoch has held" in comparison.notes[0]
 
 
 @pytest.mark.parametrize(("others", "goes_on"), [(0.05, False), (0.5, True)])

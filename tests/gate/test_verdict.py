@@ -134,7 +134,7 @@ def test_a_read_ahead_that_fetches_twice_the_data_is_caught_in_one_round():
     seen = against([old], new)
     assert (seen.verdict, seen.message) == (
         "regressed",
-        "bytes fetched per byte delivered grew from 1 to 2",
+        "2 bytes are now fetched for each that is used, up from 1",
     )
 
 

@@ -109,7 +109,7 @@ def test_a_commit_that_changes_only_a_pin_is_named_with_both_versions(project, t
     words = ["HEAD~2..HEAD~1", "--", sys.executable, "train.py"]
     code, lines = history(project, *words, variables=variables)
     assert code == 0 and "% slower" in lines[-1]
-    assert "packages changed: codec 1.0 -> 2.0" in lines[-1]
+    assert "requirements.txt:1 upgraded codec from 1.0 to 2.0" in lines[-1]
 
 
 @pytest.mark.slow

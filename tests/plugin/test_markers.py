@@ -141,9 +141,12 @@ def test_a_meter_that_is_asked_for_late_is_saved_without_secrets_and_gated(
     assert (entry["params"]["kind"], entry["params"]["options"]["n"]) == ("jpeg", 4)
     assert (entry["extra_info"]["size"], entry["stats"]["median"]) == (3, 0.1)
     monkeypatch.setenv("COST", "1.3")
-    slower = run(None, "--benchmark-compare", "--throughput-json=r.json")
+    slower = run(None, "--benchmark-compare", "--throughput-json=r.json", "-v")
     slower.assert_outcomes(failed=1)
     slower.stdout.fnmatch_lines(
-        ["regressed against 0001*in 3 rounds*", "  baseline -> now: samples/s 10.0 -> 7.69, *"]
+        [
+            "FAILED  the loader is 23% slower than 0001*: 10 -> 7.69 samples/s *",
+            "  method  regressed against 0001*in 3 rounds*",
+        ]
     )
     assert "hunter" not in (pytester.path / "r.json").read_text()

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_s3throughput.gate.outcome import failures
-from pytest_s3throughput.report import formatting, markdown, terminal
 from pytest_s3throughput.report import formatting as hotspots
+from pytest_s3throughput.report import markdown, terminal
 from pytest_s3throughput.results.result import Check
 from pytest_s3throughput.results.runs import Run
 
@@ -20,7 +19,7 @@ def summary(*results):
 
 
 def failure(result):
-    return formatting.explain_failure(result, failures(result))
+    return terminal.explain_failure(result)
 
 
 def comment(*results):
@@ -37,20 +36,27 @@ everywhere = pytest.mark.parametrize("show", [summary, failure, comment])
 @pytest.mark.parametrize("show", [summary, failure])
 def test_a_regression_reads_from_the_verdict_to_its_cause(show):
     result = profiled(findings=[HEAD, SEED], what_ifs={"no latency": 410.2, "8 workers": 190})
-    assert f""" against main: 212 -> 96
-  new: {HEAD.message}
+    text = show(result)
+    assert text.startswith(f"""\
+FAILED  the loader is 55% slower than main: 212 -> 96 samples/s
+  cause   data/aug.py:31: 21.8 ms more a sample, computing in PIL.Image.filter
+  fix     make that line cheaper, or run it once when the data is prepared
+  new     {HEAD.message}
+
+""")
+    table = """
   where the time went, in ms a sample  before   now
     augment      data/aug.py:31           2.1  23.9  computing, in PIL.Image.filter
     __getitem__  data/s3.py:18           16.4  16.9  waiting on S3
-  {SEED.message}
-""" in show(result)
+"""
+    assert text.index(table) < text.index(SEED.message)
     assert "measured with no latency: 410 samples/s; with 8 workers: 190" in show(result)
 
 
 def test_markdown_has_the_same_table():
     text = comment(profiled(findings=[HEAD], what_ifs={"no latency": 41.5}))
     assert "  | augment | data/aug.py:31 | 2.1 | 23.9 | computing, in PIL.Image.filter |" in text
-    assert text.index("new: head-before-get") < text.index(TITLE)
+    assert text.index("**New:** head-before-get") < text.index(TITLE)
     assert "measured with no latency: 41.5 samples/s" in text
 
 
@@ -93,7 +99,7 @@ def test_a_finding_is_shown_once(show, forbidden, more):
     result = profiled(findings=[HEAD, SEED], checks=checks, evidence=SEED.message, **more)
     text = show(replace(result, warnings=[*result.warnings, "a short run"]))
     assert [text.count(part) for part in (HEAD.message, SEED.message, "a short run")] == [1, 1, 1]
-    assert text.count("new: ") + text.count("(new)") == 1
+    assert sum(map(text.count, ["new: ", "  new  ", "**New:**", "(new)"])) == 1
 
 
 @pytest.mark.parametrize("show", [summary, comment])

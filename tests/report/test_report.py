@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.gate.compare import main_figures
-from pytest_s3throughput.report import formatting, html, markdown, terminal
+from pytest_s3throughput.report import html, markdown, terminal
 from pytest_s3throughput.results import runs
 from pytest_s3throughput.results.result import Comparison
 
@@ -118,12 +118,12 @@ def test_every_report_gives_both_sides_of_a_verdict(show):
     new = replace(new, comparison=Comparison("unchanged", "", figures=main_figures(old, new)))
     run = replace(run, results=[new])
     expected = (
-        "baseline -> now: samples/s 200.0 -> 100.0, round 4 s -> 8 s, CPU per sample 5 ms -> 10 ms,"
-        " requests per sample 1 -> 2, memory 500 MB -> n/a, start-up 250 ms -> 250 ms"
+        "baseline -> now: samples/s 200.0 -> 100.0, time measured 4 s -> 8 s, CPU per sample 5 ms "
+        "-> 10 ms, requests per sample 1 -> 2, memory 500 MB -> n/a, first batch 250 ms -> 250 ms"
     )
     assert expected in markdown.render(run)
-    assert expected in formatting.explain_failure(new, [])
-    assert (f"  {expected}", None) in terminal.summary(run.results)
+    assert expected in terminal.explain_failure(new)
+    assert (f"  {expected}", None) in terminal.summary(run.results, verbose=True)
     assert expected in show(html.render([run])).locator(".verdicts").inner_text()
 
 
@@ -134,7 +134,7 @@ def test_every_report_gives_both_sides_of_a_verdict(show):
 def test_work_before_the_loop_is_shown(seconds, requests, expected):
     result = replace(run_of(1).results[0], setup_seconds=seconds, setup_requests=requests)
     summary = "\n".join(text for text, _ in terminal.summary([result]))
-    for text in (summary, formatting.explain_failure(result, [])):
+    for text in (summary, terminal.explain_failure(result)):
         assert f"before the loop: {expected}" in text if expected else "before the loop" not in text
 
 
@@ -193,7 +193,7 @@ def test_a_long_name_does_not_push_the_verdict_out_of_sight(show):
 
 @pytest.mark.parametrize("width", [40, 60, 80, 200])
 def test_the_terminal_has_one_table_that_fits(width):
-    results = run_of(4).results
+    results = [replace(result, comparison=None) for result in run_of(4).results]
     long = f"test_other.py::test_{'long_' * 20}[{'x' * 70}]"
     results.append(replace(results[0], test=long, accelerator="none", samples_per_second=4321))
     lines = [text for text, _ in terminal.summary(results, width)]

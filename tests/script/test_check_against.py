@@ -61,7 +61,7 @@ def test_a_slower_model_passes_and_a_slower_loader_fails_with_its_line(project, 
 def test_a_setting_that_slows_the_loader_is_named_with_its_file(project):
     files = {"settings.json": '{"num_workers": 1}'}
     code, output, _ = check(project, "--against=main", files=files)
-    assert code == 1 and "workers 2 -> 1; see settings.json:1, added by this change" in output
+    assert code == 1 and "cause   settings.json:1 lowered num_workers from 2 to 1\n" in output
 
 
 def test_a_slower_set_up_fails(project):
@@ -124,4 +124,9 @@ def test_a_new_test_of_a_script_is_compared_with_the_base(project, pytester, mon
     monkeypatch.chdir(project)
     outcome = pytester.runpytest_subprocess("--throughput-against=main")
     outcome.assert_outcomes(failed=1)
-    outcome.stdout.fnmatch_lines(["*regressed against main*", "*data.py:*time.sleep*"])
+    outcome.stdout.fnmatch_lines(
+        [
+            "FAILED  the training loader is *% slower than main*",
+            "  cause   data.py:12, added by this change: *time.sleep*",
+        ]
+    )

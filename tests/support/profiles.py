@@ -64,6 +64,7 @@ def profiled(changes=None, verdict="regressed", findings=(), **more):
         for entry in sorted(changes, key=lambda entry: -entry.seconds_per_sample)
     ]
     seen = Comparison(verdict, "212 -> 96", baseline="main", changes=changes, stacks=stacks(2.1))
+    seen = replace(seen, values=[212, 96], rate_unit="samples")
     made = result(
         hotspots=hotspots,
         stacks=stacks(23.9),
