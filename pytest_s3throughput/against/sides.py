@@ -119,9 +119,8 @@ class Leader(Gate):
         if measurement.name in self._second_calls:
             return EachOnce(self._second_calls[measurement.name])
         rounds, profiles = self.rounds_and_profiles(measurement, config, (CANDIDATE, BASE))
-        if measurement.repeats and not (measurement.limits.fixed or self.monitor.ranks):
-            is_over = functools.partial(self._is_over, measurement, config)
-            rounds = replace(rounds, glimpse=self._seconds_of_glimpse(), is_over=is_over)
+        is_over = functools.partial(self._is_over, measurement, config)
+        rounds = replace(rounds, glimpse=self._seconds_of_glimpse(measurement), is_over=is_over)
         policies: list[Policy] = [rounds, profiles]
         # While one watched loop is paused, the time of the test's other loops would run on.
         if measurement.repeats or len(self.measurements) == 1:
@@ -130,8 +129,17 @@ class Leader(Gate):
             policies.insert(-1, self._starts(measurement, config))
         return InOrder(policies)
 
-    def _seconds_of_glimpse(self) -> float:
-        """Leave most of a budget for the slices, which decide."""
+    def first_turn(self, measurement: Measurement) -> Turn:
+        # A later loop may run inside an earlier one, whose figures a cut would flatter.
+        is_first = len(self.measurements) == 1
+        return Turn(glimpse=self._seconds_of_glimpse(measurement) if is_first else None)
+
+    def _seconds_of_glimpse(self, measurement: Measurement) -> float | None:
+        """Leave most of a budget for the slices, which decide. None asks for a whole round."""
+        if measurement.limits.fixed or self.monitor.ranks:
+            return None
+        if rounds := rounds_of(measurement.so_far(), CANDIDATE):
+            return rounds[0].turn.glimpse  # The base reads for as long.
         share = self.budget.left_for_test / _GLIMPSES_IN_BUDGET if self.budget else _GLIMPSE_SECONDS
         return min(max(share, _SHORTEST_GLIMPSE), _GLIMPSE_SECONDS)
 
@@ -194,8 +202,9 @@ class Leader(Gate):
         """Have the base run its first round, so that the test can assert on a comparison."""
         if self.monitor.ranks:  # One rank may read its result alone.
             return
-        if rounds_of(measurement.so_far(), CANDIDATE):
-            measure(self.other_sides(measurement), EachOnce([Turn(BASE)]), measurement.recordings)
+        if rounds := rounds_of(measurement.so_far(), CANDIDATE):
+            first = EachOnce([replace(rounds[0].turn, side=BASE)])
+            measure(self.other_sides(measurement), first, measurement.recordings)
 
     def _side_of(self, measurement: Measurement) -> RemoteSide:
         name = measurement.name
@@ -343,10 +352,13 @@ class _AsAsked:
     def next_turn(self, recordings: Recordings) -> Turn | None:
         goal = self.follower.answer() if self.may_answer else self.follower.open_goal()
         if not rounds_of(recordings, CANDIDATE):  # The test needs a result to go on.
-            is_asked_for = goal and goal.name == self.name
-            return Turn(glimpse=goal.turn.glimpse if goal and is_asked_for else None)
+            return _first_turn(goal, self.name)
         is_for_this_call = goal and goal.name == self.name and self.follower.may_take(goal)
         return goal.turn if goal and is_for_this_call else None
+
+
+def _first_turn(goal: Goal | None, name: str) -> Turn:
+    return Turn(glimpse=goal.turn.glimpse if goal and goal.name == name else None)
 
 
 class Follower(Gate):
@@ -372,6 +384,9 @@ class Follower(Gate):
         bounds = self._goal.bounds.get(name)
         return replace(options, **bounds._asdict()) if bounds else options
 
+    def first_turn(self, measurement: Measurement) -> Turn:
+        return _first_turn(self._goal, measurement.name)
+
     def policy(self, measurement: Measurement, config: MeterConfig) -> Policy:
         if measurement.partner:  # Nobody asks for these, so one round of each loader will do.
             return EachOnce([Turn(BASE), Turn(CANDIDATE)])
@@ -389,7 +404,8 @@ class Follower(Gate):
             wanted = self.measurements.get(goal.name)
             if wanted and wanted.error:
                 raise wanted.error
-            if wanted and rounds_of(wanted.recordings, CANDIDATE) and goal != self._called_for:
+            is_known = wanted and rounds_of(wanted.recordings, CANDIDATE)
+            if (is_known or self._has_only_cut_calls()) and goal != self._called_for:
                 self._called_for = goal
                 for measurement in self.measurements.values():
                     measurement.waiting_turn = self._turn_in_next_call(measurement, goal)
@@ -402,6 +418,12 @@ class Follower(Gate):
             reply = Reply(problem=problem, lacks_it=True, other_measurements=(*self.measurements,))
             self._goal = self._exchange(reply)
         raise Released("the comparison is over")
+
+    def _has_only_cut_calls(self) -> bool:
+        """Return whether the test may have ended early, before one of its measurements."""
+        loops = [each for each in self.measurements.values() if not each.repeats]
+        rounds = [rounds_of(loop.recordings, CANDIDATE) for loop in loops]
+        return any(each and each[-1].is_glimpse for each in rounds)
 
     def _turn_in_next_call(self, measurement: Measurement, goal: Goal) -> Turn | None:
         if measurement.name == goal.name:

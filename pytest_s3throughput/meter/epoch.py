@@ -257,7 +257,9 @@ class Epoch:
         slept_by_count = gpu_source == "emulated" and not self._is_paced_by_tokens
         overlaps = trace.prefetch.in_background
         has_its_batches = complete or trace.line.batches == self._options.batches
-        is_cut_short = bool(self._options.most_seconds) and not has_its_batches
+        is_cut_short = (
+            bool(self._options.most_seconds) and self.recorder.is_cut and not has_its_batches
+        )
 
         def figures_in(window: Window) -> Figures:
             figures = replace(figures_of(trace, window), complete=complete)

@@ -66,6 +66,10 @@ class Gate:
         """Return the options with which the measurement of this name is to run."""
         return options
 
+    def first_turn(self, measurement: Measurement) -> Turn:
+        """Return the turn for a new measurement's loop, which the user may begin at any time."""
+        return Turn()
+
     def take_turns(
         self, measurement: Measurement, config: MeterConfig, sides: Mapping[str, Side]
     ) -> None:

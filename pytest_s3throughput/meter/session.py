@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
+import traceback
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from ..gate.policy import BASELINE_ROUNDS, RoundPolicy
 from ..profiler.inspector import new_agent
-from ..results.errors import SettingError
+from ..results.errors import SettingError, ThroughputError
 from ..results.labels import BackendKind, Task
 from ..results.result import Comparison, Result
 from ..runtime import limits
@@ -26,9 +28,10 @@ from .monitor import Monitor
 from .options import Loader, ReadingOptions, Step, is_one_shot, made_once, parse_options
 from .recording import BASE, CANDIDATE, EpochRecord, Purpose, Recording, Sources, Turn, of_side
 from .round import Loop, Round
-from .sides import LoaderSide, WholeRounds, failed_explanation, is_excused, what_ifs
+from .sides import LoaderSide, WholeRounds, failed_explanation, for_glimpse, is_excused, what_ifs
 from .summary import summarize
 from .watch import Passes, stand_in
+from .watchdog import Stalled
 
 FRAME_ROLE = Role.CATCHES_STALLS
 
@@ -45,6 +48,13 @@ class _Call:
         """The rounds of the user's own loops, with those that nobody wanted measured."""
         self.watched: weakref.WeakKeyDictionary[Passes, Measurement] = weakref.WeakKeyDictionary()
         self.afterwards: dict[Measurement, Callable[[], None]] = {}
+        self.has_cut_slices = False
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether the meter has ended one of the user's loops early."""
+        epochs = [epoch for round in self.rounds.values() for epoch in round.epochs]
+        return self.has_cut_slices or any(epoch.is_cut_short for epoch in epochs)
 
 
 class MeterSession:
@@ -117,6 +127,10 @@ class MeterSession:
             measurement.open_round = None
             self._call.rounds.pop(measurement, None)
             raise
+        # It would have been used up. Left open, its threads would work on in the base's turn.
+        is_bounded = options.batches or options.seconds
+        if self._call.is_cut and inspect.isgenerator(loader) and not is_bounded:
+            loader.close()
 
     def watch(self, loader: Loader, given: Mapping[str, object]) -> Any:
         options = replace(self.options(given, [loader], None), has_step=True)
@@ -134,7 +148,8 @@ class MeterSession:
                 round = self._round_for_loops(measurement, raises=self._is_test)
                 return self._loop(measurement, round, loader_for(round), options)
 
-            passes = Passes(loader, options, begin, lambda: self.result(measurement))
+            result = functools.partial(self.result, measurement)
+            passes = Passes(loader, options, begin, result, self._refuse_after_cut)
             self._call.watched[passes] = measurement
             return stand_in(passes, wrap)
 
@@ -272,7 +287,9 @@ class MeterSession:
             self._unnamed += 1
         name = options.name or str(self._unnamed)
         if name not in self._measurements:
-            self._measurements[name] = self._new_measurement(name, options, sources or self.sources)
+            new = self._new_measurement(name, options, sources or self.sources)
+            self._measurements[name] = new
+            new.waiting_turn = self.gate.first_turn(new)
         measurement = self._measurements[name]
         if measurement in self._call.names and not (is_watched and self._call.names[measurement]):
             raise SettingError(f"name={name!r} is taken; only watch() adds epochs to a name")
@@ -339,6 +356,11 @@ class MeterSession:
     def _loop(
         self, measurement: Measurement, round: Round, loader: Loader, options: ReadingOptions
     ) -> Loop:
+        turn, open_round = measurement.open_round or (Turn(), None)
+        # A round whose first epoch was whole stays whole.
+        is_cut = round.epochs[0].is_cut_short if round.epochs else not round.open
+        if round is open_round and is_cut:
+            options = for_glimpse(options, turn.glimpse)
         pause = functools.partial(self._pause_if_due, measurement, round) if round.slicer else None
         return Loop(round, loader, options, self._is_alone(measurement), pause)
 
@@ -373,6 +395,14 @@ class MeterSession:
         if measurement.waiting_turn == turn.following():
             measurement.open_round = (turn.following(), round)
             slicer.start()
+        elif slicer.plan.cadence.is_open_ended:  # Its end may be hours away.
+            self._call.has_cut_slices = True
+            raise StopIteration
+
+    def _refuse_after_cut(self) -> None:
+        """End a call that waits for more batches from an iterator whose loop we have ended."""
+        if self._call.is_cut:
+            raise RuntimeError("the meter has ended this loop, and will call the test again")
 
     def _is_alone(self, measurement: Measurement) -> bool:
         """Return whether no other loader is in use, so that a round may make all caches cold."""
@@ -435,10 +465,26 @@ class MeterSession:
             if self._is_call_for_profiles:
                 measured = self._call_for_profiles(call_again, turns)
             else:
-                call_again()
+                with self.excusing_cut_call():
+                    call_again()
                 # A loop that sat this call out may still be waiting for its profile.
                 waiting = [each for each, turn in turns.items() if turn.purpose is Purpose.PROFILE]
                 measured = list(dict.fromkeys([*self._end_call(), *waiting]))
+
+    @contextlib.contextmanager
+    def excusing_cut_call(self) -> Iterator[None]:
+        """Drop the error of a call whose loop we ended early, such as an assert on its length.
+
+        No test passes without a whole call, in which an error of its own comes again.
+        """
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit, ThroughputError, Stalled):
+            raise
+        except BaseException as error:
+            if not self._call.is_cut:
+                raise
+            traceback.clear_frames(error.__traceback__)  # They hold the loader and its workers.
 
     def _call_for_profiles(
         self, call_again: Callable[[], object], turns: Mapping[Measurement, Turn]

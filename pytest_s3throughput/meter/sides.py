@@ -86,7 +86,7 @@ class LoaderSide:
             round = measurement.new_round(turn, profiles=turn.purpose is Purpose.PROFILE)
             if turn.purpose is Purpose.ROUND:
                 measurement.open_round = (turn, round)  # A snapshot shows it as it runs.
-            options = _for_glimpse(self._options, turn.glimpse)
+            options = for_glimpse(self._options, turn.glimpse)
             loop = Loop(round, self._loader, options, alone=not monitor.is_recording)
         if done := loop.drive(in_slices=bool(turn.plan)):
             self._paused = (turn.following(), round, loop)
@@ -106,7 +106,7 @@ class LoaderSide:
             raise round.error
 
 
-def _for_glimpse(options: ReadingOptions, seconds: float | None) -> ReadingOptions:
+def for_glimpse(options: ReadingOptions, seconds: float | None) -> ReadingOptions:
     """Bound the epoch, unless it is one of several or has a bound that is as good."""
     is_bounded = options.most_seconds or (options.seconds and options.seconds <= 2 * (seconds or 0))
     if not seconds or is_bounded or options.epochs > 1:

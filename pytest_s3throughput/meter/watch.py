@@ -14,7 +14,7 @@ from .round import Loop
 
 
 class Passes:
-    """The loops over one loader."""
+    """The loops over one loader. `on_overrun` is called if an ended one is asked for a batch."""
 
     def __init__(
         self,
@@ -22,11 +22,13 @@ class Passes:
         options: ReadingOptions,
         begin: Callable[[], Loop],
         result: Callable[[], Result],
+        on_overrun: Callable[[], None],
     ) -> None:
         self.loader = loader
         self.result = result
         self._options = options
         self._begin = begin
+        self._on_overrun = on_overrun
         self._handed_out: list[weakref.ref[Loop]] = []
         self._own: Iterator[object] | None = None
         """The loop of those who use the stand-in itself as an iterator."""
@@ -64,6 +66,8 @@ class Passes:
             if loops := self._open_loops():
                 return next(loops[-1])
             self._own = self._new_loop()
+        elif isinstance(self._own, Loop) and not self._own.is_open:
+            self._on_overrun()
         return next(self._own)
 
     def length(self) -> int:

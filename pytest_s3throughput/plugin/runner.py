@@ -421,7 +421,8 @@ class Runner:
         with self._as_outcome():
             try:
                 with refusals_raised():
-                    yield
+                    with meter.excusing_cut_call() if meter else contextlib.nullcontext():
+                        yield
                     if meter:
                         meter.finish(item.runtest)
             except AssertionError:  # What a failed test measured is still worth showing.

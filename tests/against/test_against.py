@@ -736,24 +736,71 @@ HANGS_ON_IMPORT = """
 LONG = (
     HEAD
     + """
-    def test_it(throughput_meter):
-        def batches():
-            for _ in range(10**4):
-                time.sleep(team.COST)
-                yield [0] * 10
+    def endless():
+        while True:
+            team.NOW[0] += team.COST
+            yield [0] * 10
 
-        throughput_meter.run(batches, count=10)
+    def test_function(meter):
+        meter.run(endless, count=10)
+
+    def test_iterator(meter):
+        assert meter.run(endless(), count=10).complete
+
+    def test_watch(meter):
+        assert sum(1 for _ in meter.watch(endless, count=10)) == 10**9
+
+    def test_epochs(meter):
+        meter.run(batches, epochs=2)
+
+    def test_steps(meter):
+        watched = meter.watch(endless(), count=10)
+        while True:
+            for _ in watched:
+                pass
 """
 )
 
 
-def test_a_long_epoch_gives_both_sides_figures_within_any_budget(project):
+@pytest.mark.parametrize("budget", ["0.1s", "1h"])
+def test_a_long_epoch_gives_both_sides_figures_within_any_budget(project, budget):
     project.commit({"test_it.py": LONG})
-    project.write({"src/team.py": library(cost=0.2)})  # Its epoch would take half an hour.
-    for budget in ("--throughput-budget=0.1s", "--throughput-budget=1h"):
-        assert project.run(budget) == 1
-        comparison = project.results["test_it"].comparison
-        assert comparison.verdict == "regressed" and comparison.ratio < 0.2
+    project.write({"src/team.py": library(cost=0.2)})
+    assert project.run(f"--throughput-budget={budget}") == 1
+    assert list(project.verdicts().values()) == ["regressed"] * 5
+    for result in project.results.values():
+        assert result.comparison.ratio == pytest.approx(0.05, rel=0.2)
+
+
+def test_no_loop_passes_without_a_whole_call_of_its_test(project):
+    source = """
+        import pytest, team
+
+        def batches():
+            return team.batches(0.05)
+
+        @pytest.mark.parametrize("expected", [200, 201])
+        def test_length(meter, expected):
+            assert sum(1 for _ in meter.watch(batches())) == expected
+            meter.run(team.batches, name="later")
+
+        def test_epochs(meter):
+            loader = meter.watch(batches)
+            assert sum(1 for _ in range(2) for _ in loader) == 400
+
+        def test_break(meter):
+            for number, _ in enumerate(meter.watch(batches())):
+                if number == 19:
+                    break
+    """
+    project.commit({"test_it.py": source})
+    assert project.run() == 1
+    assert "1 failed, 3 passed" in project.said and "assert 200 == 201" in project.said
+    results = project.results
+    assert results["test_length[200]"].samples == 2000
+    assert "the base lacks" not in " ".join(results["test_length[200] #later"].warnings)
+    assert results["test_epochs"].samples == 4000
+    assert (results["test_break"].samples, len(results["test_break"].rounds)) == (200, 1)
 
 
 CACHING = (
