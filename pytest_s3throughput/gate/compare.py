@@ -44,7 +44,7 @@ from .facts import (
 from .policy import FEWEST_ROUNDS, Standing, looks
 from .sides import Series, Sides, Terms
 from .slices import SlicedRounds, SlicedTrial, is_quiet, shows_cache, whole_ratios
-from .statistics import COLD_TOLERANCE, DEFAULT_TOLERANCE, FALSE_ALARMS, decide, plain_loss
+from .statistics import DEFAULT_TOLERANCE, FALSE_ALARMS, as_last_word, decide, plain_loss
 
 Tolerances = Mapping[Metric, float]
 
@@ -261,12 +261,8 @@ def _votes_of_rounds(sides: Sides, tolerances: Tolerances, max_rounds: int) -> l
         tolerance = tolerances[metric]
         is_cold = is_last_look or series.subject is Speed.COLD_ROUND
         ruling = rule_on(series, tolerance, rounds, len(every))
-        if is_cold and metric is RATE and ruling.decision.verdict == Verdict.INCONCLUSIVE:
-            # No further round can settle it, and mere noise must not fail it.
-            lenient = rule_on(series, max(tolerance, COLD_TOLERANCE), rounds, len(every)).decision
-            ruling = ruling._replace(
-                decision=replace(ruling.decision, is_suspect=lenient.is_suspect)
-            )
+        if is_cold and metric is RATE:
+            ruling = ruling._replace(decision=as_last_word(ruling.decision, series.better))
         verdict = ruling.decision.verdict
         # The warm rounds vouch for a cold one that is within the tolerance.
         is_vouched = is_last_look and has_warm_series and metric is RATE

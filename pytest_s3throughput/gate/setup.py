@@ -13,11 +13,10 @@ from ..results.metrics import Figures
 from ..results.result import Comparison
 from . import start, wording
 from .facts import SETUP, BeforeAndAfter, SlowerSetup
+from .statistics import COLD_TOLERANCE
 
 _SHORTEST = 0.001
 """Seconds. A set-up may take no time at all, and a ratio needs some."""
-_LEAST_SHARE = 0.3
-"""This is twice the noise of a single time, and both calls must show it."""
 _LEAST_REQUESTS = 10
 """A few more requests, as for a manifest, do not grow with the dataset."""
 _LEAST_SHARE_OF_REQUESTS = 0.05
@@ -35,7 +34,7 @@ def growth(before: Figures, after: Figures, tolerance: float, is_timed: bool) ->
     saved = max(0.0, before.seconds - after.seconds)
     old = max(before.setup_seconds, _SHORTEST)
     new = max(after.setup_seconds - saved, _SHORTEST)
-    is_slower = is_timed and start.slower_start([old], [new], max(tolerance, _LEAST_SHARE))
+    is_slower = is_timed and start.slower_start([old], [new], max(tolerance, COLD_TOLERANCE))
     if not (is_slower or _has_more_requests(before, after)):
         return None
     return SlowerSetup(

@@ -15,7 +15,14 @@ from ..results.result import Result
 from .facts import Ruling, Span, Speed
 from .policy import FEWEST_ROUNDS
 from .slices import is_quiet
-from .statistics import COLD_TOLERANCE, FALSE_ALARMS, between_pairs, decide, with_noise
+from .statistics import (
+    COLD_TOLERANCE,
+    FALSE_ALARMS,
+    as_last_word,
+    between_pairs,
+    decide,
+    with_noise,
+)
 
 MOST_LAUNCHES = 5
 """With the first, these take a few minutes for a script that needs half a minute to set up."""
@@ -62,7 +69,9 @@ def _loss(
     decision = decide(estimate, tolerance, FALSE_ALARMS / MOST_LAUNCHES, better, _NOISE)
     if not decision.is_suspect:
         return None
-    return Ruling(subject, decision, rounds=launches, value=statistics.median(after))
+    return Ruling(
+        subject, as_last_word(decision, better), rounds=launches, value=statistics.median(after)
+    )
 
 
 def needs_launch(before: Result, after: Result, tolerance: float, has_cache: bool) -> bool:

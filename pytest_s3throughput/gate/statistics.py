@@ -9,14 +9,14 @@ import functools
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..results.labels import Verdict
 from ..results.metrics import RATE, Better
 
 DEFAULT_TOLERANCE = 0.10
 COLD_TOLERANCE = 0.30
-"""A loader that caches has only one cold round, which can show no smaller loss than this."""
+"""A figure that is measured once, such as a cold round or a start, can show no smaller loss."""
 FALSE_ALARMS = 0.01
 """The chance that unchanged code fails. It is divided among all looks at all figures."""
 _INTERVAL = 0.90
@@ -111,6 +111,18 @@ def decide(
     ratio = math.exp(estimate.change)
     interval = (math.exp(low), math.exp(min(high, _LARGEST_LOGARITHM)))
     return Decision(verdict, is_settled, loss > allowed_loss, ratio, interval, tolerance)
+
+
+def as_last_word(decision: Decision, better: Better) -> Decision:
+    """Restate a decision on a cold figure, which no further measurement will settle.
+
+    Noise alone often carries the mean of so few values beyond a tolerance of 10%. An unproven loss
+    is therefore suspect only if it is large.
+    """
+    if decision.verdict != Verdict.INCONCLUSIVE:
+        return decision
+    loss = 1 - decision.ratio if better is Better.HIGHER else decision.ratio - 1
+    return replace(decision, is_suspect=decision.is_suspect and loss > COLD_TOLERANCE)
 
 
 def plain_loss(ratios: Sequence[float], tolerance: float) -> Decision | None:

@@ -36,6 +36,13 @@ def test_a_slower_start(before, after, verdict, needs_launch):
     assert start.needs_launch(*sides, 0.1, has_cache=False) == needs_launch
 
 
+@pytest.mark.parametrize(("slowest", "fails"), [(14.0, False), (24.0, True)])
+def test_an_unproven_loss_fails_only_if_it_is_large(slowest, fails):
+    sides = launched([8.0] * 5), launched([7.0, slowest, 8.0, slowest, 8.0])
+    (loss,) = start.losses(*sides, 0.1, has_cache=False)
+    assert (loss.decision.verdict, loss.decision.is_suspect) == ("inconclusive", fails)
+
+
 def test_a_busy_machine_takes_a_third_launch():
     sides = launched([8.0, 8.1]), launched([16.0, 16.5], others=0.5)
     assert start.needs_launch(*sides, 0.1, has_cache=False)
