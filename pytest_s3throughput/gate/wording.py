@@ -99,7 +99,7 @@ def _is_another_loss(ruling: Ruling) -> bool:
 
 def _another_loss(ruling: Ruling, found: Assessment) -> str:
     subject = _subject(ruling.subject, found)
-    return f"{subject} has regressed too, by {abs(ruling.decision.ratio - 1):.0%}"
+    return f"the change is {ruling.decision.ratio - 1:+.0%} for {subject}, beyond its tolerance too"
 
 
 def _circumstances(found: Assessment) -> list[str]:

@@ -120,10 +120,10 @@ class Describer:
         packages = self._changed_packages(before, after)
         if change.direction is Direction.FASTER:
             return _cause_of_gain(result, result.comparison, packages)
-        comparison = result.comparison
-        if packages:  # Their lines could not be looked for while they were unknown.
-            edited = diff.edited_lines(before.revision, after.revision)
-            comparison = diff.with_edits(result, comparison.with_packages(packages), edited)
+        # The comparison knew only how the older commit's packages differ from today's.
+        comparison = replace(result.comparison, packages={}).with_packages(packages)
+        edited = diff.edited_lines(before.revision, after.revision)
+        comparison = diff.with_edits(result, comparison, edited)
         statement = verdict_of(replace(result, comparison=comparison))
         changed = [text for label, text in statement.remarks if label == "changed"]
         return "; ".join(filter(None, [statement.cause, *changed]))

@@ -100,7 +100,7 @@ class Reporter:
             return None
         if any(result.comparison and result.comparison.baseline for result in self._results):
             return None
-        why = "no test that ran measured a loader with run() or watch(); check -m, -k and the skips"
+        why = "no test that ran measured a loader with throughput_meter; check -m, -k and the skips"
         if self._was_interrupted:
             why = "the run was interrupted"
         return redact(f"nothing was compared with {self._settings.against}, since {why}")

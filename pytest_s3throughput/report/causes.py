@@ -22,33 +22,39 @@ _NOTABLE_PADDING = 0.05
 _MOST_NAMED = 4
 """A longer list of differences is cut, since nobody would read it."""
 _NO_LINE = "the evidence singles out no line of this change"
-_FIXES = {
+_FIXES: dict[str, str] = {
     TimeKind.COMPUTING: "make that line cheaper, or run it once when the data is prepared",
     TimeKind.S3: "send fewer requests there, or several at a time",
     TimeKind.WAITING: "remove that wait, or let it overlap with other work",
 }
-_OUTSIDE_PROFILE = {
+_IN_PROFILE = (Entry.COMPUTING, Entry.STORE, Entry.WAITING, Entry.UNEXPLAINED)
+"""A profile would charge the time of the account's other entries to an innocent line."""
+_FIXES_OF_ENTRIES: dict[str, str] = {
+    Entry.BUILDING: "do that work once, when the data is prepared",
+    Entry.STARTING_WORKERS: "give each worker less to set up, or pass persistent_workers=True",
+    Entry.FIRST_BATCH: "give each worker less to set up, or pass persistent_workers=True",
     Entry.GARBAGE_COLLECTION: "make fewer Python objects, or call gc.freeze() after the set-up",
     Entry.HAND_OVER: "send fewer and larger tensors in each batch",
     Entry.CORE: "run fewer workers or threads, or use a machine with free cores",
     Entry.SLOWEST: "spread the slow samples over the workers, or raise prefetch_factor",
     Entry.STEP: "look at the training step, since the loader is not what grew",
 }
-"""The fix for each entry of the account whose time a profile would charge to an innocent line."""
 _THREADS = "threads"
 _SETTINGS_BEHIND: dict[str | None, tuple[str, ...]] = {
     Entry.BUILDING: ("dataset", "sampler", "batch_sampler"),
     Entry.STARTING_WORKERS: ("persistent_workers", "start_method", "worker_init_fn", "workers"),
     Entry.FIRST_BATCH: ("persistent_workers", "start_method", "worker_init_fn", "batch_size"),
     Entry.STORE: ("workers", "concurrency", "client", "access", "streaming"),
-    Entry.COMPUTING: ("workers", "decode", "collate_fn", "dataset", _THREADS),
+    Entry.COMPUTING: ("workers", "decode", _THREADS),
     Entry.HAND_OVER: ("batch_size", "collate_fn", "pin_memory"),
     Entry.CORE: ("workers", _THREADS),
     Entry.WAITING: ("workers",),
     Entry.SLOWEST: ("in_order", "prefetch_factor", "sampler", "batch_sampler"),
 }
 """The settings that can make each entry of the account grow."""
-_OF_PADDING = ("sampler", "batch_sampler", "collate_fn", "batch_size")
+_NAMES_OF_CODE = ("dataset", "sampler", "batch_sampler", "collate_fn", "worker_init_fn")
+"""These may only have been renamed, so they are blamed only if the account points to them."""
+_BEHIND_PADDING = ("sampler", "batch_sampler", "collate_fn", "batch_size")
 _HARMLESS_RISES = ("persistent_workers", "prefetch_factor")
 _MODULES = {"pillow": "pil", "opencv": "cv2", "scikit": "sk", "pyyaml": "yaml", "boto3": "boto"}
 """How a package's modules begin, where the first word of its name does not say."""
@@ -82,55 +88,64 @@ def _joined(*clauses: str) -> str:
 def of_regression(result: Result, comparison: Comparison) -> Cause:
     """Return the cause that the evidence singles out, or say that it singles out none."""
     name = comparison.decided_by
-    if name in (START, SETUP):
-        fix = "do that work once, when the data is prepared"
-        return _with_suspects(Cause("the work before the first batch", fix), comparison)
+    if name in (START, SETUP, START_UP.name):
+        return _of_slower_start(comparison)
     if COLD_RATE in comparison.figures:  # The profile comes later, and finds the caches warm.
         fix = "make filling the cache cheaper"
         return _with_suspects(Cause("the first read of the data", fix), comparison)
     if name == MEMORY.name:  # A profile of time says nothing about memory.
-        return _of_differences(comparison, [*comparison.settings]) or _with_suspects(
-            Cause(), comparison
-        )
-    cause = _of_lost_time(result, comparison)
-    is_of_counts = name in METRICS and (METRICS[name].counted or name == "bytes_fetched")
+        behind = [setting for setting in comparison.settings if setting not in _NAMES_OF_CODE]
+        return _of_differences(comparison, behind) or _with_suspects(Cause(), comparison)
+    if name == "padding":
+        return _of_padding(comparison, text="")
     fixes = [finding.fix for finding in result.findings if finding.is_new and finding.fix]
-    if fixes and not cause.named and (is_of_counts or comparison.grown_entry in _OUTSIDE_PROFILE):
-        return replace(cause, fix=fixes[0])
-    return cause
+    is_of_counts = name in METRICS and (METRICS[name].counted or name == "bytes_fetched")
+    if is_of_counts and fixes:  # The finding says what was added, and the profile where.
+        return replace(_of_lost_time(result, replace(comparison, settings={})), fix=fixes[0])
+    return _of_lost_time(result, comparison)
+
+
+def _of_slower_start(comparison: Comparison) -> Cause:
+    behind = [name for name in comparison.settings if name in ("workers", "start_method")]
+    fix = "do that work once, when the data is prepared"
+    return (
+        _of_differences(comparison, _whole_change(comparison))
+        or (None if comparison.decided_by == SETUP else _of_differences(comparison, behind))
+        or _with_suspects(Cause("the work before the first batch", fix), comparison)
+    )
+
+
+def _of_padding(comparison: Comparison, text: str) -> Cause:
+    fix = "batch samples of similar length together again"
+    behind = [name for name in comparison.settings if name in _BEHIND_PADDING]
+    if cause := _of_differences(comparison, behind):
+        return replace(cause, text=_joined(cause.text, text), fix=fix)
+    return _with_suspects(Cause(text, fix), comparison)
 
 
 def _of_lost_time(result: Result, comparison: Comparison) -> Cause:
-    grown = comparison.grown_function
     entry = comparison.grown_entry
-    settings = _harmful_settings(comparison)
-    is_enough = grown is not None and (not settings or _explains_loss(comparison))
-    is_profiled = entry not in _OUTSIDE_PROFILE
+    is_in_profile = entry is None or entry in _IN_PROFILE
+    effect = "" if is_in_profile else _entry(comparison)
     padding = _padding(comparison)
+    settings = _settings_behind(comparison)
+    grown = comparison.grown_function
+    if settings and not _explains_loss(comparison):
+        grown = None
 
-    if grown and is_enough and (added := _added_line(result, comparison, grown)):
-        # A costly new line also makes the workers wait for a core, or for each other.
-        effect = "" if is_profiled else _entry(comparison)
+    # A costly new line is to blame even if the workers mostly wait for a core, or for each other.
+    if grown and (added := _added_line(result, comparison, grown)):
         return replace(added, text=_joined(added.text, padding, effect))
     if padding:
-        fix = "put samples of about the same length into each batch"
-        behind = [name for name in settings if name in _OF_PADDING]
-        if cause := _of_differences(comparison, behind):
-            return replace(cause, text=f"{cause.text}, and {padding}", fix=fix)
-        return _with_suspects(Cause(padding, fix), comparison)
-    if grown and is_enough and is_profiled:
+        return _of_padding(comparison, padding)
+    if grown and is_in_profile:
         return _of_function(result, comparison, grown)
-    behind = [name for name in settings if _family(name) in _SETTINGS_BEHIND.get(entry, ())]
-    if cause := _of_differences(comparison, behind or settings):
-        return cause
-    if comparison.packages and not comparison.other_edits and comparison.edits:
-        return _of_differences(comparison, [*comparison.packages]) or Cause()
-    if entry in _OUTSIDE_PROFILE:
-        return _with_suspects(Cause(_entry(comparison), _OUTSIDE_PROFILE[Entry(entry)]), comparison)
-    text = _entry(comparison)
-    if comparison.changes and comparison.decided_by != START_UP.name:
-        text = _joined(text, "no function takes notably longer")
-    return _with_suspects(Cause(text), comparison)
+    if cause := _of_differences(comparison, settings or _whole_change(comparison)):
+        return replace(cause, text=_joined(cause.text, effect))
+    if entry and not is_in_profile:
+        return _with_suspects(Cause(effect, _FIXES_OF_ENTRIES.get(entry, "")), comparison)
+    text = "no function takes notably longer" if comparison.changes else ""
+    return _with_suspects(Cause(_joined(_entry(comparison), text)), comparison)
 
 
 def _explains_loss(comparison: Comparison) -> bool:
@@ -183,7 +198,7 @@ def _added_line(result: Result, comparison: Comparison, grown: Change) -> Cause 
             if edit.line == line.line and line.seconds_per_sample >= grown.growth / 2:
                 hotspot = Hotspot(function=grown.function, file=grown.file, **vars(line))
                 text = f"{edit.place}, added by this change: {_doing(hotspot, result)}"
-                return Cause(text, _FIXES.get(TimeKind(line.kind), ""), edit.file, edit.line)
+                return Cause(text, _FIXES.get(line.kind, ""), edit.file, edit.line)
     return None
 
 
@@ -191,12 +206,9 @@ def _of_function(result: Result, comparison: Comparison, grown: Change) -> Cause
     """Explain a function that has grown on a line which the change has not touched."""
     text = f"{grown.place}: {_doing(grown, result, grown.growth)}"
     at_work = [name for name in comparison.packages if _runs_beneath(name, grown, result)]
-    if not comparison.other_edits and comparison.edits:  # The change holds nothing but these.
-        at_work = at_work or [*_harmful_settings(comparison), *comparison.packages]
-    if cause := _of_differences(comparison, at_work):
+    if cause := _of_differences(comparison, at_work or _whole_change(comparison)):
         return replace(cause, text=f"{cause.text}; the time goes at {text}")
-    fix = {str(kind): fix for kind, fix in _FIXES.items()}.get(grown.kind, "")
-    return _with_suspects(_at(grown, Cause(text, fix)), comparison)
+    return _with_suspects(_at(grown, Cause(text, _FIXES.get(grown.kind, ""))), comparison)
 
 
 def _runs_beneath(package: str, grown: Change, result: Result) -> bool:
@@ -220,7 +232,7 @@ def _with_suspects(cause: Cause, comparison: Comparison) -> Cause:
     if calling:
         clause = f"see {places}, added by this change"
     elif edits:
-        clause = f"this change edits only {places}"
+        clause = f"the only code that this change edits is at {places}"
     else:
         clause = _NO_LINE if comparison.other_edits or comparison.edits else ""
     text = _joined(cause.text, clause)
@@ -236,12 +248,22 @@ def _family(name: str) -> str:
     return _THREADS if _THREADS in name.lower() else name.partition(".")[0]
 
 
-def _harmful_settings(comparison: Comparison) -> list[str]:
-    return [
+def _settings_behind(comparison: Comparison) -> list[str]:
+    """Return the settings that may have cost time, and of those what fits the entry that grew."""
+    harmful = [
         name
         for name, (old, new) in comparison.settings.items()
         if not (name in _HARMLESS_RISES and (new or 0) > (old or 0))
     ]
+    of_entry = _SETTINGS_BEHIND.get(comparison.grown_entry, ())
+    fitting = [name for name in harmful if _family(name) in of_entry]
+    return fitting or [name for name in harmful if name not in _NAMES_OF_CODE]
+
+
+def _whole_change(comparison: Comparison) -> list[str]:
+    """Return the settings and packages that differ, if the diff holds nothing but their lines."""
+    is_all = comparison.edits and not comparison.other_edits
+    return [*comparison.settings, *comparison.packages] if is_all else []
 
 
 def _of_differences(comparison: Comparison, names: Sequence[str]) -> Cause | None:

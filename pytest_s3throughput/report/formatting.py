@@ -31,8 +31,6 @@ _ROWS = 5
 """A table of the profile has to fit beside a failure's other lines."""
 _LEAST_SHARE = 0.03
 """A function with a smaller share of the time has too few of the profiler's samples."""
-_NOTABLE_GROWTH = 0.1
-"""Two profiles of the same code differ by up to this much."""
 _NOTABLE_CORE_WAIT = 0.2
 """Some waiting for a core is usual. This share of the profile's time is worth a line."""
 _SMALL_MATRIX = 4
@@ -42,7 +40,6 @@ _NOTABLE_SETUP_SECONDS = 0.1
 _COMPARED: dict[str, tuple[str, Unit]] = {
     "tokens_per_second": ("tokens/s", NUMBER),
     "samples_per_second": ("samples/s", NUMBER),
-    "seconds": ("time measured", SECONDS),
     "cpu_seconds_per_sample": ("CPU per sample", SECONDS),
     "requests_per_sample": ("requests per sample", RATIO),
     "peak_memory": ("memory", BYTES),
@@ -108,9 +105,6 @@ def breakdown(result: Result, most: int = _ROWS) -> Breakdown | None:
     if not least:
         return None
     notes = []
-    if changes and has_regressed(result) and not _has_grown(changes, least):
-        example = "" if result.is_checkpoint else ", such as fewer workers"
-        notes.append(f"no function grew notably, so the cause is elsewhere{example}")
     wait = result.core_wait_per_sample or 0
     if wait > _NOTABLE_CORE_WAIT * now:
         notes.append(
@@ -135,10 +129,6 @@ def _most_moved(changes: Sequence[Change], least: float, most: int) -> Sequence[
     others = sorted(large[1:], key=lambda change: -abs(change.growth))
     kept = [large[0], *others[: most - 1]]
     return [change for change in large if change in kept]
-
-
-def _has_grown(changes: Sequence[Change], least: float) -> bool:
-    return any(change.growth >= max(least, _NOTABLE_GROWTH * change.before) for change in changes)
 
 
 def _times(hotspot: Hotspot) -> list[float]:
@@ -276,7 +266,7 @@ def before_and_after(comparison: Comparison | None) -> str:
         figures = {name: figures[name] for name in figures if not name.endswith("_per_second")}
     parts = []
     for name, (label, unit) in _COMPARED.items():
-        if figures.get(name):
+        if any(value is not None for value in figures.get(name, ())):
             sides = ["n/a" if value is None else unit.in_cell(value) for value in figures[name]]
             parts.append(f"{label} {' -> '.join(sides)}")
     return f"baseline -> now: {', '.join(parts)}" if parts else ""

@@ -106,6 +106,7 @@ def _notes(result: Result, times: Breakdown | None) -> list[str]:
 
     remarks = formatting.Remarks.of(result, failures(result))
     lines = [] if has_verdict(result) else items(*remarks.new)
+    lines += items(f"the loader is {result.loader}" if result.loader else "")
     lines += items(formatting.before_and_after(result.comparison))
     if times:
         lines += [*items(times.title), "", *_table(times), "", *items(*times.notes)]

@@ -80,9 +80,9 @@ def test_five_rows_include_what_vanished():
 @everywhere
 def test_a_regression_that_no_function_explains_says_so(show):
     steady = [change("large", 50, 54), change("small", 0.1, 1)]
-    assert "no function grew" in show(profiled(steady))
-    assert "no function grew" not in show(profiled(steady, "unchanged"))
-    assert "no function grew" not in show(profiled())
+    assert "no function takes notably longer" in show(profiled(steady))
+    assert "no function takes notably longer" not in show(profiled(steady, "unchanged"))
+    assert "no function takes notably longer" not in show(profiled())
 
 
 @everywhere

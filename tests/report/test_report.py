@@ -118,7 +118,7 @@ def test_every_report_gives_both_sides_of_a_verdict(show):
     new = replace(new, comparison=Comparison("unchanged", "", figures=main_figures(old, new)))
     run = replace(run, results=[new])
     expected = (
-        "baseline -> now: samples/s 200.0 -> 100.0, time measured 4 s -> 8 s, CPU per sample 5 ms "
+        "baseline -> now: samples/s 200.0 -> 100.0, CPU per sample 5 ms "
         "-> 10 ms, requests per sample 1 -> 2, memory 500 MB -> n/a, first batch 250 ms -> 250 ms"
     )
     assert expected in markdown.render(run)

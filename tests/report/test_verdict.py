@@ -110,13 +110,12 @@ def test_the_account_chooses_among_removed_arguments(blamed, entry, cause):
 def test_an_added_line_comes_before_a_setting_that_explains_less(blamed):
     lines = [Line(3, "numpy.std", "computing", 0.0131), Line(2, "decode", "computing", 0.01)]
     changes = [change("load", 10, 23.1, "data.py", 3, lines=lines)]
-    slower = compared(side(112), side(45, arguments={"pin_memory": True}), changes=changes)
-    slower = replace(slower, comparison=replace(slower.comparison, settings={"seed": [1, 2]}))
+    slower = compared(side(112), side(45, workers=5), changes=changes)
     statement = blamed(slower, {"data.py": ("    return", "    numpy.std(sample)\n    return")})
     assert statement.cause == (
         "data.py:3, added by this change: 13.1 ms a sample, computing in numpy.std"
     )
-    assert statement.remarks == (("changed", "seed was raised from 1 to 2"),)
+    assert statement.remarks == (("changed", "num_workers was raised from 4 to 5"),)
 
 
 def test_of_several_upgrades_the_one_at_work_is_blamed(blamed):
@@ -136,14 +135,16 @@ def test_padding_that_grew_is_a_cause(blamed):
     slower = replace(slower, comparison=replace(slower.comparison, figures=figures))
     statement = blamed(slower, {"data.py": ("batch_sampler=Buckets(dataset)", "batch_size=8")})
     assert statement.cause == (
-        "data.py:9 changed batch_sampler from Buckets to BatchSampler, "
-        "and padding grew from 10% to 50% of each batch"
+        "data.py:9 changed batch_sampler from Buckets to BatchSampler; "
+        "padding grew from 10% to 50% of each batch"
     )
 
 
-def test_the_collector_is_not_charged_to_an_unchanged_function(blamed):
-    before = side(100, account={"computing": 10})
-    after = side(50, account={"computing": 10, "garbage collection": 10})
+def test_the_collector_is_charged_to_no_unchanged_function_and_no_renamed_class(blamed):
+    before = side(100, arguments={"dataset": "Photos"}, account={"computing": 10})
+    after = side(
+        50, arguments={"dataset": "Renamed"}, account={"computing": 10, "garbage collection": 10}
+    )
     statement = blamed(compared(before, after, changes=[change("load", 10, 20)]), {})
     assert statement.cause.startswith("garbage collection takes 10 ms a sample, up from 0 ms")
     assert "singles out no line" in statement.cause and statement.file is None
