@@ -53,7 +53,12 @@ class Meter:
             count: The samples in a batch, or a function of the batch that gives them.
             size: A function that gives a batch's bytes.
             key: The field that holds the samples' keys, or a function; finds duplicates.
+            unit: The name of what `amount` counts, such as "audio-seconds" or "frames".
+            amount: A field or a function that gives how much a batch holds, without its padding:
+                a number, or one for each sample. The gate then judges `amount_per_second`.
+            padded: The same with the padding, whose share is then `padding`.
             tokens: The field that holds token IDs, or a function that gives them or their number.
+                It is an amount in the unit "tokens", padded as the `attention_mask` says.
             expect: The samples that an epoch must deliver.
             drop_last: The loader may drop its last batches.
             resampled: The loader samples with replacement.

@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..results.labels import BackendKind, Verdict
-from ..results.metrics import MEMORY, METRICS, RATE, START_UP, TOLERANCES, Metric
+from ..results.metrics import MEMORY, METRICS, PADDING, RATE, START_UP, TOLERANCES, Metric, rate_in
 from ..results.result import (
     Change,
     Comparison,
@@ -105,6 +105,7 @@ def in_words(found: Assessment, is_gated: bool = True) -> Judgement:
         settings={name: [old, new] for name, old, new in found.changed},
         requests=evidence.requests(found),
         account=evidence.account(found),
+        unit=found.after.unit,
         changed=[*map(wording.difference, found.changed)],
     ).with_packages(found.packages)
     warnings = tuple(wording.sentence(fact, found) for fact in found.warnings)
@@ -126,7 +127,7 @@ def assess(
     if sides.terms is Terms.NOTHING:
         return replace(incomparable(before, after, against, []), reasons=(Note.NO_COMMON_COUNT,))
     on_moto = after.backend == BackendKind.MOTO
-    growths = _growths(sides)
+    growths = _growths(sides, tolerances)
     figures = main_figures(sides.before if sides.terms is Terms.EPOCHS else before, after)
     has_steady_rates = before.steady and after.steady
 
@@ -161,6 +162,9 @@ def assess(
     verdict, standing = _worst(votes)
     reasons = [vote.fact for vote in votes]
     warnings: list[Fact] = list(_ungated_growths(sides, tolerances))
+    padding = counts.padding_growth(before, after)
+    if padding and padding not in growths:
+        warnings.append(padding)
 
     # Another loader may trade requests for speed, but the same test must not need more of them.
     if growths and against is Against.LOADER:
@@ -200,7 +204,7 @@ def assess(
         rounds=len(after.rounds),
         is_suspect=any(decision.is_suspect for decision in decisions),
         has_steady_rates=has_steady_rates,
-        is_in_tokens=sides.terms is Terms.TOKENS,
+        unit=after.unit if sides.terms is Terms.AMOUNT else None,
         changed=setting_differences(before, after),
     )
 
@@ -224,19 +228,26 @@ def assess_counts(
     """Compare with a run from other hardware, from which only the counts carry over."""
     found = incomparable(before, after, Against.SAVED_RUN, unlike)
     sides = Sides.aligned(before, after)
-    if sides.terms is Terms.NOTHING or not counts.are_known(before, after):
+    if sides.terms is Terms.NOTHING:
         return found
-    growths = _growths(sides)
+    growths = _growths(sides, tolerances)
+    if not (growths or counts.are_known(before, after)):
+        return found
     if growths and RATE in tolerances:
         standing = _standing_of_counts(sides)
         return replace(found, verdict=Verdict.REGRESSED, standing=standing, reasons=growths)
     return replace(found, reasons=growths or (Note.COUNTS_AS_BEFORE,))
 
 
-def _growths(sides: Sides) -> tuple[Growth, ...]:
-    if setup.explains_counts(sides.before, sides.after):
-        return ()
-    return counts.growths(sides.before, sides.after)
+def _growths(sides: Sides, tolerances: Tolerances) -> tuple[Growth, ...]:
+    """Return the counts that grew, with the padding if it costs more than the rate may lose."""
+    growths: tuple[Growth, ...] = ()
+    if not setup.explains_counts(sides.before, sides.after):
+        growths = counts.growths(sides.before, sides.after)
+    padding = counts.padding_growth(sides.before, sides.after)
+    if padding and counts.lost_to_padding(padding) > tolerances.get(RATE, DEFAULT_TOLERANCE):
+        return (*growths, padding)
+    return growths
 
 
 def rule_on(series: Series, tolerance: float, max_rounds: int, figures: int = 1) -> Ruling:
@@ -389,7 +400,13 @@ def _ungated_growths(sides: Sides, tolerances: Tolerances) -> Iterator[Ungated]:
 def main_figures(before: Result | None, after: Result) -> MainFigures:
     """Return both sides' values of the figures that are shown with every verdict."""
     old = _main_figures(before) if before else {}
-    return {name: [old.get(name), value] for name, value in _main_figures(after).items()}
+    figures: MainFigures = {}
+    if after.unit and after.amount:
+        rate = rate_in(after.unit)
+        figures[rate.name] = [rate.of(before) if before else None, rate.of(after)]
+    if after.padding is not None:
+        figures[PADDING.name] = [before.padding if before else None, after.padding]
+    return figures | {name: [old.get(name), value] for name, value in _main_figures(after).items()}
 
 
 def _main_figures(result: Result) -> dict[str, float | None]:
@@ -401,20 +418,15 @@ def _main_figures(result: Result) -> dict[str, float | None]:
     requests = result.requests_per_sample
     if requests is None and result.requests is not None:
         requests = counts.requests_per_sample(result)
-    tokens = {"tokens_per_second": result.tokens_per_second} if result.tokens else {}
     starts = {START: statistics.median(result.starts)} if result.starts else {}
-    return (
-        tokens
-        | starts
-        | {
-            "samples_per_second": result.samples_per_second,
-            "seconds": result.seconds,
-            "cpu_seconds_per_sample": cpu_seconds,
-            "requests_per_sample": requests,
-            "peak_memory": result.peak_memory,
-            "time_to_first_batch": result.time_to_first_batch,
-        }
-    )
+    return starts | {
+        "samples_per_second": result.samples_per_second,
+        "seconds": result.seconds,
+        "cpu_seconds_per_sample": cpu_seconds,
+        "requests_per_sample": requests,
+        "peak_memory": result.peak_memory,
+        "time_to_first_batch": result.time_to_first_batch,
+    }
 
 
 _IDENTITIES: tuple[Callable[[Hotspot], object], ...] = (

@@ -1,11 +1,11 @@
-"""Requests and bytes, which have no noise and do not depend on the hardware."""
+"""Requests, bytes and padding, which do not depend on the hardware."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
 
-from ..results.metrics import METRICS, Figures
+from ..results.metrics import METRICS, PADDING, Figures
 from ..results.result import LoaderSettings, Result, Workload
 from .facts import Growth
 
@@ -17,6 +17,10 @@ _BODIES_CUT = 1.5
 """Responses that were cut off count as requests, with few of their bytes."""
 _FIRST_READ = 1 << 20
 """A mount's first request for a file covers this many bytes."""
+_PADDING_ERRORS = 4
+"""In simulated epochs of 8 batches, about 1 shuffle in 1,000 added this many standard errors."""
+_LEAST_PADDING = 0.02
+"""Padding that takes a smaller share of the data's room away is not worth a word."""
 
 _AMPLIFICATION = METRICS["read_amplification"]
 _BYTES = METRICS["bytes_fetched"]
@@ -55,6 +59,25 @@ def growths(before: Result, after: Result) -> tuple[Growth, ...]:
     if are_whole(before, after):
         return tuple(_in_whole_epochs(before, after))
     return tuple(_in_bounded_runs(before, after))
+
+
+def padding_growth(before: Result, after: Result) -> Growth | None:
+    """Return how the padding grew, if by more than another shuffle of the samples explains."""
+    if before.padding is None or after.padding is None or before.unit != after.unit:
+        return None
+    if after.padding_error is None:
+        return None
+    errors = [side.padding_error for side in (before, after) if side.padding_error is not None]
+    # Buckets differ a lot, which is chance only in a run that reads some of them.
+    error = math.sqrt(2) * (min(errors) if are_whole(before, after) else max(errors))
+    growth = Growth(PADDING, before.padding, after.padding)
+    is_proven = after.padding - before.padding > _PADDING_ERRORS * error
+    return growth if is_proven and lost_to_padding(growth) > _LEAST_PADDING else None
+
+
+def lost_to_padding(growth: Growth) -> float:
+    """Return the share of its rate that an accelerator loses, which computes on padding too."""
+    return (growth.after - growth.before) / (1 - growth.before)
 
 
 def _in_whole_epochs(before: Result, after: Result) -> Iterator[Growth]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..results.labels import Entry
-from ..results.metrics import BLOCKED, LOAD, RATE, SAVE, Metric
+from ..results.metrics import BLOCKED, LOAD, RATE, SAVE, Metric, rate_in
 from .facts import COLD_RATE, START, WARM_RATE, WHOLE_EPOCH, Assessment, Growth, Ruling, Span, Speed
 from .sides import Sides
 
@@ -52,15 +52,15 @@ def _ruled_on(ruling: Ruling, found: Assessment) -> Decisive:
         return Decisive(_TIMES_OF_CHECKPOINTS[subject], (seconds * ratio, seconds))
 
     after = found.after
-    unit = "tokens" if found.is_in_tokens else "samples"
-    name = "tokens_per_second" if found.is_in_tokens else RATE.name
+    unit = found.unit or "samples"
+    name = rate_in(found.unit).name if found.unit else RATE.name
     if subject is Speed.STEADY:
         # Slices give the better ratio, and an unbroken round the better rate.
         rate = (getattr(after, name) if after.steady else found.figures[name][1]) or 0.0
         return Decisive(name, (rate / ratio, rate), unit)
     rate = ruling.value or after.samples / after.seconds
-    if found.is_in_tokens:
-        rate *= (after.tokens or 0) / after.samples
+    if found.unit:
+        rate *= (after.amount or 0) / after.samples
     names = {Speed.COLD_ROUND: COLD_RATE, Speed.WARM_ROUNDS: WARM_RATE}
     return Decisive(names.get(subject, WHOLE_EPOCH), (rate / ratio, rate), unit)
 

@@ -188,7 +188,8 @@ class Assessment:
     rounds: int = 0
     is_suspect: bool = False
     has_steady_rates: bool = False
-    is_in_tokens: bool = False
+    unit: str | None = None
+    """The unit in which the rates were judged, unless that is samples."""
     differences: list[Difference] = field(default_factory=list)
     """What makes the two results incomparable."""
     changed: list[Difference] = field(default_factory=list)

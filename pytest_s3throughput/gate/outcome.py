@@ -24,6 +24,7 @@ _MOVED_BY_SLEEP = {
     "max_data_wait",
     "max_cpu_utilization",
     "min_bytes_per_second",
+    "min_amount_per_second",
     "min_tokens_per_second",
 }
 """The emulated accelerator sleeps by the count, so a wrong count changes these figures too."""

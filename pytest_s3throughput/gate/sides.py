@@ -49,7 +49,7 @@ class Terms(Enum):
     """What stands for the same amount of work on both sides."""
 
     SAMPLES = auto()
-    TOKENS = auto()
+    AMOUNT = auto()
     EPOCHS = auto()
     NOTHING = auto()
 
@@ -70,10 +70,10 @@ class Sides:
     def aligned(cls, before: Result, after: Result, paired: bool = False) -> Sides:
         terms = _common_terms(before, after)
         measured_samples = max(before.samples, 1)
-        if terms is Terms.TOKENS:
-            tokens_per_sample = (after.tokens or 0) / after.samples
-            before = _in_tokens(before, tokens_per_sample)
-            after = _in_tokens(after, tokens_per_sample)
+        if terms is Terms.AMOUNT:
+            amount_per_sample = (after.amount or 0) / after.samples
+            before = _in_amount(before, amount_per_sample)
+            after = _in_amount(after, amount_per_sample)
         elif terms is Terms.EPOCHS:
             before = _in_epochs(before, after.samples)
         if before.wait_at_end is None and after.wait_at_end:
@@ -218,8 +218,8 @@ def _starts_cold(*sides: Sequence[Figures]) -> bool:
 
 
 def _common_terms(before: Result, after: Result) -> Terms:
-    if before.tokens and after.tokens:
-        return Terms.TOKENS
+    if before.amount and after.amount and before.unit == after.unit:
+        return Terms.AMOUNT
     if before.unconfirmed_count == after.unconfirmed_count:
         return Terms.SAMPLES  # Both are right, or both are wrong by the same factor.
     is_one_confirmed = not (before.unconfirmed_count and after.unconfirmed_count)
@@ -231,16 +231,16 @@ def _common_terms(before: Result, after: Result) -> Terms:
     return Terms.NOTHING
 
 
-def _in_tokens(result: Result, tokens_per_sample: float) -> Result:
-    """Restate a result as if each sample held that many tokens, so that packing is no loss."""
+def _in_amount(result: Result, amount_per_sample: float) -> Result:
+    """Restate a result as if each sample held that amount, so that packing is no loss."""
 
     def restated(figures: F) -> F:
-        if not figures.tokens:
+        if not figures.amount:
             return figures
-        factor = figures.tokens / max(figures.samples, 1) / tokens_per_sample
-        if not figures.tokens_per_second:
+        factor = figures.amount / max(figures.samples, 1) / amount_per_sample
+        if not figures.amount_per_second:
             return replace(_scaled(figures, factor), samples_per_second=figures.samples_per_second)
-        rate = figures.tokens_per_second / tokens_per_sample
+        rate = figures.amount_per_second / amount_per_sample
         return replace(_scaled(figures, factor), samples_per_second=rate)
 
     overall = restated(result)

@@ -14,6 +14,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..results.labels import BackendKind, Verdict
+from ..results.metrics import rate_in
 from ..results.result import Cadence, Part, Result, Slice, SlicePlan, workload_differences
 from . import counts
 from .facts import MainFigures, Ruling, Speed
@@ -110,7 +111,7 @@ def wanted(before: Result, after: Result, sliced: SlicedRounds, tolerance: float
         return Wanted.NOTHING
     sides = Sides.aligned(before, after)
     # Without a common count, the two sides' slices cannot be cut to the same length.
-    if sides.terms not in (Terms.SAMPLES, Terms.TOKENS):
+    if sides.terms not in (Terms.SAMPLES, Terms.AMOUNT):
         return Wanted.NOTHING
     trial = SlicedTrial(sides, sliced)
     if counts.growths(sides.before, sides.after) or not trial.is_sound():
@@ -204,9 +205,10 @@ class SlicedTrial:
         """Return the main figures that the slices measure better than the whole rounds."""
         sides = list(zip(*self.steady, strict=True))
         after = self._sides.after
-        if self._sides.terms is Terms.TOKENS:
-            tokens_per_sample = (after.tokens or 0) / after.samples
-            return {"tokens_per_second": [tokens_per_sample / _cost(side) for side in sides]}
+        if self._sides.terms is Terms.AMOUNT:
+            amount_per_sample = (after.amount or 0) / after.samples
+            rates: list[float | None] = [amount_per_sample / _cost(side) for side in sides]
+            return {rate_in(str(after.unit)).name: rates}
         epochs = [self._seconds_by_part(0, self._sides.before), self._seconds_by_part(1, after)]
         return {
             "samples_per_second": [1 / _cost(side) for side in sides],

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from ..results.labels import Verdict
-from ..results.metrics import MEMORY, RATE, Metric
+from ..results.metrics import MEMORY, PADDING, RATE, Metric
 from ..results.result import Difference, Result
 from ..results.units import format_seconds, format_size, plural
 from . import evidence
@@ -208,7 +208,7 @@ def _subject(subject: Speed | Span | Metric, found: Assessment) -> str:
     if isinstance(subject, Span):
         return "the time from the launch to the first batch"
     if isinstance(subject, Speed):
-        return f"{_SPEEDS[subject]} in tokens" if found.is_in_tokens else _SPEEDS[subject]
+        return f"{_SPEEDS[subject]} in {found.unit}" if found.unit else _SPEEDS[subject]
     if subject is MEMORY and (found.after.inherited_memory or 0) > MEMORY.floor:
         return f"{subject.name} less what earlier tests left"
     return subject.name
@@ -221,6 +221,8 @@ def _growth(growth: Growth, found: Assessment) -> str:
 
 def count(metric: Metric, old: float, new: float, is_checkpoint: bool) -> str:
     """Return the sentence for a count that has grown."""
+    if metric is PADDING:
+        return f"padding now takes {new:.0%} of each batch, up from {old:.0%}"
     each = "the checkpoint" if is_checkpoint else "each sample"
     if metric.name in _OF_REQUESTS:
         noun = "S3 request" if number(new) == "1" else "S3 requests"

@@ -182,17 +182,17 @@ def _measured_size(change: Change, result: Result) -> str:
     if comparison.decided_by == "requests_per_sample":
         counts = [f"{count or 0:.3g}" for count in comparison.figures["requests_per_sample"]]
         return f"{' -> '.join(counts[::order])} S3 requests a sample, {_signed(change)}"
+    if comparison.decided_by == "padding":
+        shares = [f"{share or 0:.0%}" for share in comparison.figures["padding"]]
+        return f"padding {' -> '.join(shares[::order])} of each batch, {_signed(change)}"
     if change.reading.hint is Direction.SLOWER or not comparison.ratio:
         return f"{change.direction} by another figure than the rate: {comparison.message}"
-    unit = (
-        "tokens" if None not in comparison.figures.get("tokens_per_second", [None]) else "samples"
-    )
-    _, rate = comparison.figures.get(f"{unit}_per_second", [None, None])
+    _, rate = comparison.figures.get(comparison.rate.name, [None, None])
     if not rate or comparison.decided_by == "seconds":
         return _share(change) if result.is_checkpoint else f"{_share(change)} over a whole epoch"
     # The other rate is given as the statistics have it, so that the figures agree.
     rates = [format_number(rate / comparison.ratio), format_number(rate)]
-    return f"{_share(change)}, {' -> '.join(rates[::order])} {unit}/s"
+    return f"{_share(change)}, {' -> '.join(rates[::order])} {comparison.rate.column}"
 
 
 def _signed(change: Change) -> str:

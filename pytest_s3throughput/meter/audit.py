@@ -43,7 +43,7 @@ class Delivery:
     """From a built-in loader: how often it sent each sample."""
     shard: Shard | None = None
     ranks: int = 1
-    tokens: int | None = None
+    tokens: float | None = None
     bytes_fetched: int = 0
     reads: Reads = field(default_factory=Reads)
     items: int | None = None
@@ -224,7 +224,7 @@ def _due_from(dataset: KnownDataset, got: Delivery, shards: list[Shard]) -> _Due
     return _Due(samples)
 
 
-def _due_by_tokens(got: Delivery, tokens: int, outline: Outline, shards: list[Shard]) -> _Due:
+def _due_by_tokens(got: Delivery, tokens: float, outline: Outline, shards: list[Shard]) -> _Due:
     """Audit the tokens of a loader that cuts sequences in its own way."""
     share = _samples_in(shards) / shards[0].dataset if shards else 1
     total = round(share * outline.remarks.tokens)
@@ -235,7 +235,7 @@ def _due_by_tokens(got: Delivery, tokens: int, outline: Outline, shards: list[Sh
     if not total - slack - dropped <= tokens <= total + slack:
         what = "duplicated" if tokens > total else "lost"
         raise AuditError(
-            f"tokens were {what}: the loader delivered {tokens:,} of {total:,}. "
+            f"tokens were {what}: the loader delivered {tokens:,.0f} of {total:,}. "
             f"If that is meant, pass expect={got.samples}."
         )
     return _Due(shards[0].dataset if shards else got.samples, is_by_tokens=True)

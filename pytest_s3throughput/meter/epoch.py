@@ -15,8 +15,9 @@ from ..results.result import Cadence, LoaderSettings
 from ..results.traffic import Traffic
 from ..runtime.roles import Role
 from . import contents
+from .amounts import AmountCounter, holds_tokens
 from .audit import Audited, Delivery, audit, audit_reads
-from .contents import USUAL_FIELD, Contents, TokenCounter, Volume, holds_tokens
+from .contents import Contents, Volume
 from .context import ReadingContext, Trainer
 from .counting import Tally
 from .figures import (
@@ -24,8 +25,8 @@ from .figures import (
     gpu_utilization,
     series_of,
     window_of,
+    with_amount,
     with_count,
-    with_tokens,
     with_traffic,
     with_work,
 )
@@ -165,8 +166,8 @@ class Epoch:
         self._has_batches = True
         inner = self._inner()
         self.insight.first_batch(self._loader, inner.iterator if inner else self.recorder.iterator)
-        if self._contents.tokens is None and self._needs_tokens(batch):
-            self._contents.tokens = TokenCounter(USUAL_FIELD)
+        if self._contents.amount is None and self._needs_tokens(batch):
+            self._contents.amount = AmountCounter(self._options)
 
     @property
     def _is_paced_by_tokens(self) -> bool:
@@ -188,6 +189,7 @@ class Epoch:
         dataset = self._context.dataset
         stats = self._stats
         ranks = self._context.monitor.ranks
+        self._contents.finish()
         own = self._delivery(trace)
         shares = ranks.gather(own) if ranks else [own]
         if ranks and stats and stats.audit_ranks and all(share.complete for share in shares):
@@ -208,7 +210,6 @@ class Epoch:
     def _delivery(self, trace: Trace) -> Delivery:
         tally = self._tally(trace)
         facts = self._facts
-        tokens = self._contents.tokens
         indices = min(facts.items or 0, self.recorder.batches * (facts.size or 0))
         return Delivery(
             tally=tally,
@@ -220,7 +221,7 @@ class Epoch:
             resampled=self._options.resampled or facts.resampled,
             seen=self._stats.seen if self._stats else None,
             shard=facts.shard,
-            tokens=tokens.so_far().total if tokens else None,
+            tokens=self._contents.tokens(),
             bytes_fetched=(trace.traffic or self.insight).bytes_fetched,
             reads=self.insight.reads(trace, has_full_batches=0 < indices <= tally.samples),
             items=facts.items,
@@ -271,8 +272,8 @@ class Epoch:
                     suggested_count=tally.doubt.suggestion,
                     slept_by_count=slept_by_count or None,
                 )
-            if tokens := self._contents.tokens:
-                figures = with_tokens(figures, tokens.so_far(), trace.line, window)
+            if amount := self._contents.amount:
+                figures = with_amount(figures, amount.so_far(), trace.line, window)
             if stats:
                 figures = with_work(figures, stats)
             return with_traffic(figures, volume, traffic)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from ..results.labels import CacheState
 from ..results.metrics import Figures, with_ratios
 from ..results.traffic import Traffic
-from .contents import Tokens, Volume
+from .amounts import Amount
+from .contents import Volume
 from .counting import Tally
 from .probes import Contention, Track
 from .timeline import Timeline, Window
@@ -203,15 +204,21 @@ def with_count(figures: Figures, tally: Tally, is_emulated: bool, overlaps: bool
     )
 
 
-def with_tokens(figures: Figures, tokens: Tokens, line: Timeline, window: Window) -> Figures:
-    """Add the tokens. A window that happens to have the longer samples gains nothing by them."""
-    per_sample = tokens.total / figures.samples
+def with_amount(figures: Figures, amount: Amount, line: Timeline, window: Window) -> Figures:
+    """Add the amount. A window that happens to have the longer samples gains nothing by them."""
+    per_sample = amount.total / figures.samples
     if window.steady:
-        inside = tokens.running.rate(line.samples_by(window.start), line.samples_by(window.stop))
-        if inside:
-            per_sample *= min(1.0, inside * tokens.running.times[-1] / max(tokens.total, 1))
-    rate = figures.samples_per_second * per_sample
-    return replace(figures, tokens=tokens.total, tokens_per_second=rate, padding=tokens.padding)
+        inside = amount.running.rate(line.samples_by(window.start), line.samples_by(window.stop))
+        if inside and amount.total:
+            per_sample *= min(1.0, inside * amount.running.times[-1] / amount.total)
+    return replace(
+        figures,
+        unit=amount.unit,
+        amount=amount.total,
+        amount_per_second=figures.samples_per_second * per_sample,
+        padding=amount.padding,
+        padding_error=amount.padding_error,
+    )
 
 
 def with_work(figures: Figures, stats: LoaderStats) -> Figures:

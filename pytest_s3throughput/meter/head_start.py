@@ -198,7 +198,7 @@ def _charged(whole: Figures, seconds: float) -> Figures:
         steady=False,
         samples_per_second=whole.samples_per_second * share,
         bytes_per_second=scaled(whole.bytes_per_second),
-        tokens_per_second=scaled(whole.tokens_per_second),
+        amount_per_second=scaled(whole.amount_per_second),
         gpu_utilization=scaled(whole.gpu_utilization),
         data_wait=1 - (1 - whole.data_wait) * share,
         time_to_first_batch=whole.time_to_first_batch + seconds,

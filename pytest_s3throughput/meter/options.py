@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypedDict
 
 from ..results.errors import SettingError
+from ..results.metrics import COLUMNS, TOKENS
 from ..results.units import parse_choice, parse_count, parse_duration, unknown
 
 Loader = Iterable[Any] | Callable[[], Iterable[Any]]
 Step = Callable[[Any], object]
 Key = Callable[[Any], object] | str | int
+
+_LONGEST_UNIT = 24
+"""A unit heads a column, which has to fit in a terminal."""
 
 
 class Options(TypedDict, total=False):
@@ -20,6 +24,9 @@ class Options(TypedDict, total=False):
     name: str
     count: Callable[[Any], int] | int
     key: Key
+    unit: str
+    amount: Key
+    padded: Key
     tokens: Key
     size: Callable[[Any], int]
     batches: int | None
@@ -42,7 +49,7 @@ class ReadingOptions:
     has_step: bool = False
     """Whether batches are consumed by a step, which may be in the user's own loop."""
     may_have_tokens: bool = False
-    """Whether to count the tokens of the usual field, if a batch has it and `tokens` is None."""
+    """Whether to count the tokens of the usual field, if a batch has it and no amount is given."""
     most_seconds: float | None = None
     """If set, an epoch goes on after `seconds` until its rate is steady, for at most this long."""
     inner_iterator: Callable[[], object] | None = None
@@ -50,6 +57,9 @@ class ReadingOptions:
     name: str | None = None
     count: Callable[[Any], int] | int | None = None
     key: Key | None = None
+    unit: str | None = None
+    amount: Key | None = None
+    padded: Key | None = None
     tokens: Key | None = None
     size: Callable[[Any], int] | None = None
     batches: int | None = None
@@ -76,10 +86,24 @@ def _field(value: object) -> object:
     return value
 
 
+def _unit(value: object) -> str:
+    if not (isinstance(value, str) and value.strip() and value.isprintable()):
+        raise SettingError(f"{value!r} is not a unit; write a word such as 'audio-seconds'")
+    unit = value.strip()
+    if len(unit) > _LONGEST_UNIT:
+        raise SettingError(f"{unit!r} heads a column, so keep it to {_LONGEST_UNIT} characters")
+    if unit.endswith("/s"):
+        raise SettingError(f"name what is counted and not its rate: {unit.removesuffix('/s')!r}")
+    if unit != TOKENS and f"{unit}/s" in COLUMNS:
+        raise SettingError(f"every result has {unit}/s already; count= and size= set those rates")
+    return unit
+
+
 _PARSERS: dict[str, Callable[[object], object]] = {
     **dict.fromkeys(("batches", "epochs", "rounds", "expect"), parse_count),
     "name": _name,
-    "tokens": _field,
+    "unit": _unit,
+    **dict.fromkeys(("amount", "padded", "tokens"), _field),
     "count": lambda count: count if callable(count) else parse_count(count),
     "seconds": parse_duration,
     "prefetch": lambda depth: parse_count(depth, 0),
@@ -97,7 +121,18 @@ def parse_options(given: Mapping[str, object]) -> dict[str, Any]:
                 parsed[name] = _PARSERS.get(name, lambda same: same)(value)
         except SettingError as error:
             raise SettingError(f"{name}=: {error}") from None
+    _check_amount(parsed)
     return parsed
+
+
+def _check_amount(options: Mapping[str, object]) -> None:
+    remedy = "a field or a function of the batch that gives how much it holds"
+    if "amount" in options and "tokens" in options:
+        raise SettingError("a result has one unit, so pass either amount= or tokens=")
+    if "unit" in options and "amount" not in options:
+        raise SettingError(f"unit={options['unit']!r} needs amount=, {remedy}")
+    if "padded" in options and options.keys().isdisjoint({"amount", "tokens"}):
+        raise SettingError(f"padded= needs amount=, {remedy} without its padding")
 
 
 def is_factory(loader: object) -> bool:

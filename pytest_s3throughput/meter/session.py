@@ -15,6 +15,7 @@ from ..gate.policy import BASELINE_ROUNDS, RoundPolicy
 from ..profiler.inspector import new_agent
 from ..results.errors import SettingError, ThroughputError
 from ..results.labels import BackendKind, Task
+from ..results.metrics import AMOUNT_THRESHOLDS
 from ..results.result import Comparison, Result
 from ..runtime import limits
 from ..runtime.roles import Role
@@ -260,7 +261,7 @@ class MeterSession:
         defaults = ReadingOptions(
             step=step,
             has_step=step is not None,
-            may_have_tokens="min_tokens_per_second" in self.config.thresholds,
+            may_have_tokens=not AMOUNT_THRESHOLDS.isdisjoint(self.config.thresholds),
             epochs=self.config.epochs,
             rounds=self.config.rounds,
         )

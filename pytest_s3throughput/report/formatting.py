@@ -19,6 +19,7 @@ from ..results.metrics import (
     RATIO,
     SAVE,
     SECONDS,
+    SHARE,
     Unit,
 )
 from ..results.redaction import redact
@@ -38,8 +39,10 @@ _SMALL_MATRIX = 4
 _NOTABLE_SETUP_SECONDS = 0.1
 """Making a loader object takes less, and is not worth a line."""
 _COMPARED: dict[str, tuple[str, Unit]] = {
+    "amount_per_second": ("{unit}/s", NUMBER),
     "tokens_per_second": ("tokens/s", NUMBER),
     "samples_per_second": ("samples/s", NUMBER),
+    "padding": ("padding", SHARE),
     "cpu_seconds_per_sample": ("CPU per sample", SECONDS),
     "requests_per_sample": ("requests per sample", RATIO),
     "peak_memory": ("memory", BYTES),
@@ -261,14 +264,16 @@ def outcome_counts(run: Run) -> Counter[str]:
 
 def before_and_after(comparison: Comparison | None) -> str:
     """List both sides' main figures, or return "" without a verdict."""
-    figures = comparison.figures if comparison else {}
-    if comparison and comparison.rate_unit:  # The headline has the rates, with their change.
+    if not comparison:
+        return ""
+    figures = comparison.figures
+    if comparison.rate_unit:  # The headline has the rates, with their change.
         figures = {name: figures[name] for name in figures if not name.endswith("_per_second")}
     parts = []
     for name, (label, unit) in _COMPARED.items():
         if any(value is not None for value in figures.get(name, ())):
             sides = ["n/a" if value is None else unit.in_cell(value) for value in figures[name]]
-            parts.append(f"{label} {' -> '.join(sides)}")
+            parts.append(f"{label.format(unit=comparison.unit)} {' -> '.join(sides)}")
     return f"baseline -> now: {', '.join(parts)}" if parts else ""
 
 

@@ -15,7 +15,7 @@ from . import formatting
 from .formatting import Breakdown, printable
 from .verdict import has_verdict, verdict_of
 
-_COLUMNS = {"samples/s", "tokens/s", "padding", "GPU", "wait", "req/sample", "start bytes"}
+_COLUMNS = {"samples/s", "padding", "GPU", "wait", "req/sample", "start bytes"}
 _COLUMNS |= {"blocked", "save", "load", "extra memory", "requests"}
 """These fit the width of a comment."""
 _FEW_RESULTS = 4
@@ -61,8 +61,13 @@ def _text(text: str) -> str:
 
 
 def _figures(results: list[Result]) -> Iterator[str]:
-    shown = {name: metric for name, metric in columns_for(results).items() if name in _COLUMNS}
-    yield f"| Test | Outcome | {' | '.join(shown)} | Bottleneck | Against the baseline |"
+    shown = {
+        name: metric
+        for name, metric in columns_for(results).items()
+        if name in _COLUMNS or metric.only_unit
+    }
+    headings = " | ".join(map(_text, shown))
+    yield f"| Test | Outcome | {headings} | Bottleneck | Against the baseline |"
     yield f"|---|---|{'--:|' * len(shown)}---|---|"
     for result in results:
         cells = [

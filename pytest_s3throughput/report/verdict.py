@@ -135,8 +135,8 @@ def _measured(result: Result) -> str:
         )
     bound = "" if result.steady else "at least "
     text = f"{_subject(result)} delivers {bound}{wording.number(RATE.of(result))} samples/s"
-    if result.tokens_per_second:
-        text += f", which is {wording.number(result.tokens_per_second)} tokens/s"
+    if result.amount_per_second:
+        text += f", which is {wording.number(result.amount_per_second)} {result.unit}/s"
     return text
 
 

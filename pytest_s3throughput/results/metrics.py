@@ -16,6 +16,9 @@ from typing import Any, NamedTuple
 from . import units
 from .labels import CacheState, Task
 
+TOKENS = "tokens"
+"""The unit of an amount that `tokens=` counts."""
+
 
 class Unit(NamedTuple):
     parse: Callable[[object], float]
@@ -91,8 +94,12 @@ class Metric:
     unmeasured: str = ""
     """Why it may be None."""
     name: str = ""
+    only_unit: str | None = None
+    """If set, a result whose amount is in another unit lacks the figure."""
 
     def of(self, figures: Figures) -> Any:
+        if self.only_unit and self.only_unit != figures.unit:
+            return None
         return getattr(figures, self.name)
 
     def cell(self, figures: Figures) -> str:
@@ -101,7 +108,7 @@ class Metric:
         if value is None:
             return "-"
         text = self.unit.in_cell(value)
-        is_rate = self.name in ("samples_per_second", "tokens_per_second")
+        is_rate = self.name in ("samples_per_second", "amount_per_second", "tokens_per_second")
         return f">={text}" if is_rate and not figures.steady else text
 
 
@@ -137,14 +144,27 @@ class Figures:
     samples_per_second: float = _always(
         **_RATE, column="samples/s", threshold="min_samples_per_second", tolerance="max_regression"
     )
+    amount_per_second: float | None = _row(
+        **_RATE,
+        column="amount/s",
+        is_optional=True,
+        threshold="min_amount_per_second",
+        unmeasured="pass unit= and amount=, a field or a function that gives a batch's amount",
+    )
     tokens_per_second: float | None = _row(
         **_RATE,
-        column="tokens/s",
-        is_optional=True,
         threshold="min_tokens_per_second",
         unmeasured="pass tokens=, the field that holds them or a function of the batch",
     )
-    padding: float | None = _row(SHARE, column="padding", is_optional=True)
+    padding: float | None = _row(
+        SHARE,
+        column="padding",
+        is_optional=True,
+        threshold="max_padding",
+        is_speed=False,
+        unmeasured="pass amount= and padded=, which give a batch's size without its padding and "
+        "with it; for tokens, an attention_mask in the batch is enough",
+    )
     bytes_per_second: float | None = _row(
         BYTE_RATE,
         **_RATE,
@@ -256,7 +276,13 @@ class Figures:
     checkpoint_blocked_seconds: float | None = _row(SECONDS, **_SAVES)
     checkpoint_slowdown: float | None = _row(SHARE, **_SAVES | {"epochs": Pool.MAX})
     """The share of its rate that the loop lost while an upload ran in the background."""
-    tokens: int | None = _row(**_TOTAL)
+    unit: str | None = _row(**_FIRST_KNOWN)
+    """The name of what `amount` counts, such as 'audio-seconds'."""
+    amount: float | None = _row(**_TOTAL)
+    tokens: float | None = _row(**_TOTAL)
+    """This and `tokens_per_second` repeat the amount and its rate, if the unit is tokens."""
+    padding_error: float | None = _row(SHARE)
+    """The standard error of `padding`, from how much it varies among the batches."""
     steady: bool = _row(default=True, **_ALL)
     complete: bool = _row(default=True, **_ALL)
     cache: str = _row(NUMBER, default=CacheState.UNKNOWN, **dict.fromkeys(_ALL, Pool.SAME))
@@ -300,6 +326,13 @@ class Figures:
     cpu_wait: float | None = _row(SHARE, ranks=Pool.MAX)
     """The share of the epoch for which the most delayed process was ready, and had no core."""
 
+    def __post_init__(self) -> None:
+        if self.unit is None and self.tokens is not None:  # It was stored before there were units.
+            restated = {"amount": self.tokens, "amount_per_second": self.tokens_per_second}
+            vars(self).update(restated, unit=TOKENS)
+        elif self.unit == TOKENS:
+            vars(self).update(tokens=self.amount, tokens_per_second=self.amount_per_second)
+
     @property
     def is_checkpoint(self) -> bool:
         """Whether this measures a checkpoint, whose one sample is a save and a load."""
@@ -315,6 +348,8 @@ METRICS: dict[str, Metric] = {
     row.name: replace(row.metadata[Metric], name=row.name) for row in fields(Figures)
 }
 RATE = METRICS["samples_per_second"]
+AMOUNT_RATE = METRICS["amount_per_second"]
+PADDING = METRICS["padding"]
 MEMORY = METRICS["peak_memory"]
 START_UP = METRICS["time_to_first_batch"]
 BLOCKED = METRICS["blocked_seconds"]
@@ -324,17 +359,28 @@ COLUMNS = {metric.column: metric for metric in METRICS.values() if metric.column
 CHECKPOINT_COLUMNS = {m.checkpoint_column: m for m in METRICS.values() if m.checkpoint_column}
 THRESHOLDS = {metric.threshold: metric for metric in METRICS.values() if metric.threshold}
 TOLERANCES = {metric.tolerance: metric for metric in METRICS.values() if metric.tolerance}
+AMOUNT_THRESHOLDS = frozenset({"min_amount_per_second", "min_tokens_per_second", "max_padding"})
+
+
+@functools.cache
+def rate_in(unit: str) -> Metric:
+    """Return the metric of an amount's rate in this unit. Its column is headed by the unit."""
+    metric = METRICS["tokens_per_second"] if unit == TOKENS else AMOUNT_RATE
+    return replace(metric, column=f"{unit}/s", only_unit=unit)
 
 
 def columns_for(results: Sequence[Figures]) -> dict[str, Metric]:
     """Return a table's metrics by heading. Checkpoints and loaders never share a table."""
     if any(result.is_checkpoint for result in results):
         return CHECKPOINT_COLUMNS
-    return {
-        name: metric
-        for name, metric in COLUMNS.items()
-        if not metric.is_optional or any(metric.of(result) is not None for result in results)
-    }
+    columns: dict[str, Metric] = {}
+    for name, metric in COLUMNS.items():
+        if metric is AMOUNT_RATE:  # Each unit has a column of its own.
+            rates = [rate_in(result.unit) for result in results if result.unit]
+            columns |= {str(rate.column): rate for rate in rates}
+        elif not metric.is_optional or any(metric.of(result) is not None for result in results):
+            columns[name] = metric
+    return columns
 
 
 def with_ratios(figures: Figures) -> Figures:
@@ -389,7 +435,17 @@ def _combine(
         known = [value for value in map(metric.of, parts) if value is not None]
         if len(known) == len(parts) or (known and metric.partial):
             combined[name] = _pooled(rule(metric), known, weights)
+    if rule(METRICS["amount"]) is Pool.TOTAL and combined["padding"] is not None:
+        combined["padding"] = _padding_of_all(parts) or combined["padding"]
     return Figures(**combined)
+
+
+def _padding_of_all(parts: Sequence[Figures]) -> float | None:
+    """Return the share of padding in all parts together, of which the larger count for more."""
+    if not all(part.amount and part.padding != 1 for part in parts):
+        return None
+    amount = sum(part.amount or 0 for part in parts)
+    return 1 - amount / sum((part.amount or 0) / (1 - (part.padding or 0)) for part in parts)
 
 
 def over_epochs(epochs: Sequence[Figures]) -> Figures:

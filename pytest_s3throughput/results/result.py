@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 from .labels import BackendKind, Bottleneck, Code, Label, Task, TimeKind
-from .metrics import Figures, columns_for
+from .metrics import RATE, TOKENS, Figures, Metric, columns_for, rate_in
 from .redaction import redact
 from .traffic import Request
 from .units import format_seconds, format_size, plural, table
@@ -139,6 +139,7 @@ class Comparison:
         rate_unit: What `values` count in a second, such as 'samples', if they are rates.
         notes: What `message` says beside the statistics, such as that the machine was busy.
         seconds: How long the test took to reach its verdict against a revision.
+        unit: The unit of the candidate's amount, if it has one.
         changed: The loader's settings and the packages that differ, such as 'workers 4 -> 2'.
         settings, packages: The same, as each side's value by name.
         edits: The lines of the git diff that the evidence for a regression points to.
@@ -167,6 +168,7 @@ class Comparison:
     values: list[float] = field(default_factory=list, hash=False, repr=False)
     rate_unit: str | None = field(default=None, repr=False)
     notes: list[str] = field(default_factory=list, hash=False, repr=False)
+    unit: str | None = None
     changed: list[str] = field(default_factory=list, hash=False)
     settings: dict[str, list[Any]] = field(default_factory=dict, hash=False, repr=False)
     packages: dict[str, list[Any]] = field(default_factory=dict, hash=False, repr=False)
@@ -177,6 +179,12 @@ class Comparison:
     changes: list[Change] = field(default_factory=list, hash=False, repr=False)
     stacks: list[Stack] = field(default_factory=list, hash=False, repr=False)
     seconds: float | None = None
+
+    @property
+    def rate(self) -> Metric:
+        """The rate that was judged: the amount's if both sides have it, or else the samples'."""
+        of_amount = rate_in(self.unit or TOKENS)
+        return RATE if None in self.figures.get(of_amount.name, [None]) else of_amount
 
     @property
     def grown_entry(self) -> str | None:

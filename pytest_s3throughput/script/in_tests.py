@@ -22,7 +22,8 @@ from .launch import Command
 from .sides import measure_script, reading_options
 from .source import Source
 
-_OPTIONS = ("name", "count", "key", "tokens", "ordered", "resampled", "cache", "prefetch")
+_OPTIONS: tuple[str, ...] = ("name", "count", "key", "ordered", "resampled", "cache", "prefetch")
+_OPTIONS += ("tokens", "unit", "amount", "padded")
 """The others bound or audit a whole epoch, for which a script is never waited."""
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..meter.contents import USUAL_FIELD, TokenCounter
+from ..meter.amounts import USUAL_FIELD, read_tokens
 from ..meter.context import Trainer
 from ..meter.counting import BatchCounter
 
@@ -70,5 +70,5 @@ class EmulatedTokenTrainer(EmulatedTrainer):
     def _seconds_for(self, batch: object) -> float:
         positions = None if self._samples is None else self.positions
         if positions is None:
-            positions = TokenCounter(USUAL_FIELD).add(batch, 1)
+            _, positions = read_tokens(batch, USUAL_FIELD, 1)
         return int(positions) / self.tokens_per_second

@@ -265,7 +265,7 @@ class Tuner:
         outcome = self._outcome(settings)
         if isinstance(outcome, str):
             return 0
-        return outcome.tokens_per_second or outcome.samples_per_second
+        return outcome.amount_per_second or outcome.samples_per_second
 
     def _is_enough(self, settings: Settings) -> bool:
         outcome = self._outcome(settings)
