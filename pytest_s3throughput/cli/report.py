@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..report import markdown, speedscope
 from ..results.errors import DataError, SettingError
-from ..results.runs import Run, combined, in_commit_order, read_run, write_text
+from ..results.runs import Run, combined, contributors, in_commit_order, read_run, write_text
 from ..results.units import plural
 
 
@@ -31,38 +31,44 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _read_folder(folder: Path, output: Path) -> Iterator[Run]:
-    """Yield the runs in a folder, and warn of each file that holds none."""
-    for file in sorted(folder.rglob("*.json")):
-        if not file.name.endswith(speedscope.SUFFIX):
+def _saved_runs(paths: Sequence[Path], output: Path) -> Iterator[tuple[Path, Run]]:
+    """Yield each run in brief, with its file. Warn of each file in a folder that holds none."""
+    for path in paths:
+        is_folder = path.is_dir()
+        for file in sorted(path.rglob("*.json")) if is_folder else [path]:
+            if is_folder and file.name.endswith(speedscope.SUFFIX):
+                continue
+            if output.exists() and file.exists() and file.samefile(output):
+                raise SettingError(
+                    f"{output} is an input, and would be lost; choose another --output"
+                )
             try:
-                yield _read_file(file, output)
+                yield file, read_run(file, in_brief=True)
             except DataError as error:
+                if not is_folder:
+                    raise
                 print(f"warning: left out: {error}", file=sys.stderr)
 
 
-def _read_file(file: Path, output: Path) -> Run:
-    if file.resolve() == output.resolve():
-        raise SettingError(f"{output} is an input, and would be lost; choose another --output")
-    return read_run(file)
+def _history_in(paths: Sequence[Path], output: Path) -> list[Run]:
+    """Return the runs from the oldest. Only the last is whole, and it has every current test."""
+    saved = [
+        (file, run) for file, run in _saved_runs(paths, output) if run.results or run.unmeasured
+    ]
+    if not saved:
+        raise DataError(f"no throughput results in {', '.join(map(str, paths))}")
+    files = {id(run): file for file, run in saved}
+    runs = in_commit_order(run for _, run in saved)
+    # A folder is a history, whose old commits may have tests that are gone.
+    named = set(paths)
+    current = [run for run in runs if run.commit == runs[-1].commit or files[id(run)] in named]
+    whole = [read_run(files[id(run)]) for run in contributors(current)]
+    return [*runs[:-1], combined(whole)]
 
 
 def run(arguments: argparse.Namespace) -> None:
     output = arguments.output
-    found: list[Run] = []
-    named: list[Run] = []
-    for path in arguments.paths:
-        if path.is_dir():
-            found += _read_folder(path, output)
-        else:
-            named.append(_read_file(path, output))
-            found.append(named[-1])
-    runs = in_commit_order(run for run in found if run.results or run.unmeasured)
-    if not runs:
-        raise DataError(f"no throughput results in {', '.join(map(str, arguments.paths))}")
-    # A folder is a history, whose old commits may have tests that are gone.
-    current = [run for run in runs if run.commit == runs[-1].commit or run in named]
-    runs[-1] = combined(current)
+    runs = _history_in(arguments.paths, output)
     if output.suffix == ".md":
         write_text(output, markdown.render(runs[-1]))
     elif output.name.endswith(speedscope.SUFFIX):

@@ -1,46 +1,38 @@
-"""One self-contained page: the answer first, then the plots, the tables and a few close-ups.
+"""One self-contained page: the verdicts first, then the tables, the plots and a few close-ups.
 
-Flame graphs and request logs are laid out here as boxes of HTML, which unlike SVG's keep their
-text legible at any width.
+Everything is laid out here, so the page can be read where scripts are blocked, as in some viewers
+of CI's artifacts. page.js adds sorting, filtering, zooming and searching.
 """
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import importlib.resources
 import importlib.util
-import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..gate.outcome import failures
 from ..results.errors import MissingPartError
-from ..results.labels import Outcome, TimeKind
-from ..results.metrics import columns_for
+from ..results.labels import Entry, Outcome
+from ..results.metrics import Metric, columns_for
 from ..results.redaction import redact
-from ..results.result import Comparison, LoaderSettings, Result, Stack
+from ..results.result import LoaderSettings, Result
 from ..results.runs import Run, cleaned
-from ..results.traffic import Request
-from ..results.units import format_seconds, format_size, plural
+from ..results.units import format_seconds, plural
 from . import formatting
-from .formatting import Breakdown, breakdown, shortened
+from .flames import Flame, flames_of
+from .formatting import Breakdown, breakdown
 from .timeline import Timeline
+from .verdict import FAILED, NOT_MEASURED, Remark, Statement, has_verdict, verdict_of
+from .waterfall import Waterfall, waterfall_for
 
-COLOURS: dict[str, str] = {
-    TimeKind.COMPUTING: "computing",
-    TimeKind.S3: "on-s3",
-    TimeKind.WAITING: "waiting",
-}
-"""The page's class for each kind of time."""
-_DEEPEST = 24
-"""A deeper stack loses its middle, so that the graph fits on a screen."""
-_MOST_FRAMES = 250
-"""This bounds the size of the page."""
-_NARROWEST_PERCENT = 0.2
-"""A narrower frame would be about a pixel wide."""
-_COLOURED_OPERATIONS = ("get", "head", "list")
-_MOST_TICKS = 5
-"""More labels on the axis of time would overlap on a phone."""
+if TYPE_CHECKING:
+    from .plots import Plot
+
 _CLOSE_UPS_A_SECTION = 4
 _CLOSE_UPS_A_PAGE = 12
 """A close-up has hundreds of boxes, so one for each cell of a matrix would bloat the page."""
@@ -48,6 +40,8 @@ _ROWS = 10
 """A page has more room for a profile's table than a terminal has."""
 _AS_FAST = 0.98
 """A rate this close to the best one is within the noise."""
+_LEAST_ENTRY = 0.01
+"""Entries with a smaller share of the time are added up in one row, to keep the account short."""
 
 
 def require_extra() -> None:
@@ -67,41 +61,25 @@ def render(runs: Sequence[Run]) -> str:
     latest = replace(runs[-1], results=[_cleaned(result) for result in whole])
     history = [*runs[:-1], latest]
     drawn = {id(result) for result in chosen_for_close_ups(whole)}
-    close_ups = {}
-    undrawn = set()
-    for shown, original in zip(latest.results, whole, strict=True):
-        if id(original) in drawn:
-            close_ups[id(shown)] = CloseUp.of(original)
-        elif _has_close_up(original):
-            undrawn.add(id(shown))
+    cases = {}
+    for number, (shown, original) in enumerate(zip(latest.results, whole, strict=True), start=1):
+        statement = verdict_of(original)
+        close_up = CloseUp.of(original, statement) if id(original) in drawn else None
+        is_undrawn = _has_close_up(original) and not close_up
+        cases[id(shown)] = Case(f"result-{number}", shown, statement, close_up, is_undrawn)
 
     sections = []
-    for (family, sources), results in formatting.grouped(latest.results).items():
-        comparisons = [result.comparison for result in results if result.comparison]
-        with_close_up = [result for result in results if id(result) in close_ups]
-        section = {
-            "name": formatting.short_name(family),
-            "sources": sources,
-            "results": results,
-            "columns": columns_for(results),
-            "best": _best_of(results),
-            "failed": [result for result in results if result.outcome == Outcome.FAILED],
-            "noted": [(result, notes) for result in results if (notes := _notes(result))],
-            "verdicts": Counter(comparison.verdict for comparison in comparisons),
-            "worst": _worst_of(comparisons),
-            "plots": list(plots_for(results, history)),
-            "close_ups": [(result, close_ups[id(result)]) for result in with_close_up],
-            "undrawn": sum(id(result) in undrawn for result in results),
-        }
+    for number, results in enumerate(formatting.grouped(latest.results).values(), start=1):
+        section = Section(
+            id=f"test-{number}",
+            cases=[cases[id(result)] for result in results],
+            lead=cases[id(_lead_of(results))],
+            best=cases[id(_best_of(results))],
+            plots=list(plots_for(results, history)),
+        )
         sections.append(section)
-
-    return _filled(
-        "page.html",
-        run=latest,
-        outcomes=formatting.outcome_counts(latest),
-        sections=sections,
-        is_drawn=lambda result: id(result) in close_ups,
-    )
+    worst_first = sorted(sections, key=lambda section: _severity(section.lead.result))
+    return _filled("page.html", run=latest, sections=sections, worst_first=worst_first)
 
 
 def render_history(range: str, timelines: Sequence[Timeline]) -> str:
@@ -115,17 +93,36 @@ def render_history(range: str, timelines: Sequence[Timeline]) -> str:
 
 def _filled(template: str, **values: object) -> str:
     import jinja2
+    from markupsafe import Markup
 
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: redact(value) if type(value) is str else value,
+        finalize=lambda value: _legible(value) if type(value) is str else value,
     )
-    environment.globals.update(formatting=formatting, failures=failures)
-    environment.globals.update(plural=plural, kinds=COLOURS)
+    folder = importlib.resources.files(__package__)
+    script = (folder / "page.js").read_text(encoding="utf-8")
+    environment.globals.update(
+        formatting=formatting,
+        format_seconds=format_seconds,
+        plural=plural,
+        percent=lambda share: Markup(f"{100 * share:.4g}%"),
+        style=Markup((folder / "page.css").read_text(encoding="utf-8")),
+        script=Markup(script),
+        # The page's policy lets the browser run this script and no other.
+        script_hash=Markup(base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()),
+    )
     return environment.get_template(template).render(values)
+
+
+def _legible(text: str) -> str:
+    """Return a text with no secret, and nothing that is no UTF-8 or that reorders the page."""
+    redacted = redact(text)
+    if redacted.isprintable():
+        return redacted
+    return "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in redacted)
 
 
 def _cleaned(result: Result) -> Result:
@@ -144,31 +141,205 @@ def _best_of(results: Sequence[Result]) -> Result:
     return min(fastest, key=lambda result: LoaderSettings.of(result).workers)
 
 
-def _worst_of(comparisons: Sequence[Comparison]) -> Comparison | None:
-    timed = [comparison for comparison in comparisons if comparison.ratio]
-    return min(timed, key=lambda comparison: comparison.ratio or 1, default=None)
+def _severity(result: Result) -> tuple[bool, bool, float]:
+    """Return a key that sorts the result that most needs attention first."""
+    if not _is_troubled(result):
+        return True, True, 1.0
+    is_at_fault = verdict_of(result).outcome in (FAILED, NOT_MEASURED)
+    ratio = result.comparison.ratio if result.comparison else None
+    return False, not is_at_fault, ratio or 1.0
 
 
-def _notes(result: Result) -> list[str]:
-    """Return what neither a failure's explanation nor the list of verdicts says."""
-    if result.outcome == Outcome.FAILED:
-        return []
-    remarks = formatting.Remarks.of(result)
-    new = [] if result.comparison else remarks.new
-    return [*new, *remarks.warnings, *formatting.other_measurements(result)]
+def _lead_of(results: Sequence[Result]) -> Result:
+    """Return the result that speaks for a test: the worst if any is troubled, or else the best."""
+    worst = min(results, key=_severity)
+    return worst if _is_troubled(worst) else _best_of(results)
+
+
+class AccountRow(NamedTuple):
+    entry: str
+    cells: list[str]
+    bars: list[float]
+    """Each side's time, as a share of the longest in the table."""
+    has_grown: bool
+
+
+@dataclass(frozen=True)
+class Account:
+    """The account of time as a table, with the baseline's beside it if there is one."""
+
+    title: str
+    is_compared: bool
+    rows: list[AccountRow]
+    totals: list[str]
+
+    @classmethod
+    def of(cls, result: Result) -> Account | None:
+        comparison = result.comparison
+        compared = comparison.account if comparison else {}
+        sides = compared or {entry: [time] for entry, time in (result.account or {}).items()}
+        totals = [sum(times) for times in zip(*sides.values(), strict=True)]
+        whole = max(totals, default=0.0)
+        if whole <= 0:
+            return None
+        # One unit and one precision for the whole table let the eye compare down a column.
+        unit, factor = ("ms", 1000) if whole < 1 else ("s", 1)
+        decimals = max(0, 2 - math.floor(math.log10(whole * factor)))
+
+        def cells(times: Sequence[float]) -> list[str]:
+            amounts = [round(time * factor, decimals) + 0.0 for time in times]  # Never -0.0.
+            texts = [f"{amount:,.{decimals}f}" for amount in amounts]
+            if compared:
+                return [*texts, f"{amounts[1] - amounts[0]:+,.{decimals}f}"]
+            return [*texts, f"{times[0] / whole:.0%}"]
+
+        shown = _notable_entries(sides, _LEAST_ENTRY * whole)
+        longest = max(max(times) for times in shown.values())
+        grown = comparison.grown_entry if comparison and formatting.has_regressed(result) else None
+        rows = [
+            AccountRow(
+                entry, cells(times), [max(0, time) / longest for time in times], entry == grown
+            )
+            for entry, times in shown.items()
+        ]
+        each = f" {result.each}" if compared else ""
+        return cls(f"The account of time, in {unit}{each}", bool(compared), rows, cells(totals))
+
+
+def _notable_entries(sides: Mapping[str, list[float]], least: float) -> dict[str, list[float]]:
+    """Return the entries in their usual order, with the small ones as one at the end."""
+    ordered = {entry: sides[entry] for entry in [*Entry, *sides] if entry in sides}
+    notable = {entry: times for entry, times in ordered.items() if max(map(abs, times)) >= least}
+    small = [times for entry, times in ordered.items() if entry not in notable]
+    rest = [sum(times) for times in zip(*small, strict=True)]
+    return notable | {"all else": rest} if any(rest) else notable
 
 
 @dataclass(frozen=True)
 class CloseUp:
-    """The drawings of one result's profile and requests."""
+    """The drawings of one result's profiles and requests."""
 
-    table: Breakdown | None
-    flames: list[Flame]
+    profiles: list[tuple[Breakdown | None, list[Flame]]]
     waterfall: Waterfall | None
 
     @classmethod
-    def of(cls, result: Result) -> CloseUp:
-        return cls(breakdown(result, _ROWS), flames_for(result), waterfall_for(result.request_log))
+    def of(cls, result: Result, statement: Statement) -> CloseUp:
+        blamed = (statement.file, statement.line)
+        baseline = result.comparison.stacks if result.comparison else []
+        flames = flames_of("In all", result.each, result.stacks, result.hotspots, blamed, baseline)
+        profiles = [(breakdown(result, _ROWS), flames)]
+        return cls([*filter(any, profiles)], waterfall_for(result.request_log))
+
+    @property
+    def has_blame(self) -> bool:
+        return any(flame.has_blame for _, flames in self.profiles for flame in flames)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One result, with what the page says about it."""
+
+    id: str
+    result: Result
+    statement: Statement
+    close_up: CloseUp | None
+    is_undrawn: bool
+
+    @property
+    def name(self) -> str:
+        variant = formatting.variant(self.result)
+        return formatting.short_name(self.result.test) if variant == "-" else variant
+
+    @property
+    def is_troubled(self) -> bool:
+        return _is_troubled(self.result)
+
+    @property
+    def has_verdict(self) -> bool:
+        return has_verdict(self.result)
+
+    @property
+    def account(self) -> Account | None:
+        return Account.of(self.result)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Its findings and its other warnings, which the table marks."""
+        findings = [finding.message for finding in self.result.findings]
+        return [*dict.fromkeys([*findings, *self.result.warnings])]
+
+    @property
+    def first_remarks(self) -> list[Remark]:
+        """What stands beneath the headline on the first screen."""
+        result = self.result
+        remarks = self.statement.rows()
+        if not self.is_troubled:
+            advice = ": ".join(filter(None, [result.bottleneck, result.advice]))
+            remarks.append(Remark("bottleneck", advice))
+        return [*remarks, Remark("set-up", formatting.configuration(result))]
+
+    @property
+    def further_warnings(self) -> list[str]:
+        """The warnings that the statement leaves out."""
+        failed = [check.message for check in self.result.checks if check.outcome == Outcome.FAILED]
+        return formatting.Remarks.of(self.result, failed).warnings
+
+    @property
+    def further_remarks(self) -> list[Remark]:
+        result = self.result
+        remarks = [Remark("warning", text) for text in self.further_warnings]
+        remarks += [Remark("also", text) for text in formatting.other_measurements(result)]
+        if figures := formatting.before_and_after(result.comparison):
+            remarks.append(Remark("figures", figures))
+        if result.comparison and result.comparison.message not in self.statement.headline:
+            remarks.append(Remark("method", str(result.comparison)))
+        if result.outcome == Outcome.FAILED:
+            remarks += [Remark(*text.split(": ", 1)) for text in formatting.diagnosis(result)]
+        return [remark for remark in remarks if remark.text]
+
+
+@dataclass(frozen=True)
+class Section:
+    """The results of one test function that have the same sources."""
+
+    id: str
+    cases: list[Case]
+    lead: Case
+    best: Case
+    plots: list[Plot]
+
+    @property
+    def name(self) -> str:
+        return formatting.short_name(formatting.family(self.lead.result))
+
+    @property
+    def sources(self) -> str:
+        return formatting.sources(self.lead.result)
+
+    @property
+    def columns(self) -> dict[str, Metric]:
+        return columns_for([case.result for case in self.cases])
+
+    @property
+    def tally(self) -> str:
+        results = [case.result for case in self.cases]
+        counts = formatting.outcome_counts(Run(results))
+        verdicts = Counter(result.comparison.verdict for result in results if result.comparison)
+        parts = [
+            ", ".join(f"{count} {word}" for word, count in counter.items())
+            for counter in (counts, verdicts)
+        ]
+        return "; ".join(filter(None, parts))
+
+    @property
+    def remarked(self) -> list[Case]:
+        """The cases of which more is to be said than the table says, the troubled ones first."""
+        cases = [case for case in self.cases if case.warnings or case.further_remarks]
+        return sorted(cases, key=lambda case: not case.is_troubled)
+
+    @property
+    def undrawn(self) -> int:
+        return sum(case.is_undrawn for case in self.cases)
 
 
 def _has_close_up(result: Result) -> bool:
@@ -186,7 +357,7 @@ def chosen_for_close_ups(results: Sequence[Result]) -> list[Result]:
         best = _best_of(section)
         drawable = [result for result in section if _has_close_up(result)]
         troubled = [result for result in drawable if _is_troubled(result)]
-        troubled.sort(key=lambda result: result.outcome != Outcome.FAILED)
+        troubled.sort(key=_severity)
         sound = [result for result in drawable if not _is_troubled(result)]
         if len(drawable) > _CLOSE_UPS_A_SECTION:
             sound = [result for result in sound if result is best]
@@ -195,179 +366,3 @@ def chosen_for_close_ups(results: Sequence[Result]) -> list[Result]:
         ranked += [((1, result is not best), result) for result in sound]
     ranked.sort(key=lambda entry: entry[0])
     return [result for _, result in ranked[:_CLOSE_UPS_A_PAGE]]
-
-
-@dataclass(frozen=True)
-class Box:
-    """A box of a flame graph. `left` and `width` are percentages of the graph."""
-
-    left: float
-    width: float
-    depth: int
-    name: str
-    title: str
-
-
-@dataclass(frozen=True)
-class Flame:
-    title: str
-    columns: list[Box]
-    """A box for each stack, as deep as the stack. Its name is the class of its colour."""
-    frames: list[Box]
-    """The outlines that are drawn over the columns, since a frame may span several colours."""
-
-
-def flames_for(result: Result) -> list[Flame]:
-    """Return the flame graphs of the baseline, if it has one, and of the result, on one scale."""
-    before = _drawn(result.comparison.stacks if result.comparison else [])
-    now = _drawn(result.stacks)
-    if not now:
-        return []
-    sides = {"Before": before, "Now": now} if before else {"In all": now}
-    scale = 100 / max(map(_seconds, sides.values()))
-    return [_flame(name, stacks, scale, result.each) for name, stacks in sides.items()]
-
-
-def _seconds(stacks: Sequence[Stack]) -> float:
-    return sum(stack.seconds_per_sample for stack in stacks)
-
-
-def _drawn(stacks: Sequence[Stack]) -> list[Stack]:
-    """Sort the stacks by name, so that a function keeps its place on both sides."""
-    timed = [stack for stack in stacks if stack.seconds_per_sample > 0]
-    kept = [replace(stack, frames=_shallow(stack.frames)) for stack in timed]
-    return sorted(kept, key=lambda stack: (stack.frames, stack.kind))
-
-
-def _shallow(frames: list[str]) -> list[str]:
-    if len(frames) <= _DEEPEST:
-        return frames or ["(unknown)"]
-    return [*frames[: _DEEPEST // 2 - 1], "(more frames)", *frames[-_DEEPEST // 2 :]]
-
-
-def _flame(name: str, stacks: Sequence[Stack], scale: float, each: str) -> Flame:
-    columns = []
-    left = 0.0
-    for stack in stacks:
-        width = stack.seconds_per_sample * scale
-        title = _box_title(stack.frames[-1], [stack], each)
-        colour = COLOURS.get(stack.kind, "waiting")
-        columns.append(Box(left, width, len(stack.frames), colour, title))
-        left += width
-    frames = sorted(_frames(stacks, scale, 0.0, 0, each), key=lambda box: -box.width)[:_MOST_FRAMES]
-    return Flame(f"{name}: {format_seconds(_seconds(stacks))} {each}", columns, frames)
-
-
-def _frames(
-    stacks: Sequence[Stack], scale: float, left: float, depth: int, each: str
-) -> Iterator[Box]:
-    for names, group in itertools.groupby(stacks, lambda stack: stack.frames[depth : depth + 1]):
-        beneath = list(group)
-        width = _seconds(beneath) * scale
-        if names and width >= _NARROWEST_PERCENT:
-            yield Box(
-                left, width, depth, shortened(names[0], 80), _box_title(names[0], beneath, each)
-            )
-            yield from _frames(beneath, scale, left, depth + 1, each)
-        left += width
-
-
-def _box_title(frame: str, stacks: Sequence[Stack], each: str) -> str:
-    kinds = sorted({stack.kind for stack in stacks})
-    parts = []
-    for kind in kinds:
-        seconds = format_seconds(_seconds([stack for stack in stacks if stack.kind == kind]))
-        parts.append(f"{seconds} {shortened(kind, 20)}" if len(kinds) > 1 else shortened(kind, 20))
-    return f"{shortened(frame, 160)}: {format_seconds(_seconds(stacks))} {each}, {', '.join(parts)}"
-
-
-@dataclass(frozen=True)
-class Bar:
-    """One request in a waterfall. `left` and `width` are percentages of the axis."""
-
-    left: float
-    width: float
-    colour: str
-    has_failed: bool
-    title: str
-
-
-@dataclass(frozen=True)
-class Waterfall:
-    """A request log, with a row for each connection, and time from left to right."""
-
-    lanes: list[tuple[int | None, list[Bar]]]
-    """The bars of each row, with their connection if that is known."""
-    ticks: list[tuple[float, str]]
-    legend: dict[str, str]
-    """Each operation's colour."""
-    requests: int
-    failed: int
-
-
-def waterfall_for(log: Sequence[Request]) -> Waterfall | None:
-    if not log:
-        return None
-    first = min(request.start for request in log)
-    last = max(request.end for request in log)
-    step = _step(max(last - first, 1e-3))
-    origin = math.floor(round(first / step, 9)) * step
-    steps = max(1, math.ceil((last - origin) / step))
-    scale = 100 / (steps * step)
-
-    def bar(request: Request) -> Bar:
-        left = (request.start - origin) * scale
-        width = max(0, request.end - request.start) * scale
-        return Bar(left, width, _colour(request), _has_failed(request), _request_title(request))
-
-    unit, factor = ("ms", 1000) if step < 0.1 and last < 10 else ("s", 1)
-    return Waterfall(
-        [(lane[0].connection, [bar(request) for request in lane]) for lane in _lanes(log)],
-        [(100 * n / steps, f"{(origin + n * step) * factor:g} {unit}") for n in range(steps + 1)],
-        {shortened(request.operation, 24): _colour(request) for request in log},
-        len(log),
-        sum(map(_has_failed, log)),
-    )
-
-
-def _step(span: float) -> float:
-    """Return a round distance between the ticks of an axis of that length."""
-    power = 10.0 ** math.floor(math.log10(span / _MOST_TICKS))
-    return next(n * power for n in (1, 2, 5, 10, 20) if n * power * _MOST_TICKS >= span)
-
-
-def _lanes(log: Sequence[Request]) -> list[list[Request]]:
-    """Give each connection a row, or several if processes that share it overlap."""
-    lanes: list[list[Request]] = []
-    for request in sorted(log, key=lambda request: request.start):
-        for lane in lanes:
-            if lane[-1].connection == request.connection and lane[-1].end <= request.start:
-                lane.append(request)
-                break
-        else:
-            lanes.append([request])
-    return sorted(lanes, key=lambda lane: (lane[0].connection is None, lane[0].connection or 0))
-
-
-def _colour(request: Request) -> str:
-    operation = request.operation.lower()
-    return next((name for name in _COLOURED_OPERATIONS if operation.startswith(name)), "other")
-
-
-def _has_failed(request: Request) -> bool:
-    return request.status == 0 or request.status >= 400
-
-
-def _request_title(request: Request) -> str:
-    parts = [f"{shortened(request.operation, 24)} {shortened(request.key, 160)}"]
-    if request.offset is not None:
-        end = f"{request.offset + request.size - 1:,}" if request.size else ""
-        parts.append(f"bytes {request.offset:,}-{end}")
-    if request.size:
-        parts.append(format_size(request.size))
-    parts.append(
-        f"{format_seconds(request.end - request.start)} from {format_seconds(request.start)}"
-    )
-    if _has_failed(request):
-        parts.append(f"failed with {request.status or 'no reply'}")
-    return ", ".join(parts)

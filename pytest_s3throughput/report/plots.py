@@ -5,7 +5,9 @@ from __future__ import annotations
 import io
 import itertools
 import math
+import re
 import statistics
+import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ..gate.statistics import t_quantile
+from ..results.labels import Entry
 from ..results.metrics import METRICS, RATE, SAVE, Metric
 from ..results.result import LoaderSettings, Result, Workload, series_differences
 from ..results.runs import Run
@@ -31,7 +34,20 @@ _MAX_BARS = 16
 """More would make a plot taller than its neighbours."""
 _MAX_COMMIT_TICKS = 8
 """More labels would overlap."""
+_MAX_MARKED_RUNS = 60
+"""With more, the markers and error bars of a history would hide its line."""
+_LABEL_WIDTH = 30
+"""A longer line of a label would leave too little room for its plot."""
+_INK = "#000001"
+_PAPER = "#000002"
+_RULE = "#000003"
+_CAUTION = "#000004"
+_THEMED = {_INK: "--ink", _PAPER: "--paper", _RULE: "--rule", _CAUTION: "--caution"}
+"""Matplotlib takes only fixed colours, so these stand in for the page's, which follow its theme."""
 _STYLE: dict[Any, Any] = {
+    **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor"), _INK),
+    **dict.fromkeys(("xtick.color", "ytick.color"), _INK),
+    **dict.fromkeys(("figure.facecolor", "axes.facecolor", "savefig.facecolor"), _PAPER),
     "svg.fonttype": "none",
     "text.parse_math": False,
     "font.size": 9,
@@ -41,12 +57,26 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
-    "grid.color": "#e8e8e8",
+    "grid.color": _RULE,
     "legend.frameon": False,
     "legend.fontsize": 8,
 }
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
+_ENTRY_COLOURS: dict[str, str] = {
+    Entry.BUILDING: "#7a4b8f",
+    Entry.STARTING_WORKERS: "#cc79a7",
+    Entry.FIRST_BATCH: "#e8b7d4",
+    Entry.STORE: "#0072b2",
+    Entry.COMPUTING: "#e69f00",
+    Entry.GARBAGE_COLLECTION: "#8c6d31",
+    Entry.HAND_OVER: "#f0e442",
+    Entry.CORE: "#d55e00",
+    Entry.WAITING: "#b4b9bf",
+    Entry.SLOWEST: "#56b4e9",
+    Entry.STEP: "#009e73",
+    Entry.UNEXPLAINED: "#6b737c",
+}
 _MARKERS = "osD^vP"
 _SWEPT = {
     RATE: "Throughput",
@@ -81,28 +111,41 @@ _SHARDS = _Axis(
 )
 
 
-def _cut(text: str, width: int = 34) -> str:
-    printable = "".join(letter if letter.isprintable() else "?" for letter in text)
-    return printable if len(printable) <= width else f"{printable[: width - 1]}…"
+def _wrapped(name: str) -> str:
+    """Break a label into lines. A very long one loses its middle, as names differ at their ends."""
+    return "\n".join(textwrap.wrap(formatting.shortened(name, 3 * _LABEL_WIDTH), _LABEL_WIDTH))
 
 
 def _legend_label(name: str) -> str | None:
     """Return the label of a series. The space keeps Matplotlib from hiding a leading underscore."""
-    return None if name in ("", "-") else f" {_cut(name)}"
+    return None if name in ("", "-") else f" {_wrapped(name)}"
 
 
-def _name_bars(axes: Axes, results: Sequence[Result]) -> None:
-    names = [_cut(formatting.variant(result), 30) for result in results]
-    axes.set_yticks(range(len(results)), names, fontsize=7)
+def _bar_names(results: Sequence[Result]) -> list[str]:
+    """Return the results' names, without the parts that all of them have."""
+    names = [formatting.variant(result).split("-") for result in results]
+    shared = set.intersection(*map(set, names))
+    own = [[part for part in name if part not in shared] or name for name in names]
+    return [_wrapped("-".join(parts)) for parts in own]
+
+
+def _height_of_bars(names: Sequence[str]) -> float:
+    lines = max(name.count("\n") + 1 for name in names)
+    return 1.1 + (0.08 + 0.12 * lines) * len(names)
+
+
+def _name_bars(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), names, fontsize=7)
     axes.grid(False)
 
 
 def _add_legend(figure: Figure, labels: Sequence[str]) -> None:
     """Put the legend beneath the plot, in as many columns as fit, and make room for it."""
-    longest = max(map(len, labels))
-    columns = 1 if longest > 24 else 2 if longest >= 12 else 3
+    lines = "\n".join(labels).splitlines()
+    longest = max(map(len, lines))
+    columns = 1 if longest > 31 else 2 if longest >= 12 else 3
     figure.legend(loc="outside lower center", ncols=columns)
-    figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(len(labels) / min(columns, 2)))
+    figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(len(lines) / min(columns, 2)))
 
 
 def _draw(
@@ -120,12 +163,13 @@ def _draw(
         _, labels = axes.get_legend_handles_labels()
         if labels:
             _add_legend(figure, labels)
-        axes.set_title(formatting.stand_ins(results), loc="right", fontsize=8, color="#9a5b00")
+        axes.set_title(formatting.stand_ins(results), loc="right", fontsize=8, color=_CAUTION)
         output = io.StringIO()
         figure.savefig(
             output, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
         )
-    return "<svg" + output.getvalue().partition("<svg")[2]
+    svg = "<svg" + output.getvalue().partition("<svg")[2]
+    return re.sub(f"(?<=: )({'|'.join(_THEMED)})", lambda found: f"var({_THEMED[found[0]]})", svg)
 
 
 def _margin(result: Result, metric: Metric) -> float:
@@ -165,9 +209,9 @@ def _sweep(lines: dict[str, list[Result]], axis: _Axis, metric: Metric) -> Plot:
             axes.errorbar(x, y, margins, color=colour, marker=marker, ms=5, capsize=3, label=label)
             for at, value, result in zip(x, y, known, strict=True):
                 if not result.steady:
-                    axes.plot(at, value, marker=marker, ms=5, color=colour, mfc="white", zorder=5)
+                    axes.plot(at, value, marker=marker, ms=5, color=colour, mfc=_PAPER, zorder=5)
         for required in {check.required for check in checks if check.name == metric.threshold}:
-            axes.axhline(required, color="#444", ls="--", lw=1, label="threshold")
+            axes.axhline(required, color=_INK, ls="--", lw=1, label="threshold")
         axes.set_xticks(range(len(places)), [axis.label(place) for place in places])
         axes.tick_params(axis="x", labelrotation=45 if len(places) > 6 and axis is _SHARDS else 0)
         axes.set_xlabel(axis.name)
@@ -212,41 +256,41 @@ def _over_time(results: Sequence[Result], field: str, title: str, unit: str) -> 
 
 
 def _shares_of_time(result: Result) -> dict[str, float]:
-    """Split the loop's time into its step and its wait, and the wait by what the workers did."""
-    wait = result.data_wait
-    reading = result.read_seconds_per_sample or 0
-    decoding = result.decode_seconds_per_sample or 0
-    work = reading + decoding
-    if not work:
-        return {"step": 1 - wait, "waiting": wait}
-    return {"step": 1 - wait, "reading": wait * reading / work, "decoding": wait * decoding / work}
+    """Return the shares of the account. Without one, only the step is told from the wait."""
+    account = result.account or {}
+    seconds = {entry: time for entry, time in account.items() if time > 0}
+    if not seconds:
+        return {Entry.STEP: 1 - result.data_wait, "waiting for data": result.data_wait}
+    return {entry: time / sum(seconds.values()) for entry, time in seconds.items()}
 
 
 def _time_spent(results: Sequence[Result]) -> Plot:
     shown = sorted(results, key=lambda result: -result.data_wait)[:_MAX_BARS]
     shares = [_shares_of_time(result) for result in shown]
+    names = _bar_names(shown)
 
     def paint(axes: Axes) -> None:
         left = [0.0 for _ in shown]
-        names = ("step", "reading", "decoding", "waiting")
-        colours = (_COLOURS[2], _COLOURS[1], _COLOURS[0], "#999")
-        for name, colour in zip(names, colours, strict=True):
-            widths = [share.get(name, 0) for share in shares]
+        for entry in dict.fromkeys([*Entry, *itertools.chain(*shares)]):
+            widths = [share.get(entry, 0) for share in shares]
             if any(widths):
-                axes.barh(range(len(shown)), widths, left=left, color=colour, label=name)
+                colour = _ENTRY_COLOURS.get(entry, "#999")
+                label = _legend_label(str(entry))
+                axes.barh(range(len(shown)), widths, left=left, color=colour, label=label)
             left = [start + width for start, width in zip(left, widths, strict=True)]
-        _name_bars(axes, shown)
+        _name_bars(axes, names)
         axes.set_xlim(0, 1)
         axes.xaxis.set_major_formatter(PercentFormatter(1))
 
-    note = "The wait is split by what workers did. "
+    note = ""
     if len(shown) < len(results):
-        note += f"The {len(shown)} of {len(results)} that wait most."
-    return Plot("Where the time goes", _draw(shown, paint, 1.1 + 0.2 * len(shown)), note)
+        note = f"The {len(shown)} of {len(results)} that wait most."
+    return Plot("Where the time goes", _draw(shown, paint, _height_of_bars(names)), note)
 
 
 def _checkpoint_times(results: Sequence[Result]) -> Plot:
     shown = sorted(results, key=lambda result: -result.seconds)[:_MAX_BARS]
+    names = _bar_names(shown)
     blocked = [result.blocked_seconds or 0 for result in shown]
     saves = [result.save_seconds or 0 for result in shown]
     loads = [result.load_seconds or 0 for result in shown]
@@ -256,11 +300,11 @@ def _checkpoint_times(results: Sequence[Result]) -> Plot:
         axes.barh(rows, saves, color=_COLOURS[4], label="background")
         axes.barh(rows, blocked, color=_COLOURS[1], label="blocked")
         axes.barh(rows, loads, left=saves, color=_COLOURS[0], label="load")
-        _name_bars(axes, shown)
+        _name_bars(axes, names)
         axes.set_xlabel("seconds")
 
     note = f"The slowest {len(shown)} of {len(results)}." if len(shown) < len(results) else ""
-    return Plot("Save and load", _draw(shown, paint, 1.3 + 0.2 * len(shown)), note)
+    return Plot("Save and load", _draw(shown, paint, 0.2 + _height_of_bars(names)), note)
 
 
 def _history(results: Sequence[Result], runs: Sequence[Run]) -> Plot | None:
@@ -288,26 +332,33 @@ def _history(results: Sequence[Result], runs: Sequence[Run]) -> Plot | None:
     if all(len(line) < 2 for line in lines):
         return None
 
+    has_marks = len(shown_runs) <= _MAX_MARKED_RUNS
+
     def paint(axes: Axes) -> None:
         for latest, line, colour, marker in zip(shown, lines, _COLOURS, _MARKERS, strict=False):
             x = list(line)
             y = [metric.of(result) for result in line.values()]
-            margins = [_margin(result, metric) for result in line.values()]
             label = _legend_label(formatting.variant(latest))
-            axes.errorbar(x, y, margins, color=colour, marker=marker, ms=4, capsize=2, label=label)
+            if has_marks:
+                bars = [_margin(result, metric) for result in line.values()]
+                axes.errorbar(x, y, bars, color=colour, marker=marker, ms=4, capsize=2, label=label)
+            else:
+                axes.plot(x, y, color=colour, lw=0.8, label=label)
         ticks = range(len(shown_runs) - 1, -1, -math.ceil(len(shown_runs) / _MAX_COMMIT_TICKS))
         axes.set_xticks(ticks, [_run_name(shown_runs[at]) for at in ticks], rotation=45, ha="right")
         axes.set_ylabel("samples/s" if metric is RATE else "seconds to save")
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
 
-    note = "Runs on the same hardware, backend and workload. Bars: 90% interval over rounds."
+    note = f"{len(shown_runs):,} runs on the same hardware, backend and workload."
+    if has_marks:
+        note += " Bars: 90% interval over rounds."
     return Plot("History across commits", _draw(results, paint), note)
 
 
 def _run_name(run: Run) -> str:
     """Return the start of the commit's hash, or without one the day and time of the run."""
     if run.commit and len(run.commit) >= 40:
-        return _cut(run.commit[:7])
+        return formatting.printable(run.commit[:7])
     return run.created[5:16]
 
 
@@ -332,7 +383,7 @@ def curve_of(timeline: Timeline) -> Plot | None:
             axes.text(sum(ends) / 2, 0.93 * top, str(number), ha="center", weight="bold")
         if skipped:
             heights = [0.03 * top for _ in skipped]
-            axes.plot(skipped, heights, "x", color="#444", label="cannot run")
+            axes.plot(skipped, heights, "x", color=_INK, label="cannot run")
         ticks = range(0, len(commits), math.ceil((len(commits) - 1) / (2 * _MAX_COMMIT_TICKS)))
         names = [commits[place].commit[:7] for place in ticks]
         axes.set_xticks(ticks, names, rotation=45, ha="right")
@@ -361,7 +412,10 @@ def plots_for(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
         counted = [result for result in traced if result.series[0][field] is not None]
         if counted:
             yield _over_time(counted, field, "Requests over time", "requests/s")
-    yield _checkpoint_times(results) if results[0].is_checkpoint else _time_spent(results)
+    if results[0].is_checkpoint:
+        yield _checkpoint_times(results)
+    elif len(results) > 1:  # A single result has its account beside its verdict.
+        yield _time_spent(results)
     history = _history(results, runs)
     if history:
         yield history

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from ..results.errors import DataError
 from ..results.result import Stack
 from ..results.runs import Run
+from .flames import Frame
 from .formatting import printable
 
 SUFFIX = "speedscope.json"
@@ -57,7 +58,7 @@ def _profile(name: str, stacks: Sequence[Stack], frames: dict[str, int]) -> dict
     }
 
 
-def _frame(text: str) -> dict[str, str]:
-    whole = printable(text)
-    name, _, file = whole.partition(" (")
-    return {"name": name, "file": file[:-1]} if file.endswith(")") else {"name": whole}
+def _frame(text: str) -> dict[str, object]:
+    frame = Frame.parse(printable(text))
+    place = {"file": frame.file, "line": frame.line}
+    return {"name": frame.function} | {key: value for key, value in place.items() if value}

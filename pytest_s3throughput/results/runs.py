@@ -20,6 +20,12 @@ from .versions import BASELINES, RESULTS, Document
 FORMAT = "pytest-s3throughput results"
 BENCHMARK_KEY = "s3throughput"
 
+_IN_BRIEF = frozenset(
+    "test backend accelerator workload settings method rounds samples seconds samples_per_second "
+    "data_wait time_to_first_batch save_seconds steady".split()
+)
+"""What a history needs of a result. Building the rest would take most of the time of reading."""
+
 T = TypeVar("T")
 
 
@@ -90,6 +96,19 @@ def combined(runs: Sequence[Run]) -> Run:
     return replace(last, results=results, unmeasured=unmeasured)
 
 
+def contributors(runs: Sequence[Run]) -> list[Run]:
+    """Return those of the runs from which `combined` may take something."""
+    seen: set[tuple[str, str | None]] = set()
+    kept: list[Run] = []
+    for run in reversed(runs):
+        tests: set[tuple[str, str | None]] = {(entry["test"], None) for entry in run.unmeasured}
+        tests.update((result.test, result.backend) for result in run.results)
+        if not tests <= seen:
+            kept.append(run)
+        seen |= tests
+    return kept[::-1]
+
+
 def _origin_warnings(earlier: Run, last: Run) -> list[str]:
     differences = []
     if earlier.machine.hardware != last.machine.hardware:
@@ -136,14 +155,14 @@ def benchmark_entry(result: Result, machine: Machine) -> object:
     return cleaned(entry)
 
 
-def from_benchmarks(content: Document, origin: str) -> Run:
+def from_benchmarks(content: Document, origin: str, in_brief: bool = False) -> Run:
     """Return our results from one of pytest-benchmark's saved runs."""
     try:
         commit = content.get("commit_info", {})
         found = (bench.get("extra_info", {}).get(BENCHMARK_KEY) for bench in content["benchmarks"])
         entries = [BASELINES.read(entry, origin) for entry in found if entry]
         return Run(
-            [_result(entry["result"]) for entry in entries],
+            [_result(entry["result"], in_brief) for entry in entries],
             build(Machine, entries[0]["machine"] if entries else {}),
             content.get("datetime", ""),
             commit.get("id"),
@@ -153,14 +172,21 @@ def from_benchmarks(content: Document, origin: str) -> Run:
         raise DataError(f"{origin} is damaged: {error!r}") from None
 
 
-def _result(data: Document) -> Result:
+def _brief(data: Document) -> Document:
+    return {name: data[name] for name in _IN_BRIEF if name in data}
+
+
+def _result(data: Document, in_brief: bool) -> Result:
+    if in_brief:
+        data = _brief(data) | {"rounds": [_brief(figures) for figures in data.get("rounds", ())]}
     result = Result.from_dict(data)
     if not result.rounds or not all(figures.samples_per_second > 0 for figures in result.rounds):
         raise ValueError(f"{result.test} has no rounds, or one with no rate")
     return result
 
 
-def read_run(path: Path) -> Run:
+def read_run(path: Path, in_brief: bool = False) -> Run:
+    """Read a saved run. `in_brief` keeps only what places each result in a history."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -168,12 +194,12 @@ def read_run(path: Path) -> Run:
     except ValueError as error:
         raise DataError(f"{path} is damaged or not JSON: {error}") from None
     if isinstance(content, dict) and "benchmarks" in content:
-        return from_benchmarks(content, str(path))
+        return from_benchmarks(content, str(path), in_brief)
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise DataError(f"{path} was written by neither --throughput-json nor pytest-benchmark")
     try:
         content = RESULTS.read(content, str(path))
-        results = [_result(result) for result in content["results"]]
+        results = [_result(result, in_brief) for result in content["results"]]
         machine = build(Machine, content.get("machine", {}))
         times = [float(time) for time in content.get("commit_times", ())]
         parsed = {"results": results, "machine": machine, "commit_times": times}

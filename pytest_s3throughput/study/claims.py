@@ -118,10 +118,13 @@ def _leads(ahead: list[Result], behind: list[Result]) -> bool | None:
 
 
 def _unless_cpu_bound(holds: bool | None, figures: str, runs: Iterable[Result]) -> Ruling:
-    """Rule on a claim about the store, of which a run that fills a few cores says nothing."""
+    """Rule on a claim about the store, of which a run that lacked cores says nothing."""
     for run in runs:
         if run.cores < PUBLISHED_CORES and (run.cpu_utilization or 0) >= FULL_CPU:
             return _needs("more cores, since the work filled them", figures)
+        others = run.cpu_taken_by_others or 0
+        if others > NOTICEABLE and others + (run.cpu_taken_by_test or 0) >= FULL_CPU:
+            return _needs("an idle machine, since other processes filled the cores", figures)
     return Ruling(holds, figures)
 
 

@@ -58,7 +58,8 @@ SCALES = {
             ],
             3: _QUICK_SHARDS,
             4: _QUICK_SHARDS,
-            5: [mark.s3_workers(4), mark.s3_shard_sizes("3MB"), mark.s3_dataset(samples=104)],
+            # The claim is decided only if the ranged reads are steady, which takes them this many.
+            5: [mark.s3_workers(4), mark.s3_shard_sizes("2MB"), mark.s3_dataset(samples=408)],
         },
     ),
     "laptop": Scale(

@@ -79,7 +79,7 @@ def test_a_slowdown_and_a_recovery_behind_a_broken_commit_are_named(project, tmp
     assert any(broken[:7] in line and "no_such_module" in line for line in lines)
     assert all(map(str.isprintable, lines))
     page = (tmp_path / "h.html").read_text()
-    assert "<svg" in page and "&lt;script&gt;noise" in page and "<script" not in page
+    assert "<svg" in page and "&lt;script&gt;noise" in page and "<script>noise" not in page
     (measurement,) = json.loads((tmp_path / "h.json").read_text())["measurements"]
     assert [change["commit"] for change in measurement["changes"]] == [slower, faster]
 

@@ -1,5 +1,6 @@
 """The page, in a real browser."""
 
+import csv
 import itertools
 from dataclasses import replace
 from pathlib import Path
@@ -32,20 +33,22 @@ def browser(program):
 
 @pytest.fixture
 def show(browser, tmp_path):
-    page = browser.new_page(offline=True)
     trouble = []
-    page.on("request", lambda request: request.url.startswith("file:") or trouble.append(request))
-    for event in ("console", "dialog"):
-        page.on(event, lambda seen: trouble.append(seen))
+    pages = []
 
-    def show(text, width=1300):
+    def show(text, width=1300, **options):
+        page = browser.new_page(offline=True, viewport={"width": width, "height": 800}, **options)
+        pages.append(page)
+        page.on("request", lambda sent: sent.url.startswith("file:") or trouble.append(sent))
+        for event in ("console", "dialog", "pageerror"):
+            page.on(event, lambda seen: trouble.append(seen))
         (tmp_path / "page.html").write_text(text, encoding="utf-8")
-        page.set_viewport_size({"width": width, "height": 900})
         page.goto((tmp_path / "page.html").as_uri())
         return page
 
     yield show
-    page.close()
+    for page in pages:
+        page.close()
     assert not trouble
 
 
@@ -74,13 +77,88 @@ def test_the_answer_comes_first_and_fits_narrow_and_wide(show, count):
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         answer = page.locator("#answer")
         assert answer.bounding_box()["y"] < 300
-        assert all(word in answer.inner_text() for word in ("Best", "Bottleneck", "Baseline"))
+        assert all(word in answer.inner_text() for word in ("PASSED", "0001_b", "bottleneck"))
         assert page.locator("tr.result").count() == count
     plots = page.locator("figure svg").all_text_contents()
-    assert len(plots) >= 3 and all("simulated S3, emulated GPU" in plot for plot in plots)
+    assert len(plots) >= 2 and all("simulated S3, emulated GPU" in plot for plot in plots)
     captions = page.locator("figcaption").all_inner_texts()
     assert ("GPU use against shard size" in captions) == (count > 1)
-    assert {"Requests over time", "Where the time goes"} <= set(captions)
+    assert "Requests over time" in captions and ("Where the time goes" in captions) == (count > 1)
+
+
+FORMULAS = ['=HYPERLINK("x","y")', "+1+1", "@SUM(1)", "a;=1+1", "é,1"]
+
+
+@pytest.fixture(scope="module")
+def page_of_table():
+    run = run_of(1)
+    rates = [9.5, 1200, 100, 30.25, 20]
+    results = [
+        replace(run.results[0], test=f"t.py::test_it[{name}]", samples_per_second=rate, warnings=[])
+        for name, rate in zip(FORMULAS, rates, strict=True)
+    ]
+    results[3] = replace(results[3], steady=False, warnings=["-2 is too short"])
+    return html.render([replace(run, results=results)])
+
+
+def test_a_table_sorts_filters_and_downloads(show, page_of_table):
+    page = show(page_of_table)
+    rates = page.locator("tr.result:visible td:nth-child(3)")
+    heading = page.get_by_role("button", name="samples/s")
+    heading.press("Enter")
+    assert rates.all_inner_texts() == ["9.5", "20.0", ">=30.2", "100.0", "1,200"]
+    heading.click()
+    assert rates.all_inner_texts()[0] == "1,200"
+    assert ">= marks a lower bound" in page.inner_text(".key")
+
+    def downloaded():
+        with page.expect_download() as saved:
+            page.get_by_text("Download CSV").first.click()
+        with open(saved.value.path(), encoding="utf-8-sig", newline="") as file:
+            return list(csv.DictReader(file))
+
+    rows = downloaded()
+    assert [(row["Case"], float(row["samples_per_second"])) for row in rows] == [
+        ("'+1+1", 1200),
+        ("'@SUM(1)", 100),
+        ("a;'=1+1", 30.25),
+        ("é,1", 20),
+        ('\'=HYPERLINK("x","y")', 9.5),
+    ]
+    assert (rows[2]["Rate is a lower bound"], rows[2]["Warnings"]) == ("yes", "'-2 is too short")
+    page.get_by_role("searchbox").first.fill("sum")
+    assert rates.all_inner_texts() == ["100.0"] and len(downloaded()) == 1
+
+
+def test_on_a_phone_a_row_keeps_its_name_and_its_mark_leads_to_its_warning(show, page_of_table):
+    page = show(page_of_table, 360, has_touch=True)
+    assert page.locator(".scroll").first.evaluate("box => (box.scrollLeft = 900, box.scrollLeft)")
+    assert 0 <= page.locator("tr.result td").first.bounding_box()["x"] < 20
+    page.locator("tr.result .warned").tap()
+    assert "-2 is too short" in page.inner_text(":target")
+
+
+def test_the_dark_theme_reaches_the_plots_and_not_the_printer(show, page_of_table):
+    page = show(page_of_table, 640, color_scheme="dark")  # A4 is about this wide within margins.
+
+    def style(css, name):
+        return page.locator(css).first.evaluate(f"node => getComputedStyle(node).{name}")
+
+    assert style("body", "backgroundColor") == style("svg path", "fill") == "rgb(21, 24, 28)"
+    assert style("svg text", "fill") == style("body", "color")
+    page.emulate_media(media="print")
+    assert style("body", "backgroundColor") == "rgb(255, 255, 255)"
+    assert style(".stand-in", "printColorAdjust") == "exact"
+    last = page.locator("tr.result td:visible").last.bounding_box()
+    assert last["x"] + last["width"] <= 640
+
+
+def test_bars_whose_names_differ_only_at_the_end_are_told_apart(show):
+    run = run_of(1)
+    names = [f"s3torchconnector-w4-3MB-tfrecord-{access}" for access in ("sequential", "random")]
+    results = [replace(run.results[0], test=f"t.py::test_it[{name}]") for name in names]
+    plot = show(html.render([replace(run, results=results)])).locator("figure", has_text="Where")
+    assert {"sequential", "random"} <= set(plot.locator("text").all_text_contents())
 
 
 def test_names_stay_text_and_no_credential_gets_out(show):
@@ -182,6 +260,18 @@ def test_the_command_shows_the_tests_of_every_file(tmp_path):
     assert page.read_text().count("from an earlier run, at commit aaaaaaa") == 2
     assert main(["report", str(tmp_path / "runs"), "-o", str(page)]) == 0
     assert page.read_text().count("| test\\_it") == 1
+
+
+def test_without_commits_the_command_shows_each_test_whole_from_its_last_run(tmp_path):
+    sample = runs.read_run(SAMPLE.with_name("results-v2-profiled.json"))
+    for day, name in enumerate(("test_old", "test_new", "test_new"), start=1):
+        result = replace(sample.results[0], test=f"t.py::{name}", samples_per_second=day)
+        run = replace(sample, results=[result], created=f"2026-01-0{day}", commit=None)
+        runs.write_text(tmp_path / f"runs/{day}.json", runs.dumps(run))
+    assert main(["report", str(tmp_path / "runs"), "-o", str(tmp_path / "r.html")]) == 0
+    page = (tmp_path / "r.html").read_text()
+    assert page.count('class="flames"') == 2 and "2 runs on the same hardware" in page
+    assert [f'data-number="{day}"' in page for day in (1, 2, 3)] == [True, False, True]
 
 
 def test_a_long_name_does_not_push_the_verdict_out_of_sight(show):

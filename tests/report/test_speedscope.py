@@ -7,6 +7,7 @@ import pytest
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.report import speedscope
 from pytest_s3throughput.results import runs
+from pytest_s3throughput.results.result import Stack
 
 from ..support.profiles import HOSTILE_NAMES, hostile, profiled
 from ..support.results import result
@@ -27,6 +28,16 @@ def test_a_profile_for_each_side_with_the_kind_as_the_leaf():
             {"name": "filter", "file": "PIL/Image.py"},
             {"name": "computing"},
         ]
+
+
+def test_a_frame_has_its_line():
+    stacks = [Stack(["load (data (old)/s3.py:21)"], "computing", 1)]
+    content = json.loads(speedscope.render(runs.Run([result(stacks=stacks)])))
+    assert content["shared"]["frames"][0] == {
+        "name": "load",
+        "file": "data (old)/s3.py",
+        "line": 21,
+    }
 
 
 def test_names_stay_text():

@@ -52,6 +52,7 @@ def test_a_shard_sweep_does_not_quietly_idle_workers(run):
         (0.97, {}, "holds"),
         (0.7, {}, "does not hold"),
         (0.7, {"cpu_utilization": 0.97, "cores": 2}, "not tested here"),
+        (0.7, {"cpu_taken_by_test": 0.2, "cpu_taken_by_others": 0.8}, "not tested here"),
         (0.97, {"steady": False}, "not tested here"),
         (0.97, {"backend": "moto"}, "not tested here"),
     ],
