@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .api import Meter, ThroughputMeter
     from .clients.base import Client
     from .results.errors import ThroughputError
+    from .results.plan import Plan
     from .results.result import Comparison, Result
     from .results.runs import load_results
     from .staging.s3_dataset import S3Dataset
@@ -25,6 +26,7 @@ __all__ = [
     "Client",
     "Comparison",
     "Meter",
+    "Plan",
     "Result",
     "S3Dataset",
     "ThroughputError",
@@ -37,6 +39,7 @@ _HOMES = {
     "Client": "clients.base",
     "Comparison": "results.result",
     "Meter": "api",
+    "Plan": "results.plan",
     "Result": "results.result",
     "S3Dataset": "staging.s3_dataset",
     "ThroughputError": "results.errors",

@@ -121,7 +121,7 @@ def parse_prices(value: object) -> dict[str, float]:
     return prices
 
 
-def _is_express(backend_detail: str) -> bool:
+def is_express(backend_detail: str) -> bool:
     return "express" in backend_detail.split(", ")
 
 
@@ -133,19 +133,19 @@ def request_cost(
     written: int = 0,
 ) -> float:
     """Return the cost of these requests and their bytes. The prices in `own` replace AWS's."""
-    is_express = _is_express(backend_detail)
-    prices = {**(_EXPRESS_PER_1000_REQUESTS if is_express else _STANDARD_PER_1000_REQUESTS), **own}
+    on_express = is_express(backend_detail)
+    prices = {**(_EXPRESS_PER_1000_REQUESTS if on_express else _STANDARD_PER_1000_REQUESTS), **own}
     cost = 0.0
     for operation, count in requests.items():
         if operation in ("GET", "HEAD"):
             cost += count / 1000 * prices["GET"]
         elif operation != "DELETE":  # S3 bills LIST and POST as PUT, and DELETE not at all.
             cost += count / 1000 * prices["PUT"]
-    if is_express:  # Standard does not charge for the bytes.
+    if on_express:  # Standard does not charge for the bytes.
         cost += (read * _EXPRESS_PER_GB_READ + written * _EXPRESS_PER_GB_WRITTEN) / 1e9
     return cost
 
 
 def monthly_cost(size: int, backend_detail: str) -> float:
-    price = _EXPRESS_PER_GB_MONTH if _is_express(backend_detail) else _STANDARD_PER_GB_MONTH
+    price = _EXPRESS_PER_GB_MONTH if is_express(backend_detail) else _STANDARD_PER_GB_MONTH
     return size / 1e9 * price

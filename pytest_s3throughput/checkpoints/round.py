@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from ..backends.scratch_area import ScratchArea, Version
+from ..findings.checkpoints import oversized
 from ..findings.requests import as_requests
 from ..hooks import agent
 from ..hooks.devices import wait_for_devices
@@ -397,7 +398,8 @@ def _record(phases: Phases, own: Figures, save: Phase, load: Phase, method: Meth
         record = combined(record, parts, tuple(ranks))
     figures = _checked(record.figures, None if save.is_counted else sum(uploads))
     log = as_requests([*save.log, *load.log], save.began)
-    return replace(record, figures=figures, whole=figures, request_log=log)
+    findings = tuple(filter(None, [oversized(figures)]))
+    return replace(record, figures=figures, whole=figures, request_log=log, findings=findings)
 
 
 def _rank(rank: int, host: str, own: Figures, slowest: float) -> Rank:

@@ -47,6 +47,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         parse = shared.checked(OPTIONS[in_pytest].parse)
         parser.add_argument(f"--{name}", in_pytest, type=parse, metavar=metavar, help=help)
     shared.add_options(parser, "--s3-data-dir")
+    shared.add_plan_options(parser)
     parser.add_argument(
         "--min-samples-per-second",
         type=shared.checked(parse_rate),
@@ -77,6 +78,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     remember_secret_variables()
     words = shared.command_of(arguments, "check")
+    shared.check_plan_options(arguments)
     if not arguments.against and arguments.max_regression is not None:
         raise SettingError("--max-regression needs --against, the revision to compare with")
     revision = checkout.resolve(arguments.against, Path.cwd()) if arguments.against else None
@@ -86,7 +88,7 @@ def run(arguments: argparse.Namespace) -> int:
         result = _measure(arguments, words, name, revision, report.show_verdict)
     except (ThroughputError, OSError) as error:
         return report.show_error(name, error)
-    return report.show(result)
+    return report.show(shared.with_plan(arguments, result))
 
 
 def _measure(
@@ -175,6 +177,7 @@ class _Report:
         if self._arguments.verbose:
             figures = formatting.before_and_after(result.comparison)
             lines += filter(None, [figures, *formatting.diagnosis(result)])
+        lines += shared.lines_of_plan(self._arguments, result)
         lines += github.annotations_for([result], root_of(Path.cwd()))
         shared.show("\n".join(lines))
         for path in shared.write_reports(self._arguments, [result], []):

@@ -27,6 +27,7 @@ _NOT_FOUND = 127
 
 def declare(parser: argparse.ArgumentParser) -> None:
     shared.add_script_options(parser, reports=("--json", "--html"))
+    shared.add_plan_options(parser)
     parser.add_argument(
         "--seconds",
         type=shared.checked(parse_duration),
@@ -41,6 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     from ..script.supervisor import Supervisor
 
     command = shared.command_of(arguments, "run")
+    shared.check_plan_options(arguments)
     function = functions.find(arguments.loader)
     if arguments.loader and not function:
         raise SettingError(
@@ -99,7 +101,12 @@ def _progress(folder: Folder) -> None:
 
 def _show(arguments: argparse.Namespace, report: Report) -> None:
     has_usual_link = arguments.s3_latency.name == "standard" and not arguments.s3_bandwidth
-    for line in report.lines(shutil.get_terminal_size().columns, has_usual_link):
+    lines = [*report.lines(shutil.get_terminal_size().columns, has_usual_link)]
+    results = list(report.results)
+    if results:  # The first is of the loader that trains.
+        results[0] = shared.with_plan(arguments, results[0])
+        lines += shared.lines_of_plan(arguments, results[0])
+    for line in lines:
         _say(line)
-    for path in shared.write_reports(arguments, report.results, report.unmeasured()):
+    for path in shared.write_reports(arguments, results, report.unmeasured()):
         _say(f"wrote {path}")

@@ -8,6 +8,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from ..results.errors import SettingError
 from ..results.labels import BackendKind
 from ..results.redaction import redact
+from ..results.units import parse_count, parse_rate
 from ..runtime.progress import StreamProgress
 from ..settings import OPTIONS, SessionSettings, parse_file
 
@@ -123,6 +125,37 @@ def sources_of(source: Source | None) -> Sources:
         return Sources()
     workload = Workload(source=source.folder.name, store=source.profile.name)
     return Sources(workload, BackendKind.SIMULATED, source.profile.total_bandwidth)
+
+
+def add_plan_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--rate",
+        type=checked(parse_rate),
+        help="the samples a second that one GPU takes; print what is needed to feed it",
+    )
+    parser.add_argument(
+        "--gpus", type=checked(parse_count), metavar="N", help="plan for this many (default: 1)"
+    )
+
+
+def check_plan_options(arguments: argparse.Namespace) -> None:
+    if arguments.gpus and not arguments.rate:
+        raise SettingError("--gpus needs --rate, the samples a second that one GPU takes")
+
+
+def with_plan(arguments: argparse.Namespace, result: Result) -> Result:
+    """Return the result with the plan that --rate and --gpus ask for, if they do."""
+    if not arguments.rate:
+        return result
+    from ..findings.plan import plan_for
+
+    return replace(result, plan=plan_for(result, arguments.rate, arguments.gpus or 1))
+
+
+def lines_of_plan(arguments: argparse.Namespace, result: Result) -> list[str]:
+    if not arguments.rate:
+        return []
+    return ["", str(result.plan or "There is no plan, since what a sample costs was not seen.")]
 
 
 def show(text: str) -> None:

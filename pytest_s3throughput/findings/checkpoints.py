@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from typing import NamedTuple
 
-from ..results.labels import Bottleneck, TimeKind
-from ..results.result import Result, Workload
+from ..results.labels import Bottleneck, Code, TimeKind
+from ..results.metrics import Figures
+from ..results.result import Finding, Result, Workload
 from ..results.units import format_seconds, format_size, plural
 from . import LARGE_REQUEST, SATURATED, WASTE
 
 _NOTABLE = 0.05
 """Saves that take less of a loop's time are ignored, as a data wait of that size is."""
+_ROOM_FOR_METADATA = 10**6
+"""Names, headers and padding take fewer bytes than this."""
 
 
 class _Phase(NamedTuple):
@@ -61,6 +64,20 @@ def diagnose(result: Result) -> tuple[Bottleneck, str, str]:
         slow = result.ranks[result.slowest_rank]
         evidence.append(f"rank {slow.rank} on {slow.host} was the slowest")
     return bottleneck, "; ".join(evidence), "; ".join(advice)
+
+
+def oversized(figures: Figures) -> Finding | None:
+    """Report a checkpoint that takes far more room than the values that it holds."""
+    stored = figures.bytes_stored or 0
+    used = figures.bytes_delivered or 0
+    if not used or stored < max(WASTE * used, used + _ROOM_FOR_METADATA):
+        return None
+    return Finding.of(
+        Code.OVERSIZED_CHECKPOINT,
+        f"the checkpoint takes {format_size(stored)} for {format_size(used)} of values",
+        "clone the tensors that are views of larger ones, since torch saves the whole storage, "
+        "and store nothing twice",
+    )
 
 
 def _evidence(phase: _Phase) -> str:

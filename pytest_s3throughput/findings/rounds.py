@@ -7,7 +7,7 @@ import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from ..results.labels import Code
 from ..results.metrics import Figures
@@ -29,6 +29,28 @@ _LONG_STEP = 0.4
 """A busy machine or a garbage collection holds a step up for fewer seconds than this."""
 _LONG_STEPS_SHARE = 0.15
 """Long steps that take less of the epoch hardly move its rate."""
+_FEWEST_WAVES = 13
+"""Each worker needs this many batches for a trend: one to start, and three for each quarter."""
+_LONG_ENOUGH = f"{_FEWEST_WAVES} batches for each worker"
+_COSTLY_RESTART = 0.5
+"""Forking workers and making a client in each takes fewer seconds than this."""
+_RESTART_SHARE = 0.15
+"""A start-up that takes less of each epoch is about as small as the gate's tolerance."""
+_SLOW_FIRST_BATCH = 1.0
+"""Clients, connections and lazy imports take fewer seconds than this."""
+_EXPLAIN_LONG_WAITS = {Code.SLOW_SAMPLES, Code.RESTART_EACH_EPOCH, Code.GARBAGE_COLLECTION}
+"""These name the cause of what would otherwise be called a stall or a straggler."""
+
+
+class StartUp(NamedTuple):
+    """The seconds before an epoch's batches came at their usual pace, had the cores been free."""
+
+    workers: float = 0.0
+    first_batch: float = 0.0
+    lost: float = 0.0
+    """The part of both that is known to have brought no later batch any sooner."""
+    sampling: float = 0.0
+    """The part of `first_batch` for which the workers waited for the sampler's first indices."""
 
 
 class Epoch(Protocol):
@@ -52,6 +74,10 @@ class Epoch(Protocol):
     def has_fetches(self) -> bool: ...
     @property
     def may_repeat(self) -> bool: ...
+    @property
+    def batches(self) -> int: ...
+    @property
+    def start_up(self) -> StartUp: ...
 
 
 Rounds = Sequence[Sequence[Epoch]]
@@ -86,6 +112,11 @@ def leak_within(sizes: Sequence[float], samples: float, workers: int = 0) -> Fin
 def fills_buffers(settings: LoaderSettings) -> bool:
     """Return whether the built-in loader fetches whole shards, which looks like a leak at first."""
     return settings.format not in (None, "objects")
+
+
+def is_short(batches: int, settings: LoaderSettings) -> bool:
+    """Return whether an epoch is too short to show a trend in its rate or its memory."""
+    return batches < _FEWEST_WAVES * max(settings.workers, 1)
 
 
 def leak_between(levels: Sequence[float]) -> Finding | None:
@@ -145,6 +176,56 @@ def long_steps(step_seconds: Sequence[float], epoch_seconds: float) -> Finding |
     )
 
 
+def restarts(epochs: Sequence[Epoch]) -> Finding | None:
+    """Report a start-up that is paid again in the epochs after the first."""
+    later = sorted(epochs[1:], key=lambda epoch: epoch.start_up.lost)
+    if not later:
+        return None
+    usual = later[(len(later) - 1) // 2]
+    seconds = usual.figures.seconds
+    if usual.start_up.lost < max(_COSTLY_RESTART, _RESTART_SHARE * seconds):
+        return None
+    fix = "do what comes before the first batch once, and not in __iter__ or for each epoch"
+    if usual.start_up.sampling > usual.start_up.lost / 2:
+        fix = "most of that is the sampler; draw its order in numpy, or a block at a time"
+    elif usual.start_up.workers:
+        fix = "pass persistent_workers=True, so that the workers and what they have set up are kept"
+    return Finding.of(
+        Code.RESTART_EACH_EPOCH,
+        f"the loader starts up again in every epoch, which takes "
+        f"{format_seconds(usual.start_up.lost)} of {format_seconds(seconds)}",
+        fix,
+    )
+
+
+def slow_first_batch(epochs: Sequence[Epoch]) -> Finding | None:
+    """Report a first batch that takes most of the round. A run that was cut short has no say."""
+    first = epochs[0]
+    total = sum(epoch.figures.seconds for epoch in epochs)
+    if not first.figures.complete or first.start_up.first_batch < max(_SLOW_FIRST_BATCH, total / 2):
+        return None
+    return Finding.of(
+        Code.STALL,
+        f"the loop waited {format_seconds(first.figures.time_to_first_batch)} of a "
+        f"{format_seconds(first.figures.seconds)} epoch for its first batches",
+        "find what the loader does during the long wait, and shorten it or do it earlier",
+    )
+
+
+def uneven_ranks(batches: Sequence[int]) -> Finding | None:
+    if len(set(batches)) < 2:
+        return None
+    fewest = min(batches)
+    most = max(batches)
+    return Finding.of(
+        Code.UNEVEN_RANKS,
+        f"rank {batches.index(most)} got {most:,} batches and rank {batches.index(fewest)} only "
+        f"{fewest:,}, so a DistributedDataParallel step would wait for ever",
+        "give every rank the same number, by dropping or repeating samples, or train under "
+        "model.join()",
+    )
+
+
 def findings_of(rounds: Rounds) -> list[Finding]:
     """Return the first finding of each code, with how often it came, and those across epochs."""
     by_code = _findings_of_epochs(rounds)
@@ -155,10 +236,15 @@ def findings_of(rounds: Rounds) -> list[Finding]:
         about_orders(orders),
         leak_between([level for level in levels if level]),
         slowing([epoch.figures for epoch in _full_epochs(first_round)]),
+        restarts(_full_epochs(first_round)),
+        by_code.get(Code.STALL) or slow_first_batch(_full_epochs(first_round)),
     ]
     for finding in across_epochs:
         if finding:
             by_code[finding.code] = finding
+    if by_code.keys() & _EXPLAIN_LONG_WAITS:
+        by_code.pop(Code.STALL, None)
+        by_code.pop(Code.STRAGGLER, None)
     return [by_code[code] for code in Code if code in by_code]
 
 
@@ -181,6 +267,8 @@ def _findings_of_epochs(rounds: Rounds) -> dict[str, Finding]:
     if sum(Code.MEMORY_LEAK in codes for codes in last_codes) <= len(rounds) / 2:
         first.pop(Code.MEMORY_LEAK, None)
     total = sum(len(epochs) for epochs in rounds)
+    if times[Code.SLOWING_WITHIN_EPOCH] <= total / 2:  # The machine was slow for a while.
+        first.pop(Code.SLOWING_WITHIN_EPOCH, None)
     if total == 1:
         return first
     return {
@@ -217,7 +305,16 @@ def blind_spots(rounds: Rounds) -> dict[Code, str]:
     if len(epochs) < 3:
         spots[Code.SLOWING_EPOCHS] = "epochs=3"
     if len(epochs) < 2:
-        spots[Code.SAME_ORDER] = "epochs=2"
+        spots |= dict.fromkeys((Code.SAME_ORDER, Code.RESTART_EACH_EPOCH), "epochs=2")
+    if not epochs[0].ranks or not epochs[0].figures.complete:
+        spots[Code.UNEVEN_RANKS] = "whole epochs on several ranks"
+    if not any(epoch.has_fetches for epoch in epochs):
+        spots[Code.SLOW_SAMPLES] = "a DataLoader"
+    if not any(epoch.has_fetches and epoch.settings.workers for epoch in epochs):
+        of_workers = (Code.LARGE_DATASET, Code.OVERSUBSCRIBED, Code.COSTLY_HAND_OVER)
+        spots |= dict.fromkeys(of_workers, "a DataLoader with workers")
+    if is_short(epochs[0].batches, epochs[0].settings):
+        spots[Code.SLOWING_WITHIN_EPOCH] = _LONG_ENOUGH
     orders = [epoch.order for epoch in epochs if epoch.order]
     if not orders:
         how = "your own loader with 16 samples, without ordered=True, and key= or a DataLoader"
@@ -237,6 +334,6 @@ def blind_spots(rounds: Rounds) -> dict[Code, str]:
     if sum(len(round_epochs) for round_epochs in rounds) < 3:
         if fills_buffers(epochs[-1].settings):
             spots[Code.MEMORY_LEAK] = "epochs=3"
-        elif epochs[-1].figures.seconds < 1:
-            spots[Code.MEMORY_LEAK] = "an epoch of a second, or epochs=3"
+        elif epochs[-1].figures.seconds < 1 or is_short(epochs[-1].batches, epochs[-1].settings):
+            spots[Code.MEMORY_LEAK] = f"an epoch of a second with {_LONG_ENOUGH}, or epochs=3"
     return spots

@@ -13,11 +13,12 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any, NamedTuple
 
 from ..runtime.roles import Role
-from . import agent, tap
+from ..runtime.threads import busy_native_threads
+from . import agent, collector, tap
 from .channel import Channel, Slot
 from .generators import GeneratorWatch
 from .imports import when_imported
@@ -26,10 +27,21 @@ FRAME_ROLE = Role.PASSES_THROUGH
 
 _STATE = "_s3throughput_fetches"
 _SIZES = "_s3throughput_sizes"
+SAMPLING = "_s3throughput_sampling"
+"""An iterator keeps here the seconds that its sampler took before the first batch."""
 _FIRST_INDICES = 128
 """A worker reports this many of its indices, which is enough to tell whether they are shuffled."""
 _MOST_DRAWN = 1 << 16
 """No loader draws so many batches ahead. This bounds an iterator that is no longer watched."""
+
+TIMED_BATCHES = 512
+"""Each worker reports the times of this many batches, which bounds the notes of a long epoch."""
+SLOW_SAMPLE = 0.15
+"""A busy machine or S3's usual tail holds a sample up for fewer seconds than this."""
+_TIMES_THE_USUAL = 10
+"""Images and clips that differ in size differ by less than this in their time."""
+_BATCH_FOR_THREADS = 4
+"""By this batch a library's threads have done enough work to be seen."""
 
 _awaited: weakref.WeakValueDictionary[int, deque[int]] = weakref.WeakValueDictionary()
 """By the ID of a batch sampler, where the next iterator that draws from it notes the sizes."""
@@ -59,6 +71,28 @@ class Fetched(NamedTuple):
     has_ended: bool
 
 
+class Busy(NamedTuple):
+    """The time that a worker spent on one batch, or on finding that it has no more."""
+
+    pid: int
+    began: float
+    ended: float
+    cpu: float
+    """This is the CPU time of all its threads."""
+    collecting: float
+    native_threads: int = 0
+    """The threads that compute beside Python's. They are counted for one of the first batches."""
+
+
+class SlowSample(NamedTuple):
+    """A sample of a map-style dataset that took many times as long as those before it."""
+
+    pid: int
+    name: str
+    seconds: float
+    usual_seconds: float
+
+
 class Restarted(NamedTuple):
     """A persistent worker has worked off what the last pass had ordered, and begins the next."""
 
@@ -82,8 +116,11 @@ def _note_draws() -> None:
 
         @functools.wraps(original)
         def next_index(self: Any, *arguments: object, **options: object) -> object:
+            began = time.monotonic()
             indices = original(self, *arguments, **options)
             state = vars(self)
+            if not state.get("_num_yielded"):
+                state[SAMPLING] = state.get(SAMPLING, 0.0) + time.monotonic() - began
             if (awaited := _awaited.pop(id(state.get("_index_sampler")), None)) is not None:
                 state[_SIZES] = awaited
             if _SIZES in state and isinstance(indices, Sized):
@@ -98,6 +135,9 @@ def _note_draws() -> None:
 
 @functools.cache
 def install() -> None:
+    collector.install()
+    _note_draws()
+
     def patch(module: Any) -> None:
         _follow(module._MapDatasetFetcher, is_iterable=False)  # noqa: SLF001
         _follow(module._IterableDatasetFetcher, is_iterable=True)  # noqa: SLF001
@@ -130,18 +170,46 @@ def _follow(kind: Any, is_iterable: bool) -> None:
             state = vars(self)[_STATE] = _Fetches(self, is_iterable, channel, began)
         outer_batch = tap.batch_in_work
         tap.batch_in_work = state.next_batch
+        is_timed = state.is_timed
+        cpu = time.process_time() if is_timed else 0.0
+        collecting = collector.total[0]
         try:
-            batch = original(self, indices)
+            batch = original(self, state.timing_each(channel, indices))
         except StopIteration:
             state.send(channel, (), has_ended=True)
             raise
         finally:
             tap.batch_in_work = outer_batch
+            if is_timed:
+                state.send_time(channel, began, cpu, collecting)
         state.add(channel, indices, time.monotonic() - began)
         return batch
 
     kind.__init__ = begin
     kind.fetch = fetch
+
+
+def _loads_one_by_one(dataset: Any) -> bool:
+    """Return whether only torch loops over a batch's indices, so that no other code sees ours."""
+    if type(dataset) is sys.modules["torch.utils.data"].Subset:
+        return _loads_one_by_one(dataset.dataset)
+    return not getattr(dataset, "__getitems__", None)
+
+
+class _TimedIndices(list[object]):
+    """A batch's indices. Whoever loops over them loads one sample between two of them."""
+
+    def __init__(self, indices: list[object], note: Callable[[object, float], None]) -> None:
+        super().__init__(indices)
+        self._note = note
+
+    def __iter__(self) -> Iterator[object]:
+        began = time.monotonic() - collector.total[0]
+        for index in super().__iter__():
+            yield index
+            ended = time.monotonic() - collector.total[0]
+            self._note(index, ended - began)
+            began = ended
 
 
 class _Fetches:
@@ -159,6 +227,10 @@ class _Fetches:
         self._batch_kinds = (list, range, tuple) if fetcher.auto_collation else (list, range)
         self._batches = self._indices = 0
         self._seconds = self._longest = 0.0
+        is_map_style = fetcher.auto_collation and not is_iterable
+        self._times_samples = is_map_style and _loads_one_by_one(fetcher.dataset)
+        self._usual_samples = 0
+        self._usual_seconds = 0.0
         self._generators = None
         if workers > 1:
             self._generators = GeneratorWatch(fetcher.dataset, fetcher.collate_fn, is_iterable)
@@ -167,6 +239,38 @@ class _Fetches:
     def next_batch(self) -> int:
         """Return its number in the epoch, given that a map-style dataset's workers take turns."""
         return self._batches * max(self._source.workers, 1) + self._worker
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self._source.workers) and self._batches < TIMED_BATCHES
+
+    def send_time(self, channel: Channel, began: float, cpu: float, collecting: float) -> None:
+        """Report a fetch. The arguments are what the three clocks read when it began."""
+        note = Busy(
+            pid=os.getpid(),
+            began=began,
+            ended=time.monotonic(),
+            cpu=time.process_time() - cpu,
+            collecting=collector.total[0] - collecting,
+            native_threads=busy_native_threads() if self._batches == _BATCH_FOR_THREADS else 0,
+        )
+        channel.send(agent.attributed(channel, note))
+
+    def timing_each(self, channel: Channel, indices: Any) -> object:
+        """Return the indices for torch's fetcher, in a form that times each sample if it can."""
+        if self._times_samples and type(indices) is list and self._batches < TIMED_BATCHES:
+            return _TimedIndices(indices, functools.partial(self._note_sample, channel))
+        return indices
+
+    def _note_sample(self, channel: Channel, index: object, seconds: float) -> None:
+        usual = self._usual_seconds / max(self._usual_samples - 1, 1)
+        if seconds > SLOW_SAMPLE and seconds > _TIMES_THE_USUAL * usual > 0:
+            name = str(index) if isinstance(index, int | str) else type(index).__name__
+            channel.send(agent.attributed(channel, SlowSample(os.getpid(), name, seconds, usual)))
+            return
+        if self._usual_samples:  # The first sample pays for opening files and clients.
+            self._usual_seconds += seconds
+        self._usual_samples += 1
 
     def add(self, channel: Channel, indices: Any, seconds: float) -> None:
         self._batches = count = self._batches + 1

@@ -97,7 +97,12 @@ class SourceFiles:
 
     def _call_at(self, file: str, line: int, end: End) -> ast.Call | None:
         end_line, column = end if end[0] else (line, -1)
-        nodes = _nodes_on_line(self._parsed(file).tree, end_line or line)
+        nodes = [*_nodes_on_line(self._parsed(file).tree, end_line or line)]
+        for block in (node for node in nodes if isinstance(node, ast.For | ast.With)):
+            # On Python 3.11, the step that a block's first line takes ends where its body does.
+            if block.lineno == line and (block.end_lineno, block.end_col_offset) == end:
+                head = block.iter if isinstance(block, ast.For) else block.items[0].context_expr
+                return head if isinstance(head, ast.Call) else None
         calls = {
             (node.end_lineno, node.end_col_offset): node
             for node in nodes

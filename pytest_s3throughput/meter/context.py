@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ..backends.scratch_area import ScratchArea
     from ..datasets.index import Index, Outline
     from ..results.metrics import Figures
+    from ..results.result import Finding
 
 
 # What the meter and a trainer know of each other.
@@ -109,6 +110,8 @@ class ReadingContext:
     files: SourceFiles = field(default_factory=lambda: SourceFiles(Path.cwd()))
     counted: set[object] = field(default_factory=set)
     """The subjects of rounds that have been seen to read their data through botocore."""
+    large_datasets: dict[object, Finding | None] = field(default_factory=dict)
+    """What pickling each subject's dataset has shown, if its workers are not forked."""
     reads_without_dataset: ReadHistory = field(default_factory=ReadHistory)
     after_epoch: Callable[[], None] = lambda: None
 

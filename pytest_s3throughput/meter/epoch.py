@@ -299,6 +299,7 @@ class Epoch:
             is_cut_short=is_cut_short,
             batches_ahead=trace.batches_ahead,
             steps=steps_of(trace.line, window),
+            batches=self.recorder.batches,
         )
         # A bounded run may have gone round an endless loader.
         has_cycled = not complete and tally.samples > (length_of(self._index) or 0)

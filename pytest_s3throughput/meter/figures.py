@@ -115,6 +115,7 @@ def figures_of(trace: Trace, window: Window) -> Figures:
         cpu = _cpu_share(readings, window.start, window.stop)
     loader_cpu = None if cpu is None else _loader_cpu_per_sample(trace, window, cpu)
     shares = contention_in(readings.contention, readings.cores, *trace.span)
+    sizes = readings.memory.within(*trace.span) or [0.0]
     return Figures(
         samples=trace.samples,
         seconds=line.seconds,
@@ -137,7 +138,8 @@ def figures_of(trace: Trace, window: Window) -> Figures:
         cpu_taken_by_others=shares.others,
         cpu_wait=shares.waited,
         worker_cpu_seconds_per_sample=loader_cpu,
-        peak_memory=int(max(readings.memory.within(*trace.span), default=0)) or None,
+        peak_memory=int(max(sizes)) or None,
+        loader_memory=int(max(sizes) - sizes[0]) or None,
         memory_growth=_growth(readings.memory.within(window.start, window.stop)),
     )
 

@@ -12,7 +12,7 @@ from ..gate.baselines import History
 from ..gate.compare import Judgement, Tolerances, changes, compare
 from ..gate.facts import Against
 from ..gate.policy import MAX_ROUNDS, Budget, Standing
-from ..results.labels import BackendKind, Verdict
+from ..results.labels import ALL, BackendKind, Code, Verdict
 from ..results.result import Machine, Result
 from ..results.units import format_seconds
 from .measure import InOrder, Policy, Profiles, Recordings, Rounds, Side, measure
@@ -138,9 +138,11 @@ class Gate:
         judged = self.judge(measurement, config, recordings)
         result = self._with_verdict(measurement, result, judged)
 
-        forbid = () if result.is_checkpoint else config.forbid  # Findings are about loaders.
+        forbid = config.forbid
+        if result.is_checkpoint:  # The other findings are about loaders.
+            forbid = tuple(code for code in forbid if code in (ALL, Code.OVERSIZED_CHECKPOINT))
         ended = [each.epochs for each in rounds_of(recordings, CANDIDATE) if each.epochs]
-        blind = blind_spots(ended) if ended and forbid else {}
+        blind = blind_spots(ended) if ended and forbid and not result.is_checkpoint else {}
         checks = outcome.check_thresholds(result, config.thresholds)
         checks += outcome.check_findings(result, forbid, blind)
         warnings = (

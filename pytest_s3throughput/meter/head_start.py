@@ -11,11 +11,12 @@ import inspect
 import multiprocessing
 import threading
 import weakref
+from collections import Counter
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from ..hooks import tap
-from ..results.labels import CacheState
+from ..results.labels import CacheState, Entry
 from ..results.metrics import Figures
 from ..results.traffic import Traffic
 from ..results.units import format_seconds
@@ -194,6 +195,7 @@ def _charged(whole: Figures, seconds: float) -> Figures:
     return replace(
         whole,
         seconds=total,
+        account=dict(Counter(whole.account) + Counter({Entry.BUILDING.value: seconds})),
         window_seconds=total,
         steady=False,
         samples_per_second=whole.samples_per_second * share,

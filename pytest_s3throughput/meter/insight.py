@@ -6,21 +6,21 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..findings import order, requests, rounds, workers
-from ..hooks import agent
-from ..hooks.fetches import Fetched
+from ..findings import costs, order, requests, rounds, workers
+from ..hooks import agent, hand_over
+from ..hooks.fetches import Fetched, SlowSample
 from ..hooks.tap import WRITES, Upload
 from ..hooks.torch_internals import worker_pids
-from ..profiler.hotspots import Profile
 from ..profiler.inspector import Inspection, Inspector, profile_of
 from ..results.labels import CacheState, Code
-from ..results.result import Finding, LoaderSettings
+from ..results.result import Finding, LoaderSettings, Result
 from ..results.traffic import Failure, Traffic
 from . import saves
+from .account import Costs, StoreTime, costs_of, quarters_of
 from .contents import least_fetched
 from .context import ReadingContext
 from .loaders import attribute
@@ -101,6 +101,16 @@ class Insight:
             self._history.end_epoch(self._subject, self._is_built_in)
             self._uploads = self._uploads_seen()
             self._note_reads()
+            self._weigh_dataset()
+
+    def _weigh_dataset(self) -> None:
+        """Look once at a dataset that was pickled for the workers, since that takes time."""
+        known = self._context.large_datasets
+        pools = {note.workers for note in self._seen.notes if isinstance(note, hand_over.Received)}
+        for pids in () if self._is_built_in else pools:
+            dataset = hand_over.pickled_datasets.get(pids[0])
+            if dataset is not None and self._subject not in known:
+                known[self._subject] = costs.large_dataset(dataset, len(pids))
 
     def _note_reads(self) -> None:
         """Keep the history as it is now. An epoch that was left is audited after later ones."""
@@ -225,6 +235,8 @@ class Insight:
         if stats and stats.idle:
             record = _with_findings(record, Finding.of(Code.IDLE_WORKERS, *stats.idle))
         seen = self._seen
+        spent = self._costs(record, trace)
+        record = _with_account(record, trace, spent)
         if not seen.number:
             return record
         fetches = workers.fetches_of(seen)
@@ -234,16 +246,44 @@ class Insight:
             has_fetches=bool(fetches),
             may_repeat=may_repeat,
             request_log=requests.as_requests(seen.requests, seen.began),
-            profile=self._profile(trace, record) if self._profiles else None,
         )
+        if self._profiles:
+            record = self._with_profiles(record, trace)
         record = _with_findings(record, workers.same_seeds(seen, self._seeder, self._context.files))
         if not stats:  # A built-in loader's requests and order are what the test asked for.
             record = self._with_own_loader(record, trace.line, fetches, keys)
+            record = _with_findings(record, *self._about_costs(record, trace, spent))
         record = _with_findings(record, _leak(trace, window, record.settings))
         if seen.was_alone and trace.line.stride == 1:  # Another loop would pass for a long step.
             long_steps = rounds.long_steps(trace.line.step_seconds(), trace.line.seconds)
             record = _with_findings(record, long_steps)
         return self._with_saves(record, trace.line)
+
+    def _costs(self, record: EpochRecord, trace: Trace) -> Costs:
+        figures = record.whole
+        # Only the simulator times a request to its last byte. A built-in loader times its reads.
+        is_timed = bool(trace.traffic and trace.traffic.seconds)
+        in_store = figures.store_seconds_per_sample or 0.0
+        if not is_timed and figures.read_seconds_per_sample is not None:
+            in_store = figures.read_seconds_per_sample
+            is_timed = True
+        has_store = figures.requests or (self._context.dataset is not None and not trace.traffic)
+        store = StoreTime(in_store * figures.samples, is_all=is_timed or not has_store)
+        offset = self._clock_offset(trace.line) if self._seen.number else 0.0
+        return costs_of(trace, self._seen, offset, store, record.accelerator != Result.accelerator)
+
+    def _about_costs(
+        self, record: EpochRecord, trace: Trace, spent: Costs
+    ) -> Iterator[Finding | None]:
+        whole = record.whole
+        workers = record.settings.workers
+        yield self._context.large_datasets.get(self._subject)
+        yield costs.garbage_collection(whole)
+        yield costs.costly_hand_over(whole, trace.line.batches, spent.tensors)
+        yield costs.oversubscribed(whole, workers, spent.native_threads, record.cores)
+        yield costs.slow_samples(whole, self._seen.of(SlowSample), workers)
+        if not rounds.is_short(trace.line.batches, record.settings):
+            yield costs.slowing_within(quarters_of(trace))
 
     def _with_own_loader(
         self,
@@ -287,19 +327,41 @@ class Insight:
             warnings=(*record.warnings, *cost.warnings(record.figures.seconds)),
         )
 
-    def _profile(self, trace: Trace, record: EpochRecord) -> Profile:
-        """Return the profile, whose time is shared by all the samples made, delivered or not."""
+    def _with_profiles(self, record: EpochRecord, trace: Trace) -> EpochRecord:
+        """Add the profile of the epoch, and that of its start-up.
+
+        An epoch's time is shared by all the samples that were made, delivered or not.
+        """
         line = trace.line
+        files = self._context.files
         batches = self._profiled_batches or line.batches
         undelivered = 0 if trace.complete else trace.prefetch.batches_begun(line.backlog[-1])
-        since = 0.0
         wave = max(trace.prefetch.workers, 1)
+        last_of_wave = min(wave // line.stride or 1, len(line.arrived)) - 1
+        started_at = line.arrived[last_of_wave] + self._clock_offset(line)
+        start_up = profile_of(self._seen, files, wave, 1, until=started_at)
+        since = 0.0
         # In the first seconds of a long epoch, its start-up would outweigh all else.
         if record.is_cut_short and line.stride == 1 and batches >= 2 * wave:
-            since = line.arrived[wave - 1] + self._clock_offset(line)
+            since = started_at
             batches -= wave
         samples_made = record.figures.samples * (batches + undelivered) / line.batches
-        return profile_of(self._seen, self._context.files, batches, samples_made, since)
+        profile = profile_of(self._seen, files, batches, samples_made, since)
+        return replace(record, profile=profile, start_up_profile=start_up)
+
+
+def _with_account(record: EpochRecord, trace: Trace, spent: Costs) -> EpochRecord:
+    figures = record.figures
+    start_up = spent.start_up
+    if not trace.prefetch.is_bounded:  # A long first batch may have filled a buffer for later ones.
+        lost = figures.seconds - figures.samples / figures.samples_per_second
+        start_up = start_up._replace(lost=min(start_up.lost, max(start_up.workers, lost)))
+    return replace(
+        record,
+        figures=spent.added_to(figures, trace.line.batches),
+        whole=spent.added_to(record.whole, trace.line.batches),
+        start_up=start_up,
+    )
 
 
 def _with_findings(record: EpochRecord, *findings: Finding | None) -> EpochRecord:
@@ -308,7 +370,7 @@ def _with_findings(record: EpochRecord, *findings: Finding | None) -> EpochRecor
 
 
 def _leak(trace: Trace, window: Window, settings: LoaderSettings) -> Finding | None:
-    if rounds.fills_buffers(settings):
+    if rounds.fills_buffers(settings) or rounds.is_short(trace.line.batches, settings):
         return None
     start = max(window.start, trace.line.arrived[0])
     stop = min(window.stop, trace.line.arrived[-1])

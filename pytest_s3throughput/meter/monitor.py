@@ -149,6 +149,10 @@ class Monitor:
         self._processes.read()
         return self._processes.pipeline_seconds
 
+    def cpu_of_descendants(self) -> dict[int, float]:
+        """Return running totals by the PID of their ancestor, as of the probes' last reading."""
+        return dict(self._processes.beneath)
+
     def begin(self, activity: Activity) -> None:
         if not self._open:
             self.instruments = Instruments(

@@ -311,6 +311,14 @@ class Contention:
     """The CPU time of all that share our quota."""
     waited: Track = field(default_factory=Track)
     """The time spent waiting for a core. Each reading adds the longest wait of any process."""
+    ran: Track = field(default_factory=Track)
+    queued: Track = field(default_factory=Track)
+    """The time for which the pipeline's threads ran, and for which they waited for a core."""
+
+    def stretch(self, start: float, stop: float) -> float:
+        """Return the seconds that a second of computing took, with its wait for a core."""
+        ran = self.ran.rate(start, stop)
+        return 1 + (self.queued.rate(start, stop) or 0.0) / ran if ran else 1.0
 
 
 class _Cores(NamedTuple):
@@ -355,31 +363,42 @@ class ContentionProbe(Probe):
             with contextlib.suppress(OSError):
                 threads[pid] = _read_threads(self._root, pid)
         self.seen.taken.add(now, cores.busy + cores.stolen - cores.spare)
-        if self._quota_group and (used := limits.cpu_used(self._quota_group)) is not None:
-            self.seen.in_quota.add(now, used)
+        if self._quota_group and (total := limits.cpu_used(self._quota_group)) is not None:
+            self.seen.in_quota.add(now, total)
         # A kernel without scheduler statistics gives only zeros.
         if any(thread.ran for process in threads.values() for thread in process.values()):
-            self._waited += self._wait_since_last(now, cores, threads)
+            used = self._used_since_last(cores, threads)
+            self._waited += self._longest_wait(now, used, threads)
             self.seen.waited.add(now, self._waited)
+            own = [used[each.pid] for each in self._tree.members if each.pid in used]
+            _add_to_total(self.seen.ran, now, sum(process.ran for process in own))
+            _add_to_total(self.seen.queued, now, sum(process.queued for process in own))
         self._last = (now, cores, threads)
 
-    def _wait_since_last(self, now: float, cores: _Cores, threads: _Threads) -> float:
+    def _used_since_last(self, cores: _Cores, threads: _Threads) -> dict[int, _Thread]:
+        """Return by PID for how long its threads have run, and have waited for a core."""
+        if not self._last:
+            return {}
+        _, cores_then, threads_then = self._last
+        # A hypervisor takes its share while a thread seems to run, so no queue shows that.
+        steal = (cores.stolen - cores_then.stolen) / max(cores.busy - cores_then.busy, 0.01)
+        used = {}
+        for pid, process in threads.items():
+            ran = queued = 0.0
+            for name, thread in process.items():
+                before = threads_then.get(pid, {}).get(name, _Thread())
+                ran += max(0.0, thread.ran - before.ran)
+                stolen = (thread.ran - before.ran) * steal
+                queued += max(0.0, thread.queued - before.queued + stolen)
+            used[pid] = _Thread(ran, queued)
+        return used
+
+    def _longest_wait(self, now: float, used: dict[int, _Thread], threads: _Threads) -> float:
         """Return the seconds without a core of the process that waited most."""
         if not self._last:
             return 0.0
-        then, cores_then, threads_then = self._last
-        # A hypervisor takes its share while a thread seems to run, so no queue shows that.
-        steal = (cores.stolen - cores_then.stolen) / max(cores.busy - cores_then.busy, 0.01)
-
-        def wait_of(pid: int) -> float:
-            total = 0.0
-            for name, thread in threads[pid].items():
-                before = threads_then.get(pid, {}).get(name, _Thread())
-                stolen = (thread.ran - before.ran) * steal
-                total += max(0.0, thread.queued - before.queued + stolen)
-            return total
-
-        wait = max(wait_of(pid) for pid in threads)
+        then, _, threads_then = self._last
+        wait = max(process.queued for process in used.values())
         likely_wait = self._waiting_share * (now - then)
         if now - then >= self.interval / 2:
             self._waiting_share = min(1.0, wait / (now - then))
@@ -387,6 +406,10 @@ class ContentionProbe(Probe):
         if any(old.keys() - threads.get(pid, {}).keys() for pid, old in threads_then.items()):
             return max(wait, likely_wait)
         return wait
+
+
+def _add_to_total(track: Track, now: float, seconds: float) -> None:
+    track.add(now, (track.latest or 0.0) + seconds)
 
 
 def _read_cores(root: Path, usable: float) -> _Cores | None:

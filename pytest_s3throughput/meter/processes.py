@@ -99,6 +99,8 @@ class ProcessTree:
         self._examined: set[int] = set()
         self.pipeline_seconds = 0.0
         self.server_seconds = 0.0
+        self.beneath: defaultdict[int, float] = defaultdict(float)
+        """By PID, the CPU time of a process's descendants since the last `rescan`."""
 
     @property
     def members(self) -> list[psutil.Process]:
@@ -113,6 +115,7 @@ class ProcessTree:
         """Make the next reading examine every process, since PIDs are reused in a long pause."""
         with self._lock:
             self._examined = set()
+            self.beneath = defaultdict(float)
             if self._root != os.getpid():  # We have been forked.
                 self._root = os.getpid()
                 self._members = {}
@@ -187,9 +190,15 @@ class ProcessTree:
     def _count(self, member: _Member, status: _Status, counted_already: float) -> None:
         reaped = status.reaped_seconds - member.counted.reaped_seconds
         # A parent that has not waited for its child gets none of its time, and none is taken back.
-        used = status.own_seconds - member.counted.own_seconds + max(0.0, reaped - counted_already)
+        of_children = max(0.0, reaped - counted_already)
+        used = status.own_seconds - member.counted.own_seconds + of_children
         member.counted = status
         if member.is_server:
             self.server_seconds += used
-        else:
-            self.pipeline_seconds += used
+            return
+        self.pipeline_seconds += used
+        if of_children:
+            self.beneath[member.process.pid] += of_children
+        while used and status.parent in self._members:
+            self.beneath[status.parent] += used
+            status = self._members[status.parent].counted

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 
+from ..hooks import collector
 from ..hooks.devices import Usage, busiest_device, devices_in_use
 from ..hooks.torch_internals import shut_down
 from ..results.errors import SettingError
@@ -19,7 +20,7 @@ from .cuda import DeviceClock
 from .monitor import Activity, Gpu, Monitor
 from .read_ahead import Inner, Prefetch, PrefetchObserver, no_backlog
 from .timeline import Timeline
-from .trace import Trace
+from .trace import Spent, Trace
 
 FRAME_ROLE = Role.CALLS_WORKLOAD | Role.PASSES_THROUGH | Role.CATCHES_STALLS
 
@@ -85,6 +86,10 @@ class Recorder:
         self._step_cpu = 0.0
         self._cpu = 0.0
         self._cpu_read_at = -math.inf
+        self._cpu_after_first_step: float | None = None
+        self._cpu_at_end: float | None = None
+        self._collecting = 0.0
+        self._descendants_at_start = monitor.cpu_of_descendants()
         self._device = _StepDevice(monitor, self.line, spec.accelerator)
 
     @property
@@ -104,6 +109,7 @@ class Recorder:
     def open(self, loader: Iterable[object]) -> None:
         """Make the iterator at once, since that is when a DataLoader draws its seeds."""
         self._loader = loader
+        self._waits.building = self._clock() - self.line.started
         if self._spec.may_use_gpu:
             self._device.guess()
         try:
@@ -139,6 +145,7 @@ class Recorder:
         monitor.check()
 
         asked = clock() - self._owed
+        collected = collector.total[0]
         self._batch = None  # Freeing a batch takes time, and is the loader's doing.
         try:
             batch = next(self.iterator, _END)
@@ -151,6 +158,8 @@ class Recorder:
         is_first = not activity.batches
         if is_first:
             self._first_batch(clock() - asked)
+        else:
+            self._collecting += collector.total[0] - collected
         if (monitor.ranks and not self._ranks_go_on(batch)) or batch is _END:
             self._waits.last = clock() - asked
             self._read_the_rest(batch)
@@ -187,6 +196,8 @@ class Recorder:
             else:
                 before_step = max(0.0, arrived - self._cpu_read_at)
                 self._step_cpu += max(0.0, time.process_time() - self._cpu - before_step)
+        else:
+            self._cpu_after_first_step = time.process_time()
         device = self._device
         if device.clock:
             device.clock.step_ends(samples, backlog)
@@ -258,6 +269,7 @@ class Recorder:
                 self._device.clock.finish()
             elif self._device.clock:
                 self._device.clock.leave()
+            self._cpu_at_end = time.process_time()
             self.line.add_last_wait(self._waits.last)
             if release:
                 self._release()
@@ -296,13 +308,26 @@ class Recorder:
             served=self._monitor.served(line.started, traffic),
             gpu=gpu.name if gpu else None,
             step_cpu=self._step_cpu,
+            spent=self._spent(),
         )
+
+    def _spent(self) -> Spent:
+        cpu = 0.0
+        if self._cpu_after_first_step is not None:
+            cpu = (self._cpu_at_end or time.process_time()) - self._cpu_after_first_step
+        descendants = {
+            pid: seconds - self._descendants_at_start.get(pid, 0.0)
+            for pid, seconds in self._monitor.cpu_of_descendants().items()
+        }
+        outside_steps = max(0.0, cpu - self._step_cpu)
+        return Spent(self._waits.building, outside_steps, self._collecting, descendants)
 
 
 @dataclass
 class _Waits:
     """The seconds of a pass that the timeline does not hold."""
 
+    building: float = 0.0
     opening: float = 0.0
     first: float = 0.0
     last: float = 0.0

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
+from ..findings.rounds import StartUp, uneven_ranks
 from ..results import metrics
 from ..results.labels import BackendKind
 from ..results.metrics import Figures
@@ -108,6 +109,9 @@ class EpochRecord:
     is_cut_short: bool = False
     """Whether the meter chose to end it, before its own end and before the user's bounds."""
     steps: Steps | None = None
+    batches: int = 0
+    start_up: StartUp = field(default_factory=StartUp)
+    start_up_profile: Profile | None = None
 
 
 @dataclass(frozen=True)
@@ -178,6 +182,10 @@ def combined(
     """Pool one epoch's records from several ranks. What cannot be pooled comes from `record`."""
     hosts = len({rank.host for rank in ranks})
     profiles = [part.profile for part in parts if part.profile]
+    findings = [finding for part in parts for finding in part.findings]
+    is_own_loader = not record.settings.client
+    if is_own_loader and all(part.figures.complete for part in parts):
+        findings += filter(None, [uneven_ranks([part.batches for part in parts])])
     return replace(
         record,
         accelerator=" and ".join(dict.fromkeys(part.accelerator for part in parts)),
@@ -186,7 +194,8 @@ def combined(
         profile=sum(profiles[1:], profiles[0]) if profiles else None,
         figures=metrics.over_ranks([part.figures for part in parts], hosts),
         whole=metrics.over_ranks([part.whole for part in parts], hosts),
-        findings=tuple(finding for part in parts for finding in part.findings),
+        findings=tuple(findings),
+        start_up=max((part.start_up for part in parts), key=lambda start_up: start_up.lost),
         warnings=tuple(warning for part in parts for warning in part.warnings),
         ranks=ranks,
         cadence=None,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..findings.bottleneck import NO_LATENCY, more_workers
+from ..findings.advice import NO_LATENCY, more_workers
 from ..hooks.torch_internals import with_workers
 from ..results.errors import SettingError
 from ..results.labels import Bottleneck

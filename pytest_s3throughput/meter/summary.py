@@ -5,14 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..findings.bottleneck import diagnose, is_warmer, straggler_finding, warnings_about
+from ..findings.bottleneck import diagnose, straggler_finding
+from ..findings.doubts import is_warmer, warnings_about
+from ..findings.plan import plan_for, step_rate
 from ..findings.rounds import findings_of
 from ..gate.sides import CACHED
 from ..profiler.hotspots import Profile
 from ..results import metrics
-from ..results.labels import CacheState
+from ..results.labels import KIND_OF_ENTRY, CacheState, Code, Entry, TimeKind
 from ..results.metrics import Figures
 from ..results.result import Result
+from .account import adding_up
 from .recording import (
     BASE,
     CANDIDATE,
@@ -41,6 +44,9 @@ def summarize(recordings: Sequence[Recording]) -> Result | None:
     result = _with_launches(_result_of_rounds(rounds), recordings)
     result = _with_profile(result, recordings)
     result = _with_what_ifs(result, recordings)
+    if result.gpu_utilization is not None and (rate := step_rate(result)):
+        gpus = max(len(result.ranks), 1)
+        result = replace(result, plan=plan_for(result, rate, gpus, rounds[0].sources.cost))
     if straggler := straggler_finding(result):
         others = [finding for finding in result.findings if finding.code != straggler.code]
         result = replace(result, findings=[straggler, *others])
@@ -56,10 +62,15 @@ def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
     cold = [first, *(epochs for epochs in later if not _is_warmer(epochs, first))]
     warm = [_pooled(each.epochs) for each in rounds[1:] if _is_warmer(each.epochs, first)]
 
+    findings = findings_of(cold)
     by_round = _comparable_figures(cold)
+    if any(finding.code == Code.RESTART_EACH_EPOCH for finding in findings):
+        by_round = [[epoch.whole for epoch in epochs] for epochs in cold]  # Training pays for it.
     of_rounds = [metrics.over_epochs(epochs) for epochs in by_round]
     of_epochs = [metrics.over_rounds(same) for same in zip(*by_round, strict=False)]
     figures = metrics.over_rounds(of_rounds)
+    if figures.account:
+        figures = replace(figures, account=adding_up(figures.account, figures.seconds))
 
     last = cold[-1][-1]
     workload = sources.workload
@@ -97,7 +108,7 @@ def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
         series=[point for epoch in first for point in epoch.series],
         ranks=list(last.ranks),
         slowest_rank=slowest.rank if slowest else None,
-        findings=findings_of(cold),
+        findings=findings,
         request_log=list(first[0].request_log),
         warnings=warnings,
     )
@@ -169,13 +180,68 @@ def _with_profile(result: Result, recordings: Sequence[Recording]) -> Result:
     warnings = list(result.warnings)
     if not profile.seconds:
         warnings.append("the profile is empty, since the loader took no time that can be seen")
+    start_ups = [epoch.start_up_profile for epoch in epochs if epoch.start_up_profile]
+    start_up = sum(start_ups, Profile())
+    if result.work_per_sample and profile.seconds:
+        result = _with_blocked_time_split(result, profile)
+        kind, share = _behind_other_waits(result, profile)
+        profile = profile.with_other_waits_as(kind, share)
+        start_up = start_up.with_other_waits_as(kind, share)
     return replace(
         result,
+        startup_hotspots=start_up.hotspots(),
+        startup_stacks=start_up.stacks(),
         hotspots=profile.hotspots(),
         stacks=profile.stacks(),
         core_wait_per_sample=profile.core_wait / profile.samples if profile.samples else None,
         warnings=warnings,
     )
+
+
+def _with_blocked_time_split(result: Result, profile: Profile) -> Result:
+    """Let the stacks say which waits were for the store, where they know better than its clock.
+
+    A request is also in flight while its reader sleeps, and only some clients' are seen at all.
+    """
+    entries = (Entry.STORE, Entry.WAITING, Entry.UNEXPLAINED)
+    work = result.work_per_sample or {}
+    blocked = sum(work.get(entry, 0.0) for entry in entries)
+    if not blocked:
+        return result
+    in_store = max(work.get(Entry.STORE, 0.0), profile.per_sample(TimeKind.S3))
+    in_store = min(in_store, blocked - profile.per_sample(TimeKind.WAITING, is_plain=True))
+    share = max(0.0, in_store) / blocked
+
+    def split(seconds: dict[str, float]) -> dict[str, float]:
+        total = sum(seconds.get(entry, 0.0) for entry in entries)
+        parts: dict[str, float] = dict(
+            zip(entries, (share * total, (1 - share) * total, 0.0), strict=True)
+        )
+        return adding_up({**seconds, **parts}, sum(seconds.values()))
+
+    return replace(result, account=split(result.account or {}), work_per_sample=split(work))
+
+
+def _behind_other_waits(result: Result, profile: Profile) -> tuple[TimeKind, float]:
+    """Return the kind of time that the account has most of, beyond what the stacks show.
+
+    A wait for ffmpeg is thus computing, and a wait for `aws s3 cp` may be for the store. With the
+    kind comes the share of those waits in which the hidden work did not lack a core.
+    """
+    work = result.work_per_sample or {}
+    unseen = {
+        kind: work.get(entry, 0.0) - profile.per_sample(kind, is_plain=entry is Entry.WAITING)
+        for entry, kind in KIND_OF_ENTRY.items()
+    }
+    other_waits = profile.per_sample(TimeKind.WAITING)
+    other_waits -= profile.per_sample(TimeKind.WAITING, is_plain=True)
+    kind = max(unseen, key=unseen.__getitem__)
+    without_core = max(0.0, work.get(Entry.CORE, 0.0) - profile.core_wait / profile.samples)
+    if kind is TimeKind.WAITING or unseen[kind] <= max(0.0, other_waits - without_core) / 4:
+        return TimeKind.WAITING, 1.0
+    if not other_waits:
+        return kind, 1.0
+    return kind, min(1.0, max(other_waits - without_core, unseen[kind]) / other_waits)
 
 
 def _with_what_ifs(result: Result, recordings: Sequence[Recording]) -> Result:

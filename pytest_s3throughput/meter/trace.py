@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,19 @@ class Readings:
 
 
 @dataclass(frozen=True)
+class Spent:
+    """What the loader cost the loop's process, and the processes beneath it."""
+
+    building: float = 0.0
+    """The seconds of the function that makes the loader."""
+    cpu: float = 0.0
+    collecting: float = 0.0
+    """This and `cpu` are of this process, while the loop waited for a batch after the first."""
+    cpu_of_descendants: Mapping[int, float] = field(default_factory=dict)
+    """These are by the PID of their ancestor, over the whole epoch."""
+
+
+@dataclass(frozen=True)
 class Trace:
     """One epoch, as it was recorded."""
 
@@ -53,6 +66,7 @@ class Trace:
     served: Service | None
     gpu: str | None
     """The CUDA device, if the steps used it."""
+    spent: Spent
 
     @property
     def batches_ahead(self) -> int | None:

@@ -74,7 +74,7 @@ def find_window(
     waves = _Waves(line, prefetch.workers)
     is_stalled = waves.stall(excused=_late_worker(line, prefetch))
     window = whole_run(line) if is_stalled else _steady_window(line, prefetch, waves, served, own)
-    finding = waves.stall() or waves.slow_start(core_wait)
+    finding = waves.stall()
     # Only in a complete epoch are the bytes that were served those of the samples that came.
     may_use_stages = is_complete and not own and not window.steady
     if is_stalled and waves.wait_at_edges >= _SHORTEST_STALL:  # No cycle would hold that wait.
@@ -482,13 +482,6 @@ class _Waves:
             later, where_later = self._wait_in(max(order[:2]))
             return self._finding(seconds, f"{where}, and {format_seconds(later)} {where_later}")
         return None
-
-    def slow_start(self, core_wait: float) -> Finding | None:
-        """Report a start-up that takes most of the epoch, and would take a second on free cores."""
-        seconds = self.waits[0] - max(self.duration, self.longest)
-        if seconds * (1 - core_wait) < 1 or seconds < self._line.seconds / 2:
-            return None
-        return self._finding(self.waits[0], "for its first batches")
 
     def _wait_in(self, wave: int) -> tuple[float, str]:
         """Return the longest wait in a wave, and words for where it fell."""

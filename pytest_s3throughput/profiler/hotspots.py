@@ -5,15 +5,18 @@ from __future__ import annotations
 import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import NamedTuple
 
 from ..hooks.sources import SourceFiles
 from ..results.labels import TimeKind
-from ..results.result import Hotspot, Line, Stack
+from ..results.result import Hotspot, Line, Stack, is_plain_wait
 from ..runtime.roles import Role, role_of
 from .sampler import Frame, Row, Tick
+
+COLLECTOR = "garbage collection"
+"""This stands in for the function, since the line that sets the collector off is not at fault."""
 
 _FEWEST_TICKS = 5
 """A thread with fewer ended before the kernel had counted much of its time."""
@@ -46,6 +49,7 @@ _NATIVE_HAND_OVER = ("get", "put", "join")
 _PLUMBING = (*_CONCURRENCY, "torch.utils.data", "torchdata.stateful_dataloader", "contextlib")
 _INLINE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _NATIVE = Frame("", "<native>", "__next__", "__next__", 0, 0, (None, None))
+_COLLECTOR = Frame("gc", "<python>", COLLECTOR, COLLECTOR, 0, 0, (None, None))
 
 
 class Sample(NamedTuple):
@@ -118,7 +122,9 @@ def tally(
     for tick in ticks:
         known_frames = frames[tick.pid, tick.profile]
         known_frames += tick.frames
-        for row in map(Row._make, tick.rows):
+        rows = [*map(Row._make, tick.rows)]
+        running = sum(bool(row.is_running) for row in rows)
+        for row in rows:
             thread = threads[tick.pid, row.thread]
             thread.move_to(row, known_frames)
             if row.is_running and thread.stack and is_sleep(thread.stack[-1]):
@@ -130,7 +136,10 @@ def tally(
                 thread.add(row, tick.seconds)
             if thread.stack and is_kept:
                 sample = Sample(thread.stack, row.is_running, row.is_main, tick.is_starved)
-                thread.kept[sample] += tick.seconds
+                collecting = tick.collecting / running if row.is_running else 0.0
+                thread.kept[sample] += tick.seconds - collecting
+                if collecting:
+                    thread.kept[sample._replace(frames=(thread.stack[0], _COLLECTOR))] += collecting
     seconds: defaultdict[Sample, float] = defaultdict(float)
     core_wait = 0.0
     earlier = set(earlier_threads)
@@ -182,6 +191,29 @@ class Profile:
             self.samples + other.samples,
             self.core_wait + other.core_wait,
         )
+
+    def per_sample(self, kind: TimeKind, is_plain: bool = False) -> float:
+        """Return the seconds of a kind. With `is_plain`, those of sleeps and locks alone."""
+        seconds = sum(
+            time
+            for charge, time in self.seconds.items()
+            if charge.kind is kind and (is_plain_wait(charge.call) or not is_plain)
+        )
+        return seconds / self.samples if self.samples else 0.0
+
+    def with_other_waits_as(self, kind: TimeKind, share: float) -> Profile:
+        """Say what is behind the waits that are no sleeps or locks, such as for a subprocess.
+
+        Only `share` of them is kept, since for the rest that work had no core.
+        """
+        seconds: Counter[Charge] = Counter()
+        for charge, time in self.seconds.items():
+            is_opaque = charge.kind is TimeKind.WAITING and not is_plain_wait(charge.call)
+            if is_opaque:
+                seconds[charge._replace(kind=kind)] += time * share  # type: ignore[assignment]
+            else:
+                seconds[charge] += time
+        return replace(self, seconds=seconds)
 
     def hotspots(self) -> list[Hotspot]:
         lines: defaultdict[Function, Counter[tuple[int, str | None, str]]] = defaultdict(Counter)
@@ -316,7 +348,7 @@ def _charge(
     )
     first = max(min(candidates[0], place), place - _FRAMES_ABOVE)
     shown = [*frames[first : place + 1], *beneath[:_FRAMES_BENEATH]]
-    names = [f"{caller.function} ({files.name(caller.file)})" for caller in shown]
+    names = [f"{caller.function} ({files.name(caller.file)}:{caller.line})" for caller in shown]
     if native_call:
         names.append(native_call)
     return Charge(function, frame.line, call, kind, tuple(names), place - first), wait

@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ..hooks import agent, fetches, tap
+from ..hooks import agent, fetches, hand_over, tap
 from ..hooks.channel import Channel, Slot
 from ..hooks.sources import SourceFiles
 from ..results.traffic import Failure, Traffic
@@ -34,7 +34,7 @@ _numbers = itertools.count(1)
 def new_agent(may_profile: bool) -> agent.Agent:
     agent.own_channel()
     in_workers = [sampler.stand_by] if may_profile else []
-    return agent.Agent([tap.install, fetches.install], in_workers)
+    return agent.Agent([tap.install, fetches.install, hand_over.install], in_workers)
 
 
 @dataclass(frozen=True)
@@ -256,9 +256,14 @@ def _told_apart(notes: list[object], workers: Collection[int]) -> tuple[list[obj
 
 
 def profile_of(
-    seen: Inspection, files: SourceFiles, batches: int, samples: float, since: float = 0.0
+    seen: Inspection,
+    files: SourceFiles,
+    batches: int,
+    samples: float,
+    since: float = 0.0,
+    until: float = math.inf,
 ) -> Profile:
-    """Return one epoch's part of the stacks that were sampled since that time.
+    """Return one epoch's part of the stacks that were sampled between those times.
 
     `samples` were made in that time, whether they were delivered or not.
     """
@@ -271,7 +276,7 @@ def profile_of(
         is_ours = not seen.workers or (tick.pid == os.getpid() and row.is_main)
         return is_ours and tick.active == seen.number
 
-    ticks = [note for note in seen.notes if isinstance(note, Tick)]
+    ticks = [note for note in seen.notes if isinstance(note, Tick) and note.at <= until]
     listings = [note for note in seen.notes if isinstance(note, EarlierThreads)][:1]
     earlier = [(note.pid, thread) for note in listings for thread in note.threads]
     found = tally(ticks, is_own, earlier, batches, files)

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from ..hooks import agent
+from ..hooks import agent, collector
 from ..hooks.channel import Channel, Slot
 from ..runtime.roles import Role, role_of
 from ..runtime.threads import current_frames
@@ -208,6 +208,8 @@ class Tick(NamedTuple):
     """These are `Row`s as plain tuples, which are quicker to pickle."""
     at: float = 0.0
     """By `time.monotonic`."""
+    collecting: float = 0.0
+    """The part of `seconds` that the garbage collector took."""
 
 
 class EarlierThreads(NamedTuple):
@@ -296,6 +298,7 @@ class _Sampler:
         """These are kept, so that no other code takes an ID in `_frame_numbers`."""
         self._new_frames: list[Frame] = []
         self._last_stacks: dict[int, _Stack] = {}
+        self._collected = collector.total[0]
 
     def run(self) -> None:
         """Take one tick at a random moment of each period, until the profile ends."""
@@ -345,7 +348,9 @@ class _Sampler:
             seconds=seconds,
             frames=self._new_frames,
             rows=[tuple(row) for row in rows],
+            collecting=min(seconds, collector.total[0] - self._collected),
         )
+        self._collected += tick.collecting
         self._channel.send(agent.attributed(self._channel, tick))
         self._new_frames = []
 

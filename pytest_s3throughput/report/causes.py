@@ -11,11 +11,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from ..findings.advice import fix_for
 from ..gate.facts import COLD_RATE, SETUP, START
 from ..results.labels import Bottleneck, Entry, TimeKind
 from ..results.metrics import MEMORY, METRICS, START_UP
 from ..results.result import Change, Comparison, Edit, Hotspot, Link, Result
 from ..results.units import format_seconds
+from .flames import Frame
 
 _NOTABLE_PADDING = 0.05
 """Another shuffle of the same samples moves the share of padding by less."""
@@ -29,16 +31,7 @@ _FIXES: dict[str, str] = {
 }
 _IN_PROFILE = (Entry.COMPUTING, Entry.STORE, Entry.WAITING, Entry.UNEXPLAINED)
 """A profile would charge the time of the account's other entries to an innocent line."""
-_FIXES_OF_ENTRIES: dict[str, str] = {
-    Entry.BUILDING: "do that work once, when the data is prepared",
-    Entry.STARTING_WORKERS: "give each worker less to set up, or pass persistent_workers=True",
-    Entry.FIRST_BATCH: "give each worker less to set up, or pass persistent_workers=True",
-    Entry.GARBAGE_COLLECTION: "make fewer Python objects, or call gc.freeze() after the set-up",
-    Entry.HAND_OVER: "send fewer and larger tensors in each batch",
-    Entry.CORE: "run fewer workers or threads, or use a machine with free cores",
-    Entry.SLOWEST: "spread the slow samples over the workers, or raise prefetch_factor",
-    Entry.STEP: "look at the training step, since the loader is not what grew",
-}
+_FIX_OF_STEP = "look at the training step, since the loader is not what grew"
 _THREADS = "threads"
 _SETTINGS_BEHIND: dict[str | None, tuple[str, ...]] = {
     Entry.BUILDING: ("dataset", "sampler", "batch_sampler"),
@@ -143,7 +136,8 @@ def _of_lost_time(result: Result, comparison: Comparison) -> Cause:
     if cause := _of_differences(comparison, settings or _whole_change(comparison)):
         return replace(cause, text=_joined(cause.text, effect))
     if entry and not is_in_profile:
-        return _with_suspects(Cause(effect, _FIXES_OF_ENTRIES.get(entry, "")), comparison)
+        fix = _FIX_OF_STEP if entry == Entry.STEP else fix_for(result, entry)
+        return _with_suspects(Cause(effect, fix), comparison)
     text = "no function takes notably longer" if comparison.changes else ""
     return _with_suspects(Cause(_joined(_entry(comparison), text)), comparison)
 
@@ -216,11 +210,12 @@ def _runs_beneath(package: str, grown: Change, result: Result) -> bool:
     word = re.split(r"[-.]", package.lower())[0]
     module = _MODULES.get(word, word)
     places = [grown.call or "", "" if grown.is_own else grown.file]
-    caller = f"{grown.function} ({grown.file})"
+    caller = Frame(grown.function, grown.file)
     for stack in result.stacks:
-        if caller in stack.frames and stack.seconds_per_sample >= grown.growth / 2:
-            beneath = stack.frames[stack.frames.index(caller) + 1 :]
-            places += [frame.rpartition("(")[2] for frame in beneath]
+        frames = [Frame.parse(text)._replace(line=0) for text in stack.frames]
+        if caller in frames and stack.seconds_per_sample >= grown.growth / 2:
+            beneath = frames[frames.index(caller) + 1 :]
+            places += [frame.file or frame.function for frame in beneath]
     return any(place.lower().startswith(module) for place in places)
 
 

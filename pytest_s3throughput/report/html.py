@@ -122,7 +122,9 @@ def _legible(text: str) -> str:
     redacted = redact(text)
     if redacted.isprintable():
         return redacted
-    return "".join(letter if letter.isprintable() or letter in "\n\t" else "?" for letter in redacted)
+    return "".join(
+        letter if letter.isprintable() or letter in "\n\t" else "?" for letter in redacted
+    )
 
 
 def _cleaned(result: Result) -> Result:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..findings.bottleneck import shares_of_time
 from ..gate.outcome import failures
 from ..results.labels import OPEN_VERDICTS, Outcome
 from ..results.metrics import BLOCKED, LOAD, SAVE, Figures, Metric, columns_for
@@ -110,6 +111,7 @@ def explain_failure(result: Result, verbose: bool = False, is_named: bool = Fals
     remarks = formatting.Remarks.of(result, failures(result))
     times = formatting.breakdown(result)
     details = [
+        shares_of_time(result),
         *(times.lines() if times else []),
         *(f"warning: {warning}" for warning in remarks.warnings),
         formatting.before_and_after(result.comparison),
@@ -119,6 +121,7 @@ def explain_failure(result: Result, verbose: bool = False, is_named: bool = Fals
     ]
     if verbose:
         details += formatting.diagnosis(result)
+        details += str(result.plan or "").splitlines()
     return "\n".join([*statement.lines(), "", *(f"  {text}" for text in details if text)])
 
 

@@ -44,6 +44,9 @@ class Bottleneck(Label):
     STALL = "stall"
     STRAGGLER = "straggler"
     WAITING = "waiting"
+    START_UP = "start-up"
+    GARBAGE_COLLECTION = "garbage-collection"
+    HAND_OVER = "hand-over"
     UNKNOWN = "unknown"
 
 
@@ -91,6 +94,15 @@ class Entry(Label):
     UNEXPLAINED = "unexplained"
 
 
+START_UP_ENTRIES = (Entry.BUILDING, Entry.STARTING_WORKERS, Entry.FIRST_BATCH)
+KIND_OF_ENTRY = {
+    Entry.COMPUTING: TimeKind.COMPUTING,
+    Entry.STORE: TimeKind.S3,
+    Entry.WAITING: TimeKind.WAITING,
+}
+"""The entries that the lines of a profile can explain."""
+
+
 ALL = "all"
 """In `forbid=`, this stands for every finding."""
 
@@ -103,6 +115,7 @@ class Code(Label):
     SAME_SEED = "same-seed-in-workers"
     NOT_SHUFFLED = "not-shuffled"
     SAME_ORDER = "same-order-each-epoch"
+    UNEVEN_RANKS = "uneven-ranks"
     CLIENT_PER_SAMPLE = "client-per-sample"
     HEAD_BEFORE_GET = "head-before-get"
     REPEATED_GET = "repeated-get"
@@ -110,7 +123,15 @@ class Code(Label):
     RESUME_REPLAYS = "resume-replays"
     SLOW_LISTING = "slow-listing"
     IDLE_WORKERS = "idle-workers"
+    LARGE_DATASET = "large-dataset"
+    RESTART_EACH_EPOCH = "restart-each-epoch"
+    OVERSUBSCRIBED = "oversubscribed"
+    COSTLY_HAND_OVER = "costly-hand-over"
+    GARBAGE_COLLECTION = "garbage-collection"
+    SLOW_SAMPLES = "slow-samples"
     STRAGGLER = "straggler"
+    OVERSIZED_CHECKPOINT = "oversized-checkpoint"
+    SLOWING_WITHIN_EPOCH = "slowing-within-epoch"
     MEMORY_LEAK = "memory-leak"
     SLOWING_EPOCHS = "slowing-epochs"
     STALL = "stall"

@@ -302,8 +302,19 @@ class Figures:
     """The time from the start of the test function until the loop began."""
     setup_requests: int | None = _row(**_SETUP)
     """The S3 requests in that time."""
-    account: dict[str, float] | None = _row(SECONDS, epochs=Pool.TOTAL, ranks=Pool.MEDIAN)
+    account: dict[str, float] | None = _row(
+        SECONDS,
+        epochs=Pool.TOTAL,
+    )
     """The seconds of the wall clock by the `Entry` that they went on."""
+    work_per_sample: dict[str, float] | None = _row(SECONDS)
+    """The seconds that one worker needs for a sample, by `Entry`, even if the loop never waits."""
+    samples_loaded: int | None = _row(**_TOTAL)
+    """This includes the samples that workers had loaded ahead when the epoch was cut short."""
+    loader_memory: int | None = _row(BYTES, **_PEAK, ranks=Pool.TOTAL)
+    """The part of `peak_memory` that came with the epoch."""
+    loop_seconds_per_sample: float | None = _row(SECONDS)
+    """What receiving a sample from the workers costs the loop's process."""
     window_seconds: float = _row(SECONDS, default=0.0, epochs=Pool.TOTAL)
     gpu_memory: int | None = _row(BYTES, **_PEAK, ranks=Pool.MAX)
     gpu_power: float | None = _row(ranks=Pool.TOTAL)
@@ -404,6 +415,10 @@ def with_ratios(figures: Figures) -> Figures:
 def _pooled(pool: Pool, values: list[Any], weights: Sequence[float]) -> Any:
     first = values[0]
     match pool:
+        case Pool.MEAN if isinstance(first, dict):
+            names = dict.fromkeys(name for parts in values for name in parts)
+            by_name = {name: [parts.get(name, 0.0) for parts in values] for name in names}
+            return {name: _pooled(pool, by_name[name], weights) for name in names}
         case Pool.MEAN | Pool.PER_HOST:
             total = sum(value * weight for value, weight in zip(values, weights, strict=True))
             return total / sum(weights) if pool is Pool.MEAN else min(1.0, total)

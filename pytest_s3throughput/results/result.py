@@ -8,8 +8,9 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
-from .labels import BackendKind, Bottleneck, Code, Label, Task, TimeKind
+from .labels import BackendKind, Bottleneck, Code, Entry, Label, Task, TimeKind
 from .metrics import RATE, TOKENS, Figures, Metric, columns_for, rate_in
+from .plan import Plan
 from .redaction import redact
 from .traffic import Request
 from .units import format_seconds, format_size, plural, table
@@ -28,6 +29,15 @@ class Line:
     call: str | None
     kind: str
     seconds_per_sample: float
+
+    @property
+    def is_plain_wait(self) -> bool:
+        return is_plain_wait(self.call)
+
+
+def is_plain_wait(call: str | None) -> bool:
+    """Return whether a call is a sleep or takes a lock, so that no work is done behind it."""
+    return (call or "").endswith(("sleep", "acquire", "flock", "lockf", "synchronize.__enter__"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +79,7 @@ class Change(Hotspot):
 
 @dataclass(frozen=True)
 class Stack:
-    """A stack of a flame graph. Each frame reads 'function (file)', the outermost first."""
+    """A stack of a flame graph. Each frame reads 'function (file:line)', the outermost first."""
 
     frames: list[str] = field(hash=False)
     kind: str
@@ -188,9 +198,19 @@ class Comparison:
 
     @property
     def grown_entry(self) -> str | None:
-        """The entry of the account that grew most, if both sides have an account."""
+        """The entry of the account that grew most, if both sides have an account.
+
+        More work also means more waiting for a core and for the slowest worker. Those two count
+        only if nothing else has grown notably.
+        """
         growth = {entry: after - before for entry, (before, after) in self.account.items()}
-        return max(growth, key=growth.__getitem__, default=None)
+        least = _NOISE_OF_PROFILES * sum(before for before, _ in self.account.values())
+        causes = [
+            entry
+            for entry in growth
+            if entry not in (Entry.CORE, Entry.SLOWEST) and growth[entry] > least
+        ]
+        return max(causes or growth, key=growth.__getitem__, default=None)
 
     @property
     def grown_function(self) -> Change | None:
@@ -301,6 +321,10 @@ class Result(Figures):
     hotspots: list[Hotspot] = field(default_factory=list)
     """Empty unless a round was profiled."""
     stacks: list[Stack] = field(default_factory=list)
+    startup_hotspots: list[Hotspot] = field(default_factory=list)
+    startup_stacks: list[Stack] = field(default_factory=list)
+    """These two are of an epoch's start-up. Their times are seconds, and not seconds a sample."""
+    plan: Plan | None = None
     core_wait_per_sample: float | None = None
     """Seconds for which the profiled threads were ready and had no core. No hotspot has them."""
     request_log: list[Request] = field(default_factory=list)
@@ -312,6 +336,10 @@ class Result(Figures):
     outcome: str | None = None
     method: int = 2
     """The format version whose definitions the figures follow. docs/ci.md has the differences."""
+
+    @property
+    def has_step(self) -> bool:
+        return self.accelerator != Result.accelerator
 
     def __repr__(self) -> str:
         if self.is_checkpoint:
@@ -373,6 +401,8 @@ _LISTS: dict[type, dict[str, type]] = {
         "findings": Finding,
         "hotspots": Hotspot,
         "stacks": Stack,
+        "startup_hotspots": Hotspot,
+        "startup_stacks": Stack,
         "request_log": Request,
     },
     Comparison: {"changes": Change, "stacks": Stack, "edits": Edit},
@@ -391,6 +421,8 @@ def _nested(kind: type[T], data: dict[str, Any]) -> T:
     if comparison:
         interval = tuple(comparison["interval"]) if comparison.get("interval") else None
         parts["comparison"] = _nested(Comparison, comparison | {"interval": interval})
+    if plan := data.get("plan"):
+        parts["plan"] = build(Plan, plan)
     return build(kind, data | parts)
 
 

@@ -12,6 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, wait
+from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar, cast
 
@@ -21,6 +22,8 @@ R = TypeVar("R")
 _SECONDS_TO_SETTLE = 60
 """An abandoned map waits this long for running calls, which may still write to a store."""
 _ORPHAN_POLL_SECONDS = 0.25
+_BUSY_SHARE = 0.2
+"""A pool that is started and then left idle uses less than this share of its owner's CPU time."""
 
 
 class Pool:
@@ -132,3 +135,25 @@ def when_orphaned(action: Callable[[], object], parent: int) -> None:
         action()
 
     threading.Thread(target=watch, name="s3throughput-orphan", daemon=True).start()
+
+
+def busy_native_threads() -> int:
+    """Return how many threads of OpenMP, BLAS or the like share the calling thread's work.
+
+    Such threads keep the name of the thread that started them, while those of clients and codecs
+    have names of their own. Outside Linux this is 0.
+    """
+    python_threads = {str(thread.native_id) for thread in threading.enumerate()}
+    try:
+        own_name, own_seconds = _name_and_cpu(Path("/proc/thread-self"))
+        tasks = Path("/proc/self/task").iterdir()
+        others = [_name_and_cpu(task) for task in tasks if task.name not in python_threads]
+    except (OSError, ValueError, IndexError):
+        return 0
+    return sum(
+        name == own_name and seconds > _BUSY_SHARE * own_seconds > 0 for name, seconds in others
+    )
+
+
+def _name_and_cpu(task: Path) -> tuple[bytes, float]:
+    return (task / "comm").read_bytes(), int((task / "schedstat").read_bytes().split()[0]) / 1e9

@@ -12,9 +12,9 @@ from ..meter.recording import EpochRecord, Recording, Sources, Turn, combined
 from ..meter.summary import summarize
 from ..meter.timeline import shares_lost_to_peers
 from ..report.formatting import printable
-from ..results.labels import Bottleneck
+from ..results.labels import Bottleneck, Code, Entry
 from ..results.metrics import Figures
-from ..results.result import Rank, Result
+from ..results.result import Finding, Rank, Result
 from ..results.units import plural
 from ..runtime import limits
 from .records import LoaderRecord, ProcessRecord
@@ -107,8 +107,8 @@ def _result(role: str, parts: Sequence[_Part], sources: Sources) -> Result | Non
     epochs = [_over_ranks(parts, of_ranks) for of_ranks in by_epoch]
     most = max(epoch.figures.samples for epoch in epochs)
     kept = [epoch for epoch in epochs if epoch.figures.complete or epoch.figures.samples > most / 2]
-    if role == VALIDATION:  # Its order need not be random.
-        kept = [replace(epoch, order=None) for epoch in kept]
+    if role == VALIDATION:  # Its order need not be random, and its ranks do not meet.
+        kept = [replace(epoch, order=None, findings=_of_validation(epoch)) for epoch in kept]
     sources = replace(
         sources,
         workload=replace(sources.workload, epochs=len(kept), ranks=len(parts)),
@@ -119,6 +119,10 @@ def _result(role: str, parts: Sequence[_Part], sources: Sources) -> Result | Non
     if result and result.bottleneck == Bottleneck.ACCELERATOR and result.gpu_utilization is None:
         return replace(result, bottleneck=Bottleneck.STEP, advice=_STEP_ON_CPU)
     return result
+
+
+def _of_validation(epoch: EpochRecord) -> tuple[Finding, ...]:
+    return tuple(finding for finding in epoch.findings if finding.code != Code.UNEVEN_RANKS)
 
 
 def _warnings(parts: Sequence[_Part], recorded: int, shown: int) -> Iterator[str]:
@@ -175,4 +179,8 @@ def _waiting(figures: Figures, further_share: float) -> Figures:
     utilization = figures.gpu_utilization
     if utilization is not None and further_share:  # A GPU that spins in an all-reduce looks busy.
         utilization = min(utilization, 1 - wait)
-    return replace(figures, data_wait=wait, gpu_utilization=utilization)
+    account = defaultdict(float, figures.account or {})
+    for_peers = min(further_share * figures.seconds, account[Entry.STEP.value])
+    account[Entry.STEP.value] -= for_peers
+    account[Entry.SLOWEST.value] += for_peers
+    return replace(figures, data_wait=wait, gpu_utilization=utilization, account=dict(account))

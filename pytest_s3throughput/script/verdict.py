@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ..findings.bottleneck import shares_of_time
 from ..gate.facts import START
 from ..gate.outcome import failures
 from ..report import causes, formatting
@@ -18,6 +19,8 @@ def about_script(result: Result) -> Iterator[Remark]:
         limit = causes.of_slowness(result)
         rows = [Remark("cause", printable(limit.text)), Remark("next", printable(limit.fix))]
         yield from (row for row in rows if row.text)
+    if shares := shares_of_time(result):
+        yield Remark("time", shares)
     if result.loader:
         yield Remark("loader", result.loader)
     if result.setup_seconds is not None:

@@ -5,14 +5,13 @@ from dataclasses import replace
 import pytest
 from scipy import stats
 
-from pytest_s3throughput.findings.bottleneck import diagnose
 from pytest_s3throughput.gate.baselines import History
 from pytest_s3throughput.gate.outcome import check_thresholds, is_slow, outcome
 from pytest_s3throughput.gate.policy import BASELINE_ROUNDS, RoundPolicy
 from pytest_s3throughput.gate.statistics import t_quantile
 from pytest_s3throughput.results.labels import Task
 from pytest_s3throughput.results.metrics import METRICS, RATE, THRESHOLDS
-from pytest_s3throughput.results.result import Hotspot, Line, Machine, Rank
+from pytest_s3throughput.results.result import Machine
 from pytest_s3throughput.results.runs import Run
 
 from ..support.results import result
@@ -163,53 +162,3 @@ def test_adding_rounds_keeps_false_alarms_under_one_in_a_hundred(noise):
 def test_a_quarter_slower_is_caught():
     generator = random.Random(0)
     assert [gated(generator, 0.75, 0.08) for _ in range(200)].count("regressed") >= 190
-
-
-READING = {"read_seconds_per_sample": 0.029, "decode_seconds_per_sample": 0.003}
-OWN = {"store_seconds_per_sample": 0.029}
-LARGE = {"bytes_per_read": 8e6, "bytes_delivered": 2e9}
-RANKS = [Rank(0, "a", 500, 15, 0.1, 0.1, None), Rank(1, "b", 500, 15, 0.1, 0.9, None)]
-DECODING = {"read_seconds_per_sample": 0.001, "decode_seconds_per_sample": 0.02}
-
-
-def profiled(kind, **more):
-    spot = {"function": "augment", "file": "data.py", "line": 7, "seconds_per_sample": 0.02}
-    return {"hotspots": [Hotspot(**spot, kind=kind, lines=[Line(7, None, kind, 0.02)])], **more}
-
-
-@pytest.mark.parametrize(
-    ("figures", "bottleneck", "advice"),
-    [
-        (READING, "latency", "each worker waits 29 ms a sample; about 5 workers"),
-        (READING | LARGE | {"settings": {"client": "boto3"}}, "bandwidth", "concurrency=4"),
-        (OWN | LARGE, "bandwidth", "or parallel ranged reads"),
-        (OWN | {"requests": {"GET": 1000, "HEAD": 1000}}, "latency", "1,000 HEAD requests beside"),
-        (OWN | {"requests": {"GET": 1000, "LIST": 900}}, "latency", "list once"),
-        (OWN | {"requests": {"GET": 1000, "LIST": 2}}, "latency", "about 5 workers"),
-        (OWN | {"read_amplification": 8}, "latency", "fetched 8 times the bytes"),
-        (OWN | {"workload": {"format": "tar"}}, "latency", "fewer and larger reads"),
-        (OWN | {"data_wait": 0.9999}, "latency", "more workers, several requests at a time"),
-        (OWN | {"ranks": RANKS, "slowest_rank": 1}, "straggler", "the step of rank 1 on b"),
-        (READING | {"link_bandwidth": 4e6, "bytes_fetched": 115e6}, "bandwidth", "link is full"),
-        (DECODING, "cpu", "try 4 workers"),
-        (READING | {"cpu_utilization": 0.95}, "cpu", "all cores are busy"),
-        (READING | {"settings": {"workers": 8, "busy_workers": 1}}, "idle-workers", "1 of 8"),
-        (READING | {"data_wait": 0.01, "headroom": 2.5}, "accelerator", "2.5 times"),
-        (OWN, "latency", "waits 29 ms"),
-        (profiled("computing"), "cpu", "20 ms a sample in augment (data.py:7)"),
-        (profiled("computing", worker_cpu_seconds_per_sample=0.0), "cpu", "in augment"),
-        (profiled("computing", store_seconds_per_sample=1e-4), "cpu", "in augment"),
-        (profiled("waiting on S3"), "latency", "waits 20 ms"),
-        ({}, "unknown", "--throughput-profile names the line"),
-    ],
-)
-def test_diagnosis(figures, bottleneck, advice):
-    starved = {
-        "data_wait": 1 - 31 / 138,
-        "cores": 8,
-        "cpu_utilization": 0.02,
-        "settings": {"workers": 1},
-    }
-    found = diagnose(result([31], **starved | figures))
-    assert found.bottleneck == bottleneck and advice in found.advice
-    assert "concurrency=" not in found.advice or "client" in figures["settings"]

@@ -358,3 +358,12 @@ def test_what_ifs_are_measured(rig):
         assert min(result.what_ifs.values()) > result.samples_per_second
         assert "2 workers (measured: " in result.advice
     assert rig.meter().run(loader).samples_per_second < 25.5  # the latency is back
+
+
+def test_the_first_line_of_a_block_is_not_taken_for_its_last_call():
+    def frames():
+        for _ in map(time.sleep, [0.004] * 64):
+            team.Crop()
+
+    first = profiled(DataLoader(team.Numbers(4, lambda _: frames()))).hotspots[0]
+    assert (first.function, first.call) == ("frames", "map")

@@ -1,0 +1,38 @@
+"""Keeps the total of the time that this process spends in the garbage collector.
+
+The callback is made of native functions alone. Python would run a pending signal handler inside a
+callback that is written in Python, and then swallow its KeyboardInterrupt.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import operator
+import time
+from collections import deque
+from collections.abc import Iterator
+
+total = deque([0.0], maxlen=1)
+"""Its one item is the seconds so far. Reading that is quick enough for the meter's loop."""
+
+
+@functools.cache
+def install() -> None:
+    began = deque([time.perf_counter()], maxlen=1)
+    clock = iter(time.perf_counter, None)
+    latest_start = map(operator.itemgetter(0), itertools.repeat(began))
+    pauses = map(operator.sub, clock, latest_start)
+
+    class Phases:
+        start = _advancing(map(began.append, clock))
+        stop = _advancing(map(total.append, itertools.accumulate(pauses)))
+
+    # The collector calls this with "start" or "stop", and with details that serve as the default.
+    gc.callbacks.append(functools.partial(getattr, Phases()))
+
+
+def _advancing(steps: Iterator[None]) -> property:
+    """Return a property that takes the iterator's next step whenever it is read."""
+    return property(functools.partial(next, steps))
