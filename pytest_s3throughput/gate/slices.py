@@ -308,7 +308,9 @@ def _are_sound(pieces: Sequence[Slice], result: Result) -> bool:
     whole = result.rounds[0]
     if _are_cached(pieces, result):
         return bool(result.starts)  # Only for a script can further launches judge the cold read.
-    return not (whole.steady and 1 / _cost(steady) > whole.samples_per_second * _FREE_WORK)
+    # A neighbour may have held the whole round up, and then have left the slices alone.
+    free_share = 1 - (whole.cpu_taken_by_others or 0.0)
+    return not (whole.steady and free_share / _cost(steady) > whole.samples_per_second * _FREE_WORK)
 
 
 def _are_cached(pieces: Sequence[Slice], result: Result) -> bool:

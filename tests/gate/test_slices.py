@@ -144,6 +144,13 @@ def test_slices_that_gained_from_a_pause_or_a_cache_are_void(piece, is_sound):
     assert wants_slices(side, side, SlicedRounds([([piece] * 3, [piece] * 3)])) == is_sound
 
 
+@pytest.mark.parametrize(("taken_by_others", "is_sound"), [(0.0, False), (0.5, True)])
+def test_slices_may_outrun_a_round_that_a_neighbour_held_up(taken_by_others, is_sound):
+    side = whole(10, cpu_taken_by_others=taken_by_others)
+    twice_as_fast = [Slice(Part.STEADY, 100, 0.5, 0.1)] * 3
+    assert wants_slices(side, side, SlicedRounds([(twice_as_fast, twice_as_fast)])) == is_sound
+
+
 def test_time_that_a_test_does_not_need_goes_to_those_that_are_open():
     clock = Clock()
     budget = Budget(100, clock)
