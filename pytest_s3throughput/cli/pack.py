@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.shard_size:
         raise SettingError("--shard-size must be a size, such as 256MB")
     with shared.resources(arguments) as resources:
-        source, _ = resources.stager.open_source(arguments.source, None, None)
+        source, _ = resources.stager.open_source(arguments.source, None, None, to_pack=True)
         backend = None
         destination: Store = FolderStore(Path(arguments.destination).resolve())
         if is_s3_uri(arguments.destination):

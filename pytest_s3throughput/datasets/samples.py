@@ -140,6 +140,8 @@ class Remarks:
     """The reason why the number of samples is not known."""
     tokens: int = 0
     sequence_length: int = 0
+    manifests: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    """The rows of each manifest, and the number of files that they name."""
 
     def note(self, text: str, place: str, times: int = 1) -> None:
         if times:
@@ -180,7 +182,20 @@ class Remarks:
         counts = {samples + more for more in self.rivals.values()}
         if self.tokens:  # A loader may also join all the files before it cuts them.
             counts.update(_sequence_counts(self.tokens, self.sequence_length).values())
-        return sorted(counts - {samples, 0})
+        return sorted((counts | self._listings(samples).keys()) - {samples, 0})
+
+    def _listings(self, files: int) -> dict[int, int]:
+        """Map the rows of each manifest, and of all together, to the files behind them."""
+        together = sum(rows for rows, _ in self.manifests)
+        return {together: files, **dict(self.manifests)} if self.manifests else {}
+
+    def likeliest_count(self, files: int, delivered: int) -> int:
+        """Return the rows of the manifest that a loader was most likely following, or `files`."""
+        return min(self._listings(files), key=lambda rows: abs(rows - delivered), default=files)
+
+    def files_behind(self, rows: int, files: int) -> int:
+        """Return the files that the manifest of that many rows names, or else all `files`."""
+        return self._listings(files).get(rows, files)
 
     def warnings(self) -> list[str]:
         notes = self.notes.items()

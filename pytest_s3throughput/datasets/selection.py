@@ -6,6 +6,7 @@ kind is chosen as the data, and the rest either go with it or are left out.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections import defaultdict
@@ -17,9 +18,9 @@ from braceexpand import braceexpand
 from ..backends.stores import Store, Stored
 from ..results.errors import DataError, SettingError, ThroughputError
 from ..results.units import plural
-from . import names
+from . import manifests, names
 from .formats import COMPRESSED, OBJECTS, SHARD_FORMATS, TOKENS
-from .formats.base import compression_of, inflated
+from .formats.base import compression_of, inflated, naming
 from .formats.records import ChunkIndex, read_chunk_index
 
 _PATTERNS = (f"(?P<{name}>{info.pattern})" for name, info in SHARD_FORMATS.items() if info.pattern)
@@ -41,6 +42,10 @@ _MINOR_SHARE = 0.1
 _PEEK_SIZE = 1 << 18
 """This is enough to hold a long first line of JSON and the start of the second."""
 _LONGEST_INDEX = 1 << 30
+_MOST_MANIFESTS = 64
+"""More files of their kind are notes on single samples, and too many to read."""
+_SHAR_FIELD = re.compile(r"(.*/)?(\w+)\.(\d+)\.tar")
+"""Lhotse's Shar has one such tar for each field of a shard, beside `cuts.000000.jsonl.gz`."""
 
 # These limits keep a mistyped brace pattern from exhausting the memory.
 MAX_NAMES = 1_000_000
@@ -72,10 +77,18 @@ class Selection:
     """The reason why the number of samples is not known."""
     mixture: str = ""
     """The error for whoever needs the samples, if files of another kind could be the data too."""
+    manifests: dict[str, manifests.Manifest] = field(default_factory=dict)
+    unlisted: list[Stored] = field(default_factory=list)
+    """The files that would be samples if a manifest listed them."""
 
 
-def select(listed: list[Stored], format: str | None, uri: str, peek: Peek) -> Selection:
-    """Choose the objects of `format`, or of the likeliest format if it is None."""
+def select(
+    listed: list[Stored], format: str | None, uri: str, peek: Peek, to_pack: bool = False
+) -> Selection:
+    """Choose the objects of `format`, or of the likeliest format if it is None.
+
+    `to_pack` keeps the files that no manifest lists, since a copy must lose none.
+    """
     visible = [item for item in listed if not names.is_clutter(item.name)]
     indexes = {} if format == OBJECTS else dict(_chunk_indexes(visible, uri, peek))
     index_of = {name: index for index in indexes.values() for name in index.samples}
@@ -103,12 +116,18 @@ def select(listed: list[Stored], format: str | None, uri: str, peek: Peek) -> Se
         _group_loose_files(chosen, visible, apart=format == OBJECTS)
         if not format and data_kind != "images":
             chosen.doubt = f"a file such as {chosen.objects[0].name} may hold any number of samples"
+        if not (format or to_pack):
+            _follow_manifests(chosen, visible, uri, peek)
+    other_fields = _other_fields_of_shar(chosen, visible) if chosen.format == "tar" else []
+    if other_fields and not to_pack:
+        chosen.objects = [item for item in chosen.objects if item not in other_fields]
+        chosen.notes += other_fields
     if all(item.name in index_of for item in chosen.objects):
         for item in chosen.objects:
             chosen.counts[item.name] = index_of[item.name].samples[item.name]
             chosen.doubt = chosen.doubt or index_of[item.name].doubt
 
-    used = {item.name for item in chosen.objects} | chosen.companions.keys()
+    used = {item.name for item in (*chosen.objects, *chosen.notes)} | chosen.companions.keys()
     for item in listed:
         if item.name in used:
             continue
@@ -122,6 +141,57 @@ def select(listed: list[Stored], format: str | None, uri: str, peek: Peek) -> Se
         elif item.name.rpartition("/")[2]:  # Folder markers are not worth a mention.
             chosen.clutter.append(item.name)
     return chosen
+
+
+def _follow_manifests(chosen: Selection, visible: list[Stored], uri: str, peek: Peek) -> None:
+    """Keep only the loose files that a manifest lists, if there is any manifest."""
+    taken = {item.name for item in chosen.objects} | chosen.companions.keys()
+    files = [
+        item for item in visible if manifests.NAME.search(item.name) and item.name not in taken
+    ]
+    if not 0 < len(files) <= _MOST_MANIFESTS:
+        return
+    finder = manifests.Finder(item.name for item in chosen.objects)
+    for item in files:
+        if manifest := _read_manifest(item, finder, uri, peek):
+            chosen.manifests[item.name] = manifest
+            chosen.notes.append(item)
+    if not chosen.manifests:
+        return
+    listed = set().union(*(manifest.files for manifest in chosen.manifests.values()))
+    chosen.unlisted = [item for item in chosen.objects if item.name not in listed]
+    chosen.objects = [item for item in chosen.objects if item.name in listed]
+    chosen.notes += chosen.unlisted
+    chosen.doubt = ""
+
+
+def _read_manifest(
+    item: Stored, finder: manifests.Finder, uri: str, peek: Peek
+) -> manifests.Manifest | None:
+    """Read a large file whole only if it begins like a manifest."""
+    with naming(uri + item.name):
+        if item.size > _PEEK_SIZE:
+            stored = peek(item, _PEEK_SIZE)
+            head = b""
+            with contextlib.suppress(DataError):
+                head = next(inflated([stored], compression_of(stored), _PEEK_SIZE), b"")
+            if not manifests.read(item.name, head.rpartition(b"\n")[0], finder):
+                return None
+        stored = peek(item, _LONGEST_INDEX)
+        return manifests.read(
+            item.name, b"".join(inflated([stored], compression_of(stored))), finder
+        )
+
+
+def _other_fields_of_shar(chosen: Selection, visible: list[Stored]) -> list[Stored]:
+    """Return the tars that hold more fields of the samples in another, and so no new samples."""
+    present = {item.name.removesuffix(".gz") for item in visible}
+    shards = defaultdict(list)
+    for item in chosen.objects:
+        parts = _SHAR_FIELD.fullmatch(item.name)
+        if parts and (cuts := f"{parts[1] or ''}cuts.{parts[3]}.jsonl") in present:
+            shards[cuts].append((parts[2] != "recording", item))
+    return [item for fields in shards.values() for _, item in sorted(fields)[1:]]
 
 
 def _is_hidden_data(name: str, data_kind: str) -> bool:

@@ -63,16 +63,17 @@ class Source:
         limit: int | None = None,
         account: ReadAccount | None = None,
         tokens: Tokens | None = None,
-        may_be_mixed: bool = False,
+        to_pack: bool = False,
     ) -> None:
-        """With `may_be_mixed`, several formats are refused only once the samples are asked for."""
+        """Unless it is `to_pack`, several formats are refused only once samples are asked for."""
         self.store = store
         self.account = account or ReadAccount()
         self._limit = limit
         self._tokens = tokens
         listed = matching(store, pattern) if pattern else sorted(store.list())
-        self._selection = select(listed, TOKENS if tokens else format, store.uri, self._peek)
-        if not may_be_mixed:
+        format = TOKENS if tokens else format
+        self._selection = select(listed, format, store.uri, self._peek, to_pack)
+        if to_pack:
             self.refuse_mixture()
         self.format = self._selection.format
         self.objects = self._selection.objects
@@ -83,12 +84,21 @@ class Source:
                 f"{plural(len(left_out), 'object')} under {store.uri} left out, as not of "
                 f"the dataset's kind: {', '.join(left_out[:3])}"
             )
+        self.warnings += self._warnings_about_manifests()
         if self.format == OBJECTS and limit:
             found = len(self.objects)
             self.warn_if_too_few(found)
             if limit < found:  # Space them evenly, so that every class folder takes part.
                 self.objects = [self.objects[number * found // limit] for number in range(limit)]
         self.size = sum(item.size for item in self.objects)
+
+    def _warnings_about_manifests(self) -> Iterator[str]:
+        for name, manifest in self._selection.manifests.items():
+            if missing := manifest.missing:
+                yield (
+                    f"{self.store.uri}{name} lists {plural(len(missing), 'file')} that the source "
+                    f"lacks, such as {missing[0]}"
+                )
 
     def refuse_mixture(self) -> None:
         if self._selection.mixture:
@@ -179,6 +189,9 @@ class Source:
         for note in self._selection.notes:
             builder.add_companion(note.name, note.size)
         if self.format == OBJECTS:
+            listed = self._selection.manifests.values()
+            builder.remarks.manifests = [(each.rows, len(each.files)) for each in listed]
+            builder.remarks.rival("every file", len(self._selection.unlisted))
             return self._index_loose_files(builder, to_repack)
 
         def scan_shards() -> Index:

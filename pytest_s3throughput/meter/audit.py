@@ -124,8 +124,9 @@ def audit_reads(
         samples -= max(0, shard.samples * shard.replicas - shard.dataset)
     samples = max(samples, 1)
     length = None if outline is None else len(outline)
-    if is_whole and length and audited.total:  # The loader may cut the dataset more finely.
-        samples = min(samples, samples * length // audited.total)
+    if is_whole and outline and audited.total:  # The loader may cut the dataset more finely.
+        stored = outline.remarks.files_behind(audited.total, len(outline))
+        samples = min(samples, samples * stored // audited.total)
     has_every_index = length is not None and length == (shard.dataset if shard else got.items)
     is_split = got.ranks == 1 or bool(_shards(shares))
     is_sampled_once = has_every_index and is_split and not got.resampled
@@ -200,7 +201,8 @@ def _due_from(dataset: KnownDataset, got: Delivery, shards: list[Shard]) -> _Due
     samples = len(outline)
     remarks = outline.remarks
     if not got.complete:
-        return _Due(None if remarks.doubt else samples)
+        fewest = min([samples, *(files for _, files in remarks.manifests)])
+        return _Due(None if remarks.doubt else fewest)
     tokens = got.tokens if remarks.tokens else None
     # A count can match by chance, if the loader's sequences are half as long, or twice.
     if tokens and abs(tokens / got.samples - remarks.sequence_length) > 1:
@@ -221,7 +223,7 @@ def _due_from(dataset: KnownDataset, got: Delivery, shards: list[Shard]) -> _Due
     gaps = (abs(got.bytes_fetched / max(size, 1) - share) for size in outline.stored_bytes)
     if doubt and min(gaps) > _IN_PROPORTION * share:
         return _Due(None, doubt)
-    return _Due(samples)
+    return _Due(remarks.likeliest_count(samples, got.samples))
 
 
 def _due_by_tokens(got: Delivery, tokens: float, outline: Outline, shards: list[Shard]) -> _Due:

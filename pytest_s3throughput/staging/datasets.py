@@ -221,7 +221,7 @@ class DatasetStager:
         limit: int | None,
         readers: int = 1,
         tokens: Tokens | None = None,
-        may_be_mixed: bool = False,
+        to_pack: bool = False,
     ) -> tuple[Source, Backend | None]:
         """List a source, which `readers` processes will each read. A folder has no backend."""
         self.folders.open()
@@ -230,12 +230,12 @@ class DatasetStager:
             folder, pattern = split_pattern(path)
             backend = self._backends.bucket(bucket, folder, read_only=True)
             account = self._transfers.account(backend, readers)
-            return Source(backend.store, pattern, format, limit, account, tokens), backend
+            return Source(backend.store, pattern, format, limit, account, tokens, to_pack), backend
         folder, pattern = (text, None) if os.path.isdir(text) else split_pattern(text)
         if not os.path.isdir(folder or "."):
             raise SettingError(f"the source {text} is neither a folder nor an s3:// prefix")
         store = FolderStore(Path(folder).resolve())
-        return Source(store, pattern, format, limit, None, tokens, may_be_mixed), None
+        return Source(store, pattern, format, limit, None, tokens, to_pack), None
 
     def index_of(self, source: Source, to_repack: bool = False) -> Index:
         return source.index(self._progress, self.indexes, to_repack)
@@ -268,9 +268,9 @@ class DatasetStager:
         readers = self._ranks.size if self._ranks and not spec.repack else 1
         tokens = Tokens(spec.sequence_length, spec.dtype) if spec.has_tokens else None
         stored_format = None if spec.repack else spec.format
-        source, server = self.open_source(
-            spec.source, stored_format, spec.samples, readers, tokens, may_be_mixed=True
-        )
+        source, server = self.open_source(spec.source, stored_format, spec.samples, readers, tokens)
+        if is_s3_uri(spec.source):  # Only a script reads several formats, and from a folder.
+            source.refuse_mixture()
         if not spec.repack:
             if case.backend(self._settings) == BackendKind.SIMULATED and _can_serve(source):
                 server = self._backends.simulator(Path(source.store.uri), is_source=True)

@@ -91,6 +91,11 @@ def _parse_row(line: bytes, place: str) -> dict[Any, Any]:
     try:
         row = json.loads(line.decode())
     except (ValueError, RecursionError) as error:
+        if place == "line 1" and line.strip() in (b"[", b"[{"):
+            raise DataError(
+                "it is one JSON array, and JSON Lines has a sample on each line; "
+                "convert it with jq -c '.[]'"
+            ) from None
         raise DataError(f"{place} is truncated, damaged or not JSON: {error}") from None
     return row if isinstance(row, dict) else {}
 
@@ -112,6 +117,8 @@ def _lines(shard: Shard) -> Iterator[bytes]:
         first, *later = piece.split(b"\n")
         begun += first
         check_size("a line", len(begun))
+        if begun.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise DataError("it is in UTF-16, and JSON Lines must be saved as UTF-8")
         if b"\0" in first:  # A file of zeros would otherwise be one endless line.
             raise DataError("it is damaged or not JSON: it holds a zero byte")
         if later:
