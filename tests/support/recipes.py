@@ -1,9 +1,12 @@
 """Runs the recipes of the docs as they are written, on data that their own libraries wrote."""
 
+import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import wave
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -88,6 +91,29 @@ def tokens(folder):
     (folder / "train.bin").write_bytes(b"".join(row["data"] for row in rows()) + bytes(10))
 
 
+CLIP_SECONDS = [0.25 + number % 16 / 8 for number in range(96)]
+
+
+def speech(folder):
+    with open(folder / "train.jsonl", "w") as manifest:
+        for number, seconds in enumerate([*CLIP_SECONDS, 1.0]):
+            with wave.open(str(folder / f"{number}.wav"), "wb") as clip:
+                clip.setparams((1, 2, 16_000, 0, "NONE", ""))
+                clip.writeframes(bytes(2 * int(seconds * 16_000)))
+            if number < len(CLIP_SECONDS):  # The last clip is in no manifest.
+                row = {"audio_filepath": f"{number}.wav", "duration": seconds}
+                print(json.dumps(row), file=manifest)
+
+
+def video(folder):
+    pattern = ["-f", "lavfi", "-i", "testsrc=duration=1:size=160x120:rate=24"]
+    subprocess.run(["ffmpeg", "-v", "error", *pattern, folder / "0.mp4"], check=True)
+    for number in range(1, 16):
+        shutil.copy(folder / "0.mp4", folder / f"{number}.mp4")
+    rows = [f"{number}.mp4,{number % 2}" for number in range(16)]
+    (folder / "train.csv").write_text("\n".join(["path,label", *rows]))
+
+
 class Recipe(NamedTuple):
     name: str
     module: str
@@ -111,14 +137,28 @@ def can_isolate():
     return subprocess.run([*LOOPBACK_ONLY, "true"], capture_output=True).returncode == 0
 
 
+def ray_at(home):
+    """Return the variables with which Ray, as it starts, tries no address but loopback.
+
+    It would look for a route to a public name server, and without this file it would ask
+    each cloud's metadata address where it runs, even with its usage statistics turned off.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+
+
 def measure(recipe, folder):
     """Without its floor on the rate, which a busy machine may miss."""
     (data := folder / "data").mkdir()
     source = re.sub(r"s3://my-data/(\w+/)?", f"{data}/", example(recipe.word))
-    (folder / "test_it.py").write_text(re.sub(r"min_\w+_per_second=\w+", "", source))
+    (folder / "test_it.py").write_text(re.sub(r"min_\w+_per_second=\w+(, )?", "", source))
     write = f"import sys, pathlib, {__name__} as m; m.{recipe.write.__name__}(pathlib.Path('data'))"
     options = ["--s3-latency=none", f"--s3-bandwidth={LINK}", "--throughput-json=r.json"]
-    variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder), "RAY_USAGE_STATS_ENABLED": "0"}
+    variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(folder), **ray_at(folder)}
     variables["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     for arguments in (["-c", write], ["-m", "pytest", f"--s3-data-dir={folder}/kept", *options]):
         done = subprocess.run(
