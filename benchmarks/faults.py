@@ -1,4 +1,4 @@
-"""What each client does under each fault. Prints the table of docs/faults.md."""
+"""What each client does under each fault."""
 
 from __future__ import annotations
 

@@ -20,6 +20,8 @@ SPECIAL = (
     "import tensorflow",
     "s3_faults",
     "def test_tokens",
+    "def test_speech",
+    "def test_video",
 )
 SMALL = ("--s3-samples=32", "--s3-workers=1", "--throughput-rounds=1", "--throughput-json=r.json")
 

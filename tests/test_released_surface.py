@@ -17,7 +17,9 @@ from pytest_s3throughput.cli import main
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
-EXPORTS = "Client Comparison Meter Result S3Dataset ThroughputError ThroughputMeter load_results"
+EXPORTS = """
+    Client Comparison Meter Plan Result S3Dataset ThroughputError ThroughputMeter load_results
+"""
 FIGURES = """
     samples seconds samples_per_second data_wait time_to_first_batch steady complete cache
     samples_needed window_seconds bytes_per_second gpu_utilization gpu_memory gpu_power
@@ -29,13 +31,15 @@ LATER_FIGURES = """
     fewest_samples most_samples tokens tokens_per_second padding wait_at_end cpu_taken_by_test
     cpu_taken_by_others cpu_wait blocked_seconds save_seconds load_seconds extra_memory
     checkpoint_seconds bytes_to_first_batch bytes_stored save_bytes_per_second setup_seconds
-    setup_requests unconfirmed_count suggested_count slept_by_count
+    setup_requests unconfirmed_count suggested_count slept_by_count account amount
+    amount_per_second unit
 """
 RESULT = """
     test backend accelerator gpu_utilization_source workload settings cores memory_limit
     link_bandwidth cost_per_epoch rounds epochs series ranks slowest_rank bottleneck evidence
     advice headroom warnings checks comparison outcome inherited_memory warm_rounds warm_rates
     batches_ahead what_ifs hotspots stacks core_wait_per_sample request_log findings method
+    plan startup_hotspots
 """
 COMPARISON = "verdict message ratio interval rounds tolerance baseline"
 LATER_COMPARISON = "figures gated suspect changes stacks"
@@ -45,7 +49,9 @@ TUNING = "current best comparison lines trials warnings has_missed"
 CODES = """
     failed-get connection-shared-across-fork same-seed-in-workers not-shuffled same-order-each-epoch
     client-per-sample head-before-get repeated-get read-ahead-waste resume-replays slow-listing
-    idle-workers straggler memory-leak slowing-epochs stall
+    idle-workers straggler memory-leak slowing-epochs stall restart-each-epoch slow-samples
+    slowing-within-epoch oversubscribed costly-hand-over garbage-collection large-dataset
+    uneven-ranks oversized-checkpoint
 """
 EXTRAS = "vit dcp html obstore parquet hdf5 tfrecord all"
 REQUIRED = inspect.Parameter.empty

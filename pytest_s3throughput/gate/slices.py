@@ -1,6 +1,6 @@
 """Estimates of two revisions' rates, from slices of a round that they run in turn.
 
-docs/pull-requests.md explains the method.
+docs/ci.md explains the method.
 """
 
 from __future__ import annotations
