@@ -103,7 +103,8 @@ def _cause(result: Result) -> tuple[Bottleneck, str]:
     is_vague = has_no_line or entry in (Entry.STEP, Entry.UNEXPLAINED, Entry.FIRST_BATCH)
     if Code.STALL in fixes and is_vague:
         return Bottleneck.STALL, fixes[Code.STALL]
-    if entry is not Entry.STEP and entry not in START_UP_ENTRIES:
+    has_bad_start = entry in START_UP_ENTRIES and fixes.keys() & _OF_START_UP
+    if entry is not Entry.STEP and not has_bad_start:
         for code in filter(fixes.__contains__, _FIRST_TO_FIX):
             return _OF_WORKERS.get(code, bottleneck), fixes[code]
     return bottleneck, fix_for(result, entry)

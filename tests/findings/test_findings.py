@@ -339,7 +339,9 @@ def test_forbid(run):
     """
     ran = run(source)
     ran.assert_outcomes(failed=4, passed=3)
-    ran.stdout.fnmatch_lines(["forbidden not-shuffled: *keys 0, 1, 2*ordered=True"])
+    ran.stdout.fnmatch_lines(
+        ["FAILED  forbidden not-shuffled: *keys 0, 1, 2*", "  fix *ordered=True"]
+    )
     ran.stdout.fnmatch_lines(["*slowing-epochs is forbidden, but was not looked for*epochs=3"])
     ran = run(source.replace('"memory-leak"', '"memory-leek"'))
     assert ran.ret and "Did you mean 'memory-leak'" in ran.stdout.str() + ran.stderr.str()

@@ -4,8 +4,6 @@ import functools
 
 from torch.utils.data import DataLoader
 
-from pytest_s3throughput import Meter
-
 
 def pad(samples, token):
     return samples
@@ -19,7 +17,7 @@ class Wrapper:
         return iter(self.loader)
 
 
-def test_the_arguments_and_threads_that_differ_are_listed_by_name_alone(monkeypatch):
+def test_the_arguments_and_threads_that_differ_are_listed_by_name_alone(rig, monkeypatch):
     def old():
         monkeypatch.setenv("OMP_NUM_THREADS", "1")
         return DataLoader(range(16), 4, num_workers=1, prefetch_factor=4)
@@ -29,8 +27,7 @@ def test_the_arguments_and_threads_that_differ_are_listed_by_name_alone(monkeypa
         collate = functools.partial(pad, token="hunter2")
         return Wrapper(DataLoader(range(16), 4, True, num_workers=1, collate_fn=collate))
 
-    with Meter() as meter:
-        comparison = meter.compare(old, new, rounds=1)
+    comparison = rig.meter().compare(old, new, rounds=1)
     assert comparison.settings == {
         "sampler": ["SequentialSampler", "RandomSampler"],
         "collate_fn": ["default_collate", "pad"],

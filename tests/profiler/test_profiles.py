@@ -13,6 +13,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from pytest_s3throughput import Meter, Result, load_results
+from pytest_s3throughput.findings.advice import fix_for
 from pytest_s3throughput.gate.compare import changes
 from pytest_s3throughput.hooks.channel import Channel, Slot
 from pytest_s3throughput.hooks.sources import SourceFiles
@@ -59,7 +60,8 @@ def test_the_slow_function_comes_first_in_any_kind_of_worker(how):
     )
     assert first.seconds_per_sample == pytest.approx(0.004, rel=0.25)
     assert named(result)["tidy"].call == "time.sleep" and named(result)["tidy"].kind == "waiting"
-    assert any("augment (tests/support/team.py)" in stack.frames for stack in result.stacks)
+    line = team.augment.__code__.co_firstlineno + 1
+    assert any(f"augment (tests/support/team.py:{line})" in each.frames for each in result.stacks)
     assert len(result.rounds) == 1 and sys.getswitchinterval() == interval
     assert Result.from_dict(result.to_dict()) == result and "in burn (" in str(result)
 
@@ -112,7 +114,8 @@ def test_a_pool_of_threads_is_charged_and_the_wait_for_it_is_not():
 
     result = profiled(loader, count=4)
     assert result.hotspots[0].function == "nap" and result.hotspots[0].seconds_per_sample > 0.003
-    assert result.bottleneck == "waiting" and "in nap (tests/support/team.py:" in result.advice
+    assert result.account["other waiting"] > result.account["computing"]
+    assert "in nap (tests/support/team.py:" in fix_for(result, "other waiting")
 
 
 def test_threads_that_wait_for_the_gil_are_computing():
