@@ -156,7 +156,7 @@ class PackageCache:
                 program = "uv" if command[1] == "pip" else "pip"
                 raise PackagesError(
                     f"{program} could not install the base's {what} ({redact(failure)}): "
-                    f"mend that in {program}'s settings or its index"
+                    f"fix that in {program}'s settings or its index"
                 )
             with contextlib.suppress(FileNotFoundError):
                 entry.rename(work.path / "damaged")

@@ -56,7 +56,7 @@ _GLIMPSE_SECONDS = 2.0
 _SHORTEST_GLIMPSE = 0.5
 _GLIMPSES_IN_BUDGET = 8
 _DECIDING = (Purpose.ROUND, Purpose.SLICE, Purpose.START)
-_PAIRED = "compare() holds one of its loaders to the other, and neither to {}; run() would"
+_PAIRED = "compare() compares its two loaders only with each other, and not with {}; run() does"
 
 
 @dataclass(frozen=True)

@@ -191,7 +191,7 @@ class Probe:
         if self._failures:
             warnings.append(f"{len(self._failures)} of its requests failed: {self._failures[0]}")
         if is_busy:
-            warnings.append("this process, and not the store, limited the many connections")
+            warnings.append("the total bandwidth was limited by this process, and not by the store")
         return warnings
 
     def _run_phase(self, phase: _Phase, objects: Sequence[Stored], size: int) -> list[Transfer]:

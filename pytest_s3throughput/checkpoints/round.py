@@ -515,7 +515,7 @@ class _Trial:
         if not (any(from_previous) and any(from_following)):
             return None
         differences = next(filter(None, from_previous))
-        return f"what loads is neither it nor the new one; {described(differences)}"
+        return f"what loads is neither that checkpoint nor the new one; {described(differences)}"
 
 
 def _first_refusal(save: Phase) -> str:

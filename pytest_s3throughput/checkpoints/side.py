@@ -44,7 +44,7 @@ def measure_checkpoint(
             method = Method(save, load)
         else:
             raise SettingError(
-                "pass both save(state, uri) and load(uri), or for the test's client neither, "
+                "pass both save(state, uri) and load(uri), or neither to use the test's client, "
                 "and perhaps method="
             )
         checkpointer = Checkpointer(state, method, place.new_uri, place.allow)

@@ -24,7 +24,9 @@ if TYPE_CHECKING:
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--delete", action="store_true", help="delete what is listed")
     parser.add_argument(
-        "--unfinished", action="store_true", help="only builds that never ended, and leftovers"
+        "--unfinished",
+        action="store_true",
+        help="only datasets that were never finished, and what killed runs left",
     )
     parser.add_argument(
         "--older-than",

@@ -15,7 +15,9 @@ from . import shared
 
 def declare(parser: argparse.ArgumentParser) -> None:
     place = shared.checked(parse_source)
-    parser.add_argument("source", type=place, help="a folder or an s3:// prefix; only read")
+    parser.add_argument(
+        "source", type=place, help="a folder or an s3:// prefix, which is only read"
+    )
     parser.add_argument("destination", type=place, help="a new folder or s3:// prefix")
     parser.add_argument(
         "--shard-size",
@@ -57,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
             resources.progress.say(f"warning: {warning}")
         if clutter := source.clutter:
             resources.progress.say(
-                f"{plural(len(clutter), 'object')} left out, as hidden or as no data: "
+                f"{plural(len(clutter), 'object')} left out, as hidden or not data: "
                 + ", ".join(clutter[:3])
             )
         plan = plan_repack(source, index, arguments.format, arguments.shard_size)

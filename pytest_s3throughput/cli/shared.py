@@ -78,7 +78,7 @@ def add_script_options(parser: argparse.ArgumentParser, reports: Sequence[str]) 
         "for check, also a DataLoader's variable",
     )
     parser.add_argument(
-        "--tokens", metavar="FIELD", help="of token IDs (default: input_ids, if any)"
+        "--tokens", metavar="FIELD", help="the field of token IDs (default: input_ids, if any)"
     )
     parser.set_defaults(markdown=None)
     for name in reports:

@@ -45,16 +45,18 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "--vary",
         action="append",
         metavar="NAME[=A,B]",
-        help="an argument of it, and the values to try (default: workers, prefetch and batch size)",
+        help="an argument of that function, and its values (default: workers, prefetch and batch size)",
     )
     parser.add_argument(
-        "--expect", type=shared.checked(parse_count), help="its samples in an epoch, if not all"
+        "--expect",
+        type=shared.checked(parse_count),
+        help="the samples in your loader's epoch, if not the whole dataset",
     )
     parser.add_argument(
         "--count",
         type=shared.checked(parse_count),
         metavar="N",
-        help="its samples in a batch, where nothing else confirms their number",
+        help="the samples in a batch, if nothing confirms their number",
     )
     target = parser.add_mutually_exclusive_group()
     target.add_argument(

@@ -81,8 +81,8 @@ class Source:
         self.warnings: list[str] = []
         if (left_out := self._selection.left_out) and not self._selection.mixture:
             self.warnings.append(
-                f"{plural(len(left_out), 'object')} under {store.uri} left out, as not of "
-                f"the dataset's kind: {', '.join(left_out[:3])}"
+                f"{plural(len(left_out), 'object')} under {store.uri} left out, as another "
+                f"kind of file than the dataset's: {', '.join(left_out[:3])}"
             )
         self.warnings += self._warnings_about_manifests()
         if self.format == OBJECTS and limit:

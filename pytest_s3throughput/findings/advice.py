@@ -221,7 +221,7 @@ def _about_store(result: Result) -> str:
             how = f"use concurrency={8 * settings.concurrency}"
         remedy = f"{how}, or use {_better_layout(result)}"
     more = _more_workers(result)
-    return f"each worker {state}; {f'{more}. Or ' if more else ''}{remedy}"
+    return f"each worker {state}; {f'{more}, or ' if more else ''}{remedy}"
 
 
 def _better_layout(result: Result) -> str:

@@ -145,11 +145,14 @@ def _assumptions(result: Result, cost: SampleCost) -> list[str]:
         f"a sample takes a worker {format_seconds(cost.in_worker)}, of which it waits "
         f"{format_seconds(cost.in_store + cost.waiting)}, and {format_seconds(cost.cpu)} of CPU"
     )
-    assumptions = [sample, "cores as fast as these, a tenth to spare, and more for the steps"]
+    assumptions = [
+        sample,
+        "cores are as fast as these; a tenth is kept spare, and the steps need their own",
+    ]
     if result.backend == BackendKind.SIMULATED:
-        assumptions.append("S3 as it was simulated, with all GPUs on one link")
+        assumptions.append("S3 behaves as it was simulated, and all GPUs share one link")
     if result.requests:
-        assumptions.append("a bucket in the same region")
+        assumptions.append("the bucket is in the same region")
     if result.requests and not result.complete:
         assumptions.append("nothing was read ahead beyond the batches of this short run")
     if not LoaderSettings.of(result).workers:

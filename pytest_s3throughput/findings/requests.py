@@ -121,7 +121,7 @@ def failed_gets(lost: Mapping[str, Failure], came: Collection[str], asked: int) 
         Code.FAILED_GET,
         f"{len(lost):,} of the {among} that it asked for never "
         f"came, such as {example.key!r} ({example.cause}), and the loader went on",
-        "mend the keys or the access, and let the error through; for files that are optional, "
+        "fix the keys or the permissions, and let the error through; for files that are optional, "
         "list them once",
     )
 

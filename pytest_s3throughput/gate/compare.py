@@ -129,6 +129,8 @@ def assess(
     on_moto = after.backend == BackendKind.MOTO
     growths = _growths(sides, tolerances)
     figures = main_figures(sides.before if sides.terms is Terms.EPOCHS else before, after)
+    if after.is_cut_short and not growths:  # Most of any difference would be its read-ahead.
+        figures["requests_per_sample"] = [None, None]
     has_steady_rates = before.steady and after.steady
 
     votes = _votes_of_rounds(sides, tolerances, max_rounds)

@@ -245,8 +245,8 @@ def _made_up(failures: Iterable[Failure], may_be_cached: bool = False) -> AuditE
     text = (
         f"samples were made up: {plural(len(by_time), 'object')} never came, such as "
         f"{first.key!r} ({first.cause}), and the loader delivered placeholders or other samples "
-        "in their place. Let the loader's errors through, and mend the keys, the access or the "
-        "retries."
+        "in their place. Let the loader's errors through, and fix the keys, the permissions or "
+        "the retries."
     )
     return AuditError(f"{text} {_IF_CACHED}" if may_be_cached else text)
 

@@ -214,7 +214,12 @@ class Round:
             if trace.line.samples:
                 record = self._record(epoch, trace, len(ended) + len(records) + 1, is_whole=False)
                 if self._context.monitor.ranks:
-                    record = replace(record, warnings=("an open loop has one rank's figures",))
+                    record = replace(
+                        record,
+                        warnings=(
+                            "until its loop has ended, a result has the figures of one rank only",
+                        ),
+                    )
                 records.append(record)
         return ended, tuple(records)
 

@@ -44,7 +44,7 @@ _GRACE_SECONDS = 5.0
 """With a spent budget, the base gets this long on top of twice the candidate's time."""
 _SLOWEST = 20
 """A base that takes this many times as long as the test so far, beyond its timeout, hangs."""
-_RENAMED = "the base ran its own {}, which this test seems to descend from"
+_RENAMED = "the base ran its own {}, which seems to be an earlier name of this test"
 _LENT = "the base lacks this test or one of its measurements, so today's ran on the base's code"
 
 

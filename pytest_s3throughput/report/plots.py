@@ -228,7 +228,7 @@ def _sweep(lines: dict[str, list[Result]], axis: _Axis, metric: Metric) -> Plot:
     if any(len(result.rounds) > 1 for result in results):
         notes.append("Bars: 90% interval over rounds.")
     if not all(result.steady for result in results):
-        notes.append("Hollow: too short a run, so a lower bound.")
+        notes.append("A hollow mark is a lower bound, from too short a run.")
     return Plot(f"{_SWEPT[metric]} against {axis.name}", _draw(results, paint), " ".join(notes))
 
 

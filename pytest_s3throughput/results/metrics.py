@@ -130,7 +130,7 @@ _SETUP: dict[str, Any] = {"epochs": Pool.FIRST, "ranks": Pool.MAX, "partial": Tr
 _FIRST_KNOWN: dict[str, Any] = {**dict.fromkeys(_ALL, Pool.FIRST), "partial": True}
 _COUNT: dict[str, Any] = {
     "is_speed": False,
-    "unmeasured": "it takes whole epochs of s3_dataset, on a local backend or with a client that "
+    "unmeasured": "that needs whole epochs of s3_dataset, on a local backend or with a client that "
     "counts its requests (boto3, fsspec)",
 }
 
@@ -188,7 +188,7 @@ class Figures:
         ranks=Pool.PER_HOST,
         column="CPU",
         threshold="max_cpu_utilization",
-        unmeasured="the window was under 0.2 s; use more samples",
+        unmeasured="under 0.2 s were measured; use more samples",
     )
     peak_memory: int | None = _row(
         BYTES,
@@ -228,7 +228,7 @@ class Figures:
         is_optional=True,
         threshold="max_bytes_to_first_batch",
         is_speed=False,
-        unmeasured="it takes s3_dataset on a local backend, or a loader that reads by botocore",
+        unmeasured="that needs s3_dataset on a local backend, or a loader that reads by botocore",
     )
     blocked_seconds: float | None = _row(
         SECONDS, **_SLOWEST, checkpoint_column="blocked", threshold="max_blocked_seconds"

@@ -66,9 +66,9 @@ class Plan:
         if self.memory:
             machines += f", with {format_size(self.memory)} of memory"
         rows = {"needs": machines, "store": self._store(), "limit": self._limit()}
-        rows["assumes"] = "; ".join(self.assumptions)
+        rows["assumes"] = f"\n{'':10}".join(self.assumptions)
         heading = (
-            f"To feed {plural(self.gpus, 'GPU')} at {format_number(self.rate)} samples/s each:"
+            f"To feed {plural(self.gpus, 'GPU')} at {round(self.rate, 1):,.10g} samples/s each:"
         )
         return "\n".join([heading, *(f"  {name:<8}{text}" for name, text in rows.items() if text)])
 
@@ -77,7 +77,9 @@ class Plan:
             return "no requests to S3 were seen"
         text = f"{format_number(self.requests_per_second)} requests/s"
         text += f" and {format_size(self.bytes_per_second or 0)}/s"
-        return f"{text}; a million samples cost ${self.cost_per_million or 0:.2g}"
+        dollars = self.cost_per_million or 0
+        price = f"{dollars:,.2f}" if dollars >= 0.1 else f"{dollars:.2g}"
+        return f"{text}; a million samples cost ${price}"
 
     def _limit(self) -> str:
         if self.first_limit is None:

@@ -425,7 +425,7 @@ def test_what_the_base_lacks_is_still_compared_with_the_bases_code(project):
         "test_broken_base": "incomparable",
         "test_after #slow": "incomparable",
     }
-    assert "tests/test_kept.py::test_old_name, which this test seems to descend" in project.said
+    assert "tests/test_kept.py::test_old_name, which seems to be an earlier name" in project.said
     assert "replaced the base's test_before" in project.said
     assert "cannot import name 'shiny'" in project.said
 

@@ -341,7 +341,7 @@ def test_an_interruption_must_leave_the_previous_checkpoint(rig, state):
         save(folder, f"{uri}/latest")
 
     meter.checkpoint(state, with_pointer, lambda u: load_each(load(f"{u}/latest")), interrupt=True)
-    mixed = "after 1 change, before it could write 'layers.1.weight', destroys .* neither it nor"
+    mixed = "after 1 change, before it could write 'layers.1.weight', destroys .* neither that"
     with pytest.raises(ThroughputError, match=mixed):
         meter.checkpoint(state, _each_tensor, load_each, interrupt=True)
     with pytest.raises(ThroughputError, match=r"destroys .* load failed: NoSuchKey"):

@@ -183,7 +183,9 @@ class Tokens(Format):
         left_out = f"tokens left out, after their file's last whole sequence of {length:,}"
         remarks.note(left_out, "the end", array.tokens % length)
         if not (self.dtype or array.start or any(head)):
-            remarks.note("files read as uint16, though zeros do not tell; pass dtype=", "the start")
+            remarks.note(
+                "files that begin with zeros, so uint16 is a guess; pass dtype=", "the start"
+            )
         return array, length
 
     def _bin_array(self, head: bytes, size: int) -> _TokenArray:

@@ -94,7 +94,9 @@ def _leave_out(group: names.Group, lacking: str, remarks: Remarks) -> None:
     """Pass over notes that stand alone. Any other group without a payload is a broken sample."""
     if any(names.extension(name) not in names.NOTE_EXTENSIONS for name in group.members):
         raise DataError(f"sample {group.key} has no {lacking}, unlike the shard's other samples")
-    remarks.note("tar members left out, as of no sample", group.members[0], len(group.members))
+    remarks.note(
+        "tar members left out, as they belong to no sample", group.members[0], len(group.members)
+    )
 
 
 def _read_members(file: ForwardFile, remarks: Remarks) -> tuple[dict[str, Part], dict[str, bytes]]:
