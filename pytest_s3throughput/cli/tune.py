@@ -45,7 +45,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "--vary",
         action="append",
         metavar="NAME[=A,B]",
-        help="an argument of that function, and its values (default: workers, prefetch and batch size)",
+        help="an argument of that function, with values (default: workers, prefetch, batch size)",
     )
     parser.add_argument(
         "--expect",

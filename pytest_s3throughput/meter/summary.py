@@ -237,11 +237,10 @@ def _behind_other_waits(result: Result, profile: Profile) -> tuple[TimeKind, flo
     other_waits -= profile.per_sample(TimeKind.WAITING, is_plain=True)
     kind = max(unseen, key=unseen.__getitem__)
     without_core = max(0.0, work.get(Entry.CORE, 0.0) - profile.core_wait / profile.samples)
-    if kind is TimeKind.WAITING or unseen[kind] <= max(0.0, other_waits - without_core) / 4:
+    hidden = unseen[kind] + without_core
+    if kind is TimeKind.WAITING or unseen[kind] <= 0 or hidden <= other_waits / 4:
         return TimeKind.WAITING, 1.0
-    if not other_waits:
-        return kind, 1.0
-    return kind, min(1.0, max(other_waits - without_core, unseen[kind]) / other_waits)
+    return kind, unseen[kind] / hidden
 
 
 def _with_what_ifs(result: Result, recordings: Sequence[Recording]) -> Result:

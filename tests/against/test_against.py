@@ -689,7 +689,8 @@ def test_a_bump_of_a_pin_is_measured_or_else_incomparable(project):
     with untouched(project.folder, installed):
         assert project.run(data) == 1
     assert re.search(
-        "50% slower .*\n  cause   requirements.txt:1 upgraded codec from 1.0 to 2.0", project.said
+        "50% slower .*\n  cause   services/loader/requirements.txt:1 upgraded codec from 1.0 to 2",
+        project.said,
     )
 
     project.write({"requirements.txt": "codec==3.0"})

@@ -73,7 +73,7 @@ def test_markers_and_reports(run, pytester):
     outcome.assert_outcomes(passed=3, failed=2)
     outcome.stdout.fnmatch_lines(
         [
-            "FAILED  blocked_seconds is *, required at most 300 ms (max_blocked_seconds)",
+            "FAILED  test_both #2: blocked_seconds is *at most 300 ms (max_blocked_seconds)",
             "*where the time went, in ms a checkpoint*",
             "*slow_save *test_it.py:* waiting, in time.sleep",
             "*configuration: own save and load, 1* MB stored",

@@ -36,7 +36,7 @@ def test_only_other_benchmarks_are_shown_and_all_are_saved(run, pytester):
     assert tabled(run(None, *compare)) == {"test_ours"}  # there is no verdict to take its place
     gate = *compare, "--throughput-max-regression=99%"
     compared = run(None, *gate)
-    compared.stdout.fnmatch_lines(["* against 0001_*"])
+    compared.stdout.fnmatch_lines(["PASSED  the loader is * than 0001_*"])
     compared.stdout.no_fnmatch_line("*Name (time in*")
     gated = run(None, *gate, "--benchmark-compare-fail=min:99%")
     assert tabled(gated) == {"test_ours"}

@@ -284,6 +284,23 @@ def test_a_script_without_a_dataloader_is_stopped_at_its_first_step(project):
 
 
 @pytest.mark.slow
+def test_a_rate_gives_the_plan_for_that_many_gpus(project):
+    text = """
+    def slowly(numbers):
+        time.sleep(0.01 * len(numbers))
+        return torch.tensor(numbers)
+
+    for batch in DataLoader(range(160), 4, shuffle=True, num_workers=2, collate_fn=slowly):
+        step(batch)
+    """
+    code, output, result = check(project, "--rate=400", "--gpus=8", files=train(text))
+    assert code == 0 and "To feed 8 GPUs at 400 samples/s each:" in output
+    assert 8 * 5 <= result.plan.workers <= 8 * 8 and str(result.plan) in output
+    code, output, _ = check(project, "--gpus=8")
+    assert code == 2 and "--gpus needs --rate" in output
+
+
+@pytest.mark.slow
 def test_thresholds_and_findings_fail_an_endless_loader(project):
     text = """
     class Endless(IterableDataset):
