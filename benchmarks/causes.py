@@ -189,12 +189,16 @@ HEALTHY: dict[str, tuple[CaseSpec, Callable[[Dataset], Any], Any]] = {
 }
 
 
-def healthy(resources: SessionResources) -> None:
-    rows = [["healthy, 3 epochs", "findings"]]
+def healthy(resources: SessionResources, repeats: int) -> None:
+    rows = [["healthy, 3 epochs and then 1", "runs", "with a finding", ""]]
     for name, (case, make, key) in HEALTHY.items():
         with dataset_on(resources, case) as dataset:
-            result = meter_on(resources, dataset).run(make(dataset), key=key, epochs=3)
-        rows.append([name, "; ".join(finding.message for finding in result.findings) or "none"])
+            results = [
+                meter_on(resources, dataset).run(make(dataset), key=key, epochs=1 if number else 3)
+                for number in range(repeats)
+            ]
+        found = [result.findings[0].message for result in results if result.findings]
+        rows.append([name, str(repeats), str(len(found)), "; ".join(found)])
     show(rows)
 
 
@@ -252,6 +256,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["quiet", "busy", "costs"])
     parser.add_argument("--rounds", type=int, default=50, help="for the costs")
+    parser.add_argument("--repeats", type=int, default=5, help="of each healthy loader")
     asked = parser.parse_args()
     workers.warm_up()  # or a planted loader would start the fork server, without our imports
     for part in ("quiet", "busy"):
@@ -262,7 +267,7 @@ def main() -> None:
                 with dataset_on(resources, OBJECTS) as dataset:
                     functions(resources, dataset)
                     findings(resources, dataset)
-                healthy(resources)
+                healthy(resources, asked.repeats)
     if "costs" in asked.parts:
         costs(asked.rounds)
 

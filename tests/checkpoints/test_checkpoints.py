@@ -38,6 +38,13 @@ class Later:
         self.result = work
 
 
+@pytest.mark.parametrize("is_view", [True, False])
+def test_a_view_that_is_saved_with_its_whole_storage_is_found(rig, state, is_view):
+    part = torch.rand(1_000_000)[:1000]
+    result = rig.meter().checkpoint({"part": part if is_view else part.clone()}, save, load)
+    assert ("oversized-checkpoint" in [finding.code for finding in result.findings]) == is_view
+
+
 def test_the_three_times_and_the_counts(rig, state):
     clock = Clock()
 

@@ -28,7 +28,8 @@ pytestmark = [
 TOGETHER = """
 @pytest.mark.s3_shard_sizes("40KB")
 def test_uneven_shards(s3_dataset, throughput_meter):
-    assert throughput_meter.run(s3_dataset.loader(2)).samples == 50
+    result = throughput_meter.run(s3_dataset.loader(2))
+    assert result.samples == 50 and "uneven-ranks" in [each.code for each in result.findings]
 
 def test_straggler(s3_dataset, throughput_meter):
     result = throughput_meter.run(s3_dataset.loader(2), lambda batch: time.sleep(0.1 * RANK))

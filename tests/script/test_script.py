@@ -97,7 +97,7 @@ def epochs(project):
 def test_a_plain_loop_trains_alike_and_its_printed_test_passes(project, pytester, monkeypatch):
     given = {"arguments": ["--lr", "3", "--json", "a b"]}
     code, out, report = finish(
-        start(project, LOOP, "--source=data", "--html=r.html", **given), "hi"
+        start(project, LOOP, "--source=data", "--html=r.html", "--rate=100", **given), "hi"
     )
     assert code == 7 and out.endswith("['--lr', '3', '--json', 'a b'] hi\n"), report
     assert epochs(project) == {"train": [48, 48], "val": [20, 20]}
@@ -108,7 +108,7 @@ def test_a_plain_loop_trains_alike_and_its_printed_test_passes(project, pytester
     code, alone, said = finish(unwatched, "hi")
     assert (code, alone) == (7, out) and "NOT MEASURED: the script ended with status 7" in said
 
-    printed = report[report.index("import pytest") : report.index("\nwrote ")]
+    printed = report[report.index("import pytest") : report.index("\nTo feed 1 GPU at 100")]
     floorless = printed.replace("min_samples_per_second=", "min_samples_per_second=0.001 * ")
     (project / "test_it.py").write_text(floorless)
     monkeypatch.chdir(project)
