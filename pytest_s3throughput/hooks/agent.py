@@ -99,6 +99,16 @@ def listening() -> Channel | None:
     return _channel if _channel and _channel.slots[Slot.EPOCH] else None
 
 
+def count(slot: Slot) -> None:
+    """Add one to a shared number, whether or not an epoch is open."""
+    if _channel:
+        _channel.send(None, (slot, 1))
+
+
+def counted(slot: Slot) -> int:
+    return _channel.slots[slot] if _channel else 0
+
+
 def auditing() -> Channel | None:
     """Return the channel, while an audit wants to know which reads succeed."""
     if _channel and (_channel.slots[Slot.EPOCH] or _channel.slots[Slot.LISTENERS]):

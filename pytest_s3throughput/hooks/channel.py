@@ -57,6 +57,8 @@ class Slot(IntEnum):
     """How many audits want to hear of reads between epochs too."""
     CONNECTOR = 17
     """1 once the connector has opened an object, whose requests the tap cannot see."""
+    EXHAUSTED = 18
+    """How many times a worker has come to the end of an iterable dataset."""
 
 
 class Channel:

@@ -161,8 +161,14 @@ def _follow(kind: Any, is_iterable: bool) -> None:
 
     @functools.wraps(original)
     def fetch(self: Any, indices: object) -> object:
-        if not (channel := agent.listening()):
-            return original(self, indices)
+        try:
+            channel = agent.listening()
+            return observed(self, indices, channel) if channel else original(self, indices)
+        except StopIteration:
+            agent.count(Slot.EXHAUSTED)
+            raise
+
+    def observed(self: Any, indices: object, channel: Channel) -> object:
         state = vars(self).get(_STATE)
         began = time.monotonic()
         # An iterator of a map-style dataset may be read on in another epoch.

@@ -9,6 +9,8 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
+from ..hooks import agent
+from ..hooks.channel import Slot
 from ..results.result import Cadence, Part, Slice, SlicePlan
 from ..results.traffic import Traffic
 from .monitor import Monitor
@@ -78,6 +80,7 @@ class Slicer:
         self.last_slice: Slice | None = None
         """The slice that the end of the epoch closed, if one was running and had any batch."""
         self._monitor = monitor
+        self._exhausted = agent.counted(Slot.EXHAUSTED)
         self._is_running = False
         self._number = 0
         self._first_batch = 0
@@ -113,7 +116,8 @@ class Slicer:
         """Wait until the loader has come to rest, and end the slice."""
         monitor = self._monitor
         stepped = monitor.clock()
-        while recorder.backlog() > 0:
+        # A worker that has run out of data never answers the tasks that it still gets.
+        while recorder.backlog() > 0 and agent.counted(Slot.EXHAUSTED) == self._exhausted:
             monitor.check()
             time.sleep(_POLL_SECONDS)
         # A loader that streams may go on reading into its buffers, though it owes no batch.

@@ -4,7 +4,7 @@ import time
 from multiprocessing import get_context
 
 import pytest
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from pytest_s3throughput import ThroughputMeter
 from pytest_s3throughput.meter.gating import Gate, MeterConfig
@@ -93,6 +93,18 @@ def test_workers_have_finished_every_task_before_a_pause():
     sliced(loader, batches.append, 4, lambda: made.append(Counted.made.value - 40))
     assert made == [8 + 8, 16 + 8, 24 + 8]  # Those that were taken, and a full queue.
     assert [number for batch in batches for number in batch.tolist()] == [*range(40)] * 2
+
+
+class UnevenShards(IterableDataset):
+    def __iter__(self):
+        return iter(range(40 if get_worker_info().id else 4))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_pause_does_not_wait_for_a_worker_that_has_run_out(persistent):
+    loader = DataLoader(UnevenShards(), 2, num_workers=2, persistent_workers=persistent)
+    _, slices = sliced(loader, None, batches=4, pause=lambda: None)
+    assert [piece.samples for piece in slices] == [8, 8, 8, 20]
 
 
 def cadence_of(meter):
