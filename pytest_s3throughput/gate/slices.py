@@ -337,7 +337,8 @@ def _cpu(piece: Slice) -> float:
 
 def _cost(pieces: Sequence[Slice], measure: Measure = _seconds) -> float:
     """Return the cost of a sample. A mean of ratios would make light of a rare, long wait."""
-    return sum(map(measure, pieces)) / sum(piece.samples for piece in pieces)
+    # An epoch that ends just after a pause has a last slice with no samples.
+    return sum(map(measure, pieces)) / sum(piece.samples or 1 for piece in pieces)
 
 
 def _costs(pairs: Sequence[Pair], measure: Measure) -> tuple[float, float]:

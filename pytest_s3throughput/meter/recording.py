@@ -63,7 +63,7 @@ class Turn:
             return f"with {self.side}"
         if self.purpose is Purpose.START:
             return f"launch {self.number + 1}"
-        return "in slices" if self.purpose is Purpose.SLICE else "profile"
+        return "in turns, pauses included" if self.purpose is Purpose.SLICE else "profile"
 
 
 @dataclass(frozen=True)

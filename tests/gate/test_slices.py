@@ -151,6 +151,13 @@ def test_slices_may_outrun_a_round_that_a_neighbour_held_up(taken_by_others, is_
     assert wants_slices(side, side, SlicedRounds([(twice_as_fast, twice_as_fast)])) == is_sound
 
 
+def test_an_epoch_may_end_with_a_slice_of_no_samples():
+    pieces = [Slice(Part.OPENING, 100, 1.0, 0.1), *[Slice(Part.STEADY, 100, 1.0, 0.1)] * 9]
+    pieces.append(Slice(Part.CLOSING, 0, 0.05, 0.01))
+    judged = against_revision(whole(10), whole(10), SlicedRounds([(pieces, pieces)]))
+    assert judged.comparison.verdict == "unchanged"
+
+
 def test_time_that_a_test_does_not_need_goes_to_those_that_are_open():
     clock = Clock()
     budget = Budget(100, clock)
