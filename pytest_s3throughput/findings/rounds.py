@@ -32,7 +32,7 @@ _LONG_STEPS_SHARE = 0.15
 _FEWEST_WAVES = 13
 """Each worker needs this many batches for a trend: one to start, and three for each quarter."""
 _LONG_ENOUGH = f"{_FEWEST_WAVES} batches for each worker"
-_COSTLY_RESTART = 0.5
+_COSTLY_RESTART = 0.75
 """Forking workers and making a client in each takes fewer seconds than this."""
 _RESTART_SHARE = 0.15
 """A start-up that takes less of each epoch is about as small as the gate's tolerance."""

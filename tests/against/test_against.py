@@ -545,7 +545,7 @@ def test_the_base_starts_and_runs_as_the_candidate_does(project):
     }
     assert SECRET[:10] not in project.said and "no licence" in project.said
     assert project.said.count("slowed only one side") == 1
-    assert project.said.count("and neither to main") == 1
+    assert project.said.count("and not with main") == 1
     assert re.findall(r"at (\S+)", (outside / "log").read_text()) == ["0.0134"]
 
 

@@ -53,12 +53,12 @@ def test_computing_is_the_kernels_figure_and_a_sleep_is_none_of_it(count):
 @pytest.mark.parametrize("report", reports.REPORTS, ids=lambda report: report.measure.__name__)
 def test_a_reported_fault_is_named_and_its_mended_twin_is_not(report):
     workers.warm_up()
-    faulty = report.measure(Meter(profile=not report.finding), is_faulty=True)
+    faulty = report.measure(Meter("2min", profile=not report.finding), is_faulty=True)
     if report.finding:
         messages = {finding.code: finding.message for finding in faulty.findings}
         assert report.named in messages[report.finding]
         assert not {"stall", "straggler"} & messages.keys()
-        mended = report.measure(Meter(), is_faulty=False)
+        mended = report.measure(Meter("2min"), is_faulty=False)
         assert report.finding not in {finding.code for finding in mended.findings}
     else:
         assert faulty.bottleneck == report.bottleneck and report.named in faulty.advice

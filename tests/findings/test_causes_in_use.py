@@ -22,7 +22,8 @@ from ..support.results import figures
 
 pytestmark = pytest.mark.slow
 
-TIMED = {"stall", "straggler", "slowing-epochs"}
+TIMED = {"stall", "straggler", "slowing-epochs", "restart-each-epoch", "slow-samples"}
+TIMED |= {"slowing-within-epoch", "garbage-collection", "costly-hand-over"}
 
 
 def codes(result):

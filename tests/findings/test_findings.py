@@ -21,7 +21,8 @@ from pytest_s3throughput.meter.timeline import Timeline
 from ..support import team
 from ..support.results import figures
 
-TIMED = {"stall", "straggler", "slowing-epochs"}
+TIMED = {"stall", "straggler", "slowing-epochs", "restart-each-epoch", "slow-samples"}
+TIMED |= {"slowing-within-epoch", "garbage-collection", "costly-hand-over"}
 
 
 def found(result, besides=TIMED):

@@ -28,8 +28,11 @@ pytestmark = [
 TOGETHER = """
 @pytest.mark.s3_shard_sizes("40KB")
 def test_uneven_shards(s3_dataset, throughput_meter):
-    result = throughput_meter.run(s3_dataset.loader(2))
-    assert result.samples == 50 and "uneven-ranks" in [each.code for each in result.findings]
+    assert throughput_meter.run(s3_dataset.loader(2)).samples == 50
+
+def test_uneven_batches(throughput_meter):
+    (finding,) = throughput_meter.run([[0]] * (8 + 4 * RANK)).findings
+    assert "uneven-ranks: rank 1 got 12 batches and rank 0 only 8" in finding.message
 
 def test_straggler(s3_dataset, throughput_meter):
     result = throughput_meter.run(s3_dataset.loader(2), lambda batch: time.sleep(0.1 * RANK))
@@ -106,7 +109,7 @@ def test_under_torchrun(pytester, monkeypatch):
         "--throughput-html=r.html",
     )
     outcome = pytester.run(*launcher, *flags, timeout=240)
-    outcome.assert_outcomes(passed=5, failed=3, skipped=1)
+    outcome.assert_outcomes(passed=6, failed=3, skipped=1)
     outcome.stdout.fnmatch_lines(
         [
             "*Each of the 2 ranks reads the whole dataset*",

@@ -11,7 +11,7 @@ import pytest
 
 from ..support.checks import check, script
 from ..support.repositories import commit, untouched, write
-from ..support.waiting import wait_until
+from ..support.waiting import has_ended, wait_until
 
 STEP = """
     def step(batch):
@@ -496,5 +496,5 @@ def test_a_killed_check_leaves_no_process_and_no_folder(project, tmp_path, monke
         wait_until(lambda: any(child.children() for child in command.children()), 100)
         family = command.children(recursive=True)
         process.kill()
-    wait_until(lambda: not any(it.is_running() and it.status() != "zombie" for it in family))
+    wait_until(lambda: all(map(has_ended, family)))
     wait_until(lambda: not [*(tmp_path / "temp").iterdir()])

@@ -12,7 +12,7 @@ import pytest
 from pytest_s3throughput import load_results
 
 from ..support.rig import write_files
-from ..support.waiting import wait_until
+from ..support.waiting import has_ended, wait_until
 
 COMMAND = [sys.executable, "-m", "pytest_s3throughput.cli", "run"]
 DATA = """
@@ -194,7 +194,7 @@ def test_an_endless_script_is_reported_when_it_is_stopped(project, how, expected
     assert "throughput_meter.script(" in report and (project / "unwound").exists() == (
         how != "SIGTERM"
     )
-    wait_until(lambda: not any(it.is_running() and it.status() != "zombie" for it in family))
+    wait_until(lambda: all(map(has_ended, family)))
 
 
 @pytest.mark.slow

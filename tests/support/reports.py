@@ -4,6 +4,7 @@ Each function measures its loader, with the fault or without it. The sources are
 """
 
 import contextlib
+import functools
 import gc
 import hashlib
 import io
@@ -31,7 +32,7 @@ def slow_set_up(meter, is_faulty):
     def open_once(_):
         if not is_open:
             is_open.append(True)
-            time.sleep(1.2)
+            time.sleep(1.5)
 
     numbers = Numbers(64, open_once)
     loader = DataLoader(numbers, 4, True, num_workers=2, persistent_workers=not is_faulty)
@@ -59,22 +60,25 @@ def scan_from_the_start(meter, is_faulty):
     return meter.run(DataLoader(Numbers(400, seek), 8), ordered=True)
 
 
+def transform(_):
+    points = torch.ones(512, 96)
+    for _ in range(6):
+        points = torch.tanh(points @ torch.eye(96))
+
+
+def set_threads(count, _):
+    torch.set_num_threads(count)
+
+
 def too_many_threads(meter, is_faulty):
     """transferable-samplers#12: each worker computes on as many threads as there are cores."""
     cores = len(os.sched_getaffinity(0))
-
-    def transform(_):
-        points = torch.ones(512, 96)
-        for _ in range(6):
-            points = torch.tanh(points @ torch.eye(96))
-
-    def set_threads(_):
-        torch.set_num_threads(max(2, cores) if is_faulty else 1)
-
-    numbers = Numbers(480, transform)
-    return meter.run(
-        DataLoader(numbers, 8, True, num_workers=2 * cores, worker_init_fn=set_threads)
-    )
+    how = {
+        "num_workers": 2 * cores,
+        "worker_init_fn": functools.partial(set_threads, max(2, cores) if is_faulty else 1),
+        "multiprocessing_context": "forkserver",  # OpenMP may hang in a forked worker.
+    }
+    return meter.run(DataLoader(Numbers(480, transform), 8, True, **how))
 
 
 class Indexed(Numbers):
@@ -150,7 +154,7 @@ def huge_sampler(meter, is_faulty):
 
     class Sampler:
         def __iter__(self):
-            order = list(range(2_000_000 if is_faulty else 128))
+            order = list(range(3_000_000 if is_faulty else 128))
             random.shuffle(order)
             return (number for number in order if number < 128)
 
@@ -163,7 +167,7 @@ def workers_slow_to_end(meter, is_faulty):
     """pytorch/pytorch#23642: every epoch ends with a wait for the workers to exit."""
 
     def linger(_):
-        threading.Thread(target=time.sleep, args=(2,)).start()
+        threading.Thread(target=time.sleep, args=(2.5,)).start()
 
     how = {"num_workers": 2, "worker_init_fn": linger, "persistent_workers": not is_faulty}
     return meter.run(DataLoader(Numbers(160, pause), 8, True, **how), epochs=2)

@@ -1,5 +1,7 @@
 import time
 
+import psutil
+
 
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
@@ -7,3 +9,10 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, f"{condition} did not come true in {seconds} s"
         time.sleep(0.05)
     return outcome
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
