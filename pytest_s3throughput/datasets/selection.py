@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from braceexpand import braceexpand
 
 from ..backends.stores import Store, Stored
-from ..results.errors import DataError, SettingError, ThroughputError
+from ..results.errors import DataError, SettingError, StoreError, ThroughputError
 from ..results.units import plural
 from . import manifests, names
 from .formats import COMPRESSED, OBJECTS, SHARD_FORMATS, TOKENS
@@ -153,9 +153,10 @@ def _follow_manifests(chosen: Selection, visible: list[Stored], uri: str, peek: 
         return
     finder = manifests.Finder(item.name for item in chosen.objects)
     for item in files:
-        if manifest := _read_manifest(item, finder, uri, peek):
-            chosen.manifests[item.name] = manifest
-            chosen.notes.append(item)
+        with contextlib.suppress(StoreError):  # One that we may not read is reported as left out.
+            if manifest := _read_manifest(item, finder, uri, peek):
+                chosen.manifests[item.name] = manifest
+                chosen.notes.append(item)
     if not chosen.manifests:
         return
     listed = set().union(*(manifest.files for manifest in chosen.manifests.values()))

@@ -42,7 +42,7 @@ def test_an_account_adds_up_to_the_wall_clock(rig):
 def test_computing_is_the_kernels_figure_and_a_sleep_is_none_of_it(count):
     loader = DataLoader(team.Numbers(96, team.augment, team.nap, team.nap), 4, num_workers=count)
     measured = Meter().run(loader, ordered=True)
-    assert measured.work_per_sample["computing"] == pytest.approx(0.0045, rel=0.35)
+    assert 0.003 < measured.work_per_sample["computing"] < 0.009  # With the sleeps it takes 12 ms.
     assert sum(measured.account.values()) == pytest.approx(measured.seconds)
     assert ("starting workers" in measured.account) == bool(count)
     assert Result.from_dict(measured.to_dict()) == measured

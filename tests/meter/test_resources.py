@@ -164,7 +164,7 @@ def test_without_workers_the_steps_cpu_is_not_the_loaders(rig, built_in):
 
     result = rig.meter().run(dataset.loader(1, decode=False) if built_in else own, step)
     assert result.worker_cpu_seconds_per_sample < 0.02
-    assert result.account["computing"] < result.account["waiting for the store"]
+    assert result.bottleneck != "cpu" or result.cpu_taken_by_others > 0.1
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """How an epoch is cut into slices, and in which order two sides take their turns."""
 
 import time
-from multiprocessing import get_context
+from multiprocessing import active_children, get_context
 
 import pytest
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from pytest_s3throughput import ThroughputMeter
+from pytest_s3throughput.hooks.torch_internals import drop_persistent_workers
 from pytest_s3throughput.meter.gating import Gate, MeterConfig
 from pytest_s3throughput.meter.monitor import Monitor
 from pytest_s3throughput.meter.recording import CANDIDATE, Purpose, Recording, Sources, Turn
@@ -104,6 +105,7 @@ class UnevenShards(IterableDataset):
 def test_a_pause_does_not_wait_for_a_worker_that_has_run_out(persistent):
     loader = DataLoader(UnevenShards(), 2, num_workers=2, persistent_workers=persistent)
     _, slices = sliced(loader, None, batches=4, pause=lambda: None)
+    drop_persistent_workers(loader, set(active_children()))
     assert [piece.samples for piece in slices] == [8, 8, 8, 20]
 
 

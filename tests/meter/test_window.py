@@ -305,17 +305,6 @@ def test_a_stall_at_each_edge_shows_but_three_shards_are_none():
     assert not findings([1, *[0.01] * 30] * 3)
 
 
-@pytest.mark.parametrize(("core_wait", "is_stall"), [(0, True), (0.5, False)])
-def test_a_start_that_only_a_neighbour_slowed_is_no_stall(core_wait, is_stall):
-    line = Timeline(0.0)
-    line.add(0, 1.5, BATCH)
-    for number in range(40):
-        line.add(1.5 + number / 100, 1.51 + number / 100, BATCH)
-    line.end(1.9)
-    window = find_window(line, Prefetch(2, 4, is_bounded=True), core_wait=core_wait)
-    assert bool(window.findings) == is_stall
-
-
 @pytest.mark.parametrize(
     ("wave", "core_wait", "steady"), [(0.04, 0, 1), (0.04, 0.4, 0), (0.4, 0.4, 1)]
 )

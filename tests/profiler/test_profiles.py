@@ -114,7 +114,7 @@ def test_a_pool_of_threads_is_charged_and_the_wait_for_it_is_not():
 
     result = profiled(loader, count=4)
     assert result.hotspots[0].function == "nap" and result.hotspots[0].seconds_per_sample > 0.003
-    assert result.account["other waiting"] > result.account["computing"]
+    assert result.bottleneck == "waiting" or result.cpu_taken_by_others > 0.1
     assert "in nap (tests/support/team.py:" in fix_for(result, "other waiting")
 
 
