@@ -67,9 +67,10 @@ def main() -> None:
     warnings.filterwarnings("ignore", "This DataLoader will create")
     rows = [["loader", "workers", "latency, ms", "cores", "predicted", "measured", "error", ""]]
     for name, work in LOADERS.items():
-        known = SampleCost.of(measure(work, KNOWN))
-        assert known
         for setting in OTHERS:
+            # A shared machine's own speed drifts, so each prediction gets a fresh run.
+            known = SampleCost.of(measure(work, KNOWN))
+            assert known
             longer = (setting.milliseconds - KNOWN.milliseconds) / 1000
             cost = replace(known, in_store=known.in_store + longer)
             predicted = cost.rate(setting.workers, setting.cores)

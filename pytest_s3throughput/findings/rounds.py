@@ -38,7 +38,12 @@ _RESTART_SHARE = 0.15
 """A start-up that takes less of each epoch is about as small as the gate's tolerance."""
 _SLOW_FIRST_BATCH = 1.0
 """Clients, connections and lazy imports take fewer seconds than this."""
-_EXPLAIN_LONG_WAITS = {Code.SLOW_SAMPLES, Code.RESTART_EACH_EPOCH, Code.GARBAGE_COLLECTION}
+_EXPLAIN_LONG_WAITS = {
+    Code.OVERSUBSCRIBED,
+    Code.SLOW_SAMPLES,
+    Code.RESTART_EACH_EPOCH,
+    Code.GARBAGE_COLLECTION,
+}
 """These name the cause of what would otherwise be called a stall or a straggler."""
 
 
@@ -242,6 +247,8 @@ def findings_of(rounds: Rounds) -> list[Finding]:
     for finding in across_epochs:
         if finding:
             by_code[finding.code] = finding
+    if Code.OVERSUBSCRIBED in by_code:  # Any sample may then wait long for its threads.
+        by_code.pop(Code.SLOW_SAMPLES, None)
     if by_code.keys() & _EXPLAIN_LONG_WAITS:
         by_code.pop(Code.STALL, None)
         by_code.pop(Code.STRAGGLER, None)
