@@ -356,6 +356,9 @@ def _with_account(record: EpochRecord, trace: Trace, spent: Costs) -> EpochRecor
     if not trace.prefetch.is_bounded:  # A long first batch may have filled a buffer for later ones.
         lost = figures.seconds - figures.samples / figures.samples_per_second
         start_up = start_up._replace(lost=min(start_up.lost, max(start_up.workers, lost)))
+        if trace.served and trace.served.share_sent_by(trace.line.arrived[0]) > 0.5:
+            # That wait did most of the epoch's downloads, so it was no stall.
+            start_up = start_up._replace(first_batch=min(start_up.first_batch, start_up.lost))
     return replace(
         record,
         figures=spent.added_to(figures, trace.line.batches),

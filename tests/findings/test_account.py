@@ -74,6 +74,19 @@ def test_slow_samples_are_named_by_their_indices():
     assert sorted(indices.split(", ")) == ["20", "41", "62"]
 
 
+@pytest.mark.slow
+def test_filling_a_buffer_from_the_store_is_no_stall(rig):
+    dataset = rig.configure("60ms").dataset(samples=32)
+    objects = team.Objects(dataset)
+
+    def buffered():
+        yield from [[objects[number]] for number in range(32)]
+
+    measured = rig.meter().run(buffered, count=1)
+    assert measured.time_to_first_batch > 1.9 and measured.bottleneck == "start-up"
+    assert "stall" not in [finding.code for finding in measured.findings]
+
+
 def starved(entry=Entry.STORE, seconds=0.029, **more):
     """Return a result of one worker that gives a GPU 31 samples/s of the 138 that it takes."""
     figures = {
