@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import boto3
 import pyarrow as pa
@@ -30,6 +31,7 @@ from pytest_s3throughput.datasets.spec import DatasetSpec
 from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 from pytest_s3throughput.trainers.base import EmulatedTrainer
+from tests.support.recipes import ray_at
 
 from .rig import dataset_on, meter_on, session_resources, show
 
@@ -144,10 +146,13 @@ def with_ray(dataset: S3Dataset, shards: int) -> Iterator[Any]:
     yield from ray.data.read_parquet(paths, filesystem=files).iter_batches(batch_size=BATCH)
 
 
-def ray_cluster() -> Any:
-    import ray
+@contextlib.contextmanager
+def ray_cluster() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, ray_at(Path(home))):
+        import ray
 
-    return ray.init("local", include_dashboard=False, log_to_driver=False)
+        with ray.init("local", include_dashboard=False, log_to_driver=False):
+            yield
 
 
 def write_tar(path: Path) -> None:
@@ -248,7 +253,7 @@ def errors(resources: SessionResources, kind: Kind, dataset: S3Dataset) -> tuple
 
 
 if __name__ == "__main__":
-    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1", RAY_USAGE_STATS_ENABLED="0")
+    os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
     warnings.filterwarnings("ignore", "This DataLoader will create")
     rows = [["loader", "truth/s", "1 shard a worker", "2", "4", "8", f"all {SHARDS}", ""]]
     all_met = True
