@@ -209,10 +209,16 @@ def slow_first_batch(epochs: Sequence[Epoch]) -> Finding | None:
     total = sum(epoch.figures.seconds for epoch in epochs)
     if not first.figures.complete or first.start_up.first_batch < max(_SLOW_FIRST_BATCH, total / 2):
         return None
+    waited = first.figures.time_to_first_batch
+    return long_wait(waited, first.figures.seconds, "for its first batches")
+
+
+def long_wait(seconds: float, epoch_seconds: float, where: str) -> Finding:
+    """Report one long wait for the loader. `where` ends the sentence, as "for batch 3 of 9"."""
     return Finding.of(
         Code.STALL,
-        f"the loop waited {format_seconds(first.figures.time_to_first_batch)} of a "
-        f"{format_seconds(first.figures.seconds)} epoch for its first batches",
+        f"the loop waited {format_seconds(seconds)} of a {format_seconds(epoch_seconds)} epoch "
+        f"{where}",
         "find what the loader does during the long wait, and shorten it or do it earlier",
     )
 

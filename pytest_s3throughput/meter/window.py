@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..results.labels import Code
+from ..findings.rounds import long_wait
 from ..results.result import Finding
 from ..results.units import format_seconds
 from .read_ahead import EVIDENCE, Prefetch, Service
@@ -475,12 +475,14 @@ class _Waves:
         third = waits[order[2]] if len(order) > 2 else 0.0
         least = max(_SHORTEST_STALL, _STALL_SHARE * line.seconds, self.duration)
         if longest - second >= max(least, second):
-            return self._finding(*self._wait_in(order[0]))
+            seconds, where = self._wait_in(order[0])
+            return long_wait(seconds, self._line.seconds, where)
         # Two that are like the first batch's wait are the loader's rhythm, such as its shards.
         if second - third >= max(least, third) and second > 2 * line.waited[0]:
             seconds, where = self._wait_in(min(order[:2]))
             later, where_later = self._wait_in(max(order[:2]))
-            return self._finding(seconds, f"{where}, and {format_seconds(later)} {where_later}")
+            both = f"{where}, and {format_seconds(later)} {where_later}"
+            return long_wait(seconds, self._line.seconds, both)
         return None
 
     def _wait_in(self, wave: int) -> tuple[float, str]:
@@ -491,11 +493,3 @@ class _Waves:
         rows = range(wave * self._size, min((wave + 1) * self._size, len(self._row_waits)))
         row = max(rows, key=lambda row: self._row_waits[row])
         return self._row_waits[row], f"for batch {row * line.stride + 1:,} of {line.batches:,}"
-
-    def _finding(self, seconds: float, where: str) -> Finding:
-        epoch = format_seconds(self._line.seconds)
-        return Finding.of(
-            Code.STALL,
-            f"the loop waited {format_seconds(seconds)} of a {epoch} epoch {where}",
-            "find what the loader does during the long wait, and shorten it or do it earlier",
-        )
