@@ -120,7 +120,8 @@ def select(
             _follow_manifests(chosen, visible, uri, peek)
     other_fields = _other_fields_of_shar(chosen, visible) if chosen.format == "tar" else []
     if other_fields and not to_pack:
-        chosen.objects = [item for item in chosen.objects if item not in other_fields]
+        left_out = set(other_fields)
+        chosen.objects = [item for item in chosen.objects if item not in left_out]
         chosen.notes += other_fields
     if all(item.name in index_of for item in chosen.objects):
         for item in chosen.objects:
