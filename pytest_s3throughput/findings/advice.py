@@ -40,7 +40,7 @@ FIX_HAND_OVER = (
 )
 
 
-def more_workers(result: Result) -> str:
+def doubled_workers_name(result: Result) -> str:
     """Return the name of the what-if that doubles the workers."""
     return plural(2 * LoaderSettings.of(result).workers, "worker")
 
@@ -168,7 +168,7 @@ def _about_cpu(result: Result, entry: Entry) -> str:
             f"worker takes off it; move that work into the dataset or collate_fn, or {cheaper}"
         )
     needs = f"a sample needs {format_seconds(cost.cpu)} of CPU"
-    if more := _more_workers(result):
+    if more := _effect_of_adding_workers(result):
         return f"{needs} while cores are free; {more}, or {cheaper}"
     if others >= _BUSY_NEIGHBOUR:
         text = f"{needs}, and other processes took {others:.0%} of the cores"
@@ -220,7 +220,7 @@ def _about_store(result: Result) -> str:
         if settings.client:
             how = f"use concurrency={8 * settings.concurrency}"
         remedy = f"{how}, or use {_better_layout(result)}"
-    more = _more_workers(result)
+    more = _effect_of_adding_workers(result)
     return f"each worker {state}; {f'{more}, or ' if more else ''}{remedy}"
 
 
@@ -233,11 +233,11 @@ def _better_layout(result: Result) -> str:
     return "access='sequential'" if settings.access == "random" else "larger shards"
 
 
-def _more_workers(result: Result) -> str | None:
+def _effect_of_adding_workers(result: Result) -> str | None:
     """Return what more workers would do on this machine, or None if they would not help."""
     rate = _rate_of_rank(result)
     wanted = step_rate(result)
-    name = more_workers(result)
+    name = doubled_workers_name(result)
     if (measured := result.what_ifs.get(name)) is not None:
         if measured <= _HELPS * result.samples_per_second:
             return None

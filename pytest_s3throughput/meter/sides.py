@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..findings.advice import NO_LATENCY, more_workers
+from ..findings.advice import NO_LATENCY, doubled_workers_name
 from ..hooks.torch_internals import with_workers
 from ..results.errors import SettingError
 from ..results.labels import Bottleneck
@@ -150,7 +150,7 @@ def what_ifs(
     workers = LoaderSettings.of(result).workers
     if workers and (is_factory(loader) or attribute(loader, "num_workers") == workers):
         doubled = functools.partial(_with_workers, loader, 2 * workers)
-        yield more_workers(result), LoaderSide(measurement, doubled, options)
+        yield doubled_workers_name(result), LoaderSide(measurement, doubled, options)
 
 
 def _with_workers(source: Any, workers: int) -> Any:
