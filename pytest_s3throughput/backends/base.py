@@ -85,10 +85,11 @@ class LocalBackend(Backend):
         self.location = Location(LOCAL_BUCKET, endpoint_url=server.endpoint_url)
         # All tests share one file, since persistent workers keep the guard that they began with.
         self._refusals = Path(tempfile.gettempdir(), f"s3throughput-refused-{uuid.uuid4().hex}")
+        self._is_stopped = False
 
     @property
     def alive(self) -> bool:
-        return self.server.alive
+        return not self._is_stopped and self.server.alive
 
     def variables(self) -> Variables:
         return local_variables(self.location)
@@ -107,6 +108,7 @@ class LocalBackend(Backend):
         self.server.call(Call.CLOSE_SCRATCH, bucket=bucket)
 
     def stop(self) -> None:
+        self._is_stopped = True
         self.server.stop()
         self._refusals.unlink(missing_ok=True)
 
@@ -133,6 +135,7 @@ class SimulatedBackend(LocalBackend):
             program = f"{simulator.__name__}.server"
             server = ServerProcess(program, str(processes or 0), str(folder), *buckets)
         super().__init__(server)
+        self.is_source = is_source
         self.store = FolderStore(folder)
         self.detail = profile.name
         self.link_bandwidth = profile.total_bandwidth

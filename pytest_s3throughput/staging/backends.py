@@ -34,10 +34,18 @@ class BackendPool:
         return [pid for backend in list(self._started.values()) for pid in backend.pids]
 
     def end_test(self) -> None:
-        """Hide what a test wrote from the next one. Only moto lets a test write anywhere."""
+        """Keep what a test leaves behind from changing the next one's figures."""
         moto = self._started.get(BackendKind.MOTO)
         if isinstance(moto, MotoBackend) and moto.alive:
-            moto.undo_writes()
+            moto.undo_writes()  # Only moto lets a test write anywhere.
+        of_sources = [
+            key
+            for key, backend in self._started.items()
+            if isinstance(backend, SimulatedBackend) and backend.is_source
+        ]
+        # Each idle server costs memory, CPU and probing. The latest stays for the rest of a sweep.
+        for key in of_sources[:-1]:
+            self._started.pop(key).stop()
 
     def close(self) -> None:
         for backend in self._started.values():
@@ -45,6 +53,7 @@ class BackendPool:
 
     def _get(self, key: object, start: Callable[[], Backend]) -> Backend:
         if key not in self._started or not self._started[key].alive:
+            self._started.pop(key, None)  # The keys stay in the order of starting.
             backend = self._started[key] = start()
             _log.debug("%s backend ready for %s", backend.label, backend.store.uri)
         return self._started[key]

@@ -25,7 +25,7 @@ from pytest_s3throughput.simulator.conditions import Faults
 from pytest_s3throughput.simulator.connection import Timers, arrival_time, ask_for_stamps
 from pytest_s3throughput.simulator.control import merged_totals
 
-from ..support.rig import Clock, read_all, write_files
+from ..support.rig import Clock, image_bytes, read_all, write_files
 from ..support.waiting import wait_until
 
 SIZE = 100_000
@@ -102,6 +102,24 @@ def test_a_loader_is_counted_whole_and_no_helper_is_taken_for_it(rig):
     assert rig.meter().run(dataset.loader(8, concurrency=4)).requests == {"GET": 48}
     leader, helper = rig.resources.backends.pids()
     assert [child.pid for child in psutil.Process(leader).children()] == [helper]
+
+
+def test_a_run_keeps_one_simulator_for_its_sources(run, pytester):
+    for name in "abc":
+        write_files(pytester.path / name, {"0.jpg": image_bytes()})
+    source = """
+        import psutil
+
+        SOURCES = [pytest.param(marks=pytest.mark.s3_dataset(source=name)) for name in "abccab"]
+
+        @pytest.mark.throughput
+        @pytest.mark.parametrize([], SOURCES)
+        def test_it(s3_dataset, throughput_meter):
+            assert throughput_meter.run(s3_dataset.loader(1, decode=False)).samples == 1
+            commands = [" ".join(child.cmdline()) for child in psutil.Process().children()]
+            assert 1 <= sum("simulator.server" in command for command in commands) <= 2
+    """
+    run(source).assert_outcomes(passed=6)
 
 
 def test_writes_and_their_cut_hold_across_processes(rig):
