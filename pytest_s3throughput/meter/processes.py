@@ -41,12 +41,9 @@ def read_small_file(path: str) -> bytes:
 
 def _read_status(pid: int) -> _Status | None:
     try:
-        status = _read_from_proc(pid) if sys.platform == "linux" else _read_from_psutil(pid)
+        return _read_from_proc(pid) if sys.platform == "linux" else _read_from_psutil(pid)
     except PROCESS_IS_GONE:
         return None
-    if pid == os.getpid():  # This clock is finer than the kernel's ticks of 10 ms.
-        return status._replace(own_seconds=time.process_time())
-    return status
 
 
 def _read_from_proc(pid: int) -> _Status:
@@ -123,9 +120,14 @@ class ProcessTree:
     def read(self, now: float = 0.0) -> None:
         """Bring the members and the totals of CPU time up to date."""
         with self._lock:
+            # This clock is finer than the kernel's ticks. It is read first, since beside a thread
+            # that holds the GIL each file takes milliseconds, for which that thread computes on.
+            own_seconds = time.process_time()
             servers = set(self._servers())
             self._add_new_members(servers)
             statuses = self._read_living_members()
+            if own := statuses.get(self._root):
+                statuses[self._root] = own._replace(own_seconds=own_seconds)
             counted_already = self._remove_ended_members(statuses.keys())
             for pid, status in statuses.items():
                 if member := self._members.get(pid):

@@ -117,6 +117,15 @@ def test_a_process_that_leaves_takes_nothing_from_the_loaders_time(parent_of_a_w
     assert result.worker_cpu_seconds_per_sample == pytest.approx(0.01, rel=0.4)
 
 
+def test_a_slow_reading_gives_the_cpu_time_of_the_moment_that_it_began():
+    def no_servers():
+        team.burn(0.2)  # A loader that holds the GIL computes on between a reading's system calls.
+        return []
+
+    before = Monitor().cpu_seconds()
+    assert Monitor(servers=no_servers).cpu_seconds() - before < 0.15
+
+
 def test_a_process_that_turns_out_to_be_a_server_takes_nothing_back(parent_of_a_worker):
     servers = []
     monitor = Monitor(servers=lambda: servers)
