@@ -29,11 +29,16 @@ from .trace import Trace
 Seconds = defaultdict[Entry, float]
 Note = TypeVar("Note", Busy, Received)
 
+_ROUNDING = 1e-6
+"""Sums of floats differ by fewer seconds than this."""
+
 
 @dataclass(frozen=True)
 class Costs:
     """An epoch's account, and what its samples cost whether the loop waited for them or not."""
 
+    seconds: float
+    """The epoch's wall clock, as it was recorded."""
     account: Mapping[Entry, float]
     work: Mapping[Entry, float]
     """The seconds that a worker needs for a batch, or the loop itself if there are no workers."""
@@ -48,9 +53,11 @@ class Costs:
 
     def added_to(self, figures: Figures, batches: int) -> Figures:
         batches_per_sample = batches / max(figures.samples, 1)
+        # This is 1 unless the emulated steps were restated by another count of the samples.
+        restated = figures.seconds / self.seconds if self.seconds else 0.0
         return replace(
             figures,
-            account=adding_up(self.account, figures.seconds),
+            account=_scaled(self.account, restated),
             samples_loaded=round(self.batches_loaded / batches_per_sample),
             work_per_sample=_scaled(self.work, batches_per_sample),
             loop_seconds_per_sample=self.in_loop * batches_per_sample,
@@ -60,7 +67,7 @@ class Costs:
 def adding_up(
     account: Mapping[Entry, float] | Mapping[str, float], seconds: float
 ) -> dict[str, float]:
-    """Return the account for a wall clock that was pooled or restated, in the order of `Entry`."""
+    """Return the account for a wall clock that was pooled, in the order of `Entry`."""
     total = sum(account.values())
     return _scaled(account, seconds / total if total else 0.0)
 
@@ -129,7 +136,11 @@ def costs_of(
         in_loop = max(trace.spent.cpu, own_work + hand_over) / max(line.batches - 1, 1)
     else:
         _add(work, shares, usual * max(trace.prefetch.workers, 1))
+    missing = line.seconds - sum(account.values())
+    if missing > _ROUNDING:
+        account[Entry.UNEXPLAINED] += missing
     return Costs(
+        seconds=line.seconds,
         account=account,
         work=work,
         in_loop=in_loop,

@@ -43,9 +43,20 @@ def test_computing_is_the_kernels_figure_and_a_sleep_is_none_of_it(count):
     loader = DataLoader(team.Numbers(96, team.augment, team.nap, team.nap), 4, num_workers=count)
     measured = Meter().run(loader, ordered=True)
     assert 0.003 < measured.work_per_sample["computing"] < 0.009  # With the sleeps it takes 12 ms.
-    assert sum(measured.account.values()) == pytest.approx(measured.seconds)
     assert ("starting workers" in measured.account) == bool(count)
     assert Result.from_dict(measured.to_dict()) == measured
+
+
+@pytest.mark.parametrize("batches", [None, 5])
+@pytest.mark.parametrize(
+    "pool", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
+def test_the_entries_of_each_epoch_add_up_without_being_scaled(pool, batches):
+    loader = DataLoader(team.Numbers(48, team.augment, team.tidy), 4, **pool)
+    measured = Meter().run(loader, team.tidy, ordered=True, epochs=2, batches=batches)
+    for epoch in measured.epochs:
+        assert sum(epoch.account.values()) == pytest.approx(epoch.seconds, rel=0.01)
+        assert epoch.account.get("unexplained", 0) < 0.05 * epoch.seconds
 
 
 @pytest.mark.slow
@@ -54,6 +65,8 @@ def test_computing_is_the_kernels_figure_and_a_sleep_is_none_of_it(count):
 def test_a_reported_fault_is_named_and_its_mended_twin_is_not(report):
     workers.warm_up()
     faulty = report.measure(Meter("2min", profile=not report.finding), is_faulty=True)
+    for epoch in faulty.epochs:
+        assert sum(epoch.account.values()) == pytest.approx(epoch.seconds, rel=0.05)
     if report.finding:
         messages = {finding.code: finding.message for finding in faulty.findings}
         assert report.named in messages[report.finding]
