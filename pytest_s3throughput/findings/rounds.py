@@ -21,6 +21,8 @@ _LEAK = 40e6
 _LEAK_PER_WORKER = 12e6
 """A healthy worker's heap creeps up by half of this as it fragments."""
 _FIX_LEAK = "find the list, dict or cache that keeps samples, and bound it"
+CACHE_OR_LEAK = "memory rose steadily through the only epoch, as it does with a cache or a leak"
+FIX_CACHE_OR_LEAK = "measure two epochs, since a cache stops growing in the second"
 _SLOWER = 0.8
 """The epochs of a healthy loader stay above this share of the first ones' rate."""
 _SHORTEST_EPOCH = 0.1
@@ -76,6 +78,8 @@ class Epoch(Protocol):
     @property
     def memory_left(self) -> float | None: ...
     @property
+    def has_grown_again(self) -> bool: ...
+    @property
     def has_fetches(self) -> bool: ...
     @property
     def may_repeat(self) -> bool: ...
@@ -110,8 +114,17 @@ def leak_within(sizes: Sequence[float], samples: float, workers: int = 0) -> Fin
         Code.MEMORY_LEAK,
         f"memory rose steadily through the epoch, by {format_size(growth)} "
         f"({format_size(growth / max(samples, 1))} a sample)",
-        f"{_FIX_LEAK}; for a cache that is meant, epochs=2 shows that it stops",
+        _FIX_LEAK,
     )
+
+
+def may_be_cache(rounds: Rounds) -> bool:
+    """Return whether memory rose, but only in a loader's first pass, in which a cache fills too."""
+    if any(len(epochs) > 1 for epochs in rounds):
+        return False
+    if any(epoch.has_grown_again or not epoch.figures.complete for (epoch,) in rounds):
+        return False
+    return Code.MEMORY_LEAK in _findings_of_epochs(rounds)
 
 
 def fills_buffers(settings: LoaderSettings) -> bool:
@@ -240,6 +253,8 @@ def uneven_ranks(batches: Sequence[int]) -> Finding | None:
 def findings_of(rounds: Rounds) -> list[Finding]:
     """Return the first finding of each code, with how often it came, and those across epochs."""
     by_code = _findings_of_epochs(rounds)
+    if may_be_cache(rounds):
+        del by_code[Code.MEMORY_LEAK]
     first_round = rounds[0]
     orders = [epoch.order for epoch in first_round if epoch.order or _is_full(epoch, first_round)]
     levels = [epoch.memory_left for epochs in rounds for epoch in _full_epochs(epochs)]

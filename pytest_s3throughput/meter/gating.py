@@ -6,14 +6,14 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..findings.rounds import blind_spots
+from ..findings.rounds import CACHE_OR_LEAK, FIX_CACHE_OR_LEAK, blind_spots, may_be_cache
 from ..gate import outcome
 from ..gate.baselines import History
 from ..gate.compare import Judgement, Tolerances, changes, compare
 from ..gate.facts import Against
 from ..gate.policy import MAX_ROUNDS, Budget, Standing
 from ..results.labels import ALL, BackendKind, Code, Verdict
-from ..results.result import Machine, Result
+from ..results.result import Finding, Machine, Result
 from ..results.units import format_seconds
 from .measure import InOrder, Policy, Profiles, Recordings, Rounds, Side, measure
 from .measurement import Measurement
@@ -144,6 +144,9 @@ class Gate:
         ended = [each.epochs for each in rounds_of(recordings, CANDIDATE) if each.epochs]
         blind = blind_spots(ended) if ended and forbid and not result.is_checkpoint else {}
         checks = outcome.check_thresholds(result, config.thresholds)
+        if ended and {ALL, Code.MEMORY_LEAK} & {*forbid} and may_be_cache(ended):
+            doubt = Finding.of(Code.MEMORY_LEAK, CACHE_OR_LEAK, FIX_CACHE_OR_LEAK)
+            result = replace(result, findings=[*result.findings, doubt])  # It is not ruled out.
         checks += outcome.check_findings(result, forbid, blind)
         warnings = (
             *(finding.message for finding in result.findings if finding.is_new),

@@ -56,6 +56,8 @@ class Measurement:
     open_round: tuple[Turn, Round] | None = None
     """The round that is under way. The user's loops add to it until the test function returns."""
     setup: Setup | None = None
+    grows_again: bool | None = None
+    """Whether the loader's memory rose in a second pass too, once one has been read to see that."""
     remarks: list[str] = field(default_factory=list)
 
     def title(self, purpose: object) -> str:

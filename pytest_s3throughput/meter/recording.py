@@ -103,6 +103,8 @@ class EpochRecord:
     profile: Profile | None = None
     memory_left: float | None = None
     """The memory in use after the epoch. Its peak varies with what forked workers have copied."""
+    has_grown_again: bool = False
+    """Whether memory, which rose in this epoch, also rose in a further pass that no figure uses."""
     has_fetches: bool = False
     """Whether a DataLoader was seen at work."""
     may_repeat: bool = False

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ..findings.advice import NO_LATENCY, doubled_workers_name
+from ..findings.rounds import may_be_cache
 from ..hooks.torch_internals import with_workers
 from ..results.errors import SettingError
-from ..results.labels import Bottleneck
+from ..results.labels import Bottleneck, Code
+from ..results.metrics import Figures
 from ..results.redaction import redact
 from ..results.result import LoaderSettings, Result
 from .loaders import attribute, is_a
 from .measurement import Measurement
-from .options import Loader, ReadingOptions, is_factory
+from .options import Loader, ReadingOptions, is_factory, made_once
 from .recording import EpochRecord, Purpose, Recording, Turn
 from .round import Loop, Round
 from .summary import NO_STEP
@@ -87,12 +90,42 @@ class LoaderSide:
             if turn.purpose is Purpose.ROUND:
                 measurement.open_round = (turn, round)  # A snapshot shows it as it runs.
             options = for_glimpse(self._options, turn.glimpse)
-            loop = Loop(round, self._loader, options, alone=not monitor.is_recording)
+            loader = made_once(self._loader)
+            loop = Loop(round, loader, options, alone=not monitor.is_recording)
+            if turn.purpose is Purpose.ROUND:
+                loop.drive()
+                return self._with_second_pass(measurement.recording_of(turn, round), loader)
         if done := loop.drive(in_slices=bool(turn.plan)):
             self._paused = (turn.following(), round, loop)
             self._excuse.enter_context(monitor.excused())  # A pause is no stall.
             return Recording(turn, measurement.sources, slice=done)
         return measurement.recording_of(turn, round)
+
+    def _with_second_pass(self, recording: Recording, loader: Loader) -> Recording:
+        """Tell a leak from a cache, which fills in the first pass, by reading the loader again."""
+        measurement = self._measurement
+        if not recording.epochs or not may_be_cache([recording.epochs]):
+            return recording
+        (epoch,) = recording.epochs
+        if measurement.grows_again is None and self._has_room_for_pass(epoch.figures):
+            round = measurement.new_round(recording.turn, part="again, since memory rose")
+            with contextlib.suppress(Exception):  # The result then says that it could not tell.
+                Loop(round, loader, self._options, alone=False).drive()
+                measurement.grows_again = may_be_cache([round.epochs])
+        if measurement.grows_again is None:
+            return recording
+        if measurement.grows_again:
+            return replace(recording, epochs=(replace(epoch, has_grown_again=True),))
+        others = tuple(finding for finding in epoch.findings if finding.code != Code.MEMORY_LEAK)
+        return replace(recording, epochs=(replace(epoch, findings=others),))
+
+    def _has_room_for_pass(self, first: Figures) -> bool:
+        measurement = self._measurement
+        if measurement.context.monitor.ranks:  # One that failed would leave the others waiting.
+            return False
+        limit = measurement.sources.memory_limit or math.inf
+        fits = (first.peak_memory or 0) + (first.loader_memory or 0) < limit
+        return fits and measurement.time.allows(first.seconds)
 
     def close(self) -> None:
         self._measurement.open_round = None

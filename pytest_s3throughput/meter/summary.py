@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..findings.bottleneck import diagnose, straggler_finding
 from ..findings.doubts import is_warmer, warnings_about
 from ..findings.plan import plan_for, step_rate
-from ..findings.rounds import findings_of
+from ..findings.rounds import CACHE_OR_LEAK, FIX_CACHE_OR_LEAK, findings_of, may_be_cache
 from ..gate.sides import CACHED
 from ..profiler.hotspots import Profile
 from ..results import metrics
@@ -76,6 +76,8 @@ def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
     workload = sources.workload
     settings = last.settings
     warnings = [*sources.warnings, *(text for epoch in cold[-1] for text in epoch.warnings)]
+    if may_be_cache(cold):
+        warnings.append(f"{CACHE_OR_LEAK}; {FIX_CACHE_OR_LEAK}")
     if stand_in := settings.client_options.get("stand_in"):
         workload = replace(workload, client=f"stand-in ({stand_in})")
         settings = replace(settings, client=workload.client)

@@ -1,6 +1,7 @@
 """Each finding on a loader that has the fault, and on its healthy twin."""
 
 import gc
+import mmap
 import random
 import statistics
 import time
@@ -16,10 +17,12 @@ from pytest_s3throughput import Meter, ThroughputError
 from pytest_s3throughput.findings import rounds
 from pytest_s3throughput.gate.outcome import failures
 from pytest_s3throughput.loader import workers
+from pytest_s3throughput.meter.probes import ContentionProbe
 from pytest_s3throughput.meter.timeline import Timeline
 
 from ..support import team
 from ..support.results import figures
+from ..support.rig import Clock
 
 TIMED = {"stall", "straggler", "slowing-epochs", "restart-each-epoch", "slow-samples"}
 TIMED |= {"slowing-within-epoch", "garbage-collection", "costly-hand-over"}
@@ -267,6 +270,63 @@ def test_memory_that_is_kept_from_epoch_to_epoch():
     assert "an epoch" in found(leaky)["memory-leak"] and leaky.memory_growth > 100e6
     kept.clear()
     assert not found(Meter().run(lambda: loader(1), epochs=3))
+
+
+class Hoard:
+    """Keeps 2 MB of each sample: once if it is a cache, and otherwise in every pass."""
+
+    def __init__(self, is_cache):
+        self.kept = {}
+        self.is_cache = is_cache
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        for number in range(80):
+            key = number if self.is_cache else (self.passes, number)
+            if key not in self.kept:
+                self.kept[key] = mmap.mmap(-1, 2_000_000, mmap.MAP_PRIVATE)  # Always new pages.
+                self.kept[key].write(b"x" * 2_000_000)
+            time.sleep(0.025)
+            yield [number]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_cache", [True, False])
+def test_a_second_pass_tells_a_cache_from_a_leak(is_cache):
+    loader = Hoard(is_cache)
+    result = Meter().run(lambda: loader, count=1)
+    assert ("memory-leak" in found(result)) != is_cache
+    assert not any("cache or a leak" in warning for warning in result.warnings)
+    assert loader.passes == 2 and result.samples == 80 and len(result.epochs) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("forbid", [(), ("memory-leak",)])
+def test_a_rise_in_the_only_watched_epoch_is_a_doubt_that_forbid_does_not_pass(rig, forbid):
+    meter = rig.meter(forbid=forbid)
+    assert len(list(meter.watch(Hoard(is_cache=True), count=1))) == 80
+    result = meter.result
+    assert any("cache or a leak" in warning for warning in result.warnings)
+    assert bool(result.findings) == bool(failures(result)) == bool(forbid)
+
+
+@pytest.mark.parametrize(("core_wait", "is_stall"), [(0, True), (0.5, False)])
+def test_a_start_that_only_a_neighbour_slowed_is_no_stall(rig, monkeypatch, core_wait, is_stall):
+    clock = Clock()
+
+    def read(probe, now):
+        probe.seen.waited.add(now, core_wait * now)
+
+    def batches():
+        clock.sleep(1.5)
+        for _ in range(40):
+            clock.sleep(0.01)
+            yield [0] * 8
+
+    monkeypatch.setattr(ContentionProbe, "read", read)
+    result = rig.meter(clock=clock).run(batches)
+    assert ("stall" in found(result, ())) == is_stall
 
 
 @pytest.mark.parametrize(
