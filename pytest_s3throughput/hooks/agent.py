@@ -138,10 +138,15 @@ def _is_in_step() -> bool:
         return False
     frame: FrameType | None = sys._getframe()  # noqa: SLF001
     while frame:
-        if Role.CALLS_WORKLOAD in role_of(str(frame.f_globals.get("__name__"))):
+        if _calls_workload(str(frame.f_globals.get("__name__"))):
             return False
         frame = frame.f_back
     return True
+
+
+@functools.lru_cache(maxsize=1024)  # Each request asks this of every frame on its stack.
+def _calls_workload(module: str) -> bool:
+    return Role.CALLS_WORKLOAD in role_of(module)
 
 
 class Caller(NamedTuple):

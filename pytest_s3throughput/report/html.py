@@ -17,7 +17,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..results.errors import MissingPartError
-from ..results.labels import Entry, Outcome
+from ..results.labels import START_UP_ENTRIES, Bottleneck, Entry, Outcome
 from ..results.metrics import Metric, columns_for
 from ..results.redaction import redact
 from ..results.result import LoaderSettings, Result
@@ -130,7 +130,7 @@ def _legible(text: str) -> str:
 def _cleaned(result: Result) -> Result:
     """Redact a result without its stacks and requests, which are most of it, and seldom drawn."""
     comparison = replace(result.comparison, stacks=[]) if result.comparison else None
-    slim = replace(result, stacks=[], request_log=[], comparison=comparison)
+    slim = replace(result, stacks=[], startup_stacks=[], request_log=[], comparison=comparison)
     return Result.from_dict(cleaned(slim.to_dict()))
 
 
@@ -221,7 +221,9 @@ def _notable_entries(sides: Mapping[str, list[float]], least: float) -> dict[str
 class CloseUp:
     """The drawings of one result's profiles and requests."""
 
-    profiles: list[tuple[Breakdown | None, list[Flame]]]
+    table: Breakdown | None
+    flames: list[Flame]
+    start_up_flames: list[Flame]
     waterfall: Waterfall | None
 
     @classmethod
@@ -229,12 +231,25 @@ class CloseUp:
         blamed = (statement.file, statement.line)
         baseline = result.comparison.stacks if result.comparison else []
         flames = flames_of("In all", result.each, result.stacks, result.hotspots, blamed, baseline)
-        profiles = [(breakdown(result, _ROWS), flames)]
-        return cls([*filter(any, profiles)], waterfall_for(result.request_log))
+        start_up = []
+        if _is_about_start_up(result):
+            start_up = flames_of(
+                "Start-up", "an epoch", result.startup_stacks, result.startup_hotspots
+            )
+        return cls(breakdown(result, _ROWS), flames, start_up, waterfall_for(result.request_log))
+
+    @property
+    def has_profile(self) -> bool:
+        return bool(self.table or self.flames or self.start_up_flames)
 
     @property
     def has_blame(self) -> bool:
-        return any(flame.has_blame for _, flames in self.profiles for flame in flames)
+        return any(flame.has_blame for flame in self.flames)
+
+
+def _is_about_start_up(result: Result) -> bool:
+    grown = result.comparison.grown_entry if result.comparison else None
+    return result.bottleneck == Bottleneck.START_UP or grown in START_UP_ENTRIES
 
 
 @dataclass(frozen=True)

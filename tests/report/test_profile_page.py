@@ -133,6 +133,14 @@ def test_what_grew_is_marked_though_lines_have_moved(show, page_of_regression):
     assert body.count(SEED.message) == 1 and body.count("head-before-get") == 1
 
 
+@pytest.mark.parametrize(("bottleneck", "graphs"), [("start-up", 1), ("cpu", 0)])
+def test_a_slow_start_up_has_its_own_flame_graph(show, bottleneck, graphs):
+    stacks = [stack(900, "computing", "__iter__ (data/s3.py:9)", "read_index (data/index.py:4)")]
+    result = replace(profiled([]), bottleneck=bottleneck, startup_stacks=stacks)
+    page = show(html.render([Run([replace(result, comparison=None)])]))
+    expect(page.locator("figure", has_text="read_index")).to_have_count(graphs)
+
+
 def test_the_flame_graph_works_by_keyboard(show, page_of_regression):
     page = show(page_of_regression)
     whole = width_of(page.locator(".flame").first)
