@@ -41,6 +41,8 @@ BATCH = 16
 LINK = 20_000_000
 """The link carries 1,000 samples a second, and a shard in 0.16 s."""
 SHARDS = 64
+LITDATA_SHARDS = 192
+"""LitData settles only after about 60 shards, when it has gone over to one download at a time."""
 
 
 def fetch(s3: Any, dataset: S3Dataset, key: str) -> list[int]:
@@ -134,7 +136,7 @@ def with_litdata(dataset: S3Dataset, shards: int) -> Iterator[Any]:
 
     litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # noqa: SLF001
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
-        samples = litdata.StreamingDataset(dataset.uri, cache, subsample=shards / SHARDS)
+        samples = litdata.StreamingDataset(dataset.uri, cache, subsample=shards / LITDATA_SHARDS)
         yield from litdata.StreamingDataLoader(samples, batch_size=BATCH)
 
 
@@ -167,7 +169,7 @@ def write_litdata(folder: Path) -> None:
     from litdata.streaming import Cache
 
     cache = Cache(str(folder), chunk_size=ROWS)
-    for row in range(SHARDS * ROWS):
+    for row in range(LITDATA_SHARDS * ROWS):
         cache[row] = {"data": os.urandom(SAMPLE)}
     cache.done()
     cache.merge()
@@ -201,6 +203,8 @@ class Kind(NamedTuple):
     workers: int = 1
     cluster: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     """It is started once the environment points at the simulator, so that it inherits that."""
+    short_and_long: tuple[int, int] | None = None
+    """The shards of the two runs that give the truth, if the usual ones are too few."""
 
 
 KINDS = [
@@ -216,7 +220,7 @@ KINDS = [
     Kind("Lance", "lance", with_lance, 1500, 2),
     Kind("Hugging Face streaming", "parquet", with_hugging_face, 1500),
     Kind("WebDataset", "tar", with_webdataset, 1500, 2),
-    Kind("LitData", "litdata", with_litdata, 1500, 2),
+    Kind("LitData", "litdata", with_litdata, 1500, 2, short_and_long=(64, LITDATA_SHARDS)),
     Kind("Ray Data", "parquet", with_ray, 1500, 2, ray_cluster),
 ]
 
@@ -229,8 +233,8 @@ def truth_of(kind: Kind, dataset: S3Dataset) -> float:
             step(range(BATCH))
         return time.perf_counter() - began
 
-    few = max(8, 2 * kind.workers)
-    many = SHARDS if kind.workers > 1 else SHARDS // 2
+    usual = max(8, 2 * kind.workers), SHARDS if kind.workers > 1 else SHARDS // 2
+    few, many = kind.short_and_long or usual
     seconds(1)  # imports
     return (many - few) * ROWS / (seconds(many) - seconds(few))
 
@@ -239,7 +243,8 @@ def errors(resources: SessionResources, kind: Kind, dataset: S3Dataset) -> tuple
     truth = truth_of(kind, dataset)
     cells = []
     met = True
-    for shards in [*(each * kind.workers for each in (1, 2, 4, 8)), SHARDS]:
+    most = max(kind.short_and_long or [SHARDS])
+    for shards in [*(each * kind.workers for each in (1, 2, 4, 8)), most]:
         loader = functools.partial(kind.loader, dataset, shards)
         trainer = EmulatedTrainer(kind.trainer) if kind.trainer else None
         result = meter_on(resources, dataset).run(loader, trainer, count=BATCH, resampled=True)
@@ -255,7 +260,7 @@ def errors(resources: SessionResources, kind: Kind, dataset: S3Dataset) -> tuple
 if __name__ == "__main__":
     os.environ.update(HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1")
     warnings.filterwarnings("ignore", "This DataLoader will create")
-    rows = [["loader", "truth/s", "1 shard a worker", "2", "4", "8", f"all {SHARDS}", ""]]
+    rows = [["loader", "truth/s", "1 shard a worker", "2", "4", "8", "all", ""]]
     all_met = True
     with session_resources(bandwidth=LINK) as resources, tempfile.TemporaryDirectory() as root:
         for kind in (kind for kind in KINDS if "".join(sys.argv[1:]) in kind.name):

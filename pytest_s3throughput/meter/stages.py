@@ -10,6 +10,7 @@ the slowest is made of whole cycles, and we need not know where they lie.
 
 from __future__ import annotations
 
+import math
 import statistics
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ _UNEVEN_SHARDS = 0.05
 """A cycle may end this share of the epoch later than it would with shards of one size."""
 _SHORTEST_HALF = 0.5
 """A lucky request saves 15 ms, which must stay within 3% of half an epoch."""
+_SAME_PACE = 0.02
+"""A loop that follows the store differs from it by less, though it is a shard behind."""
 _NEARLY_ALWAYS = 0.8
 """Workers that ask the store for less of the time are held up by something else as well."""
 
@@ -57,6 +60,9 @@ def stages_of(line: Timeline, wave: int, served: Service) -> Stages | None:
     # The store's pauses may have been for the loop, so only its pace while it was asked limits.
     while_asked = line.samples / max(served.busy_seconds(line.started, line.ended), 1e-9)
     highest = min(max(early, late.rate), max(store, while_asked))
+    # If both stages kept one pace to the end, a faster start only used up what had been read ahead.
+    if math.isclose(late.rate, store, rel_tol=_SAME_PACE):
+        highest = min(highest, max(late.rate, store))
     if wave > 1 and lowest > _NEARLY_ALWAYS * while_asked:
         # Workers that wait for the store together may drift apart, and fill each other's pauses.
         never_waiting = late.samples / max(late.seconds - late.waited, 1e-9)
