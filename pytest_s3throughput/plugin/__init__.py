@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from . import hookspecs, options
+from . import hookspecs, options, plain_imports
 
 if TYPE_CHECKING:
     from _pytest.nodes import Node
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from ..staging.s3_dataset import S3Dataset
     from .runner import Runner
     from .session import Session
+
+plain_imports.install()
 
 MARKERS = {
     "throughput": "(min_samples_per_second=, min_gpu_utilization=, ...): measure, and assert",

@@ -64,3 +64,14 @@ def test_only_the_meter_needs_pytest_benchmark(run, pytester):
     outcome.stderr.fnmatch_lines(["*drop `-p no:benchmark`*"])
     run(None, "-pno:benchmark", "-kplain", "--throughput-json=r.json").assert_outcomes(passed=1)
     assert (pytester.path / "r.json").exists()
+
+
+def test_the_users_asserts_are_rewritten_and_the_plugins_modules_are_not(run):
+    source = """
+        import sys
+
+        def test_it(throughput_meter):
+            assert "@pytest_ar" in globals()
+            assert "@pytest_ar" not in vars(sys.modules["pytest_s3throughput.meter.session"])
+    """
+    run(source).assert_outcomes(passed=1)
