@@ -79,9 +79,27 @@ class Busy(NamedTuple):
     ended: float
     cpu: float
     """This is the CPU time of all its threads."""
+    own_cpu: float
+    in_requests: float
+    """These two are of the thread that fetches. It does nothing else while it awaits a reply."""
     collecting: float
     native_threads: int = 0
     """The threads that compute beside Python's. They are counted for one of the first batches."""
+
+
+class _Clocks(NamedTuple):
+    """The running totals whose growth over a fetch `Busy` reports."""
+
+    cpu: float
+    own_cpu: float
+    in_requests: float
+    collecting: float
+
+    @classmethod
+    def read(cls) -> _Clocks:
+        return cls(
+            time.process_time(), time.thread_time(), tap.seconds_in_requests(), collector.total[0]
+        )
 
 
 class SlowSample(NamedTuple):
@@ -176,9 +194,7 @@ def _follow(kind: Any, is_iterable: bool) -> None:
             state = vars(self)[_STATE] = _Fetches(self, is_iterable, channel, began)
         outer_batch = tap.batch_in_work
         tap.batch_in_work = state.next_batch
-        is_timed = state.is_timed
-        cpu = time.process_time() if is_timed else 0.0
-        collecting = collector.total[0]
+        clocks = _Clocks.read() if state.is_timed else None
         try:
             batch = original(self, state.timing_each(channel, indices))
         except StopIteration:
@@ -186,8 +202,8 @@ def _follow(kind: Any, is_iterable: bool) -> None:
             raise
         finally:
             tap.batch_in_work = outer_batch
-            if is_timed:
-                state.send_time(channel, began, cpu, collecting)
+            if clocks:
+                state.send_time(channel, began, clocks)
         state.add(channel, indices, time.monotonic() - began)
         return batch
 
@@ -250,14 +266,17 @@ class _Fetches:
     def is_timed(self) -> bool:
         return bool(self._source.workers) and self._batches < TIMED_BATCHES
 
-    def send_time(self, channel: Channel, began: float, cpu: float, collecting: float) -> None:
-        """Report a fetch. The arguments are what the three clocks read when it began."""
+    def send_time(self, channel: Channel, began: float, before: _Clocks) -> None:
+        """Report a fetch. `before` is what the clocks read when it began."""
+        after = _Clocks.read()
         note = Busy(
             pid=os.getpid(),
             began=began,
             ended=time.monotonic(),
-            cpu=time.process_time() - cpu,
-            collecting=collector.total[0] - collecting,
+            cpu=after.cpu - before.cpu,
+            own_cpu=after.own_cpu - before.own_cpu,
+            in_requests=after.in_requests - before.in_requests,
+            collecting=after.collecting - before.collecting,
             native_threads=busy_native_threads() if self._batches == _BATCH_FOR_THREADS else 0,
         )
         channel.send(agent.attributed(channel, note))

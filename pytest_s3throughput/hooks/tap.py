@@ -129,6 +129,12 @@ def _note_attempt(attempt: boto.Attempt) -> None:
         _note_receipt(channel, attempt)
 
 
+def seconds_in_requests() -> float:
+    """Return a running total of the time for which this thread has waited for botocore's replies."""
+    seconds: float = getattr(_thread, "in_requests", 0.0)
+    return seconds
+
+
 def totals() -> Traffic | None:
     """Return what botocore has sent so far, or None unless it is counted between epochs too."""
     channel = agent.auditing()
@@ -148,6 +154,8 @@ def _operation_and_size(attempt: boto.Attempt) -> tuple[str, int]:
 def _note_request(channel: Channel, attempt: boto.Attempt) -> None:
     ended = time.monotonic()
     operation, size = _operation_and_size(attempt)
+    if not attempt.is_async:
+        _thread.in_requests = seconds_in_requests() + ended - attempt.began
     body = attempt.parsed.get("Body")
     if size and not attempt.is_async and hasattr(body, "__dict__"):
         vars(body)[_COUNTED] = channel.slots[Slot.EPOCH], size

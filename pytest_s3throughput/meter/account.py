@@ -167,18 +167,24 @@ def _start_up(trace: Trace, account: Seconds, ends: Sequence[float], sampling: f
 
 
 def _shares(
-    seconds: float, cpu: float, collecting: float, stretch: float, store: StoreTime
+    seconds: float,
+    cpu: float,
+    collecting: float,
+    stretch: float,
+    store: StoreTime,
+    held_up: float = 0.0,
 ) -> Seconds:
     """Split the seconds of some work, and return the shares.
 
     Threads compute and wait side by side, so their times may add up to more than the work took.
-    Computing then comes first, since a wait that overlaps with it costs nothing.
+    Computing then comes first, since a wait that overlaps with it costs nothing. Only the
+    seconds for which the work is known to have been `held_up` by the store come before it.
     """
     shares: Seconds = defaultdict(float)
     if seconds <= 0:
         shares[Entry.UNEXPLAINED] = 1.0
         return shares
-    running = min(cpu / seconds, 1 / stretch)
+    running = min(cpu, (seconds - held_up) / stretch) / seconds
     shares[Entry.GARBAGE_COLLECTION] = min(collecting / stretch / seconds, running)
     shares[Entry.COMPUTING] = running - shares[Entry.GARBAGE_COLLECTION]
     shares[Entry.CORE] = running * (stretch - 1)
@@ -356,7 +362,10 @@ class _Pool:
         stop = max(note.ended for note in self._usual)
         stretch = trace.readings.contention.stretch(start, stop)
         store = store._replace(seconds=store.seconds * share_of_epoch)
-        return _shares(seconds, cpu, collecting, stretch, store)
+        # A decoder's threads may use more CPU time than the fetch took, and yet hide no request.
+        off_core = seconds - stretch * sum(note.own_cpu for note in self._usual)
+        held_up = min(sum(note.in_requests for note in self._usual), store.seconds, off_core)
+        return _shares(seconds, cpu, collecting, stretch, store, max(0.0, held_up))
 
     def split_waits(
         self, first: float, later: float

@@ -1,6 +1,8 @@
 """The account of time, and the bottleneck, advice and plan that are read from it."""
 
+import hashlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from torch.utils.data import DataLoader
@@ -45,6 +47,24 @@ def test_computing_is_the_kernels_figure_and_a_sleep_is_none_of_it(count):
     assert 0.003 < measured.work_per_sample["computing"] < 0.009  # With the sleeps it takes 12 ms.
     assert ("starting workers" in measured.account) == bool(count)
     assert Result.from_dict(measured.to_dict()) == measured
+
+
+def test_threads_that_compute_after_a_request_do_not_hide_the_wait_for_it(rig):
+    dataset = rig.configure("40ms").dataset(samples=16)
+    objects = team.Objects(dataset)
+
+    def hash_for(seconds):
+        until = time.thread_time() + seconds
+        while time.thread_time() < until:
+            hashlib.sha512(bytes(100_000))
+
+    def decode(number):
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(hash_for, [0.012] * 4))
+
+    loader = DataLoader(team.Numbers(16, objects.__getitem__, decode), num_workers=1)
+    work = rig.meter().run(loader, ordered=True).work_per_sample
+    assert work["waiting for the store"] > 0.03
 
 
 @pytest.mark.parametrize("batches", [None, 5])
