@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..results.labels import START_UP_ENTRIES, Bottleneck, Code, Entry
 from ..results.result import Finding, Result
 from ..results.units import format_seconds
-from . import checkpoints
+from . import SATURATED, checkpoints
 from .advice import fix_for, is_about_bandwidth
 
 _FED = 0.05
@@ -77,11 +77,16 @@ def largest_entry(result: Result) -> Entry:
     start_up = {entry: seconds.pop(entry) for entry in START_UP_ENTRIES}
     if has_bad_start or (not result.steady and not result.is_cut_short):
         seconds[max(start_up, key=start_up.__getitem__)] = sum(start_up.values())
-    # A wait for a core that the loader's own threads hold is more of the work that they do.
     work = max(_ON_A_CORE, key=seconds.__getitem__)
     ours = result.cpu_taken_by_test or 0.0
-    share_of_ours = ours / ((ours + (result.cpu_taken_by_others or 0)) or 1)
+    taken = ours + (result.cpu_taken_by_others or 0.0)
     is_fault = any(finding.code == _ON_A_CORE[work] for finding in result.findings)
+    largest = max(seconds, key=seconds.__getitem__)
+    has_free_cores = max(taken, result.cpu_utilization or 0.0) < SATURATED
+    if seconds[largest] and largest is not Entry.CORE and has_free_cores and not is_fault:
+        return largest
+    # A wait for a core that the loader's own threads hold is more of the work that they do.
+    share_of_ours = ours / (taken or 1)
     self_inflicted = seconds[Entry.CORE] * (1.0 if is_fault else share_of_ours)
     seconds[work] += self_inflicted
     seconds[Entry.CORE] -= self_inflicted

@@ -139,6 +139,7 @@ RANKS = [Rank(0, "a", 500, 15, 0.1, 0.1, None), Rank(1, "b", 500, 15, 0.1, 0.9, 
 SPOT = {"function": "augment", "file": "data.py", "line": 7, "seconds_per_sample": 0.02}
 AUGMENT = Hotspot(**SPOT, lines=[Line(7, None, "computing", 0.02)])
 NEIGHBOUR = {"cpu_taken_by_others": 0.7, "cpu_taken_by_test": 0.2, "cpu_utilization": 0.23}
+CLOSE = {"account": {Entry.STORE: 4.3, Entry.COMPUTING: 3.1, Entry.CORE: 1.9}}
 
 
 @pytest.mark.parametrize(
@@ -159,6 +160,8 @@ NEIGHBOUR = {"cpu_taken_by_others": 0.7, "cpu_taken_by_test": 0.2, "cpu_utilizat
         (starved(Entry.COMPUTING, cores=1, cpu_utilization=0.95), "cpu", "all cores are busy"),
         (starved(Entry.COMPUTING, hotspots=[AUGMENT]), "cpu", "20 ms a sample in augment (data"),
         (starved(Entry.CORE, **NEIGHBOUR), "cpu", "other processes took 70% of the cores"),
+        (starved(**CLOSE, cpu_taken_by_test=0.55), "latency", "waits 29 ms a sample"),
+        (starved(**CLOSE, cpu_taken_by_test=0.95), "cpu", "a sample needs 3 ms of CPU"),
         (starved(data_wait=0.01, headroom=2.5), "accelerator", "2.5 times"),
         (starved(Entry.UNEXPLAINED), "unknown", "--throughput-profile names the line"),
     ],
