@@ -130,7 +130,7 @@ def _note_attempt(attempt: boto.Attempt) -> None:
 
 
 def seconds_in_requests() -> float:
-    """Return a running total of the time for which this thread has waited for botocore's replies."""
+    """Return for how long this thread has waited for botocore's replies, in all."""
     seconds: float = getattr(_thread, "in_requests", 0.0)
     return seconds
 
