@@ -41,8 +41,8 @@ def test_an_idle_plugin_prints_nothing_and_imports_nothing_heavy(run):
             assert not heavy & sys.modules.keys()
             ours = {name.partition(".")[2] for name in sys.modules if "s3throughput." in name}
             assert ours == {
-                "plugin", "plugin.hookspecs", "plugin.options", "settings",
-                "results", "results.errors", "results.units",
+                "plugin", "plugin.hookspecs", "plugin.options", "plugin.plain_imports",
+                "settings", "results", "results.errors", "results.units",
             }
         """,
         "-q",
