@@ -20,7 +20,10 @@ _LEAK = 40e6
 """Allocators and lazy imports explain fewer bytes than this."""
 _LEAK_PER_WORKER = 12e6
 """A healthy worker's heap creeps up by half of this as it fragments."""
-_FIX_LEAK = "find the list, dict or cache that keeps samples, and bound it"
+_FIX_LEAK = (
+    "find the list, dict or cache that keeps samples, and bound it; if there is none, the heap is "
+    "fragmenting, which MALLOC_MMAP_THRESHOLD_=131072 stops at some cost in speed"
+)
 CACHE_OR_LEAK = "memory rose steadily through the only epoch, as it does with a cache or a leak"
 FIX_CACHE_OR_LEAK = "measure two epochs, since a cache stops growing in the second"
 _SLOWER = 0.8
