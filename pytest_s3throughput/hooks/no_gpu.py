@@ -11,11 +11,13 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ..runtime.roles import PACKAGE, Role
+from .imports import when_imported
 
 FRAME_ROLE = Role.PASSES_THROUGH
 
@@ -26,13 +28,16 @@ _CAPABILITY = (8, 0)
 _DO_NOTHING = (
     "init set_device set_device_index set_device_idx set_stream synchronize empty_cache "
     "ipc_collect set_rng_state reset_peak_memory_stats reset_max_memory_allocated "
-    "reset_max_memory_cached reset_accumulated_memory_stats set_per_process_memory_fraction"
+    "reset_max_memory_cached reset_accumulated_memory_stats set_per_process_memory_fraction "
+    "_record_memory_history range_push range_pop mark"
 )
 _GIVE_ZERO = (
     "current_device current_device_index current_device_idx utilization memory_allocated "
-    "max_memory_allocated memory_reserved max_memory_reserved"
+    "max_memory_allocated memory_reserved max_memory_reserved initial_seed"
 )
 _GIVE_IDLE = "Stream Event stream device current_stream default_stream"
+_PARTS_OF_CUDA = ("memory", "random", "streams", "nvtx")
+"""`torch.cuda` has most of their functions too, and scripts call them by either name."""
 _TENSOR_TYPES = "Byte Char Short Int Long Half BFloat16 Float Double Bool"
 
 Note = Callable[[str], None]
@@ -50,6 +55,7 @@ def install(torch: Any, note: Note) -> None:
     _patch_compile(torch, note)
     if torch.distributed.is_available():
         _patch_distributed(torch, note)
+        when_imported("torch.distributed.fsdp", functools.partial(_patch_sharding, torch, note))
 
 
 class _Idle(contextlib.nullcontext[None]):
@@ -62,6 +68,12 @@ class _Idle(contextlib.nullcontext[None]):
         if name.startswith("__"):
             raise AttributeError(name)
         return lambda *arguments, **options: 1.0  # This suits `query` and `elapsed_time` too.
+
+
+@contextlib.contextmanager
+def _doing_nothing(*arguments: object, **options: object) -> Iterator[None]:
+    """Stand in for a context manager that can also decorate a function."""
+    yield
 
 
 def _giving(answer: object) -> Callable[..., object]:
@@ -92,7 +104,12 @@ def _pretend(
 def _patch_queries(torch: Any, note: Note) -> None:
     major, minor = _CAPABILITY
     properties = SimpleNamespace(
-        name=NAME, major=major, minor=minor, total_memory=_MEMORY, multi_processor_count=1
+        name=NAME,
+        uuid=NAME,
+        major=major,
+        minor=minor,
+        total_memory=_MEMORY,
+        multi_processor_count=1,
     )
     replacements: dict[str, object] = {
         "is_available": _giving(True),
@@ -108,12 +125,15 @@ def _patch_queries(torch: Any, note: Note) -> None:
         "is_bf16_supported": _giving(True),
         "mem_get_info": _giving((_MEMORY, _MEMORY)),
         "memory_summary": _giving(""),
+        "memory_stats": _giving(defaultdict(int)),
+        "range": _doing_nothing,
     }
     for kind in _TENSOR_TYPES.split():
         replacements[f"{kind}Tensor"] = getattr(torch, f"{kind}Tensor")
-    for name in ("cuda", "accelerator"):
-        if module := getattr(torch, name, None):
-            _pretend(module, replacements, functools.partial(note, "CUDA"))
+    modules = [torch.cuda, getattr(torch, "accelerator", None)]
+    modules += [getattr(torch.cuda, name) for name in _PARTS_OF_CUDA]
+    for module in filter(None, modules):
+        _pretend(module, replacements, functools.partial(note, "CUDA"))
 
 
 def _devices_expected() -> int:
@@ -128,6 +148,14 @@ def _on_cpu(note: Note, device: object) -> object:
         note("CUDA")
         return "cpu"
     return device
+
+
+def _cpu_type(note: Note, kind: object) -> object:
+    """Return "torch.FloatTensor" for "torch.cuda.FloatTensor", and anything else as it is."""
+    if isinstance(kind, str) and kind.startswith("torch.cuda."):
+        note("CUDA")
+        return kind.replace(".cuda.", ".")
+    return kind
 
 
 def _patch_moves(torch: Any, note: Note) -> None:
@@ -147,8 +175,17 @@ def _patch_moves(torch: Any, note: Note) -> None:
 
         return stay
 
+    def with_cpu_types(original: Callable[..., object]) -> Callable[..., object]:
+        def call(*arguments: object, **options: object) -> object:
+            return original(*(_cpu_type(note, value) for value in arguments), **options)
+
+        return call
+
     torch.Tensor.to = to
+    torch.Tensor.type = with_cpu_types(torch.Tensor.type)
+    torch.set_default_tensor_type = with_cpu_types(torch.set_default_tensor_type)
     torch.Tensor.cuda = staying("CUDA")
+    torch.UntypedStorage.cuda = staying("CUDA")
     torch.Tensor.record_stream = staying("CUDA")
     torch.Tensor.pin_memory = staying("pinned memory")
     torch.serialization.register_package(
@@ -242,6 +279,7 @@ def _patch_distributed(torch: Any, note: Note) -> None:
         note("DistributedDataParallel")
         torch.nn.Module.__init__(self)
         self.module = module
+        self.device_ids = options.get("device_ids")
         self.require_backward_grad_sync = True
 
     parallel = torch.nn.parallel.DistributedDataParallel
@@ -249,6 +287,33 @@ def _patch_distributed(torch: Any, note: Note) -> None:
     parallel.forward = lambda self, *arguments, **options: self.module(*arguments, **options)
     parallel.register_comm_hook = _giving(None)
     parallel._set_static_graph = _giving(None)  # noqa: SLF001
+
+
+def _patch_sharding(torch: Any, note: Note, fsdp: ModuleType) -> None:
+    """Replace the wrapper, which insists on a GPU. The newer `fully_shard` runs on a CPU."""
+
+    class Unsharded(torch.nn.Module):  # type: ignore[misc]
+        """Like the real wrapper, it has its model's attributes and the keys of its state."""
+
+        def __init__(self, module: Any, *arguments: object, **options: object) -> None:
+            note("FullyShardedDataParallel")
+            super().__init__()
+            if any(parameter.is_meta for parameter in module.parameters()):
+                module.to_empty(device="cpu")  # Memory that is never touched costs nothing.
+            self.module = module
+            self.forward = module.__call__
+            self.state_dict = module.state_dict
+            self.load_state_dict = module.load_state_dict
+
+        def __getattr__(self, name: str) -> Any:
+            try:
+                return super().__getattr__(name)
+            except AttributeError:
+                return getattr(super().__getattr__("module"), name)
+
+    sharded = fsdp.FullyShardedDataParallel
+    sharded.__new__ = lambda _, *arguments, **options: Unsharded(*arguments, **options)
+    sharded.state_dict_type = _doing_nothing
 
 
 def _with_gloo(original: Callable[..., object], place: int, note: Note) -> Callable[..., object]:

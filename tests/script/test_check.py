@@ -60,6 +60,35 @@ def test_a_script_for_a_gpu_is_measured_without_one_and_runs_no_step(project):
     [
         pytest.param(
             """
+    torch.set_default_tensor_type("torch.cuda.FloatTensor")
+    model = torch.nn.Linear(4, 1).type("torch.cuda.FloatTensor")
+    torch.save(model.state_dict(), "last.pt")
+    torch.load("last.pt", map_location=lambda storage, _: storage.cuda(0))
+    torch.cuda.memory.reset_peak_memory_stats()
+    print(torch.cuda.initial_seed(), torch.cuda.memory_stats()["allocated_bytes.all.peak"])
+    with torch.cuda.nvtx.range("epoch"):
+        step(next(iter(DataLoader(range(40), 2))))
+    """,
+            40,
+            id="after older uses of CUDA",
+        ),
+        pytest.param(
+            """
+    from torch.distributed import fsdp
+
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
+    model = fsdp.FullyShardedDataParallel(torch.nn.Linear(4, 1, device="meta"), device_id=0)
+    with fsdp.FullyShardedDataParallel.state_dict_type(model, fsdp.StateDictType.FULL_STATE_DICT):
+        model.load_state_dict(torch.nn.Linear(4, 1).state_dict())
+    assert model.in_features == model.module.in_features and not model.weight.is_meta
+    step(next(iter(DataLoader(range(40), 2))))
+    """,
+            40,
+            id="FSDP",
+        ),
+        pytest.param(
+            """
     def evaluate(loader):
         for batch in loader:
             time.sleep(600)
