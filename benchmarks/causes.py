@@ -29,7 +29,7 @@ from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 
 from . import planted
-from .gate import neighbour
+from .neighbour import neighbour
 from .rig import Dataset, dataset_on, interleave, meter_on, ratio, session_resources, show
 
 SAMPLES = 256

@@ -24,7 +24,8 @@ from PIL import Image
 
 from pytest_s3throughput.staging.resources import describe_machine
 
-from .gate import CHANGES, LOADER, PIPELINES, neighbour
+from .gate import CHANGES, LOADER, PIPELINES
+from .neighbour import neighbour
 from .rig import show
 
 SCRIPT = """

@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import copy
 import math
-import multiprocessing
 import os
 import random
 import shutil
@@ -21,7 +20,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -30,6 +29,7 @@ from xml.etree import ElementTree
 from pytest_s3throughput import load_results
 from pytest_s3throughput.staging.resources import describe_machine
 
+from .neighbour import neighbour
 from .rig import show
 
 LOADER = """
@@ -165,27 +165,6 @@ class Trial(NamedTuple):
     """Of the test, up to its verdict."""
     overhead: float
     """Of its process, outside any test."""
-
-
-def be_a_neighbour(seed: int) -> None:
-    chance = random.Random(seed)
-    while True:
-        share, until = chance.random(), time.monotonic() + chance.uniform(2, 15)
-        while time.monotonic() < until:
-            began, due = time.monotonic(), time.process_time() + 0.02 * share
-            while time.process_time() < due:
-                pass
-            time.sleep(max(0.0, began + 0.02 - time.monotonic()))
-
-
-@contextlib.contextmanager
-def neighbour(seed: int) -> Iterator[None]:
-    process = multiprocessing.Process(target=be_a_neighbour, args=(seed,), daemon=True)
-    process.start()
-    try:
-        yield
-    finally:
-        process.kill()
 
 
 class Project:
