@@ -16,6 +16,8 @@ from ..results.traffic import Request
 from ..results.units import format_number, format_seconds, format_size
 from .order import Order, about_orders
 
+QUARTERS = 4
+"""A trend in memory needs a reading for each quarter of the window."""
 _LEAK = 40e6
 """Allocators and lazy imports explain fewer bytes than this."""
 _LEAK_PER_WORKER = 12e6
@@ -106,9 +108,9 @@ def _rises(levels: Sequence[float]) -> list[float]:
 
 def leak_within(sizes: Sequence[float], samples: float, workers: int = 0) -> Finding | None:
     """Report private memory that rose in each quarter of the window. A buffer fills only once."""
-    if len(sizes) < 4:
+    if len(sizes) < QUARTERS:
         return None
-    rises = _rises(_medians_of_parts(sizes, 4))
+    rises = _rises(_medians_of_parts(sizes, QUARTERS))
     is_even = min(rises) >= sum(rises) / 6
     if sum(rises) < max(_LEAK, workers * _LEAK_PER_WORKER) or not is_even:
         return None

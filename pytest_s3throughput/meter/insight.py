@@ -377,5 +377,11 @@ def _leak(trace: Trace, window: Window, settings: LoaderSettings) -> Finding | N
         return None
     start = max(window.start, trace.line.arrived[0])
     stop = min(window.stop, trace.line.arrived[-1])
-    sizes = trace.readings.unshared_memory.within(start, stop)
+    memory = trace.readings.unshared_memory
+    read_at = [when for when in memory.times if start <= when <= stop]
+    if len(read_at) < rounds.QUARTERS:
+        return None
+    # A leak grows with each batch, so by the clock a change of pace would make it look uneven.
+    arrivals = [when for when in trace.line.arrived if read_at[0] <= when <= read_at[-1]]
+    sizes = [memory.at(when) for when in arrivals]
     return rounds.leak_within(sizes, window.samples, settings.workers)

@@ -275,8 +275,9 @@ def test_memory_that_is_kept_from_epoch_to_epoch():
 class Hoard:
     """Keeps 2 MB of each sample: once if it is a cache, and otherwise in every pass."""
 
-    def __init__(self, is_cache):
+    def __init__(self, is_cache, pause=lambda number: 0.025):
         self.kept = {}
+        self.pause = pause
         self.is_cache = is_cache
         self.passes = 0
 
@@ -287,7 +288,7 @@ class Hoard:
             if key not in self.kept:
                 self.kept[key] = mmap.mmap(-1, 2_000_000, mmap.MAP_PRIVATE)  # Always new pages.
                 self.kept[key].write(b"x" * 2_000_000)
-            time.sleep(0.025)
+            time.sleep(self.pause(number))
             yield [number]
 
 
@@ -299,6 +300,12 @@ def test_a_second_pass_tells_a_cache_from_a_leak(is_cache):
     assert ("memory-leak" in found(result)) != is_cache
     assert not any("cache or a leak" in warning for warning in result.warnings)
     assert loader.passes == 2 and result.samples == 80 and len(result.epochs) == 1
+
+
+@pytest.mark.slow
+def test_a_change_of_pace_hides_no_leak():
+    loader = Hoard(is_cache=False, pause=lambda number: 0.025 if number < 56 else 0.125)
+    assert "memory-leak" in found(Meter().run(lambda: loader, count=1))
 
 
 @pytest.mark.slow
