@@ -6,6 +6,7 @@ those tests, and --throughput-against names the one that is the base.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -47,6 +48,11 @@ def pytest_configure(config: pytest.Config) -> None:
 
 class _AtCommit(Against):
     """Runs today's test even where the commit has its own, so that an edit to it is no step."""
+
+    @functools.cached_property
+    def _notes(self) -> list[str]:
+        """The working tree takes no turn, so it does not matter if it is this commit."""
+        return []
 
     def pytest_collection(self, session: pytest.Session) -> None:
         """Start nothing yet, since the tests to lend are not known."""

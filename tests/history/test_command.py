@@ -96,6 +96,14 @@ def test_todays_test_runs_at_commits_that_lack_it_or_have_another(project):
 
 
 @pytest.mark.slow
+def test_a_range_that_ends_at_the_working_tree_gets_no_note_about_that(project):
+    commit(project, {"data.py": SLOWER, "test_loader.py": TEST})
+    code, lines = history(project, "v1..", "--", sys.executable, "-m", "pytest")
+    assert code == 0 and lines[-2] == "1 change found:"
+    assert not any("working tree" in line for line in lines)
+
+
+@pytest.mark.slow
 def test_a_commit_that_changes_only_a_pin_is_named_with_both_versions(project, tmp_path):
     for version, seconds in (("1.0", 0.005), ("2.0", 0.02), ("3.0", 0.005)):
         module = f"import time\ndef decode():\n    time.sleep({seconds})\n"
