@@ -12,7 +12,7 @@ import functools
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -35,7 +35,7 @@ _GIVE_ZERO = (
     "current_device current_device_index current_device_idx utilization memory_allocated "
     "max_memory_allocated memory_reserved max_memory_reserved initial_seed"
 )
-_GIVE_IDLE = "Stream Event stream device current_stream default_stream"
+_GIVE_IDLE = "Stream Event stream device current_stream default_stream range"
 _PARTS_OF_CUDA = ("memory", "random", "streams", "nvtx")
 """`torch.cuda` has most of their functions too, and scripts call them by either name."""
 _TENSOR_TYPES = "Byte Char Short Int Long Half BFloat16 Float Double Bool"
@@ -58,8 +58,8 @@ def install(torch: Any, note: Note) -> None:
         when_imported("torch.distributed.fsdp", functools.partial(_patch_sharding, torch, note))
 
 
-class _Idle(contextlib.nullcontext[None]):
-    """A stream, an event or the choice of a device. Each of its methods does nothing."""
+class _Idle(contextlib.nullcontext[None], contextlib.ContextDecorator):
+    """A stream, an event, or a block such as an NVTX range. Each of its methods does nothing."""
 
     def __init__(self, *arguments: object, **options: object) -> None:
         super().__init__()
@@ -68,12 +68,6 @@ class _Idle(contextlib.nullcontext[None]):
         if name.startswith("__"):
             raise AttributeError(name)
         return lambda *arguments, **options: 1.0  # This suits `query` and `elapsed_time` too.
-
-
-@contextlib.contextmanager
-def _doing_nothing(*arguments: object, **options: object) -> Iterator[None]:
-    """Stand in for a context manager that can also decorate a function."""
-    yield
 
 
 def _giving(answer: object) -> Callable[..., object]:
@@ -126,7 +120,6 @@ def _patch_queries(torch: Any, note: Note) -> None:
         "mem_get_info": _giving((_MEMORY, _MEMORY)),
         "memory_summary": _giving(""),
         "memory_stats": _giving(defaultdict(int)),
-        "range": _doing_nothing,
     }
     for kind in _TENSOR_TYPES.split():
         replacements[f"{kind}Tensor"] = getattr(torch, f"{kind}Tensor")
@@ -313,7 +306,7 @@ def _patch_sharding(torch: Any, note: Note, fsdp: ModuleType) -> None:
 
     sharded = fsdp.FullyShardedDataParallel
     sharded.__new__ = lambda _, *arguments, **options: Unsharded(*arguments, **options)
-    sharded.state_dict_type = _doing_nothing
+    sharded.state_dict_type = _Idle
 
 
 def _with_gloo(original: Callable[..., object], place: int, note: Note) -> Callable[..., object]:
