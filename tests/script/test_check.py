@@ -11,7 +11,7 @@ import pytest
 
 from ..support.checks import check, script
 from ..support.repositories import commit, untouched, write
-from ..support.waiting import has_ended, wait_until
+from ..support.waiting import has_children, has_ended, wait_until
 
 STEP = """
     def step(batch):
@@ -522,7 +522,7 @@ def test_a_killed_check_leaves_no_process_and_no_folder(project, tmp_path, monke
     words = [sys.executable, "-m", "pytest_s3throughput.cli", "check", sys.executable, "train.py"]
     with subprocess.Popen(words, cwd=project) as process:
         command = psutil.Process(process.pid)
-        wait_until(lambda: any(child.children() for child in command.children()), 100)
+        wait_until(lambda: any(map(has_children, command.children())), 100)
         family = command.children(recursive=True)
         process.kill()
     wait_until(lambda: all(map(has_ended, family)))

@@ -11,6 +11,13 @@ def wait_until(condition, seconds=60):
     return outcome
 
 
+def has_children(process):
+    try:
+        return bool(process.children())
+    except psutil.NoSuchProcess:  # It was short-lived, as git is.
+        return False
+
+
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
