@@ -80,7 +80,8 @@ def end(process):
 
 
 def descendants_seconds(monitor):
-    return monitor.cpu_seconds() - time.process_time()
+    own = time.process_time()  # The monitor also reads this as its reading begins.
+    return monitor.cpu_seconds() - own
 
 
 @pytest.mark.parametrize("is_seen_alive", [True, False])
