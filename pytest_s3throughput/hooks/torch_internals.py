@@ -77,6 +77,15 @@ def backlog_reader(iterator: Any) -> Callable[[], int] | None:
     return backlog
 
 
+def is_running_out(iterator: Any) -> bool:
+    """Return whether the workers are asked for fewer batches than their queue has room for."""
+    try:
+        asked_for: int = iterator._send_idx - iterator._rcvd_idx
+        return bool(asked_for < iterator._num_workers * iterator._prefetch_factor)
+    except AttributeError:
+        return False
+
+
 def has_cuda_context(device: int) -> bool:
     """Return whether this process has a context on the device, without creating one."""
     ask = getattr(sys.modules["torch"]._C, "_cuda_hasPrimaryContext", None)

@@ -20,6 +20,7 @@ from .probes import (
     ProportionalMemory,
     Sampler,
     TrafficProbe,
+    release_free_memory,
 )
 from .processes import ProcessTree
 from .read_ahead import Service
@@ -56,6 +57,7 @@ class Instruments:
         clock: Callable[[], float],
         sparseness: float,
     ) -> None:
+        release_free_memory()
         tree.rescan()
         self._cores = limits.cores()
         self._cpu = CpuProbe(tree)

@@ -208,8 +208,17 @@ def pipeline_memory(servers: Callable[[], Collection[int]] = tuple) -> int:
     return sum(proportional for proportional, _ in probe.marks.values())
 
 
+def release_free_memory() -> None:
+    """Give back the pages that earlier work has freed, which could fill again unseen."""
+    with contextlib.suppress(OSError, AttributeError):  # Only glibc has it.
+        _system_library().malloc_trim(0)
+
+
 class MemoryProbe(Probe):
-    """Adds what each process has allocated since to the last proportional reading."""
+    """Adds what each process has allocated since to the last proportional reading.
+
+    A worker's copy of a page that it inherited is no allocation, and shows at the next one.
+    """
 
     budget = 0.0015
 
@@ -448,8 +457,7 @@ def _read_threads(root: Path, pid: int) -> dict[str, _Thread]:
 
 def memory_in_use() -> int:
     """Return the resident size, after giving back what the allocator would reuse unseen."""
-    with contextlib.suppress(OSError, AttributeError):  # Only glibc has it.
-        ctypes.CDLL(None).malloc_trim(0)
+    release_free_memory()
     return int(psutil.Process().memory_info().rss)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from ..hooks import collector
 from ..hooks.devices import Usage, busiest_device, devices_in_use
-from ..hooks.torch_internals import shut_down
+from ..hooks.torch_internals import is_running_out, shut_down
 from ..results.errors import SettingError
 from ..results.traffic import Traffic
 from ..runtime.roles import Role
@@ -75,6 +75,8 @@ class Recorder:
         self.backlog: Callable[[], int] = no_backlog
         """Gives the batches that the workers have been asked for, and have yet to make."""
         self._loader: object = None
+        self._with_workers: object = None
+        """The iterator whose workers' memory is to be read once more before they end."""
         self._batch: object = None
         self._prefetch = Prefetch()
         self._deadline = math.inf
@@ -170,6 +172,9 @@ class Recorder:
         activity.batches += 1
         self.samples += samples
         backlog = self.backlog()
+        if self._with_workers is not None and is_running_out(self._with_workers):
+            self._with_workers = None
+            self._instruments.sampler.read_soon()
         if spec.accelerator:
             is_wait_known = spec.accelerator_is_step and not is_first
             spec.accelerator.announce(samples, arrived - asked if is_wait_known else None)
@@ -227,9 +232,12 @@ class Recorder:
         self._waits.first = waited
         self.workers = list({*self.workers, *multiprocessing.active_children()})
         depth = 0 if isinstance(self._loader, list | tuple | range) else self._spec.prefetch
+        inner = self._spec.inner()
         self._prefetch, self.backlog = self._observer.observe(
-            self.iterator, self._spec.inner(), depth, self._waits.opening
+            self.iterator, inner, depth, self._waits.opening
         )
+        if self._prefetch.workers:
+            self._with_workers = inner.iterator if inner else self.iterator
         self._instruments.sampler.read_soon()
 
     def _ranks_go_on(self, batch: object) -> bool:
@@ -272,11 +280,14 @@ class Recorder:
             self._cpu_at_end = time.process_time()
             self.line.add_last_wait(self._waits.last)
             if release:
+                if self._prefetch.workers and not self.complete:
+                    self._instruments.sampler.read_all()  # Their memory goes with them.
                 self._release()
             self._instruments.sampler.read_all()
         finally:
             self.iterator = iter(())
             self.backlog = no_backlog
+            self._with_workers = None
             self._batch = None
             if self._spec.accelerator:
                 self._spec.accelerator.announce(None, None)

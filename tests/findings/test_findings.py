@@ -1,7 +1,6 @@
 """Each finding on a loader that has the fault, and on its healthy twin."""
 
 import gc
-import mmap
 import random
 import statistics
 import time
@@ -286,8 +285,7 @@ class Hoard:
         for number in range(80):
             key = number if self.is_cache else (self.passes, number)
             if key not in self.kept:
-                self.kept[key] = mmap.mmap(-1, 2_000_000, mmap.MAP_PRIVATE)  # Always new pages.
-                self.kept[key].write(b"x" * 2_000_000)
+                self.kept[key] = b"x" * 2_000_000
             time.sleep(self.pause(number))
             yield [number]
 
@@ -300,6 +298,33 @@ def test_a_second_pass_tells_a_cache_from_a_leak(is_cache):
     assert ("memory-leak" in found(result)) != is_cache
     assert not any("cache or a leak" in warning for warning in result.warnings)
     assert loader.passes == 2 and result.samples == 80 and len(result.epochs) == 1
+
+
+class Keeps:
+    """Keeps 2 MB of each sample, in pieces that are small enough to come from the heap."""
+
+    def __init__(self):
+        self.kept = []
+
+    def __len__(self):
+        return 80
+
+    def __getitem__(self, number):
+        self.kept += [b"x" * size for size in [50_000] * 40]
+        time.sleep(0.03)
+        return number
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_leak_shows_though_earlier_work_has_left_room_for_it(workers):
+    pieces = [b"x" * size for size in [50_000] * 8000]
+    del pieces[:-1]  # The last piece keeps the allocator from giving the others back.
+    context = "fork" if workers else None
+    loader = DataLoader(Keeps(), shuffle=True, num_workers=workers, multiprocessing_context=context)
+    result = Meter().run(loader)
+    assert "memory-leak" in found(result)
+    assert result.loader_memory > 140e6
 
 
 @pytest.mark.slow

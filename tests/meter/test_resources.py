@@ -8,10 +8,12 @@ import time
 from types import SimpleNamespace
 
 import boto3
+import numpy as np
 import psutil
 import pytest
 from torch.utils.data import DataLoader
 
+from pytest_s3throughput import Meter
 from pytest_s3throughput.meter import probes as resources
 from pytest_s3throughput.meter import processes
 from pytest_s3throughput.meter.figures import contention_in
@@ -138,6 +140,30 @@ def test_memory_growth_and_the_time_series(rig):
     width = result.series[1]["time"] - result.series[0]["time"]
     for name in ("samples_per_second", "requests_per_second"):
         assert sum(point[name] for point in result.series) * width == pytest.approx(48, abs=3)
+
+
+class Overwrites:
+    """Writes to 200 MB that were there before its worker, which so gets a copy of them."""
+
+    def __init__(self):
+        self.table = np.ones((40, 5_000_000), np.uint8)
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, number):
+        self.table[number : number + 1] = 0
+        time.sleep(0.02)
+        return number
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
+@pytest.mark.parametrize("batches", [None, 42, 45])
+def test_a_workers_copies_of_inherited_pages_count_in_a_short_epoch(batches):
+    loader = DataLoader(
+        Overwrites(), num_workers=1, prefetch_factor=16, multiprocessing_context="fork"
+    )
+    assert Meter().run(loader, batches=batches).loader_memory > 190e6
 
 
 def test_a_long_track_keeps_its_peaks():
