@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -68,7 +69,11 @@ def _history_in(paths: Sequence[Path], output: Path) -> list[Run]:
 
 def run(arguments: argparse.Namespace) -> None:
     output = arguments.output
-    runs = _history_in(arguments.paths, output)
+    gc.disable()  # Runs hold no cycles, and looking for some would take a fifth of the time.
+    try:
+        runs = _history_in(arguments.paths, output)
+    finally:
+        gc.enable()
     if output.suffix == ".md":
         write_text(output, markdown.render(runs[-1]))
     elif output.name.endswith(speedscope.SUFFIX):

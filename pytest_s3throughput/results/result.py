@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import html
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -432,8 +433,13 @@ def _plain(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 def build(kind: type[T], data: Mapping[str, object]) -> T:
     """Make a dataclass from the items that it has a field for, and ignore the others."""
-    names = {item.name for item in fields(kind)}  # type: ignore[arg-type]
+    names = _field_names(kind)
     return kind(**{name: value for name, value in data.items() if name in names})
+
+
+@functools.cache  # A history of thousands of runs asks this for each of their rounds.
+def _field_names(kind: type) -> frozenset[str]:
+    return frozenset(item.name for item in fields(kind))
 
 
 @dataclass(frozen=True)
