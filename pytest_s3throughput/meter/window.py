@@ -267,6 +267,9 @@ def _steady_window(
             charged = max(charged, waves.missing_waits(window) * line.samples / window.samples)
         elif served:
             while_fed = _rate_while_fed(line, prefetch, window, served)
+        if served:
+            stock = _unseen_stock(line, prefetch, window, served)
+            charged = max(charged, stock / window.rate * line.samples / window.samples)
         spared = max(idle - outside, 0.0)
         if waves.burst > waves.duration / 2:
             spared = max(spared, waves.burst)
@@ -340,9 +343,7 @@ def _explained_seconds(
     idle = _idle_seconds(line, prefetch, served)
     first_wait = max(0.0, line.waited[0] - idle)
     explained = idle + min(first_wait, _bridged_seconds(line, prefetch, window))
-    first_steps = window.start - line.started - line.waited_by(window.start)
-    usual = line.samples_by(window.start) * (window.seconds - window.waited) / window.samples
-    slow_steps = max(0.0, first_steps - usual)
+    slow_steps = _slow_first_steps(line, window)
     # Jitter moves the store's lead by a wave. After a slow first step, that could also be stock.
     jitter = 0.0
     if slow_steps < _TOLERANCE * window.seconds:
@@ -356,6 +357,25 @@ def _explained_seconds(
     elif asked_before > served.share_asked_by(line.arrived[0]):
         return explained
     return explained + slow_steps + line.wait_at_end
+
+
+def _slow_first_steps(line: Timeline, window: Window) -> float:
+    """Return the seconds by which the steps before the window outlasted as many within it."""
+    first_steps = window.start - line.started - line.waited_by(window.start)
+    usual = line.samples_by(window.start) * (window.seconds - window.waited) / window.samples
+    return max(0.0, first_steps - usual)
+
+
+def _unseen_stock(line: Timeline, prefetch: Prefetch, window: Window, served: Service) -> float:
+    """Return the most samples that a queue which we cannot see had ready when the window opened.
+
+    A slow first step gives it the time to decode all that the store has sent.
+    """
+    first = bisect.bisect_left(line.arrived, window.start)
+    if prefetch.has_backlog or not prefetch.in_background or line.waits()[first] >= _HAND_OVER:
+        return 0.0
+    sent = served.share_sent_by(window.start) * line.samples - line.delivered[first]
+    return min(sent, _slow_first_steps(line, window) * window.rate)
 
 
 def _rate_while_fed(line: Timeline, prefetch: Prefetch, window: Window, served: Service) -> float:

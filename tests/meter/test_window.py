@@ -225,6 +225,25 @@ def test_with_evidence_start_up_stays_out_of_the_rate(pipeline):
     assert window.steady and window.rate == pytest.approx(pipeline.truth()[1], rel=0.03)
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_hidden_queue_that_filled_in_a_slow_first_step_gains_nothing(workers):
+    short = Pipeline(
+        workers=workers,
+        shards=8,
+        size=1,
+        latency=0,
+        transfer=0.0002,
+        decode=0.005,
+        step=0.002,
+        first_step=2,
+        is_wrapped=True,
+    )
+    truth = workers * BATCH / (short.transfer + short.decode)
+    assert not short.measure().steady
+    longer = replace(short, shards=120).measure()
+    assert longer.steady and longer.rate == pytest.approx(truth, rel=0.03)
+
+
 READS_AHEAD = Pipeline(shards=3, ahead=1, step=0.03, is_wrapped=True)
 
 
