@@ -433,7 +433,7 @@ def _plain(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 def build(kind: type[T], data: Mapping[str, object]) -> T:
     """Make a dataclass from the items that it has a field for, and ignore the others."""
-    names = _field_names(kind)
+    names = _field_names(kind)  # type: ignore[arg-type]
     return kind(**{name: value for name, value in data.items() if name in names})
 
 

@@ -47,14 +47,16 @@ first = context.Process(target=int)  # This starts the fork server and the resou
 first.start()
 first.join()
 monitor = Monitor()
-before = monitor.cpu_seconds() - time.process_time()
+own = time.process_time()  # The monitor also reads this as its reading begins.
+before = monitor.cpu_seconds() - own
 worker = context.Process(target=exec, args=({WORKER!r}, dict(report=report)))
 worker.start()
 while is_seen_alive == "True" and worker.is_alive():
     monitor.cpu_seconds()
     time.sleep(0.02)
 worker.join()
-print(monitor.cpu_seconds() - time.process_time() - before)
+own = time.process_time()
+print(monitor.cpu_seconds() - own - before)
 """
 TICKS = 0.08
 """The kernel rounds each of a process's four times down to 10 ms."""
