@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 from ..results.units import format_seconds, format_size
 from ..runtime.roles import PACKAGE, Role, role_of
 from ..runtime.scratch import Scratch
-from ..runtime.threads import current_frames
+from ..runtime.threads import current_stacks
 from .probes import shared_memory
 
 STACK_SIGNAL = signal.SIGURG
@@ -223,8 +223,9 @@ class Watchdog:
             pids_by_stack.setdefault(stack, []).append(str(worker.pid))
         for stack, pids in pids_by_stack.items():
             lines += [f"Worker (pid {', '.join(pids)}), most recent call first:", stack]
-        frame = current_frames()[threading.main_thread().ident or 0]
-        own = "".join(reversed(traceback.format_stack(frame, _FRAMES_SHOWN)))
+        frames = current_stacks()[threading.main_thread().ident or 0][:_FRAMES_SHOWN]
+        places = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in frames)
+        own = "".join(places.format())
         return "\n".join([*lines, "The test itself, most recent call first:", own.rstrip()])
 
     def _ask_for_stacks(self, pid: int) -> str:

@@ -24,7 +24,7 @@ from typing import NamedTuple
 from ..hooks import agent, collector
 from ..hooks.channel import Channel, Slot
 from ..runtime.roles import Role, role_of
-from ..runtime.threads import current_frames
+from ..runtime.threads import current_stacks
 
 SWITCH_INTERVAL = 0.0002
 """With Python's own 5 ms, short computing would be charged to the wait that follows it."""
@@ -367,17 +367,18 @@ class _Sampler:
 
     def _stacks(self, is_late: bool) -> dict[int, tuple[_Stack, bool]]:
         """Return each thread's stack, and whether it is the loop's thread or a worker's first."""
-        frames = current_frames()
+        frames_by_thread = current_stacks()
         stacks = {}
         is_starved = False
         for thread in threading.enumerate():
-            frame = frames.get(thread.ident or 0)
-            if not frame or not thread.native_id or thread.name in _OUR_THREADS:
+            frames = frames_by_thread.get(thread.ident or 0)
+            if not frames or not thread.native_id or thread.name in _OUR_THREADS:
                 continue
             # Python looks for waiters on entering a function, which is not what took the time.
-            if is_late and frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2] == _RESUME:
-                frame = frame.f_back
-            stack, is_in_loader = self._stack(frame)
+            top = frames[0]
+            if is_late and top.f_code.co_code[top.f_lasti : top.f_lasti + 2] == _RESUME:
+                frames = frames[1:]
+            stack, is_in_loader = self._stack(frames)
             if self._is_worker:
                 is_main = thread is threading.main_thread()
             else:
@@ -388,13 +389,12 @@ class _Sampler:
             stacks[thread.native_id] = stack if is_in_loader or not is_main else None, is_main
         if not self._is_worker:
             self._channel.slots[Slot.STARVED] = is_starved
-        frames.clear()  # This frame is among them, and the cycle would keep the user's locals.
         return stacks
 
-    def _stack(self, frame: FrameType | None) -> tuple[tuple[int, ...], bool]:
+    def _stack(self, frames: list[FrameType]) -> tuple[tuple[int, ...], bool]:
         """Return the stack up to the frame that runs the loader, and whether there is one."""
         stack: list[int] = []
-        while frame:
+        for frame in frames:
             code = frame.f_code
             module = str(frame.f_globals.get("__name__"))
             instruction = id(code), frame.f_lasti
@@ -409,7 +409,6 @@ class _Sampler:
                 runs_loader = Role.CALLS_WORKLOAD in role_of(module)
             if runs_loader:
                 return tuple(stack), True
-            frame = frame.f_back
         return tuple(stack), False
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import gc
+import itertools
 import operator
 import os
 import queue
@@ -104,20 +106,34 @@ def parallel_map(
         pool.close()
 
 
-def current_frames() -> dict[int, FrameType]:
-    """Return each thread's innermost frame, as `sys._current_frames` does, but never deadlock.
+def current_stacks() -> dict[int, list[FrameType]]:
+    """Return the frames of each other thread by its ident, the innermost first.
 
-    In Python 3.11 that function can start a garbage collection while it holds the lock on the list
-    of threads. If a finalizer then lets another thread run, and that one starts or ends a thread,
-    the process hangs for ever.
+    Reading `f_back` of another thread's frame in any other way can crash the process.
     """
-    take = sys._current_frames  # noqa: SLF001
+    innermost = _without_collection(sys._current_frames)  # noqa: SLF001
+    del innermost[threading.get_ident()]  # That cycle would keep the user's locals alive.
+    stacks: dict[int, list[FrameType]] = {}
+    for thread, frame in innermost.items():
+        outwards = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
+        frames = itertools.takewhile(bool, outwards)
+        stacks[thread] = _without_collection(functools.partial(list, frames))
+    return stacks
+
+
+def _without_collection(native_function: Callable[[], T]) -> T:
+    """Call a function that reads other threads' frames, while none of those threads can run.
+
+    In Python 3.11, making a frame's object can start a garbage collection, whose finalizers may let
+    another thread run. If that one returns from the frame, the process crashes. If it starts or
+    ends a thread while `sys._current_frames` holds their list, the process hangs.
+    """
     if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return take()
+        return native_function()
     # One call into C does all three, so no other thread or fork sees the collector turned off.
-    steps: list[Callable[[], Any]] = [gc.disable, take, gc.enable]
-    _, frames, _ = list(map(operator.methodcaller("__call__"), steps))
-    return cast(dict[int, FrameType], frames)
+    steps: list[Callable[[], Any]] = [gc.disable, native_function, gc.enable]
+    _, returned, _ = list(map(operator.methodcaller("__call__"), steps))
+    return cast(T, returned)
 
 
 def usable_cores() -> int:

@@ -172,3 +172,38 @@ print(Meter(profile=True).run(batches).samples)
 def test_sampling_stacks_never_deadlocks_with_a_starting_thread():
     command = [sys.executable, "-c", STARTS_THREADS_AMID_GARBAGE]
     assert subprocess.check_output(command, timeout=120) == b"800\n"
+
+
+RETURNS_AMID_GARBAGE = """
+import gc, time
+from torch.utils.data import DataLoader
+from pytest_s3throughput import Meter
+
+class Garbage:
+    def __init__(self):
+        self.cycle = self
+
+    def __del__(self):
+        time.sleep(0.005)  # Meanwhile the thread whose stack is being read returns.
+
+def nested(depth):
+    if depth:
+        return nested(depth - 1)
+    Garbage()
+    time.sleep(0.004)
+
+def collate(numbers):
+    gc.set_threshold(400)
+    nested(800)
+    time.sleep(0.006)
+    return numbers
+
+loader = DataLoader(range(60), num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+print(Meter(profile=True).run(loader).hotspots[0].kind)
+"""
+
+
+def test_sampling_stacks_never_crashes_a_worker_that_returns_meanwhile():
+    command = [sys.executable, "-c", RETURNS_AMID_GARBAGE]
+    ran = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ran.returncode == 0 and ran.stdout.strip(), ran.stderr
