@@ -269,7 +269,8 @@ def _steady_window(
             while_fed = _rate_while_fed(line, prefetch, window, served)
         if served:
             stock = _unseen_stock(line, prefetch, window, served)
-            charged = max(charged, stock / window.rate * line.samples / window.samples)
+            for_stock = stock / window.rate * line.samples / window.samples
+            charged = max(charged, for_stock, min(outside, served.opening_seconds()))
         spared = max(idle - outside, 0.0)
         if waves.burst > waves.duration / 2:
             spared = max(spared, waves.burst)

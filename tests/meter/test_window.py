@@ -276,10 +276,11 @@ def test_the_bytes_of_an_epoch_that_was_cut_short_give_no_rate():
     assert not find_window(line, Prefetch(), served, is_complete=False).steady
 
 
-@pytest.mark.parametrize("shards", [4, 16])
-def test_looking_up_every_shard_first_counts_against_the_rate(shards):
+@pytest.mark.parametrize("shards", [4, 16, 64, 200])
+@pytest.mark.parametrize("streams", [False, True])
+def test_looking_up_every_shard_first_counts_against_the_rate(shards, streams):
     pipeline = Pipeline(shards=shards, step=0.03, start_up=0.1 * shards, is_wrapped=True)
-    line, served = Run(pipeline).finish()
+    line, served = Run(replace(pipeline, streams=streams)).finish()
     heads = [(0.05 * number, 0, 0) for number in range(2 * shards)]
     points = sorted([*heads, *zip(served.times, served.asked, served.sent, strict=True)])
     window = find_window(line, Prefetch(), Service(*zip(*points, strict=True)))
