@@ -192,6 +192,7 @@ def test_a_loop_may_go_on_after_the_loaders_error(meter, workers):
                 seen.append(next(batches).tolist())
             except OSError as error:
                 seen.append((type(error), "Too many open files" in str(error)))
+        assert next(batches, None) is None  # Left to the collector, workers take 5 s each to end.
         return seen
 
     loader = DataLoader(Flaky(), 4, num_workers=workers)
