@@ -318,6 +318,7 @@ class Keeps:
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_leak_shows_though_earlier_work_has_left_room_for_it(workers):
+    gc.collect()  # The garbage of earlier tests would shrink the process meanwhile.
     pieces = [b"x" * size for size in [50_000] * 8000]
     del pieces[:-1]  # The last piece keeps the allocator from giving the others back.
     context = "fork" if workers else None
