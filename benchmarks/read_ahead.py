@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import io
 import os
 import sys
@@ -218,7 +219,7 @@ KINDS = [
     Kind("everything, in threads, slow trainer", "bin", in_threads, 700, 2),
     Kind("pyarrow", "parquet", with_pyarrow, 1500, 2),
     Kind("Lance", "lance", with_lance, 1500, 2),
-    Kind("Hugging Face streaming", "parquet", with_hugging_face, 1500),
+    Kind("Hugging Face streaming", "parquet", with_hugging_face, 1500, short_and_long=(8, SHARDS)),
     Kind("WebDataset", "tar", with_webdataset, 1500, 2),
     Kind("LitData", "litdata", with_litdata, 1500, 2, short_and_long=(64, LITDATA_SHARDS)),
     Kind("Ray Data", "parquet", with_ray, 1500, 2, ray_cluster),
@@ -227,6 +228,7 @@ KINDS = [
 
 def truth_of(kind: Kind, dataset: S3Dataset) -> float:
     def seconds(shards: int) -> float:
+        gc.collect()  # The garbage of earlier loaders would be a stall in a short run.
         began = time.perf_counter()
         step = EmulatedTrainer(kind.trainer or 1e12)
         for _ in kind.loader(dataset, shards):
@@ -247,6 +249,7 @@ def errors(resources: SessionResources, kind: Kind, dataset: S3Dataset) -> tuple
     for shards in [*(each * kind.workers for each in (1, 2, 4, 8)), most]:
         loader = functools.partial(kind.loader, dataset, shards)
         trainer = EmulatedTrainer(kind.trainer) if kind.trainer else None
+        gc.collect()
         result = meter_on(resources, dataset).run(loader, trainer, count=BATCH, resampled=True)
         error = result.samples_per_second / truth - 1
         met &= error <= 0.03 and (error >= -0.05 or not result.steady)
