@@ -75,8 +75,8 @@ class Recorder:
         self.backlog: Callable[[], int] = no_backlog
         """Gives the batches that the workers have been asked for, and have yet to make."""
         self._loader: object = None
-        self._with_workers: object = None
-        """The iterator whose workers' memory is to be read once more before they end."""
+        self._torch_iterator: object = None
+        """It is kept until its workers are about to end, which is when their memory is read."""
         self._batch: object = None
         self._prefetch = Prefetch()
         self._deadline = math.inf
@@ -172,8 +172,8 @@ class Recorder:
         activity.batches += 1
         self.samples += samples
         backlog = self.backlog()
-        if self._with_workers is not None and is_running_out(self._with_workers):
-            self._with_workers = None
+        if self._torch_iterator is not None and is_running_out(self._torch_iterator):
+            self._torch_iterator = None
             self._instruments.sampler.read_soon()
         if spec.accelerator:
             is_wait_known = spec.accelerator_is_step and not is_first
@@ -237,7 +237,7 @@ class Recorder:
             self.iterator, inner, depth, self._waits.opening
         )
         if self._prefetch.workers:
-            self._with_workers = inner.iterator if inner else self.iterator
+            self._torch_iterator = inner.iterator if inner else self.iterator
         self._instruments.sampler.read_soon()
 
     def _ranks_go_on(self, batch: object) -> bool:
@@ -287,7 +287,7 @@ class Recorder:
         finally:
             self.iterator = iter(())
             self.backlog = no_backlog
-            self._with_workers = None
+            self._torch_iterator = None
             self._batch = None
             if self._spec.accelerator:
                 self._spec.accelerator.announce(None, None)

@@ -115,6 +115,7 @@ def current_stacks() -> dict[int, list[FrameType]]:
     del innermost[threading.get_ident()]  # That cycle would keep the user's locals alive.
     stacks: dict[int, list[FrameType]] = {}
     for thread, frame in innermost.items():
+        # This follows `f_back` to its end without running Python, which would let threads switch.
         outwards = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
         frames = itertools.takewhile(bool, outwards)
         stacks[thread] = _without_collection(functools.partial(list, frames))
