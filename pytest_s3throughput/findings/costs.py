@@ -90,7 +90,10 @@ def oversubscribed(
 
 def slow_samples(figures: Figures, notes: Sequence[SlowSample], workers: int) -> Finding | None:
     seconds = sum(note.seconds for note in notes)
-    held_up = min(seconds / max(workers, 1), figures.data_wait * figures.seconds)
+    # A slow sample takes its own worker's time, and the others' once they have to wait for it.
+    others_idle = (figures.account or {}).get(Entry.SLOWEST, 0.0)
+    cost = min(seconds, seconds / max(workers, 1) + others_idle)
+    held_up = min(cost, figures.data_wait * figures.seconds)
     if len(notes) < _FEWEST_SLOW_SAMPLES or held_up < _FAULTY_SHARE * figures.seconds:
         return None
     slowest = sorted(notes, key=lambda note: -note.seconds)

@@ -98,13 +98,18 @@ def test_a_reported_fault_is_named_and_its_mended_twin_is_not(report):
 
 
 @pytest.mark.slow
-def test_slow_samples_are_named_by_their_indices():
-    def load(number):
-        time.sleep(0.5 if number in (20, 41, 62) else 0.001)
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@pytest.mark.parametrize("count", [0, 8])
+def test_slow_samples_are_named_by_their_indices(count):
+    """They lie too far apart to overlap, so each one holds up all of the workers."""
 
-    (finding,) = Meter().run(DataLoader(team.Numbers(80, load), 4), ordered=True).findings
+    def load(number):
+        time.sleep(0.7 if number in (100, 201, 302) else 0.001)
+
+    loader = DataLoader(team.Numbers(400, load), 4, num_workers=count)
+    (finding,) = Meter().run(loader, ordered=True).findings
     indices = finding.message.partition("indices are ")[2].partition(";")[0]
-    assert sorted(indices.split(", ")) == ["20", "41", "62"]
+    assert sorted(indices.split(", ")) == ["100", "201", "302"]
 
 
 @pytest.mark.slow
