@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import os
+import random
 import signal
+import sys
 
 import pytest
 
@@ -38,6 +40,14 @@ def dummy_environment(tmp_path_factory):
         }.items():
             patch.setenv(name, value)
         yield
+
+
+@pytest.fixture(autouse=True)
+def same_shuffles():
+    """Gives a test the same random numbers in every run, so that a failure can be repeated."""
+    random.seed(0)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture
