@@ -21,7 +21,7 @@ from ..results.metrics import Figures
 from ..results.traffic import Traffic
 from ..results.units import format_seconds
 from .monitor import Monitor
-from .options import ReadingOptions, is_factory
+from .options import ReadingOptions, is_factory, is_one_shot
 from .recording import EpochRecord
 
 _SHORTEST_HEAD_START = 0.1
@@ -107,6 +107,11 @@ class Start(Enum):
         if inspect.isgenerator(loader) and inspect.getgeneratorstate(loader) == inspect.GEN_CREATED:
             return cls.WHEN_ASKED
         return cls.UNKNOWN
+
+
+def is_under_way(loader: object) -> bool:
+    """Return whether a loader is an iterator that may have begun to work."""
+    return is_one_shot(loader) and Start.of(loader) is Start.UNKNOWN
 
 
 def with_setup(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ..gate.policy import RoundPolicy
 from .context import ReadingContext
-from .head_start import Setup
+from .head_start import Setup, is_under_way
 from .measure import TimeLimit
 from .recording import CANDIDATE, Purpose, Recording, Sources, Turn, of_side
 from .round import Round
@@ -63,14 +63,16 @@ class Measurement:
     def title(self, purpose: object) -> str:
         return f"{self.sources.test.rpartition('::')[2] or 'measuring'}, {purpose}"
 
-    def prepare(self, turn: Turn) -> None:
-        """Give two processes that will be compared the same start, whatever each has done so far.
+    def prepare(self, turn: Turn, loader: object = None) -> None:
+        """Collect the garbage of earlier work before the first round, and before a profile.
 
-        A forked worker inherits a full collection that is nearly due, which with torch loaded
-        takes 0.3 s and 50 MB.
+        Freed during the round, it would hide as much of a leak. A forked worker would also inherit
+        a full collection that is nearly due, which with torch loaded takes 0.3 s and 50 MB. An
+        iterator that is under way would work on unseen meanwhile, unless its rival does too.
         """
         is_first_round = turn.purpose is Purpose.ROUND and turn.number == 0
-        if (is_first_round and self.is_compared) or turn.purpose is Purpose.PROFILE:
+        is_fair = self.is_compared or not is_under_way(loader)
+        if (is_first_round and is_fair) or turn.purpose is Purpose.PROFILE:
             gc.collect()
 
     def new_round(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import traceback
 import weakref
@@ -121,7 +122,7 @@ class MeterSession:
 
     def _run_once(self, measurement: Measurement, loader: Loader, options: ReadingOptions) -> None:
         """Read an iterator. Like a loop of the user's, it gives one round in each call."""
-        round = self._round_for_loops(measurement, raises=True)
+        round = self._round_for_loops(measurement, loader, raises=True)
         try:
             self._loop(measurement, round, loader, options).drive()
         except BaseException:
@@ -146,7 +147,7 @@ class MeterSession:
                 return made_once(loader)
 
             def begin() -> Loop:
-                round = self._round_for_loops(measurement, raises=self._is_test)
+                round = self._round_for_loops(measurement, loader, raises=self._is_test)
                 return self._loop(measurement, round, loader_for(round), options)
 
             result = functools.partial(self.result, measurement)
@@ -365,17 +366,17 @@ class MeterSession:
         pause = functools.partial(self._pause_if_due, measurement, round) if round.slicer else None
         return Loop(round, loader, options, self._is_alone(measurement), pause)
 
-    def _round_for_loops(self, measurement: Measurement, raises: bool) -> Round:
+    def _round_for_loops(self, measurement: Measurement, loader: Loader, raises: bool) -> Round:
         if measurement not in self._call.rounds:
-            self._call.rounds[measurement] = self._open_round(measurement, raises)
+            self._call.rounds[measurement] = self._open_round(measurement, loader, raises)
         return self._call.rounds[measurement]
 
-    def _open_round(self, measurement: Measurement, raises: bool) -> Round:
+    def _open_round(self, measurement: Measurement, loader: Loader, raises: bool) -> Round:
         turn = self._turn_for_loop(measurement)
         if turn is None:
             return measurement.new_round(Turn(), raises, part="unmeasured")
         self._note_setup(measurement)
-        measurement.prepare(turn)
+        measurement.prepare(turn, loader)
         # The user may never run this loop again, so `profile=True` takes its first round.
         profiles = turn.purpose is Purpose.PROFILE or bool(self.config.profile and turn == Turn())
         round = measurement.new_round(turn, raises, profiles)
@@ -454,6 +455,7 @@ class MeterSession:
     def end_setup(self) -> None:
         """Note that the fixtures are done, and that the test function begins."""
         self._unnamed_in_fixtures = self._unnamed
+        gc.collect()  # It is too late for that once the test has started an iterator.
         self._setup_timer.begin_call()
 
     def finish(self, call_again: Callable[[], object]) -> None:

@@ -318,7 +318,6 @@ class Keeps:
 @pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_leak_shows_though_earlier_work_has_left_room_for_it(workers):
-    gc.collect()  # The garbage of earlier tests would shrink the process meanwhile.
     pieces = [b"x" * size for size in [50_000] * 8000]
     del pieces[:-1]  # The last piece keeps the allocator from giving the others back.
     context = "fork" if workers else None
@@ -326,6 +325,62 @@ def test_a_leak_shows_though_earlier_work_has_left_room_for_it(workers):
     result = Meter().run(loader)
     assert "memory-leak" in found(result)
     assert result.loader_memory > 140e6
+
+
+def leave_garbage():
+    """Leave 400 MB in a cycle so old that only a full collection frees it."""
+    pieces = [b"x" * size for size in [50_000] * 8000]
+    pieces.append(pieces)
+    gc.collect()
+
+
+class KeepsAndCollects(Keeps):
+    def __getitem__(self, number):
+        if number == 20:
+            gc.collect()
+        return super().__getitem__(number)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_leak_shows_though_earlier_garbage_is_due_to_be_collected(is_watched):
+    leave_garbage()
+    loader = DataLoader(KeepsAndCollects(), sampler=range(80))
+    meter = Meter()
+    if is_watched:
+        watched = meter.watch(loader, ordered=True)
+        assert len(list(watched)) == 80
+        result = watched.result
+    else:
+        result = meter.run(loader, ordered=True)
+    assert result.loader_memory > 140e6
+
+
+@pytest.mark.slow
+def test_an_earlier_tests_garbage_hides_no_leak_of_an_iterator(run):
+    outcome = run("""
+        import gc
+
+        def test_leaves_garbage():
+            pieces = [b"x" * size for size in [50_000] * 8000]
+            pieces.append(pieces)
+            gc.collect()
+
+        @pytest.mark.throughput(forbid="memory-leak")
+        def test_leaks(throughput_meter):
+            kept = []
+
+            def load(number):
+                if number == 20:
+                    gc.collect()
+                kept.extend(b"x" * size for size in [50_000] * 40)
+                time.sleep(0.03)
+                return [number]
+
+            throughput_meter.run(map(load, range(80)), count=1)
+    """)
+    outcome.assert_outcomes(passed=1, failed=1)
+    assert "memory rose steadily" in outcome.stdout.str()
 
 
 @pytest.mark.slow

@@ -8,10 +8,12 @@ import time
 from types import SimpleNamespace
 
 import boto3
+import numpy as np
 import psutil
 import pytest
 from torch.utils.data import DataLoader
 
+from pytest_s3throughput import Meter
 from pytest_s3throughput.meter import probes as resources
 from pytest_s3throughput.meter import processes
 from pytest_s3throughput.meter.figures import contention_in
@@ -140,31 +142,19 @@ def test_memory_growth_and_the_time_series(rig):
         assert sum(point[name] for point in result.series) * width == pytest.approx(48, abs=3)
 
 
-OVERWRITES_WHAT_IT_INHERITED = """
-import time
-import numpy as np
-from torch.utils.data import DataLoader
-from pytest_s3throughput import Meter
+@pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
+@pytest.mark.parametrize("batches", [None, 42, 45])
+def test_a_workers_copies_of_inherited_pages_count_in_a_short_epoch(batches):
+    table = np.ones((40, 5_000_000), np.uint8)
 
-table = np.ones((40, 5_000_000), np.uint8)
+    def overwrite(number):
+        table[number : number + 1] = 0
+        time.sleep(0.02)
+        return [number]
 
-def overwrite(number):
-    table[number : number + 1] = 0
-    time.sleep(0.02)
-    return [number]
-
-for batches in (None, 42, 45):
     how = {"num_workers": 1, "prefetch_factor": 16, "multiprocessing_context": "fork"}
     loader = DataLoader(range(60), None, collate_fn=overwrite, **how)
-    print(Meter().run(loader, batches=batches).loader_memory)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
-def test_a_workers_copies_of_inherited_pages_count_in_a_short_epoch():
-    """This runs in a process of its own, in which no earlier test's garbage is freed meanwhile."""
-    printed = subprocess.check_output([sys.executable, "-c", OVERWRITES_WHAT_IT_INHERITED])
-    assert [int(size) > 190e6 for size in printed.split()] == [True] * 3, printed
+    assert Meter().run(loader, batches=batches).loader_memory > 190e6
 
 
 def test_a_long_track_keeps_its_peaks():
