@@ -223,7 +223,7 @@ class Epoch:
             shard=facts.shard,
             tokens=self._contents.tokens(),
             bytes_fetched=(trace.traffic or self.insight).bytes_fetched,
-            reads=self.insight.reads(trace, has_full_batches=0 < indices <= tally.samples),
+            reads=self.insight.reads(trace, indices, tally.samples),
             items=facts.items,
             has_one_sample_an_index=indices == tally.samples,
             batches_ahead=trace.prefetch.depth or 0,

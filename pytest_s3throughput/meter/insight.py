@@ -18,7 +18,7 @@ from ..hooks.torch_internals import worker_pids
 from ..profiler.inspector import Inspection, Inspector, profile_of
 from ..results.labels import CacheState, Code
 from ..results.result import Finding, LoaderSettings, Result
-from ..results.traffic import Failure, Traffic
+from ..results.traffic import ABSENT, Failure, Traffic
 from . import saves
 from .account import Costs, StoreTime, costs_of, quarters_of
 from .contents import least_fetched
@@ -137,14 +137,20 @@ class Insight:
             return False
         return seen.was_alone or failure.pid in (self._workers or [os.getpid()])
 
-    def reads(self, trace: Trace, has_full_batches: bool) -> Reads:
+    def reads(self, trace: Trace, indices: int, samples: int) -> Reads:
         """Return which objects came, and which were lost.
 
-        `has_full_batches` says that a DataLoader delivered a sample for each index, in order. Then
-        the losses that lay in delivered batches can be told.
+        `indices` is how many a DataLoader fetched for the delivered batches, or 0 if that is not
+        known. If it delivered a sample for each, the losses that lay in those batches can be told.
         """
-        if not (has_full_batches and self._failures_now):
-            return self._reads
+        untraced = {
+            key
+            for key, failure in self._reads.lost.items()
+            if failure.status in ABSENT and (failure.batch is None or not indices)
+        }
+        reads = replace(self._reads, lost_untraced=untraced)
+        if not (0 < indices <= samples and self._failures_now):
+            return reads
         first_fetch = min((note.began for note in self._seen.of(Fetched)), default=math.inf)
         last_sure = self._all_delivered_until(trace)
         dataset = self._context.dataset
@@ -158,7 +164,7 @@ class Insight:
             return not failure.pid and is_needed and first_fetch <= failure.at <= last_sure
 
         keys = {failure.key for failure in self._failures_now if was_delivered(failure)}
-        return replace(self._reads, lost_in_batches=keys)
+        return replace(reads, lost_in_batches=keys)
 
     def _all_delivered_until(self, trace: Trace) -> float:
         """Return a time before which the workers read nothing that was not delivered."""

@@ -68,6 +68,7 @@ def refuse_placeholders(
     account.check_failed_reads()
     account.check_keys()
     account.check_balance()
+    account.check_read_ahead()
 
 
 class _Account:
@@ -124,9 +125,7 @@ class _Account:
             has_dropped_none = self._claim.samples >= sum(self._samples_in.values())
             refused |= self._lost.keys() if has_dropped_none else self._lost.keys() & reads.lost_now
         if reads.lost_in_batches - refused and reads.is_all:
-            missing = set(map(stem, self._samples_in)) - set(map(stem, reads.came))
-            wrong_keys = self._wrong_keys().keys() & reads.lost_in_batches
-            refused |= {key for key in wrong_keys if stem(key) in missing}
+            refused |= self._misplaced() & reads.lost_in_batches
         if refused:
             raise _made_up(reads.lost[key] for key in refused)
 
@@ -153,7 +152,7 @@ class _Account:
         claim = self._claim
         if not self._reads.is_all or (self._has_any_come and not self._has_index):
             return
-        excess = claim.samples - sum(self._samples_in[key] for key in self._available)
+        excess = self._excess()
         if excess <= 0:
             return
         # A loader may make several samples of one, so an excess alone proves nothing.
@@ -167,6 +166,44 @@ class _Account:
             raise _made_up(failures, may_be_cached=not self._lost)
         if self._are_all_seen() and (claim.are_distinct or not self._has_any_come):
             raise self._never_fetched(self._missing)
+
+    def check_read_ahead(self) -> None:
+        """Refuse a bounded run in which samples that were read ahead may balance placeholders."""
+        reads = self._reads
+        if self._claim.complete or not reads.lost_untraced:
+            return
+        if self._excess() == 0 and not self._claim.read_ahead:  # It delivered just what came.
+            return
+        keys = self._lost.keys() & reads.lost_untraced
+        # A loader that looks in several places may have been ended between two of them.
+        looks_elsewhere = set(map(stem, reads.lost)) & set(map(stem, self._available))
+        if reads.is_all and not looks_elsewhere:
+            keys |= self._misplaced() & reads.lost_untraced
+        if not keys or self._has_matching_keys():
+            return
+        first = reads.lost[min(keys)]
+        raise AuditError(
+            f"samples may have been made up: {plural(len(keys), 'object')} never came, such as "
+            f"{first.key!r} ({first.cause}), and the run ended too early to show what the loader "
+            "delivers in their place. Fix the keys or the permissions, or read a whole epoch. If "
+            "the loader leaves such samples out, show that with a key= that gives each one's name."
+        )
+
+    def _excess(self) -> int:
+        """Return how many more samples were delivered than the objects that came hold."""
+        return self._claim.samples - sum(self._samples_in[key] for key in self._available)
+
+    def _has_matching_keys(self) -> bool:
+        """Return whether `check_keys` could tell which object each delivered sample is from."""
+        keys = self._claim.keys
+        with contextlib.suppress(ThroughputError):  # Indexing may take more than the cap allows.
+            return bool(keys and self._has_index and match_keys(keys, self._dataset.index()))
+        return False
+
+    def _misplaced(self) -> set[str]:
+        """Return the failed reads that name an object which never came, but in a wrong place."""
+        missing = set(map(stem, self._samples_in)) - set(map(stem, self._reads.came))
+        return {key for key in self._wrong_keys() if stem(key) in missing}
 
     def _are_all_seen(self) -> bool:
         """Return whether an object that was not seen to come has not come.

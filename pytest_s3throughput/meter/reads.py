@@ -33,6 +33,8 @@ class Reads:
     """The keys that this loader lost in this epoch."""
     lost_in_batches: set[str] = field(default_factory=set)
     """The keys that were lost while a batch was made, which then was delivered in full."""
+    lost_untraced: set[str] = field(default_factory=set)
+    """The keys that no retry would bring, and of which it is not known which batch needed them."""
     sees_every_client: bool = False
     has_other_clients: bool = False
     """Whether a client other than botocore may be in use."""
@@ -49,6 +51,7 @@ class Reads:
             lost=self.lost | other.lost,
             lost_now=self.lost_now | other.lost_now,
             lost_in_batches=self.lost_in_batches | other.lost_in_batches,
+            lost_untraced=self.lost_untraced | other.lost_untraced,
             sees_every_client=self.sees_every_client and other.sees_every_client,
             has_other_clients=self.has_other_clients or other.has_other_clients,
             is_all=self.is_all and other.is_all,

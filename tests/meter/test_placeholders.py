@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import s3fs
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from s3torchconnector import S3ClientConfig, S3MapDataset
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from pytest_s3throughput import Meter, ThroughputError
 from pytest_s3throughput.gate.outcome import failures
@@ -324,18 +325,49 @@ def test_what_another_loader_read_explains_nothing(rig, dataset):
         rig.meter().compare(DataLoader(Forgiving(dataset), 4), broken)
 
 
-@pytest.mark.parametrize(
-    ("client", "number", "is_delivered"),
-    [(with_boto3, 11, True), (with_boto3, 12, False), (with_obstore, 12, False)],
-)
-def test_a_bounded_run_is_held_to_what_it_delivered(rig, folder, client, number, is_delivered):
-    samples = Forgiving(without_object(rig, folder, number), client=client)
-    if client is with_obstore:  # Its runtime does not survive a fork.
-        loader = DataLoader([samples[number] for number in range(16)], 4)
-    else:
-        loader = DataLoader(samples, 4, num_workers=2)
+@pytest.mark.parametrize(("number", "is_delivered"), [(11, True), (12, False)])
+def test_a_bounded_run_is_held_to_what_it_delivered(rig, folder, number, is_delivered):
+    loader = DataLoader(Forgiving(without_object(rig, folder, number)), 4, num_workers=2)
     with made_up() if is_delivered else contextlib.nullcontext():
         assert rig.meter().run(loader, batches=3).samples == 12
+
+
+class Stream(IterableDataset):
+    def __init__(self, samples):
+        self.samples = samples
+
+    def __iter__(self):
+        return (self.samples[number] for number in range(len(self.samples)))
+
+
+def in_threads(samples):
+    with ThreadPoolExecutor(4) as pool:
+        yield from list(pool.map(samples.__getitem__, range(SAMPLES)))
+
+
+READ_AHEAD = {
+    "iterable": lambda samples: DataLoader(Stream(samples), num_workers=1),
+    "hidden": lambda samples: (batch for batch in DataLoader(samples, num_workers=2)),
+    "threads": in_threads,
+    "preloaded": lambda samples: DataLoader([samples[number] for number in range(16)]),
+}
+
+
+@pytest.mark.parametrize("is_misplaced", [False, True])
+@pytest.mark.parametrize("make", READ_AHEAD.values(), ids=READ_AHEAD)
+def test_a_placeholder_cannot_hide_behind_the_read_ahead(rig, folder, make, is_misplaced):
+    if is_misplaced:
+        samples = Forgiving(rig.dataset(source=folder), [1])
+    else:
+        samples = Forgiving(without_object(rig, folder, 1))
+    with pytest.raises(ThroughputError, match=r"made up: 1 object never came.*01\.bin"):
+        rig.meter().run(lambda: make(samples), lambda _: time.sleep(0.05), batches=4, count=1)
+
+
+def test_a_bounded_run_may_leave_a_failed_object_out_if_it_holds_nothing_back(rig, folder):
+    samples = Forgiving(without_object(rig, folder, 1))
+    skipping = ([sample] for number in range(SAMPLES) if (sample := samples[number])["size"])
+    assert rig.meter().run(skipping, batches=4, count=1).samples == 4
 
 
 def test_a_native_clients_failure_fails_a_loop_that_is_left(rig, folder):
