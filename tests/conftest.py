@@ -65,11 +65,11 @@ def command(capsys):
     signal.signal(signal.SIGTERM, handler)
 
 
-def pytest_collection_finish(session):
-    """Keeps what the test modules imported out of the garbage collector's way.
+@pytest.fixture(scope="module", autouse=True)
+def small_collections():
+    """Keeps what earlier modules have imported out of the garbage collector's way.
 
-    The meter collects before each round, and would walk torch and the frameworks every time.
+    The meter collects before each measurement, and would walk torch and the frameworks every time.
     """
-    if session.config.getoption("markexpr") != "throughput":  # The study runs as a user's would.
-        gc.collect()
-        gc.freeze()
+    gc.collect()
+    gc.freeze()
