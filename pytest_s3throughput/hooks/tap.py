@@ -80,6 +80,13 @@ class Receipt(NamedTuple):
     has_come: bool = True
 
 
+class Found(NamedTuple):
+    """A HEAD has succeeded for an object of which a read had failed."""
+
+    key: str
+    at: float
+
+
 class Upload(NamedTuple):
     """A request that writes, or an object that the connector wrote."""
 
@@ -125,7 +132,7 @@ def _note_attempt(attempt: boto.Attempt) -> None:
     elif channel := agent.auditing():  # A test's set-up is counted, and not logged.
         operation, size = _operation_and_size(attempt)
         channel.send(None, (_SLOT_OF.get(operation, Slot.POST), 1), (Slot.BYTES, size))
-    if attempt.operation == "GetObject" and attempt.response and (channel := agent.auditing()):
+    if attempt.operation in _READS and attempt.response and (channel := agent.auditing()):
         _note_receipt(channel, attempt)
 
 
@@ -197,6 +204,10 @@ def _note_receipt(channel: Channel, attempt: boto.Attempt) -> None:
     parsed = attempt.parsed
     status = attempt.response.status_code
     key = str(attempt.context.get("input_params", {}).get("Key"))
+    if attempt.operation == "HeadObject":
+        if status < 300 and key in _failed_keys:
+            channel.send(Found(key, time.monotonic()))
+        return
     if status == NOT_MODIFIED:  # The client has shown that it has the object.
         receipt = Receipt(key, 0, ANY_SIZE)
     elif status < 300:

@@ -108,15 +108,19 @@ class Epoch:
         self._contents = Contents(self._options, self._facts)
         self.recorder.open(loader)
 
-    def stop(self, release: bool) -> Trace:
+    def stop(self, release: bool, for_audit: bool = False) -> Trace:
         if self._trainer and self._has_batches:
             self._note_label(self._trainer)
         if self._reporter is not None:
             self._reporter.stats_listeners.remove(self._hear)
         try:
-            return self.recorder.stop(release)
+            return self.recorder.stop(release, self._wait_for_retries if for_audit else None)
         finally:
             self.insight.close()
+
+    def _wait_for_retries(self) -> None:
+        if self._has_batches and not self._is_complete(self.recorder.complete):
+            self.insight.wait_for_retries(self.recorder.batches, has_indices=bool(self._indices()))
 
     def forget_loader(self) -> None:
         """Let the loader go now.
@@ -210,10 +214,10 @@ class Epoch:
     def _delivery(self, trace: Trace) -> Delivery:
         tally = self._tally(trace)
         facts = self._facts
-        indices = min(facts.items or 0, self.recorder.batches * (facts.size or 0))
+        indices = self._indices()
         return Delivery(
             tally=tally,
-            complete=self._is_complete(trace),
+            complete=self._is_complete(trace.complete),
             workers=trace.prefetch.workers,
             batch_size=self._batch_size(trace, tally),
             keys=self._contents.keys,
@@ -229,6 +233,10 @@ class Epoch:
             batches_ahead=trace.prefetch.depth or 0,
         )
 
+    def _indices(self) -> int:
+        """Return how many indices a DataLoader fetched for the delivered batches, or else 0."""
+        return min(self._facts.items or 0, self.recorder.batches * (self._facts.size or 0))
+
     def _tally(self, trace: Trace) -> Tally:
         tally = self._contents.tally(trace.samples)
         if self._audited.reading is not None and self._audited.confirms_count:
@@ -238,8 +246,8 @@ class Epoch:
     def _batch_size(self, trace: Trace, tally: Tally) -> int:
         return round(self._contents.largest * tally.samples / trace.samples)
 
-    def _is_complete(self, trace: Trace) -> bool:
-        if trace.complete:
+    def _is_complete(self, is_exhausted: bool) -> bool:
+        if is_exhausted:
             return self._stats is None or self._stats.finished
         # Frameworks that know a loader's length never ask it for the batch after the last.
         return not self.recorder.is_cut and self.recorder.batches == length_of(self._loader)
@@ -250,7 +258,7 @@ class Epoch:
         """Return the record of the round's epoch of this number, with times from `origin`."""
         stats = self._stats
         tally = self._tally(trace)
-        complete = self._is_complete(trace)
+        complete = self._is_complete(trace.complete)
         window = window_of(trace, stats)
         traffic = self._traffic(trace, tally.samples)
         volume = self._volume(tally.samples, complete, is_whole, traffic)

@@ -68,6 +68,7 @@ class Insight:
         self._workers: list[int] = []
         self._seeder: agent.Caller | None = None
         # These are known once the epoch has been closed.
+        self._given_up: set[str] = set()
         self._seen = Inspection()
         self._reads = Reads()
         self._failures_now: list[Failure] = []
@@ -92,6 +93,28 @@ class Insight:
         if self._inspector and self._inspector.profile:
             self._inspector.stop_profiling()
             self._profiled_batches = batches
+
+    def wait_for_retries(self, batches: int, has_indices: bool) -> None:
+        """Find out which failed reads the loader has given up, before it is stopped early.
+
+        A read that is still being retried is in no batch yet. One that was given up may have been
+        delivered as a placeholder. From outside, only time tells the two apart.
+        """
+        dataset = self._context.dataset
+        if not self._inspector or self._is_built_in or dataset is None:
+            return
+        history = self._history
+
+        def is_in_doubt(failure: Failure) -> bool:
+            if failure.pid:
+                return failure.batch is None or not has_indices
+            # A native client may drop a part that it had fetched only on speculation.
+            return not (dataset.has_shards and history.has_come_in_part(failure.key))
+
+        if keys := {failure.key for failure in history.open_failures() if is_in_doubt(failure)}:
+            self.stop_profiling(batches)
+            with self._context.monitor.excused():
+                self._given_up = history.wait_for_retries(keys)
 
     def close(self) -> None:
         inspector = self._inspector
@@ -146,7 +169,8 @@ class Insight:
         untraced = {
             key
             for key, failure in self._reads.lost.items()
-            if failure.status in ABSENT and (failure.batch is None or not indices)
+            if (failure.status in ABSENT or key in self._given_up)
+            and (failure.batch is None or not indices)
         }
         reads = replace(self._reads, lost_untraced=untraced)
         if not (0 < indices <= samples and self._failures_now):

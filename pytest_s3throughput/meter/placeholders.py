@@ -7,6 +7,7 @@ cannot deliver more samples than the objects that came hold.
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable
 from dataclasses import dataclass
@@ -135,13 +136,9 @@ class _Account:
         missing = self._lost.keys() - self._available
         if reads.sees_every_client and reads.is_all and not self._dataset.has_shards:
             missing.update(self._missing)
-        if not (self._claim.keys and missing and self._has_index):
+        if not (missing and self._matches):
             return
-        try:
-            index = self._dataset.index()
-        except ThroughputError:  # Indexing may take more than the cap allows.
-            return
-        keys = _sources_among(missing, self._claim.keys, index, self._dataset.prefix)
+        keys = _sources_among(missing, self._matches, self._dataset.index(), self._dataset.prefix)
         if failures := [reads.lost[key] for key in keys if key in reads.lost]:
             raise _made_up(failures)
         if keys:
@@ -179,26 +176,28 @@ class _Account:
         looks_elsewhere = set(map(stem, reads.lost)) & set(map(stem, self._available))
         if reads.is_all and not looks_elsewhere:
             keys |= self._misplaced() & reads.lost_untraced
-        if not keys or self._has_matching_keys():
+        if not keys or self._matches:  # With those, `check_keys` has told what was delivered.
             return
         first = reads.lost[min(keys)]
         raise AuditError(
             f"samples may have been made up: {plural(len(keys), 'object')} never came, such as "
             f"{first.key!r} ({first.cause}), and the run ended too early to show what the loader "
-            "delivers in their place. Fix the keys or the permissions, or read a whole epoch. If "
-            "the loader leaves such samples out, show that with a key= that gives each one's name."
+            "delivers in their place. Fix the keys, the permissions or the retries, or read a "
+            "whole epoch. If the loader leaves such samples out, show that with a key= that gives "
+            "each one's name."
         )
 
     def _excess(self) -> int:
         """Return how many more samples were delivered than the objects that came hold."""
         return self._claim.samples - sum(self._samples_in[key] for key in self._available)
 
-    def _has_matching_keys(self) -> bool:
-        """Return whether `check_keys` could tell which object each delivered sample is from."""
-        keys = self._claim.keys
-        with contextlib.suppress(ThroughputError):  # Indexing may take more than the cap allows.
-            return bool(keys and self._has_index and match_keys(keys, self._dataset.index()))
-        return False
+    @functools.cached_property
+    def _matches(self) -> dict[int, tuple[str, bool]]:
+        """What `match_keys` makes of the delivered keys, or nothing if they cannot be matched."""
+        if self._claim.keys and self._has_index:
+            with contextlib.suppress(ThroughputError):  # Indexing may take more than the cap.
+                return match_keys(self._claim.keys, self._dataset.index())
+        return {}
 
     def _misplaced(self) -> set[str]:
         """Return the failed reads that name an object which never came, but in a wrong place."""
@@ -311,12 +310,12 @@ def _name_in(key: Hashable, names: set[str]) -> str | None:
 
 
 def _sources_among(
-    objects: set[str], keys: Collection[Hashable], index: Index, prefix: str
+    objects: set[str], matches: dict[int, tuple[str, bool]], index: Index, prefix: str
 ) -> list[str]:
     """Return those of the objects from which, by its key, a sample was delivered."""
     sources = [
         (name, prefix + index.name(index.object_of(number)))
-        for number, (name, has_arrived) in match_keys(keys, index).items()
+        for number, (name, has_arrived) in matches.items()
         if has_arrived
     ]
     # Samples in different shards may have the same key.

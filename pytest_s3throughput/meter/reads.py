@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,13 +11,16 @@ from dataclasses import dataclass, field
 from ..hooks import agent, tap
 from ..hooks.channel import Slot
 from ..profiler.inspector import inbox_of
-from ..results.traffic import MOST_FAILURES, Failure, Ledger
+from ..results.traffic import ABSENT, MOST_FAILURES, Failure, Ledger
 from ..runtime.roles import Role
 
 FRAME_ROLE = Role.MEASURES
 
 _MOST_RECEIPTS = 100_000
 """Each is a note and a key in memory, which must not grow with a training run of any length."""
+_LONGEST_BACKOFF = 20.0
+"""The AWS SDKs pause for at most this many seconds before a retry."""
+_POLL_SECONDS = 0.05
 _OTHER_CLIENTS = ("awscrt.s3", "lance", "minio", "multistorageclient", "obstore", "pyarrow._s3fs")
 """These modules read S3 without botocore, so their requests to a real store are not seen."""
 
@@ -34,7 +38,7 @@ class Reads:
     lost_in_batches: set[str] = field(default_factory=set)
     """The keys that were lost while a batch was made, which then was delivered in full."""
     lost_untraced: set[str] = field(default_factory=set)
-    """The keys that no retry would bring, and of which it is not known which batch needed them."""
+    """The keys that were lost for good, and of which it is not known which batch needed them."""
     sees_every_client: bool = False
     has_other_clients: bool = False
     """Whether a client other than botocore may be in use."""
@@ -83,6 +87,10 @@ class ReadHistory:
         self._failures: defaultdict[object, list[Failure]] = defaultdict(list)
         self._rivals: dict[object, object] = {}
         self._notes: list[object] = []
+        self._ledger = Ledger()
+        """The reads that have not been credited to anyone yet."""
+        self._keys_of_step: set[str] = set()
+        self._has_ended_an_epoch = False
         self._listeners = 0
         self._is_always_listening = False
         self.has_missed_the_start = False
@@ -119,7 +127,34 @@ class ReadHistory:
             else:
                 self._collect(subject)
         finally:
+            self._has_ended_an_epoch = True
             self._stop_listening()
+
+    def open_failures(self) -> list[Failure]:
+        """Return the failures of the open epoch and of its set-up that a retry may make up for."""
+        self._update_ledger()
+        # After an epoch, the server may answer requests that their client has abandoned.
+        of_set_up = [
+            failure
+            for failure in self._failures[None]
+            if failure.is_final or not self._has_ended_an_epoch
+        ]
+        return [
+            failure
+            for failure in [*of_set_up, *_unresolved(self._ledger)]
+            if failure.status not in ABSENT and not self._ledger.makes_up_for(failure)
+        ]
+
+    def has_come_in_part(self, key: str) -> bool:
+        return key in self._ledger.spans or any(key in keys for keys in self._came.values())
+
+    def wait_for_retries(self, keys: set[str]) -> set[str]:
+        """Give the loader time to read these objects after all, and return those it did not."""
+        deadline = time.monotonic() + _LONGEST_BACKOFF
+        while keys and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            keys = keys & {failure.key for failure in self.open_failures()}
+        return keys
 
     def came_to(self, subject: object) -> set[str]:
         """Return the keys of the objects that this loader may have, in whole or in part."""
@@ -149,29 +184,37 @@ class ReadHistory:
             channel.slots[Slot.RECEIPTS] = _MOST_RECEIPTS if are_needed else 0
 
     def _take(self) -> Ledger:
-        """Return the reads since the last call, without the failures of the loop's own step."""
+        """Return the reads since the last call."""
+        self._update_ledger()
+        ledger = self._ledger
+        self._ledger = Ledger()
+        self._keys_of_step.clear()
+        return ledger
+
+    def _update_ledger(self) -> None:
+        """Add the latest reads, without the failures of the loop's own step."""
         if self._listeners and (channel := agent.own_channel()):
             inbox_of(channel).deliver(channel)
             if not self.sees_every_client:
                 is_full = sum(map(len, self._came.values())) > _MOST_RECEIPTS
                 self.has_gaps |= is_full or channel.slots[Slot.RECEIPTS] <= 0
             self._ask_for_receipts()
-        ledger = Ledger()
-        keys_of_step = set()
+        ledger = self._ledger
         notes = self._notes[:]
         del self._notes[: len(notes)]  # Another thread may be adding to it.
         for note in notes:
             if isinstance(note, tap.Receipt):
                 ledger.add(*note)
+            elif isinstance(note, tap.Found):
+                ledger.add_head(*note)
             elif isinstance(note, Failure):
                 ledger.fail(note)
             elif isinstance(note, agent.OfStep) and isinstance(note.note, Failure):
-                keys_of_step.add(note.note.key)
+                self._keys_of_step.add(note.note.key)
         if self._take_served:
             ledger.include(self._take_served().plain())
-        for place in [place for place in ledger.failures if place[0] in keys_of_step]:
+        for place in [place for place in ledger.failures if place[0] in self._keys_of_step]:
             del ledger.failures[place]
-        return ledger
 
     def _collect(self, subject: object) -> None:
         """Credit the reads since the last call to `subject`, which is None between epochs."""

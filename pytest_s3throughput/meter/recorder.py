@@ -268,8 +268,11 @@ class Recorder:
         line = copy.copy(self.line)
         return self._trace(line, line.samples, self._monitor.traffic_of(self._activity))
 
-    def stop(self, release: bool) -> Trace:
-        """End the pass. `release` ends the iterator's workers now, and not when it is collected."""
+    def stop(self, release: bool, linger: Callable[[], None] | None = None) -> Trace:
+        """End the pass. `release` ends the iterator's workers now, and not when it is collected.
+
+        `linger` is called after the last timed moment, while the loader is still at work.
+        """
         try:
             if self._step:  # The loop was left early.
                 self._end_step(self._activity.left_at or self._clock())
@@ -279,6 +282,8 @@ class Recorder:
                 self._device.clock.leave()
             self._cpu_at_end = time.process_time()
             self.line.add_last_wait(self._waits.last)
+            if linger:
+                linger()
             if release:
                 if self._prefetch.workers and not self.complete:
                     self._instruments.sampler.read_all()  # Their memory goes with them.

@@ -142,7 +142,7 @@ class Round:
         with self._lock:
             try:
                 self.open.remove(epoch)
-                trace = epoch.stop(release)
+                trace = epoch.stop(release, for_audit=not (self.error or epoch.recorder.failed))
                 if self.slicer and epoch is self._first_epoch:
                     self.slicer.finish(trace.line)
                 if self.error or epoch.recorder.failed:

@@ -132,7 +132,7 @@ class _Inbox:
             others: list[object] = []
             for note in channel.take():
                 content = note.note if isinstance(note, agent.OfStep) else note
-                if isinstance(content, (tap.Receipt, Failure)):
+                if isinstance(content, (tap.Receipt, tap.Found, Failure)):
                     of_reads.append(note)
                 else:
                     others.append(note)

@@ -127,6 +127,8 @@ class Ledger:
     """By key, the starts and stops of the byte ranges that came, in ascending order."""
     failures: dict[tuple[str, int | None], Failure] = field(default_factory=dict)
     """The latest at each position of each object."""
+    heads: dict[str, float] = field(default_factory=dict)
+    """By key, when a HEAD last succeeded."""
 
     def add(self, key: str, start: int, stop: int, has_come: bool = True) -> None:
         """Note that a range came, or else that it did not come after all."""
@@ -147,8 +149,13 @@ class Ledger:
         if earlier or len(self.failures) < MOST_FAILURES or failure.status not in ABSENT:
             self.failures[place] = failure
 
+    def add_head(self, key: str, at: float) -> None:
+        self.heads[key] = max(at, self.heads.get(key, at))
+
     def makes_up_for(self, failure: Failure) -> bool:
         """Return whether another read brought what this one did not."""
+        if not failure.is_get and self.heads.get(failure.key, failure.at) > failure.at:
+            return True
         edges = self.spans.get(failure.key, [])
         if failure.status == PAST_THE_END:
             return bool(edges) or failure.position == 0  # An empty object has no byte 0.
@@ -158,7 +165,7 @@ class Ledger:
 
     def plain(self) -> dict[str, Any]:
         """Return its contents for JSON."""
-        return {"spans": self.spans, "failures": list(self.failures.values())}
+        return {"spans": self.spans, "failures": list(self.failures.values()), "heads": self.heads}
 
     def include(self, plain: dict[str, Any]) -> None:
         for key, edges in plain["spans"].items():
@@ -166,3 +173,5 @@ class Ledger:
                 self.add(key, start, stop)
         for row in plain["failures"]:
             self.fail(Failure(*row))
+        for key, at in plain["heads"].items():
+            self.add_head(key, at)

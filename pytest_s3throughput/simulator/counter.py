@@ -147,7 +147,10 @@ class Exchange:
         is_head = self.operation == "HEAD"
         if status == NOT_MODIFIED:  # The client has shown that it has the object.
             self._note_range(0, ANY_SIZE)
-        elif (is_get and not 200 <= status < 400) or (is_head and status in ABSENT):
+        elif is_head and status == 200:
+            for ledger in self.account.ledgers.values():
+                ledger.add_head(self.subject, time.monotonic())
+        elif (is_get or is_head) and not 200 <= status < 400:
             failure = Failure(
                 key=self.subject,
                 position=first_byte(byte_range) if is_get else None,

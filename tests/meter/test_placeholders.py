@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,6 +21,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from pytest_s3throughput import Meter, ThroughputError
 from pytest_s3throughput.gate.outcome import failures
 from pytest_s3throughput.hooks import tap
+from pytest_s3throughput.meter import reads
 from pytest_s3throughput.results.labels import BackendKind
 from pytest_s3throughput.simulator.conditions import Faults
 
@@ -55,13 +58,17 @@ def with_s3fs(dataset):
     return lambda key: files.cat_file(f"{dataset.bucket}/{key}")
 
 
-def with_obstore(dataset):
-    store = obstore.store.S3Store(
+def obstore_of(dataset):
+    return obstore.store.S3Store(
         dataset.bucket,
         endpoint=dataset.endpoint_url,
         client_options={"allow_http": True},
         retry_config={"max_retries": 0},
     )
+
+
+def with_obstore(dataset):
+    store = obstore_of(dataset)
     return lambda key: bytes(obstore.get(store, key).bytes())
 
 
@@ -364,6 +371,88 @@ def test_a_placeholder_cannot_hide_behind_the_read_ahead(rig, folder, make, is_m
         rig.meter().run(lambda: make(samples), lambda _: time.sleep(0.05), batches=4, count=1)
 
 
+def in_one_thread(samples):
+    with ThreadPoolExecutor(1) as pool:
+        yield from list(pool.map(samples.__getitem__, range(SAMPLES)))
+
+
+@pytest.mark.parametrize("fault", ["errors", "resets", "truncations"])
+@pytest.mark.parametrize("client", [with_boto3, with_s3fs, with_obstore])
+@pytest.mark.parametrize("is_preloaded", [False, True])
+def test_a_read_that_was_given_up_cannot_hide_behind_the_read_ahead(
+    rig, dataset, monkeypatch, is_preloaded, client, fault
+):
+    monkeypatch.setattr(reads, "_LONGEST_BACKOFF", 0.1)
+    meter = rig.meter()
+    loader = in_one_thread(Forgiving(dataset, [1], striking(rig, fault), client))
+    with pytest.raises(ThroughputError, match=f"made up: 1 object never came.*{dataset.keys[1]}"):
+        meter.run(list(loader) if is_preloaded else loader, batches=4, count=1)
+
+
+@pytest.mark.parametrize("client", [with_boto3, with_obstore])
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_bounded_run_waits_for_a_retry_that_is_still_to_come(rig, dataset, client, is_watched):
+    has_failed = threading.Event()
+
+    def retrying_late(read, key):
+        with contextlib.suppress(Exception):
+            striking(rig, "errors")(read, key)
+        has_failed.set()
+        time.sleep(0.5)
+        return read(key)
+
+    samples = Forgiving(dataset, [9], retrying_late, client)
+    pool = ThreadPoolExecutor(1)
+
+    def loader():
+        results = pool.map(samples.__getitem__, range(SAMPLES))
+        has_failed.wait()
+        yield from results
+
+    meter = rig.meter()
+    with pool:
+        if is_watched:
+            list(itertools.islice(meter.watch(loader(), count=1), 4))
+        else:
+            meter.run(loader, batches=4, count=1)
+        result = meter.result
+    assert result.samples == 4
+    assert not result.findings
+
+
+def test_a_failed_head_counts_until_another_one_succeeds(rig, dataset, monkeypatch):
+    monkeypatch.setattr(reads, "_LONGEST_BACKOFF", 0.1)
+    store = obstore_of(dataset)
+    samples = Forgiving(dataset)
+
+    def loader(retries):
+        look_up = functools.partial(obstore.head, store)
+        with pytest.raises(obstore.exceptions.GenericError):
+            striking(rig, "errors")(look_up, dataset.keys[20])
+        if retries:
+            look_up(dataset.keys[20])
+        yield from [samples[number] for number in range(8)]
+
+    assert rig.meter().run(loader(retries=True), batches=4, count=1).samples == 4
+    with pytest.raises(ThroughputError, match=f"never came.*{dataset.keys[20]}.*HTTP 500"):
+        rig.meter().run(loader(retries=False), batches=4, count=1)
+
+
+def test_a_head_may_be_retried_on_a_real_store(rig, minio):
+    dataset = rig.on(minio).dataset(samples=SAMPLES)
+    samples = Forgiving(dataset)
+    place = {"Bucket": dataset.bucket, "Key": dataset.keys[20]}
+
+    def loader():
+        client = boto3.client("s3", config=ONCE)
+        with pytest.raises(ClientError, match="412"):
+            client.head_object(**place, IfMatch="another")
+        client.head_object(**place)
+        yield from [samples[number] for number in range(8)]
+
+    assert rig.meter().run(loader, batches=4, count=1).samples == 4
+
+
 def test_a_bounded_run_may_leave_a_failed_object_out_if_it_holds_nothing_back(rig, folder):
     samples = Forgiving(without_object(rig, folder, 1))
     skipping = ([sample] for number in range(SAMPLES) if (sample := samples[number])["size"])
@@ -383,11 +472,7 @@ def test_a_native_clients_failure_fails_a_loop_that_is_left(rig, folder):
 @pytest.mark.parametrize(("batches", "is_delivered"), [(5, False), (6, True)])
 def test_keys_tell_what_a_thread_pool_delivered(rig, folder, batches, is_delivered):
     samples = Forgiving(without_object(rig, folder, 5))
-
-    def loader():
-        with ThreadPoolExecutor(1) as pool:
-            yield from list(pool.map(samples.__getitem__, range(SAMPLES)))
-
+    loader = in_one_thread(samples)
     with made_up("05.bin") if is_delivered else contextlib.nullcontext():
         assert rig.meter().run(loader, batches=batches, key="id", count=1).samples == batches
 
