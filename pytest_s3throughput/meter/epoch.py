@@ -120,7 +120,7 @@ class Epoch:
 
     def _wait_for_retries(self) -> None:
         if self._has_batches and not self._is_complete(self.recorder.complete):
-            self.insight.wait_for_retries(self.recorder.batches, has_indices=bool(self._indices()))
+            self.insight.wait_for_retries(has_indices=bool(self._indices()))
 
     def forget_loader(self) -> None:
         """Let the loader go now.

@@ -62,12 +62,14 @@ class Insight:
         if inspects and (channel := agent.own_channel()):
             self._history.begin_epoch()
             self._inspector = Inspector(channel, context.take_log, profiles)
+        self._is_open = self._inspector is not None
         self._profiled_batches: int | None = None
         # These are known from the first batch on.
         self._is_built_in = False
         self._workers: list[int] = []
         self._seeder: agent.Caller | None = None
         # These are known once the epoch has been closed.
+        self._stopped_at = math.inf
         self._given_up: set[str] = set()
         self._seen = Inspection()
         self._reads = Reads()
@@ -94,7 +96,7 @@ class Insight:
             self._inspector.stop_profiling()
             self._profiled_batches = batches
 
-    def wait_for_retries(self, batches: int, has_indices: bool) -> None:
+    def wait_for_retries(self, has_indices: bool) -> None:
         """Find out which failed reads the loader has given up, before it is stopped early.
 
         A read that is still being retried is in no batch yet. One that was given up may have been
@@ -112,15 +114,26 @@ class Insight:
             return not (dataset.has_shards and history.has_come_in_part(failure.key))
 
         if keys := {failure.key for failure in history.open_failures() if is_in_doubt(failure)}:
-            self.stop_profiling(batches)
-            with self._context.monitor.excused():
+            # What the loader reads ahead meanwhile is no part of the epoch.
+            monitor = self._context.monitor
+            monitor.switch_to(None)
+            self._stop_inspecting()
+            with monitor.excused():
                 self._given_up = history.wait_for_retries(keys)
+            monitor.forget_traffic()
 
-    def close(self) -> None:
+    def _stop_inspecting(self) -> None:
         inspector = self._inspector
         self._inspector = None
         if inspector:
+            self._stopped_at = time.monotonic()
             self._seen = inspector.close(self._workers)
+
+    def close(self) -> None:
+        was_open = self._is_open
+        self._is_open = False
+        if was_open:
+            self._stop_inspecting()
             self._history.end_epoch(self._subject, self._is_built_in)
             self._uploads = self._uploads_seen()
             self._note_reads()
@@ -157,6 +170,8 @@ class Insight:
         # A persistent worker first works off what the last pass had ordered.
         latest = max(seen.restarts.values(), default=seen.began)
         if failure.at < seen.restarts.get(failure.pid, latest):
+            return False
+        if failure.at > self._stopped_at and failure.key not in self._given_up:
             return False
         return seen.was_alone or failure.pid in (self._workers or [os.getpid()])
 
@@ -210,7 +225,7 @@ class Insight:
         lost = {
             failure.key: failure
             for failure in self._failures_now
-            if failure.is_get and (complete or failure.is_final)
+            if failure.is_get and (complete or failure.is_final or failure.key in self._given_up)
         }
         return requests.failed_gets(lost, self._reads.came, self._objects_asked_for)
 

@@ -405,7 +405,7 @@ def test_a_bounded_run_waits_for_a_retry_that_is_still_to_come(rig, dataset, cli
     pool = ThreadPoolExecutor(1)
 
     def loader():
-        results = pool.map(samples.__getitem__, range(SAMPLES))
+        results = pool.map(samples.__getitem__, range(10))
         has_failed.wait()
         yield from results
 
@@ -417,6 +417,7 @@ def test_a_bounded_run_waits_for_a_retry_that_is_still_to_come(rig, dataset, cli
             meter.run(loader, batches=4, count=1)
         result = meter.result
     assert result.samples == 4
+    assert result.requests["GET"] == 10  # The retry came after the epoch.
     assert not result.findings
 
 
