@@ -66,13 +66,13 @@ class Measurement:
     def prepare(self, turn: Turn, loader: object = None) -> None:
         """Collect the garbage of earlier work before the first round, and before a profile.
 
-        Freed during the round, it would hide as much of a leak. A forked worker would also inherit
-        a full collection that is nearly due, which with torch loaded takes 0.3 s and 50 MB. An
-        iterator that is under way would work on unseen meanwhile, unless its rival does too.
+        If it were freed during the round, it would hide a leak of the same size. A forked worker
+        could also inherit a full collection that is nearly due, which takes 0.3 s with torch.
         """
         is_first_round = turn.purpose is Purpose.ROUND and turn.number == 0
-        is_fair = self.is_compared or not is_under_way(loader)
-        if (is_first_round and is_fair) or turn.purpose is Purpose.PROFILE:
+        # A started iterator would read ahead during the collection. In a comparison, both do.
+        would_get_head_start = is_under_way(loader) and not self.is_compared
+        if (is_first_round and not would_get_head_start) or turn.purpose is Purpose.PROFILE:
             gc.collect()
 
     def new_round(
