@@ -117,6 +117,7 @@ def test_the_test_that_tune_prints_passes(command, run, tmp_path):
     run(output[output.index("import pytest") :]).assert_outcomes(passed=1)
 
 
+@pytest.mark.slow
 def test_tune_takes_no_lower_bound_for_a_miss_and_names_its_own_flag(command, tmp_path):
     source = write_files(tmp_path, {f"{n}.jpg": b"no image" * 200 for n in range(4)})
     flags = "--rate=1e9", "--s3-latency=none", "--budget=1ms", "--s3-workers=1"

@@ -78,6 +78,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_a_new_layout_raises_no_alarm_and_hides_no_loss(rig, layout):
     for before, after in [("the same", layout), (layout, "the same")]:
         assert verdict(rig, LAYOUTS[before], LAYOUTS[after]) == "unchanged"

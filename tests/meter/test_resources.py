@@ -128,6 +128,7 @@ def test_descendants_count_shared_pages_once_and_servers_not_at_all():
         assert child.pid not in pids and os.getpid() in pids
 
 
+@pytest.mark.slow
 def test_memory_growth_and_the_time_series(rig):
     leak = []
 
@@ -144,6 +145,7 @@ def test_memory_growth_and_the_time_series(rig):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs proportional set sizes")
 @pytest.mark.parametrize("batches", [None, 42, 45])
+@pytest.mark.slow
 def test_a_workers_copies_of_inherited_pages_count_in_a_short_epoch(batches):
     table = np.ones((40, 5_000_000), np.uint8)
 

@@ -85,6 +85,7 @@ def test_markers_make_a_matrix_in_which_clients_take_turns(run):
     ],
     ids=["ini", "toml", "native-toml"],
 )
+@pytest.mark.slow
 def test_settings_override_markers(run, pytester, monkeypatch, file, content):
     if "[tool.pytest]" in content and pytest.version_tuple < (9,):
         pytest.skip("pytest reads this table from version 9")
@@ -113,11 +114,13 @@ def test_settings_override_markers(run, pytester, monkeypatch, file, content):
         ("throughput", "--s3-latency=40", "--s3-latency: '40' is not a latency"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_are_usage_errors_that_name_the_fix(run, marker, flag, message):
     outcome = run(f"@pytest.mark.{marker}\ndef test_it(s3_dataset): ...", flag)
     assert outcome.ret == pytest.ExitCode.USAGE_ERROR and message in outcome.stderr.str()
 
 
+@pytest.mark.slow
 def test_thresholds_reports_and_benchmark_entries(run, pytester):
     outcome = run(
         PACED
@@ -178,6 +181,7 @@ def test_thresholds_reports_and_benchmark_entries(run, pytester):
     assert "3 failed" in (pytester.path / "s.md").read_text().splitlines()[0]
 
 
+@pytest.mark.slow
 def test_a_long_history_is_not_the_loaders_memory(run, pytester):
     source = """
         @pytest.mark.throughput(rounds=1)

@@ -48,6 +48,7 @@ def named(result):
     ],
     ids=["none", "fork", "persistent", "forkserver", "spawn"],
 )
+@pytest.mark.slow
 def test_the_slow_function_comes_first_in_any_kind_of_worker(how):
     workers.warm_up()  # or the fork server would lack our imports, and slow every later test
     interval = sys.getswitchinterval()

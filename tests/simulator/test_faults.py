@@ -17,6 +17,7 @@ FAULTS = {
 
 @pytest.mark.parametrize("kind", FAULTS)
 @pytest.mark.parametrize("client", ["s3torchconnector", "fsspec", "boto3", "obstore", "mountpoint"])
+@pytest.mark.slow
 def test_each_sample_arrives_intact_or_the_failure_is_named(rig, request, client, kind):
     if client == "mountpoint":
         request.getfixturevalue("real_mount_s3")

@@ -104,6 +104,7 @@ def test_a_loader_is_counted_whole_and_no_helper_is_taken_for_it(rig):
     assert [child.pid for child in psutil.Process(leader).children()] == [helper]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_one_simulator_for_its_sources(run, pytester):
     for name in "abc":
         write_files(pytester.path / name, {"0.jpg": image_bytes()})
