@@ -44,6 +44,8 @@ LINK = 20_000_000
 SHARDS = 64
 LITDATA_SHARDS = 192
 """LitData settles only after about 60 shards, when it has gone over to one download at a time."""
+RAY_SHARDS = 2100
+"""Ray Data stays about 130 shards ahead of its loop. This many make that a small share."""
 
 
 def fetch(s3: Any, dataset: S3Dataset, key: str) -> list[int]:
@@ -187,6 +189,12 @@ def write(kind: str, folder: Path) -> None:
         rows = pa.concat_tables([table] * SHARDS)
         lance.write_dataset(rows, folder / "table", max_rows_per_file=ROWS)
         return
+    if kind == "ray":  # Copies would take 6.7 GB.
+        first = folder / "0000.parquet"
+        pyarrow.parquet.write_table(table, first)
+        for number in range(1, RAY_SHARDS):
+            os.link(first, folder / f"{number:04d}.parquet")
+        return
     for path in (folder / f"{number:02d}.{kind}" for number in range(SHARDS)):
         if kind == "parquet":
             pyarrow.parquet.write_table(table, path)
@@ -222,7 +230,7 @@ KINDS = [
     Kind("Hugging Face streaming", "parquet", with_hugging_face, 1500, short_and_long=(8, SHARDS)),
     Kind("WebDataset", "tar", with_webdataset, 1500, 2),
     Kind("LitData", "litdata", with_litdata, 1500, 2, short_and_long=(64, LITDATA_SHARDS)),
-    Kind("Ray Data", "parquet", with_ray, 1500, 2, ray_cluster),
+    Kind("Ray Data", "ray", with_ray, 1500, 2, ray_cluster, short_and_long=(512, RAY_SHARDS)),
 ]
 
 
