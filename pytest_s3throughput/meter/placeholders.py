@@ -149,7 +149,7 @@ class _Account:
         claim = self._claim
         if not self._reads.is_all or (self._has_any_come and not self._has_index):
             return
-        excess = self._excess()
+        excess = claim.samples - sum(self._samples_in[key] for key in self._available)
         if excess <= 0:
             return
         # A loader may make several samples of one, so an excess alone proves nothing.
@@ -169,8 +169,6 @@ class _Account:
         reads = self._reads
         if self._claim.complete or not reads.lost_untraced:
             return
-        if self._excess() == 0 and not self._claim.read_ahead:  # It delivered just what came.
-            return
         keys = self._lost.keys() & reads.lost_untraced
         # A loader that looks in several places may have been ended between two of them.
         looks_elsewhere = set(map(stem, reads.lost)) & set(map(stem, self._available))
@@ -186,10 +184,6 @@ class _Account:
             "whole epoch. If the loader leaves such samples out, show that with a key= that gives "
             "each one's name."
         )
-
-    def _excess(self) -> int:
-        """Return how many more samples were delivered than the objects that came hold."""
-        return self._claim.samples - sum(self._samples_in[key] for key in self._available)
 
     @functools.cached_property
     def _matches(self) -> dict[int, tuple[str, bool]]:

@@ -454,10 +454,27 @@ def test_a_head_may_be_retried_on_a_real_store(rig, minio):
     assert rig.meter().run(loader, batches=4, count=1).samples == 4
 
 
-def test_a_bounded_run_may_leave_a_failed_object_out_if_it_holds_nothing_back(rig, folder):
+def test_a_read_ahead_of_just_one_sample_does_not_balance_a_placeholder(rig, folder):
     samples = Forgiving(without_object(rig, folder, 1))
-    skipping = ([sample] for number in range(SAMPLES) if (sample := samples[number])["size"])
-    assert rig.meter().run(skipping, batches=4, count=1).samples == 4
+
+    def loader():
+        for sample, _upcoming in itertools.pairwise(map(samples.__getitem__, range(SAMPLES))):
+            yield [sample]
+
+    with pytest.raises(ThroughputError, match=r"made up: 1 object never came.*01\.bin"):
+        rig.meter().run(loader, batches=4, count=1)
+
+
+def test_a_bounded_run_may_leave_a_failed_object_out_if_its_keys_show_that(rig, folder):
+    samples = Forgiving(without_object(rig, folder, 1))
+
+    def skipping():
+        return (sample for number in range(SAMPLES) if (sample := samples[number])["size"])
+
+    # Its requests and its count are those of a loader that is one sample ahead.
+    with pytest.raises(ThroughputError, match=r"may have been made up.*key="):
+        rig.meter().run(skipping, batches=4, count=1)
+    assert rig.meter().run(skipping, batches=4, count=1, key="id").samples == 4
 
 
 def test_a_native_clients_failure_fails_a_loop_that_is_left(rig, folder):
