@@ -62,7 +62,6 @@ class Insight:
         if inspects and (channel := agent.own_channel()):
             self._history.begin_epoch()
             self._inspector = Inspector(channel, context.take_log, profiles)
-        self._is_open = self._inspector is not None
         self._profiled_batches: int | None = None
         # These are known from the first batch on.
         self._is_built_in = False
@@ -102,16 +101,14 @@ class Insight:
         A read that is still being retried is in no batch yet. One that was given up may have been
         delivered as a placeholder. From outside, only time tells the two apart.
         """
-        dataset = self._context.dataset
-        if not self._inspector or self._is_built_in or dataset is None:
+        if not self._inspector or self._is_built_in or self._context.dataset is None:
             return
         history = self._history
 
         def is_in_doubt(failure: Failure) -> bool:
             if failure.pid:
                 return failure.batch is None or not has_indices
-            # A native client may drop a part that it had fetched only on speculation.
-            return not (dataset.has_shards and history.has_come_in_part(failure.key))
+            return self._was_needed(has_come_in_part=history.has_come_in_part(failure.key))
 
         if keys := {failure.key for failure in history.open_failures() if is_in_doubt(failure)}:
             # What the loader reads ahead meanwhile is no part of the epoch.
@@ -122,6 +119,15 @@ class Insight:
                 self._given_up = history.wait_for_retries(keys)
             monitor.forget_traffic()
 
+    def _was_needed(self, has_come_in_part: bool) -> bool:
+        """Return whether the loader needed a failed read that only the server saw.
+
+        A native client may drop a part of a shard that it had fetched only on speculation.
+        """
+        dataset = self._context.dataset
+        has_shards = dataset is None or dataset.has_shards
+        return not (has_shards and has_come_in_part)
+
     def _stop_inspecting(self) -> None:
         inspector = self._inspector
         self._inspector = None
@@ -130,10 +136,8 @@ class Insight:
             self._seen = inspector.close(self._workers)
 
     def close(self) -> None:
-        was_open = self._is_open
-        self._is_open = False
-        if was_open:
-            self._stop_inspecting()
+        self._stop_inspecting()
+        if self._seen.number:
             self._history.end_epoch(self._subject, self._is_built_in)
             self._uploads = self._uploads_seen()
             self._note_reads()
@@ -192,14 +196,11 @@ class Insight:
             return reads
         first_fetch = min((note.began for note in self._seen.of(Fetched)), default=math.inf)
         last_sure = self._all_delivered_until(trace)
-        dataset = self._context.dataset
-        has_shards = dataset is None or dataset.has_shards
 
         def was_delivered(failure: Failure) -> bool:
             if failure.batch is not None:
                 return failure.batch < trace.line.batches
-            # A native client may drop a part that it had fetched only on speculation.
-            is_needed = failure.key not in self._reads.came or not has_shards
+            is_needed = self._was_needed(has_come_in_part=failure.key in self._reads.came)
             return not failure.pid and is_needed and first_fetch <= failure.at <= last_sure
 
         keys = {failure.key for failure in self._failures_now if was_delivered(failure)}
