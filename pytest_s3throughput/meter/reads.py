@@ -90,7 +90,6 @@ class ReadHistory:
         self._ledger = Ledger()
         """The reads that have not been credited to anyone yet."""
         self._keys_of_step: set[str] = set()
-        self._has_ended_an_epoch = False
         self._listeners = 0
         self._is_always_listening = False
         self.has_missed_the_start = False
@@ -127,21 +126,14 @@ class ReadHistory:
             else:
                 self._collect(subject)
         finally:
-            self._has_ended_an_epoch = True
             self._stop_listening()
 
     def open_failures(self) -> list[Failure]:
-        """Return the failures of the open epoch and of its set-up that a retry may make up for."""
+        """Return the failures in the open epoch or between epochs that a retry may mend."""
         self._update_ledger()
-        # After an epoch, the server may answer requests that their client has abandoned.
-        of_set_up = [
-            failure
-            for failure in self._failures[None]
-            if failure.is_final or not self._has_ended_an_epoch
-        ]
         return [
             failure
-            for failure in [*of_set_up, *_unresolved(self._ledger)]
+            for failure in [*self._failures[None], *_unresolved(self._ledger)]
             if failure.status not in ABSENT and not self._ledger.makes_up_for(failure)
         ]
 

@@ -390,6 +390,18 @@ def test_a_read_that_was_given_up_cannot_hide_behind_the_read_ahead(
 
 
 @pytest.mark.parametrize("client", [with_boto3, with_obstore])
+def test_a_read_that_was_given_up_between_two_runs_fails_the_second(
+    rig, dataset, monkeypatch, client
+):
+    monkeypatch.setattr(reads, "_LONGEST_BACKOFF", 0.1)
+    meter = rig.meter()
+    meter.run(plainly(Forgiving(dataset)), batches=1, count=1)
+    preloaded = list(in_one_thread(Forgiving(dataset, [2], striking(rig, "errors"), client)))
+    with pytest.raises(ThroughputError, match=f"made up: 1 object never came.*{dataset.keys[2]}"):
+        meter.run(preloaded, batches=4, count=1)
+
+
+@pytest.mark.parametrize("client", [with_boto3, with_obstore])
 @pytest.mark.parametrize("is_watched", [False, True])
 def test_a_bounded_run_waits_for_a_retry_that_is_still_to_come(rig, dataset, client, is_watched):
     has_failed = threading.Event()
