@@ -10,6 +10,7 @@ import functools
 import operator
 import os
 import sys
+import threading
 import time
 import weakref
 from collections import deque
@@ -27,6 +28,7 @@ FRAME_ROLE = Role.PASSES_THROUGH
 
 _STATE = "_s3throughput_fetches"
 _SIZES = "_s3throughput_sizes"
+_THREAD = "_s3throughput_thread"
 SAMPLING = "_s3throughput_sampling"
 """An iterator keeps here the seconds that its sampler took before the first batch."""
 _FIRST_INDICES = 128
@@ -45,6 +47,8 @@ _BATCH_FOR_THREADS = 4
 
 _awaited: weakref.WeakValueDictionary[int, deque[int]] = weakref.WeakValueDictionary()
 """By the ID of a batch sampler, where the next iterator that draws from it notes the sizes."""
+_at_work: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+"""The DataLoaders' iterators that have drawn indices since `follow_iterators`, by their ID."""
 
 
 class Source(NamedTuple):
@@ -126,6 +130,22 @@ def sizes_drawn_from(batch_sampler: object) -> Iterator[int | None]:
     return iter(lambda: sizes.popleft() if sizes else None, -1)
 
 
+def follow_iterators() -> None:
+    """Begin anew to note which DataLoaders are at work, whatever they are wrapped in."""
+    _note_draws()
+    _at_work.clear()
+
+
+def iterators_at_work() -> list[object]:
+    """Return them in the order in which they began."""
+    iterators = [reference() for reference in _at_work.valuerefs()]
+    return [iterator for iterator in iterators if iterator is not None]
+
+
+def is_read_by_this_thread(iterator: object) -> bool:
+    return vars(iterator).get(_THREAD) == threading.get_ident()
+
+
 @functools.cache
 def _note_draws() -> None:
     def patch(module: Any) -> None:
@@ -134,9 +154,11 @@ def _note_draws() -> None:
 
         @functools.wraps(original)
         def next_index(self: Any, *arguments: object, **options: object) -> object:
+            state = vars(self)
+            state[_THREAD] = threading.get_ident()
+            _at_work[id(self)] = self
             began = time.monotonic()
             indices = original(self, *arguments, **options)
-            state = vars(self)
             if not state.get("_num_yielded"):
                 state[SAMPLING] = state.get(SAMPLING, 0.0) + time.monotonic() - began
             if (awaited := _awaited.pop(id(state.get("_index_sampler")), None)) is not None:

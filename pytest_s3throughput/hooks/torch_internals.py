@@ -66,6 +66,8 @@ def backlog_reader(iterator: Any) -> Callable[[], int] | None:
         queues = {iterator._worker_result_queue, iterator._data_queue}
 
         def backlog() -> int:
+            if iterator._shutdown:
+                return 0
             unfinished: int = iterator._tasks_outstanding
             for queue in queues:
                 unfinished -= queue.qsize()
@@ -75,6 +77,10 @@ def backlog_reader(iterator: Any) -> Callable[[], int] | None:
     except (AttributeError, NotImplementedError):  # macOS has no qsize.
         return None
     return backlog
+
+
+def batches_taken(iterator: Any) -> int | None:
+    return getattr(iterator, "_num_yielded", None)
 
 
 def is_running_out(iterator: Any) -> bool:

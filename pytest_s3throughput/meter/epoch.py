@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from ..datasets.names import NO_CLASS
+from ..hooks.fetches import iterators_at_work
 from ..hooks.torch_internals import never_free_in_children, worker_pids
 from ..results.errors import ThroughputError
 from ..results.metrics import Figures
@@ -140,10 +141,10 @@ class Epoch:
         if stats := self._stats:
             is_wrapped = self._reporter is not self._loader
             return Inner(stats.iterator, stats.settings.busy_workers or 0, is_wrapped)
-        iterator = self._options.inner_iterator and self._options.inner_iterator()
-        if iterator is None or iterator is self.recorder.iterator:
+        iterators = iterators_at_work() if self._options.sees_through_wrapper else []
+        if not iterators or iterators[-1] is self.recorder.iterator:
             return None
-        return Inner(iterator, len(worker_pids(iterator)), is_wrapped=True)
+        return Inner(iterators[-1], len(worker_pids(iterators[-1])), is_wrapped=True)
 
     def _needs_longer(self, seconds: float) -> bool:
         if seconds >= (self._options.most_seconds or 0):

@@ -52,8 +52,8 @@ class ReadingOptions:
     """Whether to count the tokens of the usual field, if a batch has it and no amount is given."""
     most_seconds: float | None = None
     """If set, an epoch goes on after `seconds` until its rate is steady, for at most this long."""
-    inner_iterator: Callable[[], object] | None = None
-    """Gives the iterator of the DataLoader that is at work inside a wrapper, if that is known."""
+    sees_through_wrapper: bool = False
+    """Whether to take the queue of a DataLoader inside a wrapper for all that is read ahead."""
     name: str | None = None
     count: Callable[[Any], int] | int | None = None
     key: Key | None = None

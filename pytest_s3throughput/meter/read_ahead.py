@@ -12,13 +12,21 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..hooks.arrivals import first_arrivals
-from ..hooks.torch_internals import backlog_reader, is_map_style, workers_and_prefetch
+from ..hooks.fetches import follow_iterators, is_read_by_this_thread, iterators_at_work
+from ..hooks.torch_internals import (
+    backlog_reader,
+    batches_taken,
+    is_map_style,
+    workers_and_prefetch,
+)
 from ..results.traffic import Served
 
 EVIDENCE = 0.25
 """The store vouches for a span of the epoch only if it served this share of the bytes in it."""
 _LONGEST_OPENING = 0.2
 """A longer gap between two requests is other work, such as building a model."""
+_PASSING_ON = (1, 2)
+"""For its first batch, a wrapper with no queue takes one, or a second to see if it is the last."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class Prefetch:
     """Whether there are threads or processes that may be the loader's."""
     first_arrivals: Sequence[float] = ()
     """When each worker's first batch came, earliest first. It grows during the first wave."""
+    within: Prefetch | None = None
+    """That of the DataLoaders in a wrapper, if the wrapper only passes their batches on."""
 
     @property
     def in_background(self) -> bool:
@@ -77,6 +87,7 @@ class PrefetchObserver:
         self._children = set(multiprocessing.active_children())
         self._threads = threading.active_count()
         self._first_arrivals: Sequence[float] = ()
+        follow_iterators()
 
     def follow(self, iterator: object, clock: Callable[[], float]) -> None:
         """Call it before the iterator is asked for a batch."""
@@ -92,10 +103,10 @@ class PrefetchObserver:
         torch_iterator = inner.iterator if inner else iterator
         settings = workers_and_prefetch(torch_iterator)
         if settings is None:
-            return self._from_outside(declared), no_backlog
+            return self._from_outside(declared)
         workers, prefetch_factor = settings
         if inner and inner.is_wrapped and not workers:  # The wrapper may have workers of its own.
-            return self._from_outside(declared), no_backlog
+            return self._from_outside(declared)
         if inner:
             workers = min(workers, inner.busy_workers)
         depth = workers * prefetch_factor
@@ -113,14 +124,38 @@ class PrefetchObserver:
         )
         return prefetch, backlog or no_backlog
 
-    def _from_outside(self, declared: int | None) -> Prefetch:
+    def _from_outside(self, declared: int | None) -> tuple[Prefetch, Callable[[], int]]:
         """Describe a loader that is no DataLoader, by the processes and threads that appeared."""
-        return Prefetch(
+        within = _within_wrapper()
+        if within and (declared or 0) > (within.depth or 0):  # The user knows of another queue.
+            within = None
+        prefetch = Prefetch(
             workers=len(set(multiprocessing.active_children()) - self._children),
             depth=declared,
             is_bounded=declared is not None,
             has_helpers=bool(self._children) or threading.active_count() > self._threads,
+            within=within,
         )
+        return prefetch, _backlog_of_all if within and within.workers else no_backlog
+
+
+def _within_wrapper() -> Prefetch | None:
+    """Describe the DataLoaders that made the first batch, unless a queue lies behind them."""
+    found = []
+    for iterator in iterators_at_work():
+        if not is_read_by_this_thread(iterator) or batches_taken(iterator) not in _PASSING_ON:
+            return None
+        workers, prefetch_factor = workers_and_prefetch(iterator) or (0, 0)
+        if workers and not backlog_reader(iterator):
+            return None
+        found.append(Prefetch(workers, workers * prefetch_factor, has_backlog=True))
+    return max(found, key=lambda prefetch: prefetch.workers, default=None)
+
+
+def _backlog_of_all() -> int:
+    """A wrapper may go over to another DataLoader, or begin another pass, at any batch."""
+    readers = map(backlog_reader, iterators_at_work())
+    return sum(max(0, read()) for read in readers if read)
 
 
 @dataclass(frozen=True)

@@ -60,7 +60,7 @@ def wait_until_still(monitor: Monitor) -> float:
 def cadence_of(trace: Trace, samples: int) -> Cadence | None:
     """Return the pace of a loop, or None if we cannot tell when its loader has come to rest."""
     line = trace.line
-    prefetch = trace.prefetch
+    prefetch = trace.prefetch.within or trace.prefetch
     if (prefetch.in_background and not prefetch.has_backlog) or trace.gpu or line.stride > 1:
         return None
     return Cadence(

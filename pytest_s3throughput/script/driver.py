@@ -16,7 +16,6 @@ import sys
 import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -26,7 +25,6 @@ from ..against.base_imports import loaded_modules
 from ..gate.policy import RoundPolicy
 from ..hooks import no_gpu
 from ..hooks.sources import SourceFiles, own_site
-from ..hooks.torch_internals import workers_and_prefetch
 from ..meter.measure import TimeLimit
 from ..meter.measurement import Measurement
 from ..meter.monitor import Monitor
@@ -77,7 +75,6 @@ class Driver:
         self.has_optimizer = False
         self._warnings: list[str] = []
         self._is_driving = False
-        self._inner: Callable[[], object] = lambda: None
         self._lock = threading.RLock()
 
     # The choice.
@@ -85,10 +82,7 @@ class Driver:
     def iterate(self, loader: object, open_loader: Callable[[], Any], is_outermost: bool) -> Any:
         """Drive this loader or another that has been built, or else let the script go on."""
         if self._is_driving or not is_outermost or split(self._orders.loader):
-            iterator = open_loader()
-            if workers_and_prefetch(iterator):
-                self._inner = weakref.ref(iterator)
-            return iterator
+            return open_loader()
         candidates = choice.in_sight(loader, self._files)
         try:
             chosen = choice.choose(candidates, self._orders.loader, self._is_too_early)
@@ -225,7 +219,7 @@ class Driver:
                 "1", Sources(), RoundPolicy(), TimeLimit(None, None), context, is_compared=True
             )
             assert self._orders.options
-            options = replace(self._orders.options, inner_iterator=lambda: self._inner())
+            options = replace(self._orders.options, sees_through_wrapper=True)
             reader = _Reader(measurement, loader, wrapper, options)
             pipes.outgoing.send(
                 Ready(set_up_at, rank_and_ranks()[1], self._runs_foreign_code(), self._warnings)

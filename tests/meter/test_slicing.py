@@ -1,13 +1,16 @@
 """How an epoch is cut into slices, and in which order two sides take their turns."""
 
+import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import active_children, get_context
 
 import pytest
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from pytest_s3throughput import ThroughputMeter
-from pytest_s3throughput.hooks.torch_internals import drop_persistent_workers
+from pytest_s3throughput.hooks.torch_internals import drop_persistent_workers, shut_down
+from pytest_s3throughput.meter import slicing
 from pytest_s3throughput.meter.gating import Gate, MeterConfig
 from pytest_s3throughput.meter.monitor import Monitor
 from pytest_s3throughput.meter.recording import CANDIDATE, Purpose, Recording, Sources, Turn
@@ -87,13 +90,73 @@ class Counted:
         return number
 
 
-def test_workers_have_finished_every_task_before_a_pause():
+def passed_on(loader):
+    yield from loader
+
+
+def one_ahead(loader):
+    batches = iter(loader)
+    current = next(batches)
+    for following in batches:
+        yield current
+        current = following
+    yield current
+
+
+class WithState(DataLoader):
+    """LitData's and accelerate's loaders are like this."""
+
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def counted(kind=DataLoader):
+    return kind(Counted(), 2, num_workers=2, multiprocessing_context="fork")
+
+
+@pytest.mark.parametrize(
+    ("make", "held"),
+    [
+        pytest.param(counted, 0, id="bare"),
+        pytest.param(lambda: counted(WithState), 0, id="subclass"),
+        pytest.param(lambda: passed_on(counted()), 0, id="generator"),
+        pytest.param(lambda: one_ahead(counted()), 2, id="one ahead"),
+    ],
+)
+def test_workers_have_finished_every_task_before_a_pause(make, held, monkeypatch):
+    # Workers that wait for something unseen would look still, so that must not be what shows it.
+    monkeypatch.setattr(slicing, "wait_until_still", lambda monitor: monitor.clock())
+    Counted.made.value = 0
     made = []
     batches = []
-    loader = DataLoader(Counted(), 2, num_workers=2, multiprocessing_context="fork")
-    sliced(loader, batches.append, 4, lambda: made.append(Counted.made.value - 40))
+    sliced(make, batches.append, 4, lambda: made.append(Counted.made.value - 40 - held))
     assert made == [8 + 8, 16 + 8, 24 + 8]  # Those that were taken, and a full queue.
     assert [number for batch in batches for number in batch.tolist()] == [*range(40)] * 2
+
+
+def test_a_pause_waits_for_each_of_two_loaders_in_a_wrapper(monkeypatch):
+    monkeypatch.setattr(slicing, "wait_until_still", lambda monitor: monitor.clock())
+    Counted.made.value = 0
+    made = []
+
+    def pairs():
+        others = DataLoader(range(40), 2, num_workers=1)
+        return (batch for batch, _ in zip(counted(), others, strict=True))
+
+    sliced(pairs, None, 4, lambda: made.append(Counted.made.value - 40))
+    assert made == [8 + 8, 16 + 8, 24 + 8]
+
+
+def test_a_pause_does_not_wait_for_a_pass_that_its_wrapper_has_left():
+    def two_passes():
+        loader = DataLoader(range(40), 2, num_workers=2)
+        first = iter(loader)
+        yield from itertools.islice(first, 6)
+        shut_down(first)
+        yield from loader
+
+    _, slices = sliced(two_passes, None, batches=4, pause=lambda: None)
+    assert [piece.samples for piece in slices] == [8, 8, 8, 28]
 
 
 class UnevenShards(IterableDataset):
@@ -113,13 +176,34 @@ def cadence_of(meter):
     return meter._session._latest.recordings[0].epochs[0].cadence
 
 
-def test_a_loader_that_works_in_the_background_unseen_is_not_sliced(rig):
-    loader = DataLoader(range(40), 2, num_workers=1)
-    for source, can_pause in ((loader, True), (lambda: (batch for batch in loader), False)):
-        meter = rig.meter()
-        meter.run(source)
-        assert bool(cadence_of(meter)) == can_pause
-        assert meter.result.settings["workers"] == 1
+def test_a_wrapper_that_passes_batches_on_has_the_cadence_of_its_loader(rig):
+    meter = rig.meter()
+    meter.run(lambda: passed_on(DataLoader(range(40), 2, num_workers=2, prefetch_factor=3)))
+    cadence = cadence_of(meter)
+    assert (cadence.batches, cadence.workers, cadence.depth) == (20, 2, 6)
+    assert meter.result.settings["workers"] == 2
+
+
+def in_a_thread(loader):
+    batches = iter(loader)
+    with ThreadPoolExecutor(1) as pool:
+        while (batch := pool.submit(next, batches, None).result()) is not None:
+            yield batch
+
+
+def through_a_pool(loader):
+    with ThreadPoolExecutor(2) as pool:
+        yield from pool.map(lambda batch: batch, loader)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("wrap", "prefetch"), [(in_a_thread, None), (through_a_pool, None), (passed_on, 8)]
+)
+def test_a_loader_that_works_in_the_background_unseen_is_not_sliced(rig, wrap, prefetch, workers):
+    meter = rig.meter()
+    meter.run(lambda: wrap(DataLoader(range(40), 2, num_workers=workers)), prefetch=prefetch)
+    assert cadence_of(meter) is None
 
 
 def test_two_loaders_take_turns_in_abba_order(rig):
