@@ -52,11 +52,13 @@ def _read_from_proc(pid: int) -> _Status:
     if len(fields) < 20:
         raise ProcessLookupError(pid)
     ticks = os.sysconf("SC_CLK_TCK")
-    user, system, reaped_user, reaped_system = map(int, fields[11:15])
+    reaped_user, reaped_system = map(int, fields[13:15])
+    # The file's own times move in ticks of 10 ms, each of which makes an idle process look busy.
+    cpu_clock = (~pid << 3) | 2  # This is the ID that clock_getcpuclockid(3) would give.
     return _Status(
         parent=int(fields[1]),
         started=int(fields[19]),
-        own_seconds=(user + system) / ticks,
+        own_seconds=time.clock_gettime(cpu_clock),
         reaped_seconds=(reaped_user + reaped_system) / ticks,
     )
 
@@ -120,8 +122,8 @@ class ProcessTree:
     def read(self, now: float = 0.0) -> None:
         """Bring the members and the totals of CPU time up to date."""
         with self._lock:
-            # This clock is finer than the kernel's ticks. It is read first, since beside a thread
-            # that holds the GIL each file takes milliseconds, for which that thread computes on.
+            # This is read first, since beside a thread that holds the GIL each file takes
+            # milliseconds, for which that thread computes on.
             own_seconds = time.process_time()
             servers = set(self._servers())
             self._add_new_members(servers)

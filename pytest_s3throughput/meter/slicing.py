@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.001
 ENDLESS = 10**9
 """Stands for the batches of an epoch whose length is unknown."""
 _LOOK_SECONDS = 0.02
-"""The kernel counts CPU time in ticks of 10 ms, so a loader at work shows in every look."""
+"""The kernel updates CPU times at least every 10 ms, so a loader at work shows in every look."""
 _IDLE_SHARE = 0.25
 """The meter's own threads take less of a core than this, even within one look."""
 _STILL_SECONDS = 0.1

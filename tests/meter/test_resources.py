@@ -128,6 +128,29 @@ def test_descendants_count_shared_pages_once_and_servers_not_at_all():
         assert child.pid not in pids and os.getpid() in pids
 
 
+POLLS = """
+import sys, time
+for _ in sys.stdin:
+    until = time.process_time() + 0.001
+    while time.process_time() < until: pass
+    print(time.process_time(), flush=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's clock of another process")
+def test_a_worker_that_only_polls_is_not_charged_a_whole_tick_at_once():
+    tree = ProcessTree(tuple)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", POLLS], **pipes) as child:
+        for _ in range(12):
+            os.write(child.stdin.fileno(), b"\n")
+            used = float(child.stdout.readline())
+            while psutil.Process(child.pid).status() != psutil.STATUS_SLEEPING:
+                time.sleep(0.001)
+            tree.read()
+            assert tree._members[child.pid].counted.own_seconds == pytest.approx(used, abs=0.004)
+
+
 @pytest.mark.slow
 def test_memory_growth_and_the_time_series(rig):
     leak = []
