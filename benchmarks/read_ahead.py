@@ -44,8 +44,10 @@ LINK = 20_000_000
 SHARDS = 64
 LITDATA_SHARDS = 192
 """LitData settles only after about 60 shards, when it has gone over to one download at a time."""
-RAY_SHARDS = 2100
-"""Ray Data stays about 130 shards ahead of its loop. This many make that a small share."""
+RAY_SHARDS = 256
+"""Ray Data stays about 130 shards ahead of its loop."""
+RAY_TRUTH = (256, 1536)
+"""Its batches come in groups of about 40 shards, so the truth needs many of those."""
 
 
 def fetch(s3: Any, dataset: S3Dataset, key: str) -> list[int]:
@@ -189,10 +191,10 @@ def write(kind: str, folder: Path) -> None:
         rows = pa.concat_tables([table] * SHARDS)
         lance.write_dataset(rows, folder / "table", max_rows_per_file=ROWS)
         return
-    if kind == "ray":  # Copies would take 6.7 GB.
+    if kind == "ray":  # Copies would take 5 GB.
         first = folder / "0000.parquet"
         pyarrow.parquet.write_table(table, first)
-        for number in range(1, RAY_SHARDS):
+        for number in range(1, max(RAY_TRUTH)):
             os.link(first, folder / f"{number:04d}.parquet")
         return
     for path in (folder / f"{number:02d}.{kind}" for number in range(SHARDS)):
@@ -214,6 +216,8 @@ class Kind(NamedTuple):
     """It is started once the environment points at the simulator, so that it inherits that."""
     short_and_long: tuple[int, int] | None = None
     """The shards of the two runs that give the truth, if the usual ones are too few."""
+    most: int = SHARDS
+    """The shards of the longest run under the meter."""
 
 
 KINDS = [
@@ -229,8 +233,18 @@ KINDS = [
     Kind("Lance", "lance", with_lance, 1500, 2),
     Kind("Hugging Face streaming", "parquet", with_hugging_face, 1500, short_and_long=(8, SHARDS)),
     Kind("WebDataset", "tar", with_webdataset, 1500, 2),
-    Kind("LitData", "litdata", with_litdata, 1500, 2, short_and_long=(64, LITDATA_SHARDS)),
-    Kind("Ray Data", "ray", with_ray, 1500, 2, ray_cluster, short_and_long=(512, RAY_SHARDS)),
+    Kind(
+        "LitData",
+        "litdata",
+        with_litdata,
+        1500,
+        2,
+        short_and_long=(64, LITDATA_SHARDS),
+        most=LITDATA_SHARDS,
+    ),
+    Kind(
+        "Ray Data", "ray", with_ray, 1500, 2, ray_cluster, short_and_long=RAY_TRUTH, most=RAY_SHARDS
+    ),
 ]
 
 
@@ -253,8 +267,7 @@ def errors(resources: SessionResources, kind: Kind, dataset: S3Dataset) -> tuple
     truth = truth_of(kind, dataset)
     cells = []
     met = True
-    most = max(kind.short_and_long or [SHARDS])
-    for shards in [*(each * kind.workers for each in (1, 2, 4, 8)), most]:
+    for shards in [*(each * kind.workers for each in (1, 2, 4, 8)), kind.most]:
         loader = functools.partial(kind.loader, dataset, shards)
         trainer = EmulatedTrainer(kind.trainer) if kind.trainer else None
         gc.collect()

@@ -10,6 +10,7 @@ the slowest is made of whole cycles, and we need not know where they lie.
 
 from __future__ import annotations
 
+import bisect
 import math
 import statistics
 from typing import NamedTuple
@@ -25,6 +26,8 @@ _SAME_PACE = 0.02
 """A loop that follows the store differs from it by less, though it is a shard behind."""
 _NEARLY_ALWAYS = 0.8
 """Workers that ask the store for less of the time are held up by something else as well."""
+_MANY_REQUESTS = 64
+"""Among fewer, a slow first cycle may be the usual one, and the others lucky."""
 
 
 class Stages(NamedTuple):
@@ -53,7 +56,7 @@ def stages_of(line: Timeline, wave: int, served: Service) -> Stages | None:
     if not rows or not store:
         return None
     late = min((between(line, row, last) for row in rows), key=lambda window: window.rate)
-    early = min(_early_rates(line, wave, rows))
+    early = max(min(_early_rates(line, wave, rows)), _rate_between_peaks(line, served))
     lowest = min(early, late.rate, store)
     if line.samples / 2 / lowest < _SHORTEST_HALF:
         return None
@@ -82,3 +85,24 @@ def _early_rates(line: Timeline, wave: int, rows: list[int]) -> list[float]:
     last = len(line.arrived) - 1
     windows = [between(line, wave - 1, min(row + wave, last)) for row in rows]
     return [window.samples / max(window.seconds - warm_up, 1e-9) for window in windows]
+
+
+def _rate_between_peaks(line: Timeline, served: Service) -> float:
+    """Return the loop's rate between two moments at which it was furthest behind the store, or 0.
+
+    Those lie whole cycles apart, even if the first cycle is longer than the rest. Ray Data's is,
+    since its first tasks share the link until they all end.
+    """
+    if len(set(served.asked)) < _MANY_REQUESTS:
+        return 0.0
+    fed = range(bisect.bisect_right(line.arrived, served.time_sent(1)))
+
+    def lead(row: int) -> float:
+        return served.share_sent_by(line.arrived[row]) - line.stepped[row] / line.samples
+
+    first = max(fed[: len(fed) // 2], key=lead, default=0)
+    later = fed[bisect.bisect_left(line.stepped, line.stepped[first] + EVIDENCE * line.samples) :]
+    last = max(later, key=lead, default=None)
+    if last is None or last in (later[0], later[-1]):  # The peak may lie outside those rows.
+        return 0.0
+    return between(line, first, last).rate

@@ -315,6 +315,34 @@ def test_a_loop_that_has_caught_up_with_the_store_goes_at_its_pace(shards):
     assert window.steady and window.rate == pytest.approx(10 * BATCH / 0.2, rel=0.03)
 
 
+def in_groups(step_while_fed):
+    """Like Ray Data, it hands 40 shards over at a time, and its first two groups come late."""
+    shards = 256
+    points = [(5.0 + 0.16 * shard, min(shard + 30, shards), shard) for shard in range(shards + 1)]
+    served = Service(*zip((0.0, 0, 0), *points, strict=True))
+    line = Timeline(0.0)
+    for number in range(10 * shards):
+        group = number // 400
+        needed = min(40 * group + (88 if group == 0 else 124), shards)
+        arrived = max(line.ended, served.time_sent(needed / shards))
+        line.add(line.ended, arrived, BATCH)
+        line.end(arrived + (step_while_fed if arrived < served.time_sent(1) else 0.01))
+    return find_window(line, Prefetch(), served)
+
+
+def test_a_long_first_cycle_does_not_hide_the_pace_of_the_store():
+    window = in_groups(step_while_fed=0.01)
+    assert window.steady and not window.findings
+    assert window.rate == pytest.approx(BATCH / 0.016, rel=0.03)
+
+
+@pytest.mark.parametrize("step", [0.017, 0.02, 0.03])
+def test_a_loop_that_downloads_slow_down_is_not_given_the_pace_of_the_store(step):
+    window = in_groups(step_while_fed=step)
+    assert window.rate < 0.97 * BATCH / 0.016
+    assert not window.steady or window.rate <= 1.03 * BATCH / step
+
+
 def test_a_stall_in_the_middle_is_no_cycle():
     line = Timeline(0.0)
     points = [(0.0, 0, 0)]
