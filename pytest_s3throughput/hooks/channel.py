@@ -59,6 +59,8 @@ class Slot(IntEnum):
     """1 once the connector has opened an object, whose requests the tap cannot see."""
     EXHAUSTED = 18
     """How many times a worker has come to the end of an iterable dataset."""
+    PROFILED_BEFORE = 19
+    """The seconds of earlier epochs that belong to the same profile."""
 
 
 class Channel:

@@ -39,8 +39,8 @@ _LOOKS_PER_QUEUE_READING = 8
 
 _PERIOD = 0.01
 """The seconds between two ticks at first, which give a short epoch a hundred or so."""
-_SECONDS_AT_FIRST_PERIOD = 6.0
-"""The period then doubles after as many ticks again, so that a long epoch costs little more."""
+_SECONDS_AT_FIRST_PERIOD = 2.5
+"""The period then grows in step with the time, so that a long profile costs little more."""
 _PERIOD_PER_THREAD = 0.001
 """Each thread makes a tick dearer, so many threads lengthen the period."""
 _POLL_SECONDS = 0.05
@@ -305,12 +305,17 @@ class _Sampler:
         slots = self._channel.slots
         chance = random.Random(0)
         first_period = _PERIOD * (slots[Slot.SPARSENESS] or 1)
-        ticks_per_doubling = max(1, round(_SECONDS_AT_FIRST_PERIOD / first_period))
-        period = first_period
         period_start = time.monotonic()
+        profile_began = period_start - slots[Slot.PROFILED_BEFORE]
+
+        def period_at(when: float, threads: int) -> float:
+            growth = max(1.0, (when - profile_began) / _SECONDS_AT_FIRST_PERIOD)
+            return growth * max(first_period, threads * _PERIOD_PER_THREAD)
+
+        period = period_at(period_start, threads=1)
         last_look = period_start
         due = period_start + chance.random() * period
-        for count in itertools.count():
+        while True:
             self._pause(max(0.0, due - time.monotonic()))
             now = time.monotonic()
             if slots[Slot.PROFILING] != self._number:
@@ -325,8 +330,7 @@ class _Sampler:
                 period_start += period
                 due = period_start + chance.random() * period
             self._send(rows, period_start - covered_from)
-            next_period = max(first_period, len(rows) * _PERIOD_PER_THREAD)
-            next_period *= 2 ** (count // ticks_per_doubling)
+            next_period = period_at(now, len(rows))
             due = period_start + (due - period_start) * next_period / period
             period = next_period
 

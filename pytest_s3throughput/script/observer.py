@@ -35,11 +35,9 @@ if TYPE_CHECKING:
     from .time_limit import Stopper
 
 _PROFILED_SECONDS = 60
-"""Stacks are sampled for this long, which gives hundreds of samples of each process."""
-_FIRST_SPARSENESS = 5
-"""Stacks are first sampled this many times less often than in a round that only profiles."""
-_SECONDS_PER_SPARSENESS = 1.2
-"""Each epoch starts about as sparse as the sampler would be by then in one long epoch."""
+"""Stacks are sampled for this long, which gives about 200 samples of each process."""
+_STACK_SPARSENESS = 5
+"""Stacks are sampled this many times less often than in a round that only profiles."""
 _PROBE_SPARSENESS = 4
 """The probes take 0.7% of a core in a test. Real training should lose less than 0.2% to them."""
 _ALWAYS_MEASURED = 5
@@ -221,8 +219,8 @@ class Observer:
         seconds = stream.measured_seconds
         stream.round.profiles = seconds < _PROFILED_SECONDS
         if stream.round.profiles and (channel := agent.own_channel()):
-            sparseness = _FIRST_SPARSENESS + int(seconds / _SECONDS_PER_SPARSENESS)
-            channel.slots[Slot.SPARSENESS] = sparseness
+            channel.slots[Slot.SPARSENESS] = _STACK_SPARSENESS
+            channel.slots[Slot.PROFILED_BEFORE] = int(seconds)
 
     def _start(self) -> ReadingContext:
         self._record = ProcessRecord(*rank_and_ranks(), socket.gethostname())

@@ -185,6 +185,23 @@ def test_the_end_of_a_profile_does_not_wait_for_the_next_tick():
     wait_until(lambda: sys.getswitchinterval() > 0.001, 20)
 
 
+def test_a_profile_that_goes_on_in_a_later_epoch_stays_sparse():
+    channel = Channel()
+    channel.slots[Slot.PROFILED_BEFORE] = 25
+    ticks = []
+
+    def has_three_ticks():
+        ticks.extend(note for note in channel.take() if isinstance(note, Tick))
+        return len(ticks) >= 3
+
+    sampler.begin(channel, 1)
+    try:
+        wait_until(has_three_ticks, 20)
+    finally:
+        sampler.end(channel)
+    assert min(tick.seconds for tick in ticks) > 0.099
+
+
 def test_a_call_is_named_by_where_it_ends(tmp_path):
     source = """\
         def load(path):
