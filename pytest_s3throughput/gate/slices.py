@@ -40,7 +40,7 @@ _FREE_WORK = 1.7
 _BUSY_IN_PAUSE = 0.1
 """A side that uses more than this share of a core in its pauses has worked for free."""
 _CPU_SLACK_SECONDS = 0.05
-"""The kernel counts CPU time in ticks of 10 ms."""
+"""The kernel may book a process's CPU time up to 10 ms late, which is then in the pause."""
 _BUSY_NEIGHBOUR = 0.25
 """Others must take a third of the cores to make a side take 1.5 times as long."""
 _LEAST_FETCHED = 0.5
