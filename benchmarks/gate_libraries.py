@@ -1,7 +1,7 @@
 """The gate's time to a verdict, with the libraries whose loaders read ahead.
 
 Each reads 16 shards of 256 samples, and computes for 1 ms on each sample, or 2.5 ms when slowed.
-It needs an idle machine, and takes 9 minutes. An argument selects tests as pytest's -k does.
+It needs an idle machine, and takes 6 minutes. An argument selects tests as pytest's -k does.
 """
 
 from __future__ import annotations
