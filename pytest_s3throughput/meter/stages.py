@@ -36,6 +36,8 @@ class Stages(NamedTuple):
     lowest: float
     highest: float
     """The long run's rate lies between these two."""
+    lost_lead: float
+    """The share of the epoch by which the store was further ahead in its first half than later."""
 
 
 def stages_of(line: Timeline, wave: int, served: Service) -> Stages | None:
@@ -56,21 +58,28 @@ def stages_of(line: Timeline, wave: int, served: Service) -> Stages | None:
     if not rows or not store:
         return None
     late = min((between(line, row, last) for row in rows), key=lambda window: window.rate)
-    early = max(min(_early_rates(line, wave, rows)), _rate_between_peaks(line, served))
+    leads = [
+        served.share_sent_by(when) - stepped / line.samples
+        for when, stepped in zip(line.arrived, line.stepped, strict=True)
+    ]
+    lost_lead = max(leads) - max(leads[rows[-1] :])
+    early = max(min(_early_rates(line, wave, rows)), _rate_between_peaks(line, served, leads))
     lowest = min(early, late.rate, store)
     if line.samples / 2 / lowest < _SHORTEST_HALF:
         return None
     # The store's pauses may have been for the loop, so only its pace while it was asked limits.
     while_asked = line.samples / max(served.busy_seconds(line.started, line.ended), 1e-9)
     highest = min(max(early, late.rate), max(store, while_asked))
-    # If both stages kept one pace to the end, a faster start only used up what had been read ahead.
+    # If both stages kept one pace to the end, a faster start may have lived on the store's lead.
+    # If no lead was lost, it was a late hiccup of the machine that held both up.
     if math.isclose(late.rate, store, rel_tol=_SAME_PACE):
-        highest = min(highest, max(late.rate, store))
+        without_lead = early * (1 - lost_lead / EVIDENCE)
+        highest = min(highest, max(late.rate, store, without_lead))
     if wave > 1 and lowest > _NEARLY_ALWAYS * while_asked:
         # Workers that wait for the store together may drift apart, and fill each other's pauses.
         never_waiting = late.samples / max(late.seconds - late.waited, 1e-9)
         highest = max(highest, min(never_waiting, served.usual_pace() * line.samples))
-    return Stages(late, lowest, highest)
+    return Stages(late, lowest, highest, lost_lead)
 
 
 def _early_rates(line: Timeline, wave: int, rows: list[int]) -> list[float]:
@@ -87,7 +96,7 @@ def _early_rates(line: Timeline, wave: int, rows: list[int]) -> list[float]:
     return [window.samples / max(window.seconds - warm_up, 1e-9) for window in windows]
 
 
-def _rate_between_peaks(line: Timeline, served: Service) -> float:
+def _rate_between_peaks(line: Timeline, served: Service, leads: list[float]) -> float:
     """Return the loop's rate between two moments at which it was furthest behind the store, or 0.
 
     Those lie whole cycles apart, even if the first cycle is longer than the rest. Ray Data's is,
@@ -96,13 +105,9 @@ def _rate_between_peaks(line: Timeline, served: Service) -> float:
     if len(set(served.asked)) < _MANY_REQUESTS:
         return 0.0
     fed = range(bisect.bisect_right(line.arrived, served.time_sent(1)))
-
-    def lead(row: int) -> float:
-        return served.share_sent_by(line.arrived[row]) - line.stepped[row] / line.samples
-
-    first = max(fed[: len(fed) // 2], key=lead, default=0)
+    first = max(fed[: len(fed) // 2], key=lambda row: leads[row], default=0)
     later = fed[bisect.bisect_left(line.stepped, line.stepped[first] + EVIDENCE * line.samples) :]
-    last = max(later, key=lead, default=None)
+    last = max(later, key=lambda row: leads[row], default=None)
     if last is None or last in (later[0], later[-1]):  # The peak may lie outside those rows.
         return 0.0
     return between(line, first, last).rate

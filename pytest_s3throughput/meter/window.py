@@ -104,9 +104,12 @@ def _slower_stage(line: Timeline, prefetch: Prefetch, served: Service) -> Window
     opening = served.opening_seconds() / line.samples
     lowest = 1 / (1 / stages.lowest + opening)
     highest = 1 / (1 / stages.highest + opening)
-    # No long run is slower than this epoch was. If the cycles are, they held a stall.
-    at_work = line.seconds - _idle_seconds(line, prefetch, served)
-    return _settled(stages.window.slowed_to(highest), lowest, max(highest, line.samples / at_work))
+    # No long run is slower than this epoch was, unless it began with a lead that it could not keep.
+    # If the cycles are slower, they held a hiccup, which counts double in half an epoch.
+    at_work = line.samples / (line.seconds - _idle_seconds(line, prefetch, served))
+    if _MOST_OVER * lowest < at_work * (1 - stages.lost_lead):
+        return None
+    return _settled(stages.window.slowed_to(highest), lowest, max(highest, at_work))
 
 
 def _too_short(line: Timeline, batches_needed: float) -> Window:

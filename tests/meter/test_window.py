@@ -264,6 +264,18 @@ def test_two_rounds_of_requests_give_the_slower_stages_rate(pipeline):
     assert window.rate == pytest.approx(pipeline.truth()[1], rel=0.03)
 
 
+@pytest.mark.parametrize("seconds", [0.1, 0.2, 0.35])
+@pytest.mark.parametrize("shards", [4, 8])
+def test_one_hiccup_gives_no_steady_rate_below_that_of_its_whole_epoch(shards, seconds):
+    calm = Pipeline(workers=2, shards=shards, transfer=0.016, step=0.0107)
+    (_, truth) = calm.truth()
+    length = 2 * shards * calm.size * BATCH / truth
+    for twentieths in range(1, 20):
+        window = replace(calm, hiccup=(length * twentieths / 20, seconds)).measure()
+        assert window.rate <= 1.03 * truth
+        assert not window.steady or window.rate >= truth * min(0.95, length / (length + seconds))
+
+
 def test_the_stages_hide_no_stall_after_the_last_batch():
     line, served = Run(READS_AHEAD).finish()
     line.add_last_wait(3)

@@ -36,6 +36,8 @@ class Pipeline:
     is_map_style: bool = False
     is_wrapped: bool = False
     sees_store: bool = True
+    hiccup: tuple[float, float] = (math.inf, 0.0)
+    """When the whole machine stands still, and for how long."""
 
     def truth(self):
         """The lowest and the highest rate in a long run, in which workers may drift apart."""
@@ -86,7 +88,12 @@ class Run:
         for lane in range(self.lanes):
             self.start(self.worker(lane), self.it.start_up)
             self.start(self.fetcher(lane), self.it.start_up)
+        hiccup_at, hiccup_seconds = self.it.hiccup
         while self.due:
+            if self.due[0][0] > hiccup_at:
+                self.due = [(when + hiccup_seconds, *rest) for when, *rest in self.due]
+                self.link_free += hiccup_seconds
+                hiccup_at = math.inf
             self.now, _, process = heapq.heappop(self.due)
             wanted = next(process, None)
             if isinstance(wanted, tuple) and wanted not in self.happened:
