@@ -206,7 +206,7 @@ class Monitor:
         points = self.read_served(self.clock() - since)
         if not points:
             return None
-        service = Service.of(points, since, self.clock())
+        service = Service.of(points, traffic.requests["GET"], since, self.clock())
         return service if service.total < 1.1 * traffic.bytes_fetched else None
 
     def end(self, activity: Activity) -> None:

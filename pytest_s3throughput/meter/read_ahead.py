@@ -169,14 +169,16 @@ class Service:
     times: Sequence[float]
     asked: Sequence[float]
     sent: Sequence[float]
+    downloads: int = 0
 
     @classmethod
-    def of(cls, points: Sequence[Served], since: float, now: float) -> Service:
+    def of(cls, points: Sequence[Served], downloads: int, since: float, now: float) -> Service:
         first = points[0]
         return cls(
             times=[max(since, now - point.seconds_ago) for point in points],
             asked=[point.asked - first.asked for point in points],
             sent=[point.sent - first.sent for point in points],
+            downloads=downloads,
         )
 
     @property
@@ -196,6 +198,11 @@ class Service:
     def time_sent(self, share: float) -> float:
         """Return when the store had sent this share of the bytes."""
         return self.times[bisect.bisect_left(self.sent, share * self.total)]
+
+    def most_share_owed(self) -> float:
+        """Return the largest share of the bytes that had been asked for and not yet sent."""
+        owed = (asked - sent for asked, sent in zip(self.asked, self.sent, strict=True))
+        return max(owed) / self.total
 
     def busy_seconds(self, start: float, stop: float) -> float:
         """Return for how much of that span the store owed bytes that it had been asked for."""

@@ -28,6 +28,10 @@ _NEARLY_ALWAYS = 0.8
 """Workers that ask the store for less of the time are held up by something else as well."""
 _MANY_REQUESTS = 64
 """Among fewer, a slow first cycle may be the usual one, and the others lucky."""
+_MANY_AT_ONCE = 12
+"""A worker with more downloads at once may be filling its cache, and then go on more slowly."""
+_ROUNDS_TO_FILL = 3
+"""LitData asks for 16 shards at once, twice, and only in a third round for one at a time."""
 
 
 class Stages(NamedTuple):
@@ -47,6 +51,9 @@ def stages_of(line: Timeline, wave: int, served: Service) -> Stages | None:
     middle = max(0.5, first_cycle) + _UNEVEN_SHARDS
     # With one round of requests, a loader that reads ahead is like one that fetches all first.
     if last < 4 * wave or first_cycle > 1 - EVIDENCE:
+        return None
+    at_once = served.most_share_owed()
+    if at_once * served.downloads > _MANY_AT_ONCE * wave and _ROUNDS_TO_FILL * at_once > 1:
         return None
     has_begun_late = served.share_sent_by(line.arrived[wave]) > middle
     has_ended_early = line.samples_by(served.time_sent(1)) < EVIDENCE * line.samples

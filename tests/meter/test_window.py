@@ -310,20 +310,30 @@ def test_a_shuffle_buffer_that_drains_at_the_end_gains_nothing():
     assert window.steady and window.rate == pytest.approx(100, rel=0.005)
 
 
-@pytest.mark.parametrize("shards", [128, 192])
-def test_a_loop_that_has_caught_up_with_the_store_goes_at_its_pace(shards):
+def filling_a_cache(shards):
     """Like LitData, it fetches 16 shards at once, twice, and then one at a time."""
     points = [(0.0, 0, 0), (1.0, 16, 0), (3.6, 16, 16), (3.6, 32, 16), (6.2, 32, 32)]
     for shard in range(32, shards):
         done = points[-1][0]
         points += [(done + 0.04, shard + 1, shard), (done + 0.2, shard + 1, shard + 1)]
-    served = Service(*zip(*points, strict=True))
+    served = Service(*zip(*points, strict=True), downloads=shards)
     line = Timeline(0.0)
     for number in range(10 * shards):
         arrived = max(line.ended, served.time_sent((number // 10 + 1) / shards))
         line.add(line.ended, arrived, BATCH)
         line.end(arrived + 0.012)
-    window = find_window(line, Prefetch(), served)
+    return find_window(line, Prefetch(), served)
+
+
+@pytest.mark.parametrize("shards", range(32, 129, 4))
+def test_the_burst_that_fills_a_cache_is_no_steady_rate(shards):
+    window = filling_a_cache(shards)
+    assert not window.steady or window.rate == pytest.approx(10 * BATCH / 0.2, rel=0.03)
+
+
+@pytest.mark.parametrize("shards", [128, 192])
+def test_a_loop_that_has_caught_up_with_the_store_goes_at_its_pace(shards):
+    window = filling_a_cache(shards)
     assert window.steady and window.rate == pytest.approx(10 * BATCH / 0.2, rel=0.03)
 
 
