@@ -19,12 +19,14 @@ from ..gate.statistics import DEFAULT_TOLERANCE
 from ..meter.gating import Gate, MeterConfig
 from ..meter.measure import (
     EachOnce,
+    Glimpses,
     InOrder,
     Policy,
     Recordings,
     Side,
     Slices,
     Starts,
+    glimpsed_pairs,
     measure,
     sliced_rounds,
 )
@@ -55,7 +57,7 @@ _GLIMPSE_SECONDS = 2.0
 """A first round ends this long after its first batch, so that both sides soon have figures."""
 _SHORTEST_GLIMPSE = 0.5
 _GLIMPSES_IN_BUDGET = 8
-_DECIDING = (Purpose.ROUND, Purpose.SLICE, Purpose.START)
+_DECIDING = (Purpose.ROUND, Purpose.SLICE, Purpose.GLIMPSE, Purpose.START)
 _PAIRED = "compare() compares its two loaders only with each other, and not with {}; run() does"
 
 
@@ -124,7 +126,9 @@ class Leader(Gate):
         policies: list[Policy] = [rounds, profiles]
         # While one watched loop is paused, the time of the test's other loops would run on.
         if measurement.repeats or len(self.measurements) == 1:
-            policies.insert(0, _slices(measurement, config))
+            slices = _slices(measurement, config)
+            glimpses = Glimpses(slices.limits, slices.tolerance, slices.time, rounds.standing)
+            policies = [slices, glimpses, *policies]
         if measurement.has_own_base:
             policies.insert(-1, self._starts(measurement, config))
         return InOrder(policies)
@@ -259,7 +263,8 @@ class Leader(Gate):
         tolerances = {RATE: DEFAULT_TOLERANCE, **config.tolerances}
         most_rounds = measurement.limits.budget
         sliced = sliced_rounds(recordings)
-        judged = compare(*results, tolerances, most_rounds, Against.REVISION, sliced)
+        glimpses = glimpsed_pairs(recordings)
+        judged = compare(*results, tolerances, most_rounds, Against.REVISION, sliced, glimpses)
         assert judged.comparison
         comparison = replace(
             judged.comparison, baseline=label, seconds=self._time_taken(recordings)

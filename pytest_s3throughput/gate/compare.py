@@ -41,6 +41,7 @@ from .facts import (
     Ungated,
     Unmeasured,
 )
+from .glimpses import Glimpse, GlimpsedTrial
 from .policy import FEWEST_ROUNDS, Standing, looks
 from .sides import Series, Sides, Terms
 from .slices import SlicedRounds, SlicedTrial, is_quiet, shows_cache, whole_ratios
@@ -76,12 +77,14 @@ def compare(
     max_rounds: int,
     against: Against,
     slices: SlicedRounds | None = None,
+    glimpses: Sequence[Glimpse] = (),
 ) -> Judgement:
     """Compare two results that ran in turn. Without a tolerance, only a revision is gated."""
     is_gated = bool(tolerances) or against is Against.REVISION
     if against is Against.REVISION or not tolerances:
         tolerances = {RATE: DEFAULT_TOLERANCE, **tolerances}
-    return in_words(assess(before, after, tolerances, max_rounds, against, slices), is_gated)
+    found = assess(before, after, tolerances, max_rounds, against, slices, glimpses)
+    return in_words(found, is_gated)
 
 
 def in_words(found: Assessment, is_gated: bool = True) -> Judgement:
@@ -119,6 +122,7 @@ def assess(
     max_rounds: int,
     against: Against,
     slices: SlicedRounds | None = None,
+    glimpses: Sequence[Glimpse] = (),
 ) -> Assessment:
     """Return what comparing `after` with `before` finds."""
     if against is Against.REVISION and (unlike := workload_differences(before, after)):
@@ -142,6 +146,8 @@ def assess(
         rulings = _rulings_of_slices(trial, tolerances[RATE], votes)
         if rulings:
             figures |= trial.figures()
+        elif ruling := GlimpsedTrial(sides, glimpses, tolerances[RATE]).ruling():
+            rulings = [ruling]
         else:
             rulings = _rulings_of_two_rounds(sides, tolerances[RATE])
         if rulings:
@@ -303,7 +309,7 @@ def _rulings_of_slices(trial: SlicedTrial, tolerance: float, whole: list[_Vote])
 
 def _rulings_of_two_rounds(sides: Sides, tolerance: float) -> list[Ruling]:
     ratios = whole_ratios(sides)
-    is_early = len(ratios) < FEWEST_ROUNDS and is_quiet(sides.before, sides.after)
+    is_early = len(ratios) < FEWEST_ROUNDS and is_quiet(*sides.before.rounds, *sides.after.rounds)
     loss = plain_loss(ratios, tolerance) if is_early else None
     subject = Speed.SAVE_AND_LOAD if sides.after.is_checkpoint else Speed.WHOLE_EPOCH
     return [Ruling(subject, loss, rounds=len(ratios))] if loss else []

@@ -63,6 +63,8 @@ class Ruling(NamedTuple):
     pairs_of_slices: int | None = None
     value: float | None = None
     """The candidate's median, if whole rounds or launches were ruled on."""
+    glimpses: int = 0
+    """The pairs of short rounds, beside the whole `rounds`."""
 
 
 class Growth(NamedTuple):

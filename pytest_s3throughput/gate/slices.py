@@ -14,7 +14,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..results.labels import BackendKind, Verdict
-from ..results.metrics import rate_in
+from ..results.metrics import Figures, rate_in
 from ..results.result import Cadence, Part, Result, Slice, SlicePlan, workload_differences
 from . import counts
 from .facts import MainFigures, Ruling, Speed
@@ -128,9 +128,8 @@ def wanted(before: Result, after: Result, sliced: SlicedRounds, tolerance: float
     return Wanted.SLICES
 
 
-def is_quiet(before: Result, after: Result) -> bool:
+def is_quiet(*rounds: Figures) -> bool:
     """Return whether other processes were too idle to make a plain loss by chance."""
-    rounds = (*before.rounds, *after.rounds)
     return all((figures.cpu_taken_by_others or 0) < _BUSY_NEIGHBOUR for figures in rounds)
 
 
@@ -172,7 +171,7 @@ class SlicedTrial:
         first_round = whole_ratios(self._sides)[0]
         if pairs < _LOOKS[0]:
             ratios = [_cost([base]) / _cost([candidate]) for base, candidate in self.steady]
-            may_decide = is_quiet(self._sides.before, self._sides.after)
+            may_decide = is_quiet(*self._sides.before.rounds, *self._sides.after.rounds)
             loss = may_decide and plain_loss([first_round, *ratios], tolerance)
             return [Ruling(Speed.STEADY, loss, rounds=1, pairs_of_slices=pairs)] if loss else []
 

@@ -130,10 +130,15 @@ def plain_loss(ratios: Sequence[float], tolerance: float) -> Decision | None:
 
     Use it only on a quiet machine, since a busy neighbour may hit the same side twice.
     """
-    changes = [math.log(ratio) for ratio in ratios]
-    if len(changes) < 2 or -max(changes) < _allowed_fall(tolerance) + _PLAIN:
+    if len(ratios) < 2 or not is_plain(max(ratios), tolerance):
         return None
+    changes = [math.log(ratio) for ratio in ratios]
     return decide(with_noise(changes, RATE.noise), tolerance, FALSE_ALARMS)
+
+
+def is_plain(ratio: float, tolerance: float) -> bool:
+    """Return whether a ratio of rates is a loss too large for a quiet machine's noise."""
+    return -math.log(ratio) >= _allowed_fall(tolerance) + _PLAIN
 
 
 def with_noise(changes: Sequence[float], noise: float) -> Estimate:

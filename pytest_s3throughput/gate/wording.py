@@ -189,7 +189,9 @@ def _rates(found: Assessment) -> str:
 
 def _ruling(ruling: Ruling, found: Assessment) -> str:
     subject = _subject(ruling.subject, found)
-    if ruling.pairs_of_slices is None:
+    if ruling.glimpses:
+        basis = "a whole round and " * ruling.rounds + plural(ruling.glimpses, "short round")
+    elif ruling.pairs_of_slices is None:
         basis = f"{plural(ruling.rounds, 'round')} for {subject}"
     elif ruling.rounds:
         basis = f"a round and {plural(ruling.pairs_of_slices, 'pair')} of slices"

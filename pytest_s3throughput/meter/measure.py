@@ -8,7 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from ..gate import slices, start
+from ..gate.glimpses import Glimpse, GlimpsedTrial
 from ..gate.policy import Budget, RoundPolicy, Standing
+from ..gate.sides import Sides
 from ..gate.slices import Wanted
 from ..results.result import Part, Slice, SlicePlan
 from .recording import BASE, CANDIDATE, Purpose, Recording, Turn, launches_of, of_side, rounds_of
@@ -243,6 +245,58 @@ def sliced_rounds(recordings: Recordings) -> slices.SlicedRounds:
             own = of_base if recording.turn.side == BASE else of_candidate
             own.append(recording.slice)
     return slices.SlicedRounds(list(rounds.values()))
+
+
+@dataclass(frozen=True)
+class Glimpses:
+    """Further short rounds in place of whole ones, if slices have left the rate open."""
+
+    limits: RoundPolicy
+    tolerance: float
+    time: TimeLimit
+    standing: Callable[[Recordings], Standing]
+
+    def next_turn(self, recordings: Recordings) -> Turn | None:
+        glimpses = {side: _glimpses_of(recordings, side) for side in (CANDIDATE, BASE)}
+        if not all(glimpses.values()) or _has_stopped(recordings, BASE):
+            return None
+        taken = {side: len(each) for side, each in glimpses.items()}
+        is_pair_open = taken[BASE] != taken[CANDIDATE]
+        if not is_pair_open:
+            seconds = sum(each[-1].seconds for each in glimpses.values())
+            has_rounds_left = taken[BASE] + 1 < self.limits.most
+            if not (has_rounds_left and self._is_wanted(recordings) and self.time.allows(seconds)):
+                return None
+        side = _next_side((CANDIDATE, BASE), taken)
+        return Turn(side, Purpose.GLIMPSE, taken[side], glimpse=glimpses[side][0].turn.glimpse)
+
+    def _is_wanted(self, recordings: Recordings) -> bool:
+        if len(rounds_of(recordings, BASE)) != len(rounds_of(recordings, CANDIDATE)):
+            return False
+        results = summarize_pair(recordings)
+        assert results
+        sides = Sides.aligned(*results, paired=True)
+        trial = GlimpsedTrial(sides, glimpsed_pairs(recordings), self.tolerance)
+        return trial.wants_another() and self.standing(recordings) is not Standing.FINAL
+
+
+def _glimpses_of(recordings: Recordings, side: str) -> list[Recording]:
+    """Return the side's first round if that was cut short, and then its further short rounds."""
+    return [
+        each
+        for each in recordings
+        if each.turn.side == side
+        and (each.turn.purpose is Purpose.GLIMPSE or (each.is_round and each.is_glimpse))
+    ]
+
+
+def glimpsed_pairs(recordings: Recordings) -> list[Glimpse]:
+    pairs = zip(_glimpses_of(recordings, BASE), _glimpses_of(recordings, CANDIDATE), strict=False)
+    return [
+        Glimpse(base.epochs[0].whole, candidate.epochs[0].whole)
+        for base, candidate in pairs
+        if base.epochs and candidate.epochs
+    ]
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class Purpose(Enum):
     """A cold start and then every epoch. The figures of a result come from these alone."""
     SLICE = auto()
     """A few batches of an epoch, after which the other side has the machine."""
+    GLIMPSE = auto()
+    """Another round that is cut short, as the first was, since the loader cannot be paused."""
     START = auto()
     """Another launch of a script, and its first read."""
     PROFILE = auto()
@@ -61,6 +63,8 @@ class Turn:
             return f"round {self.number + 1}"
         if self.purpose is Purpose.WHAT_IF:
             return f"with {self.side}"
+        if self.purpose is Purpose.GLIMPSE:
+            return f"short round {self.number + 1}"
         if self.purpose is Purpose.START:
             return f"launch {self.number + 1}"
         return "in turns, pauses included" if self.purpose is Purpose.SLICE else "profile"

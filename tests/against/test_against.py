@@ -773,6 +773,44 @@ def test_a_long_epoch_gives_both_sides_figures_within_any_budget(project, budget
         assert result.comparison.ratio == pytest.approx(0.05, rel=0.2)
 
 
+@pytest.mark.parametrize(
+    ("early", "late", "verdict", "basis"),
+    [
+        (1, 1, "unchanged", "in a whole round and 2 short rounds"),
+        (1.2, 1.2, "regressed", "in a whole round and 2 short rounds"),
+        (2, 2, "regressed", "in 2 short rounds"),
+        (1, 1.4, "regressed", "in 3 rounds"),
+    ],
+)
+def test_a_loader_with_its_own_thread_needs_no_more_whole_rounds_than_others(
+    project, early, late, verdict, basis
+):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        import team
+
+        def batches():
+            with ThreadPoolExecutor(1) as pool:
+                for number in range(400):
+                    team.NOW[0] += pool.submit(team.COSTS.__getitem__, number // 200).result()
+                    yield [0] * 10
+
+        def test_run(meter):
+            meter.run(batches)
+
+        def test_watch(meter):
+            assert sum(1 for _ in meter.watch(batches())) == 400
+    """
+    costs = "NOW = [0.0]\nCOSTS = [0.05 * {}, 0.05 * {}]"
+    project.commit({"test_it.py": source, "src/team.py": costs.format(1, 1)})
+    project.write({"src/team.py": costs.format(early, late)})
+    assert project.run() == (verdict == "regressed")
+    assert list(project.verdicts().values()) == [verdict] * 2
+    for result in project.results.values():
+        assert basis in result.comparison.message
+        assert result.comparison.ratio == pytest.approx(2 / (early + late), rel=0.02)
+
+
 def test_no_loop_passes_without_a_whole_call_of_its_test(project):
     source = """
         import pytest, team
