@@ -49,7 +49,7 @@ class GlimpsedTrial:
         if not self._glimpses:
             return None
         ratios = self._all_ratios()
-        decision = plain_loss(ratios, self._tolerance) if self._is_loss_plain() else None
+        decision = plain_loss(ratios[-2:], self._tolerance) if self._is_loss_plain() else None
         if not decision and len(ratios) in _LOOKS and self._whole_agrees():
             changes = [math.log(ratio) for ratio in ratios]
             estimate = from_spread(statistics.fmean(changes), changes)
@@ -83,7 +83,8 @@ class GlimpsedTrial:
         return [*self._ratios(_overall_rate), *of_whole_rounds]
 
     def _is_loss_plain(self) -> bool:
-        ratios = self._all_ratios()
+        """Judge by the last two pairs, since one-off costs dilute the loss in the first."""
+        ratios = self._all_ratios()[-2:]
         if not self._has_whole:  # A glimpse makes too much of a slower start.
             ratios += self._ratios(_rate_after_start)
         glimpsed = (figures for glimpse in self._glimpses for figures in glimpse)

@@ -68,6 +68,11 @@ def test_only_a_plain_loss_spares_the_first_whole_round(base, candidate, expecte
     assert trial(lambda: (base, candidate)) == expected
 
 
+def test_a_cold_first_pair_does_not_hide_a_plain_loss():
+    pairs = iter([(glimpse(), glimpse(75)), (glimpse(), glimpse(55))])
+    assert trial(lambda: next(pairs), whole(), whole(55)) == ("regressed", 2)
+
+
 @pytest.mark.parametrize("later", [glimpse(cache="warm"), glimpse(400)], ids=["seen", "unseen"])
 def test_glimpses_that_a_cache_served_are_void(later):
     pairs = iter([(glimpse(), glimpse()), (later, later)])
