@@ -102,6 +102,27 @@ class Shards(IterableDataset):
 def make_loader(bucket, keys, test):
     return DataLoader(Shards(bucket, keys, EXTRA[test]), 4, num_workers={workers})
 """
+THREADED = """
+
+import collections
+from concurrent.futures import ThreadPoolExecutor
+
+
+def make_loader(bucket, keys, test):
+    photos = Photos(bucket, keys, EXTRA[test])
+    photos.s3 = boto3.client("s3")
+
+    def batches():
+        pending = collections.deque()
+        with ThreadPoolExecutor({workers}) as pool:
+            for number in range(len(photos)):
+                pending.append(pool.submit(photos.__getitem__, number))
+                if len(pending) == 16:
+                    yield [pending.popleft().result() for _ in range(4)]
+            yield [future.result() for future in pending]
+
+    return batches
+"""
 TEST = """
 import pytest
 from team.data import make_loader
@@ -125,6 +146,8 @@ class Pipeline(NamedTuple):
     idle: str
     stream: str | None = None
     """For a loader of shards, what it reads each one from."""
+    has_threads: bool = False
+    """Whether its workers are threads of its own, so that it cannot be sliced."""
 
 
 PIPELINES = {
@@ -132,6 +155,9 @@ PIPELINES = {
     "latency-bound": Pipeline("standard", 4, 192, "time.perf_counter", "time.sleep(0.0002)"),
     "shards": Pipeline("standard", 2, 512, "time.perf_counter", "pass", "io.BytesIO(body.read())"),
     "streaming": Pipeline("standard", 2, 512, "time.perf_counter", "pass", "body"),
+    "threads": Pipeline(
+        "standard", 4, 512, "time.perf_counter", "time.sleep(0.0002)", has_threads=True
+    ),
 }
 CHANGES = {"unchanged": 0.0, "15% slower": 15 / 85, "25% slower": 1 / 3, "twice as slow": 1.0}
 
@@ -140,19 +166,19 @@ class Part(NamedTuple):
     flag: str
     tests: int
     """The most that one process runs."""
-    comparisons: dict[str, tuple[int, int, int, int]]
+    comparisons: dict[str, tuple[int, ...]]
     """For each change, how many each pipeline gets."""
 
 
 MOST_TESTS = 4
 AGAINST = "--throughput-against=main"
 PARTS = {
-    "times": Part(AGAINST, MOST_TESTS, {"unchanged": (2, 2, 2, 2), "twice as slow": (2, 2, 2, 2)}),
+    "times": Part(AGAINST, MOST_TESTS, {"unchanged": (2,) * 5, "twice as slow": (2,) * 5}),
     "errors": Part(
-        AGAINST, MOST_TESTS, {"unchanged": (15, 35, 25, 25), "15% slower": (5, 5, 5, 5)}
+        AGAINST, MOST_TESTS, {"unchanged": (15, 35, 25, 25, 25), "15% slower": (5, 5, 5, 5, 10)}
     ),
     "saved": Part(
-        "--benchmark-compare", 1, {"unchanged": (4, 4, 4, 4), "25% slower": (2, 2, 2, 2)}
+        "--benchmark-compare", 1, {"unchanged": (4, 4, 4, 4, 0), "25% slower": (2, 2, 2, 2, 0)}
     ),
 }
 
@@ -185,6 +211,8 @@ class Project:
 
     def _write(self, extra: Sequence[float]) -> None:
         template = SHARDS if self._pipeline.stream else LOADER
+        if self._pipeline.has_threads:
+            template += THREADED
         source = template.format(extra=extra, **self._pipeline._asdict())
         (self.folder / "src/team/data.py").write_text(source)
 
@@ -264,9 +292,11 @@ def main() -> None:
     parser.add_argument("--share", type=float, default=1, help="of the comparisons")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no process later")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--only", choices=PIPELINES, help="run this pipeline alone")
     asked = parser.parse_args()
     part = PARTS[asked.part]
     processes = plan(part, asked.share, random.Random(asked.seed))
+    processes = [(kind, changes) for kind, changes in processes if asked.only in (None, kind)]
     print(describe_machine(None).hardware, flush=True)
     trials: dict[tuple[str, str], list[Trial]] = defaultdict(list)
     deadline = time.monotonic() + 60 * asked.minutes
