@@ -106,9 +106,10 @@ def _slower_stage(line: Timeline, prefetch: Prefetch, served: Service) -> Window
     highest = 1 / (1 / stages.highest + opening)
     # No long run is slower than this epoch was, unless it began with a lead that it could not keep.
     # If the cycles are slower, they held a hiccup, which counts double in half an epoch.
-    at_work = line.samples / (line.seconds - _idle_seconds(line, prefetch, served))
-    if _MOST_OVER * lowest < at_work * (1 - stages.lost_lead):
+    since_first_request = line.samples / (line.ended - served.times[1])
+    if _MOST_OVER * lowest < since_first_request * (1 - stages.lost_lead):
         return None
+    at_work = line.samples / (line.seconds - _idle_seconds(line, prefetch, served))
     return _settled(stages.window.slowed_to(highest), lowest, max(highest, at_work))
 
 

@@ -276,6 +276,20 @@ def test_one_hiccup_gives_no_steady_rate_below_that_of_its_whole_epoch(shards, s
         assert not window.steady or window.rate >= truth * min(0.95, length / (length + seconds))
 
 
+def test_a_footer_that_is_read_before_each_shard_is_no_hiccup():
+    line = Timeline(0.0)
+    points = [(0.0, 0, 0)]
+    for shard in range(4):
+        done = 1000 * shard
+        points += [(shard + 0.01, done + 1, done), (shard + 0.03, done + 1, done + 1)]
+        points += [(shard + 0.2, done + 1000, done + 1), (shard + 0.8, done + 1000, done + 1000)]
+        for number in range(10):
+            line.add(line.ended, shard + 0.8 + 0.02 * number, BATCH)
+            line.end(shard + 0.82 + 0.02 * number)
+    window = find_window(line, Prefetch(), Service(*zip(*points, strict=True)))
+    assert window.steady and window.rate == pytest.approx(10 * BATCH, rel=0.03)
+
+
 def test_the_stages_hide_no_stall_after_the_last_batch():
     line, served = Run(READS_AHEAD).finish()
     line.add_last_wait(3)
