@@ -147,9 +147,11 @@ class Epoch:
         return Inner(iterators[-1], len(worker_pids(iterators[-1])), is_wrapped=True)
 
     def _needs_longer(self, seconds: float) -> bool:
-        if seconds >= (self._options.most_seconds or 0):
-            return False
-        return not window_of(self.recorder.peek(), self._stats).steady
+        most_seconds = self._options.most_seconds or 0
+        if self._options.is_glimpse and seconds < 2 * most_seconds:
+            # Past its middle, a cut spares less time than the whole round that must follow repeats.
+            return 2 * self.recorder.batches >= (length_of(self._loader) or ENDLESS)
+        return seconds < most_seconds and not window_of(self.recorder.peek(), self._stats).steady
 
     def _take(self, batch: object) -> int:
         """Add the batch to the epoch's contents, and return its samples."""

@@ -52,6 +52,8 @@ class ReadingOptions:
     """Whether to count the tokens of the usual field, if a batch has it and no amount is given."""
     most_seconds: float | None = None
     """If set, an epoch goes on after `seconds` until its rate is steady, for at most this long."""
+    is_glimpse: bool = False
+    """Whether the epoch is read again from its start, if it is cut short."""
     sees_through_wrapper: bool = False
     """Whether to take the queue of a DataLoader inside a wrapper for all that is read ahead."""
     name: str | None = None

@@ -144,7 +144,7 @@ def for_glimpse(options: ReadingOptions, seconds: float | None) -> ReadingOption
     is_bounded = options.most_seconds or (options.seconds and options.seconds <= 2 * (seconds or 0))
     if not seconds or is_bounded or options.epochs > 1:
         return options
-    return replace(options, seconds=seconds, most_seconds=seconds)
+    return replace(options, seconds=seconds, most_seconds=seconds, is_glimpse=True)
 
 
 class WholeRounds:

@@ -811,6 +811,29 @@ def test_a_loader_with_its_own_thread_needs_no_more_whole_rounds_than_others(
         assert result.comparison.ratio == pytest.approx(2 / (early + late), rel=0.02)
 
 
+@pytest.mark.parametrize(("length", "is_cut"), [(60, False), (200, True)])
+def test_a_first_round_that_is_past_its_middle_is_not_cut_short(project, length, is_cut):
+    source = f"""
+        import team
+
+        class Batches:
+            def __len__(self):
+                return {length}
+
+            def __iter__(self):
+                for _ in range(len(self)):
+                    team.NOW[0] += 0.05
+                    yield [0] * 10
+
+        def test_it(meter):
+            print("taken", sum(1 for _ in meter.watch(Batches())))
+    """
+    project.commit({"test_it.py": source})
+    assert project.run("-s") == 0
+    first = int(re.findall(r"taken (\d+)", project.said)[0])
+    assert (first < length) == is_cut
+
+
 def test_no_loop_passes_without_a_whole_call_of_its_test(project):
     source = """
         import pytest, team

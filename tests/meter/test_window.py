@@ -279,15 +279,19 @@ def test_one_hiccup_gives_no_steady_rate_below_that_of_its_whole_epoch(shards, s
 def test_a_footer_that_is_read_before_each_shard_is_no_hiccup():
     line = Timeline(0.0)
     points = [(0.0, 0, 0)]
-    for shard in range(4):
+    for shard in range(3):
+        began = 1.4 * shard
         done = 1000 * shard
-        points += [(shard + 0.01, done + 1, done), (shard + 0.03, done + 1, done + 1)]
-        points += [(shard + 0.2, done + 1000, done + 1), (shard + 0.8, done + 1000, done + 1000)]
+        points += [(began + 0.01, done + 1, done), (began + 0.03, done + 1, done + 1)]
+        points += [(began + 0.25, done + 1000, done + 1)]
+        points += [
+            (began + 0.3 + 0.05 * part, done + 1000, done + 100 * part) for part in range(1, 11)
+        ]
         for number in range(10):
-            line.add(line.ended, shard + 0.8 + 0.02 * number, BATCH)
-            line.end(shard + 0.82 + 0.02 * number)
+            line.add(line.ended, began + 0.8 + 0.06 * number, BATCH)
+            line.end(began + 0.86 + 0.06 * number)
     window = find_window(line, Prefetch(), Service(*zip(*points, strict=True)))
-    assert window.steady and window.rate == pytest.approx(10 * BATCH, rel=0.03)
+    assert window.steady and window.rate == pytest.approx(10 * BATCH / 1.4, rel=0.03)
 
 
 def test_the_stages_hide_no_stall_after_the_last_batch():
