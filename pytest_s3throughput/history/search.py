@@ -270,7 +270,18 @@ class _Search:
         right = _Link(left.after, link.after, rest, state)
         place = self._links.index(link)
         self._links[place : place + 1] = [left, right]
-        return right
+        self._join_leftovers(place + 1)
+        return self._links[place + 1]
+
+    def _join_leftovers(self, place: int) -> None:
+        """Let one comparison check what several cuts have left over, if all of it seems flat."""
+        links = self._links[place : place + 2]
+        if not all(link.state is _State.GUESSED and link.reading.is_flat for link in links):
+            return
+        joined = replace(_joined(links), state=_State.GUESSED)
+        first_part = (self._links[-1].after - self._links[0].before) / _FIRST_PARTS
+        if joined.after - joined.before <= first_part:
+            self._links[place : place + 2] = [joined]
 
     def _middle_of(self, link: _Link, share: float) -> int | None:
         inside = range(link.before + 1, link.after)

@@ -66,6 +66,12 @@ def test_two_steps_are_named_in_few_comparisons_and_each_is_confirmed():
     assert sum(counts) / len(counts) < 20
 
 
+def test_what_is_left_over_beside_a_step_takes_one_comparison():
+    project = Project({1: 0.5})
+    assert found(project.search()) == as_steps({1: 0.5})
+    assert [pair[:2] for pair in project.asked if 1 <= pair[0] < 16] == [(1, 16)]
+
+
 def test_a_partial_recovery_is_found_wherever_it_lies():
     for seed in SEEDS:
         first, second = sorted(random.Random(seed).sample(range(1, 65), 2))
