@@ -190,7 +190,8 @@ def _rates(found: Assessment) -> str:
 def _ruling(ruling: Ruling, found: Assessment) -> str:
     subject = _subject(ruling.subject, found)
     if ruling.glimpses:
-        basis = "a whole round and " * ruling.rounds + plural(ruling.glimpses, "short round")
+        short_rounds = plural(ruling.glimpses, "short round")
+        basis = f"a whole round and {short_rounds}" if ruling.rounds else short_rounds
     elif ruling.pairs_of_slices is None:
         basis = f"{plural(ruling.rounds, 'round')} for {subject}"
     elif ruling.rounds:
