@@ -19,6 +19,12 @@ COLD_TOLERANCE = 0.30
 """A figure that is measured once, such as a cold round or a start, can show no smaller loss."""
 FALSE_ALARMS = 0.01
 """The chance that unchanged code fails. It is divided among all looks at all figures."""
+_WRONG_PASSES = 0.01
+_CLEAR_LOSS = 1.5
+"""A pass ends the measuring only if a loss of this many tolerances is as unlikely as that.
+
+The interval alone is too weak, since a few noisy pairs may agree by luck at any of the looks.
+"""
 _INTERVAL = 0.90
 """The coverage of the interval that must lie beyond the tolerance."""
 _FINEST_TOLERANCE = 0.005
@@ -51,8 +57,11 @@ class Estimate:
 
     def bounds(self, one_sided: float) -> tuple[float, float]:
         """Return the two values that the change lies beyond with that chance each."""
-        margin = t_quantile(1 - one_sided, self.freedom) * self.error
+        margin = self.margin(one_sided)
         return self.change - margin, self.change + margin
+
+    def margin(self, one_sided: float) -> float:
+        return t_quantile(1 - one_sided, self.freedom) * self.error
 
 
 @dataclass(frozen=True)
@@ -102,7 +111,9 @@ def decide(
     elif is_within_tolerance:
         verdict = Verdict.UNCHANGED
         # What looks like a gain in speed is worth more rounds, to tell whether it is one.
-        is_settled = better is Better.LOWER or estimate.change < math.log(1 + 2 * limit)
+        may_have_gained = better is Better.HIGHER and estimate.change >= math.log(1 + 2 * limit)
+        worst_loss = loss + estimate.margin(_WRONG_PASSES)
+        is_settled = worst_loss < _CLEAR_LOSS * allowed_loss and not may_have_gained
     else:
         is_gross = loss > max(_GROSS * noise, allowed_loss + noise)
         verdict = Verdict.REGRESSED if is_gross else Verdict.INCONCLUSIVE

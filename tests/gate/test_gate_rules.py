@@ -74,6 +74,22 @@ def test_wild_rounds_ask_for_more_and_still_fail_at_the_end():
     assert (seen.comparison.verdict, seen.standing) == ("regressed", Standing.OPEN)
 
 
+@pytest.mark.parametrize(
+    ("works", "standing"),
+    [
+        ((1.03, 1.04, 1.05), Standing.SETTLED),
+        ((1.01, 1.04, 1.08), Standing.OPEN),
+        ((0.80, 0.86, 0.99), Standing.OPEN),
+    ],
+    ids=["close together", "near the tolerance", "far apart"],
+)
+def test_a_pass_that_may_be_luck_asks_for_more_rounds(works, standing):
+    before = result_of([a_round(start=0)] * 3)
+    after = result_of([a_round(work, start=0) for work in works])
+    seen = side_by_side(before, after, {RATE: 0.1}, 20)
+    assert (seen.comparison.verdict, seen.standing) == ("unchanged", standing)
+
+
 @pytest.mark.parametrize("judge", [judged, lambda *sides: side_by_side(*sides, {RATE: 0.1}, 20)])
 def test_a_start_up_that_triples_the_epoch_fails(judge):
     seen = judge(result_of([a_round()] * 3), result_of([a_round(start=2.3)] * 3)).comparison
