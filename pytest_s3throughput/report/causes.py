@@ -32,6 +32,9 @@ _FIXES: dict[str, str] = {
 _IN_PROFILE = (Entry.COMPUTING, Entry.STORE, Entry.WAITING, Entry.UNEXPLAINED)
 """A profile would charge the time of the account's other entries to an innocent line."""
 _FIX_OF_STEP = "look at the training step, since the loader is not what grew"
+_FIX_OF_LIBRARY_WAIT = (
+    "look at the code that this library runs for you, since the profile sees only the wait for it"
+)
 _THREADS = "threads"
 _SETTINGS_BEHIND: dict[str | None, tuple[str, ...]] = {
     Entry.BUILDING: ("dataset", "sampler", "batch_sampler"),
@@ -202,7 +205,9 @@ def _of_function(result: Result, comparison: Comparison, grown: Change) -> Cause
     at_work = [name for name in comparison.packages if _runs_beneath(name, grown, result)]
     if cause := _of_differences(comparison, at_work or _whole_change(comparison)):
         return replace(cause, text=f"{cause.text}; the time goes at {text}")
-    return _with_suspects(_at(grown, Cause(text, _FIXES.get(grown.kind, ""))), comparison)
+    is_library_wait = grown.kind == TimeKind.WAITING and not grown.is_own
+    fix = _FIX_OF_LIBRARY_WAIT if is_library_wait else _FIXES.get(grown.kind, "")
+    return _with_suspects(_at(grown, Cause(text, fix)), comparison)
 
 
 def _runs_beneath(package: str, grown: Change, result: Result) -> bool:

@@ -128,6 +128,16 @@ def test_of_several_upgrades_the_one_at_work_is_blamed(blamed):
     assert statement.remarks == (("changed", "requirements.txt:2 upgraded rich from 1.0 to 2.0"),)
 
 
+@pytest.mark.parametrize(
+    ("is_own", "fix"), [(True, "remove that wait"), (False, "look at the code that this library")]
+)
+def test_only_a_wait_of_the_users_own_is_to_be_removed(blamed, is_own, fix):
+    changes = [change("get", 10, 20, "queue.py", 171, kind="waiting", is_own=is_own)]
+    statement = blamed(compared(side(100), side(50), changes=changes), {})
+    assert statement.cause.startswith("queue.py:171: 10 ms more")
+    assert statement.fix.startswith(fix)
+
+
 def test_padding_that_grew_is_a_cause(blamed):
     before = side(100, arguments={"batch_sampler": "Buckets"})
     slower = compared(before, side(50, arguments={"batch_sampler": "BatchSampler"}))
