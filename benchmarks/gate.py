@@ -1,8 +1,8 @@
 """The times, false alarms and catches of both gates, live, with a team's kinds of loader.
 
-Real pytest processes run in a git repository. `times` needs an idle machine, and takes 4 minutes.
+Real pytest processes run in a git repository. `times` needs an idle machine, and takes 6 minutes.
 `errors` and `saved`, which compares with a saved baseline, run beside a noisy neighbour. `errors`
-takes about an hour unless `--jobs` runs several processes at once, which then disturb each other.
+takes about 75 minutes with `--jobs 2`. Processes that run at once also disturb each other.
 """
 
 from __future__ import annotations

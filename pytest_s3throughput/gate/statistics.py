@@ -20,8 +20,9 @@ COLD_TOLERANCE = 0.30
 FALSE_ALARMS = 0.01
 """The chance that unchanged code fails. It is divided among all looks at all figures."""
 _WRONG_PASSES = 0.01
+"""The chance, at each look, that a clear loss ends the measuring with a pass."""
 _CLEAR_LOSS = 1.5
-"""A pass ends the measuring only if a loss of this many tolerances is as unlikely as that.
+"""A pass ends the measuring only once a loss of this many tolerances is ruled out.
 
 The interval alone is too weak, since a few noisy pairs may agree by luck at any of the looks.
 """
@@ -61,6 +62,7 @@ class Estimate:
         return self.change - margin, self.change + margin
 
     def margin(self, one_sided: float) -> float:
+        """Return how far each of those bounds lies from the estimate."""
         return t_quantile(1 - one_sided, self.freedom) * self.error
 
 
