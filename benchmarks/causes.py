@@ -39,7 +39,8 @@ PARQUET = CaseSpec(dataset=DatasetSpec(samples=2 * SAMPLES, format="parquet"), s
 FUNCTIONS = [
     *((fault, "fork") for fault in "python_loop blur noise regex checksum compress".split()),
     *((fault, "fork") for fault in "parse_labels copy_labels sleep shell_out sidecar".split()),
-    *[("blur", "spawn"), ("sleep", "forkserver"), ("checksum", "threads"), ("regex", "none")],
+    *((fault, "threads") for fault in "checksum python_loop regex parse_labels".split()),
+    *[("blur", "spawn"), ("sleep", "forkserver"), ("regex", "none")],
 ]
 WAITS = {"sleep", "shell_out", "sidecar"}
 

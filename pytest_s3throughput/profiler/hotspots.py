@@ -74,6 +74,8 @@ class _Thread:
     stack: tuple[Frame, ...] | None = None
     kept: defaultdict[Sample, float] = field(default_factory=lambda: defaultdict(float))
     running: float = 0.0
+    weight: float = 0.0
+    """Of the ticks at which it was running. Its CPU time is shared out in proportion."""
     waiting: float = 0.0
     cpu: float = 0.0
     queued: float = 0.0
@@ -86,9 +88,10 @@ class _Thread:
         elif row.stack:
             self.stack = tuple(frames[number] for number in reversed(row.stack))
 
-    def add(self, row: Row, seconds: float) -> None:
+    def add(self, row: Row, seconds: float, weight: float) -> None:
         if row.is_running:
             self.running += seconds
+            self.weight += weight
         else:
             self.waiting += seconds
         self.cpu += row.cpu
@@ -123,21 +126,21 @@ def tally(
         known_frames = frames[tick.pid, tick.profile]
         known_frames += tick.frames
         rows = [*map(Row._make, tick.rows)]
-        running = sum(bool(row.is_running) for row in rows)
+        running = [row for row in rows if row.is_running]
         for row in rows:
             thread = threads[tick.pid, row.thread]
             thread.move_to(row, known_frames)
             if row.is_running and thread.stack and is_sleep(thread.stack[-1]):
                 # It has woken and waits for a core or the GIL. Its CPU time was spent elsewhere.
                 row = row._replace(is_running=False)
+            weight, collecting = _weigh(row, tick, running)
             is_kept = thread.stack and is_own(tick, row)
             # Its start is left out, since a worker's imports may have had another share of a core.
             if is_kept or thread.kept:
-                thread.add(row, tick.seconds)
+                thread.add(row, tick.seconds, weight)
             if thread.stack and is_kept:
                 sample = Sample(thread.stack, row.is_running, row.is_main, tick.is_starved)
-                collecting = tick.collecting / running if row.is_running else 0.0
-                thread.kept[sample] += tick.seconds - collecting
+                thread.kept[sample] += weight - collecting
                 if collecting:
                     thread.kept[sample._replace(frames=(thread.stack[0], _COLLECTOR))] += collecting
     seconds: defaultdict[Sample, float] = defaultdict(float)
@@ -147,14 +150,29 @@ def tally(
         waited = max(0.0, thread.running + thread.waiting - thread.cpu - thread.queued)
         is_bystander = name in earlier and thread.wakes < batches / 2
         for sample, time in thread.kept.items():
-            if thread.ticks >= _FEWEST_TICKS and sample.is_running is not None:
+            if time and thread.ticks >= _FEWEST_TICKS and sample.is_running is not None:
                 if sample.is_running:
-                    core_wait += time / thread.running * thread.queued
-                    time *= thread.cpu / thread.running
+                    core_wait += time / thread.weight * thread.queued
+                    time *= thread.cpu / thread.weight
                 else:
                     time *= min(waited / thread.waiting, _MOST_STRETCH)
             seconds[sample._replace(is_bystander=is_bystander and not sample.is_main)] += time
     return Samples(dict(seconds), core_wait)
+
+
+def _weigh(row: Row, tick: Tick, running: Sequence[Row]) -> tuple[float, float]:
+    """Return the seconds that a thread's stack stands for, and the collector's part of them.
+
+    Of several threads that are running, most only wait for the GIL or a core, wherever they last
+    woke up. So each counts for the CPU time that it has had since the last tick.
+    """
+    if not row.is_running:
+        return tick.seconds, 0.0
+    if len(running) == 1:
+        return tick.seconds, tick.collecting
+    cpu = sum(other.cpu for other in running)
+    collectors_share = min(tick.collecting / cpu, 1.0) if cpu else 0.0
+    return row.cpu, collectors_share * row.cpu
 
 
 class Function(NamedTuple):

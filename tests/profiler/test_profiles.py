@@ -161,6 +161,18 @@ def test_sampling_only_shares_out_what_the_kernel_counted(tmp_path):
     assert found.core_wait == pytest.approx(0.2)
 
 
+def test_a_thread_that_only_waits_its_turn_takes_no_cpu_time(tmp_path):
+    """Two threads take turns. Each computes in `work`, and then waits for the GIL in `read`."""
+    frames = [Frame("m", "m.py", name, name, 1, 1, (None, None)) for name in ("work", "read")]
+    ticks = []
+    for holder, waiter in [(7, 8), (8, 7)] * 10:
+        rows = [Row(holder, (0,), False, True, 0.01, 0), Row(waiter, (1,), False, True, 0, 0)]
+        ticks.append(Tick(1, 1, 1, True, 0.01, [] if ticks else frames, rows, collecting=0.002))
+    found = tally(ticks, lambda *_: True, [], 10, SourceFiles(tmp_path))
+    seconds = {sample.frames[-1].function: time for sample, time in found.seconds.items()}
+    assert seconds == pytest.approx({"work": 0.16, "garbage collection": 0.04, "read": 0})
+
+
 def test_a_sleep_that_has_ended_and_lacks_a_core_takes_no_cpu_time(tmp_path):
     file = tmp_path / "m.py"
     file.write_text("work()\ntime.sleep(0.001)\n")
