@@ -60,7 +60,7 @@ class Pair(NamedTuple):
     is_final: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runner:
     words: Sequence[str]
     tolerance: float | None
@@ -72,7 +72,7 @@ class Runner:
         raise NotImplementedError
 
 
-@dataclass(frozen=True)
+@dataclass
 class ScriptRunner(Runner):
     command: Command
     """Its options are filled in for each comparison."""
@@ -108,15 +108,23 @@ def place_of_pytest(words: Sequence[str]) -> int | None:
 class PytestRunner(Runner):
     """Starts pytest in the working tree. `plugin/history.py` does the rest in that process."""
 
+    _tests = b""
+    """The tests that the first pytest collected, which are passed on to the later ones."""
+
     def compare(self, pair: Pair) -> Outcomes:
         scratch = Disk.temporary().scratch("history")
         folder = scratch.path
         with contextlib.closing(Janitor(scratch, records=records_of(self.settings))) as janitor:
             variables = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+            tests = folder / "tests"
+            if self._tests:
+                tests.write_bytes(self._tests)
             with open(folder / "log", "wb") as log:
                 command = self._command(pair, folder)
                 process = janitor.start(command, env=variables, stdout=log, stderr=log)
             self._wait_for(process)
+            if tests.exists():
+                self._tests = tests.read_bytes()
             output = (folder / "log").read_text(errors="replace")
             report = folder / "results.json"
             outcomes = _outcomes_in(report, pair.base) if report.exists() else {}
@@ -133,6 +141,7 @@ class PytestRunner(Runner):
             "-ppytest_s3throughput.plugin.history",
             f"--throughput-against={pair.base.commit}",
             f"--s3throughput-candidate={pair.candidate.commit}",
+            f"--s3throughput-tests={folder}/tests",
             f"--throughput-json={folder}/results.json",
             # An old commit's figures must not be saved as today's baseline.
             f"--benchmark-storage={folder}/benchmarks",

@@ -9,7 +9,7 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Collection, Generator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -227,11 +227,15 @@ class Against:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
-        config = session.config
+        self._start_early(self._own)
+
+    def _start_early(self, base: _BasePytest) -> None:
+        """A rank's base must wait for `get_ready`, where the ranks agree on a port for theirs."""
+        config = self._config
         runs_no_test = config.option.collectonly or config.pluginmanager.has_plugin("dsession")
         if not (runs_no_test or ranks.has_rank_variables()):
             try:
-                self._own.start(self._own.invocation)
+                base.start(base.invocation)
             except SettingError as error:
                 raise pytest.UsageError(f"--throughput-against: {error}") from None
 
@@ -289,18 +293,15 @@ class Against:
         return self._with_doubts(reply, item, self._lacking[goal.name])
 
     def _with_todays_tests(self, item: pytest.Item) -> _BasePytest:
-        if not self._lent:
-            tests = defaultdict(set)
-            for test in item.session.items:
-                if test is item or "throughput_meter" in getattr(test, "fixturenames", ()):
-                    place = _place_of(test)
-                    tests[place.path].add(place.name.partition("::")[0])
-            ini = self._config.inipath
-            loan = Loan(tests, ini.resolve() if ini else None, self._lineage)
-            process = BaseProcess(self.revision, self._settings, loan)
-            self._config.add_cleanup(process.close)
-            invocation = replace(self._own.invocation, files=list(tests))
-            self._lent = _BasePytest(process, invocation, self._settings, self._budget)
+        return self._lent or self._lend(tests_to_lend(item))
+
+    def _lend(self, tests: Mapping[Path, Collection[str]]) -> _BasePytest:
+        ini = self._config.inipath
+        loan = Loan(tests, ini.resolve() if ini else None, self._lineage)
+        process = BaseProcess(self.revision, self._settings, loan)
+        self._config.add_cleanup(process.close)
+        invocation = replace(self._own.invocation, files=list(tests))
+        self._lent = _BasePytest(process, invocation, self._settings, self._budget)
         return self._lent
 
     def _with_doubts(self, reply: Reply, item: pytest.Item, lacking: Reply) -> Reply:
@@ -362,6 +363,16 @@ class Against:
     def pytest_sessionfinish(self) -> None:
         for base in self._bases:
             base.finish()
+
+
+def tests_to_lend(item: pytest.Item) -> dict[Path, set[str]]:
+    """Return the function or class of this test and of all others that measure, by file."""
+    tests = defaultdict(set)
+    for test in item.session.items:
+        if test is item or "throughput_meter" in getattr(test, "fixturenames", ()):
+            place = _place_of(test)
+            tests[place.path].add(place.name.partition("::")[0])
+    return tests
 
 
 def _place_of(item: pytest.Item) -> Place:

@@ -7,8 +7,11 @@ those tests, and --throughput-against names the one that is the base.
 from __future__ import annotations
 
 import functools
+import gc
+import pickle
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pytest
@@ -20,7 +23,7 @@ from ..gate.policy import Budget
 from ..meter.monitor import Monitor
 from ..settings import SessionSettings
 from ..staging.case import CaseSpec
-from .against import Against
+from .against import Against, tests_to_lend
 from .session import fixtures_of, session_of
 
 if TYPE_CHECKING:
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--s3throughput-candidate", help="the commit to measure")
     parser.addoption("--s3throughput-final", action="store_true", help="run to a verdict")
+    parser.addoption("--s3throughput-tests", help="a file that keeps the tests to lend")
 
 
 @pytest.hookimpl(trylast=True)
@@ -46,6 +50,11 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(session.against, "s3throughput-against")
 
 
+def pytest_collection_finish(session: pytest.Session) -> None:
+    if session_of(session.config).against:
+        gc.freeze()  # Searching torch's objects for garbage would add a second to the exit.
+
+
 class _AtCommit(Against):
     """Runs today's test even where the commit has its own, so that an edit to it is no step."""
 
@@ -54,15 +63,24 @@ class _AtCommit(Against):
         """The working tree takes no turn, so it does not matter if it is this commit."""
         return []
 
+    @property
+    def _kept_tests(self) -> Path:
+        return Path(self._config.getoption("--s3throughput-tests"))
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> None:
-        """Start nothing yet, since the tests to lend are not known."""
+        """Start at once if an earlier comparison has found the tests, since importing is slow."""
+        if self._kept_tests.exists():
+            self._start_with_kept_tests()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        for item in session.items:
-            if "throughput_meter" in fixtures_of(item):
-                lent = self._with_todays_tests(item)
-                lent.start(lent.invocation)
-                return
+        measuring = [item for item in session.items if "throughput_meter" in fixtures_of(item)]
+        if measuring and not self._lent:
+            self._kept_tests.write_bytes(pickle.dumps(tests_to_lend(measuring[0])))
+            self._start_with_kept_tests()
+
+    def _start_with_kept_tests(self) -> None:
+        self._start_early(self._lend(pickle.loads(self._kept_tests.read_bytes())))
 
     def get_ready(self, group: RankGroup | None) -> None:
         if self._lent:

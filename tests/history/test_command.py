@@ -104,6 +104,31 @@ def test_a_range_that_ends_at_the_working_tree_gets_no_note_about_that(project):
 
 
 @pytest.mark.slow
+def test_after_the_first_comparison_the_commits_start_while_pytest_collects(project, tmp_path):
+    log = tmp_path / "running"
+    counting = f"""
+import os, psutil
+if os.getcwd() == {str(project)!r}:
+    children = [" ".join(child.cmdline()) for child in psutil.Process().children()]
+    with open({str(log)!r}, "a") as log:
+        print(sum("--s3throughput-candidate" in words for words in children), file=log)
+"""
+    commit(project, {"data.py": SLOWER, "test_loader.py": counting + TEST})
+    code, lines = history(project, "v1..", "--", sys.executable, "-m", "pytest")
+    assert code == 0 and lines[-2] == "1 change found:"
+    first, *later = log.read_text().split()
+    assert first == "0" and set(later) == {"2"}
+
+
+@pytest.mark.slow
+def test_a_test_with_ranks_is_searched(project):
+    test = TEST.replace("def test", "import pytest\n@pytest.mark.s3_ranks(2)\ndef test")
+    commit(project, {"data.py": SLOWER, "test_loader.py": test})
+    code, lines = history(project, "v1..", "--", sys.executable, "-m", "pytest")
+    assert code == 0 and lines[-2] == "1 change found:" and "% slower" in lines[-1]
+
+
+@pytest.mark.slow
 def test_a_commit_that_changes_only_a_pin_is_named_with_both_versions(project, tmp_path):
     for version, seconds in (("1.0", 0.005), ("2.0", 0.02), ("3.0", 0.005)):
         module = f"import time\ndef decode():\n    time.sleep({seconds})\n"
