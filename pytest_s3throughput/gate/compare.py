@@ -144,9 +144,10 @@ def assess(
         trial = SlicedTrial(sides, slices or SlicedRounds())
         has_steady_rates = has_steady_rates or bool(trial.steady)
         rulings = _rulings_of_slices(trial, tolerances[RATE], votes)
+        glimpsed = GlimpsedTrial(sides, glimpses, tolerances[RATE])
         if rulings:
             figures |= trial.figures()
-        elif ruling := GlimpsedTrial(sides, glimpses, tolerances[RATE]).ruling():
+        elif ruling := glimpsed.cold_loss() or glimpsed.ruling():
             rulings = [ruling]
         else:
             rulings = _rulings_of_two_rounds(sides, tolerances[RATE])

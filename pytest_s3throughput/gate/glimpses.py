@@ -14,9 +14,9 @@ from typing import NamedTuple
 from ..results.labels import CacheState
 from ..results.metrics import RATE, Figures
 from .facts import Ruling, Speed
-from .sides import CACHED, Sides
+from .sides import CACHED, Sides, rate_after_start
 from .slices import is_quiet, whole_ratios
-from .statistics import FALSE_ALARMS, decide, from_spread, is_plain, plain_loss
+from .statistics import FALSE_ALARMS, decide, from_spread, is_plain, plain_loss, with_noise
 
 _LOOKS = (3, 5, 8)
 """A verdict is sought after this many pairs, the whole one included."""
@@ -41,7 +41,10 @@ class GlimpsedTrial:
         self._tolerance = tolerance
         results = (sides.before, sides.after)
         has_one_round = all(len(each.rounds) == 1 and not each.warm_rounds for each in results)
-        self._glimpses = glimpses if has_one_round and not _are_cached(glimpses) else ()
+        are_cached = [_has_cache(*of_side) for of_side in zip(*glimpses, strict=True)]
+        self._glimpses = glimpses if has_one_round and not any(are_cached) else ()
+        # If only one side has warmed up, its first read may just have come from a cold disk.
+        self._cold = glimpses[0] if glimpses and all(are_cached) else None
         self._has_whole = not any(result.is_cut_short for result in results)
 
     def ruling(self) -> Ruling | None:
@@ -58,6 +61,20 @@ class GlimpsedTrial:
             return None
         subject = Speed.WHOLE_EPOCH if self._has_whole else Speed.STEADY
         return Ruling(subject, decision, int(self._has_whole), glimpses=len(self._glimpses))
+
+    def cold_loss(self) -> Ruling | None:
+        """Rule on the first pair, if that filled a cache and plainly lost time over it.
+
+        No later round is cold, so this stands whatever those show.
+        """
+        if not (self._cold and is_quiet(*self._cold)):
+            return None
+        base, candidate = map(rate_after_start, self._cold)
+        ratio = candidate / (self._sides.scale * base)
+        if not is_plain(ratio, self._tolerance):
+            return None
+        decision = decide(with_noise([math.log(ratio)], RATE.noise), self._tolerance, FALSE_ALARMS)
+        return Ruling(Speed.COLD_ROUND, decision, rounds=1, value=candidate)
 
     def wants_another(self) -> bool:
         """Return whether another pair of glimpses may spare whole rounds."""
@@ -86,7 +103,7 @@ class GlimpsedTrial:
         """Judge by the last two pairs, since one-off costs dilute the loss in the first."""
         ratios = self._all_ratios()[-2:]
         if not self._has_whole:  # A glimpse makes too much of a slower start.
-            ratios += self._ratios(_rate_after_start)
+            ratios += self._ratios(rate_after_start)
         glimpsed = (figures for glimpse in self._glimpses for figures in glimpse)
         rounds = (*self._sides.before.rounds, *self._sides.after.rounds, *glimpsed)
         return is_plain(max(ratios), self._tolerance) and is_quiet(*rounds)
@@ -105,19 +122,14 @@ class GlimpsedTrial:
         return True
 
 
-def _are_cached(glimpses: Sequence[Glimpse]) -> bool:
-    """Return whether either side's later glimpses read what an earlier round had kept."""
-    for first, *later in zip(*glimpses, strict=True):
-        for figures in later:
-            has_warmed = figures.cache == CacheState.WARM != first.cache
-            if has_warmed or _rate_after_start(figures) > CACHED * _rate_after_start(first):
-                return True
+def _has_cache(first: Figures, *later: Figures) -> bool:
+    """Return whether one side's later glimpses read what an earlier round had kept."""
+    for figures in later:
+        has_warmed = figures.cache == CacheState.WARM != first.cache
+        if has_warmed or rate_after_start(figures) > CACHED * rate_after_start(first):
+            return True
     return False
 
 
 def _overall_rate(figures: Figures) -> float:
     return max(figures.samples, 1) / figures.seconds
-
-
-def _rate_after_start(figures: Figures) -> float:
-    return max(figures.samples, 1) / max(figures.seconds - figures.time_to_first_batch, 1e-9)

@@ -21,6 +21,8 @@ _ONE_OFF = 1.15
 """A first round that costs this much more than any other has paid for imports and the like."""
 CACHED = 1.5
 """If every later round is this much faster than the first, a cache has served them."""
+_SHORTEST_FILL = 1.0
+"""Seconds. A first round with no steady rate that is over sooner may only have been warming up."""
 _LEAST_WARM_SHARE = 0.1
 """Warm rounds that take less of a cold one's time are mostly noise."""
 _SHORTEST_EPOCH = 0.005
@@ -140,8 +142,11 @@ class Sides:
         old = self.before.rounds
         new = self.after.rounds
         series = []
-        if old[0].steady and new[0].steady and _starts_cold(old, new):
-            series.append(Series(Speed.COLD_ROUND, [RATE.of(old[0])], [RATE.of(new[0])]))
+        is_steady = old[0].steady and new[0].steady
+        rate = RATE.of if is_steady else rate_after_start
+        is_telling = is_steady or _after_start(new[0]) > _SHORTEST_FILL
+        if is_telling and _starts_cold([*map(rate, old)], [*map(rate, new)]):
+            series.append(Series(Speed.COLD_ROUND, [rate(old[0])], [rate(new[0])]))
             old = old[1:]
             new = new[1:]
         old_rates = [figures.samples_per_second for figures in old if figures.steady]
@@ -191,6 +196,11 @@ def _after_start(figures: Figures) -> float:
     return figures.seconds - figures.time_to_first_batch
 
 
+def rate_after_start(figures: Figures) -> float:
+    """Return the samples per second from the first batch on, whether that was steady or not."""
+    return max(figures.samples, 1) / max(_after_start(figures), 1e-9)
+
+
 def _has_one_off_cost(times: Values) -> bool:
     return len(times) > 1 and times[0] > _ONE_OFF * max(times[1:])
 
@@ -207,13 +217,9 @@ def _discounted(old: Values, new: Values) -> tuple[Values, Values]:
     return discounted(old, new), discounted(new, old)
 
 
-def _starts_cold(*sides: Sequence[Figures]) -> bool:
+def _starts_cold(*sides: Values) -> bool:
     """Return whether a cache that no counter shows speeds up the later rounds of both sides."""
-    gains = [
-        min(later.samples_per_second for later in rounds[1:]) / rounds[0].samples_per_second
-        for rounds in sides
-        if len(rounds) > 1
-    ]
+    gains = [min(rates[1:]) / rates[0] for rates in sides if len(rates) > 1]
     return min(gains, default=0) > CACHED
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -77,6 +78,34 @@ def test_a_cold_first_pair_does_not_hide_a_plain_loss():
 def test_glimpses_that_a_cache_served_are_void(later):
     pairs = iter([(glimpse(), glimpse()), (later, later)])
     assert trial(lambda: next(pairs), whole(), whole()) == (None, 2)
+
+
+@pytest.mark.parametrize(
+    ("base_later", "expected"),
+    [(glimpse(400), ("regressed", 2)), (glimpse(), (None, 2))],
+    ids=["both fill a cache", "only the first to read met a cold disk"],
+)
+def test_a_cache_that_fills_more_slowly_is_judged_by_the_first_pair(base_later, expected):
+    pairs = iter([(glimpse(), glimpse(50)), (base_later, glimpse(400))])
+    assert trial(lambda: next(pairs)) == expected
+
+
+@pytest.mark.parametrize(
+    ("base", "candidate", "verdict"),
+    [(6, 13, "regressed"), (6, 6.3, "unchanged"), (0.3, 0.65, "unchanged")],
+    ids=["slower", "same", "a moment of warming up"],
+)
+def test_a_cold_round_is_judged_though_it_has_no_steady_rate(base, candidate, verdict):
+    def side(cold):
+        rounds = [
+            figures(3000 / seconds, samples=3000, seconds=seconds, time_to_first_batch=0.001)
+            for seconds in (cold, *[base / 3] * 4)
+        ]
+        rounds[0] = replace(rounds[0], steady=False)
+        return replace(whole(base / 3), rounds=rounds)
+
+    found = compare(side(base), side(candidate), {RATE: 0.1}, 20, Against.REVISION).comparison
+    assert (found.verdict == "regressed" or found.suspect) == (verdict == "regressed")
 
 
 def test_no_glimpse_is_taken_that_costs_more_than_it_can_spare():
