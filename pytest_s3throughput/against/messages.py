@@ -51,6 +51,8 @@ class Goal:
     """The candidate's, for each measurement, so that both sides read as much."""
     needs_new_call: bool = False
     """Whether the turn must come in another call of the test function, to time its set-up."""
+    is_owed: bool = False
+    """Whether the verdict needs this turn so much that a spent budget does not end it."""
 
 
 @dataclass(frozen=True)

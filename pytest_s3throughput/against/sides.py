@@ -122,7 +122,9 @@ class Leader(Gate):
             return EachOnce(self._second_calls[measurement.name])
         rounds, profiles = self.rounds_and_profiles(measurement, config, (CANDIDATE, BASE))
         is_over = functools.partial(self._is_over, measurement, config)
-        rounds = replace(rounds, glimpse=self._seconds_of_glimpse(measurement), is_over=is_over)
+        glimpse = self._seconds_of_glimpse(measurement)
+        tolerance = config.tolerances.get(RATE, DEFAULT_TOLERANCE)
+        rounds = replace(rounds, glimpse=glimpse, is_over=is_over, tolerance=tolerance)
         policies: list[Policy] = [rounds, profiles]
         # While one watched loop is paused, the time of the test's other loops would run on.
         if measurement.repeats or len(self.measurements) == 1:
@@ -222,7 +224,9 @@ class Leader(Gate):
             workload = measurement.sources.workload
             bounds[measurement.name] = Bounds(workload.epochs, workload.batches, workload.seconds)
         assert self.base.ask
-        reply = self.base.ask(Goal(name, turn, bounds, name in self._second_calls))
+        is_beyond_budget = self.measurements[name].time.has_run_out
+        is_owed = turn.purpose is Purpose.ROUND and (turn.number == 0 or is_beyond_budget)
+        reply = self.base.ask(Goal(name, turn, bounds, name in self._second_calls, is_owed))
         self.measurements[name].context.after_epoch()  # The base's time is no part of a set-up.
         if self.monitor.ranks:  # All ranks must decide alike.
             replies = self.monitor.ranks.gather(reply, patient=True)

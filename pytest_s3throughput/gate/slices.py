@@ -198,7 +198,9 @@ class SlicedTrial:
             elif not decision.has_regressed and not may_pass:
                 decision = replace(decision, verdict=Verdict.INCONCLUSIVE, is_settled=False)
             rulings.append(Ruling(subject, decision, pairs_of_slices=pairs))
-        return rulings
+        is_suspect = any(ruling.decision.is_suspect for ruling in rulings)
+        # What the first round lost may lie in the part that the slices have yet to reach.
+        return [] if looked_slower and not (has_ended or is_suspect) else rulings
 
     def figures(self) -> MainFigures:
         """Return the main figures that the slices measure better than the whole rounds."""

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Protocol
 from ..gate import slices, start
 from ..gate.glimpses import Glimpse, GlimpsedTrial
 from ..gate.policy import Budget, RoundPolicy, Standing
-from ..gate.sides import Sides
+from ..gate.sides import Sides, rate_after_start
 from ..gate.slices import Wanted
+from ..gate.statistics import DEFAULT_TOLERANCE
 from ..results.result import Part, Slice, SlicePlan
 from .recording import BASE, CANDIDATE, Purpose, Recording, Turn, launches_of, of_side, rounds_of
 from .summary import summarize_pair
@@ -120,6 +121,7 @@ class Rounds:
     """If set, a long first round is cut short after this many seconds, and a whole one follows."""
     is_over: Callable[[Recordings], bool] = field(default=lambda recordings: False)
     """Whether the test has failed already, so that a whole round would only take time."""
+    tolerance: float = DEFAULT_TOLERANCE
 
     def next_turn(self, recordings: Recordings) -> Turn | None:
         taken = {side: len(rounds_of(recordings, side)) for side in self.sides}
@@ -140,7 +142,8 @@ class Rounds:
         if complete == 0:
             return True
         if _has_only_glimpsed(recordings):  # Only whole epochs give exact counts.
-            return self.time.allows(rounds_of(recordings, CANDIDATE)[-1].seconds)
+            rounds = rounds_of(recordings, CANDIDATE)
+            return self.time.allows(rounds[-1].seconds) or self._slows_later(rounds)
         complete -= _has_glimpsed(recordings)
         limits = replace(self.limits, least=1)
         if not limits.wants_another(complete, lambda: self.standing(recordings)):
@@ -149,6 +152,14 @@ class Rounds:
             return not self.time.has_run_out
         seconds = sum(rounds_of(recordings, side)[-1].seconds for side in self.sides)
         return self.time.allows(seconds)
+
+    def _slows_later(self, rounds: Recordings) -> bool:
+        """Return whether the candidate's whole epoch was slower than the glimpse of its start.
+
+        Only the base's whole epoch can tell whether that is new, so no budget may leave it out.
+        """
+        rates = [rate_after_start(each.epochs[0].whole) for each in rounds if each.epochs]
+        return len(rates) > 1 and rates[1] < (1 - self.tolerance) * rates[0]
 
 
 @dataclass(frozen=True)

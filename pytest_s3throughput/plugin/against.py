@@ -27,7 +27,6 @@ from ..against.sides import Base, Leader
 from ..gate.policy import Budget
 from ..meter.gating import out_of
 from ..meter.monitor import Monitor
-from ..meter.recording import Turn
 from ..results.errors import SettingError
 from ..results.labels import BackendKind, Verdict
 from ..settings import SessionSettings
@@ -135,8 +134,7 @@ class _BasePytest:
             return self._over
         if self._cannot_start:
             return Reply(problem=f"the base cannot run, since {self._cannot_start}")
-        is_first_round = goal.turn == Turn()
-        left = self._time_for_figures(since) if is_first_round or not budget else budget.left
+        left = self._time_for_figures(since) if goal.is_owed or not budget else budget.left
         try:
             if not process.is_running or left <= 0:
                 raise TimeoutError
@@ -148,7 +146,7 @@ class _BasePytest:
         except TimeoutError:
             is_spent = budget and (budget.left <= 0 or not self._is_in_test)
             if budget and is_spent:
-                self._has_overrun |= is_first_round
+                self._has_overrun |= goal.is_owed
                 return Reply(problem=out_of(budget), verdict=Verdict.INCONCLUSIVE)
             reply = Reply(problem=f"the base gave no answer in {patience:.0f} s", is_over=True)
         reply = replace(reply, problem=reply.problem and process.as_in_tree(reply.problem))

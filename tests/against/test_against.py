@@ -811,6 +811,31 @@ def test_a_loader_with_its_own_thread_needs_no_more_whole_rounds_than_others(
         assert result.comparison.ratio == pytest.approx(2 / (early + late), rel=0.02)
 
 
+@pytest.mark.parametrize(("late_in_base", "code"), [(0.05, 1), (0.1, 0)], ids=["new", "as before"])
+def test_a_budget_does_not_hide_an_epoch_that_slows_later_on(project, late_in_base, code):
+    source = """
+        import team
+
+        def batches():
+            for number in range(4000):
+                team.NOW[0] += team.LATE if number > 2000 else 0.05
+                yield [0] * 10
+
+        def test_run(meter):
+            meter.run(batches)
+
+        def test_watch(meter):
+            assert sum(1 for _ in meter.watch(batches())) == 4000
+    """
+    costs = "NOW = [0.0]\nLATE = {}"
+    project.commit({"test_it.py": source, "src/team.py": costs.format(late_in_base)})
+    project.write({"src/team.py": costs.format(0.1)})
+    assert project.run("--throughput-budget=0.1s") == code
+    assert len(project.results) == 2
+    for result in project.results.values():
+        assert result.comparison.ratio == pytest.approx((0.05 + late_in_base) / 0.15, rel=0.02)
+
+
 @pytest.mark.parametrize(("length", "is_cut"), [(60, False), (200, True)])
 def test_a_first_round_that_is_past_its_middle_is_not_cut_short(project, length, is_cut):
     source = f"""

@@ -90,6 +90,14 @@ def test_verdicts_without_noise(change, verdict, pairs):
     assert seen == verdict and spent == (pairs or spent)
 
 
+def test_slices_that_ended_early_do_not_excuse_a_whole_round_that_was_slower():
+    pieces = [Slice(part, 100, 1, 0.1) for part in (Part.OPENING, *[Part.STEADY] * 6)]
+    slices = SlicedRounds([(pieces, pieces)])
+    found = against_revision(whole(10), whole(13), slices).comparison
+    assert (found.verdict, found.suspect) == ("inconclusive", True)
+    assert wants_slices(whole(10), whole(13), slices)
+
+
 def test_a_dataset_that_has_shrunk_is_no_slower_and_is_named():
     def epoch(steady):
         parts = [(Part.OPENING, 4), *[(Part.STEADY, 1)] * steady, (Part.CLOSING, 1)]
