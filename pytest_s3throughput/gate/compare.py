@@ -21,6 +21,7 @@ from ..results.result import (
     Comparison,
     Difference,
     Hotspot,
+    LoaderSettings,
     Result,
     setting_differences,
     workload_differences,
@@ -45,7 +46,7 @@ from .glimpses import Glimpse, GlimpsedTrial
 from .policy import FEWEST_ROUNDS, Standing, looks
 from .sides import Series, Sides, Terms
 from .slices import SlicedRounds, SlicedTrial, is_quiet, shows_cache, whole_ratios
-from .statistics import DEFAULT_TOLERANCE, FALSE_ALARMS, as_last_word, decide, plain_loss
+from .statistics import DEFAULT_TOLERANCE, FALSE_ALARMS, Decision, as_last_word, decide, plain_loss
 
 Tolerances = Mapping[Metric, float]
 
@@ -185,6 +186,10 @@ def assess(
         standing = _standing_of_counts(sides)
     else:
         reasons = _with_context(reasons, verdict, sides, has_grown=bool(growths))
+    if against is Against.REVISION and _may_only_fill_buffer(sides, rate, growths):
+        unknown = incomparable(before, after, against, [])
+        # A whole round may yet follow, and decide.
+        return replace(unknown, reasons=(Note.LARGER_BUFFER,), standing=Standing.SETTLED)
     is_passing = against is Against.REVISION and verdict != Verdict.REGRESSED and not on_moto
     if is_passing and (lost := headroom.loss(before, after)):
         reasons.append(lost)
@@ -257,6 +262,17 @@ def _growths(sides: Sides, tolerances: Tolerances) -> tuple[Growth, ...]:
     if padding and counts.lost_to_padding(padding) > tolerances.get(RATE, DEFAULT_TOLERANCE):
         return (*growths, padding)
     return growths
+
+
+def _may_only_fill_buffer(sides: Sides, rate: Decision, growths: Sequence[Growth]) -> bool:
+    """Return whether a larger shuffle buffer can explain a loss in only a part of an epoch."""
+    after = sides.after
+    if sides.added_buffer <= 0 or (sides.before.complete and after.complete):
+        return False
+    workers = max(LoaderSettings.of(after).workers, 1)
+    buffered = min(sides.added_buffer * workers, after.samples)
+    explained = after.samples / (after.samples + buffered)
+    return bool(rate.is_suspect or growths) and rate.ratio > explained * (1 - rate.tolerance)
 
 
 def rule_on(series: Series, tolerance: float, max_rounds: int, figures: int = 1) -> Ruling:

@@ -39,6 +39,8 @@ class GlimpsedTrial:
     def __init__(self, sides: Sides, glimpses: Sequence[Glimpse], tolerance: float) -> None:
         self._sides = sides
         self._tolerance = tolerance
+        if sides.added_buffer:
+            glimpses = ()
         results = (sides.before, sides.after)
         has_one_round = all(len(each.rounds) == 1 and not each.warm_rounds for each in results)
         are_cached = [_has_cache(*of_side) for of_side in zip(*glimpses, strict=True)]

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any, TypeVar
 
 from ..results.metrics import BLOCKED, LOAD, MEMORY, RATE, SAVE, START_UP, Better, Figures, Metric
-from ..results.result import LoaderSettings, Result
+from ..results.result import SHUFFLE_BUFFER, LoaderSettings, Result
 from .counts import are_whole
 from .facts import Speed
 from .statistics import Estimate, between_pairs, between_runs, drift_at
@@ -84,6 +84,17 @@ class Sides:
             after = replace(_without_last_wait(after), rounds=rounds)
         return cls(before, after, terms, paired, before.samples / measured_samples)
 
+    @property
+    def added_buffer(self) -> int:
+        """The samples by which a WebDataset's shuffle buffer has grown, or below 0 shrunk.
+
+        While it fills, two samples are read for each that is delivered, and the epoch's end makes
+        up for that. So with different buffers, no part of an epoch stands for the whole.
+        """
+        sides = (self.before, self.after)
+        old, new = (LoaderSettings.of(side).arguments.get(SHUFFLE_BUFFER) for side in sides)
+        return new - old if isinstance(old, int) and isinstance(new, int) else 0
+
     def series(self, metric: Metric) -> list[Series]:
         """Return what is compared for the metric, which is nothing if a side lacks the figure."""
         if self.after.is_checkpoint and metric is not MEMORY:
@@ -128,7 +139,7 @@ class Sides:
         return series
 
     def _reading_speeds(self) -> list[Series]:
-        series = self._steady_rates()
+        series = [] if self.added_buffer else self._steady_rates()
         series.append(self._whole_epoch(has_steady_rate=bool(series)))
         old = self.before.warm_rates
         new = self.after.warm_rates

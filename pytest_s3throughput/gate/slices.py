@@ -161,6 +161,8 @@ class SlicedTrial:
 
     def is_sound(self) -> bool:
         """Return whether both sides did the work of a whole round, and none of it in a pause."""
+        if self._sides.added_buffer:
+            return False
         base = [piece for pieces, _ in self._sliced.rounds for piece in pieces]
         candidate = [piece for _, pieces in self._sliced.rounds for piece in pieces]
         return _are_sound(base, self._sides.before) and _are_sound(candidate, self._sides.after)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..results.labels import Verdict
 from ..results.metrics import MEMORY, PADDING, RATE, Metric
-from ..results.result import Difference, Result
+from ..results.result import SHUFFLE_BUFFER, Difference, LoaderSettings, Result
 from ..results.units import format_seconds, format_size, plural
 from . import evidence
 from .facts import (
@@ -292,6 +292,15 @@ def _note(note: Note, found: Assessment) -> str:
             return (
                 f"the loader now delivers {after.samples:,} samples, "
                 f"where the baseline's had {before.samples:,}"
+            )
+        case Note.LARGER_BUFFER:
+            old, new = (
+                LoaderSettings.of(side).arguments[SHUFFLE_BUFFER] for side in (before, after)
+            )
+            return (
+                f"its shuffle buffer grew from {old:,} to {new:,} samples, and filling that can "
+                "explain why its epoch starts more slowly; compare whole epochs, in a test of the "
+                "loader that has no batches= or seconds="
             )
         case Note.NO_COMMON_COUNT:
             return (

@@ -12,7 +12,7 @@ from ..hooks.fetches import iterators_at_work
 from ..hooks.torch_internals import never_free_in_children, worker_pids
 from ..results.errors import ThroughputError
 from ..results.metrics import Figures
-from ..results.result import Cadence, LoaderSettings
+from ..results.result import SHUFFLE_BUFFER, Cadence, LoaderSettings
 from ..results.traffic import Traffic
 from ..runtime.roles import Role
 from . import contents
@@ -151,7 +151,11 @@ class Epoch:
         if self._options.is_glimpse and seconds < 2 * most_seconds:
             # Past its middle, a cut spares less time than the whole round that must follow repeats.
             return 2 * self.recorder.batches >= (length_of(self._loader) or ENDLESS)
-        return seconds < most_seconds and not window_of(self.recorder.peek(), self._stats).steady
+        return seconds < most_seconds and not self._window(self.recorder.peek()).steady
+
+    def _window(self, trace: Trace) -> Window:
+        buffer = self._facts.arguments.get(SHUFFLE_BUFFER)
+        return window_of(trace, self._stats, buffer if isinstance(buffer, int) else 0)
 
     def _take(self, batch: object) -> int:
         """Add the batch to the epoch's contents, and return its samples."""
@@ -262,7 +266,7 @@ class Epoch:
         stats = self._stats
         tally = self._tally(trace)
         complete = self._is_complete(trace.complete)
-        window = window_of(trace, stats)
+        window = self._window(trace)
         traffic = self._traffic(trace, tally.samples)
         volume = self._volume(tally.samples, complete, is_whole, traffic)
         _, gpu_source = gpu_utilization(trace, window)

@@ -27,7 +27,7 @@ _SHORTEST_POINT = 0.25
 """The probes are read no more often than this, so a finer series would show nothing more."""
 
 
-def window_of(trace: Trace, stats: LoaderStats | None) -> Window:
+def window_of(trace: Trace, stats: LoaderStats | None, shuffle_buffer: int) -> Window:
     """Return the epoch's window, using what a built-in loader knows of its own work."""
     own = None
     if stats and stats.settings.access == "sequential" and stats.settings.format != "objects":
@@ -38,7 +38,9 @@ def window_of(trace: Trace, stats: LoaderStats | None) -> Window:
     shares = contention_in(trace.readings.contention, trace.readings.cores, *trace.span)
     has_neighbour = (shares.others or 0) > _NEIGHBOUR
     core_wait = (shares.waited or 0.0) if has_neighbour else 0.0
-    return find_window(trace.line, trace.prefetch, trace.served, own, core_wait, trace.complete)
+    return find_window(
+        trace.line, trace.prefetch, trace.served, own, core_wait, trace.complete, shuffle_buffer
+    )
 
 
 def gpu_utilization(trace: Trace, window: Window) -> tuple[float | None, str | None]:

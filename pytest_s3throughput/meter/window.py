@@ -64,11 +64,16 @@ def find_window(
     own: OwnWork | None = None,
     core_wait: float = 0.0,
     is_complete: bool = True,
+    shuffle_buffer: int = 0,
 ) -> Window:
     """Return the steady window, or the whole epoch if it has none.
 
-    `core_wait` is the share of the time for which the pipeline had no core.
+    `core_wait` is the share of the time for which the pipeline had no core. `shuffle_buffer` is the
+    samples of each worker's WebDataset, which reads two for each that it delivers until it is full.
     """
+    past_filling = 2 * shuffle_buffer * (prefetch.workers or 1)
+    if not is_complete and line.samples < past_filling:
+        return _too_short(line, past_filling / max(line.batch_size, 1))
     if line.stride > 1:  # The epoch is so long that no wave or queue matters.
         prefetch = Prefetch(depth=0, is_bounded=prefetch.is_bounded, set_up=prefetch.set_up)
     waves = _Waves(line, prefetch.workers)

@@ -550,6 +550,10 @@ def differences(before: Mapping[str, object], after: Mapping[str, object]) -> li
     ]
 
 
+SHUFFLE_BUFFER = "shuffle_buffer"
+"""The name, among `LoaderSettings.arguments`, of the samples that a WebDataset shuffles at once."""
+
+
 def setting_differences(before: Result, after: Result) -> list[Difference]:
     """Return the loader's settings that differ, among those that both sides have recorded."""
     old, new = (_flat_settings(result) for result in (before, after))

@@ -836,6 +836,39 @@ def test_a_budget_does_not_hide_an_epoch_that_slows_later_on(project, late_in_ba
         assert result.comparison.ratio == pytest.approx((0.05 + late_in_base) / 0.15, rel=0.02)
 
 
+@pytest.mark.parametrize(("cost", "verdict"), [(0.01, "unchanged"), (0.013, "regressed")])
+def test_a_larger_shuffle_buffer_is_judged_by_whole_epochs(project, cost, verdict):
+    """WebDataset delivers at half its rate until the buffer is full."""
+    source = """
+        import team
+        import webdataset as wds
+
+        def read():
+            for number in range(3000):
+                team.NOW[0] += team.COST
+                yield [number]
+
+        def loader():
+            return wds.DataPipeline(read, wds.shuffle(team.BUFFER, initial=10))
+
+        def test_whole(meter):
+            meter.run(loader, count=1)
+
+        def test_bounded(meter):
+            meter.run(loader, count=1, batches=300)
+    """
+    team = "NOW = [0.0]\nCOST = {}\nBUFFER = {}"
+    project.commit({"test_it.py": source, "src/team.py": team.format(0.01, 10)})
+    project.write({"src/team.py": team.format(cost, 1000)})
+    assert project.run() == 1
+    whole, bounded = (project.results[name].comparison for name in ("test_whole", "test_bounded"))
+    assert whole.verdict == verdict and whole.ratio == pytest.approx(0.01 / cost, rel=0.02)
+    if verdict == "regressed":  # Filling cannot explain more than half.
+        assert bounded.verdict == "regressed"
+    else:
+        assert bounded.verdict == "incomparable" and "from 10 to 1,000" in bounded.message
+
+
 @pytest.mark.parametrize(("length", "is_cut"), [(60, False), (200, True)])
 def test_a_first_round_that_is_past_its_middle_is_not_cut_short(project, length, is_cut):
     source = f"""
