@@ -193,6 +193,8 @@ def assess(
     is_passing = against is Against.REVISION and verdict != Verdict.REGRESSED and not on_moto
     if is_passing and (lost := headroom.loss(before, after)):
         reasons.append(lost)
+    if is_passing and after.is_cut_short:
+        reasons.append(Note.ONLY_THE_START)
     if against is not Against.LOADER:
         is_whole = sides.terms is Terms.SAMPLES and counts.are_whole(before, after)
         if is_whole and after.samples < before.samples:

@@ -99,6 +99,7 @@ class Note(Enum):
     FEWER_SAMPLES = auto()
     NO_COMMON_COUNT = auto()
     LARGER_BUFFER = auto()
+    ONLY_THE_START = auto()
 
 
 class BeforeAndAfter(NamedTuple):

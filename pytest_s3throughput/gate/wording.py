@@ -293,6 +293,10 @@ def _note(note: Note, found: Assessment) -> str:
                 f"the loader now delivers {after.samples:,} samples, "
                 f"where the baseline's had {before.samples:,}"
             )
+        case Note.ONLY_THE_START:
+            return (
+                "only the epoch's start was compared; a loss later on, or between epochs, is unseen"
+            )
         case Note.LARGER_BUFFER:
             old, new = (
                 LoaderSettings.of(side).arguments[SHUFFLE_BUFFER] for side in (before, after)

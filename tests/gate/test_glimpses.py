@@ -108,6 +108,12 @@ def test_a_cold_round_is_judged_though_it_has_no_steady_rate(base, candidate, ve
     assert (found.verdict == "regressed" or found.suspect) == (verdict == "regressed")
 
 
+@pytest.mark.parametrize(("side", "is_said"), [(cut_short(glimpse()), True), (whole(), False)])
+def test_a_pass_says_if_it_saw_only_the_start_of_the_epoch(side, is_said):
+    found = compare(side, side, {RATE: 0.1}, 20, Against.REVISION).comparison
+    assert any("only the epoch's start" in note for note in found.notes) == is_said
+
+
 def test_no_glimpse_is_taken_that_costs_more_than_it_can_spare():
     rates = iter([90, 110] * 4)
     sides = whole(2.5), whole(2.5)
