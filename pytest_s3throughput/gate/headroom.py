@@ -5,6 +5,7 @@ What the loader could deliver is estimated from its own time for a sample, at no
 
 from __future__ import annotations
 
+from ..results.labels import Entry
 from ..results.result import LoaderSettings, Result
 from .facts import BeforeAndAfter, LostHeadroom
 
@@ -39,9 +40,11 @@ def loss(before: Result, after: Result) -> LostHeadroom | None:
 
 
 def _seconds_per_sample(result: Result, is_profiled: bool) -> float:
-    """Only a profile, or the built-in loader's own clock, sees a wait that is not for the store."""
+    """Without workers, only a profile sees a wait that is not for the store."""
     if result.read_seconds_per_sample is not None:
         return result.read_seconds_per_sample + (result.decode_seconds_per_sample or 0)
+    if result.work_per_sample and LoaderSettings.of(result).workers:
+        return sum(time for entry, time in result.work_per_sample.items() if entry != Entry.CORE)
     if is_profiled:
         return sum(hotspot.seconds_per_sample for hotspot in result.hotspots)
     return (result.worker_cpu_seconds_per_sample or 0) + (result.store_seconds_per_sample or 0)
