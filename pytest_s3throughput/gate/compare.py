@@ -193,7 +193,7 @@ def assess(
     is_passing = against is Against.REVISION and verdict != Verdict.REGRESSED and not on_moto
     if is_passing and (lost := headroom.loss(before, after)):
         reasons.append(lost)
-    if is_passing and after.is_cut_short:
+    if is_passing and after.is_cut_short and not after.warm_rounds:
         reasons.append(Note.ONLY_THE_START)
     if against is not Against.LOADER:
         is_whole = sides.terms is Terms.SAMPLES and counts.are_whole(before, after)

@@ -193,3 +193,11 @@ def test_an_annotation_escapes_the_users_text(tmp_path, monkeypatch):
     assert command.isprintable() and command.startswith(
         "::error file=lib/a%2Cb.py,line=1,title=it[1%2Ca%3Ab%250A]::the loader is 50%25 slower"
     )
+
+
+@pytest.mark.parametrize(
+    ("rate", "words"),
+    [(95, "is within the tolerance of 10%, though 5% slower"), (99.9, "is no slower")],
+)
+def test_a_tolerated_loss_is_told_unless_it_rounds_to_nothing(rate, words):
+    assert words in verdict_of(compared(side(100), side(rate))).headline
