@@ -123,8 +123,7 @@ class Leader(Gate):
         rounds, profiles = self.rounds_and_profiles(measurement, config, (CANDIDATE, BASE))
         is_over = functools.partial(self._is_over, measurement, config)
         glimpse = self._seconds_of_glimpse(measurement)
-        tolerance = config.tolerances.get(RATE, DEFAULT_TOLERANCE)
-        rounds = replace(rounds, glimpse=glimpse, is_over=is_over, tolerance=tolerance)
+        rounds = replace(rounds, glimpse=glimpse, is_over=is_over, tolerance=_tolerance(config))
         policies: list[Policy] = [rounds, profiles]
         # While one watched loop is paused, the time of the test's other loops would run on.
         if measurement.repeats or len(self.measurements) == 1:
@@ -172,8 +171,7 @@ class Leader(Gate):
                 and found.decided_by not in (START, COLD_RATE)
             )
 
-        tolerance = config.tolerances.get(RATE, DEFAULT_TOLERANCE)
-        return Starts(tolerance, measurement.time, has_failed)
+        return Starts(_tolerance(config), measurement.time, has_failed)
 
     def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:
         sides = {BASE: self._side_of(measurement)}
@@ -338,11 +336,16 @@ def _setup_growth(recordings: Recordings, config: MeterConfig, round: int) -> Sl
         return None
     before, after = (rounds[round].epochs[0].figures for rounds in sides)
     is_timed = sides[0][0].sources.backend != BackendKind.MOTO
-    return setup.growth(before, after, config.tolerances.get(RATE, DEFAULT_TOLERANCE), is_timed)
+    return setup.growth(before, after, _tolerance(config), is_timed)
+
+
+def _tolerance(config: MeterConfig) -> float:
+    """Return the tolerance of the rate, which a comparison of revisions always gates."""
+    return config.tolerances.get(RATE, DEFAULT_TOLERANCE)
 
 
 def _slices(measurement: Measurement, config: MeterConfig) -> Slices:
-    tolerance = config.tolerances.get(RATE, DEFAULT_TOLERANCE)
+    tolerance = _tolerance(config)
     return Slices(measurement.limits, tolerance, measurement.time, may_cut=measurement.repeats)
 
 

@@ -71,12 +71,12 @@ class GlimpsedTrial:
         """
         if not (self._cold and is_quiet(*self._cold)):
             return None
-        base, candidate = map(rate_after_start, self._cold)
-        ratio = candidate / (self._sides.scale * base)
+        ratio = self._ratio(self._cold, rate_after_start)
         if not is_plain(ratio, self._tolerance):
             return None
         decision = decide(with_noise([math.log(ratio)], RATE.noise), self._tolerance, FALSE_ALARMS)
-        return Ruling(Speed.COLD_ROUND, decision, rounds=1, value=candidate)
+        cold_rate = rate_after_start(self._cold.candidate)
+        return Ruling(Speed.COLD_ROUND, decision, rounds=1, value=cold_rate)
 
     def wants_another(self) -> bool:
         """Return whether another pair of glimpses may spare whole rounds."""
@@ -92,9 +92,11 @@ class GlimpsedTrial:
         seconds = (look - 2) * self._glimpses[-1].candidate.seconds
         return seconds < _MOST_WHOLE_ROUNDS * self._sides.after.seconds
 
+    def _ratio(self, glimpse: Glimpse, rate: Callable[[Figures], float]) -> float:
+        return rate(glimpse.candidate) / (self._sides.scale * rate(glimpse.base))
+
     def _ratios(self, rate: Callable[[Figures], float]) -> list[float]:
-        scale = self._sides.scale
-        return [rate(candidate) / (scale * rate(base)) for base, candidate in self._glimpses]
+        return [self._ratio(glimpse, rate) for glimpse in self._glimpses]
 
     def _all_ratios(self) -> list[float]:
         """Return the candidate's rate over the base's, for each pair of rounds of either length."""

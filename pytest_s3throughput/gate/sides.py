@@ -86,7 +86,7 @@ class Sides:
 
     @property
     def added_buffer(self) -> int:
-        """The samples by which a WebDataset's shuffle buffer has grown, or below 0 shrunk.
+        """The samples that a WebDataset's shuffle buffer has gained. It is negative for a loss.
 
         While it fills, two samples are read for each that is delivered, and the epoch's end makes
         up for that. So with different buffers, no part of an epoch stands for the whole.
@@ -155,8 +155,8 @@ class Sides:
         series = []
         is_steady = old[0].steady and new[0].steady
         rate = RATE.of if is_steady else rate_after_start
-        is_telling = is_steady or _after_start(new[0]) > _SHORTEST_FILL
-        if is_telling and _starts_cold([*map(rate, old)], [*map(rate, new)]):
+        may_show_cache = is_steady or _after_start(new[0]) > _SHORTEST_FILL
+        if may_show_cache and _starts_cold([*map(rate, old)], [*map(rate, new)]):
             series.append(Series(Speed.COLD_ROUND, [rate(old[0])], [rate(new[0])]))
             old = old[1:]
             new = new[1:]

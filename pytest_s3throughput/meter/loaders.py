@@ -190,7 +190,7 @@ def _shuffle_buffer(loader: object) -> dict[str, object]:
 
 
 def _stages(loader: object) -> list[Any]:
-    """Return the stages of a WebDataset's pipeline, which may begin with a loader of another."""
+    """Return the stages of a WebDataset's pipeline, with those of any pipeline within it."""
     if _is_dataloader(loader):
         return _stages(attribute(loader, "dataset"))
     stages = attribute(loader, "pipeline") if is_a(loader, "DataPipeline") else None

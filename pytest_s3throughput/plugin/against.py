@@ -228,7 +228,10 @@ class Against:
         self._start_early(self._own)
 
     def _start_early(self, base: _BasePytest) -> None:
-        """A rank's base must wait for `get_ready`, where the ranks agree on a port for theirs."""
+        """Start the base's pytest now, unless no test will run or this process is a rank.
+
+        A rank starts its base in `get_ready`, once the ranks have agreed on a port for their bases.
+        """
         config = self._config
         runs_no_test = config.option.collectonly or config.pluginmanager.has_plugin("dsession")
         if not (runs_no_test or ranks.has_rank_variables()):

@@ -75,7 +75,7 @@ class _Thread:
     kept: defaultdict[Sample, float] = field(default_factory=lambda: defaultdict(float))
     running: float = 0.0
     weight: float = 0.0
-    """Of the ticks at which it was running. Its CPU time is shared out in proportion."""
+    """This is the total weight of its running ticks, among which its CPU time is shared out."""
     waiting: float = 0.0
     cpu: float = 0.0
     queued: float = 0.0

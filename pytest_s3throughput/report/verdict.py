@@ -198,7 +198,8 @@ def _how(
     if comparison.verdict == Verdict.UNCHANGED:
         # What is tolerated is still worth knowing, where the figures show it beyond doubt.
         is_certain = comparison.interval and comparison.interval[1] < 1 and comparison.rate_unit
-        if is_worse and is_certain and round(100 * (share or 0)) and comparison.tolerance:
+        rounds_to_zero = round(100 * (share or 0)) == 0
+        if is_worse and is_certain and not rounds_to_zero and comparison.tolerance:
             tolerance = f"{comparison.tolerance * 100:g}%"
             return f"is within the tolerance of {tolerance}, though {amount}{worse} than"
         return f"is no {worse} than"
