@@ -154,8 +154,7 @@ class Epoch:
         return seconds < most_seconds and not self._window(self.recorder.peek()).steady
 
     def _window(self, trace: Trace) -> Window:
-        buffer = self._facts.arguments.get(SHUFFLE_BUFFER)
-        return window_of(trace, self._stats, buffer if isinstance(buffer, int) else 0)
+        return window_of(trace, self._stats, self.insight.shuffle_buffer())
 
     def _take(self, batch: object) -> int:
         """Add the batch to the epoch's contents, and return its samples."""
@@ -300,12 +299,13 @@ class Epoch:
         slept_for = trace.samples if slept_by_count and overlaps else tally.samples
         observed = LoaderSettings(trace.prefetch.workers, self._batch_size(trace, tally))
         settings = stats.settings if stats else observed
+        arguments = {**self._facts.arguments, SHUFFLE_BUFFER: self.insight.shuffle_buffer()}
         record = EpochRecord(
             figures=figures_in(window),
             whole=figures_in(whole_run(trace.line)),
             findings=window.findings,
             series=series,
-            settings=replace(settings, arguments=dict(self._facts.arguments)),
+            settings=replace(settings, arguments=arguments),
             accelerator=self._accelerator(trace),
             gpu_utilization_source=gpu_source,
             cores=trace.readings.cores,

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..findings import costs, order, requests, rounds, workers
-from ..hooks import agent, hand_over
+from ..hooks import agent, hand_over, shuffles
 from ..hooks.fetches import Fetched, SlowSample
 from ..hooks.tap import WRITES, Upload
 from ..hooks.torch_internals import worker_pids
@@ -256,10 +256,16 @@ class Insight:
         reads = {name: count for name, count in traffic.requests.items() if name not in WRITES}
         return replace(traffic, requests=Counter(reads))
 
+    def _seen_so_far(self) -> Inspection:
+        return Inspection(notes=self._inspector.notes_so_far()) if self._inspector else self._seen
+
+    def shuffle_buffer(self) -> int:
+        """Return the samples that each worker's WebDataset shuffles at once."""
+        return shuffles.buffered_samples(self._seen_so_far().notes)
+
     def cause_of_failure(self) -> str | None:
         """Return the message of a finding that can make a loader fail in any way."""
-        seen = Inspection(notes=self._inspector.notes_so_far()) if self._inspector else self._seen
-        finding = requests.shared_connection(seen, self._context.files)
+        finding = requests.shared_connection(self._seen_so_far(), self._context.files)
         return finding.message if finding else None
 
     def added_to(

@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..hooks.fetches import sizes_drawn_from
-from ..results.result import SHUFFLE_BUFFER
 
 _THREAD_VARIABLES = [f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS", "RAYON")]
 _THREAD_COUNTS = {
@@ -91,7 +90,7 @@ def facts_of(loader: object) -> LoaderFacts:
         drop_last=bool(attribute(loader, "drop_last")),
         resampled=bool(attribute(attribute(loader, "sampler"), "replacement")),
         shard=only.shard,
-        arguments={**(only.arguments or _thread_counts()), **_shuffle_buffer(loader)},
+        arguments=only.arguments or _thread_counts(),
     )
 
 
@@ -146,7 +145,7 @@ def _of_dataloader(loader: object) -> LoaderFacts:
         drop_last=drop_last,
         resampled=bool(attribute(sampler, "replacement")),
         shard=_shard(sampler, batches, size, drop_last),
-        arguments=_arguments(loader, sampler, batcher) | _thread_counts() | _shuffle_buffer(loader),
+        arguments=_arguments(loader, sampler, batcher) | _thread_counts(),
     )
 
 
@@ -169,34 +168,6 @@ def _arguments(loader: object, sampler: object, batcher: object) -> dict[str, ob
         "worker_init_fn": _name(attribute(loader, "worker_init_fn")),
         "start_method": _start_method(attribute(loader, "multiprocessing_context")),
     }
-
-
-def _shuffle_buffer(loader: object) -> dict[str, object]:
-    """Return the size of a WebDataset's shuffle buffers as an argument, if the loader reads one."""
-    stages = _stages(loader)
-    samples = 0
-    for stage in stages:
-        name = _name(attribute(stage, "f") or stage) or ""
-        if "tar_file" in name or "tarfile" in name:  # The stages so far have shuffled shards.
-            samples = 0
-        elif name == "_shuffle":
-            with contextlib.suppress(AttributeError, TypeError):
-                arguments = inspect.signature(stage.f).bind(None, *stage.args, **stage.kw)
-                arguments.apply_defaults()
-                samples += int(arguments.arguments["bufsize"])
-        else:  # detshuffle has this, and so have its copies.
-            samples += _number(stage, "bufsize") or 0
-    return {SHUFFLE_BUFFER: samples} if stages else {}
-
-
-def _stages(loader: object) -> list[Any]:
-    """Return the stages of a WebDataset's pipeline, with those of any pipeline within it."""
-    if _is_dataloader(loader):
-        return _stages(attribute(loader, "dataset"))
-    stages = attribute(loader, "pipeline") if is_a(loader, "DataPipeline") else None
-    if not isinstance(stages, list):
-        return []
-    return [inner for stage in stages for inner in _stages(stage) or [stage]]
 
 
 def _name(value: object) -> str | None:

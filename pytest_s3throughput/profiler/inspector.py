@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ..hooks import agent, fetches, hand_over, tap
+from ..hooks import agent, fetches, hand_over, shuffles, tap
 from ..hooks.channel import Channel, Slot
 from ..hooks.sources import SourceFiles
 from ..results.traffic import Failure, Traffic
@@ -34,7 +34,8 @@ _numbers = itertools.count(1)
 def new_agent(may_profile: bool) -> agent.Agent:
     agent.own_channel()
     in_workers = [sampler.stand_by] if may_profile else []
-    return agent.Agent([tap.install, fetches.install, hand_over.install], in_workers)
+    everywhere = [tap.install, fetches.install, hand_over.install, shuffles.install]
+    return agent.Agent(everywhere, in_workers)
 
 
 @dataclass(frozen=True)

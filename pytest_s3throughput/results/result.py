@@ -550,7 +550,7 @@ def differences(before: Mapping[str, object], after: Mapping[str, object]) -> li
     ]
 
 
-SHUFFLE_BUFFER = "shuffle_buffer"
+SHUFFLE_BUFFER = "WebDataset shuffle buffer"
 """The name, among `LoaderSettings.arguments`, of the samples that a WebDataset shuffles at once."""
 
 

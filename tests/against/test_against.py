@@ -849,7 +849,7 @@ def test_a_larger_shuffle_buffer_is_judged_by_whole_epochs(project, cost, verdic
                 yield [number]
 
         def loader():
-            return wds.DataPipeline(read, wds.shuffle(team.BUFFER, initial=10))
+            yield from wds.shuffle(team.BUFFER, initial=10)(read())
 
         def test_whole(meter):
             meter.run(loader, count=1)

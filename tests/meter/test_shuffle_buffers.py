@@ -4,32 +4,54 @@ import pytest
 import webdataset as wds
 from torch.utils.data import DataLoader
 
-from pytest_s3throughput.meter.loaders import facts_of
-
 from ..support.rig import Clock
 
 
+def numbers():
+    return ([number] for number in range(40))
+
+
 def shards():
-    return wds.WebDataset("shard-{0..3}.tar", shardshuffle=50)
+    return ({"url": f"shard-{number}.tar"} for number in range(4))
+
+
+def samples_of(shards):
+    return (sample for _ in shards for sample in numbers())
+
+
+def shuffled():
+    return wds.DataPipeline(numbers, wds.shuffle(700))
+
+
+def behind_a_generator():
+    yield from wds.shuffle(bufsize=20)(numbers())
 
 
 @pytest.mark.parametrize(
     ("make", "samples"),
     [
-        (shards, 0),
-        (lambda: shards().shuffle(700), 700),
-        (lambda: DataLoader(shards().shuffle(700).decode(), 8), 700),
-        (lambda: wds.WebLoader(shards().shuffle(700), batch_size=None).shuffle(300), 1000),
-        (
-            lambda: wds.DataPipeline([], wds.shuffle(50), wds.tarfile_to_samples(), wds.shuffle()),
-            1000,
-        ),
-        (lambda: wds.DataPipeline([], wds.shuffle(bufsize=20), wds.detshuffle(30)), 50),
-        (lambda: DataLoader(range(8)), None),
+        (numbers, 0),
+        (shuffled, 700),
+        (behind_a_generator, 20),
+        (lambda: DataLoader(shuffled(), None, num_workers=2), 700),
+        (lambda: DataLoader(shuffled(), None, num_workers=1, persistent_workers=True), 700),
+        (lambda: wds.WebLoader(shuffled(), batch_size=None, num_workers=1).shuffle(300), 1000),
+        (lambda: wds.DataPipeline(shards, wds.shuffle(50), samples_of), 0),
+        (lambda: wds.DataPipeline(shards, wds.shuffle(50), samples_of, wds.shuffle()), 1000),
+        (lambda: wds.DataPipeline(numbers, wds.shuffle(bufsize=20), wds.detshuffle(30)), 50),
     ],
 )
-def test_the_buffers_of_samples_are_among_the_arguments(make, samples):
-    assert facts_of(make()).arguments.get("shuffle_buffer") == samples
+def test_the_buffers_of_samples_are_among_the_arguments(rig, make, samples):
+    result = rig.meter().run(make, count=1, epochs=2)
+    assert result.settings["arguments"]["WebDataset shuffle buffer"] == samples
+
+
+def test_measuring_leaves_the_order_as_it_is(rig):
+    def loader():
+        return wds.DataPipeline(numbers, wds.shuffle(10, seed=1))
+
+    expected = list(loader())
+    assert list(rig.meter().watch(loader(), count=1)) == expected != list(numbers())
 
 
 @pytest.mark.parametrize(("buffer", "is_steady"), [(10, True), (1000, False)])
