@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..gate import setup, wording
+from ..gate import headroom, setup, wording
 from ..gate.compare import Judgement, compare, main_figures
 from ..gate.facts import COLD_RATE, START, Against, SlowerSetup
 from ..gate.policy import Budget, Standing
+from ..gate.sides import Sides
 from ..gate.statistics import DEFAULT_TOLERANCE
 from ..meter.gating import Gate, MeterConfig
 from ..meter.measure import (
@@ -26,8 +27,10 @@ from ..meter.measure import (
     Side,
     Slices,
     Starts,
+    WithoutStep,
     glimpsed_pairs,
     measure,
+    pairs_without_step,
     sliced_rounds,
 )
 from ..meter.measurement import Measurement
@@ -58,6 +61,7 @@ _GLIMPSE_SECONDS = 2.0
 _SHORTEST_GLIMPSE = 0.5
 _GLIMPSES_IN_BUDGET = 8
 _DECIDING = (Purpose.ROUND, Purpose.SLICE, Purpose.GLIMPSE, Purpose.START)
+_FAILURES = (Verdict.REGRESSED, Verdict.INCOMPARABLE)
 _PAIRED = "compare() compares its two loaders only with each other, and not with {}; run() does"
 
 
@@ -132,7 +136,17 @@ class Leader(Gate):
             policies = [slices, glimpses, *policies]
         if measurement.has_own_base:
             policies.insert(-1, self._starts(measurement, config))
+        # A watched loop without its step may fail that call, and leave the other ranks waiting.
+        elif not self.candidate and (measurement.repeats or not self.monitor.ranks):
+            has_failed = functools.partial(self._has_failed, measurement, config)
+            policies.insert(-1, WithoutStep(glimpse, has_failed))
         return InOrder(policies)
+
+    def _has_failed(
+        self, measurement: Measurement, config: MeterConfig, recordings: Recordings
+    ) -> bool:
+        comparison = self.judge(measurement, config, recordings).comparison
+        return not comparison or comparison.verdict in _FAILURES
 
     def first_turn(self, measurement: Measurement) -> Turn:
         # A later loop may run inside an earlier one, whose figures a cut would flatter.
@@ -154,8 +168,7 @@ class Leader(Gate):
         """Return whether the glimpses and slices have failed the test, and that is all to know."""
         judged = self.judge(measurement, config, recordings)
         verdict = judged.comparison.verdict if judged.comparison else None
-        has_failed = verdict in (Verdict.REGRESSED, Verdict.INCOMPARABLE)
-        if not has_failed or verdict in self.base.settings.allow:
+        if verdict not in _FAILURES or verdict in self.base.settings.allow:
             return False
         if not measurement.time.allows(0):
             return True
@@ -224,6 +237,7 @@ class Leader(Gate):
         assert self.base.ask
         is_beyond_budget = self.measurements[name].time.has_run_out
         is_owed = turn.purpose is Purpose.ROUND and (turn.number == 0 or is_beyond_budget)
+        is_owed = is_owed or turn.purpose is Purpose.NO_STEP
         reply = self.base.ask(Goal(name, turn, bounds, name in self._second_calls, is_owed))
         self.measurements[name].context.after_epoch()  # The base's time is no part of a set-up.
         if self.monitor.ranks:  # All ranks must decide alike.
@@ -280,6 +294,8 @@ class Leader(Gate):
         if comparison.verdict != Verdict.REGRESSED and _was_done_early(measurement, recordings):
             message = wording.DONE_EARLY
             comparison = replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
+        if comparison.verdict not in _FAILURES and not self.candidate:
+            comparison = _with_headroom(comparison, Sides.aligned(*results), recordings)
         warnings = [*judged.warnings, *self._warnings]
         old, new = (result.loader and result.loader.partition(" with ")[0] for result in results)
         if old != new:
@@ -319,6 +335,16 @@ class Leader(Gate):
         """Return the time from the start of the test until its verdict."""
         timed = [each for each in recordings if each.turn.purpose in _DECIDING]
         return round(max(each.ended_at for each in timed) - self._began, 1)
+
+
+def _with_headroom(comparison: Comparison, sides: Sides, recordings: Recordings) -> Comparison:
+    if not headroom.may_be_hidden(sides.before):
+        return comparison
+    pairs = pairs_without_step(recordings)
+    if not pairs:
+        return comparison.with_note(wording.UNKNOWN_HEADROOM)
+    lost = headroom.loss(sides, pairs)
+    return comparison.with_note(wording.lost_headroom(lost)) if lost else comparison
 
 
 def _was_done_early(measurement: Measurement, recordings: Recordings) -> bool:
@@ -440,7 +466,7 @@ class Follower(Gate):
     def _turn_in_next_call(self, measurement: Measurement, goal: Goal) -> Turn | None:
         if measurement.name == goal.name:
             return goal.turn
-        if goal.turn.purpose is Purpose.PROFILE:
+        if goal.turn.explains:
             return None if _recording_for(measurement, goal.turn) else goal.turn
         # The test's other loops run in that call anyway, and the candidate will ask for them next.
         return Turn(number=len(rounds_of(measurement.recordings, CANDIDATE)))

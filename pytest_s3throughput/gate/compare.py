@@ -22,11 +22,12 @@ from ..results.result import (
     Difference,
     Hotspot,
     LoaderSettings,
+    Part,
     Result,
     setting_differences,
     workload_differences,
 )
-from . import counts, evidence, headroom, setup, start, wording
+from . import counts, evidence, setup, start, wording
 from .facts import (
     COLD_RATE,
     START,
@@ -191,9 +192,8 @@ def assess(
         # A whole round may yet follow, and decide.
         return replace(unknown, reasons=(Note.LARGER_BUFFER,), standing=Standing.SETTLED)
     is_passing = against is Against.REVISION and verdict != Verdict.REGRESSED and not on_moto
-    if is_passing and (lost := headroom.loss(before, after)):
-        reasons.append(lost)
-    if is_passing and after.is_cut_short and not after.warm_rounds:
+    has_seen_end = after.warm_rounds or (slices and slices.pairs(Part.CLOSING))
+    if is_passing and after.is_cut_short and not has_seen_end:
         reasons.append(Note.ONLY_THE_START)
     if against is not Against.LOADER:
         is_whole = sides.terms is Terms.SAMPLES and counts.are_whole(before, after)

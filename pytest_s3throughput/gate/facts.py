@@ -122,7 +122,6 @@ class LostHeadroom(NamedTuple):
     before: float
     after: float
     """The rate that the loader could deliver, as a multiple of what the step takes."""
-    seconds_per_sample: BeforeAndAfter
     cpu_seconds_per_sample: BeforeAndAfter
 
 
@@ -139,7 +138,7 @@ class BusyWhileSaving(NamedTuple):
     load: float | None
 
 
-Fact = Ruling | Growth | Unmeasured | Ungated | Note | WorseBaseline | LostHeadroom
+Fact = Ruling | Growth | Unmeasured | Ungated | Note | WorseBaseline
 
 
 class Blame(Enum):

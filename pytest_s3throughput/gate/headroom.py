@@ -1,58 +1,58 @@
 """A step that sets the pace hides a slower loader, until a faster accelerator comes.
 
-What the loader could deliver is estimated from its own time for a sample, at no cost in rounds.
+So after such a pass, both loaders run a short round without their step.
 """
 
 from __future__ import annotations
 
-from ..results.labels import Entry
-from ..results.result import LoaderSettings, Result
+import statistics
+from collections.abc import Callable, Sequence
+
+from ..results.labels import BackendKind
+from ..results.metrics import RATE, Figures
+from ..results.result import Result
 from .facts import BeforeAndAfter, LostHeadroom
+from .glimpses import Glimpse
+from .policy import FEWEST_ROUNDS
+from .sides import Sides, rate_after_start
 
 _HIDDEN = 0.25
 """A loop that waits for less than this share of its time is paced mostly by its step."""
 _NOTABLE_GROWTH = 1.25
-"""The CPU time of two processes that run the same code differs by less."""
+"""Two short rounds of the same code usually differ by less."""
 _LEAST_LOAD = 0.02
-"""A smaller growth in the share that is in use is within the meter's own use of the cores."""
+"""A loader that needs less than this share more of its step's time has lost nothing that counts."""
 
 
-def loss(before: Result, after: Result) -> LostHeadroom | None:
+def may_be_hidden(base: Result) -> bool:
+    """Return whether the base's step leaves its loader room to get slower unseen."""
+    has_step = base.accelerator != Result.accelerator and not base.is_checkpoint
+    return has_step and base.backend != BackendKind.MOTO and base.data_wait <= _HIDDEN
+
+
+def needs_another(sides: Sides, pairs: Sequence[Glimpse]) -> bool:
+    """Return whether to run another pair without the step. A loss must show in every pair."""
+    return len(pairs) < FEWEST_ROUNDS and all(_is_loss(sides, pair) for pair in pairs)
+
+
+def loss(sides: Sides, pairs: Sequence[Glimpse]) -> LostHeadroom | None:
     """Return how much headroom the loader has lost behind its step, if that is notable."""
-    sides = (before, after)
-    if after.is_checkpoint or any(side.data_wait > _HIDDEN for side in sides):
+    if not (pairs and all(_is_loss(sides, pair) for pair in pairs)):
         return None
-    if any(side.worker_cpu_seconds_per_sample is None for side in sides):
-        return None
-    cpu = BeforeAndAfter(*(side.worker_cpu_seconds_per_sample for side in sides))
-    is_profiled = all(side.hotspots for side in sides)
-    times = [_seconds_per_sample(side, is_profiled) for side in sides]
-    # Threads overlap their waits, and a loader that keeps up shows that it has some.
-    if any(_load(side, seconds) > 1 for side, seconds in zip(sides, times, strict=True)):
-        times = [side.worker_cpu_seconds_per_sample or 0.0 for side in sides]
-    old, new = (_load(side, seconds) for side, seconds in zip(sides, times, strict=True))
-    has_grown = (
-        new > old * _NOTABLE_GROWTH or (cpu.after or 0) > (cpu.before or 0) * _NOTABLE_GROWTH
-    )
-    if not (old and has_grown) or new - old < _LEAST_LOAD:
-        return None
-    return LostHeadroom(1 / old, max(1.0, 1 / new), BeforeAndAfter(*times), cpu)
+    before, after = zip(*(_headrooms(sides, pair) for pair in pairs), strict=True)
+    old, new = (figures.worker_cpu_seconds_per_sample for figures in pairs[-1])
+    cpu = BeforeAndAfter(old and old / sides.scale, new)
+    return LostHeadroom(statistics.median(before), statistics.median(after), cpu)
 
 
-def _seconds_per_sample(result: Result, is_profiled: bool) -> float:
-    """Without workers, only a profile sees a wait that is not for the store."""
-    if result.read_seconds_per_sample is not None:
-        return result.read_seconds_per_sample + (result.decode_seconds_per_sample or 0)
-    if result.work_per_sample and LoaderSettings.of(result).workers:
-        return sum(time for entry, time in result.work_per_sample.items() if entry != Entry.CORE)
-    if is_profiled:
-        return sum(hotspot.seconds_per_sample for hotspot in result.hotspots)
-    return (result.worker_cpu_seconds_per_sample or 0) + (result.store_seconds_per_sample or 0)
+def _is_loss(sides: Sides, pair: Glimpse) -> bool:
+    before, after = _headrooms(sides, pair)
+    return before > _NOTABLE_GROWTH * after and 1 / after - 1 / before > _LEAST_LOAD
 
 
-def _load(result: Result, seconds_per_sample: float) -> float:
-    """Return the share that is in use of the workers' time, or of the cores if that is more."""
-    rate = result.samples_per_second / max(len(result.ranks), 1)
-    of_workers = seconds_per_sample * rate / max(LoaderSettings.of(result).workers, 1)
-    of_cores = (result.worker_cpu_seconds_per_sample or 0) * rate / result.cores
-    return max(of_workers, of_cores)
+def _headrooms(sides: Sides, pair: Glimpse) -> tuple[float, float]:
+    """Return each loader's own rate, as a multiple of the step's."""
+    is_steady = pair.base.steady and pair.candidate.steady
+    rate: Callable[[Figures], float] = RATE.of if is_steady else rate_after_start
+    of_step = sides.before.samples_per_second / (1 - sides.before.data_wait)
+    return sides.scale * rate(pair.base) / of_step, rate(pair.candidate) / of_step

@@ -40,6 +40,7 @@ DONE_EARLY = (
     "the base's loader had finished its work before its loop began, so its speed is unknown; pass "
     "a function that makes the loader"
 )
+UNKNOWN_HEADROOM = "the step sets the pace and may hide a slower loader; measure it without a step"
 _OF_REQUESTS = ("requests_per_sample", "request_count")
 _OPERATIONS = {"GET": "GetObject", "HEAD": "HeadObject", "LIST": "ListObjects", "PUT": "PutObject"}
 _IN_FLIGHT = 0.1
@@ -126,8 +127,6 @@ def sentence(fact: Fact, found: Assessment) -> str:
             return f"{metric.name} grew from {old} to {new}; {metric.tolerance}= would gate it"
         case WorseBaseline():
             return _worse_baseline(fact)
-        case LostHeadroom():
-            return _lost_headroom(fact)
         case Note():
             return _note(fact, found)
 
@@ -173,6 +172,17 @@ def requests_of_setup(grown: SlowerSetup) -> list[str]:
 
 def one_off_setup(grown: SlowerSetup) -> str:
     return f"{slower_setup(grown)}, but only in the test's first call, as with a new import"
+
+
+def lost_headroom(lost: LostHeadroom) -> str:
+    text = (
+        f"the step hides a slower loader, whose headroom fell from about {lost.before:.1f} to "
+        f"{lost.after:.1f} times the step's rate"
+    )
+    old, new = lost.cpu_seconds_per_sample
+    if old is not None and new is not None:
+        text += f" (CPU per sample {format_seconds(old)} -> {format_seconds(new)})"
+    return f"{text}; to gate that, measure it without a step"
 
 
 def number(value: float) -> str:
@@ -246,19 +256,6 @@ def added_requests(figure: str, requests: Mapping[str, Sequence[float]]) -> str:
     if kind == "HEAD" and math.isclose(added[kind], gets, rel_tol=_IN_FLIGHT):
         return ": a HeadObject for every GetObject"
     return f": the added ones are mostly {_OPERATIONS.get(kind, kind)} calls"
-
-
-def _lost_headroom(lost: LostHeadroom) -> str:
-    def change(seconds: BeforeAndAfter) -> str:
-        return " -> ".join(format_seconds(value or 0) for value in seconds)
-
-    times = f"CPU per sample {change(lost.cpu_seconds_per_sample)}"
-    if lost.seconds_per_sample != lost.cpu_seconds_per_sample:
-        times += f", loading time per sample {change(lost.seconds_per_sample)}"
-    return (
-        f"the step hides a slower loader, whose headroom fell from about {lost.before:.1f} to "
-        f"{lost.after:.1f} times the step's rate ({times}); to gate that, measure it without a step"
-    )
 
 
 def _note(note: Note, found: Assessment) -> str:

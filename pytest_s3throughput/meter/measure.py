@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
-from ..gate import slices, start
+from ..gate import headroom, slices, start
 from ..gate.glimpses import Glimpse, GlimpsedTrial
 from ..gate.policy import Budget, RoundPolicy, Standing
 from ..gate.sides import Sides, rate_after_start
@@ -336,6 +336,44 @@ class Starts:
             side = _next_side((CANDIDATE, BASE), taken)
             return Turn(side, Purpose.START, taken[side])
         return None
+
+
+@dataclass(frozen=True)
+class WithoutStep:
+    """Short rounds of both loaders alone, after a pass in which the step set the pace."""
+
+    glimpse: float | None
+    has_failed: Callable[[Recordings], bool]
+
+    def next_turn(self, recordings: Recordings) -> Turn | None:
+        results = summarize_pair(recordings)
+        if not (results and headroom.may_be_hidden(results[0])):
+            return None
+        if _has_stopped(recordings, BASE) or _has_stopped(recordings, CANDIDATE):
+            return None
+        sides = Sides.aligned(*results, paired=True)
+        taken = {side: len(_without_step(recordings, side)) for side in (CANDIDATE, BASE)}
+        is_pair_open = taken[BASE] != taken[CANDIDATE]
+        if not (is_pair_open or headroom.needs_another(sides, pairs_without_step(recordings))):
+            return None
+        if self.has_failed(recordings):
+            return None
+        side = _next_side((CANDIDATE, BASE), taken)
+        glimpse = None if sides.added_buffer else self.glimpse
+        return Turn(side, Purpose.NO_STEP, taken[side], glimpse=glimpse)
+
+
+def _without_step(recordings: Recordings, side: str) -> list[Recording]:
+    return [each for each in of_side(recordings, side) if each.turn.purpose is Purpose.NO_STEP]
+
+
+def pairs_without_step(recordings: Recordings) -> list[Glimpse]:
+    pairs = zip(_without_step(recordings, BASE), _without_step(recordings, CANDIDATE), strict=False)
+    return [
+        Glimpse(base.epochs[0].figures, candidate.epochs[0].figures)
+        for base, candidate in pairs
+        if base.epochs and candidate.epochs
+    ]
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ class Purpose(Enum):
     """A round whose stacks are sampled, which explains a result."""
     WHAT_IF = auto()
     """A round of the candidate with one thing changed. Its side is named after that change."""
+    NO_STEP = auto()
+    """A short round of the loader alone, which shows a loss that its step has hidden."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,11 @@ class Turn:
     glimpse: float | None = field(default=None, compare=False)
     """If set, a side that can do so ends its epoch this many seconds after the first batch."""
 
+    @property
+    def explains(self) -> bool:
+        """Whether it follows the verdict, and only adds to what is said of it."""
+        return self.purpose in (Purpose.PROFILE, Purpose.WHAT_IF, Purpose.NO_STEP)
+
     def following(self) -> Turn:
         return replace(self, number=self.number + 1)
 
@@ -63,6 +70,8 @@ class Turn:
             return f"round {self.number + 1}"
         if self.purpose is Purpose.WHAT_IF:
             return f"with {self.side}"
+        if self.purpose is Purpose.NO_STEP:
+            return "without its step"
         if self.purpose is Purpose.GLIMPSE:
             return f"short round {self.number + 1}"
         if self.purpose is Purpose.START:

@@ -37,6 +37,9 @@ from .watchdog import Stalled
 
 FRAME_ROLE = Role.CATCHES_STALLS
 
+_BRIEFLY = 0.1
+"""Seconds. A loop that only has to let the test go on ends this long after its first batch."""
+
 
 class _Call:
     """What a meter knows of one call of the test function."""
@@ -51,6 +54,8 @@ class _Call:
         self.watched: weakref.WeakKeyDictionary[Passes, Measurement] = weakref.WeakKeyDictionary()
         self.afterwards: dict[Measurement, Callable[[], None]] = {}
         self.has_cut_slices = False
+        self.has_dropped_step = False
+        """Whether the meter has read a loader without its step, which was all the call was for."""
 
     @property
     def is_cut(self) -> bool:
@@ -80,7 +85,8 @@ class MeterSession:
         self._call = _Call()
         self._unnamed = 0
         self._unnamed_in_fixtures = 0
-        self._is_call_for_profiles = False
+        self._explanation: Purpose | None = None
+        """What the current call of the test function is for, if it only explains results."""
         self._is_closed = False
         self._agent = new_agent(may_profile=self._is_test or bool(config.profile))
 
@@ -116,6 +122,10 @@ class MeterSession:
                 self.gate.take_turns(measurement, self.config, {CANDIDATE: side})
             self._call.measured[measurement] = None
             self._try_what_ifs(measurement, loader, options)
+        elif self._explanation is Purpose.NO_STEP:
+            self._read_without_step(measurement, loader, options)
+            if inspect.isgenerator(loader):  # Its threads would work on in the base's turn.
+                loader.close()
         elif self._turn_for_loop(measurement):
             self._run_once(measurement, loader, options)
         return self.result(measurement)
@@ -147,6 +157,8 @@ class MeterSession:
                 return made_once(loader)
 
             def begin() -> Loop:
+                if self._explanation is Purpose.NO_STEP:
+                    self._read_without_step(measurement, loader, options)
                 round = self._round_for_loops(measurement, loader, raises=self._is_test)
                 return self._loop(measurement, round, loader_for(round), options)
 
@@ -349,11 +361,22 @@ class MeterSession:
     # Loops that the user owns.
 
     def _turn_for_loop(self, measurement: Measurement) -> Turn | None:
-        """Return the turn that this call's loops take. Profiles have a call of their own."""
+        """Return the turn that this call's loops take. An explanation has a call of its own."""
         turn = measurement.waiting_turn
         if not turn or turn.side != CANDIDATE:
             return None
-        return turn if (turn.purpose is Purpose.PROFILE) == self._is_call_for_profiles else None
+        return turn if (turn.purpose if turn.explains else None) is self._explanation else None
+
+    def _read_without_step(
+        self, measurement: Measurement, loader: Loader, options: ReadingOptions
+    ) -> None:
+        """Read the loader ourselves, since the step is the body of the user's loop."""
+        if turn := self._turn_for_loop(measurement):
+            with contextlib.closing(LoaderSide(measurement, loader, options)) as side:
+                measurement.recordings.append(side.take_turn(turn))
+            measurement.waiting_turn = None
+            self._call.measured[measurement] = None
+            self._call.has_dropped_step = True
 
     def _loop(
         self, measurement: Measurement, round: Round, loader: Loader, options: ReadingOptions
@@ -363,6 +386,8 @@ class MeterSession:
         is_cut = round.epochs[0].is_cut_short if round.epochs else not round.open
         if round is open_round and is_cut:
             options = for_glimpse(options, turn.glimpse)
+        if self._call.has_dropped_step:
+            options = replace(options, seconds=_BRIEFLY, most_seconds=_BRIEFLY)
         pause = functools.partial(self._pause_if_due, measurement, round) if round.slicer else None
         return Loop(round, loader, options, self._is_alone(measurement), pause)
 
@@ -462,17 +487,23 @@ class MeterSession:
         """After the test function's first call, call it as often as its loops need."""
         measured = self._end_call()
         while turns := self.gate.next_call(measured, self.config):
-            purposes = {turn.purpose for turn in turns.values()}
-            self._is_call_for_profiles = purposes == {Purpose.PROFILE}
+            self._explanation = None
+            if all(turn.explains for turn in turns.values()):
+                self._explanation = next(iter(turns.values())).purpose
             self._setup_timer.begin_call()
-            if self._is_call_for_profiles:
-                measured = self._call_for_profiles(call_again, turns)
+            # A loop that sits this call out may still be waiting to be explained.
+            waiting = [
+                measurement
+                for measurement, turn in turns.items()
+                if turn.explains and not self._turn_for_loop(measurement)
+            ]
+            if self._explanation:
+                measured = self._call_to_explain(call_again, turns)
             else:
                 with self.excusing_cut_call():
                     call_again()
-                # A loop that sat this call out may still be waiting for its profile.
-                waiting = [each for each, turn in turns.items() if turn.purpose is Purpose.PROFILE]
-                measured = list(dict.fromkeys([*self._end_call(), *waiting]))
+                measured = self._end_call()
+            measured = list(dict.fromkeys([*measured, *waiting]))
 
     @contextlib.contextmanager
     def excusing_cut_call(self) -> Iterator[None]:
@@ -489,7 +520,7 @@ class MeterSession:
                 raise
             traceback.clear_frames(error.__traceback__)  # They hold the loader and its workers.
 
-    def _call_for_profiles(
+    def _call_to_explain(
         self, call_again: Callable[[], object], turns: Mapping[Measurement, Turn]
     ) -> list[Measurement]:
         latest = self._latest
@@ -497,13 +528,16 @@ class MeterSession:
             call_again()
             return self._end_call()
         except BaseException as error:
+            if not all(is_excused(measurement, turn, error) for measurement, turn in turns.items()):
+                raise
             for measurement, turn in turns.items():
-                if not is_excused(measurement, turn, error):
-                    raise
-                measurement.open_round = None
-                measurement.recordings.append(failed_explanation(measurement, turn, error))
+                # If taking one loop's batches has ended the call, the later loops get another.
+                if self._turn_for_loop(measurement) and not self._call.has_dropped_step:
+                    measurement.open_round = None
+                    measurement.recordings.append(failed_explanation(measurement, turn, error))
             self._drop_open_loops()
             self._call = _Call()
+            self._unnamed = self._unnamed_in_fixtures
             return list(turns)
         finally:
             self._latest = latest

@@ -33,10 +33,9 @@ def is_excused(measurement: Measurement, turn: Turn, error: BaseException) -> bo
 
     Neither an error nor pytest's skip in such a turn may hide what has been measured.
     """
-    explains = turn.purpose in (Purpose.PROFILE, Purpose.WHAT_IF)
     has_waiting_ranks = measurement.context.monitor.ranks is not None
     is_exit = isinstance(error, KeyboardInterrupt | SystemExit)
-    return explains and not has_waiting_ranks and not is_exit
+    return turn.explains and not has_waiting_ranks and not is_exit
 
 
 def failed_explanation(measurement: Measurement, turn: Turn, error: BaseException) -> Recording:
@@ -90,6 +89,8 @@ class LoaderSide:
             if turn.purpose is Purpose.ROUND:
                 measurement.open_round = (turn, round)  # A snapshot shows it as it runs.
             options = for_glimpse(self._options, turn.glimpse)
+            if turn.purpose is Purpose.NO_STEP:
+                options = _without_step(options)
             loader = made_once(self._loader)
             loop = Loop(round, loader, options, alone=not monitor.is_recording)
             if turn.purpose is Purpose.ROUND:
@@ -147,6 +148,10 @@ def for_glimpse(options: ReadingOptions, seconds: float | None) -> ReadingOption
     return replace(options, seconds=seconds, most_seconds=seconds, is_glimpse=True)
 
 
+def _without_step(options: ReadingOptions) -> ReadingOptions:
+    return replace(options, step=None, has_step=False)
+
+
 class WholeRounds:
     """Work that runs to its end in each turn, as one epoch, such as a save and a load."""
 
@@ -173,7 +178,7 @@ def what_ifs(
 ) -> Iterator[tuple[str, LoaderSide]]:
     """Yield the changes to a loader that --throughput-headroom tries, each with its name."""
     if result.bottleneck == Bottleneck.ACCELERATOR:
-        yield NO_STEP, LoaderSide(measurement, loader, replace(options, step=None, has_step=False))
+        yield NO_STEP, LoaderSide(measurement, loader, _without_step(options))
         return
     # The step of a watched loop is not ours to call, so its what-ifs are the loader's own rates.
     options = replace(options, has_step=options.step is not None)

@@ -1046,3 +1046,56 @@ def test_ranks_have_a_base_of_as_many(project, launcher):
     (result,) = project.results.values()
     assert result.comparison.verdict == "regressed" and len(result.ranks) == 2
     assert result.comparison.figures["samples_per_second"] == pytest.approx([2000, 2000 / 1.34])
+
+
+BEHIND_A_STEP = """
+    import team
+
+    def batches():  # On the made-up clock, these are read while the step runs.
+        ready = team.NOW[0]
+        for _ in range(200):
+            ready += team.COST
+            team.NOW[0] = max(team.NOW[0], ready)
+            yield [0] * 10
+
+    class Loader:
+        def __iter__(self):
+            return batches()
+
+    def step(batch):
+        team.NOW[0] += 0.05
+
+    def train(loader):
+        steps = 0
+        for batch in loader:
+            step(batch)
+            steps += 1
+        assert steps == 200
+
+    def test_run(meter):
+        meter.run(batches, step)
+
+    def test_generator(meter):
+        meter.run(batches(), step)
+
+    def test_watch(meter):
+        train(meter.watch(Loader()))
+
+    def test_two_generators(meter):
+        train(meter.watch(batches(), name="train"))
+        train(meter.watch(batches(), name="val"))
+"""
+
+
+@pytest.mark.parametrize(("cost", "budget"), [(0.01, "10min"), (0.025, "10min"), (0.025, "0.1s")])
+def test_a_slower_loader_behind_a_step_passes_with_its_lost_headroom(project, cost, budget):
+    project.commit({"test_it.py": BEHIND_A_STEP})
+    project.write({"src/team.py": library(cost)})
+    assert project.run(f"--throughput-budget={budget}") == 0
+    assert len(project.results) == 5
+    for result in project.results.values():
+        about_step = [note for note in result.comparison.notes if "the step" in note]
+        if cost == 0.01:
+            assert not about_step
+        else:
+            assert "headroom fell from about 5.0 to 2.0" in about_step[0]
