@@ -223,7 +223,7 @@ def _cause_of_verdict(result: Result, comparison: Comparison, prefix: str) -> Ca
     if verdict == Verdict.INCONCLUSIVE:
         remedy = f"use a quieter machine, or give the comparison more time with {prefix}budget"
     elif comparison.baseline:
-        remedy = "compare with a revision on which the same measurement works"
+        remedy = "remove that cause, or compare with another revision"
     else:
         remedy = "save a new baseline with --benchmark-autosave"
     return Cause(fix=f"{remedy}; to let this pass, use {prefix}allow={verdict}")
