@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -15,7 +15,15 @@ from typing import NamedTuple
 
 from ..results.labels import BackendKind, Verdict
 from ..results.metrics import Figures, rate_in
-from ..results.result import Cadence, Part, Result, Slice, SlicePlan, workload_differences
+from ..results.result import (
+    Cadence,
+    LoaderSettings,
+    Part,
+    Result,
+    Slice,
+    SlicePlan,
+    workload_differences,
+)
 from . import counts
 from .facts import MainFigures, Ruling, Speed
 from .sides import Sides, Terms
@@ -45,6 +53,8 @@ _BUSY_NEIGHBOUR = 0.25
 """Others must take a third of the cores to make a side take 1.5 times as long."""
 _LEAST_FETCHED = 0.5
 """Slices that fetch less than this share of a whole round's bytes were served by a cache."""
+_SECONDS_OF_STREAM = 8.0
+"""A script's stream is read this long to find a shard's end. That keeps a check under a minute."""
 
 
 class Pair(NamedTuple):
@@ -57,6 +67,16 @@ class SlicedRounds:
     """The base's and the candidate's slices of each round."""
 
     rounds: list[tuple[Sequence[Slice], Sequence[Slice]]] = field(default_factory=list)
+    stated_samples: float | None = None
+    """The base's epoch as its loader states it, if the start of each side's foretells the rest."""
+
+    @property
+    def epoch_samples(self) -> float | None:
+        """The length of the base's epoch, if it is stated or a sliced round has found it."""
+        for base, candidate in self.rounds:
+            if base and candidate and _is_of(Part.CLOSING, Pair(base[-1], candidate[-1])):
+                return sum(piece.samples for piece in base)
+        return self.stated_samples
 
     def pairs(self, part: Part) -> list[Pair]:
         if part is Part.CLOSING:
@@ -121,8 +141,10 @@ def wanted(before: Result, after: Result, sliced: SlicedRounds, tolerance: float
         return Wanted.SLICES
     has_failed = any(decision.has_regressed and decision.is_settled for decision in decisions)
     is_settled = all(decision.is_settled for decision in decisions)
-    if has_failed or is_settled or len(trial.steady) >= _LOOKS[-1]:
+    if has_failed or len(trial.steady) >= _LOOKS[-1]:
         return Wanted.NOTHING
+    if is_settled:
+        return Wanted.SLICES if trial.may_have_missed_shard_ends() else Wanted.NOTHING
     if len(decisions) > 1 and decisions[0].is_settled and trial.is_start_most_in_doubt():
         return Wanted.OPENINGS
     return Wanted.SLICES
@@ -156,8 +178,10 @@ class SlicedTrial:
             restated = [replace(piece, samples=piece.samples * sides.scale) for piece in base]
             self._sliced.rounds.append((restated, candidate))
         self.steady = self._sliced.pairs(Part.STEADY)
-        # The length of an epoch that was cut short is unknown, and it may be endless.
-        self._has_epoch = not (sides.before.is_cut_short or sides.after.is_cut_short)
+        self._is_cut_short = sides.before.is_cut_short or sides.after.is_cut_short
+        self._epoch_samples: float | None = sides.before.samples
+        if self._is_cut_short:
+            self._epoch_samples = sliced.epoch_samples and sliced.epoch_samples * sides.scale
 
     def is_sound(self) -> bool:
         """Return whether both sides did the work of a whole round, and none of it in a pause."""
@@ -178,14 +202,14 @@ class SlicedTrial:
             return [Ruling(Speed.STEADY, loss, rounds=1, pairs_of_slices=pairs)] if loss else []
 
         estimates = {Speed.STEADY: self._steady_rate()}
-        if self._has_epoch:
+        if self._epoch_samples:
             estimates[Speed.WHOLE_EPOCH] = self._whole_epoch()
         chance = FALSE_ALARMS / len(_LOOKS) / len(estimates)
         if self._has_more_cpu(tolerance, chance):
             chance = 0.5  # The quieter signal has shown that the change is no accident.
         # Until a sliced round has ended, only the first round has seen all of the epoch.
         has_ended = bool(self._sliced.pairs(Part.CLOSING))
-        if not self._has_epoch:
+        if self._is_cut_short:
             samples = sum(pair.candidate.samples for pair in self.steady)
             has_ended = has_ended or samples >= self._sides.after.samples
         looked_slower = first_round < 1 - tolerance
@@ -199,10 +223,25 @@ class SlicedTrial:
                 decision = replace(decision, is_settled=False)
             elif not decision.has_regressed and not may_pass:
                 decision = replace(decision, verdict=Verdict.INCONCLUSIVE, is_settled=False)
-            rulings.append(Ruling(subject, decision, pairs_of_slices=pairs))
+            value = self._foreseen_rate() if subject is Speed.WHOLE_EPOCH else None
+            rulings.append(Ruling(subject, decision, pairs_of_slices=pairs, value=value))
         is_suspect = any(ruling.decision.is_suspect for ruling in rulings)
         # What the first round lost may lie in the part that the slices have yet to reach.
         return [] if looked_slower and not (has_ended or is_suspect) else rulings
+
+    def _foreseen_rate(self) -> float | None:
+        """Return the candidate's rate over a whole epoch, if no round has measured that."""
+        if not (self._is_cut_short and self._epoch_samples):
+            return None
+        return self._epoch_samples / sum(self._like_epochs()[1].values())
+
+    def may_have_missed_shard_ends(self) -> bool:
+        """Return whether to read on in a script's stream, of which no whole round will follow."""
+        after = self._sides.after
+        if not after.starts or self._epoch_samples or _has_passed_shard_ends(after):
+            return False
+        _, pieces = self._sliced.rounds[-1]
+        return sum(piece.seconds for piece in pieces[1:]) < _SECONDS_OF_STREAM
 
     def figures(self) -> MainFigures:
         """Return the main figures that the slices measure better than the whole rounds."""
@@ -212,7 +251,10 @@ class SlicedTrial:
             amount_per_sample = (after.amount or 0) / after.samples
             rates: list[float | None] = [amount_per_sample / _cost(side) for side in sides]
             return {rate_in(str(after.unit)).name: rates}
-        epochs = [self._seconds_by_part(0, self._sides.before), self._seconds_by_part(1, after)]
+        samples = (self._sides.before.samples, after.samples)
+        epochs = [self._seconds_by_part(*numbered) for numbered in enumerate(samples)]
+        if self._foreseen_rate():
+            epochs = self._like_epochs()
         return {
             "samples_per_second": [1 / _cost(side) for side in sides],
             "seconds": [sum(parts.values()) for parts in epochs],
@@ -253,16 +295,17 @@ class SlicedTrial:
         """Return each side's seconds by part, for an epoch of as many samples as the base's."""
         before = self._sides.before
         after = self._sides.after
-        base = self._seconds_by_part(0, before)
+        assert self._epoch_samples
+        base = self._seconds_by_part(0, self._epoch_samples)
         # seconds= gives the slower side fewer, and a dataset that has shrunk has the same start-up.
         if not (before.complete and after.complete) or after.samples < before.samples:
-            return [base, self._seconds_by_part(1, before)]
-        candidate = self._seconds_by_part(1, after)
+            return [base, self._seconds_by_part(1, self._epoch_samples)]
+        candidate = self._seconds_by_part(1, after.samples)
         scale = before.samples / after.samples
         return [base, {part: seconds * scale for part, seconds in candidate.items()}]
 
-    def _seconds_by_part(self, side: int, epoch: Result) -> dict[Part, float]:
-        """Return the seconds that one side of each pair would spend in the parts of that epoch."""
+    def _seconds_by_part(self, side: int, samples: float) -> dict[Part, float]:
+        """Return the seconds that one side of each pair would spend in each part of an epoch."""
         seconds = {}
         samples_at_edges = 0.0
         for part in (Part.OPENING, Part.CLOSING):
@@ -271,7 +314,7 @@ class SlicedTrial:
                 seconds[part] = statistics.fmean(piece.seconds for piece in pieces)
                 samples_at_edges += statistics.fmean(piece.samples for piece in pieces)
         cost = _cost([pair[side] for pair in self.steady])
-        seconds[Part.STEADY] = max(epoch.samples - samples_at_edges, 0) * cost
+        seconds[Part.STEADY] = max(samples - samples_at_edges, 0) * cost
         return seconds
 
     def _variances_by_part(self) -> dict[Part, float]:
@@ -298,6 +341,15 @@ class SlicedTrial:
 
 def _is_of(part: Part, pair: Pair) -> bool:
     return pair.base.part is part and pair.candidate.part is part
+
+
+def _has_passed_shard_ends(result: Result) -> bool:
+    """Return whether each worker's bytes came from several objects."""
+    bytes_by_key: Counter[str] = Counter()
+    for request in result.request_log:
+        bytes_by_key[request.key] += request.size
+    workers = max(LoaderSettings.of(result).workers, 1)
+    return 2 * workers * max(bytes_by_key.values(), default=0) < bytes_by_key.total()
 
 
 def _are_sound(pieces: Sequence[Slice], result: Result) -> bool:

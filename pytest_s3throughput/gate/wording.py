@@ -291,9 +291,7 @@ def _note(note: Note, found: Assessment) -> str:
                 f"where the baseline's had {before.samples:,}"
             )
         case Note.ONLY_THE_START:
-            return (
-                "only the epoch's start was compared; a loss later on, or between epochs, is unseen"
-            )
+            return "only the epoch's start was compared; a test of the loader reads all of it"
         case Note.LARGER_BUFFER:
             old, new = (
                 LoaderSettings.of(side).arguments[SHUFFLE_BUFFER] for side in (before, after)

@@ -328,7 +328,8 @@ class Epoch:
         if not (cadence and is_cut_short):
             return cadence
         batches = min(length_of(self._loader) or ENDLESS, self._options.batches or ENDLESS)
-        return replace(cadence, batches=batches, is_open_ended=True)
+        is_foreseeable = cadence.is_foreseeable and batches < ENDLESS
+        return replace(cadence, batches=batches, is_open_ended=True, is_foreseeable=is_foreseeable)
 
     def _traffic(self, trace: Trace, samples: int) -> Traffic | None:
         """Return the store's own count of the requests, or else the client's."""

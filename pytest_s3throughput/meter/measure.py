@@ -13,7 +13,7 @@ from ..gate.policy import Budget, RoundPolicy, Standing
 from ..gate.sides import Sides, rate_after_start
 from ..gate.slices import Wanted
 from ..gate.statistics import DEFAULT_TOLERANCE
-from ..results.result import Part, Slice, SlicePlan
+from ..results.result import Cadence, Part, Slice, SlicePlan
 from .recording import BASE, CANDIDATE, Purpose, Recording, Turn, launches_of, of_side, rounds_of
 from .summary import summarize_pair
 
@@ -250,12 +250,17 @@ def _is_off_plan(recording: Recording) -> bool:
 
 def sliced_rounds(recordings: Recordings) -> slices.SlicedRounds:
     rounds: defaultdict[int, tuple[list[Slice], list[Slice]]] = defaultdict(lambda: ([], []))
+    cadences: dict[str, Cadence] = {}
     for recording in recordings:
         if recording.slice and recording.turn.plan:
+            cadences[recording.turn.side] = recording.turn.plan.cadence
             of_base, of_candidate = rounds[recording.turn.plan.round]
             own = of_base if recording.turn.side == BASE else of_candidate
             own.append(recording.slice)
-    return slices.SlicedRounds(list(rounds.values()))
+    samples = None
+    if BASE in cadences and all(cadence.is_foreseeable for cadence in cadences.values()):
+        samples = cadences[BASE].batches * cadences[BASE].batch_size
+    return slices.SlicedRounds(list(rounds.values()), samples)
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ def cadence_of(trace: Trace, samples: int) -> Cadence | None:
         workers=prefetch.workers,
         depth=prefetch.depth or 0,
         step_seconds=(line.ended - line.started - line.total_wait) / line.batches,
+        is_foreseeable=prefetch.is_bounded,
     )
 
 

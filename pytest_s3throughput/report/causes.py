@@ -164,7 +164,7 @@ def _entry(comparison: Comparison) -> str:
     if not entry or entry == Entry.UNEXPLAINED:
         return ""
     old, new = comparison.account[entry]
-    if new <= old:
+    if new <= old / math.sqrt(min(comparison.ratio or 1, 1)):  # A cause grows more than the total.
         return ""
     return f"{entry} takes {format_seconds(new)} a sample, up from {format_seconds(old)}"
 

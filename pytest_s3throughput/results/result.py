@@ -617,6 +617,8 @@ class Cadence:
     step_seconds: float
     is_open_ended: bool = False
     """Whether the round read only until its rate was clear, and `batches` is the whole epoch's."""
+    is_foreseeable: bool = False
+    """Whether `batches` is known, and the loader builds up no stock that would shorten its end."""
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -14,6 +15,7 @@ from pytest_s3throughput.meter.monitor import Monitor
 from pytest_s3throughput.meter.session import MeterSession
 from pytest_s3throughput.results.metrics import RATE
 from pytest_s3throughput.results.result import Cadence, Part, Slice
+from pytest_s3throughput.results.traffic import Request
 
 from ..support.results import result
 from ..support.rig import Clock
@@ -196,3 +198,48 @@ def test_the_budget_bounds_a_side_by_side_comparison_too():
     seen = meter.compare([lambda: loader(0.1), lambda: loader(0.11)], None, {})
     assert clock.now < 9.5 and seen.rounds in (3, 4)
     assert seen.verdict == "inconclusive" and "--throughput-budget" in seen.message
+
+
+def cut_short(**changes):
+    """The first 2 s of an epoch, at 100 samples a second."""
+    figures = {"samples": 200, "seconds": 2, "complete": False}
+    return replace(result([100], figures), is_cut_short=True, **changes)
+
+
+def epoch_start(opening, steady=8, closing=0):
+    parts = [(Part.OPENING, opening), *[(Part.STEADY, 0.5)] * steady]
+    parts += [(Part.CLOSING, 0.5)] * closing
+    return [Slice(part, 50, seconds, 0.1) for part, seconds in parts]
+
+
+@pytest.mark.parametrize(
+    ("stated", "closing", "ratio"),
+    [(1000, 0, 10 / 13), (1_000_000, 0, 1), (None, 0, 1), (None, 1, 5 / 8)],
+)
+def test_a_slower_opening_counts_by_the_length_of_an_epoch_that_was_cut(stated, closing, ratio):
+    rounds = [(epoch_start(0.5, closing=closing), epoch_start(3.5, closing=closing))] * 4
+    found = against_revision(cut_short(), cut_short(), SlicedRounds(rounds, stated)).comparison
+    assert found.ratio == pytest.approx(ratio)
+    assert found.verdict == ("unchanged" if ratio == 1 else "regressed")
+    assert found.values == pytest.approx([100, 100 * ratio])
+    assert any("only the epoch's start" in note for note in found.notes) == (ratio == 1)
+
+
+@pytest.mark.parametrize(
+    ("starts", "objects", "steady", "stated", "goes_on"),
+    [
+        ([5.0], 1, 8, None, True),
+        ([5.0], 0, 8, None, True),
+        ([5.0], 1, 16, None, False),
+        ([5.0], 3, 8, None, False),
+        ([5.0], 1, 8, 1_000_000, False),
+        ([], 1, 8, None, False),  # A test goes on to read a whole epoch.
+    ],
+)
+def test_a_scripts_stream_is_read_on_until_it_may_have_passed_a_shards_end(
+    starts, objects, steady, stated, goes_on
+):
+    log = [Request("GET", f"{number}.tar", 0, 1, size=1000) for number in range(objects)]
+    side = cut_short(starts=starts, request_log=log)
+    pieces = epoch_start(0.5, steady)
+    assert wants_slices(side, side, SlicedRounds([(pieces, pieces)], stated)) == goes_on

@@ -130,3 +130,26 @@ def test_a_new_test_of_a_script_is_compared_with_the_base(project, pytester, mon
             "  cause   data.py:12, added by this change: *time.sleep*",
         ]
     )
+
+
+def test_workers_that_restart_in_each_epoch_fail_by_the_length_of_the_epoch(project):
+    text = """
+    class Samples(Dataset):
+        def __len__(self):
+            return {}
+
+        def __getitem__(self, number):
+            time.sleep(0.01)
+            return number
+
+    loader = DataLoader(
+        Samples(), 8, num_workers=2, worker_init_fn=lambda _: time.sleep(1.5), persistent_workers={}
+    )
+    next(iter(loader))
+    """
+    for samples, expected in ((800, 1), (1_000_000, 0)):
+        commit(project, {"train.py": script(text.format(samples, True))})
+        restarting = {"train.py": script(text.format(samples, False))}
+        code, output, _ = check(project, "--against=HEAD", "--max-regression=15%", files=restarting)
+        assert code == expected
+        assert ("fix     set persistent_workers back to True" in output) == bool(expected)
