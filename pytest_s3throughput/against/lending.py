@@ -85,8 +85,8 @@ def _completed(own: Path | None, todays: Path, tests: Collection[str]) -> str | 
         new = list(_statements(ast.parse(todays.read_bytes())))
     except (SyntaxError, ValueError):  # If a test needs the file, pytest will say what is wrong.
         return own.read_text(errors="replace") if own else todays
-    has_annotations = any(_is_future(each) for each in new)
-    if has_annotations and not any(_is_future(each) for each in old):
+    has_annotations = any(_is_future(statement) for statement in new)
+    if has_annotations and not any(_is_future(statement) for statement in old):
         source = f"from __future__ import annotations\n{source}"
     known_names = {name for statement in old for name in _bound(statement)}
     known_names -= {*tests, *_sources_of_parameters(new, tests)}
@@ -154,8 +154,10 @@ def _sources_of_parameters(statements: list[ast.stmt], tests: Collection[str]) -
         if has_parameters or _bound(statement) & set(tests):
             nodes = ast.walk(ast.parse("\n".join(decorators)))
             in_decorators |= {node.id for node in nodes if isinstance(node, ast.Name)}
-    constants = [each for each in statements if isinstance(each, ast.Assign | ast.AnnAssign)]
-    return names | {name for each in constants for name in _bound(each) & in_decorators}
+    constants = [
+        statement for statement in statements if isinstance(statement, ast.Assign | ast.AnnAssign)
+    ]
+    return names | {name for statement in constants for name in _bound(statement) & in_decorators}
 
 
 # What follows runs in the base's process.

@@ -98,7 +98,9 @@ def _measuring_tests(path: Path, text: str) -> Iterator[tuple[Place, str]]:
     is_marked = bool(re.search(r"pytestmark\b[^=]*=.*?mark\.throughput", text, re.S))
     for name, function in _functions(module.body):
         is_test = _TEST.match(f"def {function.name}")
-        is_fixture = any("fixture" in ast.unparse(each) for each in function.decorator_list)
+        is_fixture = any(
+            "fixture" in ast.unparse(decorator) for decorator in function.decorator_list
+        )
         if is_test and not is_fixture and (is_marked or _MEASURES.search(ast.unparse(function))):
             yield Place(path, name), _without_names(function)
 

@@ -122,7 +122,7 @@ class PackageCache:
         """Mark the folder as in use if it is whole. A cleaner of old files may have been there."""
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as lock:
             lock.enter_context(_locked(entry, fcntl.LOCK_SH))
-            files = [files_of(each) for each in self.distributions(entry)]
+            files = [files_of(distribution) for distribution in self.distributions(entry)]
             paths = (entry / _TARGET / name for names in files for name in names)
             if files and all(files) and all(map(os.path.lexists, paths)):
                 self._in_use.enter_context(lock.pop_all())

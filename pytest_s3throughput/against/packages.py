@@ -238,7 +238,9 @@ class _Environment:
                 f"{python} did not say which packages it has ({type(error).__name__}): check that "
                 "it is Python 3.10 or later"
             ) from None
-        makers = [each.distribution.read_text("INSTALLER") or "" for each in self.packages.values()]
+        makers = [
+            package.distribution.read_text("INSTALLER") or "" for package in self.packages.values()
+        ]
         prefers_uv = "uv" in map(str.strip, makers)
         self.installer = Installer(executable, platform, "pip" in self.packages, prefers_uv, tree)
 
@@ -480,7 +482,7 @@ class _Planner:
             usual = todays.needs(machine, ()) if todays else []
             for inner in package.needs(machine, need.extras) if package else []:
                 is_left_out = inner.name not in self._installed
-                is_left_out &= any(inner.name == each.name for each in usual)
+                is_left_out &= any(inner.name == known.name for known in usual)
                 if inner not in usual and not is_left_out:
                     asked[inner.name].append(replace(inner, options=need.options))
         found = []
@@ -488,7 +490,7 @@ class _Planner:
             installed = self._installed.get(name)
             pins = [view.before[name] for view in self._followed if _is_pinned(view.before[name])]
             # A team may pin what a package's own metadata forbids.
-            is_kept = installed and any(_allows(each, installed) for each in [bounds, *pins])
+            is_kept = installed and any(_allows(need, installed) for need in [bounds, *pins])
             found.append(
                 Need(name, extras=_extras(bounds)) if is_kept else self._as_in_base(bounds)
             )
@@ -496,9 +498,11 @@ class _Planner:
 
 
 def _lies_within(pin: Need, bounds: list[Need]) -> bool:
-    versions = [each.version for each in pin.specifier if each.operator == "=="]
+    versions = [clause.version for clause in pin.specifier if clause.operator == "=="]
     return all(
-        need.specifier.contains(each, prereleases=True) for need in bounds for each in versions
+        need.specifier.contains(version, prereleases=True)
+        for need in bounds
+        for version in versions
     )
 
 

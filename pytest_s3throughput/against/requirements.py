@@ -74,8 +74,8 @@ class Need:
 
     @property
     def is_pinned(self) -> bool:
-        exact = [each for each in self.specifier if each.operator in ("==", "===")]
-        return bool(self.url) or any("*" not in each.version for each in exact)
+        exact = [clause for clause in self.specifier if clause.operator in ("==", "===")]
+        return bool(self.url) or any("*" not in clause.version for clause in exact)
 
     def applies(self, machine: Mapping[str, str], extras: Iterable[str] = ()) -> bool:
         """Return whether its markers hold on this machine, with these extras chosen."""

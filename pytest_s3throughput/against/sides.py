@@ -33,10 +33,20 @@ from ..meter.measure import (
     pairs_without_step,
     sliced_rounds,
 )
-from ..meter.measurement import Measurement
+from ..meter.measurement import Measurement, waiting_turns
 from ..meter.monitor import Monitor
 from ..meter.options import ReadingOptions
-from ..meter.recording import BASE, CANDIDATE, Purpose, Recording, Sources, Turn, of_side, rounds_of
+from ..meter.recording import (
+    BASE,
+    CANDIDATE,
+    Purpose,
+    Recording,
+    Sources,
+    Turn,
+    of_side,
+    problems_in,
+    rounds_of,
+)
 from ..meter.summary import summarize, summarize_pair
 from ..results.errors import MissingPartError, PipelineError
 from ..results.labels import BackendKind, Verdict
@@ -207,9 +217,9 @@ class Leader(Gate):
             if measurement.partner or (comparison and comparison.verdict == Verdict.REGRESSED):
                 continue
             rounds = {side: rounds_of(recordings, side) for side in (CANDIDATE, BASE)}
-            firsts = [each[0].epochs[0].figures for each in rounds.values()]
+            firsts = [recorded[0].epochs[0].figures for recorded in rounds.values()]
             seconds = sum(first.seconds + (first.setup_seconds or 0) for first in firsts)
-            second = [Turn(side, number=len(each)) for side, each in rounds.items()]
+            second = [Turn(side, number=len(recorded)) for side, recorded in rounds.items()]
             self._second_calls[measurement.name] = (
                 second if measurement.time.allows(seconds) else []
             )
@@ -242,7 +252,8 @@ class Leader(Gate):
         self.measurements[name].context.after_epoch()  # The base's time is no part of a set-up.
         if self.monitor.ranks:  # All ranks must decide alike.
             replies = self.monitor.ranks.gather(reply, patient=True)
-            reply = next((each for each in replies if each.problem or each.strays), replies[0])
+            failures = (answer for answer in replies if answer.problem or answer.strays)
+            reply = next(failures, replies[0])
         if reply.strays:
             raise PipelineError(
                 f"cannot compare with {self.base.label}, since its side ran the working tree's "
@@ -263,9 +274,10 @@ class Leader(Gate):
         if measurement.partner:
             judged = super().judge(measurement, config, recordings)
             return judged._replace(warnings=(*judged.warnings, _PAIRED.format(label)))
-        problems = [each.problem for each in of_side(recordings, BASE) if each.problem]
+        problems = problems_in(of_side(recordings, BASE))
         second_call = self._second_calls.get(measurement.name, [])
-        results = summarize_pair([each for each in recordings if each.turn not in second_call])
+        of_loops = [recording for recording in recordings if recording.turn not in second_call]
+        results = summarize_pair(of_loops)
         if not results:
             result = summarize(of_side(recordings, CANDIDATE))
             if not (result and problems):
@@ -302,7 +314,7 @@ class Leader(Gate):
             warnings.append(f"the base's loader is {old}; check that it is the same one")
         first = measurement.name in self._second_calls and _setup_growth(recordings, config, 0)
         if first:
-            taken = {each.turn for each in recordings if each.is_round}
+            taken = {recording.turn for recording in recordings if recording.is_round}
             if not (second_call and taken.issuperset(second_call)):
                 comparison = setup.with_growth(comparison, first, is_confirmed=False)
             elif second := _setup_growth(recordings, config, -1):
@@ -333,8 +345,8 @@ class Leader(Gate):
 
     def _time_taken(self, recordings: Recordings) -> float:
         """Return the time from the start of the test until its verdict."""
-        timed = [each for each in recordings if each.turn.purpose in _DECIDING]
-        return round(max(each.ended_at for each in timed) - self._began, 1)
+        timed = [recording for recording in recordings if recording.turn.purpose in _DECIDING]
+        return round(max(recording.ended_at for recording in timed) - self._began, 1)
 
 
 def _with_headroom(comparison: Comparison, sides: Sides, recordings: Recordings) -> Comparison:
@@ -447,8 +459,7 @@ class Follower(Gate):
                 self._called_for = goal
                 for measurement in self.measurements.values():
                     measurement.waiting_turn = self._turn_in_next_call(measurement, goal)
-                waiting = self.measurements.values()
-                return {each: each.waiting_turn for each in waiting if each.waiting_turn}
+                return waiting_turns(self.measurements.values())
             if goal.name.isdigit():
                 problem = "the base's test lacks this measurement"
             else:
@@ -459,9 +470,11 @@ class Follower(Gate):
 
     def _has_only_cut_calls(self) -> bool:
         """Return whether the test may have ended early, before one of its measurements."""
-        loops = [each for each in self.measurements.values() if not each.repeats]
+        loops = [
+            measurement for measurement in self.measurements.values() if not measurement.repeats
+        ]
         rounds = [rounds_of(loop.recordings, CANDIDATE) for loop in loops]
-        return any(each and each[-1].is_glimpse for each in rounds)
+        return any(recorded and recorded[-1].is_glimpse for recorded in rounds)
 
     def _turn_in_next_call(self, measurement: Measurement, goal: Goal) -> Turn | None:
         if measurement.name == goal.name:
@@ -510,4 +523,4 @@ class Follower(Gate):
 
 
 def _recording_for(measurement: Measurement, turn: Turn) -> Recording | None:
-    return next((each for each in measurement.recordings if each.turn == turn), None)
+    return next((recording for recording in measurement.recordings if recording.turn == turn), None)

@@ -191,7 +191,9 @@ class Workspace:
         """Return the processes that have our temporary folder, even if their parent has ended."""
         ours = str(self.folder / "tmp")
         found = psutil.process_iter(["environ"])
-        return [each for each in found if (each.info["environ"] or {}).get("TMPDIR") == ours]
+        return [
+            process for process in found if (process.info["environ"] or {}).get("TMPDIR") == ours
+        ]
 
     def output(self) -> str:
         """Return all that the program has printed."""

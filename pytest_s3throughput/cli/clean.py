@@ -145,7 +145,10 @@ class _Cleaner:
                     if self._spares(entry.stat().st_mtime, is_whole=entry not in unfinished):
                         continue
                     size = scratch.size_of(entry)
-                    names = [f"{each.name} {each.version}" for each in cache.distributions(entry)]
+                    names = [
+                        f"{distribution.name} {distribution.version}"
+                        for distribution in cache.distributions(entry)
+                    ]
                     what = ", ".join(sorted(names)) or "an install that never ended"
                     print(f"{entry}/  for a base revision: {what}, {format_size(size)}")
                     if self.delete:

@@ -153,7 +153,7 @@ def _report(
         why = "the budget ran out before any two commits were compared"
         if history.skipped:
             place, reason = next(iter(history.skipped.items()))
-            tried = ", ".join(commits[each].short for each in sorted(history.skipped))
+            tried = ", ".join(commits[place].short for place in sorted(history.skipped))
             why = (
                 f"no two commits ran; {tried} cannot. "
                 f"At {commits[place].short}, {wording.about_commit(reason)}"

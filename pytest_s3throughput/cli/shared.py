@@ -160,7 +160,7 @@ def lines_of_plan(arguments: argparse.Namespace, result: Result) -> list[str]:
 
 def show(text: str) -> None:
     """Keep the lines of a script's output, but no secret and nothing that a terminal obeys."""
-    shown = "".join(each if each.isprintable() or each == "\n" else "?" for each in redact(text))
+    shown = "".join(char if char.isprintable() or char == "\n" else "?" for char in redact(text))
     print(shown, flush=True)
 
 

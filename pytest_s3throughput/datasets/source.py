@@ -190,7 +190,9 @@ class Source:
             builder.add_companion(note.name, note.size)
         if self.format == OBJECTS:
             listed = self._selection.manifests.values()
-            builder.remarks.manifests = [(each.rows, len(each.files)) for each in listed]
+            builder.remarks.manifests = [
+                (manifest.rows, len(manifest.files)) for manifest in listed
+            ]
             builder.remarks.rival("every file", len(self._selection.unlisted))
             return self._index_loose_files(builder, to_repack)
 

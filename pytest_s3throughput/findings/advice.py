@@ -98,7 +98,7 @@ def _about_start_up(result: Result, entry: Entry) -> str:
     text = f"start-up took {format_seconds(seconds)} of {format_seconds(result.seconds)}"
     hotspot = next(iter(result.startup_hotspots), None)
     # Hotspots are of one epoch, and are summed over its workers.
-    in_profile = sum(each.seconds_per_sample for each in result.startup_hotspots)
+    in_profile = sum(hotspot.seconds_per_sample for hotspot in result.startup_hotspots)
     whole = max(in_profile, seconds / max(len(result.epochs), 1))
     if hotspot and hotspot.is_own and hotspot.seconds_per_sample > whole / 2:
         text += f", most of it in {hotspot.function} ({hotspot.place})"

@@ -42,7 +42,9 @@ class GlimpsedTrial:
         if sides.added_buffer:
             glimpses = ()
         results = (sides.before, sides.after)
-        has_one_round = all(len(each.rounds) == 1 and not each.warm_rounds for each in results)
+        has_one_round = all(
+            len(result.rounds) == 1 and not result.warm_rounds for result in results
+        )
         are_cached = [_has_cache(*of_side) for of_side in zip(*glimpses, strict=True)]
         self._glimpses = glimpses if has_one_round and not any(are_cached) else ()
         # If only one side has warmed up, its first read may just have come from a cold disk.

@@ -79,6 +79,6 @@ def needs_launch(before: Result, after: Result, tolerance: float, has_cache: boo
     found = losses(before, after, tolerance, has_cache)
     if not found or found[0].rounds >= MOST_LAUNCHES:
         return False
-    is_proven = any(each.decision.has_regressed and each.decision.is_settled for each in found)
+    is_proven = any(loss.decision.has_regressed and loss.decision.is_settled for loss in found)
     fewest = 2 if is_quiet(*before.rounds, *after.rounds) else FEWEST_ROUNDS
     return found[0].rounds < fewest or not is_proven

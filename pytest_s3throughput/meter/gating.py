@@ -16,7 +16,7 @@ from ..results.labels import ALL, BackendKind, Code, Verdict
 from ..results.result import Finding, Machine, Result
 from ..results.units import format_seconds
 from .measure import InOrder, Policy, Profiles, Recordings, Rounds, Side, measure
-from .measurement import Measurement
+from .measurement import Measurement, waiting_turns
 from .monitor import Monitor
 from .options import ReadingOptions
 from .recording import BASE, CANDIDATE, Turn, of_side, rounds_of
@@ -113,7 +113,7 @@ class Gate:
         """Return the turns that need another call of the test function, if any."""
         for measurement in measured:
             self.take_turns(measurement, config, {})
-        return {each: each.waiting_turn for each in measured if each.waiting_turn}
+        return waiting_turns(measured)
 
     def before_result(self, measurement: Measurement) -> None:
         """Called when the user reads a result. It may take time to complete that result."""
@@ -141,7 +141,8 @@ class Gate:
         forbid = config.forbid
         if result.is_checkpoint:  # The other findings are about loaders.
             forbid = tuple(code for code in forbid if code in (ALL, Code.OVERSIZED_CHECKPOINT))
-        ended = [each.epochs for each in rounds_of(recordings, CANDIDATE) if each.epochs]
+        rounds = rounds_of(recordings, CANDIDATE)
+        ended = [recording.epochs for recording in rounds if recording.epochs]
         blind = blind_spots(ended) if ended and forbid and not result.is_checkpoint else {}
         checks = outcome.check_thresholds(result, config.thresholds)
         if ended and {ALL, Code.MEMORY_LEAK} & {*forbid} and may_be_cache(ended):

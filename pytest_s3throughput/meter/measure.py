@@ -131,7 +131,8 @@ class Rounds:
             side = _next_side(self.sides, taken)
             return Turn(side, number=taken[side], glimpse=None if taken[side] else self.glimpse)
         # These need no partner. They are for `rounds=`, or for a baseline that is to be saved.
-        if self.limits.owes(sum(not each.is_glimpse for each in rounds_of(recordings, CANDIDATE))):
+        rounds = rounds_of(recordings, CANDIDATE)
+        if self.limits.owes(sum(not recording.is_glimpse for recording in rounds)):
             return Turn(number=taken[CANDIDATE])
         return None
 
@@ -158,7 +159,8 @@ class Rounds:
 
         Only the base's whole epoch can tell whether that is new, so no budget may leave it out.
         """
-        rates = [rate_after_start(each.epochs[0].whole) for each in rounds if each.epochs]
+        first_epochs = [recording.epochs[0] for recording in rounds if recording.epochs]
+        rates = [rate_after_start(epoch.whole) for epoch in first_epochs]
         return len(rates) > 1 and rates[1] < (1 - self.tolerance) * rates[0]
 
 
@@ -276,10 +278,10 @@ class Glimpses:
         glimpses = {side: _glimpses_of(recordings, side) for side in (CANDIDATE, BASE)}
         if not all(glimpses.values()) or _has_stopped(recordings, BASE):
             return None
-        taken = {side: len(each) for side, each in glimpses.items()}
+        taken = {side: len(recorded) for side, recorded in glimpses.items()}
         is_pair_open = taken[BASE] != taken[CANDIDATE]
         if not is_pair_open:
-            seconds = sum(each[-1].seconds for each in glimpses.values())
+            seconds = sum(recorded[-1].seconds for recorded in glimpses.values())
             has_rounds_left = taken[BASE] + 1 < self.limits.most
             if not (has_rounds_left and self._is_wanted(recordings) and self.time.allows(seconds)):
                 return None
@@ -299,10 +301,13 @@ class Glimpses:
 def _glimpses_of(recordings: Recordings, side: str) -> list[Recording]:
     """Return the side's first round if that was cut short, and then its further short rounds."""
     return [
-        each
-        for each in recordings
-        if each.turn.side == side
-        and (each.turn.purpose is Purpose.GLIMPSE or (each.is_round and each.is_glimpse))
+        recording
+        for recording in recordings
+        if recording.turn.side == side
+        and (
+            recording.turn.purpose is Purpose.GLIMPSE
+            or (recording.is_round and recording.is_glimpse)
+        )
     ]
 
 
@@ -369,7 +374,11 @@ class WithoutStep:
 
 
 def _without_step(recordings: Recordings, side: str) -> list[Recording]:
-    return [each for each in of_side(recordings, side) if each.turn.purpose is Purpose.NO_STEP]
+    return [
+        recording
+        for recording in of_side(recordings, side)
+        if recording.turn.purpose is Purpose.NO_STEP
+    ]
 
 
 def pairs_without_step(recordings: Recordings) -> list[Glimpse]:
@@ -389,12 +398,15 @@ class Profiles:
     is_wanted: Callable[[], bool]
 
     def next_turn(self, recordings: Recordings) -> Turn | None:
-        profiles = [each for each in of_side(recordings, CANDIDATE) if each.is_profiled]
-        glimpse = next((each.turn.glimpse for each in recordings if each.is_glimpse), None)
+        profiles = [
+            recording for recording in of_side(recordings, CANDIDATE) if recording.is_profiled
+        ]
+        glimpses = (recording.turn.glimpse for recording in recordings if recording.is_glimpse)
+        glimpse = next(glimpses, None)
         if not profiles:
             return Turn(CANDIDATE, Purpose.PROFILE, glimpse=glimpse) if self.is_wanted() else None
         if BASE not in self.sides or not profiles[0].epochs or _has_stopped(recordings, BASE):
             return None
-        if any(each.is_profiled for each in of_side(recordings, BASE)):
+        if any(recording.is_profiled for recording in of_side(recordings, BASE)):
             return None
         return Turn(BASE, Purpose.PROFILE, glimpse=glimpse)

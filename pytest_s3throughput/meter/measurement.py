@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -123,3 +123,7 @@ class Measurement:
         if self.open_round and self.open_round[0].purpose is Purpose.ROUND:
             errors.append(self.open_round[1].error)
         return next(filter(None, errors), None)
+
+
+def waiting_turns(measurements: Iterable[Measurement]) -> dict[Measurement, Turn]:
+    return {waiting: waiting.waiting_turn for waiting in measurements if waiting.waiting_turn}

@@ -379,7 +379,7 @@ class ContentionProbe(Probe):
             used = self._used_since_last(cores, threads)
             self._waited += self._longest_wait(now, used, threads)
             self.seen.waited.add(now, self._waited)
-            own = [used[each.pid] for each in self._tree.members if each.pid in used]
+            own = [used[member.pid] for member in self._tree.members if member.pid in used]
             _add_to_total(self.seen.ran, now, sum(process.ran for process in own))
             _add_to_total(self.seen.queued, now, sum(process.queued for process in own))
         self._last = (now, cores, threads)

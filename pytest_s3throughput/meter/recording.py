@@ -162,15 +162,24 @@ class Recording:
 
 def of_side(recordings: Iterable[Recording], side: str) -> list[Recording]:
     """Return the recordings that make up a side's result. What-ifs belong to the candidate's."""
-    return [each for each in recordings if (each.turn.side == BASE) == (side == BASE)]
+    is_base = side == BASE
+    return [recording for recording in recordings if (recording.turn.side == BASE) == is_base]
 
 
 def rounds_of(recordings: Iterable[Recording], side: str) -> list[Recording]:
-    return [each for each in recordings if each.turn.side == side and each.is_round]
+    return [recording for recording in of_side(recordings, side) if recording.is_round]
+
+
+def taken_for(purpose: Purpose, recordings: Iterable[Recording]) -> list[Recording]:
+    return [recording for recording in recordings if recording.turn.purpose is purpose]
+
+
+def problems_in(recordings: Iterable[Recording]) -> list[str]:
+    return [recording.problem for recording in recordings if recording.problem]
 
 
 def launches_of(recordings: Iterable[Recording]) -> list[Recording]:
-    return [each for each in recordings if each.setup_seconds is not None]
+    return [recording for recording in recordings if recording.setup_seconds is not None]
 
 
 def over_ranks(record: EpochRecord, trace: Trace, group: RankGroup) -> EpochRecord:

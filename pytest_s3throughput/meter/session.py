@@ -433,10 +433,10 @@ class MeterSession:
 
     def _is_alone(self, measurement: Measurement) -> bool:
         """Return whether no other loader is in use, so that a round may make all caches cold."""
-        named = [each for each, is_watched in self._call.names.items() if is_watched]
+        named = [other for other, is_watched in self._call.names.items() if is_watched]
         others = {
             *self._call.watched.values(),
-            *(each for each in named if not each.name.isdigit()),
+            *(other for other in named if not other.name.isdigit()),
         }
         return not others - {measurement} and not self.context.monitor.is_recording
 

@@ -24,7 +24,9 @@ from .recording import (
     Recording,
     launches_of,
     of_side,
+    problems_in,
     rounds_of,
+    taken_for,
 )
 
 NO_STEP = "no step"
@@ -35,7 +37,7 @@ Epochs = Sequence[EpochRecord]
 
 def summarize(recordings: Sequence[Recording]) -> Result | None:
     """Return the result of these recordings, or None if no round has had a batch yet."""
-    rounds = [each for each in recordings if each.is_round]
+    rounds = [recording for recording in recordings if recording.is_round]
     if not rounds:
         return None
     # A whole round takes the place of a glimpse, unless the glimpse has filled a cache for it.
@@ -50,17 +52,18 @@ def summarize(recordings: Sequence[Recording]) -> Result | None:
     if straggler := straggler_finding(result):
         others = [finding for finding in result.findings if finding.code != straggler.code]
         result = replace(result, findings=[straggler, *others])
-    problems = [each.problem for each in recordings if each.problem]
-    warnings = [*result.warnings, *problems, *warnings_about(result, len(rounds))]
+    warnings = [*result.warnings, *problems_in(recordings), *warnings_about(result, len(rounds))]
     return replace(result, **diagnose(result)._asdict(), warnings=list(dict.fromkeys(warnings)))
 
 
 def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
     sources = rounds[0].sources
-    first, *later = ([*each.epochs, *each.open_epochs] for each in rounds)
+    first, *later = ([*recording.epochs, *recording.open_epochs] for recording in rounds)
     # A round that found the user's own cache filled would flatter the loader.
     cold = [first, *(epochs for epochs in later if not _is_warmer(epochs, first))]
-    warm = [_pooled(each.epochs) for each in rounds[1:] if _is_warmer(each.epochs, first)]
+    warm = [
+        _pooled(recording.epochs) for recording in rounds[1:] if _is_warmer(recording.epochs, first)
+    ]
 
     findings = findings_of(cold)
     by_round = _comparable_figures(cold)
@@ -101,11 +104,11 @@ def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
         inherited_memory=sources.inherited_memory,
         link_bandwidth=sources.link_bandwidth,
         cost_per_epoch=cost,
-        rounds=[_without_unread_bytes(each) for each in of_rounds],
-        epochs=[_without_unread_bytes(each) for each in of_epochs],
+        rounds=[_without_unread_bytes(pooled) for pooled in of_rounds],
+        epochs=[_without_unread_bytes(pooled) for pooled in of_epochs],
         is_cut_short=first[0].is_cut_short,
         warm_rounds=len(warm),
-        warm_rates=[max(each.samples, 1) / max(each.seconds, 1e-9) for each in warm],
+        warm_rates=[max(pooled.samples, 1) / max(pooled.seconds, 1e-9) for pooled in warm],
         batches_ahead=last.batches_ahead,
         series=[point for epoch in first for point in epoch.series],
         ranks=list(last.ranks),
@@ -175,7 +178,9 @@ def _without_unread_bytes(figures: Figures) -> Figures:
 
 
 def _with_profile(result: Result, recordings: Sequence[Recording]) -> Result:
-    epochs = [epoch for each in recordings if each.is_profiled for epoch in each.epochs]
+    epochs = [
+        epoch for recording in recordings if recording.is_profiled for epoch in recording.epochs
+    ]
     if not epochs:
         return result
     profile = sum((epoch.profile for epoch in epochs if epoch.profile), Profile())
@@ -247,9 +252,9 @@ def _behind_other_waits(result: Result, profile: Profile) -> tuple[TimeKind, flo
 
 def _with_what_ifs(result: Result, recordings: Sequence[Recording]) -> Result:
     rates = {
-        each.turn.side: _pooled(each.epochs).samples_per_second
-        for each in recordings
-        if each.turn.purpose is Purpose.WHAT_IF and each.epochs
+        recording.turn.side: _pooled(recording.epochs).samples_per_second
+        for recording in taken_for(Purpose.WHAT_IF, recordings)
+        if recording.epochs
     }
     alone = rates.pop(NO_STEP, None)
     headroom = alone / result.samples_per_second if alone else None
@@ -259,7 +264,11 @@ def _with_what_ifs(result: Result, recordings: Sequence[Recording]) -> Result:
 def summarize_pair(recordings: Sequence[Recording]) -> tuple[Result, Result] | None:
     """Return the base's result and the candidate's, from the rounds that both sides have run."""
     pairs = min(len(rounds_of(recordings, side)) for side in (BASE, CANDIDATE))
-    paired = [each for each in recordings if not each.is_round or each.turn.number < pairs]
+    paired = [
+        recording
+        for recording in recordings
+        if not recording.is_round or recording.turn.number < pairs
+    ]
     before = summarize(of_side(paired, BASE))
     after = summarize(of_side(paired, CANDIDATE))
     return (before, after) if before and after else None

@@ -70,7 +70,7 @@ def of_slowness(result: Result) -> Cause:
     """Explain a result that has missed a threshold."""
     is_known = result.bottleneck != Bottleneck.UNKNOWN
     bottleneck = f"the bottleneck is {result.bottleneck}" if is_known else ""
-    hotspot = next((each for each in result.hotspots if each.line), None)
+    hotspot = next((hotspot for hotspot in result.hotspots if hotspot.line), None)
     if not hotspot or result.bottleneck in (Bottleneck.ACCELERATOR, Bottleneck.STEP):
         return Cause(bottleneck, result.advice)
     text = _joined(f"{hotspot.place}: {_doing(hotspot, result)}", bottleneck)

@@ -151,7 +151,7 @@ def _checked(result: Result, message: str) -> tuple[str, Cause]:
 
 def _mark(result: Result, message: str) -> str:
     """Mark the message of a forbidden finding that the baseline lacks."""
-    is_new = any(each.is_new and as_forbidden(each) == message for each in result.findings)
+    is_new = any(finding.is_new and as_forbidden(finding) == message for finding in result.findings)
     return " (new)" if is_new else ""
 
 

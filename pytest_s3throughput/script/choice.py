@@ -209,16 +209,16 @@ def choose(
     `may_wait` says whether to pass over a loader of which nothing says that it trains.
     """
     if name:
-        return next((each for each in candidates if each.is_called(name)), None)
+        return next((candidate for candidate in candidates if candidate.is_called(name)), None)
     current = candidates[0]
     context = leaning_of_callers() if has_gradients() else -1
     if current.leaning < 0 or (context < 0 and current.leaning == 0):
-        likely = [each for each in candidates[1:] if each.score > 0]
-        best = max((each.score for each in likely), default=0)
-        tied = [each for each in likely if each.score == best]
+        likely = [candidate for candidate in candidates[1:] if candidate.score > 0]
+        best = max((candidate.score for candidate in likely), default=0)
+        tied = [candidate for candidate in likely if candidate.score == best]
         return tied[0] if len(tied) == 1 else None
-    best = max(each.score for each in candidates)
-    tied = [each for each in candidates if each.score == best]
+    best = max(candidate.score for candidate in candidates)
+    tied = [candidate for candidate in candidates if candidate.score == best]
     if context > 0 and best <= 0:  # Only the loop's function says anything.
         return current
     if best <= 0 and may_wait():  # It is for a peek at one batch, or for statistics.
@@ -268,4 +268,4 @@ def _started_again(frame: FrameType) -> tuple[str, Any] | None:
 
 def _functions_with(code: object) -> Iterator[Callable[..., Any]]:
     """A frame knows its code, but not the function that has its closure."""
-    return (each for each in gc.get_referrers(code) if type(each) is FunctionType)
+    return (referrer for referrer in gc.get_referrers(code) if type(referrer) is FunctionType)

@@ -87,11 +87,11 @@ class Driver:
         try:
             chosen = choice.choose(candidates, self._orders.loader, self._is_too_early)
         except choice.Unclear as doubt:
-            names = {each.name: self._describe(each) for each in doubt.candidates}
+            names = {candidate.name: self._describe(candidate) for candidate in doubt.candidates}
             self._give_up(Failure(Cause.UNCLEAR, loaders=names))
         if chosen:
             self._take(chosen, candidates)
-        self._passed_over |= {each.name: self._describe(each) for each in candidates}
+        self._passed_over |= {candidate.name: self._describe(candidate) for candidate in candidates}
         self._folder.note_loaders(self._passed_over)
         return self._shortened(time.monotonic(), open_loader())
 
@@ -111,7 +111,11 @@ class Driver:
                 f"the work of {holder or 'the thread'} around the loader is not measured; to "
                 "measure it, name a function that returns its batches as the loader"
             )
-        others = [each.name for each in candidates if each is not chosen and each.score > 0]
+        others = [
+            candidate.name
+            for candidate in candidates
+            if candidate is not chosen and candidate.score > 0
+        ]
         if others and not self._orders.loader:
             self._warnings.append(
                 f"{', '.join(others)} may train too, and is not measured; name it as the loader "
@@ -258,7 +262,7 @@ class Driver:
         """Return the error as Python would print it, without the frames of the meter."""
         summary = traceback.TracebackException.from_exception(error)
         ours = os.path.dirname(os.path.dirname(__file__))
-        summary.stack[:] = [each for each in summary.stack if not each.filename.startswith(ours)]
+        summary.stack[:] = [frame for frame in summary.stack if not frame.filename.startswith(ours)]
         return "".join(summary.format())
 
 

@@ -74,7 +74,7 @@ def wrap_when_defined(file: str, qualified_name: str, handle: Handler) -> None:
 
 def _nested_codes(code: CodeType) -> list[CodeType]:
     inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return [code, *(nested for each in inner for nested in _nested_codes(each))]
+    return [code, *(nested for constant in inner for nested in _nested_codes(constant))]
 
 
 def _trace(holders: set[CodeType], name: str, handle: Handler) -> None:

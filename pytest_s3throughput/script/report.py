@@ -130,7 +130,7 @@ class Report:
 
 def progress_line(folder: Folder) -> str:
     """Return the figures so far of the loader that trains, or else of the first."""
-    loaders = [each for each in measured("", folder.records(), Sources()) if each.result]
+    loaders = [loader for loader in measured("", folder.records(), Sources()) if loader.result]
     if not (loaders and (result := loaders[0].result)):
         return "s3throughput: no batch has been measured yet"
     return (
