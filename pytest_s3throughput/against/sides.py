@@ -18,21 +18,7 @@ from ..gate.policy import Budget, Standing
 from ..gate.sides import Sides
 from ..gate.statistics import DEFAULT_TOLERANCE
 from ..meter.gating import Gate, MeterConfig
-from ..meter.measure import (
-    EachOnce,
-    Glimpses,
-    InOrder,
-    Policy,
-    Recordings,
-    Side,
-    Slices,
-    Starts,
-    WithoutStep,
-    glimpsed_pairs,
-    measure,
-    pairs_without_step,
-    sliced_rounds,
-)
+from ..meter.measure import EachOnce, InOrder, Policy, Recordings, Side, measure
 from ..meter.measurement import Measurement, waiting_turns
 from ..meter.monitor import Monitor
 from ..meter.options import ReadingOptions
@@ -56,6 +42,15 @@ from ..settings import SessionSettings
 from . import diff
 from .checkout import Revision
 from .messages import Bounds, Goal, Reply, is_traced
+from .policies import (
+    Glimpses,
+    Slices,
+    Starts,
+    WithoutStep,
+    glimpsed_pairs,
+    pairs_without_step,
+    sliced_rounds,
+)
 
 _CHANGED = "the test has changed since the base: each side ran its own, on the same data"
 _TRACED = (
