@@ -6,6 +6,7 @@ callback that is written in Python, and then swallow its KeyboardInterrupt.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -16,6 +17,23 @@ from collections.abc import Iterator
 
 total = deque([0.0], maxlen=1)
 """Its one item is the seconds so far. Reading that is quick enough for the meter's loop."""
+
+
+def readings() -> Iterator[float]:
+    """Return an iterator that gives the total so far at each step, and runs no Python code."""
+    return map(operator.itemgetter(0), itertools.repeat(total))
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Make many objects without setting off a full collection, which takes 0.2 s with torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @functools.cache

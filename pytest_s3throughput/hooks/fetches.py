@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import operator
 import os
 import sys
@@ -14,7 +15,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple
 
 from ..runtime.roles import Role
@@ -217,8 +218,9 @@ def _follow(kind: Any, is_iterable: bool) -> None:
         outer_batch = tap.batch_in_work
         tap.batch_in_work = state.next_batch
         clocks = _Clocks.read() if state.is_timed else None
+        timed = state.timing_each(indices)
         try:
-            batch = original(self, state.timing_each(channel, indices))
+            batch = original(self, timed)
         except StopIteration:
             state.send(channel, (), has_ended=True)
             raise
@@ -227,6 +229,8 @@ def _follow(kind: Any, is_iterable: bool) -> None:
             if clocks:
                 state.send_time(channel, began, clocks)
         state.add(channel, indices, time.monotonic() - began)
+        if isinstance(timed, _TimedIndices):
+            state.note_samples(channel, timed)
         return batch
 
     kind.__init__ = begin
@@ -243,17 +247,16 @@ def _loads_one_by_one(dataset: Any) -> bool:
 class _TimedIndices(list[object]):
     """A batch's indices. Whoever loops over them loads one sample between two of them."""
 
-    def __init__(self, indices: list[object], note: Callable[[object, float], None]) -> None:
+    def __init__(self, indices: list[object]) -> None:
         super().__init__(indices)
-        self._note = note
+        self.times: list[float] = []
+        """When each index was taken, and then the end, by a clock that skips garbage collection."""
 
     def __iter__(self) -> Iterator[object]:
-        began = time.monotonic() - collector.total[0]
-        for index in super().__iter__():
-            yield index
-            ended = time.monotonic() - collector.total[0]
-            self._note(index, ended - began)
-            began = ended
+        # A sample empties the CPU's caches, so Python code between two would cost far more.
+        clock = map(operator.sub, iter(time.monotonic, None), collector.readings())
+        ticks = map(self.times.append, clock)
+        return map(operator.itemgetter(1), zip(ticks, super().__iter__(), strict=False))
 
 
 class _Fetches:
@@ -303,11 +306,16 @@ class _Fetches:
         )
         channel.send(agent.attributed(channel, note))
 
-    def timing_each(self, channel: Channel, indices: Any) -> object:
+    def timing_each(self, indices: Any) -> object:
         """Return the indices for torch's fetcher, in a form that times each sample if it can."""
         if self._times_samples and type(indices) is list and self._batches < TIMED_BATCHES:
-            return _TimedIndices(indices, functools.partial(self._note_sample, channel))
+            return _TimedIndices(indices)
         return indices
+
+    def note_samples(self, channel: Channel, indices: _TimedIndices) -> None:
+        spans = itertools.pairwise(indices.times)
+        for index, (began, ended) in zip(indices.copy(), spans, strict=False):
+            self._note_sample(channel, index, ended - began)
 
     def _note_sample(self, channel: Channel, index: object, seconds: float) -> None:
         usual = self._usual_seconds / max(self._usual_samples - 1, 1)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ..runtime.installs import local_installs
 from ..runtime.roles import PACKAGE
+from . import collector
 from .agent import Caller
 
 _INSTALLED = re.compile(r"(.*/(?:site|dist)-packages)/(.*)")
@@ -123,7 +124,7 @@ class _Module(NamedTuple):
 
 def _parse(file: str) -> _Module:
     try:
-        with tokenize.open(file) as source:
+        with tokenize.open(file) as source, collector.paused():
             tree = ast.parse(source.read())
     except (OSError, SyntaxError, ValueError):
         return _Module(ast.Pass(), {})
