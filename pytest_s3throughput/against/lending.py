@@ -15,7 +15,6 @@ import traceback
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 
 from .checkout import Revision
 from .lineage import Lineage
@@ -190,7 +189,7 @@ class Additions:
 
 
 def lacking_feature(error: BaseException) -> str | None:
-    """Describe the error if today's test asked for a module, or a name in one, that is not there.
+    """Describe the error if today's test asked for a module, name or keyword that is not there.
 
     An import that fails within the base's own code shows a broken base, and no new feature.
     """
@@ -204,5 +203,6 @@ def lacking_feature(error: BaseException) -> str | None:
         return None
     if isinstance(error, NameError):
         return additions.undefined.get(error.name or "")
-    is_of_module = isinstance(error, AttributeError) and isinstance(error.obj, ModuleType)
-    return str(error) if is_of_module or isinstance(error, ImportError) else None
+    lacks_name = isinstance(error, AttributeError) and error.obj is not None
+    lacks_keyword = isinstance(error, TypeError) and "unexpected keyword argument" in str(error)
+    return str(error) if lacks_name or lacks_keyword or isinstance(error, ImportError) else None

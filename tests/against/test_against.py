@@ -332,6 +332,12 @@ OLD_TESTS = {
     "tests/helpers.py": "from team import batches\nhelped = lambda: batches(0.01)",
     "src/brittle.py": "import old_dependency",
 }
+NEW_FEATURES = """
+    def batches(cost=COST, start=0, size=10, batches=batches):
+        return batches(cost, start)
+
+    shiny = batches.halved = batches
+"""
 TODAYS_TESTS = {
     "tests/test_kept.py": """
         import pytest
@@ -376,6 +382,12 @@ TODAYS_TESTS = {
             import video
             meter.run(video.batches)
 
+        def test_new_keyword(meter):
+            meter.run(batches(size=4))
+
+        def test_new_attribute(meter):
+            meter.run(batches.halved)
+
         def test_broken_base(meter):
             import brittle
             meter.run(batches)
@@ -396,7 +408,7 @@ TODAYS_TESTS = {
     "conftest.py": CONFTEST + "\n    @pytest.fixture\n    def cost(): return 0.01",
     "src/brittle.py": "",
     "src/video.py": "from team import batches",
-    "src/team.py": library(0.05) + "\n    shiny = batches",
+    "src/team.py": library(0.05) + NEW_FEATURES,
 }
 
 
@@ -422,6 +434,8 @@ def test_what_the_base_lacks_is_still_compared_with_the_bases_code(project):
         "test_new_helper_and_fixture": "unchanged",
         "test_new_name_in_a_module": "new",
         "test_new_module": "new",
+        "test_new_keyword": "new",
+        "test_new_attribute": "new",
         "test_broken_base": "incomparable",
         "test_after #slow": "incomparable",
     }
