@@ -93,7 +93,7 @@ class Candidate:
     paths: list[str] = field(default_factory=list)
     """The ways to it from the script's variables, such as `loaders.train`."""
     wrapper: object = None
-    """An iterable of the user's own class that holds it."""
+    """An iterable of the user's own class, or a pipeline, that holds it."""
 
     @property
     def name(self) -> str:
@@ -138,11 +138,12 @@ def in_sight(current: object, files: SourceFiles) -> list[Candidate]:
         if value is current or (is_a(value, "DataLoader") and not _holds_loader(value)):
             candidate = found.setdefault(id(value), Candidate(value))
             candidate.paths.append(path.removesuffix(".base_dataloader"))
-            if _is_own_iterable(holder, files):
+            if _is_own_iterable(holder, files) or _may_wrap(holder):
                 candidate.wrapper = holder
         elif id(value) not in seen and path.count(".") < _DEEPEST:
             seen.add(id(value))
-            waiting += [(f"{path}.{name}", part, value) for name, part in _parts(value)]
+            holder = holder if _may_wrap(holder) else value  # A pipeline has a list of stages.
+            waiting += [(f"{path}.{name}", part, holder) for name, part in _parts(value)]
     return list(found.values())
 
 
@@ -234,16 +235,19 @@ def _is_wrapping(frame: FrameType) -> bool:
 
 
 def wrapper_on_stack(files: SourceFiles, may_cross_libraries: bool) -> tuple[str, Any] | None:
-    """Return the name of the user's outermost wrapper that is opening a loader, and the wrapper.
+    """Return the name of the outermost wrapper that is opening a loader, and the wrapper.
 
-    That is an iterable, or a function that calls a generator function again with its arguments.
+    That is a library's pipeline, the user's iterable, or a function that calls the user's generator
+    function again with its arguments.
     """
     found = None
     for frame in callers():
         is_own = _is_own(frame, files)
-        if not _is_wrapping(frame) or not (is_own or may_cross_libraries):
+        if not is_own and _may_wrap(pipeline := frame.f_locals.get("self")):
+            found = type(pipeline).__name__, pipeline
+        elif not _is_wrapping(frame) or not (is_own or may_cross_libraries):
             break
-        if is_own:
+        elif is_own:
             found = _started_again(frame) or found
     return found
 

@@ -106,9 +106,10 @@ class Driver:
             wrapper = choice.wrapper_on_stack(self._files, may_cross_libraries=ranks == 1)
         elif holder:
             wrapper = holder, chosen.wrapper
-        if not wrapper and (holder or threading.current_thread() is not threading.main_thread()):
+        left_out = None if wrapper else holder
+        if left_out or threading.current_thread() is not threading.main_thread():
             self._warnings.append(
-                f"the work of {holder or 'the thread'} around the loader is not measured; to "
+                f"the work of {left_out or 'the thread'} around the loader is not measured; to "
                 "measure it, name a function that returns its batches as the loader"
             )
         others = [

@@ -249,6 +249,27 @@ def test_a_wrapper_is_measured_too_unless_it_runs_a_model(project):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("first_loop", ["", "next(iter(val_loader))"])
+def test_the_stages_behind_a_webloader_are_measured(project, first_loop):
+    text = f"""
+    import webdataset as wds
+
+    def slow(batch):
+        time.sleep(0.05)
+        return batch
+
+    val_loader = DataLoader(torch.ones(8, 4), 4)
+    train_loader = wds.WebLoader(torch.ones(40, 4), batch_size=4, num_workers=2).map(slow)
+    {first_loop}
+    for batch in train_loader:
+        step(batch)
+    """
+    result = check(project, files=train(text)).result
+    assert result.loader.endswith("read through WebLoader")
+    assert result.samples_per_second <= 80 and result.hotspots[0].function == "slow"
+
+
+@pytest.mark.slow
 def test_several_ranks_under_accelerate_are_measured_by_the_first(project):
     text = """
     import accelerate
