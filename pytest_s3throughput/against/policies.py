@@ -133,6 +133,15 @@ def sliced_rounds(recordings: Recordings) -> slices.SlicedRounds:
     return slices.SlicedRounds(list(rounds.values()), samples)
 
 
+def seconds_of_profile(recordings: Recordings) -> float | None:
+    """Cut a profile as the first round was cut, but not before the slices' first large loss."""
+    rounds = (recording for recording in recordings if recording.is_round and recording.epochs)
+    cut = [recording.turn for recording in rounds if recording.epochs[0].is_cut_short]
+    if not cut:
+        return None
+    return max(cut[0].glimpse or 0.0, sliced_rounds(recordings).seconds_to_loss())
+
+
 # The other policies add pairs of turns, one turn for each side.
 
 BySide = Mapping[str, Recordings]

@@ -49,6 +49,7 @@ from .policies import (
     WithoutStep,
     glimpsed_pairs,
     pairs_without_step,
+    seconds_of_profile,
     sliced_rounds,
 )
 
@@ -133,7 +134,7 @@ class Leader(Gate):
         is_over = functools.partial(self._is_over, measurement, config)
         glimpse = self._seconds_of_glimpse(measurement)
         rounds = replace(rounds, glimpse=glimpse, is_over=is_over, tolerance=_tolerance(config))
-        policies: list[Policy] = [rounds, profiles]
+        policies: list[Policy] = [rounds, replace(profiles, seconds=seconds_of_profile)]
         # While one watched loop is paused, the time of the test's other loops would run on.
         if measurement.repeats or len(self.measurements) == 1:
             slices = _slices(measurement, config)

@@ -55,8 +55,12 @@ def _ruled_on(ruling: Ruling, found: Assessment) -> Decisive:
     unit = found.unit or "samples"
     name = rate_in(found.unit).name if found.unit else RATE.name
     if subject is Speed.STEADY:
-        # Slices give the better ratio, and an unbroken round the better rate.
-        rate = (getattr(after, name) if after.steady else found.figures[name][1]) or 0.0
+        # Slices give the better ratio, and an unbroken round the better rate, if it got as far.
+        rate = found.figures[name][1] or 0.0
+        unbroken = getattr(after, name) or 0.0
+        has_missed_loss = after.is_cut_short and rate < (1 - ruling.decision.tolerance) * unbroken
+        if after.steady and not has_missed_loss:
+            rate = unbroken
         return Decisive(name, (rate / ratio, rate), unit)
     rate = ruling.value or after.samples / after.seconds
     if found.unit:

@@ -85,6 +85,17 @@ class SlicedRounds:
             pairs = [pair for old, new in self.rounds for pair in map(Pair, old, new)]
         return [pair for pair in pairs if _is_of(part, pair)]
 
+    def seconds_to_loss(self) -> float:
+        """Return how far into its epoch the candidate first lost half as much as it ever did."""
+        losses = []
+        for base, candidate in self.rounds:
+            elapsed = 0.0
+            for old, new in zip(base, candidate, strict=False):
+                elapsed += new.seconds
+                losses.append((elapsed, new.seconds - old.seconds))
+        most = max((lost for _, lost in losses), default=0.0)
+        return min((elapsed for elapsed, lost in losses if lost > most / 2), default=0.0)
+
     @property
     def is_look(self) -> bool:
         """Whether a verdict is due. Before the first look, a plain loss can already give one."""

@@ -164,13 +164,14 @@ class Profiles:
 
     sides: Sequence[str]
     is_wanted: Callable[[], bool]
+    seconds: Callable[[Recordings], float | None] = field(default=lambda recordings: None)
+    """Gives the length of a profile that is to be cut short."""
 
     def next_turn(self, recordings: Recordings) -> Turn | None:
         profiles = [
             recording for recording in of_side(recordings, CANDIDATE) if recording.is_profiled
         ]
-        glimpses = (recording.turn.glimpse for recording in recordings if recording.is_glimpse)
-        glimpse = next(glimpses, None)
+        glimpse = self.seconds(recordings)
         if not profiles:
             return Turn(CANDIDATE, Purpose.PROFILE, glimpse=glimpse) if self.is_wanted() else None
         if BASE not in self.sides or not profiles[0].epochs or has_stopped(recordings, BASE):

@@ -326,7 +326,8 @@ class _Reader:
 
     def _options_for(self, turn: Turn) -> ReadingOptions:
         if turn.purpose is Purpose.PROFILE:  # It needs no steady rate.
-            return replace(self._options, seconds=_PROFILE_SECONDS, most_seconds=_PROFILE_SECONDS)
+            seconds = max(_PROFILE_SECONDS, turn.glimpse or 0)
+            return replace(self._options, seconds=seconds, most_seconds=seconds)
         return self._options
 
     def close(self) -> None:

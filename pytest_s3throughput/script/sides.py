@@ -147,8 +147,9 @@ class ScriptSide:
 
     def _ask(self, launch: Launch, turn: Turn) -> tuple[Recording, str]:
         whose = "the base's" if self._is_base else "the"
-        unbounded = replace(turn, glimpse=None)  # The command's own options bound each round.
-        reply = launch.ask(unbounded, f"reading {whose} loader, {turn}")
+        if turn.purpose is not Purpose.PROFILE:  # The command's own options bound each round.
+            turn = replace(turn, glimpse=None)
+        reply = launch.ask(turn, f"reading {whose} loader, {turn}")
         sources = self._measurement.sources
         return replace(reply.recording, sources=sources, ended_at=time.monotonic()), reply.loader
 

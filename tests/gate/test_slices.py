@@ -243,3 +243,14 @@ def test_a_scripts_stream_is_read_on_until_it_may_have_passed_a_shards_end(
     side = cut_short(starts=starts, request_log=log)
     pieces = epoch_start(0.5, steady)
     assert wants_slices(side, side, SlicedRounds([(pieces, pieces)], stated)) == goes_on
+
+
+def test_a_stall_beyond_the_first_round_is_in_the_rates_shown_and_within_the_profiles_reach():
+    base = epoch_start(0.5, steady=120)
+    stalling = [
+        replace(piece, seconds=3.5) if at % 12 == 11 else piece for at, piece in enumerate(base)
+    ]
+    slices = SlicedRounds([(base, stalling)])
+    found = against_revision(cut_short(), cut_short(), slices).comparison
+    assert found.verdict == "regressed" and found.values == pytest.approx([100, 100 / 1.5])
+    assert slices.seconds_to_loss() == 11 * 0.5 + 3.5
