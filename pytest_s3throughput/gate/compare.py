@@ -21,7 +21,6 @@ from ..results.result import (
     Comparison,
     Difference,
     Hotspot,
-    LoaderSettings,
     Part,
     Result,
     setting_differences,
@@ -187,10 +186,10 @@ def assess(
         standing = _standing_of_counts(sides)
     else:
         reasons = _with_context(reasons, verdict, sides, has_grown=bool(growths))
-    if against is Against.REVISION and _may_only_fill_buffer(sides, rate, growths):
+    if _hangs_on_buffer(sides, rate, growths):
         unknown = incomparable(before, after, against, [])
         # A whole round may yet follow, and decide.
-        return replace(unknown, reasons=(Note.LARGER_BUFFER,), standing=Standing.SETTLED)
+        return replace(unknown, reasons=(Note.OTHER_BUFFER,), standing=Standing.SETTLED)
     is_passing = against is Against.REVISION and verdict != Verdict.REGRESSED and not on_moto
     has_seen_end = after.warm_rounds or (slices and slices.pairs(Part.CLOSING))
     if is_passing and after.is_cut_short and not has_seen_end:
@@ -266,15 +265,12 @@ def _growths(sides: Sides, tolerances: Tolerances) -> tuple[Growth, ...]:
     return growths
 
 
-def _may_only_fill_buffer(sides: Sides, rate: Decision, growths: Sequence[Growth]) -> bool:
-    """Return whether a larger shuffle buffer can explain a loss in only a part of an epoch."""
-    after = sides.after
-    if sides.added_buffer <= 0 or (sides.before.complete and after.complete):
-        return False
-    workers = max(LoaderSettings.of(after).workers, 1)
-    buffered = min(sides.added_buffer * workers, after.samples)
-    explained = after.samples / (after.samples + buffered)
-    return bool(rate.is_suspect or growths) and rate.ratio > explained * (1 - rate.tolerance)
+def _hangs_on_buffer(sides: Sides, rate: Decision, growths: Sequence[Growth]) -> bool:
+    """Return whether the verdict depends on which side of a shuffle buffer the work is done."""
+    least = 1 - rate.tolerance
+    if growths and sides.gain_of_filling > 1:  # Filling it takes more bytes for each sample.
+        return rate.ratio >= least
+    return (rate.ratio < least) != (rate.ratio / sides.gain_of_filling < least)
 
 
 def rule_on(series: Series, tolerance: float, max_rounds: int, figures: int = 1) -> Ruling:

@@ -98,7 +98,7 @@ class Note(Enum):
     SHORT_BASELINE = auto()
     FEWER_SAMPLES = auto()
     NO_COMMON_COUNT = auto()
-    LARGER_BUFFER = auto()
+    OTHER_BUFFER = auto()
     ONLY_THE_START = auto()
 
 

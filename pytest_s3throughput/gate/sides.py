@@ -67,6 +67,8 @@ class Sides:
     """Whether their rounds ran in turn."""
     scale: float
     """The factor by which the baseline's samples were restated."""
+    gain_of_filling: float = 1.0
+    """The factor by which the ratio of the rates has grown, since buffered samples were counted."""
 
     @classmethod
     def aligned(cls, before: Result, after: Result, paired: bool = False) -> Sides:
@@ -77,12 +79,23 @@ class Sides:
             before = _in_amount(before, amount_per_sample)
             after = _in_amount(after, amount_per_sample)
         elif terms is Terms.EPOCHS:
-            before = _in_epochs(before, after.samples)
+            before = _scaled_result(before, max(after.samples, 1) / measured_samples)
         if before.wait_at_end is None and after.wait_at_end:
             # A part of the epoch that one side has not timed is left out of both.
             rounds = [_without_last_wait(figures) for figures in after.rounds]
             after = replace(_without_last_wait(after), rounds=rounds)
-        return cls(before, after, terms, paired, before.samples / measured_samples)
+        sides = cls(before, after, terms, paired, before.samples / measured_samples)
+        return sides._counting_buffered() if sides.added_buffer else sides
+
+    def _counting_buffered(self) -> Sides:
+        """Count the samples that a part of an epoch has left in its shuffle buffers.
+
+        That is right for the work before the buffer, and too much for the work behind it.
+        """
+        old, new = (_read_for_each_delivered(side) for side in (self.before, self.after))
+        before = _scaled_result(self.before, old)
+        after = _scaled_result(self.after, new)
+        return replace(self, before=before, after=after, gain_of_filling=new / old)
 
     @property
     def added_buffer(self) -> int:
@@ -265,9 +278,15 @@ def _in_amount(result: Result, amount_per_sample: float) -> Result:
     return replace(overall, rounds=[*map(restated, result.rounds)], warm_rates=warm_rates)
 
 
-def _in_epochs(result: Result, samples: int) -> Result:
-    """Restate a result as if its epoch held that many samples."""
-    factor = max(samples, 1) / max(result.samples, 1)
+def _read_for_each_delivered(result: Result) -> float:
+    if result.complete:
+        return 1.0
+    settings = LoaderSettings.of(result)
+    return 1 + settings.buffered(result.samples) / max(result.samples, 1)
+
+
+def _scaled_result(result: Result, factor: float) -> Result:
+    """Restate a result as if it had that many times its samples."""
     rounds = [_scaled(figures, factor) for figures in result.rounds]
     warm_rates = [rate * factor for rate in result.warm_rates]
     return replace(_scaled(result, factor), rounds=rounds, warm_rates=warm_rates)

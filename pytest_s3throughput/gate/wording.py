@@ -292,14 +292,14 @@ def _note(note: Note, found: Assessment) -> str:
             )
         case Note.ONLY_THE_START:
             return "only the epoch's start was compared; a test of the loader reads all of it"
-        case Note.LARGER_BUFFER:
+        case Note.OTHER_BUFFER:
             old, new = (
                 LoaderSettings.of(side).arguments[SHUFFLE_BUFFER] for side in (before, after)
             )
             return (
-                f"its shuffle buffer grew from {old:,} to {new:,} samples, and filling that can "
-                "explain why its epoch starts more slowly; compare whole epochs, in a test of the "
-                "loader that has no batches= or seconds="
+                f"its shuffle buffer went from {old:,} to {new:,} samples, and filling that can "
+                "hide or feign a loss in a part of an epoch; compare whole epochs, in a test of "
+                "the loader that has no batches=, seconds= or break"
             )
         case Note.NO_COMMON_COUNT:
             return (

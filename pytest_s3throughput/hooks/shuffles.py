@@ -17,6 +17,8 @@ from .imports import when_imported
 
 FRAME_ROLE = Role.PASSES_THROUGH
 
+_MODULE = "webdataset.filters"
+
 
 class Buffer(NamedTuple):
     samples: int
@@ -27,9 +29,14 @@ def buffered_samples(notes: Iterable[object]) -> int:
     return sum({note.samples for note in notes if isinstance(note, Buffer)})
 
 
+def is_shuffle(module: str, function: str) -> bool:
+    """Return whether a frame is a buffer's, so that what runs beneath it fills that buffer."""
+    return (module, function) == (_MODULE, "_shuffle")
+
+
 @functools.cache
 def install() -> None:
-    when_imported("webdataset.filters", _follow_picks)
+    when_imported(_MODULE, _follow_picks)
 
 
 def _follow_picks(filters: Any) -> None:

@@ -398,7 +398,8 @@ class Insight:
             since = started_at
             batches -= wave
         samples_made = record.figures.samples * (batches + undelivered) / line.batches
-        profile = profile_of(self._seen, files, batches, samples_made, since)
+        buffered = 0 if trace.complete else record.settings.buffered(samples_made)
+        profile = profile_of(self._seen, files, batches, samples_made, since, buffered=buffered)
         return replace(record, profile=profile, start_up_profile=start_up)
 
 

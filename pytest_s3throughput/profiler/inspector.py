@@ -263,10 +263,12 @@ def profile_of(
     samples: float,
     since: float = 0.0,
     until: float = math.inf,
+    buffered: float = 0.0,
 ) -> Profile:
     """Return one epoch's part of the stacks that were sampled between those times.
 
-    `samples` were made in that time, whether they were delivered or not.
+    `samples` were made in that time, whether they were delivered or not. The code before a
+    shuffle buffer has also read the `buffered` ones.
     """
 
     def is_own(tick: Tick, row: Row) -> bool:
@@ -282,5 +284,8 @@ def profile_of(
     earlier = [(note.pid, thread) for note in listings for thread in note.threads]
     found = tally(ticks, is_own, earlier, batches, files)
     is_async = any(getattr(note, "is_async", False) for note in seen.notes)
+    for sample in found.seconds if buffered else ():
+        if any(shuffles.is_shuffle(frame.module, frame.function) for frame in sample.frames):
+            found.seconds[sample] *= samples / (samples + buffered)
     seconds = charged(found.seconds.items(), files, is_async)
     return Profile(seconds, max(samples, 1), found.core_wait)

@@ -15,12 +15,14 @@ from ..findings.advice import fix_for
 from ..gate.facts import COLD_RATE, SETUP, START
 from ..results.labels import Bottleneck, Entry, TimeKind
 from ..results.metrics import MEMORY, METRICS, START_UP
-from ..results.result import Change, Comparison, Edit, Hotspot, Link, Result
+from ..results.result import SHUFFLE_BUFFER, Change, Comparison, Edit, Hotspot, Link, Result
 from ..results.units import format_seconds
 from .flames import Frame
 
 _NOTABLE_PADDING = 0.05
 """Another shuffle of the same samples moves the share of padding by less."""
+_LEAST_EXPLAINED = 0.25
+"""An entry of the account that holds a smaller share of the lost time is not its cause."""
 _MOST_NAMED = 4
 """A longer list of differences is cut, since nobody would read it."""
 _NO_LINE = "the evidence singles out no line of this change"
@@ -164,7 +166,11 @@ def _entry(comparison: Comparison) -> str:
     if not entry or entry == Entry.UNEXPLAINED:
         return ""
     old, new = comparison.account[entry]
-    if new <= old / math.sqrt(min(comparison.ratio or 1, 1)):  # A cause grows more than the total.
+    lost = 0.0
+    if comparison.rate_unit == "samples":
+        before, after = comparison.values
+        lost = 1 / after - 1 / before
+    if new - old <= max(_LEAST_EXPLAINED * lost, 0):
         return ""
     return f"{entry} takes {format_seconds(new)} a sample, up from {format_seconds(old)}"
 
@@ -254,6 +260,7 @@ def _settings_behind(comparison: Comparison) -> list[str]:
         name
         for name, (old, new) in comparison.settings.items()
         if not (name in _HARMLESS_RISES and (new or 0) > (old or 0))
+        and not (name == SHUFFLE_BUFFER and new < old)
     ]
     of_entry = _SETTINGS_BEHIND.get(comparison.grown_entry, ())
     fitting = [name for name in harmful if _family(name) in of_entry]

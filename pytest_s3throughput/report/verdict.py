@@ -172,6 +172,8 @@ def _compared(result: Result, comparison: Comparison) -> str:
     if comparison.rate_unit:
         # A cache leaves one cold round to compare, whichever of its rates decides.
         span = _SPANS[COLD_RATE] if COLD_RATE in comparison.figures else _SPANS.get(name, "")
+        if span == _SPANS[WHOLE_EPOCH] and not result.complete:
+            span = ", start-up included"
         rates = f"{wording.number(old)} -> {wording.number(new)} {comparison.rate_unit}/s"
         if comparison.interval and math.isclose(old * (comparison.ratio or 0), new):
             low, high = comparison.interval

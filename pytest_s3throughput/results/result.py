@@ -515,6 +515,11 @@ class LoaderSettings:
     def of(cls, result: Result) -> LoaderSettings:
         return build(cls, result.settings)
 
+    def buffered(self, delivered: float) -> float:
+        """Return the samples in WebDataset's shuffle buffers, which keep one for each they give."""
+        size = self.arguments.get(SHUFFLE_BUFFER)
+        return min(size * max(self.workers, 1), delivered) if isinstance(size, int) else 0
+
     def to_dict(self) -> dict[str, object]:
         known = ["workers", "batch_size"]
         if self.busy_workers is not None:

@@ -850,8 +850,16 @@ def test_a_budget_does_not_hide_an_epoch_that_slows_later_on(project, late_in_ba
         assert result.comparison.ratio == pytest.approx((0.05 + late_in_base) / 0.15, rel=0.02)
 
 
-@pytest.mark.parametrize(("cost", "verdict"), [(0.01, "unchanged"), (0.013, "regressed")])
-def test_a_larger_shuffle_buffer_is_judged_by_whole_epochs(project, cost, verdict):
+@pytest.mark.parametrize(
+    ("buffers", "cost", "verdicts"),
+    [
+        ((10, 1000), 0.01, ["unchanged", "incomparable"]),
+        ((10, 1000), 0.013, ["regressed", "regressed"]),
+        ((1000, 10), 0.01, ["unchanged", "unchanged"]),
+        ((1000, 10), 0.013, ["regressed", "incomparable"]),
+    ],
+)
+def test_another_shuffle_buffer_neither_hides_nor_feigns_a_loss(project, buffers, cost, verdicts):
     """WebDataset delivers at half its rate until the buffer is full."""
     source = """
         import team
@@ -872,15 +880,16 @@ def test_a_larger_shuffle_buffer_is_judged_by_whole_epochs(project, cost, verdic
             meter.run(loader, count=1, batches=300)
     """
     team = "NOW = [0.0]\nCOST = {}\nBUFFER = {}"
-    project.commit({"test_it.py": source, "src/team.py": team.format(0.01, 10)})
-    project.write({"src/team.py": team.format(cost, 1000)})
-    assert project.run() == 1
-    whole, bounded = (project.results[name].comparison for name in ("test_whole", "test_bounded"))
-    assert whole.verdict == verdict and whole.ratio == pytest.approx(0.01 / cost, rel=0.02)
-    if verdict == "regressed":  # Filling cannot explain more than half.
-        assert bounded.verdict == "regressed"
-    else:
-        assert bounded.verdict == "incomparable" and "from 10 to 1,000" in bounded.message
+    project.commit({"test_it.py": source, "src/team.py": team.format(0.01, buffers[0])})
+    project.write({"src/team.py": team.format(cost, buffers[1])})
+    assert project.run("--throughput-allow=regressed,incomparable") == 0
+    comparisons = [project.results[name].comparison for name in ("test_whole", "test_bounded")]
+    assert [comparison.verdict for comparison in comparisons] == verdicts
+    for comparison in comparisons:
+        if comparison.verdict == "incomparable":
+            assert "from {:,} to {:,} samples".format(*buffers) in comparison.message
+        else:
+            assert comparison.ratio == pytest.approx(0.01 / cost, rel=0.03)
 
 
 @pytest.mark.parametrize(("length", "is_cut"), [(60, False), (200, True)])

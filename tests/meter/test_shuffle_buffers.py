@@ -1,8 +1,12 @@
 """A WebDataset reads two samples for each that it delivers, until its shuffle buffer is full."""
 
+import time
+
 import pytest
 import webdataset as wds
 from torch.utils.data import DataLoader
+
+from pytest_s3throughput import Meter
 
 from ..support.rig import Clock
 
@@ -67,3 +71,19 @@ def test_a_run_that_ends_while_the_buffer_fills_gives_a_lower_bound(rig, buffer,
     result = rig.meter(clock=clock).run(loader, count=1, batches=800)
     assert result.steady == is_steady
     assert result.samples_per_second == pytest.approx(100 if is_steady else 50, rel=0.03)
+
+
+def test_a_profile_charges_the_reads_that_fill_the_buffer_to_their_own_samples():
+    def read():
+        for number in range(5000):
+            time.sleep(0.004)
+            yield [number]
+
+    def decode(sample):
+        time.sleep(0.004)
+        return sample
+
+    loader = wds.DataPipeline(read, wds.shuffle(1000, initial=1), wds.map(decode))
+    result = Meter(profile=True).run(loader, count=1, batches=250)
+    seconds = {hotspot.function: hotspot.seconds_per_sample for hotspot in result.hotspots}
+    assert 0.6 < seconds["read"] / seconds["decode"] < 1.5  # It reads twice as many.

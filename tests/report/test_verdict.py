@@ -160,6 +160,22 @@ def test_the_collector_is_charged_to_no_unchanged_function_and_no_renamed_class(
     assert "singles out no line" in statement.cause and statement.file is None
 
 
+def test_neither_a_smaller_shuffle_buffer_nor_noise_in_the_account_is_a_cause(blamed):
+    before = side(100, arguments={"WebDataset shuffle buffer": 2000})
+    after = side(50, arguments={"WebDataset shuffle buffer": 100})
+    account = {"waiting for a core": [0.0001, 0.0002], "computing": [0.01, 0.01]}
+    verdict = blamed(compared(before, after, account=account), {})
+    assert "buffer" not in verdict.cause + verdict.fix and "core" not in verdict.cause
+
+
+@pytest.mark.parametrize(
+    ("complete", "span"), [(True, "whole epoch"), (False, "start-up included")]
+)
+def test_only_a_whole_epoch_is_called_one(complete, span):
+    found = compared(side(100), side(50), decided_by="seconds")
+    assert f"{span}: " in verdict_of(replace(found, complete=complete)).headline
+
+
 def test_what_an_earlier_release_never_recorded_is_no_difference():
     saved = replace(side(100), settings={"workers": 4, "batch_size": 8})
     slower = compared(saved, side(50, arguments={"prefetch_factor": 2, "OMP_NUM_THREADS": 1}))
