@@ -324,9 +324,16 @@ class SlicedTrial:
             if pieces:
                 seconds[part] = statistics.fmean(piece.seconds for piece in pieces)
                 samples_at_edges += statistics.fmean(piece.samples for piece in pieces)
+        if Part.CLOSING not in seconds:  # The opening has filled the queue, which the end empties.
+            samples_at_edges += self._queued_samples(side)
         cost = _cost([pair[side] for pair in self.steady])
         seconds[Part.STEADY] = max(samples - samples_at_edges, 0) * cost
         return seconds
+
+    def _queued_samples(self, side: int) -> float:
+        result = (self._sides.before, self._sides.after)[side]
+        scale = (self._sides.scale, 1.0)[side]
+        return (result.batches_ahead or 0) * (LoaderSettings.of(result).batch_size or 0) * scale
 
     def _variances_by_part(self) -> dict[Part, float]:
         """Return what each part adds to the variance of the whole epoch's estimate."""

@@ -254,3 +254,11 @@ def test_a_stall_beyond_the_first_round_is_in_the_rates_shown_and_within_the_pro
     found = against_revision(cut_short(), cut_short(), slices).comparison
     assert found.verdict == "regressed" and found.values == pytest.approx([100, 100 / 1.5])
     assert slices.seconds_to_loss() == 11 * 0.5 + 3.5
+
+
+def test_filling_a_longer_queue_is_no_loss_in_an_epoch_that_was_cut():
+    before = cut_short(batches_ahead=4, settings={"batch_size": 10})
+    after = cut_short(batches_ahead=34, settings={"batch_size": 10})
+    slices = SlicedRounds([(epoch_start(0.9), epoch_start(3.9))] * 4, stated_samples=1000)
+    found = against_revision(before, after, slices).comparison
+    assert found.verdict == "unchanged" and found.figures["seconds"] == pytest.approx([10, 10])
