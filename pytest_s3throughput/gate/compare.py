@@ -186,7 +186,7 @@ def assess(
         standing = _standing_of_counts(sides)
     else:
         reasons = _with_context(reasons, verdict, sides, has_grown=bool(growths))
-    if _hangs_on_buffer(sides, rate, growths):
+    if _depends_on_buffer(sides, rate, growths):
         unknown = incomparable(before, after, against, [])
         # A whole round may yet follow, and decide.
         return replace(unknown, reasons=(Note.OTHER_BUFFER,), standing=Standing.SETTLED)
@@ -265,7 +265,7 @@ def _growths(sides: Sides, tolerances: Tolerances) -> tuple[Growth, ...]:
     return growths
 
 
-def _hangs_on_buffer(sides: Sides, rate: Decision, growths: Sequence[Growth]) -> bool:
+def _depends_on_buffer(sides: Sides, rate: Decision, growths: Sequence[Growth]) -> bool:
     """Return whether the verdict depends on which side of a shuffle buffer the work is done."""
     least = 1 - rate.tolerance
     if growths and sides.gain_of_filling > 1:  # Filling it takes more bytes for each sample.

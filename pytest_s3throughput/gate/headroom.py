@@ -21,7 +21,7 @@ _HIDDEN = 0.25
 _NOTABLE_GROWTH = 1.25
 """Two short rounds of the same code usually differ by less."""
 _LEAST_LOAD = 0.02
-"""A loader that needs less than this share more of its step's time has lost nothing that counts."""
+"""A loader's added time must exceed this share of its step's time, or the loss does not matter."""
 
 
 def may_be_hidden(base: Result) -> bool:

@@ -68,7 +68,7 @@ class Sides:
     scale: float
     """The factor by which the baseline's samples were restated."""
     gain_of_filling: float = 1.0
-    """The factor by which the ratio of the rates has grown, since buffered samples were counted."""
+    """The ratio of the rates with the buffered samples counted, over the ratio without them."""
 
     @classmethod
     def aligned(cls, before: Result, after: Result, paired: bool = False) -> Sides:
@@ -279,6 +279,7 @@ def _in_amount(result: Result, amount_per_sample: float) -> Result:
 
 
 def _read_for_each_delivered(result: Result) -> float:
+    """Return the samples that were read for each that was delivered."""
     if result.complete:
         return 1.0
     settings = LoaderSettings.of(result)

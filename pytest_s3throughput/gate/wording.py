@@ -291,14 +291,14 @@ def _note(note: Note, found: Assessment) -> str:
                 f"where the baseline's had {before.samples:,}"
             )
         case Note.ONLY_THE_START:
-            return "only the epoch's start was compared; a test of the loader reads all of it"
+            return "only the epoch's start was compared, so a loss later on would not show"
         case Note.OTHER_BUFFER:
             old, new = (
                 LoaderSettings.of(side).arguments[SHUFFLE_BUFFER] for side in (before, after)
             )
             return (
                 f"its shuffle buffer went from {old:,} to {new:,} samples, and filling that can "
-                "hide or feign a loss in a part of an epoch; compare whole epochs, in a test of "
+                "distort the rate in a part of an epoch; compare whole epochs, in a test of "
                 "the loader that has no batches=, seconds= or break"
             )
         case Note.NO_COMMON_COUNT:

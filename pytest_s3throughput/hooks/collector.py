@@ -19,9 +19,9 @@ total = deque([0.0], maxlen=1)
 """Its one item is the seconds so far. Reading that is quick enough for the meter's loop."""
 
 
-def readings() -> Iterator[float]:
-    """Return an iterator that gives the total so far at each step, and runs no Python code."""
-    return map(operator.itemgetter(0), itertools.repeat(total))
+def readings(cell: deque[float]) -> Iterator[float]:
+    """Return an iterator that gives the cell's one item at each step, and runs no Python code."""
+    return map(operator.itemgetter(0), itertools.repeat(cell))
 
 
 @contextlib.contextmanager
@@ -40,8 +40,7 @@ def paused() -> Iterator[None]:
 def install() -> None:
     began = deque([time.perf_counter()], maxlen=1)
     clock = iter(time.perf_counter, None)
-    latest_start = map(operator.itemgetter(0), itertools.repeat(began))
-    pauses = map(operator.sub, clock, latest_start)
+    pauses = map(operator.sub, clock, readings(began))
 
     class Phases:
         start = _advancing(map(began.append, clock))

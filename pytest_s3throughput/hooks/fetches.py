@@ -254,7 +254,7 @@ class _TimedIndices(list[object]):
 
     def __iter__(self) -> Iterator[object]:
         # A sample empties the CPU's caches, so Python code between two would cost far more.
-        clock = map(operator.sub, iter(time.monotonic, None), collector.readings())
+        clock = map(operator.sub, iter(time.monotonic, None), collector.readings(collector.total))
         ticks = map(self.times.append, clock)
         return map(operator.itemgetter(1), zip(ticks, super().__iter__(), strict=False))
 

@@ -40,7 +40,7 @@ def install() -> None:
 
 
 def _follow_picks(filters: Any) -> None:
-    """Wrap `pick`, which every shuffle calls. A pipeline holds the shuffle itself too directly."""
+    """Wrap `pick`. A patch of `_shuffle` would miss the pipelines, which hold the original."""
     pick = filters.pick
     last_noted_in: dict[int, int] = {}
 

@@ -284,8 +284,9 @@ def profile_of(
     earlier = [(note.pid, thread) for note in listings for thread in note.threads]
     found = tally(ticks, is_own, earlier, batches, files)
     is_async = any(getattr(note, "is_async", False) for note in seen.notes)
-    for sample in found.seconds if buffered else ():
-        if any(shuffles.is_shuffle(frame.module, frame.function) for frame in sample.frames):
-            found.seconds[sample] *= samples / (samples + buffered)
+    if buffered:
+        for sample in found.seconds:
+            if any(shuffles.is_shuffle(frame.module, frame.function) for frame in sample.frames):
+                found.seconds[sample] *= samples / (samples + buffered)
     seconds = charged(found.seconds.items(), files, is_async)
     return Profile(seconds, max(samples, 1), found.core_wait)
