@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 
 from ..gate import headroom, setup, wording
 from ..gate.compare import Judgement, compare, main_figures
-from ..gate.facts import COLD_RATE, START, Against, SlowerSetup
+from ..gate.facts import Against, SlowerSetup
 from ..gate.policy import Budget, Standing
 from ..gate.sides import Sides
 from ..gate.statistics import DEFAULT_TOLERANCE
 from ..meter.gating import Gate, MeterConfig
-from ..meter.measure import EachOnce, InOrder, Policy, Recordings, Side, measure
+from ..meter.measure import EachOnce, Policy, Recordings, Side, measure
 from ..meter.measurement import Measurement, waiting_turns
 from ..meter.monitor import Monitor
 from ..meter.options import ReadingOptions
@@ -42,16 +42,7 @@ from ..settings import SessionSettings
 from . import diff
 from .checkout import Revision
 from .messages import Bounds, Goal, Reply, is_traced
-from .policies import (
-    Glimpses,
-    Slices,
-    Starts,
-    WithoutStep,
-    glimpsed_pairs,
-    pairs_without_step,
-    seconds_of_profile,
-    sliced_rounds,
-)
+from .policies import FAILURES, Revisions, glimpsed_pairs, pairs_without_step, sliced_rounds
 
 _CHANGED = "the test has changed since the base: each side ran its own, on the same data"
 _TRACED = (
@@ -67,7 +58,6 @@ _GLIMPSE_SECONDS = 2.0
 _SHORTEST_GLIMPSE = 0.5
 _GLIMPSES_IN_BUDGET = 8
 _DECIDING = (Purpose.ROUND, Purpose.SLICE, Purpose.GLIMPSE, Purpose.START)
-_FAILURES = (Verdict.REGRESSED, Verdict.INCOMPARABLE)
 _PAIRED = "compare() compares its two loaders only with each other, and not with {}; run() does"
 
 
@@ -130,29 +120,26 @@ class Leader(Gate):
             return super().policy(measurement, config)
         if measurement.name in self._second_calls:
             return EachOnce(self._second_calls[measurement.name])
-        rounds, profiles = self.rounds_and_profiles(measurement, config, (CANDIDATE, BASE))
-        is_over = functools.partial(self._is_over, measurement, config)
-        glimpse = self._seconds_of_glimpse(measurement)
-        rounds = replace(rounds, glimpse=glimpse, is_over=is_over, tolerance=_tolerance(config))
-        policies: list[Policy] = [rounds, replace(profiles, seconds=seconds_of_profile)]
-        # While one watched loop is paused, the time of the test's other loops would run on.
-        if measurement.repeats or len(self.measurements) == 1:
-            slices = _slices(measurement, config)
-            glimpses = Glimpses(slices.limits, slices.tolerance, slices.time, rounds.standing)
-            policies = [slices, glimpses, *policies]
-        if measurement.has_own_base:
-            policies.insert(-1, self._starts(measurement, config))
-        # A watched loop without its step may fail that call, and leave the other ranks waiting.
-        elif not self.candidate and (measurement.repeats or not self.monitor.ranks):
-            has_failed = functools.partial(self._has_failed, measurement, config)
-            policies.insert(-1, WithoutStep(glimpse, has_failed))
-        return InOrder(policies)
+        return self._revisions(measurement, config)
 
-    def _has_failed(
-        self, measurement: Measurement, config: MeterConfig, recordings: Recordings
-    ) -> bool:
-        comparison = self.judge(measurement, config, recordings).comparison
-        return not comparison or comparison.verdict in _FAILURES
+    def _revisions(self, measurement: Measurement, config: MeterConfig) -> Revisions:
+        # A watched loop without its step may fail that call, and leave the other ranks waiting.
+        is_safe_without_step = measurement.repeats or not self.monitor.ranks
+        return Revisions(
+            (CANDIDATE, BASE),
+            measurement.limits,
+            measurement.time,
+            judge=functools.partial(self.judge, measurement, config),
+            wants_profile=functools.partial(self._announces_profile, measurement, config),
+            is_over=functools.partial(self._is_over, measurement, config),
+            tolerance=_tolerance(config),
+            glimpse=self._seconds_of_glimpse(measurement),
+            # While one watched loop is paused, the time of the test's other loops would run on.
+            may_pause=measurement.repeats or len(self.measurements) == 1,
+            may_cut=measurement.repeats,
+            may_launch=measurement.has_own_base,
+            may_drop_step=is_safe_without_step and not (measurement.has_own_base or self.candidate),
+        )
 
     def first_turn(self, measurement: Measurement) -> Turn:
         # A later loop may run inside an earlier one, whose figures a cut would flatter.
@@ -174,27 +161,16 @@ class Leader(Gate):
         """Return whether the glimpses and slices have failed the test, and that is all to know."""
         judged = self.judge(measurement, config, recordings)
         verdict = judged.comparison.verdict if judged.comparison else None
-        if verdict not in _FAILURES or verdict in self.base.settings.allow:
+        if verdict not in FAILURES or verdict in self.base.settings.allow:
             return False
         if not measurement.time.allows(0):
             return True
         has_limits = bool(config.thresholds or config.forbid)
         return judged.standing is Standing.FINAL and (bool(self.budget) or not has_limits)
 
-    def _starts(self, measurement: Measurement, config: MeterConfig) -> Starts:
-        def has_failed(recordings: Recordings) -> bool:
-            found = self.judge(measurement, config, recordings).comparison
-            return bool(
-                found
-                and found.verdict == Verdict.REGRESSED
-                and found.decided_by not in (START, COLD_RATE)
-            )
-
-        return Starts(_tolerance(config), measurement.time, has_failed)
-
     def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:
         sides = {BASE: self._side_of(measurement)}
-        policy = _slices(measurement, config)
+        policy = _OnlySlices(self._revisions(measurement, config))
         measurement.waiting_turn = measure(sides, policy, measurement.recordings)
 
     def next_call(
@@ -302,7 +278,7 @@ class Leader(Gate):
         if comparison.verdict != Verdict.REGRESSED and _was_done_early(measurement, recordings):
             message = wording.DONE_EARLY
             comparison = replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
-        if comparison.verdict not in _FAILURES and not self.candidate:
+        if comparison.verdict not in FAILURES and not self.candidate:
             comparison = _with_headroom(comparison, Sides.aligned(*results), recordings)
         warnings = [*judged.warnings, *self._warnings]
         old, new = (result.loader and result.loader.partition(" with ")[0] for result in results)
@@ -378,9 +354,14 @@ def _tolerance(config: MeterConfig) -> float:
     return config.tolerances.get(RATE, DEFAULT_TOLERANCE)
 
 
-def _slices(measurement: Measurement, config: MeterConfig) -> Slices:
-    tolerance = _tolerance(config)
-    return Slices(measurement.limits, tolerance, measurement.time, may_cut=measurement.repeats)
+@dataclass(frozen=True)
+class _OnlySlices:
+    """The policy while a watched loop is paused, since no other turn can run inside that."""
+
+    policy: Revisions
+
+    def next_turn(self, recordings: Recordings) -> Turn | None:
+        return self.policy.next_slice(recordings)
 
 
 class Released(MissingPartError):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import logging
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -11,18 +11,16 @@ from ..gate import outcome
 from ..gate.baselines import History
 from ..gate.compare import Judgement, Tolerances, changes, compare
 from ..gate.facts import Against
-from ..gate.policy import MAX_ROUNDS, Budget, Standing
+from ..gate.policy import MAX_ROUNDS, Budget
 from ..results.labels import ALL, BackendKind, Code, Verdict
 from ..results.result import Finding, Machine, Result
 from ..results.units import format_seconds
-from .measure import InOrder, Policy, Profiles, Recordings, Rounds, Side, measure
+from .measure import Policy, Recordings, Rounds, Side, measure
 from .measurement import Measurement, waiting_turns
 from .monitor import Monitor
 from .options import ReadingOptions
 from .recording import BASE, CANDIDATE, Turn, of_side, rounds_of
 from .summary import summarize, summarize_pair
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -84,24 +82,9 @@ class Gate:
 
     def policy(self, measurement: Measurement, config: MeterConfig) -> Policy:
         sides = (BASE, CANDIDATE) if measurement.partner else (CANDIDATE,)
-        return InOrder(self.rounds_and_profiles(measurement, config, sides))
-
-    def rounds_and_profiles(
-        self, measurement: Measurement, config: MeterConfig, sides: Sequence[str]
-    ) -> tuple[Rounds, Profiles]:
-        def standing(recordings: Recordings) -> Standing:
-            judged = self.judge(measurement, config, recordings)
-            _log.debug("%s: %s", measurement.sources.test, judged.comparison)
-            return judged.standing
-
-        def wants_profile() -> bool:
-            is_wanted = self._wants_profile(measurement, config)
-            if is_wanted:
-                self.before_profile()
-            return is_wanted
-
-        rounds = Rounds(sides, measurement.limits, standing, measurement.time)
-        return rounds, Profiles(sides, wants_profile)
+        judge = functools.partial(self.judge, measurement, config)
+        wants_profile = functools.partial(self._announces_profile, measurement, config)
+        return Rounds(sides, measurement.limits, measurement.time, judge, wants_profile)
 
     def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:
         """Let the other process run while a watched loop is paused, and set the waiting turn."""
@@ -117,6 +100,13 @@ class Gate:
 
     def before_result(self, measurement: Measurement) -> None:
         """Called when the user reads a result. It may take time to complete that result."""
+
+    def _announces_profile(self, measurement: Measurement, config: MeterConfig) -> bool:
+        """Return whether a profile is wanted, and if so call `before_profile`."""
+        is_wanted = self._wants_profile(measurement, config)
+        if is_wanted:
+            self.before_profile()
+        return is_wanted
 
     def _wants_profile(self, measurement: Measurement, config: MeterConfig) -> bool:
         if config.profile is not None or measurement.partner:

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
+from ..gate.compare import Judgement
 from ..gate.policy import Budget, RoundPolicy, Standing
-from ..gate.sides import rate_after_start
-from ..gate.statistics import DEFAULT_TOLERANCE
 from .recording import BASE, CANDIDATE, Purpose, Recording, Turn, of_side, rounds_of
 
 if TYPE_CHECKING:
     from ..ranks import RankGroup
+
+_log = logging.getLogger(__name__)
 
 
 class Side(Protocol):
@@ -58,21 +60,6 @@ class TimeLimit:
 
 
 @dataclass(frozen=True)
-class InOrder:
-    """Follows the first of several policies that wants a turn."""
-
-    policies: Sequence[Policy]
-
-    def next_turn(self, recordings: Recordings) -> Turn | None:
-        if any(recording.error for recording in recordings):
-            return None
-        for policy in self.policies:
-            if turn := policy.next_turn(recordings):
-                return turn
-        return None
-
-
-@dataclass(frozen=True)
 class EachOnce:
     turns: Sequence[Turn]
 
@@ -92,90 +79,56 @@ def has_stopped(recordings: Recordings, side: str) -> bool:
     return any(recording.problem for recording in recordings if recording.turn.side == side)
 
 
-def has_glimpsed(recordings: Recordings) -> bool:
-    return any(recording.is_glimpse and recording.is_round for recording in recordings)
-
-
-def has_only_glimpsed(recordings: Recordings) -> bool:
-    """Return whether a first round was cut short, and some side has not run another since."""
-    fewest = min(len(rounds_of(recordings, side)) for side in (BASE, CANDIDATE))
-    return fewest < 2 and has_glimpsed(recordings)
-
-
 @dataclass(frozen=True)
 class Rounds:
-    """Whole rounds, until the verdict is clear and the candidate has run all that it owes."""
+    """Whole rounds until the verdict is clear, and then a profile of each side if one is wanted."""
 
     sides: Sequence[str]
-    """In the order of their first round."""
+    """The sides, in the order of their first round."""
     limits: RoundPolicy
-    standing: Callable[[Recordings], Standing]
     time: TimeLimit
-    glimpse: float | None = None
-    """If set, a long first round is cut short after this many seconds, and a whole one follows."""
-    is_over: Callable[[Recordings], bool] = field(default=lambda recordings: False)
-    """Whether the test has failed already, so that a whole round would only take time."""
-    tolerance: float = DEFAULT_TOLERANCE
+    judge: Callable[[Recordings], Judgement]
+    wants_profile: Callable[[], bool]
 
     def next_turn(self, recordings: Recordings) -> Turn | None:
-        taken = {side: len(rounds_of(recordings, side)) for side in self.sides}
-        if has_only_glimpsed(recordings) and self.is_over(recordings):
+        if any(recording.error for recording in recordings):
             return None
-        if self._verdict_needs_round(recordings, taken):
+        return self._next_measurement(recordings) or self._next_profile(recordings)
+
+    def _next_measurement(self, recordings: Recordings) -> Turn | None:
+        taken = {side: len(rounds_of(recordings, side)) for side in self.sides}
+        if not has_stopped(recordings, BASE) and self._needs_round(recordings, min(taken.values())):
             side = next_side(self.sides, taken)
-            return Turn(side, number=taken[side], glimpse=None if taken[side] else self.glimpse)
+            return Turn(side, number=taken[side])
         # These need no partner. They are for `rounds=`, or for a baseline that is to be saved.
         rounds = rounds_of(recordings, CANDIDATE)
         if self.limits.owes(sum(not recording.is_glimpse for recording in rounds)):
             return Turn(number=taken[CANDIDATE])
         return None
 
-    def _verdict_needs_round(self, recordings: Recordings, taken: dict[str, int]) -> bool:
-        if has_stopped(recordings, BASE):
-            return False
-        complete = min(taken.values())
-        if complete == 0:
+    def _needs_round(self, recordings: Recordings, compared: int) -> bool:
+        """Return whether the verdict needs more than the rounds that every side has `compared`."""
+        if compared == 0:
             return True
-        if has_only_glimpsed(recordings):  # Only whole epochs give exact counts.
-            rounds = rounds_of(recordings, CANDIDATE)
-            return self.time.allows(rounds[-1].seconds) or self._slows_later(rounds)
-        complete -= has_glimpsed(recordings)
         limits = replace(self.limits, least=1)
-        if not limits.wants_another(complete, lambda: self.standing(recordings)):
+        if not limits.wants_another(compared, lambda: self._standing(recordings)):
             return False
-        if len(set(taken.values())) > 1:  # The budget allowed for this pair when it began.
+        rounds = [rounds_of(recordings, side) for side in self.sides]
+        if len(rounds[0]) != len(rounds[-1]):  # The budget allowed for this pair when it began.
             return not self.time.has_run_out
-        seconds = sum(rounds_of(recordings, side)[-1].seconds for side in self.sides)
-        return self.time.allows(seconds)
+        return self.time.allows(sum(recorded[-1].seconds for recorded in rounds))
 
-    def _slows_later(self, rounds: Recordings) -> bool:
-        """Return whether the candidate's whole epoch was slower than the glimpse of its start.
+    def _standing(self, recordings: Recordings) -> Standing:
+        judged = self.judge(recordings)
+        _log.debug("%s: %s", recordings[0].sources.test, judged.comparison)
+        return judged.standing
 
-        Only the base's whole epoch can tell whether that is new, so no budget may leave it out.
-        """
-        first_epochs = [recording.epochs[0] for recording in rounds if recording.epochs]
-        rates = [rate_after_start(epoch.whole) for epoch in first_epochs]
-        return len(rates) > 1 and rates[1] < (1 - self.tolerance) * rates[0]
-
-
-@dataclass(frozen=True)
-class Profiles:
-    """A profiled round of each side. The base's is only of use beside the candidate's."""
-
-    sides: Sequence[str]
-    is_wanted: Callable[[], bool]
-    seconds: Callable[[Recordings], float | None] = field(default=lambda recordings: None)
-    """Gives the length of a profile that is to be cut short."""
-
-    def next_turn(self, recordings: Recordings) -> Turn | None:
-        profiles = [
-            recording for recording in of_side(recordings, CANDIDATE) if recording.is_profiled
-        ]
-        glimpse = self.seconds(recordings)
-        if not profiles:
-            return Turn(CANDIDATE, Purpose.PROFILE, glimpse=glimpse) if self.is_wanted() else None
-        if BASE not in self.sides or not profiles[0].epochs or has_stopped(recordings, BASE):
-            return None
-        if any(recording.is_profiled for recording in of_side(recordings, BASE)):
-            return None
-        return Turn(BASE, Purpose.PROFILE, glimpse=glimpse)
+    def _next_profile(self, recordings: Recordings) -> Turn | None:
+        """Profile the candidate first, since the base's profile is only of use beside that one."""
+        profiles = [recording for recording in recordings if recording.is_profiled]
+        of_candidate = of_side(profiles, CANDIDATE)
+        if not of_candidate:
+            return Turn(CANDIDATE, Purpose.PROFILE) if self.wants_profile() else None
+        has_base = BASE in self.sides and not has_stopped(recordings, BASE)
+        is_due = has_base and of_candidate[0].epochs and not of_side(profiles, BASE)
+        return Turn(BASE, Purpose.PROFILE) if is_due else None
