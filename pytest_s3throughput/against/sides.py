@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..gate import headroom, setup, wording
-from ..gate.compare import Judgement, compare, main_figures
+from ..gate import headroom, start, wording
+from ..gate.compare import Judgement, compare
+from ..gate.evidence import main_figures
 from ..gate.facts import Against, SlowerSetup
 from ..gate.policy import Budget, Standing
 from ..gate.sides import Sides
@@ -105,7 +106,7 @@ class Leader(Gate):
         self.base = base
         self._began = time.monotonic()
         self._sides: dict[str, RemoteSide] = {}
-        self._warnings = list(base.warnings)
+        self._warnings = dict.fromkeys(base.warnings)
         self._second_calls: dict[str, list[Turn]] = {}
         """For each measurement whose set-up grew, the rounds that check it, if time allows."""
 
@@ -231,12 +232,12 @@ class Leader(Gate):
                 f"cannot compare with {self.base.label}, since its side ran the working tree's "
                 f"code: {'; '.join(reply.strays[:3])}"
             )
-        if reply.has_changed and _CHANGED not in self._warnings:
-            self._warnings.append(_CHANGED)
-        if reply.recording and reply.remark and reply.remark not in self._warnings:
-            self._warnings.append(reply.remark)
-        if reply.recording and reply.is_traced != is_traced() and _TRACED not in self._warnings:
-            self._warnings.append(_TRACED)
+        if reply.has_changed:
+            self._warnings[_CHANGED] = None
+        if reply.recording and reply.remark:
+            self._warnings[reply.remark] = None
+        if reply.recording and reply.is_traced != is_traced():
+            self._warnings[_TRACED] = None
         return reply
 
     def judge(
@@ -246,38 +247,22 @@ class Leader(Gate):
         if measurement.partner:
             judged = super().judge(measurement, config, recordings)
             return judged._replace(warnings=(*judged.warnings, _PAIRED.format(label)))
-        problems = problems_in(of_side(recordings, BASE))
         second_call = self._second_calls.get(measurement.name, [])
         of_loops = [recording for recording in recordings if recording.turn not in second_call]
         results = summarize_pair(of_loops)
         if not results:
-            result = summarize(of_side(recordings, CANDIDATE))
-            if not (result and problems):
-                return Judgement(None)
-            verdict = self._side_of(measurement).last_reply.verdict
-            figures = main_figures(None, result)
-            comparison = Comparison(verdict, problems[0], baseline=label, figures=figures)
-            comparison = comparison.with_packages(self.base.changed_packages)
-            return Judgement(comparison, warnings=tuple(self._warnings))
-
-        tolerances = {RATE: DEFAULT_TOLERANCE, **config.tolerances}
-        most_rounds = measurement.limits.budget
-        sliced = sliced_rounds(recordings)
-        glimpses = glimpsed_pairs(recordings)
-        judged = compare(*results, tolerances, most_rounds, Against.REVISION, sliced, glimpses)
+            return self._without_base(measurement, recordings)
+        judged = compare(
+            *results,
+            config.tolerances,
+            measurement.limits.budget,
+            Against.REVISION,
+            sliced_rounds(recordings),
+            glimpsed_pairs(recordings),
+        )
         assert judged.comparison
-        comparison = replace(
-            judged.comparison, baseline=label, seconds=self._time_taken(recordings)
-        ).with_packages(self.base.changed_packages)
-        if problems and comparison.verdict == Verdict.INCONCLUSIVE:
-            comparison = comparison.with_note(problems[0])
-        replaced = self._replaced_by(measurement)
-        if replaced and comparison.verdict != Verdict.REGRESSED:
-            message = _REPLACED.format(replaced)
-            comparison = replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
-        if comparison.verdict != Verdict.REGRESSED and _was_done_early(measurement, recordings):
-            message = wording.DONE_EARLY
-            comparison = replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
+        comparison = replace(self._named(judged.comparison), seconds=self._time_taken(recordings))
+        comparison = self._with_doubts(comparison, measurement, recordings)
         if comparison.verdict not in FAILURES and not self.candidate:
             comparison = _with_headroom(comparison, Sides.aligned(*results), recordings)
         warnings = [*judged.warnings, *self._warnings]
@@ -288,12 +273,42 @@ class Leader(Gate):
         if first:
             taken = {recording.turn for recording in recordings if recording.is_round}
             if not (second_call and taken.issuperset(second_call)):
-                comparison = setup.with_growth(comparison, first, is_confirmed=False)
+                comparison = start.with_setup_growth(comparison, first, is_confirmed=False)
             elif second := _setup_growth(recordings, config, -1):
-                comparison = setup.with_growth(comparison, second, is_confirmed=True)
+                comparison = start.with_setup_growth(comparison, second, is_confirmed=True)
             else:
                 warnings.append(wording.one_off_setup(first))
         return judged._replace(comparison=comparison, warnings=tuple(warnings))
+
+    def _named(self, comparison: Comparison) -> Comparison:
+        comparison = replace(comparison, baseline=self.base.label)
+        return comparison.with_packages(self.base.changed_packages)
+
+    def _without_base(self, measurement: Measurement, recordings: Recordings) -> Judgement:
+        """Return the verdict on a base that has no figures, once it has said why."""
+        problems = problems_in(of_side(recordings, BASE))
+        result = summarize(of_side(recordings, CANDIDATE))
+        if not (result and problems):
+            return Judgement(None)
+        verdict = self._side_of(measurement).last_reply.verdict
+        comparison = Comparison(verdict, problems[0], figures=main_figures(None, result))
+        return Judgement(self._named(comparison), warnings=tuple(self._warnings))
+
+    def _with_doubts(
+        self, comparison: Comparison, measurement: Measurement, recordings: Recordings
+    ) -> Comparison:
+        """Withhold a pass if the base's figures may not be those of its own loader at work."""
+        if comparison.verdict == Verdict.REGRESSED:
+            return comparison
+        problems = problems_in(of_side(recordings, BASE))
+        if problems and comparison.verdict == Verdict.INCONCLUSIVE:
+            comparison = comparison.with_note(problems[0])
+        if _was_done_early(measurement, recordings):
+            return replace(comparison, verdict=Verdict.INCOMPARABLE, message=wording.DONE_EARLY)
+        if replaced := self._replaced_by(measurement):
+            message = _REPLACED.format(replaced)
+            return replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
+        return comparison
 
     def checked(self, measurement: Measurement, config: MeterConfig) -> Result | None:
         """Add the lines of the change that the evidence for a regression points to."""
@@ -336,7 +351,7 @@ def _was_done_early(measurement: Measurement, recordings: Recordings) -> bool:
     first = rounds_of(recordings, BASE)[0]
     if measurement.repeats or not first.epochs or first.sources.backend == BackendKind.MOTO:
         return False
-    return not first.epochs[0].has_fetches and setup.was_done_early(first.epochs[0].figures)
+    return not first.epochs[0].has_fetches and start.was_done_early(first.epochs[0].figures)
 
 
 def _setup_growth(recordings: Recordings, config: MeterConfig, round: int) -> SlowerSetup | None:
@@ -346,7 +361,7 @@ def _setup_growth(recordings: Recordings, config: MeterConfig, round: int) -> Sl
         return None
     before, after = (rounds[round].epochs[0].figures for rounds in sides)
     is_timed = sides[0][0].sources.backend != BackendKind.MOTO
-    return setup.growth(before, after, _tolerance(config), is_timed)
+    return start.setup_growth(before, after, _tolerance(config), is_timed)
 
 
 def _tolerance(config: MeterConfig) -> float:

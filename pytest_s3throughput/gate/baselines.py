@@ -26,7 +26,8 @@ from ..results.result import (
 from ..results.runs import Run, commit_times, from_benchmarks, read_run, sorted_by_commit
 from ..results.versions import as_baseline
 from . import wording
-from .compare import Judgement, Tolerances, assess_counts, in_words, incomparable, main_figures
+from .compare import Judgement, Tolerances, assess_counts, in_words, incomparable
+from .evidence import main_figures
 from .facts import Absence, Against, Assessment, Blame
 from .machine import MachineChange, assess_on_machine, busy_while_saving
 from .policy import FEWEST_ROUNDS

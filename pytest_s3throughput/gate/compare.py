@@ -7,35 +7,29 @@ rule in `statistics.decide`, and takes the worst vote. It returns facts, which `
 from __future__ import annotations
 
 import math
-import os
 import statistics
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..results.labels import BackendKind, Verdict
-from ..results.metrics import MEMORY, METRICS, PADDING, RATE, START_UP, TOLERANCES, Metric, rate_in
+from ..results.metrics import MEMORY, RATE, START_UP, TOLERANCES, Metric
 from ..results.result import (
-    Change,
     Comparison,
     Difference,
-    Hotspot,
     Part,
     Result,
     setting_differences,
     workload_differences,
 )
-from . import counts, evidence, setup, start, wording
+from . import counts, evidence, start, wording
 from .facts import (
     COLD_RATE,
-    START,
     WARM_RATE,
     Against,
     Assessment,
     Fact,
     Growth,
-    MainFigures,
     Note,
     Ruling,
     Speed,
@@ -54,7 +48,6 @@ _WORST_FIRST = (Verdict.REGRESSED, Verdict.INCONCLUSIVE, Verdict.IMPROVED, Verdi
 _LEAST_CERTAIN_FIRST = (Standing.OPEN, Standing.SETTLED, Standing.FINAL)
 _LARGE_GROWTH = 1.25
 """An ungated figure brings a warning if it grows by this factor, and by more than its noise."""
-_OF_CHECKPOINTS = "blocked_seconds save_seconds load_seconds request_count extra_memory".split()
 
 
 class Judgement(NamedTuple):
@@ -131,97 +124,97 @@ def assess(
     sides = Sides.aligned(before, after, paired=against is not Against.SAVED_RUN)
     if sides.terms is Terms.NOTHING:
         return replace(incomparable(before, after, against, []), reasons=(Note.NO_COMMON_COUNT,))
-    on_moto = after.backend == BackendKind.MOTO
     growths = _growths(sides, tolerances)
-    figures = main_figures(sides.before if sides.terms is Terms.EPOCHS else before, after)
+    figures = evidence.main_figures(sides.before if sides.terms is Terms.EPOCHS else before, after)
     if after.is_cut_short and not growths:  # Most of any difference would be its read-ahead.
         figures["requests_per_sample"] = [None, None]
-    has_steady_rates = before.steady and after.steady
+    sliced = slices or SlicedRounds()
+    on_moto = after.backend == BackendKind.MOTO
 
     votes = _votes_of_rounds(sides, tolerances, max_rounds)
-
     # Between revisions, the rate can be decided before there are enough whole rounds.
     if against is Against.REVISION and not (on_moto or growths):
-        trial = SlicedTrial(sides, slices or SlicedRounds())
-        has_steady_rates = has_steady_rates or bool(trial.steady)
-        rulings = _rulings_of_slices(trial, tolerances[RATE], votes)
-        glimpsed = GlimpsedTrial(sides, glimpses, tolerances[RATE])
-        if rulings:
+        trial = SlicedTrial(sides, sliced)
+        if rulings := _rulings_of_slices(trial, tolerances[RATE], votes):
             figures |= trial.figures()
-        elif ruling := glimpsed.cold_loss() or glimpsed.ruling():
-            rulings = [ruling]
-        else:
-            rulings = _rulings_of_two_rounds(sides, tolerances[RATE])
-        if rulings:
+        if rulings := rulings or _rulings_of_few_rounds(sides, glimpses, tolerances[RATE]):
             others = {metric: limit for metric, limit in tolerances.items() if metric is not RATE}
-            votes = [_Vote(ruling, ruling.decision.verdict, Standing.FINAL) for ruling in rulings]
-            votes += _votes_of_rounds(sides, others, max_rounds)
-
+            votes = [*map(_final_vote, rulings), *_votes_of_rounds(sides, others, max_rounds)]
     # More rounds would not help, since only another launch gives another start.
     if RATE in tolerances and after.starts:
-        has_cache = shows_cache(before, after, slices or SlicedRounds())
-        losses = start.losses(before, after, tolerances[RATE], has_cache)
-        votes += [_Vote(loss, loss.decision.verdict, Standing.FINAL) for loss in losses]
+        has_cache = shows_cache(before, after, sliced)
+        votes += map(_final_vote, start.losses(before, after, tolerances[RATE], has_cache))
 
     on_rate = _ruling_on_rate(sides, votes)
     rate = on_rate.decision
-    if on_rate.value and (name := _name_of_rate(on_rate, sides)):
-        figures[name] = [on_rate.value / rate.ratio, on_rate.value]
-    decisions = [vote.fact.decision for vote in votes if isinstance(vote.fact, Ruling)]
-    votes.sort(key=lambda vote: (_WORST_FIRST.index(vote.verdict), not _is_suspect(vote)))
-    verdict, standing = _worst(votes)
-    reasons = [vote.fact for vote in votes]
-    warnings: list[Fact] = list(_ungated_growths(sides, tolerances))
-    padding = counts.padding_growth(before, after)
-    if padding and padding not in growths:
-        warnings.append(padding)
-
-    # Another loader may trade requests for speed, but the same test must not need more of them.
-    if growths and against is Against.LOADER:
-        reasons += growths
-    elif growths and RATE in tolerances:
-        is_proven_slower = verdict == Verdict.REGRESSED and len(after.rounds) >= FEWEST_ROUNDS
-        reasons = [*reasons, *growths] if is_proven_slower else [*growths]
-        verdict = Verdict.REGRESSED
-        standing = _standing_of_counts(sides)
-    else:
-        reasons = _with_context(reasons, verdict, sides, has_grown=bool(growths))
     if _depends_on_buffer(sides, rate, growths):
         unknown = incomparable(before, after, against, [])
         # A whole round may yet follow, and decide.
         return replace(unknown, reasons=(Note.OTHER_BUFFER,), standing=Standing.SETTLED)
-    is_passing = against is Against.REVISION and verdict != Verdict.REGRESSED and not on_moto
-    has_seen_end = after.warm_rounds or (slices and slices.pairs(Part.CLOSING))
-    if is_passing and after.is_cut_short and not has_seen_end:
-        reasons.append(Note.ONLY_THE_START)
-    if against is not Against.LOADER:
-        is_whole = sides.terms is Terms.SAMPLES and counts.are_whole(before, after)
-        if is_whole and after.samples < before.samples:
-            warnings.append(Note.FEWER_SAMPLES)
-        if growths and RATE not in tolerances:
-            warnings.append(Note.COUNTS_NOT_GATED)
+    if on_rate.value and (name := _name_of_rate(on_rate, sides)):
+        figures[name] = [on_rate.value / rate.ratio, on_rate.value]
 
+    votes.sort(key=lambda vote: (_WORST_FIRST.index(vote.verdict), not _is_suspect(vote)))
+    verdict, standing = _worst(votes)
     decisive = votes[0].fact if votes else None
     decisive_tolerance = decisive.decision.tolerance if isinstance(decisive, Ruling) else None
-    return Assessment(
+    found = Assessment(
         before=before,
         after=after,
         against=against,
         verdict=verdict,
         figures=figures,
         standing=standing,
-        reasons=tuple(reasons),
-        warnings=tuple(warnings),
+        reasons=tuple(vote.fact for vote in votes),
         growths=growths,
         ratio=None if on_moto and not sides.paired else rate.ratio,
         interval=None if on_moto else rate.interval,
         tolerance=tolerances.get(RATE, decisive_tolerance),
         rounds=len(after.rounds),
-        is_suspect=any(decision.is_suspect for decision in decisions),
-        has_steady_rates=has_steady_rates,
+        is_suspect=any(map(_is_suspect, votes)),
         unit=after.unit if sides.terms is Terms.AMOUNT else None,
         changed=setting_differences(before, after),
     )
+    found = _with_counts(found, sides, is_rate_gated=RATE in tolerances)
+    reasons = (*found.reasons, *_limits_of_pass(found, sliced))
+    return replace(found, reasons=reasons, warnings=(*_warnings(found, sides, tolerances),))
+
+
+def _with_counts(found: Assessment, sides: Sides, is_rate_gated: bool) -> Assessment:
+    """Fail a count that grew. Only another loader may trade requests for speed."""
+    if found.growths and found.against is Against.LOADER:
+        return replace(found, reasons=(*found.reasons, *found.growths))
+    if not (found.growths and is_rate_gated):
+        return replace(found, reasons=_with_context(found, sides))
+    is_proven_slower = found.verdict == Verdict.REGRESSED and found.rounds >= FEWEST_ROUNDS
+    reasons = (*found.reasons, *found.growths) if is_proven_slower else found.growths
+    standing = _standing_of_counts(sides)
+    return replace(found, verdict=Verdict.REGRESSED, standing=standing, reasons=reasons)
+
+
+def _limits_of_pass(found: Assessment, sliced: SlicedRounds) -> Iterator[Note]:
+    after = found.after
+    is_timed = found.against is Against.REVISION and after.backend != BackendKind.MOTO
+    has_seen_end = not after.is_cut_short or after.warm_rounds or sliced.pairs(Part.CLOSING)
+    if is_timed and found.verdict != Verdict.REGRESSED and not has_seen_end:
+        yield Note.ONLY_THE_START
+
+
+def _warnings(found: Assessment, sides: Sides, tolerances: Tolerances) -> Iterator[Fact]:
+    """Yield what has got worse and fails nothing."""
+    before = found.before
+    after = found.after
+    yield from _ungated_growths(sides, tolerances)
+    padding = counts.padding_growth(before, after)
+    if padding and padding not in found.growths:
+        yield padding
+    if found.against is Against.LOADER:
+        return
+    is_whole = sides.terms is Terms.SAMPLES and counts.are_whole(before, after)
+    if is_whole and after.samples < before.samples:
+        yield Note.FEWER_SAMPLES
+    if found.growths and RATE not in tolerances:
+        yield Note.COUNTS_NOT_GATED
 
 
 def incomparable(
@@ -232,7 +225,7 @@ def incomparable(
         after=after,
         against=against,
         verdict=Verdict.INCOMPARABLE,
-        figures=main_figures(before, after),
+        figures=evidence.main_figures(before, after),
         differences=unlike,
     )
 
@@ -257,7 +250,7 @@ def assess_counts(
 def _growths(sides: Sides, tolerances: Tolerances) -> tuple[Growth, ...]:
     """Return the counts that grew, with the padding if it costs more than the rate may lose."""
     growths: tuple[Growth, ...] = ()
-    if not setup.explains_counts(sides.before, sides.after):
+    if not start.explains_counts(sides.before, sides.after):
         growths = counts.growths(sides.before, sides.after)
     padding = counts.padding_growth(sides.before, sides.after)
     if padding and counts.lost_to_padding(padding) > tolerances.get(RATE, DEFAULT_TOLERANCE):
@@ -322,7 +315,13 @@ def _rulings_of_slices(trial: SlicedTrial, tolerance: float, whole: list[_Vote])
     return [] if have_rounds_failed and not have_slices_failed else rulings
 
 
-def _rulings_of_two_rounds(sides: Sides, tolerance: float) -> list[Ruling]:
+def _rulings_of_few_rounds(
+    sides: Sides, glimpses: Sequence[Glimpse], tolerance: float
+) -> list[Ruling]:
+    """Rule on the short rounds, or else on a plain loss in the first two whole ones."""
+    trial = GlimpsedTrial(sides, glimpses, tolerance)
+    if ruling := trial.cold_loss() or trial.ruling():
+        return [ruling]
     ratios = whole_ratios(sides)
     is_early = len(ratios) < FEWEST_ROUNDS and is_quiet(*sides.before.rounds, *sides.after.rounds)
     loss = plain_loss(ratios, tolerance) if is_early else None
@@ -349,6 +348,10 @@ def _name_of_rate(ruling: Ruling, sides: Sides) -> str | None:
     return COLD_RATE if is_cold and not sides.after.is_checkpoint else None
 
 
+def _final_vote(ruling: Ruling) -> _Vote:
+    return _Vote(ruling, ruling.decision.verdict, Standing.FINAL)
+
+
 def _is_suspect(vote: _Vote) -> bool:
     return isinstance(vote.fact, Ruling) and vote.fact.decision.is_suspect
 
@@ -369,19 +372,18 @@ def _standing_of_counts(sides: Sides) -> Standing:
     return Standing.FINAL if counts.are_whole(sides.before, sides.after) else Standing.SETTLED
 
 
-def _with_context(
-    reasons: list[Fact], verdict: Verdict, sides: Sides, has_grown: bool
-) -> list[Fact]:
+def _with_context(found: Assessment, sides: Sides) -> tuple[Fact, ...]:
     """Add what was compared where speed was not, and why an open verdict could not be settled."""
-    if reasons == [Note.SPEED_NOT_JUDGED_ON_MOTO]:
-        is_as_before = counts.are_known(sides.before, sides.after) and not has_grown
-        return [Note.COUNTS_AS_BEFORE, *reasons] if is_as_before else reasons
-    if verdict != Verdict.INCONCLUSIVE:
+    reasons = found.reasons
+    if reasons == (Note.SPEED_NOT_JUDGED_ON_MOTO,):
+        is_as_before = counts.are_known(sides.before, sides.after) and not found.growths
+        return (Note.COUNTS_AS_BEFORE, *reasons) if is_as_before else reasons
+    if found.verdict != Verdict.INCONCLUSIVE:
         return reasons
     if sides.before.warm_rounds or sides.after.warm_rounds:
-        return [*reasons, Note.ONE_COLD_ROUND]
+        return (*reasons, Note.ONE_COLD_ROUND)
     if len(sides.before.rounds) < FEWEST_ROUNDS and not sides.paired:
-        return [*reasons, Note.SHORT_BASELINE]
+        return (*reasons, Note.SHORT_BASELINE)
     return reasons
 
 
@@ -418,76 +420,3 @@ def _ungated_growths(sides: Sides, tolerances: Tolerances) -> Iterator[Ungated]:
             factor = max(_LARGE_GROWTH, math.exp(3 * metric.noise))
             if statistics.median(series.after) > max(old * factor, old + 5 * metric.floor):
                 yield Ungated(metric)
-
-
-def main_figures(before: Result | None, after: Result) -> MainFigures:
-    """Return both sides' values of the figures that are shown with every verdict."""
-    old = _main_figures(before) if before else {}
-    figures: MainFigures = {}
-    if after.unit and after.amount:
-        rate = rate_in(after.unit)
-        figures[rate.name] = [rate.of(before) if before else None, rate.of(after)]
-    if after.padding is not None:
-        figures[PADDING.name] = [before.padding if before else None, after.padding]
-    return figures | {name: [old.get(name), value] for name, value in _main_figures(after).items()}
-
-
-def _main_figures(result: Result) -> dict[str, float | None]:
-    if result.is_checkpoint:
-        return {name: METRICS[name].of(result) for name in _OF_CHECKPOINTS}
-    cpu_seconds = None
-    if result.cpu_utilization is not None and result.samples_per_second:
-        cpu_seconds = result.cpu_utilization * result.cores / result.samples_per_second
-    requests = result.requests_per_sample
-    if requests is None and result.requests is not None:
-        requests = counts.requests_per_sample(result)
-    starts = {START: statistics.median(result.starts)} if result.starts else {}
-    return starts | {
-        "samples_per_second": result.samples_per_second,
-        "seconds": result.seconds,
-        "cpu_seconds_per_sample": cpu_seconds,
-        "requests_per_sample": requests,
-        "peak_memory": result.peak_memory,
-        "time_to_first_batch": result.time_to_first_batch,
-    }
-
-
-_IDENTITIES: tuple[Callable[[Hotspot], object], ...] = (
-    lambda hotspot: (hotspot.file, hotspot.qualname),
-    lambda hotspot: (os.path.basename(hotspot.file), hotspot.qualname),
-    lambda hotspot: hotspot.qualname,
-)
-"""The ways to recognise a function, from the strictest. It may have moved to another file."""
-_NOTABLE_GROWTH = 0.1
-"""Below this, which line grew most is a matter of the sampler's luck."""
-
-
-def changes(before: Sequence[Hotspot], after: Sequence[Hotspot]) -> list[Change]:
-    """Return each function's time in both profiles, with the one that grew most first."""
-    if not (before and after):
-        return []
-    unmatched = list(before)
-    matches: dict[int, Hotspot] = {}
-    for identity in _IDENTITIES:
-        for place, new in enumerate(after):
-            match = next((old for old in unmatched if identity(old) == identity(new)), None)
-            if match and place not in matches:
-                matches[place] = match
-                unmatched.remove(match)
-    found = [_change(matches.get(place), new) for place, new in enumerate(after)]
-    found += [_change(old, replace(old, seconds_per_sample=0.0, lines=[])) for old in unmatched]
-    return sorted(found, key=lambda change: -change.growth)
-
-
-def _change(old: Hotspot | None, new: Hotspot) -> Change:
-    change = Change(**vars(new), before=old.seconds_per_sample if old else 0.0)
-    if not (old and new.lines) or change.growth <= _NOTABLE_GROWTH * change.before:
-        return change
-    # Lines are matched by what they call, since their numbers move with any edit above them.
-    growth: dict[tuple[str | None, str], float] = defaultdict(float)
-    for line in new.lines:
-        growth[line.call, line.kind] += line.seconds_per_sample
-    for line in old.lines:
-        growth[line.call, line.kind] -= line.seconds_per_sample
-    grown = max(new.lines, key=lambda line: growth[line.call, line.kind])
-    return replace(change, line=grown.line, call=grown.call, kind=grown.kind)

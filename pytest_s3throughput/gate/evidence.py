@@ -1,12 +1,26 @@
-"""The figures of an assessment that a verdict quotes: the one that decided, and the account."""
+"""The figures of an assessment that a verdict quotes: the main ones, and the one that decided."""
 
 from __future__ import annotations
 
+import statistics
 from typing import NamedTuple
 
 from ..results.labels import Entry
-from ..results.metrics import BLOCKED, LOAD, RATE, SAVE, Metric, rate_in
-from .facts import COLD_RATE, START, WARM_RATE, WHOLE_EPOCH, Assessment, Growth, Ruling, Span, Speed
+from ..results.metrics import BLOCKED, LOAD, METRICS, PADDING, RATE, SAVE, Metric, rate_in
+from ..results.result import Result
+from . import counts
+from .facts import (
+    COLD_RATE,
+    START,
+    WARM_RATE,
+    WHOLE_EPOCH,
+    Assessment,
+    Growth,
+    MainFigures,
+    Ruling,
+    Span,
+    Speed,
+)
 from .sides import Sides
 
 _TIMES_OF_CHECKPOINTS = {
@@ -15,6 +29,7 @@ _TIMES_OF_CHECKPOINTS = {
     Speed.RETURN_OF_SAVE: BLOCKED.name,
     Speed.SAVE_AND_LOAD: WHOLE_EPOCH,
 }
+_OF_CHECKPOINTS = "blocked_seconds save_seconds load_seconds request_count extra_memory".split()
 _ONCE_AN_EPOCH = (Entry.BUILDING, Entry.STARTING_WORKERS, Entry.FIRST_BATCH)
 
 
@@ -67,6 +82,38 @@ def _ruled_on(ruling: Ruling, found: Assessment) -> Decisive:
         rate *= (after.amount or 0) / after.samples
     names = {Speed.COLD_ROUND: COLD_RATE, Speed.WARM_ROUNDS: WARM_RATE}
     return Decisive(names.get(subject, WHOLE_EPOCH), (rate / ratio, rate), unit)
+
+
+def main_figures(before: Result | None, after: Result) -> MainFigures:
+    """Return both sides' values of the figures that are shown with every verdict."""
+    old = _main_figures(before) if before else {}
+    figures: MainFigures = {}
+    if after.unit and after.amount:
+        rate = rate_in(after.unit)
+        figures[rate.name] = [rate.of(before) if before else None, rate.of(after)]
+    if after.padding is not None:
+        figures[PADDING.name] = [before.padding if before else None, after.padding]
+    return figures | {name: [old.get(name), value] for name, value in _main_figures(after).items()}
+
+
+def _main_figures(result: Result) -> dict[str, float | None]:
+    if result.is_checkpoint:
+        return {name: METRICS[name].of(result) for name in _OF_CHECKPOINTS}
+    cpu_seconds = None
+    if result.cpu_utilization is not None and result.samples_per_second:
+        cpu_seconds = result.cpu_utilization * result.cores / result.samples_per_second
+    requests = result.requests_per_sample
+    if requests is None and result.requests is not None:
+        requests = counts.requests_per_sample(result)
+    starts = {START: statistics.median(result.starts)} if result.starts else {}
+    return starts | {
+        "samples_per_second": result.samples_per_second,
+        "seconds": result.seconds,
+        "cpu_seconds_per_sample": cpu_seconds,
+        "requests_per_sample": requests,
+        "peak_memory": result.peak_memory,
+        "time_to_first_batch": result.time_to_first_batch,
+    }
 
 
 def account(found: Assessment) -> dict[str, list[float]]:

@@ -190,7 +190,6 @@ class Assessment:
     tolerance: float | None = None
     rounds: int = 0
     is_suspect: bool = False
-    has_steady_rates: bool = False
     unit: str | None = None
     """The unit in which the rates were judged, unless that is samples."""
     differences: list[Difference] = field(default_factory=list)

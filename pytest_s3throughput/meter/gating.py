@@ -9,9 +9,10 @@ from dataclasses import dataclass, field, replace
 from ..findings.rounds import CACHE_OR_LEAK, FIX_CACHE_OR_LEAK, blind_spots, may_be_cache
 from ..gate import outcome
 from ..gate.baselines import History
-from ..gate.compare import Judgement, Tolerances, changes, compare
+from ..gate.compare import Judgement, Tolerances, compare
 from ..gate.facts import Against
 from ..gate.policy import MAX_ROUNDS, Budget
+from ..profiler.changes import changes
 from ..results.labels import ALL, BackendKind, Code, Verdict
 from ..results.result import Finding, Machine, Result
 from ..results.units import format_seconds
