@@ -7,18 +7,19 @@ import contextlib
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ..against.package_cache import PackageCache
+from ..backends.location import Location
+from ..backends.scratch_area import areas_in
+from ..backends.stores import FolderStore, Store
+from ..datasets.cache import Build, DatasetCache, InUse
+from ..datasets.index import IndexCache, check_version
 from ..results.errors import DataError, SettingError, StoreError
 from ..results.units import format_size, parse_seconds, plural
 from ..runtime import scratch
+from ..settings import SessionSettings
+from ..staging import backends as folders
 from . import shared
-
-if TYPE_CHECKING:
-    from ..backends.location import Location
-    from ..backends.stores import Store
-    from ..datasets.cache import Build
-    from ..settings import SessionSettings
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -30,18 +31,17 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--older-than",
-        type=shared.checked(parse_seconds),
+        type=parse_seconds,
         default=0.0,
         metavar="TIME",
         help="spare what was begun more recently, such as 24h; in a bucket, a running test's "
         "checkpoints look unfinished",
     )
-    shared.add_option(parser, "--s3-bucket", help="clean this real bucket, and not the local disk")
+    shared.add_options(parser, "--s3-bucket", help="clean this real bucket, and not the local disk")
     shared.add_options(parser, "--s3-prefix", "--s3-cache-dir", *shared.ACCESS)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..backends.stores import FolderStore
 
     cleaner = _Cleaner(arguments.delete, arguments.unfinished, arguments.older_than)
     with shared.resources(arguments) as resources:
@@ -89,7 +89,6 @@ class _Cleaner:
             print(total)
 
     def leftovers(self, settings: SessionSettings) -> None:
-        from ..staging import backends as folders
 
         sizes = []
         for folder in folders.leftovers(settings):
@@ -110,8 +109,6 @@ class _Cleaner:
             self._total(sizes, plural(len(sizes), "temporary folder"))
 
     def indexes(self, folder: Path) -> None:
-        from ..backends.stores import FolderStore
-        from ..datasets.index import IndexCache, check_version
 
         cache = IndexCache(FolderStore(folder))
         sizes = []
@@ -134,7 +131,6 @@ class _Cleaner:
             self._total(sizes, plural(len(sizes), "index file"), cache.store.uri)
 
     def packages(self, folder: Path) -> None:
-        from ..against.package_cache import PackageCache
 
         cache = PackageCache(folder)
         unfinished = scratch.abandoned(folder)
@@ -164,7 +160,6 @@ class _Cleaner:
             self._total(sizes, f"{plural(len(sizes), 'folder')} of packages", str(folder))
 
     def checkpoints(self, home: Location) -> None:
-        from ..backends.scratch_area import areas_in
 
         sizes = []
         for found in areas_in(home):
@@ -187,7 +182,6 @@ class _Cleaner:
             self._total(sizes, f"the checkpoints of {plural(len(sizes), 'test')}")
 
     def datasets(self, store: Store) -> None:
-        from ..datasets.cache import DatasetCache, InUse
 
         cache = DatasetCache(store)
         sizes = []

@@ -5,25 +5,27 @@ from __future__ import annotations
 import argparse
 import json
 import shutil
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from ..gate.policy import Budget
+from ..history import wording
+from ..history.commits import Commit, commits_in
+from ..history.comparisons import Comparisons, PytestRunner, Runner, ScriptRunner, place_of_pytest
+from ..history.search import History
+from ..meter.options import ReadingOptions
+from ..report import html
+from ..report.timeline import Timeline
+from ..results import runs
 from ..results.errors import SettingError, ThroughputError
-from ..results.redaction import remember_secret_variables
-from ..results.units import format_seconds, parse_count, plural
-from ..runtime.progress import StreamProgress
+from ..results.units import format_seconds, plural
+from ..script.launch import Command, python_of
 from ..settings import OPTIONS, SessionSettings
+from ..staging.backends import sweep
+from ..staging.case import CaseSpec
 from . import shared
-
-if TYPE_CHECKING:
-    from ..history.commits import Commit
-    from ..history.comparisons import Runner
-    from ..history.search import History
-    from ..report.timeline import Timeline
 
 _NOT_MEASURED = 2
 _FORMAT = "pytest-s3throughput history"
@@ -51,23 +53,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
         ("max-regression", "SHARE", "smaller changes are not reported (default: 10%%)"),
         ("budget", "TIME", "stop after about this long, and report what is known"),
     ):
-        parse = shared.checked(OPTIONS[f"--throughput-{name}"].parse)
+        parse = OPTIONS[f"--throughput-{name}"].parse
         parser.add_argument(f"--{name}", type=parse, metavar=metavar, help=help)
     shared.add_options(parser, "--s3-data-dir")
-    parser.add_argument(
-        "--count",
-        type=shared.checked(parse_count),
-        metavar="N",
-        help="the samples in a batch, if nothing confirms their number",
-    )
+    shared.add_count_option(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..history.commits import commits_in
-    from ..history.comparisons import Comparisons
-    from ..staging.backends import sweep
 
-    remember_secret_variables()
     _parse_options_after_range(arguments)
     words = shared.command_of(arguments, "history A..B")
     if not shutil.which(words[0]):
@@ -93,7 +86,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _parse_options_after_range(arguments: argparse.Namespace) -> None:
-    """argparse takes all that follows the range for the command, in `A..B --budget 5min -- ...`."""
+    """Parse the options in `A..B --budget 5min -- ...`, which argparse took for the command."""
     words = arguments.command
     if words and words[0].startswith("-") and "--" in words:
         end = words.index("--")
@@ -102,16 +95,10 @@ def _parse_options_after_range(arguments: argparse.Namespace) -> None:
 
 
 def _runner(arguments: argparse.Namespace, words: list[str], root: Path) -> Runner:
-    from ..gate.policy import Budget
-    from ..history.comparisons import PytestRunner, ScriptRunner, place_of_pytest
-    from ..meter.options import ReadingOptions
-    from ..script.launch import Command
-    from ..staging.case import CaseSpec
 
     settings = shared.settings_of(arguments, ["--s3-data-dir"])
     budget = Budget(arguments.budget) if arguments.budget else None
-    progress = StreamProgress(sys.stderr, shutil.get_terminal_size().columns, on_own_line=True)
-    common = (words, arguments.max_regression, budget, progress, settings)
+    common = (words, arguments.max_regression, budget, shared.progress(), settings)
     if place_of_pytest(words) is not None:
         _refuse_what_pytest_ignores(arguments, words)
         return PytestRunner(*common)
@@ -140,35 +127,35 @@ def _report(
     commits: Sequence[Commit],
     histories: Mapping[str, History],
 ) -> int:
-    from ..history import wording
-    from ..script.launch import python_of
 
     cache = runner.settings.data_dir / "packages"
     describer = wording.Describer(commits, python_of(runner.words), cache)
     timelines = {name: describer.timeline(name, history) for name, history in histories.items()}
     _write_files(arguments, [*timelines.values()])
+    measured = []
     for name, history in histories.items():
         if history.curve:
-            continue
-        why = "the budget ran out before any two commits were compared"
-        if history.skipped:
-            place, reason = next(iter(history.skipped.items()))
-            tried = ", ".join(commits[place].short for place in sorted(history.skipped))
-            why = (
-                f"no two commits ran; {tried} cannot. "
-                f"At {commits[place].short}, {wording.about_commit(reason)}"
-            )
-        shared.show(f"NOT MEASURED  {timelines[name].name}: {why}")
-    measured = [timelines[name] for name, history in histories.items() if history.curve]
+            measured.append(timelines[name])
+        else:
+            shared.show(f"NOT MEASURED  {timelines[name].name}: {_why_no_curve(history, commits)}")
     if measured:
         shared.show("\n".join(wording.lines(measured)))
     is_whole = all(history.curve and history.is_finished for history in histories.values())
     return 0 if is_whole else _NOT_MEASURED
 
 
+def _why_no_curve(history: History, commits: Sequence[Commit]) -> str:
+    if not history.skipped:
+        return "the budget ran out before any two commits were compared"
+    place, reason = next(iter(history.skipped.items()))
+    tried = ", ".join(commits[place].short for place in sorted(history.skipped))
+    return (
+        f"no two commits ran; {tried} cannot. "
+        f"At {commits[place].short}, {wording.about_commit(reason)}"
+    )
+
+
 def _write_files(arguments: argparse.Namespace, timelines: Sequence[Timeline]) -> None:
-    from ..report import html
-    from ..results import runs
 
     texts = {}
     if arguments.json:

@@ -6,7 +6,10 @@ import argparse
 from pathlib import Path
 
 from ..backends.location import is_s3_uri, split_uri
+from ..backends.stores import FolderStore, Store
 from ..datasets.formats import WRITTEN
+from ..datasets.layout import plan_repack
+from ..datasets.pack import pack
 from ..results.errors import SettingError
 from ..results.units import format_size, plural
 from ..settings import parse_shard_size, parse_source
@@ -14,16 +17,12 @@ from . import shared
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    place = shared.checked(parse_source)
     parser.add_argument(
-        "source", type=place, help="a folder or an s3:// prefix, which is only read"
+        "source", type=parse_source, help="a folder or an s3:// prefix, which is only read"
     )
-    parser.add_argument("destination", type=place, help="a new folder or s3:// prefix")
+    parser.add_argument("destination", type=parse_source, help="a new folder or s3:// prefix")
     parser.add_argument(
-        "--shard-size",
-        type=shared.checked(parse_shard_size),
-        default="256MB",
-        help="default: 256MB",
+        "--shard-size", type=parse_shard_size, default="256MB", help="default: 256MB"
     )
     parser.add_argument("--format", choices=WRITTEN, default="tar")
     parser.add_argument(
@@ -35,9 +34,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..backends.stores import FolderStore, Store
-    from ..datasets.layout import plan_repack
-    from ..datasets.pack import pack
 
     if not arguments.shard_size:
         raise SettingError("--shard-size must be a size, such as 256MB")

@@ -6,6 +6,7 @@ import argparse
 import os
 
 from ..backends.location import is_s3_uri, split_uri
+from ..backends.probe import CONNECTIONS, MOST_BYTES, MOST_REQUESTS, Probe
 from ..results import runs
 from ..results.errors import SettingError
 from ..results.units import format_seconds, format_size, plural
@@ -18,12 +19,12 @@ _LEAST_BYTES = 10**6
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prefix", type=shared.checked(parse_source), help="s3://BUCKET/PREFIX")
+    parser.add_argument("prefix", type=parse_source, help="s3://BUCKET/PREFIX")
     parser.add_argument(
         "-o",
         "--output",
         required=True,
-        type=shared.checked(parse_file),
+        type=parse_file,
         metavar="FILE",
         help="the profile to write, for --s3-latency=FILE",
     )
@@ -31,7 +32,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..backends.probe import CONNECTIONS, MOST_BYTES, MOST_REQUESTS, Probe
 
     if not is_s3_uri(arguments.prefix):
         raise SettingError(f"probe measures an s3:// prefix, not {arguments.prefix}")

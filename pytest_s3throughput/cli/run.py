@@ -14,10 +14,13 @@ from typing import TYPE_CHECKING
 from ..results.errors import SettingError
 from ..results.redaction import redact
 from ..results.units import parse_duration
+from ..runtime import scratch
+from ..script import functions
+from ..script.records import Folder, Orders
+from ..script.supervisor import Supervisor
 from . import shared
 
 if TYPE_CHECKING:
-    from ..script.records import Folder
     from ..script.report import Report
 
 # These are the exit codes of a shell.
@@ -30,19 +33,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
     shared.add_plan_options(parser)
     parser.add_argument(
         "--seconds",
-        type=shared.checked(parse_duration),
+        type=parse_duration,
         help="stop the script this long after its first loop began",
     )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from ..runtime import scratch
-    from ..script import functions
-    from ..script.records import Folder, Orders
-    from ..script.supervisor import Supervisor
-
     command = shared.command_of(arguments, "run")
-    shared.check_plan_options(arguments)
     function = functions.find(arguments.loader)
     if arguments.loader and not function:
         raise SettingError(
@@ -56,7 +53,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     with scratch.Scratch("run") as path, contextlib.ExitStack() as stack:
         scratch.sweep(path.parent)
-        backend = guard = None
+        backend = None
+        guard = None
         variables = dict(os.environ)
         if source := shared.source_of(arguments):
             backend, guard = stack.enter_context(source.served(path))
@@ -87,7 +85,7 @@ def _say(text: str = "") -> None:
 
 
 def _import_report() -> None:
-    """Spend this time while the script imports torch, and not before or after the script."""
+    """Import the report's modules while the script imports torch, so that nobody waits for them."""
     with contextlib.suppress(Exception):  # It will fail again, when that can be reported.
         importlib.import_module("..script.report", __package__)
 

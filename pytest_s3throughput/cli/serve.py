@@ -4,34 +4,28 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import os
 
 from ..backends.location import split_uri
 from ..report import formatting
 from ..results.errors import SettingError
 from ..results.units import parse_count
+from ..simulator.server import Simulator
 from . import shared
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder")
     parser.add_argument(
-        "--bucket",
-        type=shared.checked(lambda name: split_uri(name)[0]),
-        default="data",
-        help="default: data",
+        "--bucket", type=lambda name: split_uri(name)[0], default="data", help="default: data"
     )
-    parser.add_argument(
-        "--port",
-        type=shared.checked(lambda port: parse_count(port, 0, 65535)),
-        default=0,
-        help="default: any free one",
-    )
+    port = functools.partial(parse_count, minimum=0, maximum=65535)
+    parser.add_argument("--port", type=port, default=0, help="default: any free one")
     shared.add_link_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..simulator.server import Simulator
 
     if not os.path.isdir(arguments.folder):
         raise SettingError(f"{arguments.folder} is not a folder")

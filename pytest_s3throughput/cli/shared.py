@@ -1,4 +1,7 @@
-"""What the commands have in common: the plugin's --s3-* options, a script's, and reports."""
+"""What the commands have in common: the plugin's --s3-* options, a script's options, and reports.
+
+`run` imports this module before it starts its script, so slow imports are made on first use.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import contextlib
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
@@ -41,30 +44,29 @@ ACCESS = (
 """The options of every command that may reach a real store."""
 
 
-def add_option(parser: argparse.ArgumentParser, flag: str, *aliases: str, **changes: Any) -> None:
-    """Declare an option of the plugin's, which `resources` parses."""
-    parser.add_argument(flag, *aliases, **OPTIONS[flag].argparse_keywords() | changes)
-
-
-def add_options(parser: argparse.ArgumentParser, *flags: str) -> None:
+def add_options(parser: argparse.ArgumentParser, *flags: str, **changes: Any) -> None:
+    """Declare options of the plugin's, which `settings_of` parses."""
     for flag in flags:
-        add_option(parser, flag)
+        parser.add_argument(flag, **OPTIONS[flag].argparse_keywords() | changes)
 
 
 def add_link_options(parser: argparse.ArgumentParser) -> None:
     """Declare the simulator's options, for a command that starts one without `resources`."""
+    for flags in (["--s3-latency", "--latency"], ["--s3-bandwidth"], ["--s3-simulator-processes"]):
+        option = OPTIONS[flags[0]]
+        keywords = option.argparse_keywords()
+        keywords.update(action="store", type=option.parse)
+        parser.add_argument(*flags, **keywords)
+    parser.set_defaults(s3_latency=SessionSettings().latency)
 
-    def add(flag: str, *aliases: str, default: object = None) -> None:
-        parse = checked(OPTIONS[flag].parse)
-        add_option(parser, flag, *aliases, action="store", type=parse, default=default)
 
-    add("--s3-latency", "--latency", default=SessionSettings().latency)
-    add("--s3-bandwidth")
-    add("--s3-simulator-processes")
+def add_count_option(parser: argparse.ArgumentParser) -> None:
+    help = "the samples in a batch, if nothing confirms their number"
+    parser.add_argument("--count", type=parse_count, metavar="N", help=help)
 
 
 def add_script_options(parser: argparse.ArgumentParser, reports: Sequence[str]) -> None:
-    """Declare what `check` and `run` share. `reports` are the options that name a file to write."""
+    """Declare a script's command and options. `reports` are the flags that name files to write."""
     parser.usage = "%(prog)s [options] -- COMMAND [ARGUMENT ...]"
     parser.add_argument(
         "--source",
@@ -83,7 +85,7 @@ def add_script_options(parser: argparse.ArgumentParser, reports: Sequence[str]) 
     parser.set_defaults(markdown=None)
     for name in reports:
         help = f"write {_REPORTS[name]} to this file"
-        parser.add_argument(name, type=checked(parse_file), metavar="FILE", help=help)
+        parser.add_argument(name, type=parse_file, metavar="FILE", help=help)
     add_link_options(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help="such as python train.py --lr 3")
 
@@ -95,6 +97,8 @@ def command_of(arguments: argparse.Namespace, name: str) -> list[str]:
         words = words[1:]
     if not words:
         raise SettingError(f"name a command, as in: s3throughput {name} -- python train.py")
+    if getattr(arguments, "gpus", None) and not arguments.rate:
+        raise SettingError("--gpus needs --rate, the samples a second that one GPU takes")
     if arguments.source and not os.path.isdir(arguments.source):
         raise SettingError(f"--source: {arguments.source} is not a folder")
     if arguments.html:
@@ -130,17 +134,12 @@ def sources_of(source: Source | None) -> Sources:
 def add_plan_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--rate",
-        type=checked(parse_rate),
+        type=parse_rate,
         help="the samples a second that one GPU takes; print what is needed to feed it",
     )
     parser.add_argument(
-        "--gpus", type=checked(parse_count), metavar="N", help="plan for this many (default: 1)"
+        "--gpus", type=parse_count, metavar="N", help="plan for this many (default: 1)"
     )
-
-
-def check_plan_options(arguments: argparse.Namespace) -> None:
-    if arguments.gpus and not arguments.rate:
-        raise SettingError("--gpus needs --rate, the samples a second that one GPU takes")
 
 
 def with_plan(arguments: argparse.Namespace, result: Result) -> Result:
@@ -159,7 +158,7 @@ def lines_of_plan(arguments: argparse.Namespace, result: Result) -> list[str]:
 
 
 def show(text: str) -> None:
-    """Keep the lines of a script's output, but no secret and nothing that a terminal obeys."""
+    """Print text that may quote a script's output, without secrets or control characters."""
     shown = "".join(char if char.isprintable() or char == "\n" else "?" for char in redact(text))
     print(shown, flush=True)
 
@@ -192,36 +191,23 @@ def write_reports(
     return list(texts)
 
 
-def checked(parse: Callable[[str], Any]) -> Callable[[str], Any]:
-    """Wrap a parser for argparse, which shows the message of its own error type only."""
-
-    def convert(text: str) -> Any:
-        try:
-            return parse(text)
-        except SettingError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return convert
-
-
 def settings_of(arguments: argparse.Namespace, flags: Iterable[str]) -> SessionSettings:
-    """Parse those of these options that the command has declared with `add_option`."""
+    """Parse those of these options that the command has declared with `add_options`."""
     given = {}
     for flag in flags:
         option = OPTIONS[flag]
-        if option.ini_key in arguments and (
-            value := option.find(getattr(arguments, option.ini_key))
-        ):
+        value = option.ini_key in arguments and option.find(getattr(arguments, option.ini_key))
+        if value:
             given[flag] = value
     return SessionSettings.parse(given)
 
 
-@contextlib.contextmanager
-def resources(arguments: argparse.Namespace) -> Iterator[SessionResources]:
+def progress() -> StreamProgress:
+    return StreamProgress(sys.stderr, shutil.get_terminal_size().columns, on_own_line=True)
+
+
+def resources(arguments: argparse.Namespace) -> contextlib.closing[SessionResources]:
     """Open a run's resources, with the options that the command declared."""
     from ..staging.resources import SessionResources
 
-    settings = settings_of(arguments, OPTIONS)
-    progress = StreamProgress(sys.stderr, shutil.get_terminal_size().columns, on_own_line=True)
-    with contextlib.closing(SessionResources(settings, progress)) as opened:
-        yield opened
+    return contextlib.closing(SessionResources(settings_of(arguments, OPTIONS), progress()))

@@ -12,19 +12,25 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..datasets.spec import DatasetSpec
+from ..harness import Harness
+from ..report import formatting
 from ..results.errors import DataError, SettingError
+from ..results.metrics import RATE
+from ..results.result import Result
 from ..results.units import parse_count, parse_duration, parse_rate
 from ..settings import parse_source
+from ..staging.case import CaseSpec
+from ..staging.resources import SessionResources
+from ..staging.s3_dataset import DatasetAccess, S3Dataset
 from ..trainers import PRESETS, TrainerSpec
+from ..trainers.choice import make_trainer
+from ..tune import built_in
+from ..tune.knobs import USUAL_NAMES
+from ..tune.search import Tuner
 from . import shared
-
-if TYPE_CHECKING:
-    from ..results.result import Result
-    from ..staging.case import CaseSpec
-    from ..staging.resources import SessionResources
-    from ..staging.s3_dataset import S3Dataset
 
 _SAMPLES = 8192
 """These are 64 batches of the usual size: enough for a steady rate, and quick to repack."""
@@ -33,9 +39,7 @@ _say = functools.partial(print, flush=True)
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "source", nargs="?", type=shared.checked(parse_source), help="a folder or s3:// prefix"
-    )
+    parser.add_argument("source", nargs="?", type=parse_source, help="a folder or s3:// prefix")
     parser.add_argument(
         "--loader",
         metavar="MODULE:FUNCTION",
@@ -49,32 +53,20 @@ def declare(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--expect",
-        type=shared.checked(parse_count),
+        type=parse_count,
         help="the samples in your loader's epoch, if not the whole dataset",
     )
+    shared.add_count_option(parser)
+    parser.add_argument("--rate", type=parse_rate, help="samples per second to reach")
     parser.add_argument(
-        "--count",
-        type=shared.checked(parse_count),
-        metavar="N",
-        help="the samples in a batch, if nothing confirms their number",
-    )
-    target = parser.add_mutually_exclusive_group()
-    target.add_argument(
-        "--rate", type=shared.checked(parse_rate), help="samples per second to reach"
-    )
-    target.add_argument(
-        "--trainer", choices=["auto", "vit", "emulated", *PRESETS], help="the trainer to keep fed"
+        "--trainer",
+        choices=["auto", "vit", "emulated", *PRESETS],
+        help="the trainer to keep fed, in place of --rate",
     )
     parser.add_argument(
-        "--budget",
-        type=shared.checked(parse_duration),
-        default="5min",
-        metavar="TIME",
-        help="default: 5min",
+        "--budget", type=parse_duration, default="5min", metavar="TIME", help="default: 5min"
     )
-    parser.add_argument(
-        "--batch-size", type=shared.checked(parse_count), default=128, help="default: 128"
-    )
+    parser.add_argument("--batch-size", type=parse_count, default=128, help="default: 128")
     parser.add_argument(
         "--no-decode", action="store_true", help="deliver bytes, for data that are no images"
     )
@@ -87,6 +79,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.rate and arguments.trainer:
+        raise SettingError("--rate and --trainer each set the target; drop one")
     if not arguments.loader:
         if not arguments.source or not (arguments.rate or arguments.trainer):
             raise SettingError("name a source with --rate or --trainer, or your own --loader")
@@ -99,8 +93,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _case(arguments: argparse.Namespace, samples: int | None) -> CaseSpec:
-    from ..datasets.spec import DatasetSpec
-    from ..staging.case import CaseSpec
 
     return CaseSpec(
         dataset=DatasetSpec(samples, source=arguments.source),
@@ -115,9 +107,6 @@ def _say_bottleneck(result: Result) -> None:
 
 
 def _tune_built_in_loader(arguments: argparse.Namespace, resources: SessionResources) -> int:
-    from ..report import formatting
-    from ..results.metrics import RATE
-    from ..tune import built_in
 
     space = built_in.usual_space(resources.settings, arguments.source)
     case = _case(arguments, resources.settings.samples or _SAMPLES)
@@ -150,11 +139,6 @@ def _tune_built_in_loader(arguments: argparse.Namespace, resources: SessionResou
 
 
 def _tune_own_loader(arguments: argparse.Namespace, resources: SessionResources) -> int:
-    from ..harness import Harness
-    from ..report import formatting
-    from ..staging.s3_dataset import DatasetAccess
-    from ..trainers.choice import make_trainer
-    from ..tune.search import Tuner
 
     vary = dict(map(_parse_vary, arguments.vary or ()))
     case = _case(arguments, resources.settings.samples)
@@ -214,7 +198,6 @@ def _with_location(
     function: Callable[..., Any], dataset: S3Dataset, varied: Collection[str]
 ) -> Callable[..., Any]:
     """Fill in the required arguments that say where the data lie."""
-    from ..tune.knobs import USUAL_NAMES
 
     required = [
         name
