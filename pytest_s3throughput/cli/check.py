@@ -90,7 +90,7 @@ class _Check:
         arguments = self.arguments
         revision = self.revision
         settings = shared.settings_of(arguments, ["--s3-data-dir"])
-        settings = replace(settings, base_python=arguments.base_python)
+        settings = replace(settings, against=arguments.against, base_python=arguments.base_python)
         sweep(settings)
         budget = Budget(arguments.budget) if arguments.budget else None
         progress = shared.progress()
