@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..gate.outcome import as_forbidden
 from ..results.labels import BackendKind, Outcome, Verdict
@@ -113,15 +114,13 @@ def breakdown(result: Result, most: int = _ROWS) -> Breakdown | None:
         notes.append(
             f"another {format_seconds(wait)} {result.each} went on waiting for a free core"
         )
-    title = f"where the time went, in ms {result.each}"
     if changes:
-        return Breakdown(title, ["before", "now"], _rows(_most_moved(changes, least, most)), notes)
-    return Breakdown(title, ["now"], _rows(_heaviest(result.hotspots, least, most)), notes)
-
-
-def _heaviest(hotspots: Sequence[Hotspot], least: float, most: int) -> Sequence[Hotspot]:
-    large = [hotspot for hotspot in hotspots if hotspot.seconds_per_sample >= least]
-    return large[:most] if large else hotspots[:1]
+        rows = _rows(_most_moved(changes, least, most))
+    else:
+        large = [hotspot for hotspot in result.hotspots if hotspot.seconds_per_sample >= least]
+        rows = _rows(large[:most] or result.hotspots[:1])
+    columns = ["before", "now"] if changes else ["now"]
+    return Breakdown(f"where the time went, in ms {result.each}", columns, rows, notes)
 
 
 def _most_moved(changes: Sequence[Change], least: float, most: int) -> Sequence[Hotspot]:
@@ -278,73 +277,54 @@ def before_and_after(comparison: Comparison | None) -> str:
 
 
 def other_measurements(result: Result) -> list[str]:
-    """Return a line for each thing that was measured beside the loop itself."""
-    return [text for text in (_before_the_loop(result), _what_ifs(result)) if text]
-
-
-def _before_the_loop(result: Result) -> str:
-    """Describe what the test did before its loop began, or return "" if it did little."""
+    """Return a line for the test's set-up if that was notable, and one for the what-ifs."""
+    lines = []
     seconds = result.setup_seconds or 0.0
-    if seconds < _NOTABLE_SETUP_SECONDS and not result.setup_requests:
-        return ""
-    text = f"before the loop: {format_seconds(seconds)}"
-    if result.setup_requests:
-        text += f" and {plural(result.setup_requests, 'request')}"
-    return text
-
-
-def _what_ifs(result: Result) -> str:
-    parts = []
+    if seconds >= _NOTABLE_SETUP_SECONDS or result.setup_requests:
+        text = f"before the loop: {format_seconds(seconds)}"
+        if result.setup_requests:
+            text += f" and {plural(result.setup_requests, 'request')}"
+        lines.append(text)
+    what_ifs = []
     for change, rate in result.what_ifs.items():
         shown = f"{rate:,.0f}" if rate >= 100 else format_number(rate)
-        parts.append(f"with {printable(change)}: {shown}")
-    return "; ".join([f"measured {parts[0]} samples/s", *parts[1:]]) if parts else ""
+        what_ifs.append(f"with {printable(change)}: {shown}")
+    if what_ifs:
+        lines.append("; ".join([f"measured {what_ifs[0]} samples/s", *what_ifs[1:]]))
+    return lines
 
 
-@dataclass(frozen=True)
-class Remarks:
-    """What is wrong with a result, with each finding in just one of the lists."""
+class Remarks(NamedTuple):
+    """A result's findings and warnings, each in just one of the lists."""
 
-    problems: list[str]
     new: list[str]
+    """Findings that the baseline lacks."""
     known: list[str]
-    """Findings that are not new."""
     others: list[str]
-    """Warnings that are no findings."""
+    """Warnings that are not findings."""
 
     @classmethod
-    def of(cls, result: Result, problems: Sequence[str] = ()) -> Remarks:
-        remarks = cls(list(problems), [], [], [])
-        for finding in result.findings:
-            text = printable(finding.message)
-            reason = as_forbidden(finding)
-            if reason in remarks.problems:
-                mark = " (new)" if finding.is_new else ""
-                remarks.problems[remarks.problems.index(reason)] = printable(reason) + mark
-            elif finding.is_new:
-                remarks.new.append(f"new: {text}")
-            else:
-                remarks.known.append(text)
+    def of(cls, result: Result, failures: Sequence[str] = ()) -> Remarks:
+        """Leave out the forbidden findings among `failures`, which the verdict has shown."""
+        findings = [finding for finding in result.findings if as_forbidden(finding) not in failures]
         of_findings = {finding.message for finding in result.findings}
-        remarks.others.extend(text for text in result.warnings if text not in of_findings)
-        return remarks
+        return cls(
+            new=[f"new: {printable(finding.message)}" for finding in findings if finding.is_new],
+            known=[printable(finding.message) for finding in findings if not finding.is_new],
+            others=[warning for warning in result.warnings if warning not in of_findings],
+        )
 
     @property
     def warnings(self) -> list[str]:
         return [*self.known, *self.others]
 
 
-def _evidence(result: Result) -> str:
-    """Return the evidence without quoting a finding, which has a line of its own."""
-    evidence = result.evidence
-    for finding in result.findings:
-        evidence = evidence.replace(finding.message, f"see the {finding.code} finding")
-    return evidence
-
-
 def diagnosis(result: Result) -> list[str]:
+    evidence = result.evidence
+    for finding in result.findings:  # Each finding has a line of its own.
+        evidence = evidence.replace(finding.message, f"see the {finding.code} finding")
     return [
         f"bottleneck: {result.bottleneck}",
-        f"evidence: {printable(_evidence(result))}",
+        f"evidence: {printable(evidence)}",
         f"next: {printable(result.advice)}",
     ]

@@ -7,21 +7,23 @@ of CI's artifacts. page.js adds sorting, filtering, zooming and searching.
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import importlib.resources
 import importlib.util
+import itertools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from ..results.errors import MissingPartError
 from ..results.labels import START_UP_ENTRIES, Bottleneck, Entry, Outcome
 from ..results.metrics import Metric, columns_for
 from ..results.redaction import redact
 from ..results.result import LoaderSettings, Result
-from ..results.runs import Run, cleaned
+from ..results.runs import Run
 from ..results.units import format_seconds, plural
 from . import formatting
 from .flames import Flame, flames_of
@@ -29,9 +31,6 @@ from .formatting import Breakdown, breakdown
 from .timeline import Timeline
 from .verdict import FAILED, NOT_MEASURED, Remark, Statement, has_verdict, verdict_of
 from .waterfall import Waterfall, waterfall_for
-
-if TYPE_CHECKING:
-    from .plots import Plot
 
 _CLOSE_UPS_A_SECTION = 4
 _CLOSE_UPS_A_PAGE = 12
@@ -56,30 +55,19 @@ def render(runs: Sequence[Run]) -> str:
     require_extra()
     from .plots import plots_for
 
-    # Earlier runs give the page only numbers, so only the last one needs to be redacted.
-    whole = runs[-1].results
-    latest = replace(runs[-1], results=[_cleaned(result) for result in whole])
+    # The template redacts each text that it shows, but test names are split into parts before.
+    results = [replace(result, test=redact(result.test)) for result in runs[-1].results]
+    latest = replace(runs[-1], results=results)
     history = [*runs[:-1], latest]
-    drawn = {id(result) for result in chosen_for_close_ups(whole)}
-    cases = {}
-    for number, (shown, original) in enumerate(zip(latest.results, whole, strict=True), start=1):
-        statement = verdict_of(original)
-        close_up = CloseUp.of(original, statement) if id(original) in drawn else None
-        is_undrawn = _has_close_up(original) and not close_up
-        cases[id(shown)] = Case(f"result-{number}", shown, statement, close_up, is_undrawn)
-
-    sections = []
-    for number, results in enumerate(formatting.grouped(latest.results).values(), start=1):
-        section = Section(
-            id=f"test-{number}",
-            cases=[cases[id(result)] for result in results],
-            lead=cases[id(_lead_of(results))],
-            best=cases[id(_best_of(results))],
-            plots=list(plots_for(results, history)),
-        )
-        sections.append(section)
-    worst_first = sorted(sections, key=lambda section: _severity(section.lead.result))
-    return _filled("page.html", run=latest, sections=sections, worst_first=worst_first)
+    sections = sections_of(results)
+    return _filled(
+        "page.html",
+        run=latest,
+        sections=sections,
+        worst_first=sorted(sections, key=lambda section: section.lead.severity),
+        plots={section: plots_for(section.results, history) for section in sections},
+        drawn=chosen_for_close_ups(sections),
+    )
 
 
 def render_history(range: str, timelines: Sequence[Timeline]) -> str:
@@ -118,44 +106,13 @@ def _filled(template: str, **values: object) -> str:
 
 
 def _legible(text: str) -> str:
-    """Return a text with no secret, and nothing that is no UTF-8 or that reorders the page."""
+    """Return the text without secrets, invalid characters or marks that reverse its direction."""
     redacted = redact(text)
     if redacted.isprintable():
         return redacted
     return "".join(
         letter if letter.isprintable() or letter in "\n\t" else "?" for letter in redacted
     )
-
-
-def _cleaned(result: Result) -> Result:
-    """Redact a result without its stacks and requests, which are most of it, and seldom drawn."""
-    comparison = replace(result.comparison, stacks=[]) if result.comparison else None
-    slim = replace(result, stacks=[], startup_stacks=[], request_log=[], comparison=comparison)
-    return Result.from_dict(cleaned(slim.to_dict()))
-
-
-def _best_of(results: Sequence[Result]) -> Result:
-    """Return the result with the fewest workers among the fastest that did not fail."""
-    passed = [result for result in results if result.outcome != Outcome.FAILED]
-    candidates = sorted(passed or results, key=lambda result: -result.samples_per_second)
-    least = _AS_FAST * candidates[0].samples_per_second
-    fastest = [result for result in candidates if result.samples_per_second >= least]
-    return min(fastest, key=lambda result: LoaderSettings.of(result).workers)
-
-
-def _severity(result: Result) -> tuple[bool, bool, float]:
-    """Return a key that sorts the result that most needs attention first."""
-    if not _is_troubled(result):
-        return True, True, 1.0
-    is_at_fault = verdict_of(result).outcome in (FAILED, NOT_MEASURED)
-    ratio = result.comparison.ratio if result.comparison else None
-    return False, not is_at_fault, ratio or 1.0
-
-
-def _lead_of(results: Sequence[Result]) -> Result:
-    """Return the result that speaks for a test: the worst if any is troubled, or else the best."""
-    worst = min(results, key=_severity)
-    return worst if _is_troubled(worst) else _best_of(results)
 
 
 class AccountRow(NamedTuple):
@@ -217,50 +174,16 @@ def _notable_entries(sides: Mapping[str, list[float]], least: float) -> dict[str
     return notable | {"all else": rest} if any(rest) else notable
 
 
-@dataclass(frozen=True)
-class CloseUp:
-    """The drawings of one result's profiles and requests."""
-
-    table: Breakdown | None
-    flames: list[Flame]
-    start_up_flames: list[Flame]
-    waterfall: Waterfall | None
-
-    @classmethod
-    def of(cls, result: Result, statement: Statement) -> CloseUp:
-        blamed = (statement.file, statement.line)
-        baseline = result.comparison.stacks if result.comparison else []
-        flames = flames_of("In all", result.each, result.stacks, result.hotspots, blamed, baseline)
-        start_up = []
-        if _is_about_start_up(result):
-            start_up = flames_of(
-                "Start-up", "an epoch", result.startup_stacks, result.startup_hotspots
-            )
-        return cls(breakdown(result, _ROWS), flames, start_up, waterfall_for(result.request_log))
-
-    @property
-    def has_profile(self) -> bool:
-        return bool(self.table or self.flames or self.start_up_flames)
-
-    @property
-    def has_blame(self) -> bool:
-        return any(flame.has_blame for flame in self.flames)
-
-
-def _is_about_start_up(result: Result) -> bool:
-    grown = result.comparison.grown_entry if result.comparison else None
-    return result.bottleneck == Bottleneck.START_UP or grown in START_UP_ENTRIES
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Case:
     """One result, with what the page says about it."""
 
     id: str
     result: Result
-    statement: Statement
-    close_up: CloseUp | None
-    is_undrawn: bool
+
+    @functools.cached_property
+    def statement(self) -> Statement:
+        return verdict_of(self.result)
 
     @property
     def name(self) -> str:
@@ -269,7 +192,16 @@ class Case:
 
     @property
     def is_troubled(self) -> bool:
-        return _is_troubled(self.result)
+        return self.result.outcome == Outcome.FAILED or formatting.has_regressed(self.result)
+
+    @property
+    def severity(self) -> tuple[bool, bool, float]:
+        """A key that sorts the case that most needs attention first."""
+        if not self.is_troubled:
+            return True, True, 1.0
+        is_at_fault = self.statement.outcome in (FAILED, NOT_MEASURED)
+        ratio = self.result.comparison.ratio if self.result.comparison else None
+        return False, not is_at_fault, ratio or 1.0
 
     @property
     def has_verdict(self) -> bool:
@@ -298,8 +230,7 @@ class Case:
     @property
     def further_warnings(self) -> list[str]:
         """The warnings that the statement leaves out."""
-        failed = [check.message for check in self.result.checks if check.outcome == Outcome.FAILED]
-        return formatting.Remarks.of(self.result, failed).warnings
+        return formatting.Remarks.of(self.result, self.result.failed_checks).warnings
 
     @property
     def further_remarks(self) -> list[Remark]:
@@ -314,32 +245,77 @@ class Case:
             remarks += [Remark(*text.split(": ", 1)) for text in formatting.diagnosis(result)]
         return [remark for remark in remarks if remark.text]
 
+    # A close-up has the drawings of one result's profiles and requests.
 
-@dataclass(frozen=True)
+    @property
+    def has_close_up(self) -> bool:
+        return bool(self.result.hotspots or self.result.stacks or self.result.request_log)
+
+    @property
+    def times(self) -> Breakdown | None:
+        return breakdown(self.result, _ROWS)
+
+    @functools.cached_property
+    def flames(self) -> list[Flame]:
+        result = self.result
+        blamed = (self.statement.file, self.statement.line)
+        baseline = result.comparison.stacks if result.comparison else []
+        return flames_of("In all", result.each, result.stacks, result.hotspots, blamed, baseline)
+
+    @functools.cached_property
+    def start_up_flames(self) -> list[Flame]:
+        result = self.result
+        grown = result.comparison.grown_entry if result.comparison else None
+        if result.bottleneck != Bottleneck.START_UP and grown not in START_UP_ENTRIES:
+            return []
+        return flames_of("Start-up", "an epoch", result.startup_stacks, result.startup_hotspots)
+
+    @functools.cached_property
+    def waterfall(self) -> Waterfall | None:
+        return waterfall_for(self.result.request_log)
+
+
+@dataclass(frozen=True, eq=False)
 class Section:
     """The results of one test function that have the same sources."""
 
     id: str
     cases: list[Case]
-    lead: Case
-    best: Case
-    plots: list[Plot]
+
+    @property
+    def results(self) -> list[Result]:
+        return [case.result for case in self.cases]
+
+    @functools.cached_property
+    def best(self) -> Case:
+        """The case with the fewest workers among the fastest that did not fail."""
+        passed = [case for case in self.cases if case.result.outcome != Outcome.FAILED]
+        candidates = sorted(passed or self.cases, key=lambda case: -case.result.samples_per_second)
+        least = _AS_FAST * candidates[0].result.samples_per_second
+        fastest = [case for case in candidates if case.result.samples_per_second >= least]
+        return min(fastest, key=lambda case: LoaderSettings.of(case.result).workers)
+
+    @functools.cached_property
+    def lead(self) -> Case:
+        """The case that speaks for the test: the worst if any is troubled, or else the best."""
+        worst = min(self.cases, key=lambda case: case.severity)
+        return worst if worst.is_troubled else self.best
 
     @property
     def name(self) -> str:
         return formatting.short_name(formatting.family(self.lead.result))
 
-    @property
+    @functools.cached_property
     def sources(self) -> str:
         return formatting.sources(self.lead.result)
 
-    @property
+    @functools.cached_property
     def columns(self) -> dict[str, Metric]:
-        return columns_for([case.result for case in self.cases])
+        return columns_for(self.results)
 
     @property
     def tally(self) -> str:
-        results = [case.result for case in self.cases]
+        results = self.results
         counts = formatting.outcome_counts(Run(results))
         verdicts = Counter(result.comparison.verdict for result in results if result.comparison)
         parts = [
@@ -350,36 +326,31 @@ class Section:
 
     @property
     def remarked(self) -> list[Case]:
-        """The cases of which more is to be said than the table says, the troubled ones first."""
+        """The cases that have warnings or details beyond their row, the troubled ones first."""
         cases = [case for case in self.cases if case.warnings or case.further_remarks]
         return sorted(cases, key=lambda case: not case.is_troubled)
 
-    @property
-    def undrawn(self) -> int:
-        return sum(case.is_undrawn for case in self.cases)
+
+def sections_of(results: Sequence[Result]) -> list[Section]:
+    numbers = itertools.count(1)
+    return [
+        Section(f"test-{number}", [Case(f"result-{next(numbers)}", result) for result in members])
+        for number, members in enumerate(formatting.grouped(results).values(), start=1)
+    ]
 
 
-def _has_close_up(result: Result) -> bool:
-    return bool(result.hotspots or result.stacks or result.request_log)
-
-
-def _is_troubled(result: Result) -> bool:
-    return result.outcome == Outcome.FAILED or formatting.has_regressed(result)
-
-
-def chosen_for_close_ups(results: Sequence[Result]) -> list[Result]:
-    """Choose the troubled results, then each section's best, then the rest of small sections."""
-    ranked: list[tuple[tuple[int, int], Result]] = []
-    for section in formatting.grouped(results).values():
-        best = _best_of(section)
-        drawable = [result for result in section if _has_close_up(result)]
-        troubled = [result for result in drawable if _is_troubled(result)]
-        troubled.sort(key=_severity)
-        sound = [result for result in drawable if not _is_troubled(result)]
+def chosen_for_close_ups(sections: Sequence[Section]) -> list[Case]:
+    """Choose the troubled cases, then each section's best, then the rest of small sections."""
+    ranked: list[tuple[tuple[int, int], Case]] = []
+    for section in sections:
+        drawable = [case for case in section.cases if case.has_close_up]
+        troubled = [case for case in drawable if case.is_troubled]
+        troubled.sort(key=lambda case: case.severity)
+        sound = [case for case in drawable if not case.is_troubled]
         if len(drawable) > _CLOSE_UPS_A_SECTION:
-            sound = [result for result in sound if result is best]
+            sound = [case for case in sound if case is section.best]
         troubled = troubled[: _CLOSE_UPS_A_SECTION - len(sound)]
-        ranked += [((0, place), result) for place, result in enumerate(troubled)]
-        ranked += [((1, result is not best), result) for result in sound]
+        ranked += [((0, place), case) for place, case in enumerate(troubled)]
+        ranked += [((1, case is not section.best), case) for case in sound]
     ranked.sort(key=lambda entry: entry[0])
-    return [result for _, result in ranked[:_CLOSE_UPS_A_PAGE]]
+    return [case for _, case in ranked[:_CLOSE_UPS_A_PAGE]]

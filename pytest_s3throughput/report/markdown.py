@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from ..gate.outcome import failures
 from ..results.labels import Outcome, Verdict
 from ..results.metrics import columns_for
 from ..results.redaction import redact
@@ -109,7 +108,7 @@ def _notes(result: Result, times: Breakdown | None) -> list[str]:
     def items(*texts: str) -> list[str]:
         return [f"- {name}: {_text(text)}" for text in texts if text]
 
-    remarks = formatting.Remarks.of(result, failures(result))
+    remarks = formatting.Remarks.of(result, result.failed_checks)
     lines = [] if has_verdict(result) else items(*remarks.new)
     lines += items(f"the loader is {result.loader}" if result.loader else "")
     lines += items(formatting.before_and_after(result.comparison))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import itertools
 import math
@@ -11,7 +12,7 @@ import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -121,55 +122,48 @@ def _legend_label(name: str) -> str | None:
     return None if name in ("", "-") else f" {_wrapped(name)}"
 
 
-def _bar_names(results: Sequence[Result]) -> list[str]:
-    """Return the results' names, without the parts that all of them have."""
-    names = [formatting.variant(result).split("-") for result in results]
-    shared = set.intersection(*map(set, names))
-    own = [[part for part in name if part not in shared] or name for name in names]
-    return [_wrapped("-".join(parts)) for parts in own]
-
-
-def _height_of_bars(names: Sequence[str]) -> float:
+def _axes_for_bars(results: Sequence[Result], margin: float) -> Axes:
+    """Return axes with a row for each result, named without the parts that all names have."""
+    variants = [formatting.variant(result).split("-") for result in results]
+    shared = set.intersection(*map(set, variants))
+    own = [[part for part in parts if part not in shared] or parts for parts in variants]
+    names = [_wrapped("-".join(parts)) for parts in own]
     lines = max(name.count("\n") + 1 for name in names)
-    return 1.1 + (0.08 + 0.12 * lines) * len(names)
-
-
-def _name_bars(axes: Axes, names: Sequence[str]) -> None:
+    axes = _new_axes(height=margin + (0.08 + 0.12 * lines) * len(names))
     axes.set_yticks(range(len(names)), names, fontsize=7)
     axes.grid(False)
+    return axes
 
 
-def _add_legend(figure: Figure, labels: Sequence[str]) -> None:
-    """Put the legend beneath the plot, in as many columns as fit, and make room for it."""
-    lines = "\n".join(labels).splitlines()
-    longest = max(map(len, lines))
-    columns = 1 if longest > 31 else 2 if longest >= 12 else 3
-    figure.legend(loc="outside lower center", ncols=columns)
-    figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(len(lines) / min(columns, 2)))
-
-
-def _draw(
-    results: Sequence[Result],
-    paint: Callable[[Axes], None],
-    height: float = 3.0,
-    width: float = 4.4,
-) -> str:
-    """Return the SVG of what `paint` draws, marked with the stand-ins that the results used."""
+@contextlib.contextmanager
+def _styled() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts draw the text.
-        figure = Figure(figsize=(width, height), layout="constrained")
-        axes = figure.subplots()
-        paint(axes)
-        _, labels = axes.get_legend_handles_labels()
-        if labels:
-            _add_legend(figure, labels)
-        axes.set_title(formatting.stand_ins(results), loc="right", fontsize=8, color=_CAUTION)
-        output = io.StringIO()
-        figure.savefig(
-            output, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
+        yield
+
+
+def _new_axes(height: float = 3.0, width: float = 4.4) -> Axes:
+    return Figure(figsize=(width, height), layout="constrained").subplots()
+
+
+def _finished(axes: Axes, title: str, results: Sequence[Result], notes: Sequence[str]) -> Plot:
+    """Return what was drawn as SVG, with its legend, and marked with the results' stand-ins."""
+    figure = cast(Figure, axes.figure)
+    _, labels = axes.get_legend_handles_labels()
+    if labels:  # The legend goes beneath the plot, in as many columns as fit.
+        lines = "\n".join(labels).splitlines()
+        longest = max(map(len, lines))
+        columns = 1 if longest > 31 else 2 if longest >= 12 else 3
+        figure.legend(loc="outside lower center", ncols=columns)
+        rows = math.ceil(len(lines) / min(columns, 2))
+        figure.set_figheight(figure.get_figheight() + 0.17 * rows)
+    axes.set_title(formatting.stand_ins(results), loc="right", fontsize=8, color=_CAUTION)
+    output = io.StringIO()
+    no_metadata = dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    figure.savefig(output, format="svg", metadata=no_metadata)
     svg = "<svg" + output.getvalue().partition("<svg")[2]
-    return re.sub(f"(?<=: )({'|'.join(_THEMED)})", lambda found: f"var({_THEMED[found[0]]})", svg)
+    svg = re.sub(f"(?<=: )({'|'.join(_THEMED)})", lambda found: f"var({_THEMED[found[0]]})", svg)
+    return Plot(title, svg, " ".join(notes))
 
 
 def _margin(result: Result, metric: Metric) -> float:
@@ -199,28 +193,28 @@ def _sweep(lines: dict[str, list[Result]], axis: _Axis, metric: Metric) -> Plot:
     places = sorted({axis.value(result) for result in results})
     checks = [check for result in results for check in result.checks]
 
-    def paint(axes: Axes) -> None:
-        for (name, line), colour, marker in zip(shown.items(), _COLOURS, _MARKERS, strict=False):
-            known = [result for result in line if metric.of(result) is not None]
-            x = [places.index(axis.value(result)) for result in known]
-            y = [metric.of(result) for result in known]
-            margins = [_margin(result, metric) for result in known]
-            label = _legend_label(name)
-            axes.errorbar(x, y, margins, color=colour, marker=marker, ms=5, capsize=3, label=label)
-            for at, value, result in zip(x, y, known, strict=True):
-                if not result.steady:
-                    axes.plot(at, value, marker=marker, ms=5, color=colour, mfc=_PAPER, zorder=5)
-        for required in {check.required for check in checks if check.name == metric.threshold}:
-            axes.axhline(required, color=_INK, ls="--", lw=1, label="threshold")
-        axes.set_xticks(range(len(places)), [axis.label(place) for place in places])
-        axes.tick_params(axis="x", labelrotation=45 if len(places) > 6 and axis is _SHARDS else 0)
-        axes.set_xlabel(axis.name)
-        if metric is RATE:
-            axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
-            axes.set_ylabel("samples/s")
-        else:
-            axes.set_ylim(0, 1.05)
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes = _new_axes()
+    for (name, line), colour, marker in zip(shown.items(), _COLOURS, _MARKERS, strict=False):
+        known = [result for result in line if metric.of(result) is not None]
+        x = [places.index(axis.value(result)) for result in known]
+        y = [metric.of(result) for result in known]
+        margins = [_margin(result, metric) for result in known]
+        label = _legend_label(name)
+        axes.errorbar(x, y, margins, color=colour, marker=marker, ms=5, capsize=3, label=label)
+        for at, value, result in zip(x, y, known, strict=True):
+            if not result.steady:
+                axes.plot(at, value, marker=marker, ms=5, color=colour, mfc=_PAPER, zorder=5)
+    for required in {check.required for check in checks if check.name == metric.threshold}:
+        axes.axhline(required, color=_INK, ls="--", lw=1, label="threshold")
+    axes.set_xticks(range(len(places)), [axis.label(place) for place in places])
+    axes.tick_params(axis="x", labelrotation=45 if len(places) > 6 and axis is _SHARDS else 0)
+    axes.set_xlabel(axis.name)
+    if metric is RATE:
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+        axes.set_ylabel("samples/s")
+    else:
+        axes.set_ylim(0, 1.05)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
 
     notes = []
     if len(shown) < len(lines):
@@ -229,30 +223,30 @@ def _sweep(lines: dict[str, list[Result]], axis: _Axis, metric: Metric) -> Plot:
         notes.append("Bars: 90% interval over rounds.")
     if not all(result.steady for result in results):
         notes.append("A hollow mark is a lower bound, from too short a run.")
-    return Plot(f"{_SWEPT[metric]} against {axis.name}", _draw(results, paint), " ".join(notes))
+    return _finished(axes, f"{_SWEPT[metric]} against {axis.name}", results, notes)
 
 
 def _over_time(results: Sequence[Result], field: str, title: str, unit: str) -> Plot:
     shown = results[:_MAX_LINES]
 
-    def paint(axes: Axes) -> None:
-        for result, colour in zip(shown, _COLOURS, strict=False):
-            times = [point["time"] or 0 for point in result.series]
-            values = [point[field] or 0 for point in result.series]
-            label = _legend_label(formatting.variant(result))
-            axes.step([0, *times], [values[0], *values], color=colour, lw=1.2, label=label)
-            for before, after in itertools.pairwise(result.series):
-                if before["epoch"] != after["epoch"]:
-                    axes.axvline(before["time"] or 0, color=colour, ls=":", lw=1)
-        axes.set(xlabel="seconds into the first round", ylabel=unit)
-        axes.set_ylim(bottom=0)
+    axes = _new_axes()
+    for result, colour in zip(shown, _COLOURS, strict=False):
+        times = [point["time"] or 0 for point in result.series]
+        values = [point[field] or 0 for point in result.series]
+        label = _legend_label(formatting.variant(result))
+        axes.step([0, *times], [values[0], *values], color=colour, lw=1.2, label=label)
+        for before, after in itertools.pairwise(result.series):
+            if before["epoch"] != after["epoch"]:
+                axes.axvline(before["time"] or 0, color=colour, ls=":", lw=1)
+    axes.set(xlabel="seconds into the first round", ylabel=unit)
+    axes.set_ylim(bottom=0)
 
     notes = []
     if any(len(result.epochs) > 1 for result in shown):
         notes.append("Dotted lines: a new epoch.")
     if len(shown) < len(results):
         notes.append(f"The first {len(shown)} of {len(results)} results.")
-    return Plot(title, _draw(shown, paint), " ".join(notes))
+    return _finished(axes, title, shown, notes)
 
 
 def _shares_of_time(result: Result) -> dict[str, float]:
@@ -267,44 +261,37 @@ def _shares_of_time(result: Result) -> dict[str, float]:
 def _time_spent(results: Sequence[Result]) -> Plot:
     shown = sorted(results, key=lambda result: -result.data_wait)[:_MAX_BARS]
     shares = [_shares_of_time(result) for result in shown]
-    names = _bar_names(shown)
+    axes = _axes_for_bars(shown, margin=1.1)
+    left = [0.0 for _ in shown]
+    for entry in dict.fromkeys([*Entry, *itertools.chain(*shares)]):
+        widths = [share.get(entry, 0) for share in shares]
+        if any(widths):
+            colour = _ENTRY_COLOURS.get(entry, "#999")
+            label = _legend_label(str(entry))
+            axes.barh(range(len(shown)), widths, left=left, color=colour, label=label)
+        left = [start + width for start, width in zip(left, widths, strict=True)]
+    axes.set_xlim(0, 1)
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
 
-    def paint(axes: Axes) -> None:
-        left = [0.0 for _ in shown]
-        for entry in dict.fromkeys([*Entry, *itertools.chain(*shares)]):
-            widths = [share.get(entry, 0) for share in shares]
-            if any(widths):
-                colour = _ENTRY_COLOURS.get(entry, "#999")
-                label = _legend_label(str(entry))
-                axes.barh(range(len(shown)), widths, left=left, color=colour, label=label)
-            left = [start + width for start, width in zip(left, widths, strict=True)]
-        _name_bars(axes, names)
-        axes.set_xlim(0, 1)
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
-
-    note = ""
-    if len(shown) < len(results):
-        note = f"The {len(shown)} of {len(results)} that wait most."
-    return Plot("Where the time goes", _draw(shown, paint, _height_of_bars(names)), note)
+    note = f"The {len(shown)} of {len(results)} that wait most."
+    return _finished(axes, "Where the time goes", shown, [note] if results[_MAX_BARS:] else [])
 
 
 def _checkpoint_times(results: Sequence[Result]) -> Plot:
     shown = sorted(results, key=lambda result: -result.seconds)[:_MAX_BARS]
-    names = _bar_names(shown)
     blocked = [result.blocked_seconds or 0 for result in shown]
     saves = [result.save_seconds or 0 for result in shown]
     loads = [result.load_seconds or 0 for result in shown]
 
-    def paint(axes: Axes) -> None:
-        rows = range(len(shown))
-        axes.barh(rows, saves, color=_COLOURS[4], label="background")
-        axes.barh(rows, blocked, color=_COLOURS[1], label="blocked")
-        axes.barh(rows, loads, left=saves, color=_COLOURS[0], label="load")
-        _name_bars(axes, names)
-        axes.set_xlabel("seconds")
+    axes = _axes_for_bars(shown, margin=1.3)
+    rows = range(len(shown))
+    axes.barh(rows, saves, color=_COLOURS[4], label="background")
+    axes.barh(rows, blocked, color=_COLOURS[1], label="blocked")
+    axes.barh(rows, loads, left=saves, color=_COLOURS[0], label="load")
+    axes.set_xlabel("seconds")
 
-    note = f"The slowest {len(shown)} of {len(results)}." if len(shown) < len(results) else ""
-    return Plot("Save and load", _draw(shown, paint, 0.2 + _height_of_bars(names)), note)
+    note = f"The slowest {len(shown)} of {len(results)}."
+    return _finished(axes, "Save and load", shown, [note] if results[_MAX_BARS:] else [])
 
 
 def _history(results: Sequence[Result], runs: Sequence[Run]) -> Plot | None:
@@ -334,25 +321,25 @@ def _history(results: Sequence[Result], runs: Sequence[Run]) -> Plot | None:
 
     has_marks = len(shown_runs) <= _MAX_MARKED_RUNS
 
-    def paint(axes: Axes) -> None:
-        for latest, line, colour, marker in zip(shown, lines, _COLOURS, _MARKERS, strict=False):
-            x = list(line)
-            y = [metric.of(result) for result in line.values()]
-            label = _legend_label(formatting.variant(latest))
-            if has_marks:
-                bars = [_margin(result, metric) for result in line.values()]
-                axes.errorbar(x, y, bars, color=colour, marker=marker, ms=4, capsize=2, label=label)
-            else:
-                axes.plot(x, y, color=colour, lw=0.8, label=label)
-        ticks = range(len(shown_runs) - 1, -1, -math.ceil(len(shown_runs) / _MAX_COMMIT_TICKS))
-        axes.set_xticks(ticks, [_run_name(shown_runs[at]) for at in ticks], rotation=45, ha="right")
-        axes.set_ylabel("samples/s" if metric is RATE else "seconds to save")
-        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    axes = _new_axes()
+    for latest, line, colour, marker in zip(shown, lines, _COLOURS, _MARKERS, strict=False):
+        x = list(line)
+        y = [metric.of(result) for result in line.values()]
+        label = _legend_label(formatting.variant(latest))
+        if has_marks:
+            bars = [_margin(result, metric) for result in line.values()]
+            axes.errorbar(x, y, bars, color=colour, marker=marker, ms=4, capsize=2, label=label)
+        else:
+            axes.plot(x, y, color=colour, lw=0.8, label=label)
+    ticks = range(len(shown_runs) - 1, -1, -math.ceil(len(shown_runs) / _MAX_COMMIT_TICKS))
+    axes.set_xticks(ticks, [_run_name(shown_runs[at]) for at in ticks], rotation=45, ha="right")
+    axes.set_ylabel("samples/s" if metric is RATE else "seconds to save")
+    axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
 
-    note = f"{len(shown_runs):,} runs on the same hardware, backend and workload."
+    notes = [f"{len(shown_runs):,} runs on the same hardware, backend and workload."]
     if has_marks:
-        note += " Bars: 90% interval over rounds."
-    return Plot("History across commits", _draw(results, paint), note)
+        notes.append("Bars: 90% interval over rounds.")
+    return _finished(axes, "History across commits", results, notes)
 
 
 def _run_name(run: Run) -> str:
@@ -362,6 +349,7 @@ def _run_name(run: Run) -> str:
     return run.created[5:16]
 
 
+@_styled()
 def curve_of(timeline: Timeline) -> Plot | None:
     """Plot the rate in commit order. Each change has the number that it has in the page's list."""
     commits = timeline.commits
@@ -373,49 +361,52 @@ def curve_of(timeline: Timeline) -> Plot | None:
     if not rates:
         return None
 
-    def paint(axes: Axes) -> None:
-        axes.plot([*rates], [*rates.values()], color=_COLOURS[0], marker="o", ms=4)
-        top = 1.2 * max(rates.values())
-        for number, entry in enumerate(timeline.changes, start=1):
-            ends = (places[entry.before], places[entry.commit])
-            colour = _COLOURS[1] if entry.direction == "slower" else _COLOURS[2]
-            axes.axvspan(*ends, color=colour, alpha=0.2, lw=0)
-            axes.text(sum(ends) / 2, 0.93 * top, str(number), ha="center", weight="bold")
-        if skipped:
-            heights = [0.03 * top for _ in skipped]
-            axes.plot(skipped, heights, "x", color=_INK, label="cannot run")
-        ticks = range(0, len(commits), math.ceil((len(commits) - 1) / (2 * _MAX_COMMIT_TICKS)))
-        names = [commits[place].commit[:7] for place in ticks]
-        axes.set_xticks(ticks, names, rotation=45, ha="right")
-        axes.set_ylim(0, top)
-        axes.set_ylabel(f"rate, relative to {commits[min(rates)].commit[:7]}")
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes = _new_axes(height=3.4, width=10.0)
+    axes.plot([*rates], [*rates.values()], color=_COLOURS[0], marker="o", ms=4)
+    top = 1.2 * max(rates.values())
+    for number, entry in enumerate(timeline.changes, start=1):
+        ends = (places[entry.before], places[entry.commit])
+        colour = _COLOURS[1] if entry.direction == "slower" else _COLOURS[2]
+        axes.axvspan(*ends, color=colour, alpha=0.2, lw=0)
+        axes.text(sum(ends) / 2, 0.93 * top, str(number), ha="center", weight="bold")
+    if skipped:
+        heights = [0.03 * top for _ in skipped]
+        axes.plot(skipped, heights, "x", color=_INK, label="cannot run")
+    ticks = range(0, len(commits), math.ceil((len(commits) - 1) / (2 * _MAX_COMMIT_TICKS)))
+    names = [commits[place].commit[:7] for place in ticks]
+    axes.set_xticks(ticks, names, rotation=45, ha="right")
+    axes.set_ylim(0, top)
+    axes.set_ylabel(f"rate, relative to {commits[min(rates)].commit[:7]}")
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
 
     note = (
         "Dots are measured commits. Each was compared side by side with another, and the curve "
         "multiplies those ratios, so their errors add up."
     )
-    return Plot("The rate in commit order", _draw([], paint, 3.4, 10.0), note)
+    return _finished(axes, "The rate in commit order", [], [note])
 
 
-def plots_for(results: Sequence[Result], runs: Sequence[Run]) -> Iterator[Plot]:
-    """Yield the plots of one test function's results, which all have the same sources."""
+@_styled()
+def plots_for(results: Sequence[Result], runs: Sequence[Run]) -> list[Plot]:
+    """Return the plots of one test function's results, which all have the same sources."""
+    plots = []
     for axis in (_WORKERS, _SHARDS):
         lines = _lines(results, axis)
         for metric in _SWEPT:
             if any(metric.of(result) is not None for line in lines.values() for result in line):
-                yield _sweep(lines, axis, metric)
+                plots.append(_sweep(lines, axis, metric))
     traced = [result for result in results if result.series]
     if traced and (len(results) == 1 or any(len(result.epochs) > 1 for result in results)):
-        yield _over_time(traced, "samples_per_second", "Throughput over time", "samples/s")
+        plots.append(_over_time(traced, "samples_per_second", "Throughput over time", "samples/s"))
         field = "requests_per_second"
         counted = [result for result in traced if result.series[0][field] is not None]
         if counted:
-            yield _over_time(counted, field, "Requests over time", "requests/s")
+            plots.append(_over_time(counted, field, "Requests over time", "requests/s"))
     if results[0].is_checkpoint:
-        yield _checkpoint_times(results)
+        plots.append(_checkpoint_times(results))
     elif len(results) > 1:  # A single result has its account beside its verdict.
-        yield _time_spent(results)
+        plots.append(_time_spent(results))
     history = _history(results, runs)
     if history:
-        yield history
+        plots.append(history)
+    return plots

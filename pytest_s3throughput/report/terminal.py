@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ..findings.bottleneck import shares_of_time
-from ..gate.outcome import failures
 from ..results.labels import OPEN_VERDICTS, Outcome
 from ..results.metrics import BLOCKED, LOAD, SAVE, Figures, Metric, columns_for
 from ..results.result import Rank, Result
@@ -108,7 +107,7 @@ def before_profile(result: Result) -> str:
 def explain_failure(result: Result, verbose: bool = False, is_named: bool = False) -> str:
     """Return the text of a test's failure: the verdict, and beneath it what bears it out."""
     statement = _statement(result, verbose, is_named)
-    remarks = formatting.Remarks.of(result, failures(result))
+    remarks = formatting.Remarks.of(result, result.failed_checks)
     times = formatting.breakdown(result)
     details = [
         shares_of_time(result),
@@ -218,7 +217,7 @@ def _notes(matrix: Sequence[Result], explained: Collection[str]) -> Iterator[Lin
             continue
         name = formatting.variant(result)
         label = "" if name == "-" else f"{name}: "
-        remarks = formatting.Remarks.of(result, failures(result))
+        remarks = formatting.Remarks.of(result, result.failed_checks)
         if not has_verdict(result):
             yield from _coloured(remarks.new, "yellow", label)
         is_deserved = formatting.deserves_breakdown(result, matrix)

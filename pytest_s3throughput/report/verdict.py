@@ -75,28 +75,29 @@ class Statement:
 
 def has_verdict(result: Result) -> bool:
     """Return whether the result was compared or has failed a check, and was not only measured."""
-    failed = any(check.outcome == Outcome.FAILED for check in result.checks)
-    return failed or result.comparison is not None
+    return bool(result.failed_checks) or result.comparison is not None
 
 
 def verdict_of(result: Result, verbose: bool = False, prefix: str = "--throughput-") -> Statement:
-    """Return what is to be said first about a result.
+    """Return the statement with which a report of this result begins.
 
     Args:
         verbose: Whether to say how the comparison was made, too.
-        prefix: How the options begin that a fix may name.
+        prefix: The prefix of the options that a fix may name, which differs for the command.
     """
-    failed = [check.message for check in result.checks if check.outcome == Outcome.FAILED]
+    failed = result.failed_checks
     comparison = result.comparison
     remarks = []
     if comparison and (comparison.verdict == Verdict.REGRESSED or not failed):
         headline = _compared(result, comparison)
         cause = _cause_of_verdict(result, comparison, prefix)
-    else:
-        headline, cause = _checked(result, failed[0]) if failed else (_measured(result), Cause())
-        failed = failed[1:]
+    elif failed:
+        headline, cause = _checked(result, failed.pop(0))
         if comparison:
             remarks.append(Remark("also", _compared(result, comparison)))
+    else:
+        headline = _measured(result)
+        cause = Cause()
     remarks += [Remark("failed", message + _mark(result, message)) for message in failed]
     remarks += _remarks(result, cause, verbose)
     return Statement(
@@ -113,7 +114,7 @@ def verdict_of(result: Result, verbose: bool = False, prefix: str = "--throughpu
 def _outcome(result: Result) -> str:
     if result.outcome != Outcome.FAILED:
         return PASSED if result.outcome == Outcome.PASSED else MEASURED
-    if any(check.outcome == Outcome.FAILED for check in result.checks):
+    if result.failed_checks:
         return FAILED
     comparison = result.comparison
     if not comparison or comparison.verdict not in (Verdict.REGRESSED, *OPEN_VERDICTS):
@@ -235,9 +236,8 @@ def _remarks(result: Result, cause: Cause, verbose: bool) -> Iterator[Remark]:
     comparison = result.comparison
     if comparison and (changed := causes.other_differences(comparison, cause)):
         yield Remark("changed", changed)
-    failed = {check.message for check in result.checks if check.outcome == Outcome.FAILED}
     for finding in result.findings:
-        if finding.is_new and as_forbidden(finding) not in failed:
+        if finding.is_new and as_forbidden(finding) not in result.failed_checks:
             is_the_fix = finding.fix and finding.fix == cause.fix
             ending = f"; {finding.fix}" if is_the_fix else ""
             yield Remark("new", finding.message.removesuffix(ending))

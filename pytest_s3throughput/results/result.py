@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
-from .labels import BackendKind, Bottleneck, Code, Entry, Label, Task, TimeKind
+from .labels import BackendKind, Bottleneck, Code, Entry, Label, Outcome, Task, TimeKind
 from .metrics import RATE, TOKENS, Figures, Metric, columns_for, rate_in
 from .plan import Plan
 from .redaction import redact
@@ -341,6 +341,11 @@ class Result(Figures):
     @property
     def has_step(self) -> bool:
         return self.accelerator != Result.accelerator
+
+    @property
+    def failed_checks(self) -> list[str]:
+        """The message of each check that has failed."""
+        return [check.message for check in self.checks if check.outcome == Outcome.FAILED]
 
     def __repr__(self) -> str:
         if self.is_checkpoint:

@@ -222,8 +222,8 @@ def test_many_tests_share_the_page_and_failures_come_first():
         replace(result, test=f"test_it.py::test_{number}")
         for number, result in enumerate(matrix(200, failed=[199]))
     ]
-    drawn = html.chosen_for_close_ups(results)
-    assert len(drawn) == 12 and drawn[0] is results[199]
+    drawn = html.chosen_for_close_ups(html.sections_of(results))
+    assert len(drawn) == 12 and drawn[0].result is results[199]
 
 
 def test_odd_stacks():
