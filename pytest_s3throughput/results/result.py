@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import html
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeVar
+from types import UnionType
+from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from .labels import BackendKind, Bottleneck, Code, Entry, Label, Outcome, Task, TimeKind
 from .metrics import RATE, TOKENS, Figures, Metric, columns_for, rate_in
@@ -395,41 +396,7 @@ class Result(Figures):
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Result:
         """Return the result that `to_dict` has turned into plain data."""
-        return _nested(cls, data)
-
-
-_LISTS: dict[type, dict[str, type]] = {
-    Result: {
-        "rounds": Figures,
-        "epochs": Figures,
-        "ranks": Rank,
-        "checks": Check,
-        "findings": Finding,
-        "hotspots": Hotspot,
-        "stacks": Stack,
-        "startup_hotspots": Hotspot,
-        "startup_stacks": Stack,
-        "request_log": Request,
-    },
-    Comparison: {"changes": Change, "stacks": Stack, "edits": Edit},
-    Hotspot: {"lines": Line},
-    Change: {"lines": Line},
-}
-"""For each class, the fields that hold a list of dataclasses, and the class of their items."""
-
-
-def _nested(kind: type[T], data: dict[str, Any]) -> T:
-    parts: dict[str, object] = {
-        name: [_nested(inner, item) for item in data.get(name, ())]
-        for name, inner in _LISTS.get(kind, {}).items()
-    }
-    comparison = data.get("comparison")
-    if comparison:
-        interval = tuple(comparison["interval"]) if comparison.get("interval") else None
-        parts["comparison"] = _nested(Comparison, comparison | {"interval": interval})
-    if plan := data.get("plan"):
-        parts["plan"] = build(Plan, plan)
-    return build(kind, data | parts)
+        return build(cls, data)
 
 
 def _plain(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -437,14 +404,34 @@ def _plain(pairs: list[tuple[str, object]]) -> dict[str, object]:
 
 
 def build(kind: type[T], data: Mapping[str, object]) -> T:
-    """Make a dataclass from the items that it has a field for, and ignore the others."""
-    names = _field_names(kind)  # type: ignore[arg-type]
-    return kind(**{name: value for name, value in data.items() if name in names})
+    """Make a dataclass, and those inside it, from plain data. Ignore items that have no field."""
+    readers = _readers_of(kind)  # type: ignore[arg-type]
+    values = {}
+    for name, value in data.items():
+        if name in readers:
+            read = readers[name]
+            values[name] = read(value) if read else value
+    return kind(**values)
 
 
 @functools.cache  # A history of thousands of runs asks this for each of their rounds.
-def _field_names(kind: type) -> frozenset[str]:
-    return frozenset(item.name for item in fields(kind))
+def _readers_of(kind: type) -> dict[str, Callable[[Any], Any] | None]:
+    return {name: _reader(hint) for name, hint in get_type_hints(kind).items()}
+
+
+def _reader(hint: Any) -> Callable[[Any], Any] | None:
+    """Return the function that restores a value of this type from JSON, if one is needed."""
+    origin = get_origin(hint)
+    if is_dataclass(hint):
+        return functools.partial(build, cast(type, hint))
+    if origin is tuple:
+        return tuple
+    read = _reader(get_args(hint)[0]) if origin in (list, UnionType) else None
+    if read is None:
+        return None
+    if origin is list:
+        return lambda items: [read(item) for item in items]
+    return lambda value: read(value) if value else None  # Each union is of one type and None.
 
 
 @dataclass(frozen=True)

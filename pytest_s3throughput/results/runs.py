@@ -6,7 +6,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -70,52 +70,6 @@ def sorted_by_commit(saved: Iterable[T], times_of: Callable[[T], list[float]]) -
         dated.append((times, run))
     dated.sort(key=lambda entry: entry[0])
     return [run for _, run in dated]
-
-
-def in_commit_order(runs: Iterable[Run]) -> list[Run]:
-    """Sort runs as a history, whose last run is the current one."""
-    by_creation = sorted(runs, key=lambda run: run.created)
-    return sorted_by_commit(by_creation, lambda run: run.commit_times)
-
-
-def combined(runs: Sequence[Run]) -> Run:
-    """Return the last run, extended by the tests that only earlier runs have."""
-    last = runs[-1]
-    results = list(last.results)
-    unmeasured = list(last.unmeasured)
-    for run in reversed(runs[:-1]):
-        measured = {(result.test, result.backend) for result in results}
-        tried = {entry["test"] for entry in unmeasured}
-        known = tried | {result.test for result in results}
-        unmeasured += [entry for entry in run.unmeasured if entry["test"] not in known]
-        results += [
-            replace(result, warnings=[*result.warnings, *_origin_warnings(run, last)])
-            for result in run.results
-            if (result.test, result.backend) not in measured and result.test not in tried
-        ]
-    return replace(last, results=results, unmeasured=unmeasured)
-
-
-def contributors(runs: Sequence[Run]) -> list[Run]:
-    """Return those of the runs from which `combined` may take something."""
-    seen: set[tuple[str, str | None]] = set()
-    kept: list[Run] = []
-    for run in reversed(runs):
-        tests: set[tuple[str, str | None]] = {(entry["test"], None) for entry in run.unmeasured}
-        tests.update((result.test, result.backend) for result in run.results)
-        if not tests <= seen:
-            kept.append(run)
-        seen |= tests
-    return kept[::-1]
-
-
-def _origin_warnings(earlier: Run, last: Run) -> list[str]:
-    differences = []
-    if earlier.machine.hardware != last.machine.hardware:
-        differences.append(f"on {earlier.machine.hardware}")
-    if earlier.commit != last.commit:
-        differences.append(f"at commit {str(earlier.commit)[:7]}")
-    return [f"from an earlier run, {' and '.join(differences)}"] if differences else []
 
 
 def cleaned(value: Any) -> Any:
@@ -200,10 +154,8 @@ def read_run(path: Path, in_brief: bool = False) -> Run:
     try:
         content = RESULTS.read(content, str(path))
         results = [_result(result, in_brief) for result in content["results"]]
-        machine = build(Machine, content.get("machine", {}))
         times = [float(time) for time in content.get("commit_times", ())]
-        parsed = {"results": results, "machine": machine, "commit_times": times}
-        return build(Run, content | parsed)
+        return replace(build(Run, content | {"results": []}), results=results, commit_times=times)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise DataError(f"{path} is damaged: {error!r}") from None
 
