@@ -157,13 +157,11 @@ def _why_no_curve(history: History, commits: Sequence[Commit]) -> str:
 
 def _write_files(arguments: argparse.Namespace, timelines: Sequence[Timeline]) -> None:
 
-    texts = {}
     if arguments.json:
         measurements = [*map(asdict, timelines)]
         content = {"format": _FORMAT, "version": 1, "measurements": measurements}
-        texts[arguments.json] = json.dumps(runs.cleaned(content), indent=1) + "\n"
+        runs.write_text(arguments.json, json.dumps(runs.cleaned(content), indent=1) + "\n")
+        shared.show(f"wrote {arguments.json}")
     if arguments.html:
-        texts[arguments.html] = html.render_history(arguments.range, timelines)
-    for path, text in texts.items():
-        runs.write_text(path, text)
-        shared.show(f"wrote {path}")
+        runs.write_text(arguments.html, html.render_history(arguments.range, timelines))
+        shared.show(f"wrote {arguments.html}")

@@ -105,11 +105,15 @@ def command_of(arguments: argparse.Namespace, name: str) -> list[str]:
         from ..report.html import require_extra
 
         require_extra()
-    for path in filter(None, (arguments.json, arguments.html, arguments.markdown)):
+    for path in _report_paths(arguments):
         nearest = next(place for place in (path, *path.parents) if place.exists())
         if not os.access(nearest, os.W_OK) or not (nearest == path or nearest.is_dir()):
             raise SettingError(f"cannot write {path}")
     return words
+
+
+def _report_paths(arguments: argparse.Namespace) -> list[Path]:
+    return [path for path in (arguments.json, arguments.markdown, arguments.html) if path]
 
 
 def source_of(arguments: argparse.Namespace) -> Source | None:
@@ -164,31 +168,25 @@ def show(text: str) -> None:
 
 
 def write_reports(
-    arguments: argparse.Namespace,
-    results: list[Result],
-    unmeasured: list[dict[str, str]],
+    arguments: argparse.Namespace, results: list[Result], unmeasured: list[dict[str, str]]
 ) -> list[Path]:
     """Write and return the files that the options ask for."""
-    if not (arguments.json or arguments.html or arguments.markdown):
+    paths = _report_paths(arguments)
+    if not paths:
         return []
-    from ..report import markdown
+    from ..report import html, markdown
     from ..results import runs
     from ..staging.resources import describe_machine
 
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
     run = runs.Run(results, describe_machine(None), now, None, unmeasured)
-    texts = {}
     if arguments.json:
-        texts[arguments.json] = runs.dumps(run)
+        runs.write_text(arguments.json, runs.dumps(run))
     if arguments.markdown:
-        texts[arguments.markdown] = markdown.render(run)
+        runs.write_text(arguments.markdown, markdown.render(run))
     if arguments.html:
-        from ..report import html
-
-        texts[arguments.html] = html.render([run])
-    for path, text in texts.items():
-        runs.write_text(path, text)
-    return list(texts)
+        runs.write_text(arguments.html, html.render([run]))
+    return paths
 
 
 def settings_of(arguments: argparse.Namespace, flags: Iterable[str]) -> SessionSettings:

@@ -148,18 +148,18 @@ def slowing_within(quarters: Sequence[Quarter]) -> Finding | None:
 
 
 def large_dataset(dataset: object, workers: int) -> Finding | None:
-    """Pickle each attribute as a new worker needs it, and report the dearest if that is slow."""
-    weighed = [_weigh(name, value) for name, value in _attributes(dataset, _DEEPEST_DATASET)]
-    seconds = sum(part.seconds for part in weighed)
+    """Pickle each attribute as a new worker needs it, and report the slowest if that is slow."""
+    trials = [_TrialPickle(name, value) for name, value in _attributes(dataset, _DEEPEST_DATASET)]
+    seconds = sum(trial.seconds for trial in trials)
     if seconds * workers < _COSTLY_PICKLING:
         return None
-    dearest = max(weighed, key=lambda part: part.seconds)
-    size = f"{'' if dearest.is_whole else 'over '}{format_size(dearest.size)}"
+    slowest = max(trials, key=lambda trial: trial.seconds)
+    size = f"{'' if slowest.is_whole else 'over '}{format_size(slowest.size)}"
     return Finding.of(
         Code.LARGE_DATASET,
         f"the dataset is pickled for each of {plural(workers, 'worker')}, and its attribute "
-        f"`{dearest.name}` alone is {size} and takes {format_seconds(dearest.seconds)} each time",
-        f"keep `{dearest.name}` in numpy arrays, or in a file that each worker maps into memory",
+        f"`{slowest.name}` alone is {size} and takes {format_seconds(slowest.seconds)} each time",
+        f"keep `{slowest.name}` in numpy arrays, or in a file that each worker maps into memory",
     )
 
 
@@ -175,36 +175,27 @@ def _attributes(owner: Any, depth: int) -> Iterator[tuple[str, object]]:
         yield from [(f"{name}.{part}", item) for part, item in inner] or [(name, value)]
 
 
-class _Weight(NamedTuple):
-    name: str
-    seconds: float
-    size: int
-    is_whole: bool
+class _TrialPickle(pickle.Pickler):
+    """Pickles one attribute to learn its size and the time that it takes, and keeps no bytes."""
 
-
-class _Scales(pickle.Pickler):
-    """Counts a pickle's bytes, and keeps none."""
-
-    def __init__(self) -> None:
+    def __init__(self, name: str, value: object) -> None:
         super().__init__(self)
+        self.name = name
         self.size = 0
-        self.began = time.thread_time()
+        self.is_whole = False
+        self._began = time.thread_time()
+        with contextlib.suppress(Exception):  # Locks and queues pickle only as a worker starts.
+            self.dump(value)
+            self.is_whole = True
+        self.seconds = time.thread_time() - self._began
+        self.clear_memo()
 
     def write(self, data: Any) -> None:
         self.size += memoryview(data).nbytes
-        if time.thread_time() - self.began > _LONGEST_PICKLING:
+        if time.thread_time() - self._began > _LONGEST_PICKLING:
             raise TimeoutError
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, sys.modules["torch"].Tensor):  # Workers get these in shared memory.
             return tuple, ()
         return NotImplemented
-
-
-def _weigh(name: str, value: object) -> _Weight:
-    scales = _Scales()
-    is_whole = False
-    with contextlib.suppress(Exception):  # A lock or a queue is pickled only as a worker starts.
-        scales.dump(value)
-        is_whole = True
-    return _Weight(name, time.thread_time() - scales.began, scales.size, is_whole)

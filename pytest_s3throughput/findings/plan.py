@@ -105,7 +105,9 @@ def plan_for(result: Result, rate: float, gpus: int, price: Price | None = None)
         limits[Limit.MAIN_PROCESS.value] = gpus / cost.in_loop
     if cost.on_link:
         limits[Limit.LINK.value] = 1 / cost.on_link
-    requests_per_second = bytes_per_second = dollars = None
+    requests_per_second = None
+    bytes_per_second = None
+    dollars = None
     if result.requests:
         size = result.bytes_fetched or 0
         requests = sum(result.requests.values()) / samples

@@ -12,7 +12,7 @@ from ..hooks.tap import MAX_LOGGED, AnotherClient, InheritedConnection, Sent
 from ..profiler.inspector import Inspection
 from ..results.labels import Code
 from ..results.metrics import Figures
-from ..results.result import Finding
+from ..results.result import Finding, build
 from ..results.traffic import ABSENT, Failure, Request
 from ..results.units import format_seconds, format_size, plural
 from . import WASTE
@@ -41,18 +41,8 @@ def as_requests(log: Sequence[Sent], began: float) -> list[Request]:
             connection = numbers.setdefault(sent.connection, len(numbers))
         start = round(sent.start - began, 5)
         end = round(sent.end - began, 5)
-        requests.append(
-            Request(
-                sent.operation,
-                sent.key,
-                start,
-                end,
-                connection,
-                sent.offset,
-                sent.size,
-                sent.status,
-            )
-        )
+        shown = {"start": start, "end": end, "connection": connection}
+        requests.append(build(Request, sent._asdict() | shown))
     return requests
 
 
