@@ -185,7 +185,7 @@ class _Cleaner:
 
         cache = DatasetCache(store)
         sizes = []
-        running = cache.running_builds()  # A build may end while we list, so ask twice.
+        running = cache.running_builds()  # A build may begin or end meanwhile, so ask twice.
         try:
             builds = list(cache.builds())
         except StoreError as error:  # Listing uploads takes a right on the whole bucket.

@@ -5,4 +5,4 @@ SATURATED = 0.75
 WASTE = 1.5
 """Fetching this many times what is needed is more than headers, footers and retries explain."""
 LARGE_REQUEST = 2 * 10**6
-"""From here on, a request at S3's speed spends as long on its bytes as on its first one."""
+"""From this size on, a request to S3 spends as long on the transfer as on its first byte."""

@@ -14,9 +14,9 @@ NO_LATENCY = "no latency"
 """The name of the what-if in which the simulator answers at once."""
 
 _HELPS = 1.1
-"""A what-if runs for one round, and a prediction is as rough, so a smaller gain may be noise."""
+"""A smaller gain may be noise, since a what-if has one round and a prediction is no better."""
 _MOST_WORKERS = 256
-"""A step that more workers would take to feed is no real one, such as an empty loop."""
+"""A step that would need more workers than this is not a real one, but perhaps an empty loop."""
 _BOLDEST_STEP = 4
 """With no step to feed, at most this many times the workers are suggested at once."""
 _BUSY_NEIGHBOUR = 0.25
@@ -46,7 +46,7 @@ def doubled_workers_name(result: Result) -> str:
 
 
 def is_about_bandwidth(result: Result) -> bool:
-    """Return whether the wait for the store is for bytes, and not for replies to begin."""
+    """Return whether the loader waits for the store's bandwidth, as opposed to its latency."""
     return _is_link_full(result) or (result.bytes_per_read or 0) >= LARGE_REQUEST
 
 
@@ -79,7 +79,7 @@ def fix_for(result: Result, entry: str) -> str:
 
 
 def _is_in_pytest(result: Result) -> bool:
-    return "::" in result.test  # Only a node ID has this.
+    return "::" in result.test  # Only pytest's node IDs contain this.
 
 
 def _how_to_profile(result: Result) -> str:
@@ -136,12 +136,10 @@ def _about_waiting(result: Result) -> str:
             f"the loader waits {where}, and not for S3; remove that sleep or lock, or take it once"
         )
     if is_uncounted:
-        text = f"the loader waits {where}; if that is for a store or a disk, read more at a time"
+        text = f"the loader waits {where}; if that is for a store or a disk"
     else:
-        text = (
-            f"the loader waits {where}, and not for S3; if that is for a disk, read more at a time"
-        )
-    text += ", and otherwise remove that wait"
+        text = f"the loader waits {where}, and not for S3; if that is for a disk"
+    text += ", read more at a time, and otherwise remove that wait"
     return text if result.hotspots else f"{text}. {_how_to_profile(result)} names the line"
 
 
@@ -207,21 +205,19 @@ def _about_store(result: Result) -> str:
     if not settings.client and (waste := _wasted_requests(result)):
         return waste
     waited = (result.work_per_sample or {}).get(Entry.STORE, 0.0)
-    state = f"waits {format_seconds(waited)} a sample for the store"
     if is_about_bandwidth(result):
-        how = (
-            f"concurrency={4 * settings.concurrency}"
-            if settings.client
-            else "parallel ranged reads"
-        )
+        how = "parallel ranged reads"
+        if settings.client:
+            how = f"concurrency={4 * settings.concurrency}"
         remedy = f"use {how} for more connections"
     else:
         how = "send several requests at a time in each"
         if settings.client:
             how = f"use concurrency={8 * settings.concurrency}"
         remedy = f"{how}, or use {_better_layout(result)}"
-    more = _effect_of_adding_workers(result)
-    return f"each worker {state}; {f'{more}, or ' if more else ''}{remedy}"
+    if more := _effect_of_adding_workers(result):
+        remedy = f"{more}, or {remedy}"
+    return f"each worker waits {format_seconds(waited)} a sample for the store; {remedy}"
 
 
 def _better_layout(result: Result) -> str:
@@ -260,11 +256,9 @@ def _effect_of_adding_workers(result: Result) -> str | None:
     if predicted <= _HELPS * max(rate, cost.rate(workers, cores)):
         return None
     text = f"{plural(count, 'worker')} would give about {float(f'{predicted:.2g}'):,g} samples/s"
-    return (
-        f"{text} of the {format_number(wanted)} that {_consumer(result)} takes"
-        if result.plan and wanted
-        else text
-    )
+    if result.plan and wanted:
+        text += f" of the {format_number(wanted)} that {_consumer(result)} takes"
+    return text
 
 
 def _heaviest(result: Result, kind: TimeKind) -> str | None:

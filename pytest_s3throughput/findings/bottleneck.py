@@ -33,7 +33,7 @@ _ON_A_CORE = {
     Entry.GARBAGE_COLLECTION: Code.GARBAGE_COLLECTION,
     Entry.HAND_OVER: Code.COSTLY_HAND_OVER,
 }
-"""The work that needs a core. One with its finding is to blame even beside a busy neighbour."""
+"""The entries that need a core, each with the finding that blames it even on a busy machine."""
 _OF_START_UP = {Code.LARGE_DATASET, Code.RESTART_EACH_EPOCH}
 _OF_WORKERS = {Code.IDLE_WORKERS: Bottleneck.IDLE_WORKERS, Code.STRAGGLER: Bottleneck.STRAGGLER}
 _FIRST_TO_FIX = (
@@ -47,7 +47,7 @@ _FIRST_TO_FIX = (
     Code.SLOW_SAMPLES,
     Code.SLOWING_WITHIN_EPOCH,
 )
-"""The fix of these comes before any other advice, since more workers would multiply the waste."""
+"""These findings' fixes come before other advice, since more workers would multiply the waste."""
 
 
 class Diagnosis(NamedTuple):
@@ -85,7 +85,7 @@ def largest_entry(result: Result) -> Entry:
     has_free_cores = max(taken, result.cpu_utilization or 0.0) < SATURATED
     if seconds[largest] and largest is not Entry.CORE and has_free_cores and not is_fault:
         return largest
-    # A wait for a core that the loader's own threads hold is more of the work that they do.
+    # Time spent waiting for cores that the loader itself occupies counts as the loader's work.
     share_of_ours = ours / (taken or 1)
     self_inflicted = seconds[Entry.CORE] * (1.0 if is_fault else share_of_ours)
     seconds[work] += self_inflicted
@@ -141,9 +141,9 @@ def shares_of_time(result: Result) -> str:
         for entry, seconds in entries
         if seconds >= _NOTABLE * result.seconds
     ]
-    return (
-        f"the {format_seconds(result.seconds)} measured were {', '.join(shares)}" if shares else ""
-    )
+    if not shares:
+        return ""
+    return f"the {format_seconds(result.seconds)} measured were {', '.join(shares)}"
 
 
 def _evidence(result: Result) -> str:

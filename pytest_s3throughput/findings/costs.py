@@ -19,9 +19,9 @@ from ..results.units import format_number, format_seconds, format_size, plural
 from .advice import FIX_COLLECTOR, FIX_HAND_OVER
 
 _FAULTY_SHARE = 0.2
-"""An entry that no loader needs is reported once it takes this share of the epoch."""
+"""Pure overhead, such as garbage collection, is reported from this share of the epoch on."""
 _FAULTY_SECONDS = 0.3
-"""One full collection in a process with torch takes less, and so does a hiccup of the machine."""
+"""One full garbage collection with torch loaded takes less time, and so does a passing hiccup."""
 _COSTLY_BATCH = 0.005
 """A few tensors cross between processes in a millisecond or two, whatever their size."""
 _FEWEST_SLOW_SAMPLES = 3
@@ -32,9 +32,9 @@ _SLOWED = 1.5
 _EACH_QUARTER = 1.05
 """Each quarter must be this much slower than the last, so that one long wait is not enough."""
 _COSTLY_PICKLING = 0.2
-"""This many seconds of pickling, for all workers, are as much again as starting them takes."""
+"""This many seconds of pickling, summed over the workers, double the time to start them."""
 _LONGEST_PICKLING = 0.5
-"""Pickling an attribute is given up after these seconds, by when it has shown itself large."""
+"""We stop pickling an attribute after this many seconds, since it is clearly large by then."""
 _DEEPEST_DATASET = 3
 """Datasets are looked into through this many wrappers, such as `Subset`."""
 
@@ -43,7 +43,7 @@ def _lost_to(figures: Figures, entry: Entry) -> float:
     """Return the seconds of an entry if they are enough to be a fault, or else 0."""
     account = figures.account or {}
     seconds = account.get(entry, 0.0)
-    # A busy neighbour lengthens the epoch, and must not hide a fault by that.
+    # Leave out the wait for a core, so that a busy machine does not shrink a fault's share.
     whole = figures.seconds - (0.0 if entry is Entry.CORE else account.get(Entry.CORE, 0.0))
     return seconds if seconds >= max(_FAULTY_SECONDS, _FAULTY_SHARE * whole) else 0.0
 
@@ -144,9 +144,6 @@ def slowing_within(quarters: Sequence[Quarter]) -> Finding | None:
     )
 
 
-# A dataset that is pickled for each worker.
-
-
 def large_dataset(dataset: object, workers: int) -> Finding | None:
     """Pickle each attribute as a new worker needs it, and report the slowest if that is slow."""
     trials = [_TrialPickle(name, value) for name, value in _attributes(dataset, _DEEPEST_DATASET)]
@@ -167,7 +164,7 @@ def _attributes(owner: Any, depth: int) -> Iterator[tuple[str, object]]:
     """Yield what pickle would store of a dataset, and of the datasets that it wraps."""
     try:
         state = dict(owner.__reduce_ex__(pickle.DEFAULT_PROTOCOL)[2])
-    except Exception:  # It is pickled in some way of its own, which has no names.
+    except Exception:  # The dataset has its own way of pickling, with no attribute names.
         return
     for name, value in state.items():
         is_dataset = hasattr(value, "__dict__") and hasattr(value, "__getitem__")

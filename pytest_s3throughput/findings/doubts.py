@@ -1,4 +1,4 @@
-"""What to beware of in a result."""
+"""A result's warnings: too short a run, uneven rounds, a warm cache, or nearly full memory."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ def _too_short(result: Result) -> str:
         f"it needs about {result.samples_needed:,} samples an epoch"
     )
     is_start_charged = result.batches_ahead is None and not LoaderSettings.of(result).client
-    takes_prefetch = result.loader is None  # A script's command has no place for it.
+    takes_prefetch = result.loader is None  # `check` and `run` have no such option.
     if (
         is_start_charged
         and takes_prefetch

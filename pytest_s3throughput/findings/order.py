@@ -24,20 +24,20 @@ _FEWEST = 16
 _NEAR_THE_START = 128
 """An epoch in order begins with an index below this, even on the last of many ranks."""
 _OVERTAKEN = 16
-"""The mean places by which samples move when they are delivered as they are ready."""
+"""Samples that are delivered as soon as they are ready move by fewer places, on average."""
 
 
 class Order(NamedTuple):
     """The order of an epoch's samples."""
 
     fingerprints: dict[int, int]
-    """Hashes of its beginnings, by their length, since a bounded epoch may end anywhere."""
+    """Hashes of the first 16, 32, ... keys, by length, since a bounded epoch may end anywhere."""
     first: str
     """A few keys or indices, as text."""
     is_sorted: bool
     has_keys: bool
     reads: tuple[int, ...] = ()
-    """Hashes of its GETs, if its indices ascend and they do not: a shuffle, or a manifest."""
+    """Hashes of the GETs, if the indices ascend and the keys do not, as with a shuffled list."""
 
 
 def order_of(
@@ -81,7 +81,7 @@ def _ascends(indices: Sequence[int]) -> bool:
 
 
 def _fingerprints(by_worker: Sequence[tuple[Hashable, ...]]) -> dict[int, int]:
-    """Hash each worker's first 1, 2, 4, ... keys. The hash of all is under a negative length."""
+    """Hash each worker's first 1, 2, 4, ... keys, and under the negated total all the keys."""
     lengths = [len(keys) for keys in by_worker]
     fingerprints = {-sum(lengths): hash(tuple(by_worker))}
     for power in range(min(lengths).bit_length()):
@@ -92,12 +92,12 @@ def _fingerprints(by_worker: Sequence[tuple[Hashable, ...]]) -> dict[int, int]:
 
 
 def _shown(keys: Sequence[Hashable]) -> str:
-    # Once it is cut short, a password may no longer look like one.
+    # Redact first, since a password that is cut short may no longer look like one.
     return f"keys {', '.join(redact(repr(key))[:60] for key in keys[:3])}"
 
 
 def _spellings(keys: Sequence[Hashable]) -> Iterator[Sequence[Any]]:
-    """Yield each way in which keys may ascend. Numbered files may be spread over class folders."""
+    """Yield the keys as they are, with their numbers parsed, and without their class folders."""
     yield keys
     yield [_natural(key) for key in keys]
     names = [_file_name(key) for key in keys]
@@ -168,7 +168,7 @@ def _repeats(first: Order, later: Order) -> bool:
         return bool(shared) and all(first.fingerprints[n] == later.fingerprints[n] for n in shared)
     places = {read: at for at, read in enumerate(first.reads)}
     again = [places[read] for read in later.reads if read in places]
-    # Fewer come roughly in order by chance.
+    # A few reads can come roughly in the same order by chance.
     return len(again) >= 2 * _FEWEST and _is_roughly_sorted(again)
 
 

@@ -1,4 +1,4 @@
-"""Works out from what a sample costs how fast a loader would be, and what N GPUs need."""
+"""Predicts a loader's rate, and what N GPUs need, from the time that one sample takes."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the requests of an epoch show."""
+"""The findings that are read from an epoch's requests to the store."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LISTING_SHARE = 0.15
 _SHORTEST_LISTING = 0.2
 """A listing of fewer seconds is not worth a manifest, however short the epoch."""
 _LEAST_WASTED_BYTES = 256 * 1024
-"""Footers and indexes are read twice by most formats."""
+"""Most formats read their footers and indexes twice, which wastes fewer bytes than this."""
 
 
 def as_requests(log: Sequence[Sent], began: float) -> list[Request]:
@@ -81,7 +81,7 @@ def suffix(key: str) -> str:
 
 
 def without_side_files(lost: Mapping[str, Failure], came: Collection[str]) -> dict[str, Failure]:
-    """Leave out the files that would have gone with an object of another kind, which came."""
+    """Leave out failed reads of side files, such as 7.json if 7.jpg was read successfully."""
     if not lost:
         return {}
     kinds = defaultdict(set)
@@ -141,7 +141,7 @@ def _clients(seen: Inspection, batches: float, files: SourceFiles) -> Finding | 
 
 
 def _connections(seen: Inspection, samples: float) -> Finding | None:
-    """Report far more connections than a pool would open, which betrays new native clients."""
+    """Report far more connections than a pool would open, a sign of new native clients."""
     served = seen.served or []
     uses = Counter(sent.connection for sent in served)
     if len(uses) < max(4 * _FEWEST, samples / 2, 8 * _most_at_once(served)):

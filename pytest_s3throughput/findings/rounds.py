@@ -1,4 +1,4 @@
-"""What gets worse as a loader runs, the findings of a whole measurement, and its blind spots."""
+"""The findings that span epochs and rounds, and those that a measurement could not look for."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ _EXPLAIN_LONG_WAITS = {
     Code.RESTART_EACH_EPOCH,
     Code.GARBAGE_COLLECTION,
 }
-"""These name the cause of what would otherwise be called a stall or a straggler."""
+"""These findings explain long waits, so they replace a stall or a straggler."""
 
 
 class StartUp(NamedTuple):
@@ -60,7 +60,7 @@ class StartUp(NamedTuple):
     workers: float = 0.0
     first_batch: float = 0.0
     lost: float = 0.0
-    """The part of both that is known to have brought no later batch any sooner."""
+    """The part of those two times that was not spent on loading later batches ahead."""
     sampling: float = 0.0
     """The part of `first_batch` for which the workers waited for the sampler's first indices."""
 
@@ -143,7 +143,7 @@ def is_short(batches: int, settings: LoaderSettings) -> bool:
 
 
 def leak_between(levels: Sequence[float]) -> Finding | None:
-    """Report memory that rose with each epoch. The first rise may be a cache, so it takes two."""
+    """Report memory that rose with each epoch. It must rise twice, since a cache fills once."""
     rises = _rises(levels)
     later = rises[1:]
     if not later or levels[-1] - levels[0] < _LEAK or sum(later) < _LEAK / 2:
@@ -222,7 +222,7 @@ def restarts(epochs: Sequence[Epoch]) -> Finding | None:
 
 
 def slow_first_batch(epochs: Sequence[Epoch]) -> Finding | None:
-    """Report a first batch that takes most of the round. A run that was cut short has no say."""
+    """Report a first batch that takes most of the round, unless the epoch was cut short."""
     first = epochs[0]
     total = sum(epoch.figures.seconds for epoch in epochs)
     if not first.figures.complete or first.start_up.first_batch < max(_SLOW_FIRST_BATCH, total / 2):
@@ -286,7 +286,7 @@ def _findings_of_epochs(rounds: Rounds) -> dict[str, Finding]:
     times: Counter[str] = Counter()
     for epochs in rounds:
         for epoch in epochs:
-            # A trial run of two batches is all start-up, which is no stall.
+            # A framework's trial run of two batches is all start-up, which is not a stall.
             findings = [
                 finding
                 for finding in epoch.findings

@@ -1,4 +1,4 @@
-"""What a DataLoader's workers show: idle ones, slow ones, and those that draw alike."""
+"""The findings about a DataLoader's workers: idle ones, slow ones, and equal random seeds."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def fetches_of(seen: Inspection) -> Fetches:
 
 
 def busy_workers(fetches: Fetches) -> int | None:
-    """Return the workers that had work, if some of an iterable dataset's ran out early."""
+    """Return how many workers had work, or None unless some ran out of samples early."""
     last_notes = [notes[-1] for notes in fetches]
     most = max((note.batches for note in last_notes), default=0)
     idle = [note for note in last_notes if note.has_ended and note.batches <= _IDLE * most]
@@ -83,7 +83,8 @@ def slow_worker(fetches: Fetches) -> Finding | None:
         # An iterable dataset's worker may have been caught between two shards.
         is_whole = note.has_ended or not note.source.is_iterable
         if is_whole and note.batches >= _FEWEST_BATCHES:
-            paces[note] = note.seconds / (note.batches - 2)  # It lacks the first and the longest.
+            # The seconds leave out two batches: the first and the longest.
+            paces[note] = note.seconds / (note.batches - 2)
     if len(paces) < 2:
         return None
     slowest = max(paces, key=lambda note: paces[note])

@@ -20,7 +20,7 @@ from ..results.units import format_seconds
 from .flames import Frame
 
 _NOTABLE_PADDING = 0.05
-"""Another shuffle of the same samples moves the share of padding by less."""
+"""Shuffling the same samples again moves the share of padding by less than this."""
 _LEAST_EXPLAINED = 0.25
 """An entry of the account that holds a smaller share of the lost time is not its cause."""
 _MOST_NAMED = 4
@@ -32,7 +32,7 @@ _FIXES: dict[str, str] = {
     TimeKind.WAITING: "remove that wait, or let it overlap with other work",
 }
 _IN_PROFILE = (Entry.COMPUTING, Entry.STORE, Entry.WAITING, Entry.UNEXPLAINED)
-"""A profile would charge the time of the account's other entries to an innocent line."""
+"""The entries that a profile explains. It would charge the others to an innocent line."""
 _FIX_OF_STEP = "look at the training step, since the loader is not what grew"
 _FIX_OF_LIBRARY_WAIT = (
     "look at the code that this library runs for you, since the profile sees only the wait for it"
@@ -51,11 +51,11 @@ _SETTINGS_BEHIND: dict[str | None, tuple[str, ...]] = {
 }
 """The settings that can make each entry of the account grow."""
 _NAMES_OF_CODE = ("dataset", "sampler", "batch_sampler", "collate_fn", "worker_init_fn")
-"""These may only have been renamed, so they are blamed only if the account points to them."""
+"""These settings name code, which may just be renamed, so only the account can blame them."""
 _BEHIND_PADDING = ("sampler", "batch_sampler", "collate_fn", "batch_size")
 _HARMLESS_RISES = ("persistent_workers", "prefetch_factor")
 _MODULES = {"pillow": "pil", "opencv": "cv2", "scikit": "sk", "pyyaml": "yaml", "boto3": "boto"}
-"""How a package's modules begin, where the first word of its name does not say."""
+"""The prefix of a package's modules, where that is not the first word of the package's name."""
 
 
 @dataclass(frozen=True)
@@ -179,9 +179,9 @@ def _entry(comparison: Comparison) -> str:
 
 
 def _doing(hotspot: Hotspot, result: Result, growth: float | None = None) -> str:
-    time = (
-        f"{format_seconds(growth)} more" if growth else format_seconds(hotspot.seconds_per_sample)
-    )
+    time = format_seconds(hotspot.seconds_per_sample)
+    if growth:
+        time = f"{format_seconds(growth)} more"
     return f"{time} {result.each}, {hotspot.kind} in {hotspot.call or hotspot.function}"
 
 
@@ -231,7 +231,7 @@ def _runs_beneath(package: str, grown: Change, result: Result) -> bool:
 
 
 def _with_suspects(cause: Cause, comparison: Comparison) -> Cause:
-    """Add the lines of the change that may have led to it, or that none stands out."""
+    """Add the edited lines that may be behind this cause, or say that no line stands out."""
     calling = _edits(comparison, Link.CALLS)
     edits = calling or _edits(comparison, Link.ONE_OF_FEW)
     places = ", ".join(edit.place for edit in edits)
@@ -255,7 +255,7 @@ def _family(name: str) -> str:
 
 
 def _settings_behind(comparison: Comparison) -> list[str]:
-    """Return the settings that may have cost time, and of those what fits the entry that grew."""
+    """Return the settings that may have cost time, preferring those that fit the grown entry."""
     harmful = [
         name
         for name, (old, new) in comparison.settings.items()
@@ -274,7 +274,7 @@ def _whole_change(comparison: Comparison) -> list[str]:
 
 
 def _of_differences(comparison: Comparison, names: Sequence[str]) -> Cause | None:
-    """Blame these settings or packages. Of several, none is blamed alone."""
+    """Blame this setting or package. If there are several, list them all as suspects."""
     if not names:
         return None
     text = _listed(comparison, names)

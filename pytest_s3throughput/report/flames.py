@@ -236,7 +236,7 @@ def _calls(frame: Frame, hotspots: Sequence[Hotspot]) -> list[Line]:
 def _mark_growth(
     boxes: dict[Path, Box], now: Sequence[_Leaf], before: Sequence[_Leaf], culprits: set[Frame]
 ) -> None:
-    """Give each box what its stacks have gained, but no more than its function has in all."""
+    """Set each box's growth to that of its stacks, up to the net growth of its function."""
     gained: defaultdict[Path, float] = defaultdict(float)
     for leaf, growth in _growth_of_leaves(now, before, culprits):
         for path in _prefixes(leaf.path):
@@ -257,7 +257,7 @@ def _mark_growth(
 def _growth_of_leaves(
     now: Sequence[_Leaf], before: Sequence[_Leaf], culprits: set[Frame]
 ) -> Iterable[tuple[_Leaf, float]]:
-    """Share the growth out among stacks that differ only in lines, the blamed line's first."""
+    """Divide growth among stacks that differ only in line numbers, blamed lines first."""
     earlier: defaultdict[Path, float] = defaultdict(float)
     for leaf in before:
         earlier[_without_lines(leaf.path)] += leaf.seconds

@@ -36,9 +36,9 @@ _LEAST_SHARE = 0.03
 _NOTABLE_CORE_WAIT = 0.2
 """Some waiting for a core is usual. This share of the profile's time is worth a line."""
 _SMALL_MATRIX = 4
-"""A table for each result would bury a larger matrix."""
+"""In a larger matrix only failures get a table of their profile, to keep the summary short."""
 _NOTABLE_SETUP_SECONDS = 0.1
-"""Making a loader object takes less, and is not worth a line."""
+"""Making a loader object takes less time than this, and is not worth a line."""
 _COMPARED: dict[str, tuple[str, Unit]] = {
     "amount_per_second": ("{unit}/s", NUMBER),
     "tokens_per_second": ("tokens/s", NUMBER),
@@ -55,7 +55,7 @@ _COMPARED: dict[str, tuple[str, Unit]] = {
 
 
 def printable(text: str) -> str:
-    """Return a user's text as one line, with no credential and nothing that a terminal obeys."""
+    """Return a user's text as one line, without credentials or control characters."""
     words = " ".join(redact(str(text)).split())
     return "".join(letter if letter.isprintable() else "?" for letter in words)
 
@@ -124,7 +124,7 @@ def breakdown(result: Result, most: int = _ROWS) -> Breakdown | None:
 
 
 def _most_moved(changes: Sequence[Change], least: float, most: int) -> Sequence[Hotspot]:
-    """Keep what shrank most too, since it explains a gain, or a function that was only renamed."""
+    """Return what grew or shrank most. What shrank explains a gain, or a renamed function."""
     large = [change for change in changes if max(_times(change)) >= least]
     if not large:
         return changes[:1]
@@ -211,7 +211,7 @@ def _place_in_matrix(result: Result) -> tuple[object, ...]:
 
 
 def stand_ins(results: Sequence[Result]) -> str:
-    """List what was not the real thing."""
+    """List the stand-ins for S3 and for the GPU that these results used."""
     backends = {result.backend for result in results}
     used = {
         "simulated S3": BackendKind.SIMULATED in backends,

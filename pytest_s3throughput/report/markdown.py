@@ -16,9 +16,9 @@ from .verdict import has_verdict, verdict_of
 
 _COLUMNS = {"samples/s", "padding", "GPU", "wait", "req/sample", "start bytes"}
 _COLUMNS |= {"blocked", "save", "load", "extra memory", "requests"}
-"""These fit the width of a comment."""
+"""These columns fit the width of a pull request's comment."""
 _FEW_RESULTS = 4
-"""The verdicts of this many fit above the table on one screen."""
+"""The verdicts of this many results fit above the table on one screen."""
 _MOST_TABLES = 10
 """A pull request's comment has a limit on its size."""
 
@@ -80,7 +80,7 @@ def _figures(results: list[Result]) -> Iterator[str]:
 
 
 def _statement(result: Result, is_among_few: bool) -> list[str]:
-    """Among many results, one that has passed with nothing to remark has only its row."""
+    """Return a result's verdict. Among many results, an unremarkable pass gets only its row."""
     statement = verdict_of(result)
     is_unchanged = result.comparison and result.comparison.verdict == Verdict.UNCHANGED
     is_notable = has_verdict(result) and (statement.rows() or not is_unchanged)

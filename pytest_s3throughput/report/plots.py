@@ -32,11 +32,11 @@ from .timeline import Timeline
 _MAX_LINES = 6
 """The palette has this many colours."""
 _MAX_BARS = 16
-"""More would make a plot taller than its neighbours."""
+"""More bars would make a plot taller than its neighbours."""
 _MAX_COMMIT_TICKS = 8
 """More labels would overlap."""
 _MAX_MARKED_RUNS = 60
-"""With more, the markers and error bars of a history would hide its line."""
+"""With more runs, the markers and error bars of a history would hide its line."""
 _LABEL_WIDTH = 30
 """A longer line of a label would leave too little room for its plot."""
 _INK = "#000001"

@@ -31,7 +31,7 @@ _LEGEND = {
     ">=": ">=: a lower bound",
 }
 _LONGEST_NAME = 32
-"""No column makes way for a longer name, which gets a line of its own."""
+"""A longer name gets a line of its own, so that no column is hidden for its sake."""
 
 
 class _Row(NamedTuple):
@@ -81,7 +81,7 @@ def _statement(result: Result, verbose: bool, is_named: bool) -> Statement:
 
 
 def _verdict(result: Result, verbose: bool, is_named: bool) -> Iterator[Line]:
-    """Yield nothing for a result that was only measured, since its row says it all."""
+    """Yield a result's verdict. One that was only measured has none, and its row is enough."""
     if not has_verdict(result):
         return
     statement = _statement(result, verbose, is_named)
@@ -105,7 +105,7 @@ def before_profile(result: Result) -> str:
 
 
 def explain_failure(result: Result, verbose: bool = False, is_named: bool = False) -> str:
-    """Return the text of a test's failure: the verdict, and beneath it what bears it out."""
+    """Return the text of a test's failure: the verdict, and beneath it the evidence."""
     statement = _statement(result, verbose, is_named)
     remarks = formatting.Remarks.of(result, result.failed_checks)
     times = formatting.breakdown(result)
@@ -210,7 +210,7 @@ def _aligned(rows: Sequence[_Row], columns: list[str], room: int, width: int) ->
 
 
 def _notes(matrix: Sequence[Result], explained: Collection[str]) -> Iterator[Line]:
-    """Yield what is to be said of one test function's results. A shared warning is said once."""
+    """Yield the notes on one test function's results. A shared warning is shown only once."""
     warned: dict[str, list[str]] = {}
     for result in matrix:
         if result.test in explained:

@@ -199,7 +199,7 @@ def _how(
     worse, better = words
     amount = f"{share:.0%} " if share else ""
     if comparison.verdict == Verdict.UNCHANGED:
-        # What is tolerated is still worth knowing, where the figures show it beyond doubt.
+        # A tolerated loss is still worth mentioning if the figures show it beyond doubt.
         is_certain = comparison.interval and comparison.interval[1] < 1 and comparison.rate_unit
         rounds_to_zero = round(100 * (share or 0)) == 0
         if is_worse and is_certain and not rounds_to_zero and comparison.tolerance:

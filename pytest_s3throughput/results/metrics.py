@@ -70,7 +70,7 @@ class Metric:
     ranks: Pool = Pool.MEAN
     rounds: Pool = Pool.MEDIAN
     partial: bool = False
-    """Whether pooling passes over parts that lack the figure. Otherwise the whole lacks it."""
+    """Whether pooling skips the parts that lack the figure. If not, one such part makes it None."""
     column: str | None = None
     """Its heading in reports. A metric with a column is also a JUnit property."""
     checkpoint_column: str | None = None
@@ -86,13 +86,13 @@ class Metric:
     noise: float = 0.12
     """The spread of its logarithm that the gate assumes where there is only one round."""
     floor: float = 1e-9
-    """Smaller values are all noise, and the gate takes them for this one."""
+    """Smaller values are only noise, so the gate rounds them up to this one."""
     counted: str | None = None
-    """Its name in words, if it has no noise, so that the gate judges it in one round."""
+    """For a count, its name in words. A count has no noise, so the gate judges it in one round."""
     is_speed: bool = True
-    """Whether it means nothing on moto."""
+    """Whether it depends on speed, and therefore means nothing on moto."""
     unmeasured: str = ""
-    """Why it may be None."""
+    """What to tell a user whose threshold fails because the figure is None."""
     name: str = ""
     only_unit: str | None = None
     """If set, a result whose amount is in another unit lacks the figure."""
@@ -272,7 +272,7 @@ class Figures:
     load_store_seconds: float | None = _row(SECONDS, **_TOTAL)
     """The time for which its requests were in flight, summed. Only the simulator knows it."""
     checkpoint_seconds: float | None = _row(SECONDS, **_SAVES)
-    """What uploads cost a training loop: the time that it stood, and what it lost beside them."""
+    """The time that uploads cost a training loop, by blocking it and by slowing it down."""
     checkpoint_blocked_seconds: float | None = _row(SECONDS, **_SAVES)
     checkpoint_slowdown: float | None = _row(SHARE, **_SAVES | {"epochs": Pool.MAX})
     """The share of its rate that the loop lost while an upload ran in the background."""
@@ -456,7 +456,7 @@ def _combine(
 
 
 def _padding_of_all(parts: Sequence[Figures]) -> float | None:
-    """Return the share of padding in all parts together, of which the larger count for more."""
+    """Return the share of padding in all parts together, each weighted by its padded size."""
     if not all(part.amount and part.padding != 1 for part in parts):
         return None
     amount = sum(part.amount or 0 for part in parts)
@@ -471,7 +471,7 @@ def over_epochs(epochs: Sequence[Figures]) -> Figures:
         return first
     weights = [max(epoch.window_seconds, 1e-9) for epoch in epochs]
     pooled = _combine(epochs, lambda metric: metric.epochs, weights)
-    if first.peak_memory and last.peak_memory:  # What is kept between epochs lies in no window.
+    if first.peak_memory and last.peak_memory:  # Include the growth between the epochs' windows.
         growth = (first.memory_growth or 0) + last.peak_memory - first.peak_memory
         pooled = replace(pooled, memory_growth=growth)
     return with_ratios(pooled)
@@ -482,7 +482,7 @@ def over_ranks(ranks: Sequence[Figures], hosts: int) -> Figures:
     weights = [1 / hosts for _ in ranks]
     total = _combine(ranks, lambda metric: metric.ranks, weights)
     if total.cpu_taken_by_test is not None and total.cpu_taken_by_others is not None:
-        # Each rank took the rest of its host's ranks for strangers.
+        # Each rank has counted the other ranks on its host as other processes.
         siblings = total.cpu_taken_by_test * (1 - hosts / len(ranks))
         total = replace(total, cpu_taken_by_others=max(0.0, total.cpu_taken_by_others - siblings))
     return with_ratios(total)

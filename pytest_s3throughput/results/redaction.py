@@ -14,7 +14,7 @@ from .labels import Label
 _MASK = "REDACTED"
 _HIDDEN = "hidden"
 _concealed: dict[str, str] = {}
-"""What users gave us that no pattern could pick out of a message, and what to show instead."""
+"""Secrets from the user's arguments that no pattern would find, each with its replacement."""
 
 _variables: dict[str, str] = {}
 """Each form of each value that a secret-looking environment variable has had, with its name."""
@@ -30,7 +30,7 @@ _SECRET_VARIABLE = re.compile(
 _NO_SECRET = re.compile(r"(?i).{0,4}|\d{5,7}|false|testing|pytest")
 """Switches, sizes and dummies, as in MAX_TOKEN=16384. Hiding those would only garble a report."""
 _LONGEST_WORD = 11
-"""A value up to this length may be part of an ordinary word, so it counts only on its own."""
+"""A secret up to this length may be part of an ordinary word, so only whole words match it."""
 _LONG_WORD = re.compile(r"[A-Za-z0-9+_-]{12,}")
 _LOOKS_RANDOM = re.compile(r"[A-Za-z\d]{20}|\d[A-Za-z]|[A-Z][A-Z][a-z]|[a-z][A-Z][A-Z\d]")
 _PASSWORD = re.compile(r"://[^:/@]*:(.+)@")
@@ -72,7 +72,7 @@ _ORIGIN = re.compile(r"(?i)(https?://[\w.:\[\]-]+)([/?#][^@]*)?")
 
 
 def redact(text: str) -> str:
-    """Return the text as a report may show it, with no secret and nothing that a terminal obeys.
+    """Return the text as a report may show it, without secrets or control characters.
 
     Secrets are the values of secret-looking environment variables, what `conceal` was given, and
     what stands in a URL's password or query, or after a name such as `password=`.
@@ -173,7 +173,7 @@ def _user_info(address: str) -> str:
 def conceal(given: str) -> None:
     """Have `redact` hide, from now on, the password of this address and an HTTP one's path.
 
-    In a message, nothing shows where a password with a space ends, or that a path is a token.
+    Patterns cannot tell where a password with a space ends, or that a path is a token.
     """
     scheme, separator, address = given.strip().partition("://")
     if not separator:

@@ -47,10 +47,10 @@ class Hotspot:
     """A function, with the time of the library calls beneath it, summed over workers and threads.
 
     Attributes:
-        line, call, kind: Those of its heaviest line. `kind` is 'computing', 'waiting on S3' or
-            'waiting'.
+        line, call, kind: These describe its heaviest line. `kind` is 'computing',
+            'waiting on S3' or 'waiting'.
         lines: Its heaviest lines.
-        is_own: False for a library's function with none of the user's above it.
+        is_own: False for a library's function that no function of the user's has called.
     """
 
     function: str
@@ -159,7 +159,7 @@ class Comparison:
         requests: The baseline's and the candidate's requests a sample, by their kind.
         account: The baseline's and the candidate's seconds a sample, by the entry of the account.
         changes: Each function's time on both sides, ranked by growth, if both have a profile.
-        stacks: The baseline's, for its flame graph.
+        stacks: The baseline's stacks, for its flame graph.
 
     Example:
         comparison = throughput_meter.compare(old_loader, new_loader)
@@ -466,7 +466,7 @@ class Workload:
         return build(cls, result.workload)
 
     def to_dict(self) -> dict[str, object]:
-        """Leave out what is unset, so that a new field does not part a test from its baselines."""
+        """Return the fields that are set, so that old baselines still match after one is added."""
         always = ["epochs", "batches", "seconds", "ranks"]
         if self.format:
             always += ["samples", "shard_size", "faults"]
@@ -508,7 +508,7 @@ class LoaderSettings:
         return build(cls, result.settings)
 
     def buffered(self, delivered: float) -> float:
-        """Return the samples in WebDataset's shuffle buffers, which keep one for each they give."""
+        """Return the samples in WebDataset's shuffle buffers, which grow by one for each given."""
         size = self.arguments.get(SHUFFLE_BUFFER)
         return min(size * max(self.workers, 1), delivered) if isinstance(size, int) else 0
 
@@ -567,7 +567,7 @@ def setting_differences(before: Result, after: Result) -> list[Difference]:
 
 
 _CONSEQUENCES = ("busy_workers", "objects", "client_options", "arguments")
-"""These are among the settings, and follow from others or hold them."""
+"""These settings are not compared, since they follow from other settings or only hold them."""
 
 
 def _flat_settings(result: Result) -> dict[str, object]:
@@ -615,7 +615,7 @@ class Cadence:
     is_open_ended: bool = False
     """Whether the round read only until its rate was clear, and `batches` is the whole epoch's."""
     is_foreseeable: bool = False
-    """Whether `batches` is known, and the loader builds up no stock that would shorten its end."""
+    """Whether `batches` is known, and the loader buffers nothing that would speed up its end."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ _IN_BRIEF = frozenset(
     "test backend accelerator workload settings method rounds samples seconds samples_per_second "
     "data_wait time_to_first_batch save_seconds steady".split()
 )
-"""What a history needs of a result. Building the rest would take most of the time of reading."""
+"""The fields that a history needs of a result. Building the others would make reading slow."""
 
 T = TypeVar("T")
 

@@ -27,13 +27,13 @@ class Request:
     start: float
     end: float
     connection: int | None = None
-    """Numbered in order of first use."""
+    """Connections are numbered in the order of their first use."""
     offset: int | None = None
-    """None unless it asked for a range."""
+    """The first byte of the range that it asked for, if any."""
     size: int = 0
-    """Of the object's bytes in the reply."""
+    """How many of the object's bytes the reply held."""
     status: int = 200
-    """0 without a reply."""
+    """The HTTP status, or 0 if no reply came."""
 
 
 @dataclass
@@ -81,9 +81,9 @@ PAST_THE_END = 416
 ABSENT = (403, 404)
 """S3 answers 403 for a key that does not exist, unless the caller may list the bucket."""
 ANY_SIZE = 2**62
-"""Beyond the end of every object."""
+"""This position lies beyond the end of every object."""
 MOST_FAILURES = 100_000
-"""Bounds the memory for a loader that asks for a missing side file with every sample."""
+"""This bounds the memory for a loader that asks for a missing side file with every sample."""
 _FIRST_BYTE = re.compile(r"bytes[= ](\d+)-")
 
 
@@ -107,7 +107,7 @@ class Failure(NamedTuple):
     at: float
     """By `time.monotonic`, which all processes share."""
     is_get: bool = True
-    """Otherwise it was a HEAD, after which clients such as s3fs send no GET."""
+    """False for a HEAD. If that fails, clients such as s3fs send no GET."""
     is_final: bool = False
     """Whether the client is known to have given up."""
     pid: int = 0
@@ -126,12 +126,12 @@ class Ledger:
     spans: dict[str, list[int]] = field(default_factory=dict)
     """By key, the starts and stops of the byte ranges that came, in ascending order."""
     failures: dict[tuple[str, int | None], Failure] = field(default_factory=dict)
-    """The latest at each position of each object."""
+    """The latest failure at each position of each object."""
     heads: dict[str, float] = field(default_factory=dict)
     """By key, when a HEAD last succeeded."""
 
     def add(self, key: str, start: int, stop: int, has_come: bool = True) -> None:
-        """Note that a range came, or else that it did not come after all."""
+        """Record that a range of bytes came, or take that back if `has_come` is false."""
         edges = self.spans.setdefault(key, [])
         first = bisect.bisect_left(edges, start)
         last = bisect.bisect_right(edges, stop)
@@ -153,7 +153,7 @@ class Ledger:
         self.heads[key] = max(at, self.heads.get(key, at))
 
     def makes_up_for(self, failure: Failure) -> bool:
-        """Return whether another read brought what this one did not."""
+        """Return whether another read has brought the bytes that this failed one did not."""
         if not failure.is_get and self.heads.get(failure.key, failure.at) > failure.at:
             return True
         edges = self.spans.get(failure.key, [])

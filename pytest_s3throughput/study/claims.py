@@ -30,7 +30,7 @@ NOTICEABLE = 0.1
 """A smaller difference is within what one round varies by."""
 PUBLISHED_CORES = 32
 _OUR_OWN_EXPERIMENT = 5
-"""It runs our tuned clients alone, since a stock reader fetches all that lies before a range."""
+"""This experiment uses only our tuned clients, since stock ones fetch all that precedes a range."""
 _VERDICTS = {True: "holds", False: "does not hold", None: "not tested here"}
 
 
@@ -111,14 +111,14 @@ def _is_faster(ahead: Result, behind: Result) -> bool:
 
 
 def _leads(ahead: list[Result], behind: list[Result]) -> bool | None:
-    """Return whether the best of `ahead` beats the best of `behind`, however high a bound is."""
+    """Return whether `ahead`'s best run beats `behind`'s, or None if a lower bound hides that."""
     if _is_faster(_fastest(ahead), _fastest(behind)):
         return _if_steady(True, *behind)
     return _if_steady(False, *ahead)
 
 
 def _unless_cpu_bound(holds: bool | None, figures: str, runs: Iterable[Result]) -> Ruling:
-    """Rule on a claim about the store, of which a run that lacked cores says nothing."""
+    """Rule on a claim about the store, or leave it open if one of these runs lacked cores."""
     for run in runs:
         if run.cores < PUBLISHED_CORES and (run.cpu_utilization or 0) >= FULL_CPU:
             return _needs("more cores, since the work filled them", figures)
