@@ -17,7 +17,7 @@ from ..results.labels import Bottleneck, Entry, TimeKind
 from ..results.metrics import MEMORY, METRICS, START_UP
 from ..results.result import SHUFFLE_BUFFER, Change, Comparison, Edit, Hotspot, Link, Result
 from ..results.units import format_seconds
-from .flames import Frame
+from .drawings import Frame
 
 _NOTABLE_PADDING = 0.05
 """Shuffling the same samples again moves the share of padding by less than this."""

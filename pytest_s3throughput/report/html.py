@@ -12,25 +12,22 @@ import hashlib
 import importlib.resources
 import importlib.util
 import itertools
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from ..results.errors import MissingPartError
-from ..results.labels import START_UP_ENTRIES, Bottleneck, Entry, Outcome
+from ..results.labels import START_UP_ENTRIES, Bottleneck, Outcome
 from ..results.metrics import Metric, columns_for
 from ..results.redaction import redact
 from ..results.result import LoaderSettings, Result
 from ..results.runs import Run
 from ..results.units import format_seconds, plural
 from . import formatting
-from .flames import Flame, flames_of
+from .drawings import Account, Flame, Waterfall, flames_of, waterfall_for
 from .formatting import Breakdown, breakdown
 from .timeline import Timeline
 from .verdict import FAILED, NOT_MEASURED, Remark, Statement, has_verdict, verdict_of
-from .waterfall import Waterfall, waterfall_for
 
 _CLOSE_UPS_A_SECTION = 4
 _CLOSE_UPS_A_PAGE = 12
@@ -39,8 +36,6 @@ _ROWS = 10
 """A page has more room for a profile's table than a terminal has."""
 _AS_FAST = 0.98
 """A rate this close to the best one is within the noise."""
-_LEAST_ENTRY = 0.01
-"""Entries with a smaller share of the time are added up in one row, to keep the account short."""
 
 
 def require_extra() -> None:
@@ -113,65 +108,6 @@ def _legible(text: str) -> str:
     return "".join(
         letter if letter.isprintable() or letter in "\n\t" else "?" for letter in redacted
     )
-
-
-class AccountRow(NamedTuple):
-    entry: str
-    cells: list[str]
-    bars: list[float]
-    """Each side's time, as a share of the longest in the table."""
-    has_grown: bool
-
-
-@dataclass(frozen=True)
-class Account:
-    """The account of time as a table, with the baseline's beside it if there is one."""
-
-    title: str
-    is_compared: bool
-    rows: list[AccountRow]
-    totals: list[str]
-
-    @classmethod
-    def of(cls, result: Result) -> Account | None:
-        comparison = result.comparison
-        compared = comparison.account if comparison else {}
-        sides = compared or {entry: [time] for entry, time in (result.account or {}).items()}
-        totals = [sum(times) for times in zip(*sides.values(), strict=True)]
-        whole = max(totals, default=0.0)
-        if whole <= 0:
-            return None
-        # One unit and one precision for the whole table let the eye compare down a column.
-        unit, factor = ("ms", 1000) if whole < 1 else ("s", 1)
-        decimals = max(0, 2 - math.floor(math.log10(whole * factor)))
-
-        def cells(times: Sequence[float]) -> list[str]:
-            amounts = [round(time * factor, decimals) + 0.0 for time in times]  # Never -0.0.
-            texts = [f"{amount:,.{decimals}f}" for amount in amounts]
-            if compared:
-                return [*texts, f"{amounts[1] - amounts[0]:+,.{decimals}f}"]
-            return [*texts, f"{times[0] / whole:.0%}"]
-
-        shown = _notable_entries(sides, _LEAST_ENTRY * whole)
-        longest = max(max(times) for times in shown.values())
-        grown = comparison.grown_entry if comparison and formatting.has_regressed(result) else None
-        rows = [
-            AccountRow(
-                entry, cells(times), [max(0, time) / longest for time in times], entry == grown
-            )
-            for entry, times in shown.items()
-        ]
-        each = f" {result.each}" if compared else ""
-        return cls(f"The account of time, in {unit}{each}", bool(compared), rows, cells(totals))
-
-
-def _notable_entries(sides: Mapping[str, list[float]], least: float) -> dict[str, list[float]]:
-    """Return the entries in their usual order, with the small ones as one at the end."""
-    ordered = {entry: sides[entry] for entry in [*Entry, *sides] if entry in sides}
-    notable = {entry: times for entry, times in ordered.items() if max(map(abs, times)) >= least}
-    small = [times for entry, times in ordered.items() if entry not in notable]
-    rest = [sum(times) for times in zip(*small, strict=True)]
-    return notable | {"all else": rest} if any(rest) else notable
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from ..results.errors import DataError
 from ..results.result import Stack
 from ..results.runs import Run
-from .flames import Frame
+from .drawings import Frame
 from .formatting import printable
 
 SUFFIX = "speedscope.json"

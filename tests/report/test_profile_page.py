@@ -7,9 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 from pytest_s3throughput.report import html
-from pytest_s3throughput.report.flames import flames_of
+from pytest_s3throughput.report.drawings import flames_of, waterfall_for
 from pytest_s3throughput.report.verdict import verdict_of
-from pytest_s3throughput.report.waterfall import waterfall_for
 from pytest_s3throughput.results.labels import Entry
 from pytest_s3throughput.results.result import Comparison, Line, Stack
 from pytest_s3throughput.results.runs import Run, read_run

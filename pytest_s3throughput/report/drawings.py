@@ -1,20 +1,19 @@
-"""Flame graphs, as trees of boxes that the page nests in each other.
-
-The two sides of a comparison are matched by function and file, since a change moves lines.
-"""
+"""Lays out the drawings of drawings.html: flame graphs, request waterfalls and the account."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..results.labels import TimeKind
-from ..results.result import Hotspot, Line, Stack
-from ..results.units import format_seconds
-from .formatting import shortened
+from ..results.labels import Entry, TimeKind
+from ..results.result import Hotspot, Line, Result, Stack
+from ..results.traffic import Request
+from ..results.units import format_seconds, format_size
+from .formatting import has_regressed, shortened
 
 _DEEPEST = 24
 """A deeper stack loses its middle, so that the graph fits on a screen."""
@@ -25,6 +24,15 @@ _LEAST_GROWTH = 0.03
 _NOISE = 0.1
 """Two profiles of the same code differ by up to this share of a function's time."""
 _FRAME = re.compile(r"(.*?) \((.*?)(?::(\d{1,9}))?\)", re.DOTALL)
+_COLOURED_OPERATIONS = ("get", "head", "list")
+_MOST_TICKS = 5
+"""More labels on the axis of time would overlap on a phone."""
+_LEAST_ENTRY = 0.01
+"""Entries with a smaller share of the time are added up in one row, to keep the account short."""
+
+
+# Flame graphs are trees of boxes that the page nests in each other. The two sides of a comparison
+# are matched by function and file, since a change moves lines.
 
 
 class Frame(NamedTuple):
@@ -271,3 +279,160 @@ def _growth_of_leaves(
         of_blamed = min(max(growth, 0.0), _seconds(blamed)) if others else growth
         for group, share in ((blamed, of_blamed), (others, growth - of_blamed)):
             yield from ((leaf, share * leaf.seconds / _seconds(group)) for leaf in group)
+
+
+# A waterfall shows a log of requests as bars on an axis of time.
+
+
+@dataclass(frozen=True)
+class Bar:
+    """One request in a waterfall. `left` and `width` are percentages of the axis."""
+
+    left: float
+    width: float
+    colour: str
+    has_failed: bool
+    title: str
+
+
+@dataclass(frozen=True)
+class Waterfall:
+    """A request log, with a row for each connection, and time from left to right."""
+
+    lanes: list[tuple[int | None, list[Bar]]]
+    """The bars of each row, with their connection if that is known."""
+    ticks: list[tuple[float, str]]
+    legend: dict[str, str]
+    """Each operation's colour."""
+    requests: int
+    failed: int
+
+
+def waterfall_for(log: Sequence[Request]) -> Waterfall | None:
+    if not log:
+        return None
+    first = min(request.start for request in log)
+    last = max(request.end for request in log)
+    step = _step(max(last - first, 1e-3))
+    origin = math.floor(round(first / step, 9)) * step
+    steps = max(1, math.ceil((last - origin) / step))
+    scale = 100 / (steps * step)
+
+    def bar(request: Request) -> Bar:
+        left = (request.start - origin) * scale
+        width = max(0, request.end - request.start) * scale
+        return Bar(left, width, _colour(request), _has_failed(request), _request_title(request))
+
+    unit, factor = ("ms", 1000) if step < 0.1 and last < 10 else ("s", 1)
+    return Waterfall(
+        [(lane[0].connection, [bar(request) for request in lane]) for lane in _lanes(log)],
+        [(100 * n / steps, f"{(origin + n * step) * factor:g} {unit}") for n in range(steps + 1)],
+        {shortened(request.operation, 24): _colour(request) for request in log},
+        len(log),
+        sum(map(_has_failed, log)),
+    )
+
+
+def _step(span: float) -> float:
+    """Return a round distance between the ticks of an axis of that length."""
+    power = 10.0 ** math.floor(math.log10(span / _MOST_TICKS))
+    return next(n * power for n in (1, 2, 5, 10, 20) if n * power * _MOST_TICKS >= span)
+
+
+def _lanes(log: Sequence[Request]) -> list[list[Request]]:
+    """Give each connection a row, or several if processes that share it overlap."""
+    lanes: list[list[Request]] = []
+    for request in sorted(log, key=lambda request: request.start):
+        for lane in lanes:
+            if lane[-1].connection == request.connection and lane[-1].end <= request.start:
+                lane.append(request)
+                break
+        else:
+            lanes.append([request])
+    return sorted(lanes, key=lambda lane: (lane[0].connection is None, lane[0].connection or 0))
+
+
+def _colour(request: Request) -> str:
+    operation = request.operation.lower()
+    return next((name for name in _COLOURED_OPERATIONS if operation.startswith(name)), "other")
+
+
+def _has_failed(request: Request) -> bool:
+    return request.status == 0 or request.status >= 400
+
+
+def _request_title(request: Request) -> str:
+    parts = [f"{shortened(request.operation, 24)} {shortened(request.key, 160)}"]
+    if request.offset is not None:
+        end = f"{request.offset + request.size - 1:,}" if request.size else ""
+        parts.append(f"bytes {request.offset:,}-{end}")
+    if request.size:
+        parts.append(format_size(request.size))
+    parts.append(
+        f"{format_seconds(request.end - request.start)} from {format_seconds(request.start)}"
+    )
+    if _has_failed(request):
+        parts.append(f"failed with {request.status or 'no reply'}")
+    return ", ".join(parts)
+
+
+# The account of time is a table with bars.
+
+
+class AccountRow(NamedTuple):
+    entry: str
+    cells: list[str]
+    bars: list[float]
+    """Each side's time, as a share of the longest in the table."""
+    has_grown: bool
+
+
+@dataclass(frozen=True)
+class Account:
+    """The account of time as a table, with the baseline's beside it if there is one."""
+
+    title: str
+    is_compared: bool
+    rows: list[AccountRow]
+    totals: list[str]
+
+    @classmethod
+    def of(cls, result: Result) -> Account | None:
+        comparison = result.comparison
+        compared = comparison.account if comparison else {}
+        sides = compared or {entry: [time] for entry, time in (result.account or {}).items()}
+        totals = [sum(times) for times in zip(*sides.values(), strict=True)]
+        whole = max(totals, default=0.0)
+        if whole <= 0:
+            return None
+        # One unit and one precision for the whole table let the eye compare down a column.
+        unit, factor = ("ms", 1000) if whole < 1 else ("s", 1)
+        decimals = max(0, 2 - math.floor(math.log10(whole * factor)))
+
+        def cells(times: Sequence[float]) -> list[str]:
+            amounts = [round(time * factor, decimals) + 0.0 for time in times]  # Never -0.0.
+            texts = [f"{amount:,.{decimals}f}" for amount in amounts]
+            if compared:
+                return [*texts, f"{amounts[1] - amounts[0]:+,.{decimals}f}"]
+            return [*texts, f"{times[0] / whole:.0%}"]
+
+        shown = _notable_entries(sides, _LEAST_ENTRY * whole)
+        longest = max(max(times) for times in shown.values())
+        grown = comparison.grown_entry if comparison and has_regressed(result) else None
+        rows = [
+            AccountRow(
+                entry, cells(times), [max(0, time) / longest for time in times], entry == grown
+            )
+            for entry, times in shown.items()
+        ]
+        each = f" {result.each}" if compared else ""
+        return cls(f"The account of time, in {unit}{each}", bool(compared), rows, cells(totals))
+
+
+def _notable_entries(sides: Mapping[str, list[float]], least: float) -> dict[str, list[float]]:
+    """Return the entries in their usual order, with the small ones as one at the end."""
+    ordered = {entry: sides[entry] for entry in [*Entry, *sides] if entry in sides}
+    notable = {entry: times for entry, times in ordered.items() if max(map(abs, times)) >= least}
+    small = [times for entry, times in ordered.items() if entry not in notable]
+    rest = [sum(times) for times in zip(*small, strict=True)]
+    return notable | {"all else": rest} if any(rest) else notable
