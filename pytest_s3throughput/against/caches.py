@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-
-from ..backends.environment import set_variables
-from ..runtime.disk import TEMPORARY_VARIABLE, Disk
-from ..runtime.scratch import Janitor, settle_sockets
 
 _CACHES_IN_HOME = (".cache", ".lightning")
 _CACHE_VARIABLES = ("HF_DATASETS_CACHE", "LITDATA_CACHE_DIR", "WDS_CACHE", "WIDS_CACHE")
@@ -40,24 +34,3 @@ def cold_caches(variables: Mapping[str, str], scratch: Path) -> dict[str, str]:
             if os.path.isdir(real_cache / name):
                 (cache / name).symlink_to(real_cache / name)
     return {name: str(folder) for name, folder in folders.items()}
-
-
-@contextlib.contextmanager
-def cold_caches_here() -> Iterator[None]:
-    """Do the same for this process, which is the candidate's pytest."""
-    with Disk.temporary().writing():
-        settle_sockets()  # Their folder must outlive this one.
-    scratch = Disk.temporary().scratch("caches")
-    with contextlib.closing(Janitor(scratch)):
-        variables = cold_caches(os.environ, scratch.path)
-        # Our own folders have janitors of their own, and users look into tmp_path afterwards.
-        for name in (TEMPORARY_VARIABLE, "PYTEST_DEBUG_TEMPROOT"):
-            variables[name] = os.environ.get(name) or str(scratch.path.parent)
-        before = {name: os.environ.get(name) for name in variables}
-        os.environ.update(variables)
-        tempfile.tempdir = None
-        try:
-            yield
-        finally:
-            set_variables(before)
-            tempfile.tempdir = None

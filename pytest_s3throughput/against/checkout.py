@@ -6,12 +6,12 @@ which borrows the user's objects and has no remote, so what a test does with git
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
 import shlex
 import shutil
-import stat
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -49,9 +49,13 @@ class Revision:
         return short if is_hash else f"{self.ref} ({short})"
 
     @cached_property
+    def git(self) -> Git:
+        return Git(self.root)
+
+    @cached_property
     def changes(self) -> list[str]:
         """The paths that differed from the working tree when first asked for, but for caches."""
-        return sorted(name for name in Git(self.root).changes(self.commit) if not is_litter(name))
+        return sorted(name for name in self.git.changes(self.commit) if not is_litter(name))
 
     def is_working_tree(self) -> bool:
         """Return whether nothing differs: no commit, and no staged, unstaged or untracked file."""
@@ -59,40 +63,13 @@ class Revision:
 
     def read(self, name: Path) -> bytes:
         """Return the base's content of a file of the tree, or nothing if the base lacks it."""
-        return _read(self.root, self.commit, name)
-
-    def has(self, path: Path) -> bool:
-        """Return whether the base has this path. It shares what is ignored, or outside the tree."""
-        path = (self.root / path).resolve()
-        if not path.is_relative_to(self.root):
-            return path.exists()
-        return _has(self.root, self.commit, path.relative_to(self.root))
-
-
-def _read(root: Path, commit: str, name: Path) -> bytes:
-    git = Git(root)
-    for path in (name, *name.parents[:-1]):
-        if entry := git.entries(commit, str(path)).get(str(path)):
-            if entry.mode == SUBMODULE and path != name:
-                return _read(root / path, entry.hash, name.relative_to(path))
-            is_file = path == name and stat.S_ISREG(int(entry.mode, 8))
-            return os.fsencode(git.run("cat-file", "blob", entry.hash)) if is_file else b""
-    return b""
-
-
-def _has(root: Path, commit: str, path: Path) -> bool:
-    git = Git(root)
-    if not path.parts or git.entries(commit, str(path)):
-        return True
-    for parent in path.parents[:-1]:
-        if (root / parent / ".git").exists():
-            entry = git.entries(commit, str(parent)).get(str(parent))
-            if entry and entry.mode == SUBMODULE:
-                if not Git(root / parent).has_object(entry.hash):
-                    raise _missing_submodule(root / parent, entry.hash)
-                return _has(root / parent, entry.hash, path.relative_to(parent))
-    is_ignored = git.ask("check-ignore", "-q", "--", f"./{path}") is not None
-    return is_ignored and (root / path).exists() and not is_litter(str(path))
+        with contextlib.suppress(GitError):
+            return os.fsencode(self.git.run("cat-file", "blob", f"{self.commit}:{name}"))
+        for folder in name.parents[:-1]:
+            is_submodule = (self.root / folder / ".git").exists()
+            if is_submodule and (pinned := self.git.verify(f"{self.commit}:{folder}")):
+                return Revision(self.root / folder, pinned, pinned).read(name.relative_to(folder))
+        return b""
 
 
 def resolve(ref: str, start: Path) -> Revision:
@@ -112,7 +89,7 @@ def resolve(ref: str, start: Path) -> Revision:
         commit = git.ask("merge-base", commit, "HEAD")
     if commit:
         return Revision(git.folder, ref, commit)
-    if _is_shallow(git):
+    if git.is_shallow():
         raise SettingError(
             f"this clone is too shallow to show where HEAD left {ref}: "
             f"run `git fetch --unshallow {_remote(git, ref)}`; {_FULL_HISTORY}"
@@ -137,10 +114,6 @@ def _root(start: Path) -> Path:
         raise SettingError(f"git refuses to read {start}: {error.said}") from None
 
 
-def _is_shallow(git: Git) -> bool:
-    return git.ask("rev-parse", "--is-shallow-repository") == "true"
-
-
 def _remote(git: Git, ref: str) -> str:
     """Return the remote that `ref` would most likely be fetched from."""
     remotes = git.run("remote").split()
@@ -156,7 +129,7 @@ def _remedy(git: Git, ref: str) -> str:
         return "check the name with `git branch --all`; there is no remote to `git fetch` it from"
     name = re.split(r"[~^]|@\{", ref.removeprefix("refs/").removeprefix("remotes/"))[0] or "HEAD"
     remote = _remote(git, name)
-    is_shallow = _is_shallow(git)
+    is_shallow = git.is_shallow()
     fetch = f"git fetch --unshallow {remote}" if is_shallow else f"git fetch {remote}"
     if git.verify(f"{name}^{{commit}}"):
         if is_shallow:
@@ -181,7 +154,7 @@ def check_out(revision: Revision, into: Path) -> list[str]:
     into = into.parent.resolve() / into.name
     writer = _Writer(root, Linker(root, into))
     try:
-        writer.write(root, Git(root).path("objects").parent, revision.commit, into)
+        writer.write(root, revision.git.store(), revision.commit, into)
     except OSError as error:
         raise SettingError(
             f"could not check {revision.label} out in {into}: {error}; "
@@ -207,7 +180,7 @@ def copy_working_tree(root: Path, into: Path) -> None:
         linker.link_folder(root)
         return
     if head := git.verify("HEAD^{commit}"):  # A script may log its commit.
-        copy = _repository_that_borrows(git.path("objects").parent, head, into, git)
+        copy = _repository_that_borrows(git.store(), head, into, git)
         copy.run("update-ref", "--no-deref", "HEAD", head)
         copy.ask("read-tree", head)
     # A file with a merge conflict is listed more than once.
@@ -293,7 +266,7 @@ class _Writer:
     ) -> None:
         (checkout.folder / name).mkdir(parents=True, exist_ok=True)
         if (tree / name / ".git").exists():
-            inner_store = Git(tree / name).path("objects").parent
+            inner_store = Git(tree / name).store()
         elif is_tracked:  # The user has not initialised it either.
             return
         else:  # git keeps the objects of a submodule that was removed or moved.

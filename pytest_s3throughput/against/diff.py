@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from ..results.result import Comparison, Edit, Link, Result
 from .checkout import Revision
-from .git import Git
 
 _CODE_AND_SETTINGS = (
     *(".py", ".sh", ".gin", ".yaml", ".yml", ".toml", ".json", ".jsonnet"),
@@ -55,9 +54,9 @@ class EditedLine(NamedTuple):
 
 def edited_lines(revision: Revision, later: Revision | None = None) -> list[EditedLine]:
     """Compare the files here, since `git diff` would rewrite the index and miss untracked ones."""
-    git = Git(revision.root)
     if later:
-        names = git.fields("diff-tree", "-r", "-z", "--name-only", revision.commit, later.commit)
+        listing = "diff-tree", "-r", "-z", "--name-only"
+        names = revision.git.fields(*listing, revision.commit, later.commit)
     else:
         names = revision.changes
     edited: list[EditedLine] = []

@@ -75,9 +75,12 @@ class Git:
         """Return the output of a command that was given -z."""
         return self.run(*arguments, feed=feed).split("\0")[:-1]
 
-    def path(self, name: str) -> Path:
-        """Return where the repository keeps `name`, which a linked worktree may share."""
-        return self.folder / self.line("rev-parse", "--git-path", name)
+    def store(self) -> Path:
+        """Return the git folder that has the objects, which a linked worktree shares."""
+        return (self.folder / self.line("rev-parse", "--git-path", "objects")).parent
+
+    def is_shallow(self) -> bool:
+        return self.ask("rev-parse", "--is-shallow-repository") == "true"
 
     def has_object(self, name: str) -> bool:
         return self.ask("cat-file", "-e", name) is not None
@@ -86,11 +89,9 @@ class Git:
         """Return the hash that `name` stands for, if any."""
         return self.ask("rev-parse", "-q", "--verify", name)
 
-    def entries(self, commit: str, *paths: str) -> dict[str, Entry]:
-        """Return the commit's entries for `paths`, or else for every file."""
-        selection = (commit, "--", *paths) if paths else ("-r", commit)
+    def entries(self, commit: str) -> dict[str, Entry]:
         entries = {}
-        for row in self.fields("--literal-pathspecs", "ls-tree", "-z", *selection):
+        for row in self.fields("ls-tree", "-r", "-z", commit):
             details, name = row.split("\t", 1)
             mode, _, hash = details.split()
             entries[name] = Entry(mode, hash)

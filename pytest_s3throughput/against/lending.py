@@ -10,13 +10,12 @@ import ast
 import contextlib
 import fnmatch
 import importlib.util
-import shutil
 import traceback
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .checkout import Revision
+from ..results.errors import SettingError
 from .lineage import Lineage
 
 _TEST_FOLDERS = ("test", "tests", "test[s_]*", "*_test", "*_tests", "testing", "bench*", "perf*")
@@ -34,11 +33,22 @@ class Loan:
     configuration: Path | None
     lineage: Lineage
 
-    def write(self, revision: Revision, checkout: Path) -> None:
-        root = revision.root
-        changed = [root / name for name in revision.changes]
+    def write(self, checkout: Path) -> None:
+        try:
+            for place, content in self._contents(checkout).items():
+                # A link may lead to the user's own files, which both sides then share.
+                if place.resolve().is_relative_to(checkout):
+                    place.parent.mkdir(parents=True, exist_ok=True)
+                    place.write_bytes(content)
+        except OSError as error:
+            raise SettingError(f"could not lend today's tests to the base: {error}") from None
+
+    def _contents(self, checkout: Path) -> dict[Path, bytes]:
+        """Return what to write, by its path in the checkout."""
+        root = self.lineage.revision.root
+        changed = [root / name for name in self.lineage.revision.changes]
         removed = [path for path in changed if not path.exists()]
-        contents: dict[Path, str | Path] = {}
+        contents = {}
         for path in filter(Path.is_file, self._files(root, changed)):
             namesakes = [old for old in removed if old.name == path.name != "__init__.py"]
             sources = [path, self.lineage.former_file(path), *namesakes]
@@ -47,17 +57,11 @@ class Loan:
                 own = next(filter(Path.is_file, in_base), None)
                 contents[in_base[0]] = _completed(own, path, self.tests.get(path, ()))
             elif not in_base[0].exists():
-                contents[in_base[0]] = path
+                contents[in_base[0]] = path.read_bytes()
         if self.configuration and self.configuration.is_relative_to(root):
-            contents[checkout / self.configuration.relative_to(root)] = self.configuration
-        for place, content in contents.items():
-            # A link may lead to the user's own files, which both sides then share.
-            if place.resolve().is_relative_to(checkout):
-                place.parent.mkdir(parents=True, exist_ok=True)
-                if isinstance(content, Path):
-                    shutil.copyfile(content, place)
-                else:
-                    place.write_text(content, encoding="utf-8")
+            place = checkout / self.configuration.relative_to(root)
+            contents[place] = self.configuration.read_bytes()
+        return contents
 
     def _files(self, root: Path, changed: list[Path]) -> set[Path]:
         """Return the tests' files, and those of their support that differ from the base's."""
@@ -76,14 +80,14 @@ def _is_for_tests(folder: Path) -> bool:
     return any(fnmatch.fnmatch(folder.name.lower(), pattern) for pattern in _TEST_FOLDERS)
 
 
-def _completed(own: Path | None, todays: Path, tests: Collection[str]) -> str | Path:
-    """Return the base's source followed by the statements that it lacks, or a file to copy."""
+def _completed(own: Path | None, todays: Path, tests: Collection[str]) -> bytes:
+    """Return the base's source, followed by those of today's statements that it lacks."""
     try:
         source = importlib.util.decode_source(own.read_bytes()) if own else ""
         old = list(_statements(ast.parse(source)))
         new = list(_statements(ast.parse(todays.read_bytes())))
     except (SyntaxError, ValueError):  # If a test needs the file, pytest will say what is wrong.
-        return own.read_text(errors="replace") if own else todays
+        return (own or todays).read_bytes()
     has_annotations = any(_is_future(statement) for statement in new)
     if has_annotations and not any(_is_future(statement) for statement in old):
         source = f"from __future__ import annotations\n{source}"
@@ -105,7 +109,7 @@ def _completed(own: Path | None, todays: Path, tests: Collection[str]) -> str | 
             assert isinstance(guard, ast.With)
             guard.body = [statement]
             lines.append(ast.unparse(guard))
-    return "\n".join([*lines, ""])
+    return "\n".join([*lines, ""]).encode()
 
 
 def _statements(module: ast.Module) -> Iterator[ast.stmt]:

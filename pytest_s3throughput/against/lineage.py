@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .checkout import Revision
-from .git import Git
 
 _MEASURES = re.compile(r"throughput|s3_dataset|s3_checkpoint|(?<![a-z])meter\b|\.watch\(")
 _LEAST_SIMILARITY = 0.6
@@ -34,14 +33,13 @@ class Lineage:
     """Reads the tests in the files that differ between the revision and the working tree."""
 
     def __init__(self, revision: Revision) -> None:
-        self._root = revision.root
+        self.revision = revision
         self._old: dict[Place, str] = {}
         self._new: dict[Place, str] = {}
-        git = Git(revision.root)
         for name in revision.changes:
             path = revision.root / name
             if path.suffix == ".py":
-                before = git.ask("cat-file", "blob", f"{revision.commit}:{name}") or ""
+                before = os.fsdecode(revision.read(Path(name)))
                 after = os.fsdecode(path.read_bytes()) if path.is_file() else ""
                 self._old.update(_measuring_tests(path, before))
                 self._new.update(_measuring_tests(path, after))
@@ -84,7 +82,7 @@ class Lineage:
         return min(names, default=None)
 
     def describe(self, place: Place) -> str:
-        return f"{place.path.relative_to(self._root)}::{place.name}"
+        return f"{place.path.relative_to(self.revision.root)}::{place.name}"
 
 
 def _measuring_tests(path: Path, text: str) -> Iterator[tuple[Place, str]]:

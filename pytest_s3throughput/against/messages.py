@@ -28,9 +28,9 @@ class Greeting:
     """The temporary folder that holds the checkout."""
     checkout: Path
     tree: Path
-    files: tuple[str, ...] = ()
+    files: list[str]
     """Test files to collect, beside those that the arguments name."""
-    is_lent: bool = False
+    is_lent: bool
     """Whether the checkout has been lent today's tests. Then it collects only `files`."""
 
 
@@ -56,21 +56,16 @@ class Goal:
 
 
 @dataclass(frozen=True)
-class BaseTest:
-    path: Path
-    name: str
-    """The node ID after its file."""
-    case: CaseSpec
-    """The candidate's, so that both sides have the same data, faults and trainer."""
-    source: str
-    """The source of the function, or nothing if it is known to differ."""
-
-
-@dataclass(frozen=True)
 class Start:
     """Asks the base to begin a test, and to reach the first goal in it."""
 
-    test: BaseTest
+    path: Path
+    name: str
+    """The node ID after its file."""
+    source: str
+    """The source of the function, or nothing if it is known to differ."""
+    case: CaseSpec
+    """The candidate's case, so that both sides have the same data, faults and trainer."""
     goal: Goal
     simulators: Mapping[Path, Server]
     tally: Path | None

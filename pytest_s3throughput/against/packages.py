@@ -28,7 +28,6 @@ from ..results.redaction import redact
 from ..results.result import Difference
 from . import requirements
 from .checkout import Revision
-from .git import Git
 from .package_cache import Installer, PackageCache, PackagesError, files_of
 from .requirements import Listing, Need
 from .untracked import first_few, is_environment
@@ -136,7 +135,7 @@ def _read_sources(revision: Revision) -> list[_Source]:
 
     here = Path.cwd().resolve()
     sources = []
-    for name in sorted({*Git(root).fields("ls-files", "-z"), *changes}):
+    for name in sorted({*revision.git.fields("ls-files", "-z"), *changes}):
         if not requirements.lists_packages(name):
             continue
         path = root / name

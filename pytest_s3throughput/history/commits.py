@@ -39,7 +39,7 @@ def commits_in(text: str, start: Path) -> list[Commit]:
     if not older or newer.startswith("."):
         raise SettingError(f"{text!r} is no range that can be searched; write OLDER..NEWER")
     newer = newer or "HEAD"
-    git = Git(resolve("HEAD", start).root)
+    git = resolve("HEAD", start).git
     first = _hash_of(older, git)
     last = _hash_of(newer, git)
     if first == last:
@@ -49,7 +49,7 @@ def commits_in(text: str, start: Path) -> list[Commit]:
         raise SettingError(f"{text} holds no commits; the older one comes first: {newer}..{older}")
     if commits[0].parents:
         return [*_listed(git, "--max-count=1", commits[0].parents[0]), *commits]
-    if git.ask("rev-parse", "--is-shallow-repository") == "true":
+    if git.is_shallow():
         raise SettingError(
             f"this clone is too shallow to hold all of {text}: run `git fetch --unshallow`; "
             "in GitHub Actions, give actions/checkout `fetch-depth: 0`"

@@ -26,7 +26,7 @@ from ..runtime.threads import when_orphaned
 from ..settings import BASE_VARIABLE
 from ..staging.case import CaseSpec
 from ..staging.resources import SessionResources
-from .against import source_of
+from .base_pytest import source_of
 from .reporter import reason_of
 
 _LONGEST_REASON = 400
@@ -60,7 +60,7 @@ class BaseSide:
         os._exit(1)
 
     def case(self, own: CaseSpec) -> CaseSpec:
-        case = self._start.test.case if self._start else own
+        case = self._start.case if self._start else own
         return replace(case, trainer=own.trainer) if case.trainer.model == OWN_MODEL else case
 
     def use(self, resources: SessionResources) -> None:
@@ -148,7 +148,6 @@ class BaseSide:
             os._exit(1)
 
     def _run(self, session: pytest.Session, start: Start) -> Reply:
-        test = start.test
         items = session.items
         checkout = str(self._greeting.checkout)
         tree = str(self._greeting.tree)
@@ -159,20 +158,20 @@ class BaseSide:
         self._has_changed = False
         for item, following in zip(items, [*items[1:], None], strict=False):
             name = item.nodeid.partition("::")[2]  # A parameter in it may be a path.
-            if item.path == test.path and test.name in (name, name.replace(checkout, tree)):
-                self._has_changed = bool(test.source) and source_of(item) != test.source
+            if item.path == start.path and start.name in (name, name.replace(checkout, tree)):
+                self._has_changed = bool(start.source) and source_of(item) != start.source
                 _tear_down(session, item)  # The candidate may have skipped the test before.
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=following)
                 return self._last_reply()
         for path, why in self._uncollected.items():
-            if test.path.is_relative_to(session.config.rootpath / path):
+            if start.path.is_relative_to(session.config.rootpath / path):
                 return Reply(problem=f"the base cannot collect the test: {why}")
-        module = self._modules.get(test.path)
+        module = self._modules.get(start.path)
         additions = Additions.of(vars(module.obj)) if module else None
-        if additions and (feature := additions.undefined.get(re.split(r"\W", test.name)[0])):
+        if additions and (feature := additions.undefined.get(re.split(r"\W", start.name)[0])):
             return _as_new(feature)
-        function = test.name.partition("[")[0]
-        names = [item.nodeid.partition("::")[2] for item in items if item.path == test.path]
+        function = start.name.partition("[")[0]
+        names = [item.nodeid.partition("::")[2] for item in items if item.path == start.path]
         cases = [
             name.removeprefix(function) for name in names if name.partition("[")[0] == function
         ]

@@ -6,10 +6,8 @@ those tests, and --throughput-against names the one that is the base.
 
 from __future__ import annotations
 
-import functools
 import gc
 import pickle
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -17,18 +15,15 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ..against.between import Between
+from ..against.lineage import Lineage
 from ..against.messages import Goal, Reply
-from ..against.sides import Leader
-from ..gate.policy import Budget
+from ..against.sides import Base, Leader
 from ..meter.monitor import Monitor
-from ..settings import SessionSettings
-from ..staging.case import CaseSpec
-from .against import Against, tests_to_lend
-from .session import fixtures_of, session_of
+from .against import Against, TestNames, tests_to_lend
+from .base_pytest import BasePytest, Invocation, RunningTest
 
 if TYPE_CHECKING:
     from ..ranks import RankGroup
-    from ..staging.resources import SessionResources
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -37,90 +32,47 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--s3throughput-tests", help="a file that keeps the tests to lend")
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_configure(config: pytest.Config) -> None:
-    session = session_of(config)
-    if not session.against:  # This is the process of one of the commits.
-        return
-    config.pluginmanager.unregister(session.against)
-    commit = config.getoption("--s3throughput-candidate")
-    candidate = _AtCommit(config, replace(session.settings, against=commit), session.budget)
-    session.against = _BesideCandidate(config, session.settings, session.budget, candidate)
-    config.pluginmanager.register(candidate, "s3throughput-candidate")
-    config.pluginmanager.register(session.against, "s3throughput-against")
+class BetweenCommits(Against):
+    """Runs today's test even where a commit has its own, so that an edit to it shows no change."""
 
-
-def pytest_collection_finish(session: pytest.Session) -> None:
-    if session_of(session.config).against:
-        gc.freeze()  # Searching torch's objects for garbage would add a second to the exit.
-
-
-class _AtCommit(Against):
-    """Runs today's test even where the commit has its own, so that an edit to it is no step."""
-
-    @functools.cached_property
-    def _notes(self) -> list[str]:
-        """The working tree takes no turn, so it does not matter if it is this commit."""
-        return []
-
-    @property
-    def _kept_tests(self) -> Path:
-        return Path(self._config.getoption("--s3throughput-tests"))
+    def __init__(self, invocation: Invocation) -> None:
+        super().__init__(invocation)
+        self._candidate = self._resolve(self._config.getoption("--s3throughput-candidate"))
+        self._kept_tests = Path(self._config.getoption("--s3throughput-tests"))
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> None:
+    def pytest_collection(self) -> None:
         """Start at once if an earlier comparison has found the tests, since importing is slow."""
         if self._kept_tests.exists():
-            self._start_with_kept_tests()
+            self._start_commits(pickle.loads(self._kept_tests.read_bytes()))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        measuring = [item for item in session.items if "throughput_meter" in fixtures_of(item)]
-        if measuring and not self._lent:
-            self._kept_tests.write_bytes(pickle.dumps(tests_to_lend(measuring[0])))
-            self._start_with_kept_tests()
+        for item in session.items:
+            if not self._pytests and "throughput_meter" in getattr(item, "fixturenames", ()):
+                tests = tests_to_lend(item)
+                self._kept_tests.write_bytes(pickle.dumps(tests))
+                self._start_commits(tests)
+        gc.freeze()  # Searching torch's objects for garbage would add a second to the exit.
 
-    def _start_with_kept_tests(self) -> None:
-        self._start_early(self._lend(pickle.loads(self._kept_tests.read_bytes())))
-
-    def get_ready(self, group: RankGroup | None) -> None:
-        if self._lent:
-            self._lent.get_ready(group)
-
-    def _ask(
-        self, item: pytest.Item, case: CaseSpec, resources: SessionResources, goal: Goal
-    ) -> Reply:
-        self._lacking[goal.name] = Reply()
-        reply = super()._ask(item, case, resources, goal)
-        remark = "; ".join(self._with_todays_tests(item).process.warnings) or None
-        return replace(reply, remark=remark, replaced=None)
-
-
-class _BesideCandidate(_AtCommit):
-    def __init__(
-        self,
-        config: pytest.Config,
-        settings: SessionSettings,
-        budget: Budget | None,
-        candidate: _AtCommit,
-    ) -> None:
-        super().__init__(config, settings, budget)
-        self._candidate = candidate
-
-    def pids(self) -> list[int]:
-        return [*super().pids(), *self._candidate.pids()]
+    def _start_commits(self, tests: TestNames) -> None:
+        for revision in (self.revision, self._candidate):
+            self._add_lent_pytest(Lineage(revision), tests).start_early()
 
     def get_ready(self, group: RankGroup | None) -> None:
-        super().get_ready(group)
-        self._candidate.get_ready(group)
+        for commit in self._pytests:
+            commit.get_ready(group)
 
-    def gate(
-        self,
-        item: pytest.Item,
-        case: Callable[[], CaseSpec],
-        resources: SessionResources,
-        monitor: Monitor,
-    ) -> Leader:
-        base = super().gate(item, case, resources, monitor).base
-        candidate = self._candidate.gate(item, case, resources, monitor).base
+    def gate(self, test: RunningTest, monitor: Monitor) -> Leader:
+        if not self._pytests:  # The test has asked for its meter only as it ran.
+            self._start_commits(tests_to_lend(test.item))
+            self.get_ready(test.resources.ranks)
+        base, candidate = (self._side(commit, test) for commit in self._pytests)
         is_final = self._config.getoption("--s3throughput-final")
-        return Between(monitor, self._budget, base, candidate, is_final)
+        return Between(monitor, self._invocation.budget, base, candidate, is_final)
+
+    def _side(self, commit: BasePytest, test: RunningTest) -> Base:
+        def ask(goal: Goal) -> Reply:
+            # Both commits run today's test, so it can have changed or replaced nothing.
+            return replace(commit.ask(test, goal), has_changed=False, other_measurements=())
+
+        return Base(commit.revision, self._settings, ask, commit.workspace.warnings)

@@ -9,7 +9,7 @@ import re
 import signal
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -313,14 +313,20 @@ class Runner:
         history = self._session.benchmarks.history
         if test != item.nodeid:
             history.rename(item.nodeid, test)
+        self._meters_to_come.discard(item)
+        if budget := self._session.budget:
+            budget.begin_test(len(self._meters_to_come))
+            item.addfinalizer(budget.end_test)
         with contextlib.ExitStack() as stack:
             with self._as_outcome():
+                if self._session.against:  # The test may have asked for its meter only as it ran.
+                    self._session.against.get_ready(self._resources.ranks)
                 opening = state.harness.open_meter(
                     case,
                     test,
                     history=history,
                     inherited_memory=state.inherited_memory,
-                    gate=functools.partial(self._announcing, item, self._gate(item)),
+                    gate=functools.partial(self._gate, item),
                 )
                 meter = stack.enter_context(opening)
             meter.context.files = SourceFiles(self._config.rootpath)
@@ -331,27 +337,18 @@ class Runner:
         state.benchmark = None
         benchmark.skipped = True  # We record through copies, and it would warn that it was unused.
 
-    def _gate(self, item: pytest.Item) -> Callable[[Monitor], Gate]:
-        """Give the test its share of the budget, and return the function that makes its gate."""
+    def _gate(self, item: pytest.Item, monitor: Monitor) -> Gate:
         session = self._session
-        self._meters_to_come.discard(item)
-        if session.budget:
-            session.budget.begin_test(len(self._meters_to_come))
-            item.addfinalizer(session.budget.end_test)
+        gate: Gate
         if session.base_side:
-            return session.base_side.gate
-        if session.against:
-            # The test may have asked for its meter only as it ran.
-            session.against.get_ready(self._resources.ranks)
-            return functools.partial(
-                session.against.gate, item, lambda: item.stash[CASE], self._resources
-            )
-        return functools.partial(Gate, budget=session.budget)
+            gate = session.base_side.gate(monitor)
+        elif session.against:
+            from .base_pytest import RunningTest
 
-    def _announcing(
-        self, item: pytest.Item, make_gate: Callable[[Monitor], Gate], monitor: Monitor
-    ) -> Gate:
-        gate = make_gate(monitor)
+            test = RunningTest(item, lambda: item.stash[CASE], self._resources)
+            gate = session.against.gate(test, monitor)
+        else:
+            gate = Gate(monitor, session.budget)
         gate.before_profile = functools.partial(self._announce, item, gate)
         return gate
 

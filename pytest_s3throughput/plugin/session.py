@@ -78,9 +78,7 @@ class Session:
             require_extra()
         self.budget = Budget(self.settings.budget) if self.settings.budget else None
         if self.settings.against and not self.is_xdist_worker:
-            from . import against
-
-            self.against = against.Against(config, self.settings, self.budget)
+            self.against = self._comparing_plugin()
             plugins.register(self.against, "s3throughput-against")
         self.benchmarks = Benchmarks(
             config, bool(self.settings.against), bool(self.base_side), self.settings.strict
@@ -89,6 +87,16 @@ class Session:
         if not self.is_xdist_worker:
             reporter = Reporter(config, self.settings, self.benchmarks)
             plugins.register(reporter, "s3throughput-reporter")
+
+    def _comparing_plugin(self) -> Against:
+        from .against import AgainstBase
+        from .base_pytest import Invocation
+        from .history import BetweenCommits
+
+        invocation = Invocation(self.config, self.settings, self.budget)
+        if self.config.getoption("--s3throughput-candidate", None):
+            return BetweenCommits(invocation)
+        return AgainstBase(invocation)
 
     @property
     def registered(self) -> dict[str, type[Client]]:

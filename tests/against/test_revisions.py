@@ -177,7 +177,7 @@ def test_the_checkout_is_the_commit_whatever_the_repository_is_set_to(tree, chec
     assert os.access(base / "run.sh", os.X_OK)
     assert git(base, "rev-parse", "HEAD") == git(tree, "rev-parse", "HEAD")
     assert not git(base, "status", "--porcelain")
-    assert all(resolve("HEAD", tree).has(tree / name) for name in odd)
+    assert all(resolve("HEAD", tree).read(Path(name)) == b"odd" for name in odd)
 
 
 def test_a_linked_worktree_inside_a_hook(tree, tmp_path, checked_out, monkeypatch):
@@ -214,9 +214,8 @@ def test_data_is_lent_and_code_is_not(tree, checked_out):
     assert len(files(base)) == len(links) + 4 and (base / "output").is_dir()
     assert "app/fast.c changed" in warning and "app/fast.so" in warning
     assert not checked_out(tree, "HEAD")[1]
-    has = resolve("HEAD~1", tree).has
-    assert all(has(tree / name) for name in (".", "app", "app/load.py", "data/a", ".."))
-    assert not any(has(tree / name) for name in ("app/new.py", "added.json", "nothing"))
+    assert all((base / name).exists() for name in ("app/load.py", "data/a"))
+    assert not any((base / name).exists() for name in ("app/new.py", "added.json"))
 
 
 def test_a_large_folder_is_one_link(tree, checked_out):
@@ -292,8 +291,7 @@ def test_submodules_are_at_the_commits_that_the_base_pins(tree, tmp_path, checke
     for name in ("outer/outer.py", "outer/inner/inner.py", "removed/inner.py"):
         assert (base / name).read_text() == "base"
     assert not warnings and not os.listdir(base / "unused") and (base / "outer/data.csv").exists()
-    has = resolve("HEAD", tree).has
-    assert has(tree / "outer/inner/inner.py") and not has(tree / "outer/inner/new.py")
+    assert not (base / "outer/inner/new.py").exists()
 
     unseen = commit(outer, {"outer.py": "unseen"})
     git(tree, "update-index", "--cacheinfo", f"160000,{unseen},outer")
