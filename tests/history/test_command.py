@@ -121,6 +121,15 @@ if os.getcwd() == {str(project)!r}:
 
 
 @pytest.mark.slow
+def test_a_test_that_asks_for_its_meter_as_it_runs_is_searched(project):
+    test = TEST.replace("(throughput_meter)", "(request)")
+    test = test.replace("throughput_meter.", 'request.getfixturevalue("throughput_meter").')
+    commit(project, {"data.py": SLOWER, "test_loader.py": test})
+    code, lines = history(project, "v1..", "--", sys.executable, "-m", "pytest")
+    assert code == 0 and lines[-2] == "1 change found:" and "% slower" in lines[-1]
+
+
+@pytest.mark.slow
 def test_a_test_with_ranks_is_searched(project):
     test = TEST.replace("def test", "import pytest\n@pytest.mark.s3_ranks(2)\ndef test")
     commit(project, {"data.py": SLOWER, "test_loader.py": test})
