@@ -69,7 +69,7 @@ def _s3_matrix() -> None:
 @pytest.fixture
 def _s3_timer(request: pytest.FixtureRequest) -> None:
     """Comes before `benchmark`, which reads its timer from a marker."""
-    _runner_for(request).prepare_benchmark(request.node)
+    _session(request.config).benchmarks.prepare(request.node)
 
 
 @pytest.fixture

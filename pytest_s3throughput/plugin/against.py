@@ -26,6 +26,7 @@ from ..results.errors import SettingError
 from ..runtime.disk import TEMPORARY_VARIABLE, Disk
 from ..runtime.scratch import Janitor, settle_sockets
 from .base_pytest import BasePytest, Invocation, RunningTest, place_of
+from .markers import has_meter
 
 if TYPE_CHECKING:
     from ..ranks import RankGroup
@@ -207,7 +208,7 @@ def tests_to_lend(item: pytest.Item) -> TestNames:
     """Return the function or class of this test, and of all others that measure."""
     tests = defaultdict(set)
     for test in item.session.items:
-        if test is item or "throughput_meter" in getattr(test, "fixturenames", ()):
+        if test is item or has_meter(test):
             place = place_of(test)
             tests[place.path].add(place.name.partition("::")[0])
     return tests

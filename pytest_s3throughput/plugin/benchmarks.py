@@ -17,6 +17,8 @@ from ..gate.baselines import History, saved_runs, whole_or_nothing
 from ..results import runs
 from ..results.redaction import redact
 from ..results.result import Machine, Result
+from ..settings import SessionSettings
+from .markers import has_meter
 from .privacy import public_id, public_values
 
 Groups = list[tuple[str | None, list[dict[str, Any]]]]
@@ -27,18 +29,19 @@ _TABLE_FLAGS = tuple(
 
 
 class Benchmarks:
-    def __init__(self, config: pytest.Config, has_base: bool, is_base: bool, strict: bool) -> None:
-        """`has_base` and `is_base` tell the two sides of --throughput-against."""
+    """Our use of pytest-benchmark. `is_base` is true in the base revision's pytest."""
+
+    def __init__(self, config: pytest.Config, settings: SessionSettings, is_base: bool) -> None:
         self._config = config
-        self._has_base = has_base
+        self._has_base = bool(settings.against)
         self._is_base = is_base
-        self._strict = strict
+        self._strict = settings.strict
         self._collected: set[str] = set()
         self._replayed: list[float] = []
 
     def adopt(self, item: pytest.Item) -> None:
         self._collected.add(public_id(item))
-        if "throughput_meter" in getattr(item, "fixturenames", ()):
+        if has_meter(item):
             self.prepare(item)
 
     def prepare(self, item: pytest.Item) -> None:

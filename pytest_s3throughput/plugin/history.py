@@ -21,6 +21,7 @@ from ..against.sides import Base, Leader
 from ..meter.monitor import Monitor
 from .against import Against, TestNames, tests_to_lend
 from .base_pytest import BasePytest, Invocation, RunningTest
+from .markers import has_meter
 
 if TYPE_CHECKING:
     from ..ranks import RankGroup
@@ -47,11 +48,11 @@ class BetweenCommits(Against):
             self._start_commits(pickle.loads(self._kept_tests.read_bytes()))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        for item in session.items:
-            if not self._pytests and "throughput_meter" in getattr(item, "fixturenames", ()):
-                tests = tests_to_lend(item)
-                self._kept_tests.write_bytes(pickle.dumps(tests))
-                self._start_commits(tests)
+        measuring = list(filter(has_meter, session.items))
+        if measuring and not self._pytests:
+            tests = tests_to_lend(measuring[0])
+            self._kept_tests.write_bytes(pickle.dumps(tests))
+            self._start_commits(tests)
         gc.freeze()  # Searching torch's objects for garbage would add a second to the exit.
 
     def _start_commits(self, tests: TestNames) -> None:

@@ -41,6 +41,14 @@ _LIKELY_PERCENT = 10
 """A growth of 10 or more is likelier a percentage without its sign than a factor."""
 
 
+def fixtures_of(item: pytest.Item) -> Collection[str]:
+    return getattr(item, "fixturenames", ())
+
+
+def has_meter(item: pytest.Item) -> bool:
+    return "throughput_meter" in fixtures_of(item)
+
+
 def _sample_size(value: object) -> int:
     size = units.parse_size(value)
     if not SMALLEST_SIZE <= size <= MAX_MEMBER_SIZE:

@@ -40,26 +40,11 @@ from ..staging.s3_dataset import DatasetAccess, S3Dataset
 from ..trainers import TrainerSpec
 from ..trainers.choice import has_cuda, make_trainer, wants_pinned_memory
 from . import ranks
+from .markers import fixtures_of, has_meter
 from .privacy import public_id
 from .reporter import PUBLIC_ID, RESULTS, reason_of
-from .session import CASE, Session, fixtures_of, session_of
+from .session import CASE, Session, session_of
 
-_MARKER_OF_FIELD = {
-    "measured": "throughput",
-    "dataset": "s3_dataset",
-    "access": "s3_dataset",
-    "faults": "s3_faults",
-    "client": "s3_clients",
-    "workers": "s3_workers",
-    "shard_size": "s3_shard_sizes",
-    "relaid": "s3_shard_sizes",
-    "trainer": "gpu_trainer",
-    "ranks": "s3_ranks",
-    "rounds": "throughput(rounds=)",
-    "epochs": "throughput(epochs=)",
-    "timeout": "throughput(timeout=)",
-}
-"""The marker that sets each field of a `CaseSpec` that cannot change at every stage."""
 _BEGUN_ALONE = "the test had begun in one process"
 _ONLY_WHEN_STRICT = "this fails because of --throughput-strict"
 
@@ -79,19 +64,33 @@ class _TestState:
     results: list[Result] = field(default_factory=list)
     announced: set[str] = field(default_factory=set)
     """The results whose verdict was printed before a profile."""
-    settled: dict[str, str] = field(default_factory=dict)
-    """The fields of its case that were acted on, each with the first event that did so."""
-
-    def settle(self, event: str, *fields: str) -> None:
-        for name in fields:
-            self.settled.setdefault(name, event)
 
     def refuse_late_markers(self, old: CaseSpec, new: CaseSpec) -> None:
-        if self.harness.meter and self.harness.meter.has_begun:
-            self.settle("measuring had begun", "rounds", "epochs")
-        for name, event in self.settled.items():
-            if getattr(old, name) != getattr(new, name):
-                raise _too_late(_MARKER_OF_FIELD[name], event)
+        """Raise if the case has changed in a field that was already acted on."""
+        for event, markers in self._events():
+            for name, marker in markers.items():
+                if getattr(old, name) != getattr(new, name):
+                    raise _too_late(marker, event)
+
+    def _events(self) -> Iterator[tuple[str, dict[str, str]]]:
+        """Yield what has happened, with the fields that it has fixed and the marker of each."""
+        harness = self.harness
+        store = {"measured": "throughput", "faults": "s3_faults", "client": "s3_clients"}
+        if harness.dataset is not None:
+            data = {"dataset": "s3_dataset", "access": "s3_dataset", "workers": "s3_workers"}
+            shards = {"shard_size": "s3_shard_sizes", "relaid": "s3_shard_sizes"}
+            yield "s3_dataset was made", store | data | shards
+        if harness.checkpoints:
+            yield "s3_checkpoint was made", store
+        if harness.trainer:
+            yield "gpu_trainer was made", {"trainer": "gpu_trainer"}
+        if harness.meter:
+            yield "throughput_meter was made", {"timeout": "throughput(timeout=)"}
+        if harness.meter and harness.meter.has_begun:
+            lengths = {"rounds": "throughput(rounds=)", "epochs": "throughput(epochs=)"}
+            yield "measuring had begun", lengths
+        if self.is_called or harness.dataset is not None or harness.checkpoints or harness.trainer:
+            yield _BEGUN_ALONE, {"ranks": "s3_ranks"}
 
     def measured(self) -> list[Result]:
         meter = self.harness.meter
@@ -116,16 +115,12 @@ def runner_of(config: pytest.Config) -> Runner:
     return config.stash[_RUNNER]
 
 
-def _has_meter(item: pytest.Item) -> bool:
-    return "throughput_meter" in fixtures_of(item)
-
-
 def _is_measurement(item: pytest.Item) -> bool:
-    return CASE in item.stash and (item.stash[CASE].measured or _has_meter(item))
+    return CASE in item.stash and (item.stash[CASE].measured or has_meter(item))
 
 
 class Runner:
-    """Its methods are in the order in which a test meets them."""
+    """Runs our tests. Its methods are in the order in which a test meets them."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -140,7 +135,7 @@ class Runner:
     def begin(self, selected: list[pytest.Item]) -> None:
         """Join the other ranks and open the progress line, while output is not yet captured."""
         ranks.mute_unless_first(self._config)
-        self._meters_to_come = set(filter(_has_meter, selected))
+        self._meters_to_come = set(filter(has_meter, selected))
         cases = {item.nodeid: item.stash[CASE] for item in selected}
         self._peers = ranks.Peers.join(self._config, cases)
         if not self._session.is_xdist_worker and ranks.is_first():
@@ -245,7 +240,7 @@ class Runner:
             with self._as_outcome():
                 if self._session.base_side:
                     self._session.base_side.use(self._resources)
-                if self._session.against and _has_meter(item):
+                if self._session.against and has_meter(item):
                     self._session.against.get_ready(self._resources.ranks)
         # Any test may leave memory behind, so this is read before the first, ours or not.
         if self._memory_at_start is None:
@@ -261,9 +256,6 @@ class Runner:
         with self._as_outcome():
             self._check_requirements(item)
 
-    def prepare_benchmark(self, item: pytest.Item) -> None:
-        self._session.benchmarks.prepare(item)
-
     def dataset(self, request: pytest.FixtureRequest) -> Iterator[S3Dataset]:
         state = self._state(request.node)
         state.has_dataset = True
@@ -273,10 +265,6 @@ class Runner:
             if state.harness.checkpoints:
                 raise SettingError("s3_dataset chooses the store; ask for it before s3_checkpoint")
             access = DatasetAccess(self._resources, case, pin_memory)
-        event = "s3_dataset was made"
-        state.settle(event, "measured", "dataset", "access", "faults")
-        state.settle(event, "client", "workers", "shard_size", "relaid")
-        state.settle(_BEGUN_ALONE, "ranks")
         with state.harness.open_dataset(access, for_ranks=ranks.delegates(case)) as dataset:
             yield dataset
 
@@ -288,8 +276,6 @@ class Runner:
                 prefix = stack.enter_context(state.harness.open_checkpoints(case))
                 if ranks.delegates(case):
                     self._resources.lend_tally()
-            state.settle("s3_checkpoint was made", "measured", "faults", "client")
-            state.settle(_BEGUN_ALONE, "ranks")
             yield prefix
 
     def trainer(self, request: pytest.FixtureRequest) -> Iterator[Trainer]:
@@ -298,8 +284,6 @@ class Runner:
         with self._as_outcome():
             asked = TrainerSpec("none") if ranks.delegates(case) else case.trainer
             trainer = make_trainer(asked, self._resources.ranks)
-        state.settle("gpu_trainer was made", "trainer")
-        state.settle(_BEGUN_ALONE, "ranks")
         with contextlib.closing(trainer):
             state.harness.use_trainer(trainer)
             yield trainer
@@ -331,7 +315,6 @@ class Runner:
                 meter = stack.enter_context(opening)
             meter.context.files = SourceFiles(self._config.rootpath)
             meter.refresh = functools.partial(self._read_markers, item)
-            state.settle("throughput_meter was made", "timeout")
             state.benchmark = benchmark
             yield ThroughputMeter(meter)
         state.benchmark = None
@@ -386,7 +369,6 @@ class Runner:
         self._read_markers(item)
         state = self._state(item)
         state.is_called = True
-        state.settle(_BEGUN_ALONE, "ranks")
         if state.harness.meter:
             state.harness.meter.end_setup()
 

@@ -20,7 +20,7 @@ from ..settings import Given, SessionSettings
 from ..staging.case import CaseSpec
 from . import options, ranks
 from .benchmarks import Benchmarks
-from .markers import Markers
+from .markers import Markers, fixtures_of
 from .reporter import Reporter
 
 if TYPE_CHECKING:
@@ -40,10 +40,6 @@ def session_of(config: pytest.Config) -> Session:
         with _as_usage_error():
             config.stash[_SESSION] = Session(config)
     return config.stash[_SESSION]
-
-
-def fixtures_of(item: pytest.Item) -> Collection[str]:
-    return getattr(item, "fixturenames", ())
 
 
 @contextlib.contextmanager
@@ -80,9 +76,7 @@ class Session:
         if self.settings.against and not self.is_xdist_worker:
             self.against = self._comparing_plugin()
             plugins.register(self.against, "s3throughput-against")
-        self.benchmarks = Benchmarks(
-            config, bool(self.settings.against), bool(self.base_side), self.settings.strict
-        )
+        self.benchmarks = Benchmarks(config, self.settings, is_base=bool(self.base_side))
         plugins.register(self, "s3throughput-session")
         if not self.is_xdist_worker:
             reporter = Reporter(config, self.settings, self.benchmarks)
