@@ -10,10 +10,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Protocol
 
 from ..gate.statistics import DEFAULT_TOLERANCE
 from ..results.labels import Label
@@ -66,12 +65,12 @@ class Reading:
         return self.ratio is not None and not self.direction
 
 
-class Compare(Protocol):
-    def __call__(self, base: int, candidate: int, is_final: bool) -> Reading:
-        """Compare two commits side by side, or raise `CannotRun` or `OutOfTime`.
+Compare = Callable[[int, int, bool], Reading]
+"""Compares a base with a candidate side by side, or raises `CannotRun` or `OutOfTime`.
 
-        A final comparison runs to its verdict and explains it. Any other needs only an estimate.
-        """
+The last argument asks for a final comparison, which runs to its verdict and explains it. Any other
+needs only an estimate.
+"""
 
 
 class CannotRun(Exception):
@@ -187,7 +186,10 @@ class _Search:
             if link.found:
                 found.append(link.found)
             elif link.needs_work and not reading.is_flat:
-                found.append(_change(Kind.UNFINISHED, link, reading))
+                span = link.before, link.after
+                found.append(
+                    Change(Kind.UNFINISHED, *span, reading.direction, reading.ratio, reading)
+                )
         found.sort(key=lambda change: change.after)
         changes = [change for change in found if change.kind in (Kind.STEP, Kind.CREEP)]
         doubts = [change for change in found if change not in changes]
@@ -333,13 +335,11 @@ class _Search:
 
     def _prove(self, kind: Kind, span: _Link, direction: Direction) -> Change:
         """A gain is proven as a loss of the older commit, so it gets the same rule and a cause."""
-        if direction is Direction.SLOWER:
-            reading = self._read(span.before, span.after, is_final=True)
-            assert reading
-            return Change(kind, span.before, span.after, direction, reading.ratio, reading)
-        reading = self._read(span.after, span.before, is_final=True)
+        is_loss = direction is Direction.SLOWER
+        pair = (span.before, span.after) if is_loss else (span.after, span.before)
+        reading = self._read(*pair, is_final=True)
         assert reading
-        ratio = reading.ratio and 1 / reading.ratio
+        ratio = reading.ratio if is_loss else reading.ratio and 1 / reading.ratio
         return Change(kind, span.before, span.after, direction, ratio, reading)
 
     def _doubt_what_hid_a_change(self) -> None:
@@ -398,10 +398,6 @@ class _Search:
         single = {(link.before, link.after) for link in stretch if link.state is _State.CLOSED}
         distinct = {(span.before, span.after): span for span in spans}
         return [span for ends, span in distinct.items() if ends not in single]
-
-
-def _change(kind: Kind, link: _Link, reading: Reading) -> Change:
-    return Change(kind, link.before, link.after, reading.direction, reading.ratio, reading)
 
 
 def _holds(outer: _Link, inner: _Link) -> bool:
