@@ -26,15 +26,13 @@ from .copies import Sources, read, within
 SITE = "s3throughput-site"
 """The name of the folder on PYTHONPATH through which the base's processes get here."""
 SETTINGS = "redirect"
-"""The file in it with the two roots, and whether bytecode is unwanted."""
+"""The file in it with the keyword arguments of `_install`."""
 SOURCES = "sources"
 """The file in it with the names of the working tree's Python files."""
 METADATA = "plugin"
 """The folder in it with this plugin's entry point."""
 PACKAGES = "site-packages"
 """The folder in it with the base's own packages. By this name, profiles take them for libraries."""
-SHADOWED = "shadowed"
-"""The file in it with their interpreter's prefix, and the folders that hold the other versions."""
 MARSHAL_VERSION = 4
 """The base may run under another Python, and every supported one reads this version."""
 
@@ -51,28 +49,42 @@ watch: StrayWatch | None = None
 
 
 def install(site: str) -> None:
+    _install(site, **marshal.loads(read(f"{site}/{SETTINGS}")))
+
+
+def _install(
+    site: str, tree: str, base: str, never_writes_bytecode: bool, prefix: str, shadowed: list[str]
+) -> None:
+    """The base's own packages are for the interpreter at `prefix`, and hide those in `shadowed`."""
     global watch
-    tree, base, never_writes_bytecode = marshal.loads(read(f"{site}/{SETTINGS}"))
     sys.dont_write_bytecode = True
     sys.path.insert(0, f"{site}/{METADATA}")
     places = Places(tree, base, site)
     _restart_script(places)
-    _add_packages(places)
+    # Another environment's Python, such as the aws command's, keeps the packages that it has.
+    if prefix and os.path.realpath(prefix) == os.path.realpath(sys.prefix):
+        places.shadowed = shadowed
+        _add_packages(f"{site}/{PACKAGES}", shadowed)
     _redirect_imports(places)
     new_watch = StrayWatch(places)
     new_watch.install(never_writes_bytecode)
     when_imported("runpy", lambda module: _redirect_run_path(module, places))
-    _pass_on(site)
+    _keep_in_children(site)
     watch = new_watch
+
+
+def is_environment(folder: str | os.PathLike[str]) -> bool:
+    """Return whether the folder is a virtual or conda environment, or holds installed packages."""
+    if os.path.basename(folder) in ("site-packages", "dist-packages"):
+        return True
+    return os.path.exists(f"{folder}/pyvenv.cfg") or os.path.exists(f"{folder}/conda-meta")
 
 
 def in_environment(path: str, tree: str) -> bool:
     """Return whether `path` belongs to an interpreter or a virtual environment inside `tree`."""
     prefix = os.path.realpath(sys.base_prefix)
     while path != tree and within(path, tree):
-        if path == prefix or os.path.basename(path) in ("site-packages", "dist-packages"):
-            return True
-        if os.path.exists(f"{path}/pyvenv.cfg") or os.path.exists(f"{path}/conda-meta"):
+        if path == prefix or is_environment(path):
             return True
         path = os.path.dirname(path)
     return False
@@ -172,16 +184,8 @@ def _restart_script(places: Places) -> None:
         os.execv(sys.executable, [sys.executable, *options, in_base, *sys.argv[1:]])
 
 
-def _add_packages(places: Places) -> None:
-    """Put the base's own packages just before the installed ones, on sys.path."""
-    settings = read(f"{places.site}/{SHADOWED}")
-    if not settings:
-        return
-    prefix, shadowed = marshal.loads(settings)
-    if os.path.realpath(prefix) != os.path.realpath(sys.prefix):
-        return  # This is another environment's Python, such as the aws command's.
-    places.shadowed = shadowed
-    folder = f"{places.site}/{PACKAGES}"
+def _add_packages(folder: str, shadowed: list[str]) -> None:
+    """Put the folder of the base's own packages on sys.path, just before the installed ones."""
     is_installed = [
         entry.endswith(("site-packages", "dist-packages")) or os.path.realpath(entry) in shadowed
         for entry in sys.path
@@ -203,7 +207,7 @@ def _redirect_run_path(runpy: Any, places: Places) -> None:
     runpy.run_path = run_path
 
 
-def _pass_on(site: str) -> None:
+def _keep_in_children(site: str) -> None:
     """Keep the redirect in children, though a test sets PYTHONPATH or gives a bare environment."""
 
     def with_site(python_path: str) -> str:

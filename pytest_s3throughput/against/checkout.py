@@ -17,10 +17,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
 
 from ..results.errors import SettingError
-from .git import SUBMODULE, SYMLINK, Git, GitError
+from .git import SUBMODULE, SYMLINK, Entry, Git, GitError
 from .untracked import Linker, first_few, is_litter, stale_extensions
 
 _FULL_HISTORY = "in GitHub Actions, give actions/checkout `fetch-depth: 0`"
@@ -196,23 +195,9 @@ def copy_working_tree(root: Path, into: Path) -> None:
         elif path.is_file():
             shutil.copy(path, place)
     linker.link_untracked(git)
-    for name in _submodules(git):
-        linker.link_untracked(Git(root / name))
-
-
-def _submodules(git: Git) -> list[str]:
-    """Return the paths of the submodules that the user has initialised."""
-    rows = [row.split("\t", 1) for row in git.fields("ls-files", "-z", "--stage")]
-    paths = [name for details, name in rows if details.startswith(SUBMODULE)]
-    return [name for name in paths if (git.folder / name / ".git").exists()]
-
-
-class _Tracked(NamedTuple):
-    """A path in the user's index."""
-
-    status: str
-    """The letter of `git ls-files -v`: H for a usual file, and S for one that is left out."""
-    hash: str
+    for name, entry in git.index().items():
+        if entry.mode == SUBMODULE and (root / name / ".git").exists():
+            linker.link_untracked(Git(root / name))
 
 
 class _Writer:
@@ -234,7 +219,7 @@ class _Writer:
             entries = checkout.entries(commit)
         except GitError:
             raise _missing_objects(tree, commit, "folders") from None
-        index = _read_index(original) if original else {}
+        index = original.index() if original else {}
         if left_out := _left_out_by_sparse_checkout(tree, index):
             entries = {
                 name: entry
@@ -285,7 +270,7 @@ class _Writer:
         original: Git,
         store: Path,
         files: dict[str, str],
-        index: dict[str, _Tracked],
+        index: dict[str, Entry],
     ) -> None:
         """Do the work of git's smudge filters, from what is on this machine."""
         rows = checkout.fields("check-attr", "-z", "--stdin", "filter", feed=_lines(files, "\0"))
@@ -303,7 +288,9 @@ class _Writer:
             path = checkout.folder / name
             current = original.folder / name
             content: Path | None = None
-            if index.get(name) == _Tracked("H", files[name]) and name not in edited:
+            tracked = index.get(name)
+            is_same = tracked and tracked.status == "H" and tracked.hash == files[name]
+            if is_same and name not in edited:
                 content = current
             elif driver == "lfs":
                 content = _lfs_content(path, current, store)
@@ -355,16 +342,7 @@ def _lines(items: Iterable[str], end: str = "\n") -> str:
     return "".join(item + end for item in items)
 
 
-def _read_index(git: Git) -> dict[str, _Tracked]:
-    index = {}
-    for row in git.fields("ls-files", "-z", "--stage", "-v"):
-        details, name = row.split("\t", 1)
-        status, _, hash, _ = details.split()
-        index[name] = _Tracked(status, hash)
-    return index
-
-
-def _left_out_by_sparse_checkout(tree: Path, index: dict[str, _Tracked]) -> set[str]:
+def _left_out_by_sparse_checkout(tree: Path, index: dict[str, Entry]) -> set[str]:
     skipped = [name for name, tracked in index.items() if tracked.status in "Ss"]
     paths = {path for name in skipped for path in _with_parents(name)}
     return {path for path in paths if not os.path.lexists(tree / path)}

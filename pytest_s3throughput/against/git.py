@@ -37,10 +37,12 @@ def without_git_variables(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 class Entry(NamedTuple):
-    """A file of a commit."""
+    """A file of a commit, or of the index."""
 
     mode: str
     hash: str
+    status: str = "H"
+    """The letter of `git ls-files -v`: H for a usual file, and S for one that is left out."""
 
 
 class GitError(SettingError):
@@ -95,6 +97,14 @@ class Git:
             details, name = row.split("\t", 1)
             mode, _, hash = details.split()
             entries[name] = Entry(mode, hash)
+        return entries
+
+    def index(self) -> dict[str, Entry]:
+        entries = {}
+        for row in self.fields("ls-files", "-z", "--stage", "-v"):
+            details, name = row.split("\t", 1)
+            status, mode, hash, _ = details.split()
+            entries[name] = Entry(mode, hash, status)
         return entries
 
     def changes(self, commit: str) -> set[str]:

@@ -27,10 +27,11 @@ from packaging.version import InvalidVersion
 from ..results.redaction import redact
 from ..results.result import Difference
 from . import requirements
+from .base_imports import is_environment
 from .checkout import Revision
 from .package_cache import Installer, PackageCache, PackagesError, files_of
 from .requirements import Listing, Need
-from .untracked import first_few, is_environment
+from .untracked import first_few
 
 _SAME_ON_BOTH_SIDES = frozenset({"pytest-s3throughput", "pytest", "pytest-benchmark", "pluggy"})
 """These do the measuring, and the two sides' processes must understand each other."""
@@ -74,11 +75,6 @@ class BasePackages:
     """The entries of its `sys.path` that hold the other versions."""
     release: Callable[[], None] = lambda: None
     """Ends the use of the cached folders, so that `s3throughput clean` may delete them."""
-
-    @property
-    def summary(self) -> str:
-        """The words for a verdict, such as "pillow 10.4.0 -> 11.0.0", or none."""
-        return ", ".join(f"{name} {old} -> {new or 'removed'}" for name, old, new in self.changes)
 
 
 def base_packages(revision: Revision, python: str, cache_folder: Path) -> BasePackages:

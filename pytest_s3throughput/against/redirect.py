@@ -13,7 +13,7 @@ import sys
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..hooks import children
 from ..results.errors import SettingError
@@ -56,10 +56,7 @@ def environment(
     base = base.resolve()
     site = folder.resolve() / SITE
     if not site.exists():
-        never_writes_bytecode = environ.get("PYTHONDONTWRITEBYTECODE", "") not in ("", "0")
-        _make_site(site, tree, base, never_writes_bytecode)
-        if packages and packages.links:
-            _link_packages(site, packages)
+        _make_site(site, tree, base, environ, packages)
 
     kept = without_git_variables(environ)
     variables = {name: moved(value, tree, base) for name, value in kept.items()}
@@ -75,19 +72,26 @@ def environment(
     return variables
 
 
-def _link_packages(site: Path, packages: BasePackages) -> None:
-    for name, target in packages.links.items():
-        link = site / base_imports.PACKAGES / name
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(target)
-    settings = packages.prefix, [os.path.realpath(entry) for entry in packages.shadowed]
-    (site / base_imports.SHADOWED).write_bytes(marshal.dumps(settings, MARSHAL_VERSION))
-
-
-def _make_site(site: Path, tree: Path, base: Path, never_writes_bytecode: bool) -> None:
+def _make_site(
+    site: Path, tree: Path, base: Path, environ: Mapping[str, str], packages: BasePackages | None
+) -> None:
+    """Make the folder whose files tell each of the base's processes what to redirect."""
     site.mkdir(parents=True)
     children.link_sitecustomize(site)
-    settings = str(tree), str(base), never_writes_bytecode
+    settings: dict[str, Any] = {
+        "tree": str(tree),
+        "base": str(base),
+        "never_writes_bytecode": environ.get("PYTHONDONTWRITEBYTECODE", "") not in ("", "0"),
+        "prefix": "",
+        "shadowed": [],
+    }
+    if packages and packages.links:
+        settings["prefix"] = packages.prefix
+        settings["shadowed"] = [os.path.realpath(entry) for entry in packages.shadowed]
+        for name, target in packages.links.items():
+            link = site / base_imports.PACKAGES / name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(target)
     (site / base_imports.SETTINGS).write_bytes(marshal.dumps(settings, MARSHAL_VERSION))
     (site / base_imports.SOURCES).write_bytes(marshal.dumps(_python_files(tree), MARSHAL_VERSION))
     # With this, pytest loads the plugin under an interpreter that lacks it, or has another.

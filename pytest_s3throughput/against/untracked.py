@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..runtime.scratch import MARK
+from .base_imports import is_environment
 from .git import Git
 
 _LITTER = re.compile(
@@ -125,11 +126,6 @@ class Linker:
             is_link = path.is_symlink()
             place.symlink_to(self._destination(path.parent / path.readlink()) if is_link else path)
             self.linked.append(path)
-
-
-def is_environment(folder: Path) -> bool:
-    marks = (folder / name for name in ("pyvenv.cfg", "conda-meta"))
-    return folder.name == "site-packages" or any(map(os.path.exists, marks))
 
 
 def _is_like_output(folder: Path) -> bool:

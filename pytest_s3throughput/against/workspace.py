@@ -19,11 +19,12 @@ from ..runtime.scratch import Janitor
 from ..settings import SessionSettings
 from ..staging.backends import records_of
 from . import redirect, write_protection
+from .base_imports import is_environment
 from .caches import cold_caches
 from .checkout import Revision, check_out, copy_working_tree
 from .git import Git
 from .packages import BasePackages, base_packages
-from .untracked import first_few, is_environment, is_litter
+from .untracked import first_few, is_litter
 
 _OF_THE_KERNEL = ("dev", "proc", "run", "sys")
 """These folders hold devices and sockets, and none of the user's files but in /dev/shm."""
@@ -201,20 +202,18 @@ class Workspace:
 
     def stop(self, seconds: float = 0) -> None:
         """Give the program this long to end on SIGTERM, then kill it and all that it started."""
+        # A launcher such as torchrun takes its children out of the group that the janitor kills.
         family = self.processes()
         try:
             self._janitor.stop(seconds)
         finally:
             self._process = None
-            for process in family:  # A launcher such as torchrun gives its own a new session.
+            for process in [*family, *self.orphans()]:
                 with contextlib.suppress(psutil.Error):
                     process.kill()
 
     def close(self) -> None:
         self.stop()
-        for process in self.orphans():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
         self._janitor.close()
         self.packages.release()
 

@@ -77,6 +77,10 @@ def team(tmp_path, monkeypatch):
     return team
 
 
+def summary(packages):
+    return ", ".join(f"{name} {old} -> {new or 'removed'}" for name, old, new in packages.changes)
+
+
 def uv_lock(*packages):
     text = '[[package]]\nname = "ours"\nversion = "0"\nsource = {editable = "."}\n'
     text += 'dependencies = [{name = "codec"}, {name = "colors", marker = "os_name == \'nt\'"}]\n'
@@ -122,7 +126,7 @@ def at(version, files):
 @pytest.mark.parametrize("files", FORMATS.values(), ids=FORMATS)
 def test_a_bump_in_each_format(team, files):
     team.has("colors", "7.0")
-    assert team.changes(at("1.0", files), at("2.0", files)).summary == BUMP
+    assert summary(team.changes(at("1.0", files), at("2.0", files))) == BUMP
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-8-sig"])
@@ -132,7 +136,7 @@ def test_a_file_from_windows_with_an_uncommitted_bump(team, encoding):
     commit(team.tree, {})
     commit(team.tree, {})
     path.write_bytes("codec==2.0\r\n".encode(encoding))
-    assert team.packages().summary == BUMP
+    assert summary(team.packages()) == BUMP
 
 
 @pytest.mark.parametrize(
@@ -234,7 +238,7 @@ def test_the_base_gets_what_it_needs_and_today_lacks(team):
         "constraints.txt": "helper==1",
     }
     packages = team.changes(before, "codec==2.0\nshared")
-    assert packages.summary == (
+    assert summary(packages) == (
         f"{BUMP}, core 1.0 -> 2.0, dropped 1.0 -> removed, helper 1.0 -> removed, "
         "speedup 1.0 -> removed"
     )
@@ -246,7 +250,7 @@ def test_the_files_own_index_and_hashes_under_todays_constraints(team, monkeypat
     shutil.move(team.old, team.tree / "vendor")
     monkeypatch.setenv("PIP_CONSTRAINT", "requirements.txt")
     before = f"--no-index\n-f vendor\ncodec==1.0 \\\n  --hash=sha256:{digest}\n"
-    assert team.changes(before, "codec==2.0").summary == BUMP
+    assert summary(team.changes(before, "codec==2.0")) == BUMP
 
 
 def test_a_pin_to_a_commit(team):
@@ -259,7 +263,7 @@ def test_a_pin_to_a_commit(team):
     library = team.folder / "library"
     pinned = commit(library, {"make.py": backend, "pyproject.toml": project})
     packages = team.changes(f"codec @ git+file://localhost{library}@{pinned}", "codec==2.0")
-    assert packages.summary == f"codec 1.0 ({pinned[:7]}) -> 2.0"
+    assert summary(packages) == f"codec 1.0 ({pinned[:7]}) -> 2.0"
 
 
 def test_requirements_in_a_submodule(team):
@@ -270,7 +274,7 @@ def test_requirements_in_a_submodule(team):
     commit(team.tree, {"requirements.txt": "-r library/needs.txt"})
     commit(team.tree / "library", {"needs.txt": "codec==2.0"})
     commit(team.tree, {})
-    assert team.packages().summary == BUMP
+    assert summary(team.packages()) == BUMP
 
 
 @pytest.mark.parametrize("has_pip", [True, False])
@@ -283,7 +287,7 @@ def test_uv_installs_for_an_environment_that_it_made(team, monkeypatch, has_pip)
         write(team.site, {"codec-2.0.dist-info/INSTALLER": "uv"})
     else:
         shutil.rmtree(team.site / "pip-23.0.dist-info", ignore_errors=True)
-    assert team.changes("codec==1.0", "codec==2.0").summary == BUMP
+    assert summary(team.changes("codec==1.0", "codec==2.0")) == BUMP
     assert next(team.cache.rglob("INSTALLER")).read_text() == "uv"
     assert list(team.cache.rglob("codec*.pyc"))
 
@@ -296,7 +300,7 @@ def test_our_pip_installs_for_an_environment_with_no_installer(team, monkeypatch
     write(team.folder, {"programs/git": Path(shutil.which("git"))})
     monkeypatch.setenv("PATH", str(team.folder / "programs"))
     monkeypatch.delenv("UV", raising=False)
-    assert team.changes("codec==1.0", "codec==2.0").summary == BUMP
+    assert summary(team.changes("codec==1.0", "codec==2.0")) == BUMP
 
 
 WHAT_IS_IMPORTED = """
