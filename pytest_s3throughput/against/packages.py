@@ -28,10 +28,9 @@ from ..results.redaction import redact
 from ..results.result import Difference
 from . import requirements
 from .base_imports import is_environment
-from .checkout import Revision
+from .checkout import Revision, first_few
 from .package_cache import Installer, PackageCache, PackagesError, files_of
 from .requirements import Listing, Need
-from .untracked import first_few
 
 _SAME_ON_BOTH_SIDES = frozenset({"pytest-s3throughput", "pytest", "pytest-benchmark", "pluggy"})
 """These do the measuring, and the two sides' processes must understand each other."""

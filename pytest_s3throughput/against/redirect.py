@@ -20,8 +20,7 @@ from ..results.errors import SettingError
 from ..runtime.roles import PACKAGE
 from ..runtime.scratch import MARK
 from . import base_imports
-from .base_imports import MARSHAL_VERSION, SITE, Places, in_environment
-from .copies import Sources, read, within
+from .base_imports import MARSHAL_VERSION, SITE, Places, Sources, in_environment, read, within
 from .git import Git, without_git_variables
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""One side's own copy of the user's tree, and the program that runs in it."""
+"""One side's own copy of the user's tree, its empty caches, and the program that runs in it."""
 
 from __future__ import annotations
 
@@ -20,16 +20,19 @@ from ..settings import SessionSettings
 from ..staging.backends import records_of
 from . import redirect, write_protection
 from .base_imports import is_environment
-from .caches import cold_caches
-from .checkout import Revision, check_out, copy_working_tree
+from .checkout import Revision, check_out, copy_working_tree, first_few, is_litter
 from .git import Git
 from .packages import BasePackages, base_packages
-from .untracked import first_few, is_litter
 
 _OF_THE_KERNEL = ("dev", "proc", "run", "sys")
 """These folders hold devices and sockets, and none of the user's files but in /dev/shm."""
 _DATA_CACHE = re.compile(r"(?!.*(hf|hugging|hub|model|torch|weight)).*cache.*", re.IGNORECASE)
 """A cache of models is no loader's, and a script may be unable to fill it again."""
+
+_CACHES_IN_HOME = (".cache", ".lightning")
+_CACHE_VARIABLES = ("HF_DATASETS_CACHE", "LITDATA_CACHE_DIR", "WDS_CACHE", "WIDS_CACHE")
+_KEPT = "huggingface torch clip whisper pip uv pypoetry ms-playwright pytest-s3throughput"
+"""These folders of ~/.cache hold models, packages and our datasets, and nothing of a loader's."""
 
 
 class Workspace:
@@ -241,3 +244,27 @@ def _links_out_of(root: Path) -> Iterator[tuple[Path, Path]]:
 def _is_worth_searching(folder: Path) -> bool:
     """Return False for what is large and holds no links to data. A mount may even be a bucket."""
     return not (folder.name == ".git" or os.path.ismount(folder) or is_environment(folder))
+
+
+def cold_caches(variables: Mapping[str, str], scratch: Path) -> dict[str, str]:
+    """Return the variables that lead to a home and a temporary folder in `scratch`.
+
+    That home has links to all that is in the real one, but for its caches.
+    """
+    real_home = Path(variables.get("HOME") or Path.home())
+    real_cache = Path(variables.get("XDG_CACHE_HOME") or real_home / ".cache")
+    home = scratch / "home"
+    cache = home / ".cache"
+    folders = {"HOME": home, "XDG_CACHE_HOME": cache, "TMPDIR": scratch / "tmp"}
+    for name in {*variables.keys() & _CACHE_VARIABLES, "HF_DATASETS_CACHE"}:
+        folders[name] = cache / name
+    if not home.exists():
+        for folder in folders.values():
+            folder.mkdir(parents=True, exist_ok=True)
+        for name in os.listdir(real_home) if os.access(real_home, os.R_OK) else ():
+            if name not in _CACHES_IN_HOME:
+                (home / name).symlink_to(real_home / name)
+        for name in _KEPT.split():
+            if os.path.isdir(real_cache / name):
+                (cache / name).symlink_to(real_cache / name)
+    return {name: str(folder) for name, folder in folders.items()}

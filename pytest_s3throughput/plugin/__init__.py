@@ -6,12 +6,15 @@ session.py collects our tests, runner.py runs and judges them, and reporter.py r
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+import sys
+from collections.abc import Generator, Iterator, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from . import hookspecs, options, plain_imports
+from . import hookspecs, options
 
 if TYPE_CHECKING:
     from _pytest.nodes import Node
@@ -23,8 +26,6 @@ if TYPE_CHECKING:
     from .runner import Runner
     from .session import Session
 
-plain_imports.install()
-
 MARKERS = {
     "throughput": "(min_samples_per_second=, min_gpu_utilization=, ...): measure, and assert",
     "s3_clients": "(*names): run once with each S3 client",
@@ -35,10 +36,32 @@ MARKERS = {
     "s3_faults": "(slow_down=, errors=, resets=, ...): make the simulator misbehave",
     "gpu_trainer": "(model=, samples_per_second=): what consumes the batches",
 }
+_PACKAGE = __name__.partition(".")[0]
 _IS_IN_USE = pytest.StashKey[bool]()
 """Whether the run was given one of our options, or has a test with one of our fixtures."""
 _HAS_OUR_FIXTURE = pytest.StashKey[bool]()
 """Set on a test that has asked for one of our fixtures, perhaps by `request.getfixturevalue`."""
+
+
+class _PlainImports:
+    """Keeps pytest from rewriting the asserts in our own modules.
+
+    pytest rewrites every module of a plugin's package, and ignores the bytecode that pip has made.
+    That takes over a second in each pytest that measures, on a new CI runner and in every base.
+    """
+
+    @staticmethod
+    def find_spec(
+        name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        has_tests = name.startswith(f"{_PACKAGE}.study.")
+        if name.startswith(f"{_PACKAGE}.") and not has_tests:
+            return PathFinder.find_spec(name, path, target)
+        return None
+
+
+# This goes before pytest's import hook, which is in place by the time that it loads a plugin.
+sys.meta_path.insert(0, _PlainImports)
 
 
 def _session(config: pytest.Config) -> Session:

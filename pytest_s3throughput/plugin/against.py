@@ -16,11 +16,10 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ..against import checkout, redirect
-from ..against.caches import cold_caches
-from ..against.lending import Loan
-from ..against.lineage import Lineage
+from ..against.lending import Lineage, Loan
 from ..against.messages import Goal, Reply
 from ..against.sides import Base, Leader
+from ..against.workspace import cold_caches
 from ..meter.monitor import Monitor
 from ..results.errors import SettingError
 from ..runtime.disk import TEMPORARY_VARIABLE, Disk

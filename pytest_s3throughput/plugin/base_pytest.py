@@ -25,8 +25,7 @@ import psutil
 import pytest
 
 from ..against.checkout import Revision
-from ..against.lending import Loan
-from ..against.lineage import Place
+from ..against.lending import Loan, Place
 from ..against.messages import OWN_MODEL, Goal, Greeting, Reply, Start
 from ..against.package_cache import PackagesError
 from ..against.workspace import Workspace

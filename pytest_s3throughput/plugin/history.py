@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from ..against.between import Between
-from ..against.lineage import Lineage
+from ..against.lending import Lineage
 from ..against.messages import Goal, Reply
 from ..against.sides import Base, Leader
 from ..meter.monitor import Monitor

@@ -40,8 +40,8 @@ from ..staging.s3_dataset import DatasetAccess, S3Dataset
 from ..trainers import TrainerSpec
 from ..trainers.choice import has_cuda, make_trainer, wants_pinned_memory
 from . import ranks
+from .benchmarks import public_id
 from .markers import fixtures_of, has_meter
-from .privacy import public_id
 from .reporter import PUBLIC_ID, RESULTS, reason_of
 from .session import CASE, Session, session_of
 
