@@ -27,13 +27,13 @@ from ..runtime.roles import PACKAGE
 SITE = "s3throughput-site"
 """The name of the folder on PYTHONPATH through which the base's processes get here."""
 SETTINGS = "redirect"
-"""The file in it with the keyword arguments of `_install`."""
+"""The file in that folder with the keyword arguments of `_install`."""
 SOURCES = "sources"
-"""The file in it with the names of the working tree's Python files."""
+"""The file in that folder with the names of the working tree's Python files."""
 METADATA = "plugin"
-"""The folder in it with this plugin's entry point."""
+"""The subfolder with this plugin's entry point."""
 PACKAGES = "site-packages"
-"""The folder in it with the base's own packages. By this name, profiles take them for libraries."""
+"""The subfolder with the base's own packages. This name makes profiles treat them as libraries."""
 MARSHAL_VERSION = 4
 """The base may run under another Python, and every supported one reads this version."""
 
@@ -46,7 +46,7 @@ _LOADERS = (
 _spec_from_file = importlib.util.spec_from_file_location
 
 watch: StrayWatch | None = None
-"""This is set once all is installed."""
+"""This is None unless the redirect has been installed in this process."""
 
 
 def install(site: str) -> None:
@@ -110,7 +110,10 @@ class Places:
         self._environments: dict[str, bool] = {}
 
     def survey(self, entry: str) -> None:
-        """Learn of the copies in an entry of sys.path. The first process to look tells the rest."""
+        """Find the installed copies in an entry of sys.path.
+
+        The first process to search a folder saves what it found, for the other processes to read.
+        """
         folder = os.path.realpath(entry)
         if folder in self._surveyed or within(folder, self.base) or within(folder, self.site):
             return
@@ -154,7 +157,7 @@ class Places:
         return None if is_shared_by_link else in_base
 
     def is_shadowed(self, path: str) -> bool:
-        """Return whether this is a file of a package, and the base's version has another."""
+        """Return whether this is an installed file of which the base has its own version."""
         for folder in self.shadowed:
             if within(real := self.real(path), folder):
                 own = f"{self.site}/{PACKAGES}{real[len(folder) :]}"
@@ -319,7 +322,7 @@ def _relocated(spec: ModuleSpec | None, places: Places) -> ModuleSpec | None:
 
 
 def _spec_at(name: str, path: str) -> ModuleSpec | None:
-    """Find the package or module at `path`. In the base it may be the other of the two."""
+    """Find the package or module at `path`. Today's package may be a module in the base."""
     folder, stem = os.path.split(path)
     if not os.path.isdir(path):
         stem = stem.partition(".")[0]
@@ -337,7 +340,7 @@ def _spec_at(name: str, path: str) -> ModuleSpec | None:
 
 
 def _holds_only_lent_data(folder: str, places: Places) -> bool:
-    """Return whether the base has this package of the candidate's only for its links to data."""
+    """Return whether the checkout has this folder only to link the data of a newer package."""
     if not within(folder, places.base) or os.path.islink(folder):
         return False
     in_tree = places.tree + folder[len(places.base) :]
@@ -363,7 +366,7 @@ def loaded_modules() -> list[tuple[str, str]]:
 
 
 class StrayWatch:
-    """Notes each of the candidate's modules that runs all the same, in a file for all processes."""
+    """Records the candidate's modules that get past the redirect, in a file for all processes."""
 
     def __init__(self, places: Places) -> None:
         self._places = places
@@ -381,15 +384,15 @@ class StrayWatch:
             self._check(fullname, path)
             # Bytecode is kept as on the candidate's side, but never in the working tree.
             is_users = not prefix and places.is_users(places.real(os.path.dirname(path)))
-            goes_aside = is_users and not os.path.exists(importlib.util.cache_from_source(path))
-            if goes_aside:
+            is_diverted = is_users and not os.path.exists(importlib.util.cache_from_source(path))
+            if is_diverted:
                 sys.pycache_prefix = f"{places.site}/bytecode"
-            sys.dont_write_bytecode = never_writes_bytecode or (is_users and not goes_aside)
+            sys.dont_write_bytecode = never_writes_bytecode or (is_users and not is_diverted)
             try:
                 return original(loader, fullname)
             finally:
                 sys.dont_write_bytecode = True  # This is for pytest, which writes its own.
-                if goes_aside:
+                if is_diverted:
                     sys.pycache_prefix = prefix
 
         SourceFileLoader.get_code = get_code  # type: ignore[method-assign,assignment]
@@ -403,7 +406,7 @@ class StrayWatch:
                     file.write(os.fsencode(f"{name} was imported from {path}\0"))
 
     def _check_loaded_modules(self) -> None:
-        """Find what was loaded earlier, or by other loaders."""
+        """Check the modules that were loaded before the redirect, or by another kind of loader."""
         for name, path in loaded_modules():
             if path not in self._seen and os.path.isfile(path):
                 self._check(name, path)
@@ -450,13 +453,13 @@ class Sources:
 
     def _installed_from_tree(self, folder: str) -> dict[str, str]:
         """Return the project's folder for each file and folder that was installed from the tree."""
-        # Only the first of the base's processes gets here, so the others are spared this import.
+        # Only the first process to search a folder gets here, so the others skip this import.
         from ..runtime.installs import local_installs
 
         installed = {}
         if os.path.basename(folder).startswith("__editable__.") and within(folder, self.tree):
             # This is setuptools' tree of links, which has no record of its own.
-            installed = {tail[1:]: self.tree for tail in _tails(folder)}
+            installed = {suffix[1:]: self.tree for suffix in _suffixes(folder)}
         for project, names in local_installs(folder):
             if within(project, self.tree):
                 installed.update(dict.fromkeys(names, project))
@@ -471,12 +474,12 @@ class Sources:
         """Return the package or module of the tree that `copy` was made from, if any."""
         # For each place in the tree that has some of the copy's files: whether each is identical.
         places: defaultdict[str, list[bool]] = defaultdict(list)
-        for tail in _tails(copy):
-            for name in self._by_basename.get(os.path.basename(copy + tail), []):
-                place = f"./{name}".removesuffix(tail)
-                if f"/{name}".endswith(tail) and self._may_be_source(place, copy, project):
-                    places[place].append(self._is_identical(copy + tail, name))
-        namesakes = [place for place in places if _have_one_name(place, copy)]
+        for suffix in _suffixes(copy):
+            for name in self._by_basename.get(os.path.basename(copy + suffix), []):
+                place = f"./{name}".removesuffix(suffix)
+                if f"/{name}".endswith(suffix) and self._may_be_source(place, copy, project):
+                    places[place].append(self._is_identical(copy + suffix, name))
+        namesakes = [place for place in places if _have_same_name(place, copy)]
         # A build may rename a package, and a project may have tests/shop beside src/shop.
         source = max(
             namesakes or places,
@@ -493,7 +496,7 @@ class Sources:
         if project:
             return within(os.path.normpath(f"{self.tree}/{place}"), project)
         is_vendored = os.path.normpath(f"{place}/../__init__.py") in self._names
-        return _have_one_name(place, copy) and not is_vendored
+        return _have_same_name(place, copy) and not is_vendored
 
     def _is_identical(self, path: str, name: str) -> bool:
         content = read(path)
@@ -505,22 +508,22 @@ class Sources:
             package = os.path.normpath(f"{base}/{source}")
             if not os.path.isdir(package):
                 continue
-            for tail in _tails(copy):
-                leads_out = not within(os.path.realpath(package + tail), base)
-                if leads_out or os.path.lexists(f"{self.tree}/{source}{tail}"):
+            for suffix in _suffixes(copy):
+                leads_out = not within(os.path.realpath(package + suffix), base)
+                if leads_out or os.path.lexists(f"{self.tree}/{source}{suffix}"):
                     continue
                 # A build may take a file from elsewhere in the tree.
-                target = copy + tail
+                target = copy + suffix
                 for name in self._by_basename.get(os.path.basename(target), []):
                     if self._is_identical(target, name):
                         target = f"{base}/{name}"
                         break
                 with contextlib.suppress(OSError):  # The base has its own.
-                    os.makedirs(os.path.dirname(package + tail), exist_ok=True)
-                    os.symlink(target, package + tail)
+                    os.makedirs(os.path.dirname(package + suffix), exist_ok=True)
+                    os.symlink(target, package + suffix)
 
     def only_in_base(self, copies: dict[str, str], base: str) -> dict[str, str]:
-        """Return where the packages that only the base has would have been installed."""
+        """Return the place where each package that only the base has would be, with its source."""
         found = {}
         for copy, source in copies.items():
             parent = os.path.dirname(source)
@@ -545,7 +548,7 @@ def read(path: str) -> bytes:
         return b""
 
 
-def _have_one_name(path: str, other: str) -> bool:
+def _have_same_name(path: str, other: str) -> bool:
     return os.path.basename(path) == os.path.basename(other)
 
 
@@ -553,8 +556,8 @@ def _is_importable(path: str) -> bool:
     return path.endswith(".py") or os.path.exists(f"{path}/__init__.py")
 
 
-def _tails(path: str) -> list[str]:
-    """Return what to append to `path` to name each of its files."""
+def _suffixes(path: str) -> list[str]:
+    """Return the path of each file below `path`, as a suffix such as "/data/load.py"."""
     if not os.path.isdir(path):
         return [""]
     found = []

@@ -66,11 +66,13 @@ class Between(Leader):
         return _Estimate(super().policy(measurement, replace(config, profile=False)))
 
     def before_result(self, measurement: Measurement) -> None:
-        """A result that a watched loop reads is the working tree's, and is compared with none."""
+        """Do nothing, since the result that a watched loop reads is the working tree's."""
 
 
 @dataclass(frozen=True)
 class _Estimate:
+    """Follows a policy until there are enough slices for an estimate."""
+
     policy: Policy
 
     def next_turn(self, recordings: Recordings) -> Turn | None:

@@ -32,8 +32,7 @@ _LFS_POINTER = re.compile(rb"version https://git-lfs.*?\noid sha256:(\w{64})\nsi
 _LONGEST_POINTER = 1024
 """This is the limit in Git LFS's specification."""
 _LARGE = 1 << 20
-"""A filtered file above this size is data, which is linked and not copied."""
-
+"""A tracked file above this size is data, which is linked and not copied."""
 _LITTER = re.compile(
     r"__pycache__|.*\.py[co]|.*\.egg-info|__editable__.*|\.coverage(\..*)?|\.git|\.benchmarks"
     r"|\.(pytest|mypy|ruff|import_linter|grimp)_cache|\.hypothesis|\.ipynb_checkpoints"
@@ -72,7 +71,7 @@ class Revision:
 
     @cached_property
     def changes(self) -> list[str]:
-        """The paths that differed from the working tree when first asked for, but for caches."""
+        """The paths that differ from the working tree, without caches. They are listed once."""
         return sorted(name for name in self.git.changes(self.commit) if not is_litter(name))
 
     def is_working_tree(self) -> bool:
@@ -101,7 +100,8 @@ def resolve(ref: str, start: Path) -> Revision:
     named = git.verify(ref)
     commit = git.verify(f"{named}^{{commit}}") if named else None
     if not commit:
-        raise SettingError(f"git knows no commit {ref!r} in {git.folder}: {_remedy(git, ref)}")
+        advice = _advice_for_unknown_ref(git, ref)
+        raise SettingError(f"git knows no commit {ref!r} in {git.folder}: {advice}")
     name = git.ask("rev-parse", "-q", "--verify", "--symbolic-full-name", ref) or ""
     if name.startswith(("refs/heads/", "refs/remotes/")):
         commit = git.ask("merge-base", commit, "HEAD")
@@ -141,7 +141,7 @@ def _remote(git: Git, ref: str) -> str:
     return remotes[0] if remotes and "origin" not in remotes else "origin"
 
 
-def _remedy(git: Git, ref: str) -> str:
+def _advice_for_unknown_ref(git: Git, ref: str) -> str:
     """Return what to do about a ref that git does not know."""
     if not git.run("remote"):
         return "check the name with `git branch --all`; there is no remote to `git fetch` it from"
@@ -190,7 +190,7 @@ def root_of(start: Path) -> Path:
 
 
 def copy_working_tree(root: Path, into: Path) -> None:
-    """Do as `check_out`, with the files as they are now. `root` need not be in git."""
+    """Make the folder `into` from the files as they are now. `root` need not be in git."""
     into.mkdir()
     linker = Linker(root, into, copies_code=True)
     git = Git(root)
@@ -291,7 +291,10 @@ class _Writer:
         files: dict[str, str],
         index: dict[str, Entry],
     ) -> None:
-        """Do the work of git's smudge filters, from what is on this machine."""
+        """Give filtered files their content, from the working tree or from Git LFS's store.
+
+        The filters themselves are not run, since they may download or write in the repository.
+        """
         rows = checkout.fields("check-attr", "-z", "--stdin", "filter", feed=_lines(files, "\0"))
         drivers = {
             name: driver
@@ -450,7 +453,7 @@ class Linker:
                 place.mkdir(parents=True, exist_ok=True)
 
     def link_folder(self, folder: Path) -> None:
-        """Lend all that is in a folder of which git knows nothing."""
+        """Link the contents of a folder that is not in git."""
         for path in folder.iterdir():
             self._link(path, with_code=False)
 
@@ -489,6 +492,7 @@ class Linker:
         return None if path == self._into else place
 
     def _link(self, path: Path, with_code: bool) -> None:
+        """Link a file or a folder. Code is linked only `with_code`, as generated code is."""
         place = self._free_place(path)
         if place is None:
             return
@@ -514,7 +518,10 @@ class Linker:
 
 
 def _is_like_output(folder: Path) -> bool:
-    """Return whether it is small and has no code. Code that clears a folder cannot clear a link."""
+    """Return whether the folder is small and has no code, so that it is lent file by file.
+
+    The base's code may clear such a folder, which would fail if the folder were a link.
+    """
     if os.path.ismount(folder) or is_environment(folder):
         return False
     entries = 0

@@ -21,7 +21,7 @@ _CODE_AND_SETTINGS = (
 _LARGEST = 1 << 20
 """A larger file holds data, and no code or settings."""
 _FEW_LINES = 3
-"""More lines than this that fit the evidence equally well single none out."""
+"""If more lines than this fit the evidence equally well, none of them is blamed."""
 _SHORTEST_NAME = 5
 """A shorter name, such as `get` or `open`, is on too many lines to single one out."""
 _OTHER_NAMES = {
@@ -37,7 +37,7 @@ _OTHER_NAMES = {
     "OpenCV threads": ("numthreads",),
     "Arrow threads": ("cpucount",),
 }
-"""The words by which code and configuration know a setting, where its name is not the only one."""
+"""The words to look for in code and configuration, for the settings that have several names."""
 
 
 class EditedLine(NamedTuple):
@@ -53,7 +53,10 @@ class EditedLine(NamedTuple):
 
 
 def edited_lines(revision: Revision, later: Revision | None = None) -> list[EditedLine]:
-    """Compare the files here, since `git diff` would rewrite the index and miss untracked ones."""
+    """Return the lines that differ between `revision` and `later`, or else the working tree.
+
+    This uses difflib, since `git diff` would rewrite the index and miss untracked files.
+    """
     if later:
         listing = "diff-tree", "-r", "-z", "--name-only"
         names = revision.git.fields(*listing, revision.commit, later.commit)
@@ -146,14 +149,21 @@ def _is_import(line: EditedLine) -> bool:
 
 
 def _is_same_file(in_repository: str, in_profile: str) -> bool:
-    """A profile names a file from pytest's root or from site-packages, which lie lower down."""
+    """Return whether both paths name one file.
+
+    A profile's path is relative to pytest's root or to site-packages, so it may be the shorter.
+    """
     return f"/{in_repository}".endswith("/" + re.sub(r"^(\.\./)+", "", in_profile))
 
 
 def _lines_that_set(
     name: str, old: object, new: object, lines: Sequence[EditedLine]
 ) -> list[EditedLine]:
-    """Return the lines that fit best: by name and value, else by both values, else by name."""
+    """Return the lines that most likely changed a setting from `old` to `new`.
+
+    The best lines have the setting's name and a value. Next come those with both values, and then
+    those with the name alone.
+    """
     words = _OTHER_NAMES.get(name, (_plain(name.rpartition(".")[2]),))
     fits: dict[EditedLine, int] = {}
     for line in lines:

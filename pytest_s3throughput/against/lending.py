@@ -31,7 +31,7 @@ _TEST = re.compile(r"def (test|bench)")
 """A file without this is not worth parsing."""
 
 _TEST_FOLDERS = ("test", "tests", "test[s_]*", "*_test", "*_tests", "testing", "bench*", "perf*")
-"""Beside a test in any other folder, a helper cannot be told from the code that is measured."""
+"""Helpers are lent only from these folders. Elsewhere they may be the code that is measured."""
 _ADDITIONS = "_s3throughput_additions"
 """The global variable that a lent module's `Additions` are kept in."""
 
@@ -86,7 +86,10 @@ class Lineage:
         return old is not None and old != self._new.get(place)
 
     def may_replace(self, place: Place) -> str | None:
-        """Return the name of a test without a successor, from this file or from a deleted one."""
+        """Return the name of a vanished test that this new one may have replaced.
+
+        That is a test which has no successor, and was in the same file or in a deleted one.
+        """
         if place in self._old or place in self.former:
             return None
         gone = self._old.keys() - self._new.keys() - set(self.former.values())
@@ -256,7 +259,7 @@ def _bound(node: ast.AST) -> set[str]:
 
 
 def _sources_of_parameters(statements: list[ast.stmt], tests: Collection[str]) -> set[str]:
-    """Return the names that must be today's, for the tests to have today's IDs."""
+    """Return the names that parametrize the tests. They must be today's, for the IDs to match."""
     names = {"pytestmark", "pytest_plugins", "pytest_addoption", "pytest_generate_tests"}
     in_decorators = set()
     for statement in statements:

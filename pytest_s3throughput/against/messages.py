@@ -48,11 +48,11 @@ class Goal:
     """The name of the measurement."""
     turn: Turn
     bounds: Mapping[str, Bounds] = field(default_factory=dict)
-    """The candidate's, for each measurement, so that both sides read as much."""
+    """The candidate's bounds for each measurement, so that both sides read equally much."""
     needs_new_call: bool = False
     """Whether the turn must come in another call of the test function, to time its set-up."""
     is_owed: bool = False
-    """Whether the verdict needs this turn so much that a spent budget does not end it."""
+    """Whether the base must take this turn even if the budget is spent."""
 
 
 @dataclass(frozen=True)
@@ -84,11 +84,11 @@ class Reply:
     other_cases: tuple[str, ...] = ()
     """The parameters, in brackets, with which the base has the test that it lacks."""
     other_measurements: tuple[str, ...] = ()
-    """The names that the base's test has, if it lacks this one."""
+    """The measurements that the base's test has, if it lacks the one that was asked for."""
     remark: str | None = None
     """A warning about which test the base ran."""
     replaced: str | None = None
-    """What today's test, which the base ran, may have replaced there."""
+    """If today's test was lent to the base, the base's own test that it may have replaced."""
     is_over: bool = False
     """Whether the base has left the test."""
     has_changed: bool = False

@@ -27,7 +27,7 @@ from ..runtime import scratch
 from .requirements import Need
 
 _TARGET = "site-packages"
-"""By this name the redirect knows it for an environment, even inside the working tree."""
+"""This name makes the redirect leave the folder alone, even inside the working tree."""
 _KEY = re.compile(r"[0-9a-f]{32}")
 _SECONDS_TO_INSTALL = 1200
 """This is enough to download torch with its CUDA libraries at a few MB/s."""
@@ -46,7 +46,7 @@ class Installer:
 
     python: str
     platform: str
-    """Interpreters with the same text here can share what was installed."""
+    """The ABI and the machine. Interpreters that agree on them can share installed packages."""
     has_pip: bool
     prefers_uv: bool
     tree: Path
@@ -66,7 +66,7 @@ class Installer:
         raise PackagesError(f"{self.python} has no pip, and uv is not on PATH: install either")
 
     def variables(self) -> dict[str, str]:
-        """Return the user's variables, less the working tree's pins, which forbid the base's."""
+        """Return the environment without the tree's constraint files, which forbid old versions."""
         variables = dict(os.environ)
         for name in _CONSTRAINT_VARIABLES:
             files = variables.get(name, "").split()
@@ -80,7 +80,7 @@ class Installer:
 
 
 def files_of(distribution: metadata.Distribution) -> list[str]:
-    """Return the files that it put in site-packages, without bytecode."""
+    """Return the files that the distribution put in site-packages, without bytecode."""
     rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
     names = [row[0] for row in rows if row]
     return [name for name in names if not re.match(r"\.\./|/|bin/|(.*/)?__pycache__/", name)]
@@ -119,7 +119,7 @@ class PackageCache:
         return entry / _TARGET
 
     def _take(self, entry: Path) -> bool:
-        """Mark the folder as in use if it is whole. A cleaner of old files may have been there."""
+        """Lock the folder if it is whole, and say so. A cleaner of old files may damage it."""
         with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as lock:
             lock.enter_context(_locked(entry, fcntl.LOCK_SH))
             files = [files_of(distribution) for distribution in self.distributions(entry)]

@@ -47,7 +47,7 @@ _OR_NAME_AN_INTERPRETER = (
     "or name an interpreter that has the base's packages with --throughput-base-python"
 )
 _SECONDS_TO_ANSWER = 60
-_QUESTION = """
+_DESCRIBE_INTERPRETER = """
 import sys
 path = sys.path[:] = [entry for entry in sys.path if entry]
 import json, sysconfig
@@ -65,7 +65,7 @@ class BasePackages:
     changes: list[Difference] = field(default_factory=list)
     """Each package with the base's version, and the environment's or None."""
     warnings: list[str] = field(default_factory=list)
-    """What differs in the files, and is the same on both sides all the same."""
+    """Names the packages whose requirements differ, but which both sides run in one version."""
     links: Mapping[str, Path] = field(default_factory=dict)
     """The files and folders to put before site-packages, by their names there."""
     prefix: str = ""
@@ -77,7 +77,7 @@ class BasePackages:
 
 
 def base_packages(revision: Revision, python: str, cache_folder: Path) -> BasePackages:
-    """Install what the base needs other than `python` has it, unless the cache has that already.
+    """Install in the cache each package that the base needs in another version than `python` has.
 
     Raises:
         PackagesError: if the comparison would leave a changed package unmeasured.
@@ -99,7 +99,7 @@ class _Source:
 
     label: str
     is_main: bool
-    """Whether it is what a project in the current folder is usually installed from."""
+    """Whether a project in the current folder is usually installed from this file."""
     before: Listing
     after: Listing
 
@@ -216,7 +216,13 @@ class _Environment:
 
     def __init__(self, python: str, tree: Path) -> None:
         self.tree = tree
-        command = [python, "-B", "-c", _QUESTION, str(Path(packaging.__file__).parents[1])]
+        command = [
+            python,
+            "-B",
+            "-c",
+            _DESCRIBE_INTERPRETER,
+            str(Path(packaging.__file__).parents[1]),
+        ]
         try:
             answer = subprocess.run(
                 command,
@@ -232,10 +238,10 @@ class _Environment:
                 f"{python} did not say which packages it has ({type(error).__name__}): check that "
                 "it is Python 3.10 or later"
             ) from None
-        makers = [
+        installers = [
             package.distribution.read_text("INSTALLER") or "" for package in self.packages.values()
         ]
-        prefers_uv = "uv" in map(str.strip, makers)
+        prefers_uv = "uv" in map(str.strip, installers)
         self.installer = Installer(executable, platform, "pip" in self.packages, prefers_uv, tree)
 
     def has(self, name: str) -> bool:
@@ -246,7 +252,7 @@ class _Environment:
 
 
 class _View:
-    """A source as it applies to one environment."""
+    """A source's needs that apply on this machine, by package."""
 
     def __init__(self, source: _Source, environment: _Environment) -> None:
         self.source = source
@@ -267,7 +273,7 @@ class _View:
 
     @cached_property
     def is_followed(self) -> bool:
-        """Whether the environment seems to have been installed from it."""
+        """Whether the environment seems to have been installed from this source."""
         if self.source.is_main or self.is_for_docs:
             return self.source.is_main
         before = {name for name, needs in self.before.items() if needs}
@@ -278,7 +284,10 @@ class _View:
 
 
 def _allows(needs: list[Need], package: _Package) -> bool:
-    """Pins of one package are alternatives, as for conflicting extras. Ranges must all hold."""
+    """Return whether the installed package meets the needs.
+
+    Several pins are alternatives, as for conflicting extras, so one will do. Ranges must all hold.
+    """
     pins = [need for need in needs if need.is_pinned]
     return any(map(package.satisfies, pins)) if pins else all(map(package.satisfies, needs))
 
@@ -292,7 +301,7 @@ def _extras(needs: list[Need]) -> frozenset[str]:
 
 
 class _Planner:
-    """Decides on each package that changed, installs, and follows what those need in turn."""
+    """Chooses and installs the base's version of each changed package, and of its dependencies."""
 
     def __init__(
         self, sources: list[_Source], environment: _Environment, cache: PackageCache
@@ -306,7 +315,7 @@ class _Planner:
         self._own: dict[str, _Package] = {}
         """The base's own packages so far."""
         self._unmeasured: dict[str, str] = {}
-        """Each package that changed, and what to say of it unless the base gets its own."""
+        """The installed version of each changed package, to warn of if the base runs it too."""
 
     def packages(self) -> BasePackages:
         changed = sorted({name for view in self._views for name in view.changed})
@@ -316,7 +325,7 @@ class _Planner:
         while wanted:
             seen.update(wanted)
             self._install([need for need in wanted if self._is_lacking(need)])
-            wanted = [need for need in self._needs_of(wanted) if need not in seen]
+            wanted = [need for need in self._dependencies_of(wanted) if need not in seen]
 
         changes = []
         for name, package in sorted(self._own.items()):
@@ -366,38 +375,47 @@ class _Planner:
             is_dropped = not any(view.after[name] for view in self._followed)
             needs = [need for view in views if view.is_followed for need in view.before[name]]
             is_needed = is_dropped and any(need.is_required for need in needs)
-            return self._as_in_base(needs) if is_needed else None
+            return self._version_for_base(needs) if is_needed else None
         if package.is_built_from(self._environment.tree):
             return None
         self._unmeasured[name] = f"{name} {package.label}"
         if name in _SAME_ON_BOTH_SIDES:
             return None
-        views = self._that_installed(package, views)
+        views = self._sources_of_installed(package, views)
         needs = [need for view in views for need in view.before[name]]
         if refusing := [view for view in views if not _allows(view.before[name], package)]:
-            return self._as_in_base([need for view in refusing for need in view.before[name]])
+            return self._version_for_base([need for view in refusing for need in view.before[name]])
         todays = [need for view in views for need in view.after[name]]
         return Need(name, extras=_extras(needs) - _extras(todays))
 
-    def _that_installed(self, package: _Package, views: list[_View]) -> list[_View]:
-        """Return those of the changed `views` that the installed version may have come from."""
+    def _sources_of_installed(self, package: _Package, views: list[_View]) -> list[_View]:
+        """Return those of the changed `views` that the installed version may have come from.
+
+        Raises:
+            PackagesError: if the environment was not updated after one of them changed.
+        """
         name = package.name
-        holders = [view for view in self._followed if name not in view.changed]
-        holders = [view for view in holders if _is_pinned(view.after[name])]
-        if any(view.source.is_main and _allows(view.after[name], package) for view in holders):
+        unchanged_pins = [
+            view
+            for view in self._followed
+            if name not in view.changed and _is_pinned(view.after[name])
+        ]
+        # If a main file explains the installed version, the other files are for other jobs.
+        if any(
+            view.source.is_main and _allows(view.after[name], package) for view in unchanged_pins
+        ):
             views = [view for view in views if view.source.is_main]
         agreeing = [view for view in views if _allows(view.after[name], package)]
         # Files may be alternatives, as for CPUs and for GPUs, so one pin that agrees is enough.
         pinning = [view for view in agreeing if _is_pinned(view.after[name])]
-        # An environment that has the base's very pin, for no other reason, took it from that file.
-        outdated = [
-            view
-            for view in views
-            if not (holders or view.is_for_docs)
-            and _is_pinned(view.before[name])
-            and _allows(view.before[name], package)
-        ]
-        relevant = [view for view in views if view.is_followed or view in outdated]
+
+        def has_old_pin(view: _View) -> bool:
+            """Return whether the installed version is the base's pin, and no other file pins it."""
+            if unchanged_pins or view.is_for_docs:
+                return False
+            return _is_pinned(view.before[name]) and _allows(view.before[name], package)
+
+        relevant = [view for view in views if view.is_followed or has_old_pin(view)]
         stale = [view for view in relevant if view not in agreeing]
         if stale and not any(view.is_followed or not stale[0].source.is_main for view in pinning):
             asked = " or ".join(dict.fromkeys(map(str, stale[0].after[name])))
@@ -410,7 +428,7 @@ class _Planner:
             )
         return [view for view in agreeing if view.is_followed] or pinning
 
-    def _as_in_base(self, needs: list[Need]) -> Need:
+    def _version_for_base(self, needs: list[Need]) -> Need:
         """Return the base's pin of a package, or else all of its bounds together."""
         name = needs[0].name
         known = [need for view in self._followed for need in view.before[name]]
@@ -465,14 +483,14 @@ class _Planner:
                     )
                 self._own[need.name] = found[need.name]
 
-    def _needs_of(self, needs: list[Need]) -> list[Need]:
-        """Return what these packages need in the base, and the environment may not have."""
+    def _dependencies_of(self, needs: list[Need]) -> list[Need]:
+        """Return the dependencies of these packages that the environment may not satisfy."""
         asked = defaultdict(list)
         machine = self._environment.machine
         for need in needs:
             todays = self._installed.get(need.name)
             package = self._own.get(need.name, todays)
-            # What today's version asks for too is as the team wants it, even if that is absent.
+            # A dependency that today's version has too stays as the team installed or omitted it.
             usual = todays.needs(machine, ()) if todays else []
             for inner in package.needs(machine, need.extras) if package else []:
                 is_left_out = inner.name not in self._installed
@@ -486,7 +504,7 @@ class _Planner:
             # A team may pin what a package's own metadata forbids.
             is_kept = installed and any(_allows(need, installed) for need in [bounds, *pins])
             found.append(
-                Need(name, extras=_extras(bounds)) if is_kept else self._as_in_base(bounds)
+                Need(name, extras=_extras(bounds)) if is_kept else self._version_for_base(bounds)
             )
         return found
 

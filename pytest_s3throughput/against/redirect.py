@@ -187,7 +187,7 @@ def strays() -> list[str]:
 def outdated(tree: Path) -> list[str]:
     """In the candidate's process, describe the modules that came from an outdated installed copy.
 
-    With one of these, it is the candidate that does not run its own code.
+    If there is one, the measurement is not of the working tree's code.
     """
     sources = Sources(str(tree.resolve()), _python_files(tree))
     copies: dict[str, str] = {}

@@ -108,7 +108,7 @@ def is_requirements_file(name: str) -> bool:
 
 
 def listings(root: Path, name: str, read: Read) -> dict[str, Listing]:
-    """Return the listings of a file. Its own has the key "", and each group has its name."""
+    """Return a file's listings. The main one has the key "", and each group has its name."""
     reader = _reader_of(name)
     assert reader
     if not read(root / name):
@@ -214,7 +214,7 @@ def _requirements_file(path: Path, read: Read) -> dict[str, Listing]:
 
 
 def _need_in_line(text: str, folder: Path) -> Need | None:
-    """Return None for a folder, such as `-e .`. Its code is the project's own."""
+    """Parse a requirement. A folder, as in `-e .`, is the project's own code and gives None."""
     if re.match(r"[\w.-]+(\[.*\])?\s*@", text):
         need = Need.parse(text)
         is_folder = re.fullmatch(r"(file:|[./])(?!.*\.(whl|zip|tar\.gz)\b).*", need.url or "")
@@ -334,7 +334,10 @@ def _locked(
 
 
 def _index_options(folder: Path, index: str | None) -> list[str]:
-    """A lock names PyPI even where a mirror is used, so the installer's settings decide then."""
+    """Return the installer's options for a lock's index.
+
+    PyPI gets none, since a lock names it even where the installer is set to use a mirror.
+    """
     if not index or _PYPI.fullmatch(index):
         return []
     location = _location(folder, index)

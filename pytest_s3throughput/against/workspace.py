@@ -27,7 +27,7 @@ from .packages import BasePackages, base_packages
 _OF_THE_KERNEL = ("dev", "proc", "run", "sys")
 """These folders hold devices and sockets, and none of the user's files but in /dev/shm."""
 _DATA_CACHE = re.compile(r"(?!.*(hf|hugging|hub|model|torch|weight)).*cache.*", re.IGNORECASE)
-"""A cache of models is no loader's, and a script may be unable to fill it again."""
+"""The name of a loader's cache. Models are left out, since a script may be unable to fetch them."""
 
 _CACHES_IN_HOME = (".cache", ".lightning")
 _CACHE_VARIABLES = ("HF_DATASETS_CACHE", "LITDATA_CACHE_DIR", "WDS_CACHE", "WIDS_CACHE")
@@ -168,7 +168,7 @@ class Workspace:
             ) from None
 
     def _tree_and_its_links(self) -> list[Path]:
-        """A link such as `out -> /scratch/out` is part of the tree to its user."""
+        """Return the tree and the targets of its links, such as `out -> /scratch/out`."""
         targets = {target for _, target in _links_out_of(self.root)}
         return [self.root, *sorted(path for path in targets if not self.root.is_relative_to(path))]
 
@@ -242,7 +242,7 @@ def _links_out_of(root: Path) -> Iterator[tuple[Path, Path]]:
 
 
 def _is_worth_searching(folder: Path) -> bool:
-    """Return False for what is large and holds no links to data. A mount may even be a bucket."""
+    """Return False for large folders that hold no links to data. A mount may even be a bucket."""
     return not (folder.name == ".git" or os.path.ismount(folder) or is_environment(folder))
 
 

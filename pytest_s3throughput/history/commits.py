@@ -1,4 +1,4 @@
-"""The commits of a range, as the history of the branch itself has them."""
+"""Lists the commits of a range."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Commit:
 
 
 def commits_in(text: str, start: Path) -> list[Commit]:
-    """Return the commits of `A..B` from the oldest, after the one that they start from.
+    """Return the commit that `A..B` starts from, and then the range's commits, oldest first.
 
     Only first parents are followed, so a merge is one commit. The commits of a merged branch lack
     what the main line gained meanwhile, so they would show steps that nobody made.
@@ -58,7 +58,7 @@ def commits_in(text: str, start: Path) -> list[Commit]:
 
 
 def _hash_of(ref: str, git: Git) -> str:
-    """A branch stands for its last commit here, and not for its merge base with HEAD."""
+    """Resolve a ref. Here a branch stands for its last commit, and not for its merge base."""
     named = None if ref.startswith(("-", "^")) else git.verify(ref)
     return resolve(named or ref, git.folder).commit
 

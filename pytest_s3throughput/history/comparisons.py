@@ -46,7 +46,7 @@ from .search import CannotRun, Direction, History, OutOfTime, Reading, search
 
 _POLL_SECONDS = 0.2
 _LEAST_GAIN = 1.0
-"""Seconds. The gate would prove no smaller change in the time to the first batch."""
+"""The gate proves no change of fewer seconds than this in the time to the first batch."""
 _LAST_LINES = 25
 """This much of pytest's output holds its error."""
 
@@ -62,6 +62,8 @@ class Pair(NamedTuple):
 
 @dataclass
 class Runner:
+    """Runs the user's command at two commits."""
+
     words: Sequence[str]
     tolerance: float | None
     budget: Budget | None
@@ -190,7 +192,7 @@ def _outcomes_in(report: Path, base: Revision) -> Outcomes:
 
 
 class Comparisons:
-    """Searches once for each measurement. One run of pytest serves all that ask for its pair."""
+    """Runs one search for each measurement. The searches share their runs of the command."""
 
     def __init__(self, commits: Sequence[Commit], runner: Runner) -> None:
         self.count = 0

@@ -19,7 +19,7 @@ from ..results.labels import Label
 from ..results.result import Result
 
 _FIRST_PARTS = 4
-"""The range is cut this often whatever its ends show, since a recovery can hide a slowdown."""
+"""The range is always cut into this many parts, since a recovery can hide a slowdown."""
 _NOTABLE = 0.7
 """An estimate of this share of the tolerance is followed up, since it may have come out low."""
 _NEGLIGIBLE = 0.2
@@ -85,7 +85,7 @@ class OutOfTime(Exception):
 
 class Kind(Label):
     STEP = "step"
-    """It lies in one commit, or among commits that cannot run and the one after them."""
+    """A change in one commit, or among commits that cannot run and the one after them."""
     CREEP = "creep"
     UNPROVEN = "unproven"
     INCOMPARABLE = "incomparable"
@@ -127,13 +127,17 @@ def search(commits: int, compare: Compare) -> History:
 
 class _State(Enum):
     GUESSED = auto()
-    """Its reading is too uncertain to act on, so it must be measured."""
+    """The link's reading was inferred from others, and must be measured before it is used."""
     OPEN = auto()
+    """The link is cut or confirmed, unless its reading is flat."""
     CLOSED = auto()
+    """A final comparison has decided on the link."""
 
 
 @dataclass
 class _Link:
+    """A range of commits, with the reading that compares its two ends."""
+
     before: int
     after: int
     reading: Reading
@@ -150,7 +154,7 @@ class _Search:
     def __init__(self, compare: Compare) -> None:
         self._compare = compare
         self._links: list[_Link] = []
-        """In order, and without a gap from the first commit that runs to the last."""
+        """They cover the range in order, from the first commit that runs to the last."""
         self._suspects: list[_Link] = []
         """Each range whose own comparison showed more than the tolerance."""
         self._creeps: list[Change] = []
@@ -164,12 +168,12 @@ class _Search:
             if whole := self._find_ends(last):
                 overall = whole.reading
                 self._links = [whole]
-                self._reach_out(last)
+                self._extend_ends(last)
                 if len(self._links) > 1:
                     overall = None
                 self._cut_into_parts(whole)
                 self._narrow()
-                self._doubt_what_hid_a_change()
+                self._recheck_suspects()
                 self._narrow()
                 for stretch in self._stretches():
                     for direction in Direction:
@@ -198,7 +202,7 @@ class _Search:
     # Comparing.
 
     def _read(self, base: int, candidate: int, is_final: bool = False) -> Reading | None:
-        """Return None if a commit cannot run. One that has run before gets a second try."""
+        """Compare two commits, or return None if one cannot run. One that ran before is retried."""
         for _ in range(2):
             try:
                 reading = self._compare(base, candidate, is_final)
@@ -224,7 +228,10 @@ class _Search:
     # The commits that run.
 
     def _find_ends(self, newest: int) -> _Link | None:
-        """Move each end inwards in growing strides, so that a wrong command fails in few tries."""
+        """Return a link between an early and a late commit that both run.
+
+        An end that cannot run moves inwards in growing strides, so a wrong command fails soon.
+        """
         first = 0
         last = newest
         while first < last:
@@ -237,8 +244,8 @@ class _Search:
                 last -= min(max(newest - last, 1), half)
         return None
 
-    def _reach_out(self, newest: int) -> None:
-        """Take back the commits that those strides passed over, and that run."""
+    def _extend_ends(self, newest: int) -> None:
+        """Extend the range over the commits that run, and that `_find_ends` has passed over."""
         while True:
             first = self._links[0].before
             outer = max((commit for commit in self._skipped if commit < first), default=-1)
@@ -257,7 +264,10 @@ class _Search:
     # Steps.
 
     def _cut(self, link: _Link, share: float) -> _Link | None:
-        """Measure about that share of the link, and return the rest with what is left over."""
+        """Split the link at about this share of its length, and return the second part.
+
+        Only the first part is measured. The second gets the change that the first does not explain.
+        """
         left = None
         while not left:
             middle = self._middle_of(link, share)
@@ -276,7 +286,7 @@ class _Search:
         return self._links[place + 1]
 
     def _join_leftovers(self, place: int) -> None:
-        """Let one comparison check what several cuts have left over, if all of it seems flat."""
+        """Join two guessed links that both seem flat, so that one comparison checks them."""
         links = self._links[place : place + 2]
         if not all(link.state is _State.GUESSED and link.reading.is_flat for link in links):
             return
@@ -305,7 +315,7 @@ class _Search:
             rest.state = _State.GUESSED
 
     def _narrow(self) -> None:
-        """Take the largest change first, since the budget may not last for all."""
+        """Bisect each link that shows a change. The largest goes first, in case time runs out."""
         while waiting := [link for link in self._links if link.needs_work]:
             link = max(waiting, key=lambda link: abs(link.reading.size))
             if link.state is _State.GUESSED:
@@ -317,7 +327,7 @@ class _Search:
                 self._confirm(link)
 
     def _confirm(self, link: _Link) -> None:
-        """Decide on a link that has no commit within it which runs."""
+        """Run the final comparison of a link that cannot be split further."""
         direction = link.reading.direction or Direction.SLOWER
         change = self._prove(Kind.STEP, link, direction)
         seen = Reading(change.ratio, tolerance=change.reading.tolerance).direction
@@ -334,7 +344,10 @@ class _Search:
             link.found = replace(change, kind=Kind.UNPROVEN)
 
     def _prove(self, kind: Kind, span: _Link, direction: Direction) -> Change:
-        """A gain is proven as a loss of the older commit, so it gets the same rule and a cause."""
+        """Run a final comparison of the span's ends.
+
+        A gain is proven as a loss of the older commit, so that it gets the same rule and a cause.
+        """
         is_loss = direction is Direction.SLOWER
         pair = (span.before, span.after) if is_loss else (span.after, span.before)
         reading = self._read(*pair, is_final=True)
@@ -342,7 +355,7 @@ class _Search:
         ratio = reading.ratio if is_loss else reading.ratio and 1 / reading.ratio
         return Change(kind, span.before, span.after, direction, ratio, reading)
 
-    def _doubt_what_hid_a_change(self) -> None:
+    def _recheck_suspects(self) -> None:
         """Measure a range's links once more if they do not add up to the change that it showed."""
         for suspect in self._suspects:
             links = [link for link in self._links if _holds(suspect, link)]
@@ -353,6 +366,8 @@ class _Search:
     # Creeps.
 
     def _stretches(self) -> Iterator[list[_Link]]:
+        """Yield the runs of links that lie between the steps."""
+
         def is_smooth(link: _Link) -> bool:
             return not link.found or link.found.kind is Kind.UNPROVEN
 

@@ -28,6 +28,8 @@ _LONGEST_REASON = 240
 
 @dataclass(frozen=True)
 class Describer:
+    """Turns the result of a search into a timeline, for the terminal and the page."""
+
     commits: Sequence[Commit]
     python: str
     """The command's interpreter, whose packages the commits are given their own versions of."""
@@ -129,7 +131,10 @@ class Describer:
         return "; ".join(filter(None, [statement.cause, *changed]))
 
     def _changed_packages(self, before: Commit, after: Commit) -> list[Difference]:
-        """Each commit knows only how it differs from the environment, from the cache by now."""
+        """Return the packages that differ between two commits.
+
+        Each commit is compared with the environment. Its packages are in the cache by now.
+        """
         installed: dict[str, object] = {}
         versions: list[dict[str, object]] = []
         with contextlib.suppress(ThroughputError):
@@ -143,7 +148,7 @@ class Describer:
 
 
 def _cause_of_gain(result: Result, comparison: Comparison, packages: list[Difference]) -> str:
-    """The older commit was the candidate, so the comparison tells the change backwards."""
+    """Explain a gain. The older commit was the candidate, so the comparison is reversed."""
     settings = {name: sides[::-1] for name, sides in comparison.settings.items()}
     bare = replace(comparison, settings={}, packages={}, edits=[], other_edits=0)
     forwards = replace(bare, settings=settings).with_packages(packages)
@@ -215,20 +220,20 @@ def _brief(reason: str) -> str:
 def lines(timelines: Sequence[Timeline]) -> Iterator[str]:
     """Yield the report, which ends with one line for each change."""
 
-    def of(timeline: Timeline) -> str:
+    def suffix(timeline: Timeline) -> str:
         return f"  [{timeline.name}]" if len(timelines) > 1 else ""
 
     for timeline in timelines:
         for note in timeline.notes:
-            yield f"note     {note}{of(timeline)}"
+            yield f"note     {note}{suffix(timeline)}"
         by_reason = defaultdict(list)
         for point in timeline.commits:
             if point.skipped:
                 by_reason[point.skipped].append(point.commit[:7])
         for reason, commits in by_reason.items():
-            yield f"skipped  {', '.join(commits)}: {reason}{of(timeline)}"
+            yield f"skipped  {', '.join(commits)}: {reason}{suffix(timeline)}"
         for entry in timeline.doubts:
-            yield f"unclear  {entry}{of(timeline)}"
+            yield f"unclear  {entry}{suffix(timeline)}"
     count = sum(len(timeline.changes) for timeline in timelines)
     if not all(timeline.is_finished for timeline in timelines):
         yield "NOT FINISHED  the budget ran out, so there may be further changes"
@@ -240,4 +245,4 @@ def lines(timelines: Sequence[Timeline]) -> Iterator[str]:
         yield "no change beyond the tolerance was found"
     for timeline in timelines:
         for entry in timeline.changes:
-            yield f"{entry}{of(timeline)}"
+            yield f"{entry}{suffix(timeline)}"

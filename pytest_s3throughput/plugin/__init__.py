@@ -91,7 +91,7 @@ def _s3_matrix() -> None:
 
 @pytest.fixture
 def _s3_timer(request: pytest.FixtureRequest) -> None:
-    """Comes before `benchmark`, which reads its timer from a marker."""
+    """Gives the test our timer. It comes before `benchmark`, which reads that from a marker."""
     _session(request.config).benchmarks.prepare(request.node)
 
 
@@ -174,13 +174,15 @@ def _is_ours(item: pytest.Item) -> bool:
     node: Node | None = item
     while node:
         for marker in node.own_markers:
-            if marker.name in MARKERS and (node.config.stash[_IS_IN_USE] or _is_a_demand(marker)):
+            if marker.name in MARKERS and (
+                node.config.stash[_IS_IN_USE] or _asserts_something(marker)
+            ):
                 return True
         node = node.parent
     return False
 
 
-def _is_a_demand(marker: pytest.Mark) -> bool:
+def _asserts_something(marker: pytest.Mark) -> bool:
     """Return whether a test that ignored this marker would pass without having been checked."""
     if marker.name != "throughput":
         return marker.name == "s3_ranks"
@@ -216,7 +218,7 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    """Judge our tests. This is no hook of the runner's, since a test may become ours as it runs."""
+    """Judge our tests. This hook is here since a test may make the runner only as it runs."""
     if _is_ours(item):
         _runner(item.config).begin_call(item)
     try:

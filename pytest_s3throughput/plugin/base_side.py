@@ -33,6 +33,8 @@ _LONGEST_REASON = 400
 
 
 class BaseSide:
+    """The plugin that takes over the session, and answers the candidate's `BasePytest`."""
+
     def __init__(self, config: pytest.Config) -> None:
         self._connection = Connection(int(os.environ.pop(BASE_VARIABLE)))
         os.set_inheritable(self._connection.fileno(), False)
@@ -106,7 +108,7 @@ class BaseSide:
     def pytest_collection_modifyitems(
         self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
-        """Deselect nothing. The candidate selects, and markers or a cache may differ here."""
+        """Undo all deselection. The candidate chooses the tests, whose markers may differ here."""
         collected = [*items]
         yield
         items[:] = dict.fromkeys([*items, *collected])

@@ -193,7 +193,7 @@ def _our_part(entry: dict[str, Any]) -> Any:
 
 
 def _only_they_compare(entry: dict[str, Any]) -> bool:
-    """Return whether this is a saved entry on which we give no verdict, for lack of a tolerance."""
+    """Return whether only pytest-benchmark compares this saved entry, as we had no tolerance."""
     ours = _our_part(entry)
     return bool(ours and entry.get("path") and not ours["result"]["comparison"])
 

@@ -36,7 +36,7 @@ _LEAST_GROUP_TIMEOUT = 60
 _JOIN_VARIABLE = "S3THROUGHPUT_JOIN_TIMEOUT"
 _JOIN_SECONDS = 30
 _joined: set[Peers] = set()
-"""This is global because torch's process group is."""
+"""The group that this process has joined, if any. It is global, as torch's process group is."""
 
 
 def has_rank_variables() -> bool:
@@ -186,7 +186,7 @@ def _free_port() -> int:
 
 
 def for_another_group(variables: Mapping[str, str], group: RankGroup | None) -> dict[str, str]:
-    """Return the environment for a child that has our rank, if any, in a group of its own."""
+    """Return the environment for a base's pytest. Under ranks, the bases form their own group."""
     kept = {name: value for name, value in variables.items() if name != _ASSIGNMENT}
     if group is None:
         return kept | {"WORLD_SIZE": "1"} if has_rank_variables() else kept

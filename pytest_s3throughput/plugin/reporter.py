@@ -49,7 +49,7 @@ class Reporter:
         self._benchmarks = benchmarks
         self._results: list[Result] = []
         self._early: list[Result] = []
-        """The verdicts of the test that is running, which stand if it is interrupted."""
+        """The running test's results so far, which are reported if it is interrupted."""
         self._explained: set[str] = set()
         """The results whose verdict pytest prints among its failures."""
         self._unmeasured: list[dict[str, str]] = []
@@ -109,7 +109,7 @@ class Reporter:
     def pytest_sessionfinish_around_saving(
         self, session: pytest.Session
     ) -> Generator[None, None, None]:
-        """Enclose pytest-benchmark's own wrapper, which saves as it begins."""
+        """Guard the saving of baselines, which pytest-benchmark's wrapper does as it begins."""
         if self._config.pluginmanager.has_plugin("pytest-benchmark"):
             self._benchmarks.guard_saving(self._failed_to_write)
         yield

@@ -391,7 +391,10 @@ class Runner:
 
     @contextlib.contextmanager
     def judging(self, item: pytest.Item) -> Iterator[None]:
-        """Finish and judge a test whose function has ended. Raise its error, if any, within."""
+        """Finish and judge a test whose function has ended.
+
+        If the function raised an error, the caller raises that again inside the block.
+        """
         state = self._state(item)
         if state.is_called and ranks.delegates(item.stash[CASE]):
             yield  # Its ranks have judged it.

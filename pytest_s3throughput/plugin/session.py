@@ -32,7 +32,7 @@ CASE = pytest.StashKey[CaseSpec]()
 """Set on each of our tests."""
 _SESSION = pytest.StashKey["Session"]()
 _ALLOW_MANY_WORKERS = pytest.mark.filterwarnings("ignore:This DataLoader will create")
-"""torch objects to more workers than cores, which is what a sweep for S3 must try."""
+"""torch warns of more workers than cores, but a sweep for S3 must try that."""
 
 
 def session_of(config: pytest.Config) -> Session:
@@ -94,7 +94,7 @@ class Session:
 
     @property
     def registered(self) -> dict[str, type[Client]]:
-        """The users' own clients. Collection finds more conftest.py files as it goes."""
+        """The user's own clients. This is not cached, since collection loads more conftests."""
         from ..clients import BUILT_IN
         from ..clients.base import Client
 
