@@ -35,7 +35,7 @@ from ..results.errors import PipelineError, SettingError
 from ..results.labels import BackendKind, Verdict
 from ..settings import BASE_VARIABLE, SessionSettings
 from ..staging.case import CaseSpec
-from . import ranks
+from . import options, ranks
 
 if TYPE_CHECKING:
     from ..ranks import RankGroup
@@ -270,15 +270,11 @@ class BasePytest:
     def _command(self) -> list[str]:
         config = self._config
         moved = self.workspace.moved
-        scratch = self.workspace.folder
         arguments = [moved(self._anchored(str(word))) for word in config.invocation_params.args]
-        added = [f"--rootdir={moved(config.rootpath)}", f"--basetemp={scratch}/pytest"]
-        if config.pluginmanager.has_plugin("cacheprovider"):
-            added.append(f"-ocache_dir={scratch}/cache")
+        added = [f"--rootdir={moved(config.rootpath)}"]
         if self._loan and self._loan.configuration:
             added += ["-c", moved(self._loan.configuration)]
-        end = arguments.index("--") if "--" in arguments else len(arguments)
-        arguments[end:end] = added
+        arguments = options.for_child(config, arguments, added, self.workspace.folder)
         python = self._settings.base_python or sys.executable
         return [python, *self._invocation.interpreter_arguments, *arguments]
 

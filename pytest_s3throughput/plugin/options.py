@@ -6,7 +6,8 @@ import argparse
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import pytest
 
@@ -95,6 +96,17 @@ def _ini_value(config: pytest.Config, key: str) -> object:
     if isinstance(value, str):  # Ini files keep comments and quotes as part of the value.
         return re.sub(r"(?m)(^|\s)[#;]\s.*", "", value).strip().strip("'\"")
     return value
+
+
+def for_child(
+    config: pytest.Config, arguments: Sequence[str], added: Sequence[str], folder: Path
+) -> list[str]:
+    """Return another pytest's arguments, which keep its temporary files and cache in `folder`."""
+    added = [*added, f"--basetemp={folder}/pytest"]
+    if config.pluginmanager.has_plugin("cacheprovider"):
+        added.append(f"-ocache_dir={folder}/cache")
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    return [*arguments[:end], *added, *arguments[end:]]
 
 
 def selects_throughput(config: pytest.Config) -> bool:

@@ -20,6 +20,7 @@ from ..results.units import parse_duration
 from ..runtime.disk import Disk
 from ..runtime.threads import when_orphaned
 from ..staging.case import CaseSpec
+from . import options
 from .reporter import Reporter, reason_of
 
 if TYPE_CHECKING:
@@ -233,13 +234,12 @@ def _start_rank(
 ) -> subprocess.Popen[bytes]:
     """Start this run's pytest command again, with its own temporary folder and cache."""
     invocation = config.invocation_params
-    command = [sys.executable, "-m", "pytest", *map(str, invocation.args)]
-    command += [f"--basetemp={folder}/tmp{rank}", *extra]
-    if config.pluginmanager.has_plugin("cacheprovider"):
-        command += ["-o", f"cache_dir={folder}/cache{rank}"]
+    own_folder = folder / str(rank)
+    own_folder.mkdir()
+    arguments = options.for_child(config, [*map(str, invocation.args)], extra, own_folder)
     with open(folder / f"log{rank}", "wb") as log:
         return subprocess.Popen(
-            command,
+            [sys.executable, "-m", "pytest", *arguments],
             cwd=invocation.dir,
             env=variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
             stdin=subprocess.DEVNULL,

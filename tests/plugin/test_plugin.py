@@ -41,7 +41,7 @@ def test_an_idle_plugin_prints_nothing_and_imports_nothing_heavy(run):
             assert not heavy & sys.modules.keys()
             ours = {name.partition(".")[2] for name in sys.modules if "s3throughput." in name}
             assert ours == {
-                "plugin", "plugin.hookspecs", "plugin.options", "plugin.plain_imports",
+                "plugin", "plugin.hookspecs", "plugin.options",
                 "settings", "results", "results.errors", "results.units",
             }
         """,
@@ -282,3 +282,13 @@ def test_under_xdist_only_moto_tests_run(run):
     )
     outcome.assert_outcomes(passed=1, errors=1)
     outcome.stdout.fnmatch_lines(["measurements do not run under xdist*"])
+
+
+@pytest.mark.slow
+def test_ranks_start_though_the_arguments_have_a_double_dash(run):
+    source = """
+        @pytest.mark.s3_ranks(2)
+        def test_it(throughput_meter):
+            throughput_meter.run([[0] * 8] * 20)
+    """
+    run(source, "--", ".").assert_outcomes(passed=1)
