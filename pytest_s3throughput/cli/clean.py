@@ -42,7 +42,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-
     cleaner = _Cleaner(arguments.delete, arguments.unfinished, arguments.older_than)
     with shared.resources(arguments) as resources:
         settings = resources.settings
@@ -89,7 +88,6 @@ class _Cleaner:
             print(total)
 
     def leftovers(self, settings: SessionSettings) -> None:
-
         sizes = []
         for folder in folders.leftovers(settings):
             with contextlib.suppress(FileNotFoundError):  # A run has just swept it up.
@@ -109,7 +107,6 @@ class _Cleaner:
             self._total(sizes, plural(len(sizes), "temporary folder"))
 
     def indexes(self, folder: Path) -> None:
-
         cache = IndexCache(FolderStore(folder))
         sizes = []
         for path in cache.files():
@@ -131,7 +128,6 @@ class _Cleaner:
             self._total(sizes, plural(len(sizes), "index file"), cache.store.uri)
 
     def packages(self, folder: Path) -> None:
-
         cache = PackageCache(folder)
         unfinished = scratch.abandoned(folder)
         sizes = []
@@ -160,7 +156,6 @@ class _Cleaner:
             self._total(sizes, f"{plural(len(sizes), 'folder')} of packages", str(folder))
 
     def checkpoints(self, home: Location) -> None:
-
         sizes = []
         for found in areas_in(home):
             if isinstance(found, DataError):
@@ -182,7 +177,6 @@ class _Cleaner:
             self._total(sizes, f"the checkpoints of {plural(len(sizes), 'test')}")
 
     def datasets(self, store: Store) -> None:
-
         cache = DatasetCache(store)
         sizes = []
         running = cache.running_builds()  # A build may begin or end meanwhile, so ask twice.

@@ -60,7 +60,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-
     _parse_options_after_range(arguments)
     words = shared.command_of(arguments, "history A..B")
     if not shutil.which(words[0]):
@@ -95,7 +94,6 @@ def _parse_options_after_range(arguments: argparse.Namespace) -> None:
 
 
 def _runner(arguments: argparse.Namespace, words: list[str], root: Path) -> Runner:
-
     settings = shared.settings_of(arguments, ["--s3-data-dir"])
     budget = Budget(arguments.budget) if arguments.budget else None
     common = (words, arguments.max_regression, budget, shared.progress(), settings)
@@ -127,7 +125,6 @@ def _report(
     commits: Sequence[Commit],
     histories: Mapping[str, History],
 ) -> int:
-
     cache = runner.settings.data_dir / "packages"
     describer = wording.Describer(commits, python_of(runner.words), cache)
     timelines = {name: describer.timeline(name, history) for name, history in histories.items()}
@@ -156,7 +153,6 @@ def _why_no_curve(history: History, commits: Sequence[Commit]) -> str:
 
 
 def _write_files(arguments: argparse.Namespace, timelines: Sequence[Timeline]) -> None:
-
     if arguments.json:
         measurements = [*map(asdict, timelines)]
         content = {"format": _FORMAT, "version": 1, "measurements": measurements}

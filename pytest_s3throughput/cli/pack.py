@@ -34,7 +34,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-
     if not arguments.shard_size:
         raise SettingError("--shard-size must be a size, such as 256MB")
     with shared.resources(arguments) as resources:

@@ -32,7 +32,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-
     if not is_s3_uri(arguments.prefix):
         raise SettingError(f"probe measures an s3:// prefix, not {arguments.prefix}")
     output = arguments.output

@@ -26,7 +26,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-
     if not os.path.isdir(arguments.folder):
         raise SettingError(f"{arguments.folder} is not a folder")
     profile = arguments.s3_latency.limited_to(arguments.s3_bandwidth)

@@ -93,7 +93,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _case(arguments: argparse.Namespace, samples: int | None) -> CaseSpec:
-
     return CaseSpec(
         dataset=DatasetSpec(samples, source=arguments.source),
         trainer=TrainerSpec(arguments.trainer or "none"),
@@ -107,7 +106,6 @@ def _say_bottleneck(result: Result) -> None:
 
 
 def _tune_built_in_loader(arguments: argparse.Namespace, resources: SessionResources) -> int:
-
     space = built_in.usual_space(resources.settings, arguments.source)
     case = _case(arguments, resources.settings.samples or _SAMPLES)
     loader = built_in.BuiltInLoader(case, arguments.batch_size, decode=not arguments.no_decode)
@@ -139,7 +137,6 @@ def _tune_built_in_loader(arguments: argparse.Namespace, resources: SessionResou
 
 
 def _tune_own_loader(arguments: argparse.Namespace, resources: SessionResources) -> int:
-
     vary = dict(map(_parse_vary, arguments.vary or ()))
     case = _case(arguments, resources.settings.samples)
     harness = Harness(resources)

@@ -96,7 +96,7 @@ def failures(
     allow_flag: str | None = None,
 ) -> list[str]:
     """Return the reasons for which this result fails its test. The arguments are `outcome`'s."""
-    reasons = [check.message for check in result.checks if check.outcome == Outcome.FAILED]
+    reasons = result.failed_checks
     comparison = result.comparison
     if not comparison or comparison.verdict in allow or not _would_fail(comparison, strict):
         return reasons
