@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ..gate.policy import Budget
-from ..meter.gating import MeterConfig
 from ..meter.measure import Policy, Recordings, Side
 from ..meter.measurement import Measurement
 from ..meter.monitor import Monitor
@@ -39,11 +38,9 @@ class Between(Leader):
         self._is_final = is_final
         self._begun: set[Measurement] = set()
 
-    def take_turns(
-        self, measurement: Measurement, config: MeterConfig, sides: Mapping[str, Side]
-    ) -> None:
+    def take_turns(self, measurement: Measurement, sides: Mapping[str, Side]) -> None:
         if measurement.partner:  # Its two loaders are compared with each other.
-            return super().take_turns(measurement, config, sides)
+            return super().take_turns(measurement, sides)
         if measurement not in self._begun:
             self._begun.add(measurement)
             measurement.recordings.clear()  # A watched loop has run once, in the working tree.
@@ -52,7 +49,7 @@ class Between(Leader):
                 measurement.limits = replace(measurement.limits, most=most)
         if not measurement.has_own_base:
             sides = {CANDIDATE: RemoteSide(lambda turn: self._ask_candidate(measurement, turn))}
-        return super().take_turns(measurement, config, sides)
+        return super().take_turns(measurement, sides)
 
     def _ask_candidate(self, measurement: Measurement, turn: Turn) -> Reply:
         reply = self._ask(measurement.name, replace(turn, side=_OTHER_COMMIT))
@@ -60,10 +57,12 @@ class Between(Leader):
             raise PipelineError(reply.problem or "it gave no figures")
         return reply
 
-    def policy(self, measurement: Measurement, config: MeterConfig) -> Policy:
-        if self._is_final:
-            return super().policy(measurement, config)
-        return _Estimate(super().policy(measurement, replace(config, profile=False)))
+    def policy(self, measurement: Measurement) -> Policy:
+        policy = super().policy(measurement)
+        return policy if self._is_final else _Estimate(policy)
+
+    def _wants_profile(self, measurement: Measurement) -> bool:
+        return self._is_final and super()._wants_profile(measurement)
 
     def before_result(self, measurement: Measurement) -> None:
         """Do nothing, since the result that a watched loop reads is the working tree's."""

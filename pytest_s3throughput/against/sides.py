@@ -18,7 +18,7 @@ from ..gate.facts import Against, SlowerSetup
 from ..gate.policy import Budget, Standing
 from ..gate.sides import Sides
 from ..gate.statistics import DEFAULT_TOLERANCE
-from ..meter.gating import Gate, MeterConfig
+from ..meter.gating import Gate
 from ..meter.measure import EachOnce, Policy, Recordings, Side, measure
 from ..meter.measurement import Measurement, waiting_turns
 from ..meter.monitor import Monitor
@@ -116,24 +116,24 @@ class Leader(Gate):
             return {}
         return {BASE: self._side_of(measurement)}
 
-    def policy(self, measurement: Measurement, config: MeterConfig) -> Policy:
+    def policy(self, measurement: Measurement) -> Policy:
         if measurement.partner:
-            return super().policy(measurement, config)
+            return super().policy(measurement)
         if measurement.name in self._second_calls:
             return EachOnce(self._second_calls[measurement.name])
-        return self._revisions(measurement, config)
+        return self._revisions(measurement)
 
-    def _revisions(self, measurement: Measurement, config: MeterConfig) -> Revisions:
+    def _revisions(self, measurement: Measurement) -> Revisions:
         # A watched loop without its step may fail that call, and leave the other ranks waiting.
         is_safe_without_step = measurement.repeats or not self.monitor.ranks
         return Revisions(
             (CANDIDATE, BASE),
             measurement.limits,
             measurement.time,
-            judge=functools.partial(self.judge, measurement, config),
-            wants_profile=functools.partial(self._announces_profile, measurement, config),
-            is_over=functools.partial(self._is_over, measurement, config),
-            tolerance=_tolerance(config),
+            judge=functools.partial(self.judge, measurement),
+            wants_profile=functools.partial(self._announces_profile, measurement),
+            is_over=functools.partial(self._is_over, measurement),
+            tolerance=self._tolerance,
             glimpse=self._seconds_of_glimpse(measurement),
             # While one watched loop is paused, the time of the test's other loops would run on.
             may_pause=measurement.repeats or len(self.measurements) == 1,
@@ -156,37 +156,33 @@ class Leader(Gate):
         share = self.budget.left_for_test / _GLIMPSES_IN_BUDGET if self.budget else _GLIMPSE_SECONDS
         return min(max(share, _SHORTEST_GLIMPSE), _GLIMPSE_SECONDS)
 
-    def _is_over(
-        self, measurement: Measurement, config: MeterConfig, recordings: Recordings
-    ) -> bool:
+    def _is_over(self, measurement: Measurement, recordings: Recordings) -> bool:
         """Return whether the glimpses and slices have failed the test, and that is all to know."""
-        judged = self.judge(measurement, config, recordings)
+        judged = self.judge(measurement, recordings)
         verdict = judged.comparison.verdict if judged.comparison else None
         if verdict not in FAILURES or verdict in self.base.settings.allow:
             return False
         if not measurement.time.allows(0):
             return True
-        has_limits = bool(config.thresholds or config.forbid)
+        has_limits = bool(self.config.thresholds or self.config.forbid)
         return judged.standing is Standing.FINAL and (bool(self.budget) or not has_limits)
 
-    def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:
+    def after_slice(self, measurement: Measurement) -> None:
         sides = {BASE: self._side_of(measurement)}
-        policy = _OnlySlices(self._revisions(measurement, config))
+        policy = _OnlySlices(self._revisions(measurement))
         measurement.waiting_turn = measure(sides, policy, measurement.recordings)
 
-    def next_call(
-        self, measured: Sequence[Measurement], config: MeterConfig
-    ) -> dict[Measurement, Turn]:
+    def next_call(self, measured: Sequence[Measurement]) -> dict[Measurement, Turn]:
         """Once the loops are decided, call the test again if its set-up seems to have grown."""
-        if turns := super().next_call(measured, config):
+        if turns := super().next_call(measured):
             return turns
         for measurement in measured:
             recordings = measurement.recordings
             if measurement.has_own_base:  # A script's launches have been compared.
                 continue
-            if measurement.name in self._second_calls or not _setup_growth(recordings, config, 0):
+            if measurement.name in self._second_calls or not self._setup_growth(recordings, 0):
                 continue
-            comparison = self.judge(measurement, config, recordings).comparison
+            comparison = self.judge(measurement, recordings).comparison
             if measurement.partner or (comparison and comparison.verdict == Verdict.REGRESSED):
                 continue
             rounds = {side: rounds_of(recordings, side) for side in (CANDIDATE, BASE)}
@@ -196,7 +192,7 @@ class Leader(Gate):
             self._second_calls[measurement.name] = (
                 second if measurement.time.allows(seconds) else []
             )
-        return super().next_call(measured, config)
+        return super().next_call(measured)
 
     def before_result(self, measurement: Measurement) -> None:
         """Have the base run its first round, so that the test can assert on a comparison."""
@@ -240,12 +236,10 @@ class Leader(Gate):
             self._warnings[_TRACED] = None
         return reply
 
-    def judge(
-        self, measurement: Measurement, config: MeterConfig, recordings: Recordings
-    ) -> Judgement:
+    def judge(self, measurement: Measurement, recordings: Recordings) -> Judgement:
         label = self.base.label
         if measurement.partner:
-            judged = super().judge(measurement, config, recordings)
+            judged = super().judge(measurement, recordings)
             return judged._replace(warnings=(*judged.warnings, _PAIRED.format(label)))
         second_call = self._second_calls.get(measurement.name, [])
         of_loops = [recording for recording in recordings if recording.turn not in second_call]
@@ -254,7 +248,7 @@ class Leader(Gate):
             return self._without_base(measurement, recordings)
         judged = compare(
             *results,
-            config.tolerances,
+            self.config.tolerances,
             measurement.limits.budget,
             Against.REVISION,
             sliced_rounds(recordings),
@@ -269,12 +263,12 @@ class Leader(Gate):
         old, new = (result.loader and result.loader.partition(" with ")[0] for result in results)
         if old != new:
             warnings.append(f"the base's loader is {old}; check that it is the same one")
-        first = measurement.name in self._second_calls and _setup_growth(recordings, config, 0)
+        first = measurement.name in self._second_calls and self._setup_growth(recordings, 0)
         if first:
             taken = {recording.turn for recording in recordings if recording.is_round}
             if not (second_call and taken.issuperset(second_call)):
                 comparison = start.with_setup_growth(comparison, first, is_confirmed=False)
-            elif second := _setup_growth(recordings, config, -1):
+            elif second := self._setup_growth(recordings, -1):
                 comparison = start.with_setup_growth(comparison, second, is_confirmed=True)
             else:
                 warnings.append(wording.one_off_setup(first))
@@ -310,9 +304,9 @@ class Leader(Gate):
             return replace(comparison, verdict=Verdict.INCOMPARABLE, message=message)
         return comparison
 
-    def checked(self, measurement: Measurement, config: MeterConfig) -> Result | None:
+    def checked(self, measurement: Measurement) -> Result | None:
         """Add the lines of the change that the evidence for a regression points to."""
-        result = super().checked(measurement, config)
+        result = super().checked(measurement)
         comparison = result and result.comparison
         if not (result and comparison) or measurement.partner:
             return result
@@ -323,6 +317,20 @@ class Leader(Gate):
     @functools.cached_property
     def _edited_lines(self) -> list[diff.EditedLine]:
         return diff.edited_lines(self.base.revision, self.candidate)
+
+    @property
+    def _tolerance(self) -> float:
+        """The tolerance of the rate, which a comparison of revisions always gates."""
+        return self.config.tolerances.get(RATE, DEFAULT_TOLERANCE)
+
+    def _setup_growth(self, recordings: Recordings, round: int) -> SlowerSetup | None:
+        """Compare the work before the loop in each side's first round, or with -1 in its last."""
+        sides = [rounds_of(recordings, side) for side in (BASE, CANDIDATE)]
+        if not all(rounds and rounds[round].epochs for rounds in sides):
+            return None
+        before, after = (rounds[round].epochs[0].figures for rounds in sides)
+        is_timed = sides[0][0].sources.backend != BackendKind.MOTO
+        return start.setup_growth(before, after, self._tolerance, is_timed)
 
     def _replaced_by(self, measurement: Measurement) -> str | None:
         """Return what the base has and nothing is compared with, if it lacks this measurement."""
@@ -352,21 +360,6 @@ def _was_done_early(measurement: Measurement, recordings: Recordings) -> bool:
     if measurement.repeats or not first.epochs or first.sources.backend == BackendKind.MOTO:
         return False
     return not first.epochs[0].has_fetches and start.was_done_early(first.epochs[0].figures)
-
-
-def _setup_growth(recordings: Recordings, config: MeterConfig, round: int) -> SlowerSetup | None:
-    """Compare the work before the loop in the first round of each side, or with -1 the last."""
-    sides = [rounds_of(recordings, side) for side in (BASE, CANDIDATE)]
-    if not all(rounds and rounds[round].epochs for rounds in sides):
-        return None
-    before, after = (rounds[round].epochs[0].figures for rounds in sides)
-    is_timed = sides[0][0].sources.backend != BackendKind.MOTO
-    return start.setup_growth(before, after, _tolerance(config), is_timed)
-
-
-def _tolerance(config: MeterConfig) -> float:
-    """Return the tolerance of the rate, which a comparison of revisions always gates."""
-    return config.tolerances.get(RATE, DEFAULT_TOLERANCE)
 
 
 @dataclass(frozen=True)
@@ -429,19 +422,17 @@ class Follower(Gate):
     def first_turn(self, measurement: Measurement) -> Turn:
         return _first_turn(self._goal, measurement.name)
 
-    def policy(self, measurement: Measurement, config: MeterConfig) -> Policy:
+    def policy(self, measurement: Measurement) -> Policy:
         if measurement.partner:  # Nobody asks for these, so one round of each loader will do.
             return EachOnce([Turn(BASE), Turn(CANDIDATE)])
         # An answer gives the machine away, which no loop that is being recorded must see.
         return _AsAsked(self, measurement.name, may_answer=not self.monitor.is_recording)
 
-    def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:
+    def after_slice(self, measurement: Measurement) -> None:
         policy = _AsAsked(self, measurement.name, may_answer=True)
         measurement.waiting_turn = policy.next_turn(measurement.recordings)
 
-    def next_call(
-        self, measured: Sequence[Measurement], config: MeterConfig
-    ) -> dict[Measurement, Turn]:
+    def next_call(self, measured: Sequence[Measurement]) -> dict[Measurement, Turn]:
         while goal := self.answer():
             wanted = self.measurements.get(goal.name)
             if wanted and wanted.error:
@@ -502,12 +493,10 @@ class Follower(Gate):
         # The function that prices requests cannot be sent, and no verdict needs it.
         return Reply(replace(recording, sources=replace(recording.sources, cost=None)))
 
-    def judge(
-        self, measurement: Measurement, config: MeterConfig, recordings: Recordings
-    ) -> Judgement:
+    def judge(self, measurement: Measurement, recordings: Recordings) -> Judgement:
         result = summarize(recordings)
         if measurement.partner or not result:
-            return super().judge(measurement, config, recordings)
+            return super().judge(measurement, recordings)
         # The test may assert on its comparison, and must get past that here too.
         figures = main_figures(result, result)
         same = Comparison(Verdict.UNCHANGED, "this is the base", 1.0, (1.0, 1.0), figures=figures)

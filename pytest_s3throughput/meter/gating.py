@@ -57,6 +57,7 @@ class Gate:
     def __init__(self, monitor: Monitor, budget: Budget | None = None) -> None:
         self.monitor = monitor
         self.budget = budget
+        self.config = MeterConfig()
         self.measurements: dict[str, Measurement] = {}
         self.before_profile: Callable[[], object] = lambda: None
         """Called when a profile is next. It takes whole rounds, and changes no verdict."""
@@ -69,73 +70,69 @@ class Gate:
         """Return the turn for a new measurement's loop, which the user may begin at any time."""
         return Turn()
 
-    def take_turns(
-        self, measurement: Measurement, config: MeterConfig, sides: Mapping[str, Side]
-    ) -> None:
+    def take_turns(self, measurement: Measurement, sides: Mapping[str, Side]) -> None:
         """Measure with these sides of this process, until it is enough or another one is next."""
         everyone = {**self.other_sides(measurement), **sides}
-        policy = self.policy(measurement, config)
+        policy = self.policy(measurement)
         measurement.waiting_turn = measure(everyone, policy, measurement.recordings)
 
     def other_sides(self, measurement: Measurement) -> Mapping[str, Side]:
         """Return the sides in other processes that may take a turn now."""
         return {}
 
-    def policy(self, measurement: Measurement, config: MeterConfig) -> Policy:
+    def policy(self, measurement: Measurement) -> Policy:
         sides = (BASE, CANDIDATE) if measurement.partner else (CANDIDATE,)
-        judge = functools.partial(self.judge, measurement, config)
-        wants_profile = functools.partial(self._announces_profile, measurement, config)
+        judge = functools.partial(self.judge, measurement)
+        wants_profile = functools.partial(self._announces_profile, measurement)
         return Rounds(sides, measurement.limits, measurement.time, judge, wants_profile)
 
-    def after_slice(self, measurement: Measurement, config: MeterConfig) -> None:
+    def after_slice(self, measurement: Measurement) -> None:
         """Let the other process run while a watched loop is paused, and set the waiting turn."""
         raise NotImplementedError("only a comparison of revisions takes slices")
 
-    def next_call(
-        self, measured: Sequence[Measurement], config: MeterConfig
-    ) -> dict[Measurement, Turn]:
+    def next_call(self, measured: Sequence[Measurement]) -> dict[Measurement, Turn]:
         """Return the turns that need another call of the test function, if any."""
         for measurement in measured:
-            self.take_turns(measurement, config, {})
+            self.take_turns(measurement, {})
         return waiting_turns(measured)
 
     def before_result(self, measurement: Measurement) -> None:
         """Called when the user reads a result. It may take time to complete that result."""
 
-    def _announces_profile(self, measurement: Measurement, config: MeterConfig) -> bool:
+    def _announces_profile(self, measurement: Measurement) -> bool:
         """Return whether a profile is wanted, and if so call `before_profile`."""
-        is_wanted = self._wants_profile(measurement, config)
+        is_wanted = self._wants_profile(measurement)
         if is_wanted:
             self.before_profile()
         return is_wanted
 
-    def _wants_profile(self, measurement: Measurement, config: MeterConfig) -> bool:
-        if config.profile is not None or measurement.partner:
-            return bool(config.profile)
-        result = self.checked(measurement, config)
+    def _wants_profile(self, measurement: Measurement) -> bool:
+        if self.config.profile is not None or measurement.partner:
+            return bool(self.config.profile)
+        result = self.checked(measurement)
         if not result or result.backend == BackendKind.MOTO:
             return False
-        if config.history.saving:
+        if self.config.history.saving:
             return True
         seconds = rounds_of(measurement.recordings, CANDIDATE)[-1].seconds
         return outcome.is_slow(result) and measurement.time.allows(seconds)
 
-    def checked(self, measurement: Measurement, config: MeterConfig) -> Result | None:
+    def checked(self, measurement: Measurement) -> Result | None:
         """Return the result with its verdict, and checked for thresholds and forbidden findings."""
         recordings = measurement.so_far()
         result = summarize(of_side(recordings, measurement.side))
         if not result or measurement.side == BASE:
             return result
-        judged = self.judge(measurement, config, recordings)
+        judged = self.judge(measurement, recordings)
         result = self._with_verdict(measurement, result, judged)
 
-        forbid = config.forbid
+        forbid = self.config.forbid
         if result.is_checkpoint:  # The other findings are about loaders.
             forbid = tuple(code for code in forbid if code in (ALL, Code.OVERSIZED_CHECKPOINT))
         rounds = rounds_of(recordings, CANDIDATE)
         ended = [recording.epochs for recording in rounds if recording.epochs]
         blind = blind_spots(ended) if ended and forbid and not result.is_checkpoint else {}
-        checks = outcome.check_thresholds(result, config.thresholds)
+        checks = outcome.check_thresholds(result, self.config.thresholds)
         if ended and {ALL, Code.MEMORY_LEAK} & {*forbid} and may_be_cache(ended):
             doubt = Finding.of(Code.MEMORY_LEAK, CACHE_OR_LEAK, FIX_CACHE_OR_LEAK)
             result = replace(result, findings=[*result.findings, doubt])  # It is not ruled out.
@@ -161,19 +158,19 @@ class Gate:
             comparison = comparison.with_note(out_of(self.budget))
         return replace(result, comparison=comparison)
 
-    def judge(
-        self, measurement: Measurement, config: MeterConfig, recordings: Recordings
-    ) -> Judgement:
+    def judge(self, measurement: Measurement, recordings: Recordings) -> Judgement:
         most_rounds = measurement.limits.budget
         if measurement.partner:
             results = summarize_pair(recordings)
             if not results:
                 return Judgement(None)
-            return compare(*results, config.tolerances, most_rounds, Against.LOADER)
+            return compare(*results, self.config.tolerances, most_rounds, Against.LOADER)
         result = summarize(recordings)
         if not result:
             return Judgement(None)
-        return config.history.judge(result, config.machine, config.tolerances, most_rounds)
+        return self.config.history.judge(
+            result, self.config.machine, self.config.tolerances, most_rounds
+        )
 
 
 def out_of(budget: Budget) -> str:

@@ -71,14 +71,14 @@ class MeterSession:
     """
 
     def __init__(self, config: MeterConfig, monitor: Monitor, gate: Gate | None = None) -> None:
-        self.config = config
+        self.gate = gate or Gate(monitor)
+        self.gate.config = config
         self.refresh: Callable[[], object] = lambda: None
         """Brings `config` up to date with markers that were added since."""
         self.checkpoints: CheckpointPlace | None = None
         self.context = ReadingContext(monitor)
         self._setup_timer = SetupTimer(monitor)
         self.context.after_epoch = self._setup_timer.restart
-        self.gate = gate or Gate(monitor)
         self._measurements = self.gate.measurements
         self._sources: Sources | None = None
         self._latest: Measurement | None = None
@@ -100,6 +100,10 @@ class MeterSession:
         self.context.scratch = place.area
 
     @property
+    def config(self) -> MeterConfig:
+        return self.gate.config
+
+    @property
     def sources(self) -> Sources:
         return self._sources or Sources(backend=self.config.backend)
 
@@ -119,7 +123,7 @@ class MeterSession:
         if measurement.repeats:
             self._note_setup(measurement)
             with contextlib.closing(LoaderSide(measurement, loader, options)) as side:
-                self.gate.take_turns(measurement, self.config, {CANDIDATE: side})
+                self.gate.take_turns(measurement, {CANDIDATE: side})
             self._call.measured[measurement] = None
             self._try_what_ifs(measurement, loader, options)
         elif self._explanation is Purpose.NO_STEP:
@@ -192,7 +196,7 @@ class MeterSession:
             contextlib.closing(LoaderSide(before, loaders[0], options)) as base,
             contextlib.closing(LoaderSide(after, loaders[1], options)) as candidate,
         ):
-            self.gate.take_turns(after, self.config, {BASE: base, CANDIDATE: candidate})
+            self.gate.take_turns(after, {BASE: base, CANDIDATE: candidate})
         self._latest = after
         comparison = self.result(after).comparison
         assert comparison
@@ -222,7 +226,7 @@ class MeterSession:
         measurement = self._measurement(options, sources=sources)
         sides = sides_of(measurement)
         measurement.has_own_base = BASE in sides
-        self.gate.take_turns(measurement, self.config, sides)
+        self.gate.take_turns(measurement, sides)
         self._call.measured[measurement] = None
         self._setup_timer.restart()
         self._latest = measurement
@@ -418,7 +422,7 @@ class MeterSession:
         measurement.recordings.append(Recording(turn, measurement.sources, slice=done))
         measurement.open_round = None
         with self.context.monitor.excused():
-            self.gate.after_slice(measurement, self.config)
+            self.gate.after_slice(measurement)
         if measurement.waiting_turn == turn.following():
             measurement.open_round = (turn.following(), round)
             slicer.start()
@@ -444,7 +448,7 @@ class MeterSession:
 
     def snapshot(self, measurement: Measurement | None = None) -> Result | None:
         measurement = measurement or self._latest
-        return self.gate.checked(measurement, self.config) if measurement else None
+        return self.gate.checked(measurement) if measurement else None
 
     def result(self, measurement: Measurement | None = None) -> Result:
         measurement = measurement or self._latest
@@ -486,7 +490,7 @@ class MeterSession:
     def finish(self, call_again: Callable[[], object]) -> None:
         """After the test function's first call, call it as often as its loops need."""
         measured = self._end_call()
-        while turns := self.gate.next_call(measured, self.config):
+        while turns := self.gate.next_call(measured):
             self._explanation = None
             if all(turn.explains for turn in turns.values()):
                 self._explanation = next(iter(turns.values())).purpose

@@ -188,7 +188,7 @@ class Runner:
             item.stash[CASE] = new
             self._check_requirements(item)
         if meter := state.harness.meter:
-            meter.config = self._resources.configured(meter.config, new)
+            meter.gate.config = self._resources.configured(meter.config, new)
         return new
 
     def _fixtures(self, item: pytest.Item) -> set[str]:

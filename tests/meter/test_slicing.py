@@ -35,7 +35,7 @@ class OneSlicedRound(Gate):
         self._pause()
         return Recording(turn, Sources())
 
-    def policy(self, measurement, config):
+    def policy(self, measurement):
         return self
 
     def next_turn(self, recordings):
