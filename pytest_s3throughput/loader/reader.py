@@ -152,23 +152,24 @@ class _Connection:
         return data
 
     def _stream(self, name: str, size: int) -> Iterator[bytes]:
+        """Yield a whole object, in the pieces in which the client gives it."""
         self._tally(1, 0)
-        pieces = iter(self._client.stream(self._client.location.prefix + name, size))
         arrived = 0
-        while True:
-            if self._pool:
-                piece = self._pool.submit(lambda source: next(source, None), pieces).result()
-            else:
-                piece = next(pieces, None)
-            if piece is None:
-                break
-            arrived += len(piece)
-            self._tally(0, len(piece))
-            yield piece
-        if arrived != size:
-            raise DataError(
-                f"it is truncated or was replaced: {arrived:,} bytes came, not {size:,}"
-            )
+        with _naming(self._reader.uri + name):
+            pieces = iter(self._client.stream(self._client.location.prefix + name, size))
+            while (piece := self._next_piece(pieces)) is not None:
+                arrived += len(piece)
+                self._tally(0, len(piece))
+                yield piece
+            if arrived != size:
+                raise DataError(
+                    f"it is truncated or was replaced: {arrived:,} bytes came, not {size:,}"
+                )
+
+    def _next_piece(self, pieces: Iterator[bytes]) -> bytes | None:
+        if self._pool:
+            return self._pool.submit(lambda source: next(source, None), pieces).result()
+        return next(pieces, None)
 
     def _tally(self, reads: int, size: int) -> None:
         with self._lock:

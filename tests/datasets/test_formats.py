@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_s3throughput.datasets.formats import FOR_ANY_SAMPLE, load_format
-from pytest_s3throughput.datasets.formats.base import local_shard, scan_shard
+from pytest_s3throughput.datasets.formats.base import inflated, local_shard, scan_shard
 from pytest_s3throughput.results.errors import DataError, SettingError, StoreError
 
 from ..support.rig import image_bytes, read_all, tar_bytes, write_files
@@ -255,3 +255,23 @@ def test_a_tar_is_read_whole_or_refused(tmp_path_factory, samples, dialect, piec
         assert scan_shard(TAR, path, path.name) == entries
     except DataError as error:
         assert path.name in str(error)
+
+
+@pytest.mark.parametrize("compression", ["gzip", "zstd"])
+def test_a_failed_transfer_is_not_reported_as_damage(compression):
+    def broken_off():
+        yield pa.compress(WHOLE, compression, asbytes=True)[:100]
+        raise StoreError("the connection was reset")
+
+    with pytest.raises(StoreError, match="the connection was reset"):
+        list(inflated(broken_off(), compression))
+
+
+@pytest.mark.parametrize("blocks_short", range(4))
+def test_a_tar_may_end_at_the_edge_of_a_piece(tmp_path, blocks_short):
+    """The end-of-archive marker is read twice, and only the current piece is kept."""
+    size = 2**20 - blocks_short * tarfile.BLOCKSIZE
+    for mode in ("w", "w:gz"):
+        data = tar_bytes({"a.bin": bytes(size)}, tarfile.GNU_FORMAT, mode)
+        (entry,) = scan_shard(TAR, write_files(tmp_path, {"a.tar": data}) / "a.tar", "a.tar")
+        assert entry.length == size

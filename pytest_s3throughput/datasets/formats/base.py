@@ -15,14 +15,16 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from ...results.errors import DataError, MissingPartError, SettingError
+from ...results.errors import DataError, MissingPartError, SettingError, ThroughputError
 from ...results.units import format_size
 from ..samples import Count, Entry, Fields, Part, Remarks, Sample, digest
+from ..spec import MAX_MEMBER_SIZE
 
 _PIECE = 1 << 20
-"""Local files are read and inflated in pieces of this size, which bounds the memory in use."""
-_LOOK_BACK = 1024
-"""tarfile seeks back over what it has just read, but by less than two of its blocks."""
+"""Local files are read and inflated in pieces of this size, which bounds the memory in use.
+
+It is a multiple of tar's block size, so a tar's last header can be read again from the same piece.
+"""
 _SEEKING_BLOCK = 4 << 20
 _BLOCKS_KEPT = 3
 """A library that reads in order still goes back to its footer or its tables, so keep a few."""
@@ -125,7 +127,7 @@ class Format:
         return pick
 
     def _in_order_with_fields(
-        self, pieces: Iterable[bytes], entries: list[Entry]
+        self, pieces: Iterator[bytes], entries: list[Entry]
     ) -> Iterator[Content]:
         """Hold each sample back until all its parts have come, since they need not be adjacent."""
         spans = [(number, span) for number, entry in enumerate(entries) for span in _spans(entry)]
@@ -152,27 +154,16 @@ def _spans(entry: Entry) -> list[Entry | Part]:
     return [entry, *entry.parts]
 
 
-def _slices(pieces: Iterable[bytes], spans: Iterable[Entry | Part]) -> Iterator[bytes]:
+def _slices(pieces: Iterator[bytes], spans: Iterable[Entry | Part]) -> Iterator[bytes]:
     """Cut samples from a stream. Only a sample that straddles two pieces is copied."""
-    source = iter(pieces)
-    piece = memoryview(b"")
-    start = 0
+    file = ForwardFile(pieces)
     for span in spans:
-        parts = []
-        position = span.offset
-        stop = position + span.length
-        while position < stop:
-            if position < start + len(piece):
-                parts.append(piece[position - start : stop - start])
-                position += len(parts[-1])
-                continue
-            start += len(piece)
-            following = next(source, None)
-            if following is None:
-                raise DataError(f"it ends after {start:,} bytes, before the end of {span[0]}")
-            piece = memoryview(following)
+        file.seek(span.offset)
+        parts = list(file.pieces(span.length))
+        if file.tell() < span.offset + span.length:
+            raise DataError(f"it is truncated before the end of {span[0]}")
         yield parts[0] if len(parts) == 1 else b"".join(parts)  # type: ignore[misc]
-    for _ in source:  # A client reports a damaged transfer only at its end.
+    for _ in pieces:  # A client reports a damaged transfer only at its end.
         pass
 
 
@@ -216,45 +207,45 @@ def with_rest_as_extra(entries: list[Entry], shard: Shard) -> list[Entry]:
     return [entry._replace(extra=rest // len(entries)) for entry in entries]
 
 
-class ForwardFile:
-    """A file over a shard's inflated stream, for a parser that reads from start to end.
+class ForwardFile(io.RawIOBase):
+    """A file over a stream of pieces, for a parser or a decompressor that reads from start to end.
 
-    A length that a damaged header claims allocates nothing by itself.
+    It holds one piece at a time, so a length that a damaged header claims allocates nothing.
     """
 
-    def __init__(self, shard: Shard, compression: str, longest_read: int) -> None:
-        self._source = inflated(shard.stream(), compression)
+    def __init__(self, pieces: Iterable[bytes], longest_read: int = MAX_MEMBER_SIZE) -> None:
+        self._source = iter(pieces)
         self._longest_read = longest_read
-        self._buffer = b""
-        self._buffer_start = 0
+        self._piece = memoryview(b"")
+        self._piece_start = 0
         self._position = 0
+
+    def readable(self) -> bool:
+        return True
 
     def tell(self) -> int:
         return self._position
 
-    def seek(self, position: int) -> None:
-        if position < self._buffer_start:
+    def seek(self, position: int) -> None:  # type: ignore[override]
+        if position < self._piece_start:
             raise DataError("it is damaged: a header points backwards")
         self._position = position
 
     def pieces(self, size: int) -> Iterator[memoryview]:
-        """Yield the next `size` bytes, or as many as are left, without joining them."""
-        while size > 0:
-            offset = self._position - self._buffer_start
-            if offset < len(self._buffer):
-                part = memoryview(self._buffer)[offset : offset + size]
+        """Yield the next `size` bytes, or as many as are left, without copying them."""
+        stop = self._position + size
+        while self._position < stop:
+            if part := self._piece[self._position - self._piece_start : stop - self._piece_start]:
                 self._position += len(part)
-                size -= len(part)
                 yield part
                 continue
-            piece = next(self._source, None)
-            if piece is None:
+            following = next(self._source, None)
+            if following is None:
                 return
-            kept = self._buffer[-_LOOK_BACK:]
-            self._buffer_start += len(self._buffer) - len(kept)
-            self._buffer = kept + piece
+            self._piece_start += len(self._piece)
+            self._piece = memoryview(following)
 
-    def read(self, size: int) -> bytes:
+    def read(self, size: int) -> bytes:  # type: ignore[override]
         if size > self._longest_read:
             raise DataError(f"it is damaged: a header claims {format_size(min(size, 2**63))}")
         return b"".join(self.pieces(size))
@@ -319,12 +310,11 @@ def inflated(pieces: Iterable[bytes], compression: str, size: int = _PIECE) -> I
         return
     if compression == "zstd" and not importlib.util.find_spec("pyarrow"):
         raise MissingPartError("zstd needs the 'parquet' extra (pip install pyarrow)")
-    source = _StreamFile(pieces)
     try:
-        yield from _inflate(io.BufferedReader(source), compression, size)
+        yield from _inflate(ForwardFile(pieces), compression, size)
+    except ThroughputError:  # The transfer failed, which is no damage to the shard.
+        raise
     except Exception as error:  # Each library raises errors of its own.
-        if source.transfer_error:
-            raise source.transfer_error from None
         raise DataError(f"its {compression} stream is truncated or damaged: {error}") from None
 
 
@@ -346,28 +336,3 @@ def _inflate(source: Any, compression: str, size: int) -> Iterator[bytes]:
         file = importlib.import_module(_MODULES[compression]).open(source)
     with file:
         yield from iter(lambda: file.read(size), b"")
-
-
-class _StreamFile(io.RawIOBase):
-    """A stream as the file that a decompressor wants."""
-
-    def __init__(self, pieces: Iterable[bytes]) -> None:
-        self._source = filter(None, pieces)
-        self._left = memoryview(b"")
-        self.transfer_error: Exception | None = None
-        """What the stream itself raised, which must not be reported as damage to the shard."""
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if not self._left:
-            try:
-                self._left = memoryview(next(self._source, b""))
-            except Exception as error:
-                self.transfer_error = error
-                raise
-        size = min(len(buffer), len(self._left))
-        buffer[:size] = self._left[:size]
-        self._left = self._left[size:]
-        return size

@@ -33,7 +33,7 @@ from ..samples import (
     key_of,
     length_and_digest,
 )
-from ..spec import DEFAULT_SEQUENCE_LENGTH, MAX_MEMBER_SIZE
+from ..spec import DEFAULT_SEQUENCE_LENGTH
 from .base import Format, ForwardFile, Shard, compression_of, inflated
 
 _TOKENS_HEAD = 1 << 16
@@ -156,7 +156,7 @@ class Tokens(Format):
     def scan(self, shard: Shard, remarks: Remarks) -> Iterator[Entry]:
         array, length = self._array_and_sequence_length(shard, remarks)
         traits = Traits("bin", dtype=array.dtype.str, shape=(length,))
-        file = ForwardFile(shard, compression="", longest_read=0)
+        file = ForwardFile(shard.stream())
         file.seek(array.start)
         for _ in range(array.tokens // length):
             offset = file.tell()
@@ -244,7 +244,7 @@ class Chunks(Format):
 
     def scan(self, shard: Shard, remarks: Remarks) -> Iterator[Entry]:
         traits = Traits("bin", compression=shard.compression())
-        file = ForwardFile(shard, traits.compression, MAX_MEMBER_SIZE)
+        file = ForwardFile(inflated(shard.stream(), traits.compression))
         table_size = 4 * int.from_bytes(file.read(4), "little") + 4
         table = file.read(table_size)
         if len(table) < table_size:

@@ -23,7 +23,7 @@ from ..samples import (
     digest,
     length_and_digest,
 )
-from .base import Format, ForwardFile, Shard
+from .base import Format, ForwardFile, Shard, inflated
 
 _END_MARKER = 2 * tarfile.BLOCKSIZE
 _LONGEST_HEADER = 16 << 20
@@ -61,7 +61,7 @@ class Tar(Format):
 
     def scan(self, shard: Shard, remarks: Remarks) -> list[Entry]:
         compression = shard.compression()
-        file = ForwardFile(shard, compression, _LONGEST_HEADER)
+        file = ForwardFile(inflated(shard.stream(), compression), _LONGEST_HEADER)
         members, label_files = _read_members(file, remarks)
         groups = list(names.groups_in_archive(members))
         payloads = [max(group.members, key=names.standing) for group in groups]

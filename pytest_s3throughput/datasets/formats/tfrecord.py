@@ -33,8 +33,7 @@ from ..samples import (
     key_of,
     other_fields,
 )
-from ..spec import MAX_MEMBER_SIZE
-from .base import HEAD, Format, ForwardFile, Shard, compression_of
+from .base import HEAD, Format, ForwardFile, Shard, compression_of, inflated
 
 _WHOLE_RECORD = "record"
 """The extension of a payload that is a whole record, because it has no bytes feature."""
@@ -75,7 +74,7 @@ class TFRecord(Format):
 
     def scan(self, shard: Shard, remarks: Remarks) -> Iterator[Entry]:
         compression = _compression(shard.read(0, HEAD))
-        file = ForwardFile(shard, compression, MAX_MEMBER_SIZE)
+        file = ForwardFile(inflated(shard.stream(), compression))
         traits = Traits(_WHOLE_RECORD, compression=compression)
         for number in itertools.count():
             place = f"record {number}"
