@@ -10,8 +10,8 @@ import contextlib
 import functools
 import math
 import threading
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -95,37 +95,6 @@ def encoder_version(spec: DatasetSpec) -> str:
     return str(library.__version__)
 
 
-class _SharedCopies:
-    """Fetches each of a source's shards once, and keeps the copy until its last use has ended."""
-
-    def __init__(self, source: Source, uses: Iterable[str]) -> None:
-        self._source = source
-        self._uses_left = Counter(uses)
-        self._locks = {name: threading.Lock() for name in self._uses_left}
-        self._copies: dict[str, tuple[Path, contextlib.ExitStack]] = {}
-
-    @contextlib.contextmanager
-    def use(self, name: str) -> Iterator[Path]:
-        with self._locks[name]:
-            if name not in self._copies:
-                cleanup = contextlib.ExitStack()
-                self._copies[name] = (cleanup.enter_context(self._source.fetch(name)), cleanup)
-            path, cleanup = self._copies[name]
-        try:
-            yield path
-        finally:
-            with self._locks[name]:
-                self._uses_left[name] -= 1
-                if self._uses_left[name] <= 0:
-                    self._copies.pop(name, None)
-                    cleanup.close()
-
-    def close(self) -> None:
-        while self._copies:
-            _, (_, cleanup) = self._copies.popitem()
-            cleanup.close()
-
-
 class SourceSamples:
     """Reads a source's samples with all their fields, so that they can be laid out anew."""
 
@@ -138,25 +107,41 @@ class SourceSamples:
         self._source = source
         self._index = index
         self._uri = source.store.uri
-        self._fetch: Callable[[str], contextlib.AbstractContextManager[Path]] = source.fetch
+        # Several new shards may take samples from one source shard, and they share a copy of it.
+        self._copies: dict[int, Path] = {}
+        self._uses_left: Counter[int] = Counter()
+        self._locks: dict[int, threading.Lock] = defaultdict(threading.Lock)
+        self._cleanups: dict[int, contextlib.ExitStack] = defaultdict(contextlib.ExitStack)
 
     @contextlib.contextmanager
     def reading(self, ranges: Iterable[range]) -> Iterator[None]:
-        """Price one `read` of each of `ranges`, and let those reads share their shards' copies."""
-        is_loose = self._source.format == OBJECTS
-        uses = [number for samples in ranges for number in self._objects_of(samples)]
-        if objects := list(set(uses)):
+        """Price one `read` of each of `ranges`, and keep each shard's copy until its last read."""
+        self._uses_left = Counter(
+            number for samples in ranges for number in self._objects_of(samples)
+        )
+        if objects := list(self._uses_left):
             size = int(self._index.sizes[objects].sum())
-            if is_loose:
+            if self._source.format == OBJECTS:
                 size += int(self._index.extras[objects].sum())
             self._source.account.announce(f"repacking {self._uri}", size, len(objects))
-        copies = _SharedCopies(self._source, () if is_loose else map(self._index.name, uses))
-        self._fetch = copies.use
         try:
             yield
         finally:
-            self._fetch = self._source.fetch
-            copies.close()
+            for cleanup in list(self._cleanups.values()):
+                cleanup.close()
+
+    @contextlib.contextmanager
+    def _local_copy(self, shard: int) -> Iterator[Path]:
+        with self._locks[shard]:
+            if shard not in self._copies:
+                fetching = self._source.fetch(self._index.name(shard))
+                self._copies[shard] = self._cleanups[shard].enter_context(fetching)
+        yield self._copies[shard]
+        with self._locks[shard]:
+            self._uses_left[shard] -= 1
+            if not self._uses_left[shard]:
+                del self._copies[shard]
+                self._cleanups[shard].close()
 
     def read(self, wanted: range) -> Iterator[Sample]:
         source = self._source
@@ -168,7 +153,7 @@ class SourceSamples:
             inside = self._index.samples_of(number)
             overlap = range(max(inside.start, wanted.start), min(inside.stop, wanted.stop))
             entries = [self._index.entry(sample, with_parts=True) for sample in overlap]
-            with self._fetch(name) as path, naming(self._uri + name):
+            with self._local_copy(number) as path, naming(self._uri + name):
                 shard = local_shard(path, name)
                 contents = source.shard_format.in_order(shard, entries, with_fields=True)
                 for entry, (data, fields) in zip(entries, contents, strict=False):
@@ -219,9 +204,7 @@ class Plan:
     reading: Callable[[Iterable[range]], contextlib.AbstractContextManager[object]] = (
         contextlib.nullcontext
     )
-    """Is entered around the reads of these ranges, and may refuse them."""
-    is_synthetic: bool = False
-    """Whether samples can be made one by one, in any order."""
+    """Wraps the reads of the given ranges, and raises if they would pass the transfer cap."""
 
     @property
     def shards(self) -> int:
@@ -253,7 +236,7 @@ def plan_synthetic(spec: DatasetSpec) -> Plan:
         make = functools.partial(_token_sample, length, spec.seed)
     else:
         make = Synthesizer(spec.sample_size, spec.seed).sample
-    leaves_cores_idle = 0 < min(len(starts), _MAX_SHARDS_AT_ONCE) < usable_cores()
+    leaves_cores_idle = min(len(starts), _MAX_SHARDS_AT_ONCE) < usable_cores()
 
     def read(wanted: range) -> Iterable[Sample]:
         if leaves_cores_idle and not spec.has_tokens:
@@ -262,7 +245,7 @@ def plan_synthetic(spec: DatasetSpec) -> Plan:
 
     size = spec.samples * spec.sample_size
     remarks = Remarks(sequence_length=length)
-    return Plan(spec.format, spec.samples, size, starts, remarks, read, is_synthetic=True)
+    return Plan(spec.format, spec.samples, size, starts, remarks, read)
 
 
 def plan_repack(source: Source, index: Index, format: str, shard_size: int | None) -> Plan:
@@ -278,8 +261,11 @@ def plan_repack(source: Source, index: Index, format: str, shard_size: int | Non
             filled += length
     samples = SourceSamples(source, index)
     remarks = replace(index.remarks, rivals={}, tokens=0)  # These describe the old layout.
-    size = int(lengths.sum())
-    return Plan(format, len(index), size, starts, remarks, samples.read, samples.reading)
+
+    def read(wanted: range) -> Iterable[Sample]:
+        return _with_member_keys(samples.read(wanted))
+
+    return Plan(format, len(index), int(lengths.sum()), starts, remarks, read, samples.reading)
 
 
 class Written(NamedTuple):
@@ -295,7 +281,8 @@ def write(plan: Plan, store: Store, progress: Progress) -> Index:
     ranges: Iterable[range]
     if is_loose:
         ranges = [range(plan.samples)]
-        written = _write_objects(plan, store)
+        samples = plan.read(range(plan.samples))
+        written = parallel_map(lambda sample: _write_object(sample, store), samples, store.threads)
     else:
         shards = range(plan.shards)
         ranges = map(plan.samples_of, shards)
@@ -332,7 +319,7 @@ def write_shard(plan: Plan, number: int, store: Store) -> Written:
     given_traits = []
 
     def samples() -> Iterator[Sample]:
-        for sample in _with_member_keys(plan.read(plan.samples_of(number))):
+        for sample in plan.read(plan.samples_of(number)):
             given_traits.append(sample.traits)
             yield sample
 
@@ -358,25 +345,16 @@ def _with_array_type(entry: Entry, given: Traits) -> Entry:
     return entry._replace(traits=entry.traits._replace(dtype=given.dtype, shape=given.shape))
 
 
-def _write_objects(plan: Plan, store: Store) -> Generator[Written, None, None]:
-    def upload(sample: Sample) -> Written:
-        extension = sample.extension or "bin"
-        files = {extension: bytes(sample.data)} | as_files(sample, [extension])
-        for field, data in files.items():
-            store.write(f"{sample.key}.{field}", data)
-        payload, *parts = (Part(field, 0, len(data), digest(data)) for field, data in files.items())
-        traits = Traits(extension, dtype=sample.traits.dtype, shape=sample.traits.shape)
-        entry = Entry.of(sample.key, payload, sample.label, traits, parts)
-        return Written(f"{sample.key}.{extension}", payload.length, [entry])
-
-    def make_and_upload(number: int) -> Written:
-        (sample,) = plan.read(range(number, number + 1))
-        return upload(sample)
-
-    threads = max(usable_cores(), store.threads)
-    if plan.is_synthetic:
-        return parallel_map(make_and_upload, range(plan.samples), threads)
-    return parallel_map(upload, _with_member_keys(plan.read(range(plan.samples))), threads)
+def _write_object(sample: Sample, store: Store) -> Written:
+    """Write a sample's payload as one object, and each of its fields as another."""
+    extension = sample.extension or "bin"
+    files = {extension: bytes(sample.data)} | as_files(sample, [extension])
+    for field, data in files.items():
+        store.write(f"{sample.key}.{field}", data)
+    payload, *parts = (Part(field, 0, len(data), digest(data)) for field, data in files.items())
+    traits = Traits(extension, dtype=sample.traits.dtype, shape=sample.traits.shape)
+    entry = Entry.of(sample.key, payload, sample.label, traits, parts)
+    return Written(f"{sample.key}.{extension}", payload.length, [entry])
 
 
 def _with_companions(entry: Entry, builder: IndexBuilder) -> Entry:
