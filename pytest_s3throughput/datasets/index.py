@@ -29,13 +29,19 @@ from ..results.versions import DATASETS
 from .names import NO_CLASS, classes_of
 from .samples import Count, Entry, Part, Remarks, Traits
 
-_OBJECT_ARRAYS = ("names", "name_ends", "sizes", "sample_ends")
-_SAMPLE_COLUMNS = ("key_ends", "offsets", "lengths", "labels", "digests")
-_COLUMNS = (
-    *("name_ends", "sizes", "sample_ends", "companion_ends", "companion_sizes"),
-    *(*_SAMPLE_COLUMNS, "extras", "part_ends", "traits"),
+_TEXT_COLUMNS = {
+    "names": "name_ends",
+    "companions": "companion_ends",
+    "keys": "key_ends",
+    "parts": "part_ends",
+}
+"""Maps the blob of each text column to the array of its items' ends."""
+_NUMBER_COLUMNS = (
+    *_TEXT_COLUMNS.values(),
+    *("sizes", "sample_ends", "companion_sizes"),
+    *("offsets", "lengths", "labels", "digests", "extras", "traits"),
 )
-_BLOBS = ("names", "companions", "keys", "parts")
+_ARRAYS = (*_TEXT_COLUMNS, *_NUMBER_COLUMNS, "about")
 _TAR_FRAMING = 2048
 """The bytes that a tar spends on each sample's header, padding and label."""
 _TAR_ENDING = 10240
@@ -82,15 +88,16 @@ class Outline:
         """Return the stored size of all samples, without and then with their other fields."""
         return self._about["least_bytes"], int(self.sizes.sum())
 
-    def _item(self, blob: str, ends: str, number: int) -> bytes:
-        start = self._arrays[ends][number - 1] if number else 0
-        return self._arrays[blob][start : self._arrays[ends][number]].tobytes()
+    def _item(self, column: str, number: int) -> bytes:
+        ends = self._arrays[_TEXT_COLUMNS[column]]
+        start = ends[number - 1] if number else 0
+        return self._arrays[column][start : ends[number]].tobytes()
 
     def name(self, object_number: int) -> str:
-        return self._item("names", "name_ends", object_number).decode()
+        return self._item("names", object_number).decode()
 
     def companion(self, number: int) -> str:
-        return self._item("companions", "companion_ends", number).decode()
+        return self._item("companions", number).decode()
 
     def files(self) -> Iterator[tuple[str, int]]:
         """Yield the name and size of each object, and then of each companion."""
@@ -115,20 +122,10 @@ class Outline:
     def from_bytes(cls: type[OutlineT], data: bytes, origin: str) -> OutlineT:
         try:
             with np.load(io.BytesIO(data)) as stored:
-                return cls(cls.own_arrays(dict(stored)))
+                arrays = {name: stored[name] for name in _ARRAYS if name in stored}
+            return cls(_with_arrays_of_version_2(arrays))
         except (ValueError, KeyError, OSError, EOFError, zipfile.BadZipFile) as error:
             raise DataError(f"{origin} is not a whole index: {error}") from None
-
-    @classmethod
-    def own_arrays(cls, stored: Arrays) -> Arrays:
-        """Return this class's arrays, with defaults for those that format version 1 lacks.
-
-        The archive may have other members, such as the version that the index cache adds.
-        """
-        empty = dict.fromkeys(("companion_ends", "companion_sizes"), np.zeros(0, np.int64))
-        empty |= dict.fromkeys(("companions", "about"), np.zeros(0, np.uint8))
-        optional = {name: stored.get(name, default) for name, default in empty.items()}
-        return optional | {name: stored[name] for name in _OBJECT_ARRAYS}
 
 
 class Index(Outline):
@@ -154,15 +151,16 @@ class Index(Outline):
 
     @functools.cached_property
     def _traits(self) -> list[Traits]:
-        stored = self._about.get("traits", [Traits()])
+        # Format version 1 stored no traits, and read only the column `image` of a table.
+        stored = self._about.get("traits", [Traits(column="image")])
         return [Traits(*rest)._replace(shape=tuple(shape)) for *rest, shape in stored]
 
     def key(self, sample: int) -> str:
-        return self._item("keys", "key_ends", sample).decode()
+        return self._item("keys", sample).decode()
 
     def entry(self, sample: int, with_parts: bool = False) -> Entry:
         arrays = self._arrays
-        parts = self._item("parts", "part_ends", sample) if with_parts else b""
+        parts = self._item("parts", sample) if with_parts else b""
         return Entry(
             self.key(sample),
             int(arrays["offsets"][sample]),
@@ -173,15 +171,6 @@ class Index(Outline):
             self._traits[arrays["traits"][sample]],
             tuple(Part(*part) for part in json.loads(parts)) if parts else (),
         )
-
-    @classmethod
-    def own_arrays(cls, stored: Arrays) -> Arrays:
-        arrays = super().own_arrays(stored)
-        arrays |= {name: stored[name] for name in (*_SAMPLE_COLUMNS, "keys")}
-        arrays["extras"] = stored["extras"] if "extras" in stored else _estimate_extras(arrays)
-        zeros = np.zeros_like(arrays["lengths"])
-        defaults: Arrays = {"part_ends": zeros, "traits": zeros, "parts": np.zeros(0, np.uint8)}
-        return arrays | {name: stored.get(name, default) for name, default in defaults.items()}
 
     def shared_through(self, folder: Path) -> Index:
         """Return the same index, mapped from a file in `folder`, so that it pickles as a path.
@@ -203,6 +192,17 @@ class Index(Outline):
 def _sum_by_object(values: NDArray[Any], sample_ends: NDArray[Any]) -> NDArray[Any]:
     totals: NDArray[Any] = np.concatenate([[0], values.cumsum()])[sample_ends]
     return np.diff(totals, prepend=0)
+
+
+def _with_arrays_of_version_2(arrays: Arrays) -> Arrays:
+    """Add the arrays that format version 1 lacks."""
+    added = dict.fromkeys(("companion_ends", "companion_sizes"), np.zeros(0, np.int64))
+    added |= dict.fromkeys(("companions", "parts", "about"), np.zeros(0, np.uint8))
+    if "lengths" in arrays:  # An outline may have no columns of samples.
+        added |= dict.fromkeys(("part_ends", "traits"), np.zeros(len(arrays["lengths"]), np.int64))
+        if "extras" not in arrays:
+            added["extras"] = _estimate_extras(arrays)
+    return added | arrays
 
 
 def _estimate_extras(arrays: Arrays) -> NDArray[Any]:
@@ -228,8 +228,8 @@ class IndexBuilder:
         self.remarks = Remarks()
         self.samples = 0
         self._least_bytes = 0
-        self._columns = {name: array("Q" if name == "digests" else "q") for name in _COLUMNS}
-        self._blobs = {name: bytearray() for name in _BLOBS}
+        self._columns = {name: array("Q" if name == "digests" else "q") for name in _NUMBER_COLUMNS}
+        self._blobs = {name: bytearray() for name in _TEXT_COLUMNS}
         # These number each distinct value in the order in which it first comes.
         self._traits: dict[Traits, int] = {}
         self._folders: dict[str, int] = {}
@@ -237,13 +237,13 @@ class IndexBuilder:
         self._folder_of_sample = array("q")
         self._class_of_sample = array("q")
 
-    def _append(self, blob: str, ends: str, data: bytes) -> None:
-        self._blobs[blob] += data
-        self._columns[ends].append(len(self._blobs[blob]))
+    def _append(self, column: str, data: bytes) -> None:
+        self._blobs[column] += data
+        self._columns[_TEXT_COLUMNS[column]].append(len(self._blobs[column]))
 
     def add_companion(self, name: str, size: int) -> int:
         """Add an object that holds no payload, and return its number."""
-        self._append("companions", "companion_ends", _encode_name(name))
+        self._append("companions", _encode_name(name))
         self._columns["companion_sizes"].append(size)
         return len(self._columns["companion_sizes"]) - 1
 
@@ -256,8 +256,8 @@ class IndexBuilder:
         columns = self._columns
         for entry in entries:
             parts = json.dumps(entry.parts).encode() if entry.parts else b""
-            self._append("keys", "key_ends", entry.key.encode(errors="replace"))
-            self._append("parts", "part_ends", parts)
+            self._append("keys", entry.key.encode(errors="replace"))
+            self._append("parts", parts)
             columns["offsets"].append(entry.offset)
             columns["lengths"].append(entry.length)
             columns["digests"].append(entry.digest)
@@ -274,12 +274,12 @@ class IndexBuilder:
         self._end_object(name, size)
 
     def _end_object(self, name: str, size: int) -> None:
-        self._append("names", "name_ends", _encode_name(name))
+        self._append("names", _encode_name(name))
         self._columns["sizes"].append(size)
         self._columns["sample_ends"].append(self.samples)
 
     def outline(self) -> Outline:
-        return Outline(Outline.own_arrays(self._arrays(least_bytes=self._least_bytes)))
+        return Outline(self._arrays(least_bytes=self._least_bytes))
 
     def index(self, is_loose: bool) -> Index:
         """Finish the index. `is_loose` says that each object is one sample's payload."""

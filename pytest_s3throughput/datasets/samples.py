@@ -46,11 +46,6 @@ class Traits(NamedTuple):
     """The type, which is set together with `shape` if the bytes are those of an array."""
     shape: tuple[int, ...] = ()
 
-    @property
-    def payload_column(self) -> str:
-        """Return the column. An index of version 1 has none, since it was always `image`."""
-        return self.column or "image"
-
 
 class Sample(NamedTuple):
     """A sample that is about to be written."""

@@ -99,7 +99,7 @@ def _picker(file: Any, with_fields: bool) -> Callable[[Entry], Content]:
     tables: dict[str, Any] = {}
 
     def pick(entry: Entry) -> Content:
-        column = entry.traits.payload_column
+        column = entry.traits.column
         if not tables:
             tables.update(_tables_like(file, column) if with_fields else {column: file[column]})
         data = _bytes(tables[column][entry.offset])

@@ -57,8 +57,12 @@ class Parquet(Format):
             for rows in _row_groups(samples):
                 columns = dict.fromkeys(name for row in rows for name in row)
                 group = pa.table({name: [row.get(name) for row in rows] for name in columns})
-                writer = _writer_for(group, writer, path)
-                writer.write_table(_with_schema(group, writer.schema))
+                writer = writer or pq.ParquetWriter(path, group.schema, **_WRITER_OPTIONS)
+                group = _widened(group, writer.schema)
+                if group.schema != writer.schema:  # A field came late, or needs a wider type.
+                    writer.close()
+                    writer = _rewritten(path, group.schema)
+                writer.write_table(group)
         except (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError) as error:
             raise DataError(
                 f"the samples' fields fit no Parquet table ({error}); use tar"
@@ -138,29 +142,18 @@ def _row_groups(samples: Iterable[Sample]) -> Iterator[list[Fields]]:
         yield rows
 
 
-def _with_schema(group: Any, schema: Any) -> Any:
-    """Cast a row group to a wider schema, with nulls in the columns that it lacks."""
-    present = group.schema.names
-    columns = [
-        group[field.name] if field.name in present else pa.nulls(group.num_rows, field.type)
-        for field in schema
-    ]
-    return pa.table(columns, schema.names).cast(schema)
+def _widened(group: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Return the rows with columns and types that also fit `schema`. Added columns hold nulls."""
+    return pa.concat_tables([schema.empty_table(), group], promote_options="permissive")
 
 
-def _writer_for(group: Any, writer: Any, path: Path) -> Any:
-    """Return a writer that can take `group`. A field that comes late has the file written again."""
-    if writer is None:
-        return pq.ParquetWriter(path, group.schema, **_WRITER_OPTIONS)
-    schema = pa.unify_schemas([writer.schema, group.schema], promote_options="permissive")
-    if schema == writer.schema:
-        return writer
-    writer.close()
+def _rewritten(path: Path, schema: pa.Schema) -> pq.ParquetWriter:
+    """Write a closed file's row groups again with a wider schema, and return the open writer."""
     with pq.ParquetFile(path) as earlier:
         path.unlink()
         writer = pq.ParquetWriter(path, schema, **_WRITER_OPTIONS)
         for number in range(earlier.num_row_groups):
-            writer.write_table(_with_schema(earlier.read_row_group(number), schema))
+            writer.write_table(_widened(earlier.read_row_group(number), schema))
     return writer
 
 
@@ -294,7 +287,7 @@ def _scan(shard: Shard, schema: Any, batches: ReadBatches, remarks: Remarks) -> 
 def _split_payload(row: dict[str, Any], traits: Traits) -> tuple[bytes | None, Any]:
     if traits.column == WHOLE_ROW:
         return as_json(row), None
-    data, rest = _split_bytes(row[traits.payload_column])
+    data, rest = _split_bytes(row[traits.column])
     if data is None and traits.extension == "txt":
         data = b""
     return data, rest
@@ -302,14 +295,14 @@ def _split_payload(row: dict[str, Any], traits: Traits) -> tuple[bytes | None, A
 
 def _columns_for(entry: Entry, with_fields: bool) -> list[str] | None:
     needs_all = with_fields or entry.traits.column == WHOLE_ROW
-    return None if needs_all else [entry.traits.payload_column]
+    return None if needs_all else [entry.traits.column]
 
 
 def _content(row: dict[str, Any], entry: Entry, with_fields: bool) -> Content:
     data, rest = _split_payload(row, entry.traits)
     if not with_fields:
         return data or b"", None
-    column = entry.traits.payload_column
+    column = entry.traits.column
     fields = row if column == WHOLE_ROW else other_fields(row, column)
     if rest is not None:
         fields[column] = rest
