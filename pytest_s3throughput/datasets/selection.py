@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from dataclasses import dataclass, field
 from braceexpand import braceexpand
 
 from ..backends.stores import Store, Stored
-from ..results.errors import DataError, SettingError, StoreError, ThroughputError
+from ..results.errors import DataError, MissingPartError, SettingError, StoreError
 from ..results.units import plural
 from . import manifests, names
 from .formats import COMPRESSED, OBJECTS, SHARD_FORMATS, TOKENS
@@ -34,7 +35,7 @@ _METADATA = re.compile(r"(^|/)(metadata\.(jsonl|parquet)|cache-\w+\.arrow)$")
 """Hugging Face's files that describe other files."""
 _DATA_KINDS = ("tar", "images", *(name for name in SHARD_FORMATS if name not in ("tar", "jsonl")))
 _WEAK_KINDS = ("jsonl", "notes", "code")
-"""These more often describe a dataset than are one."""
+"""Files of these kinds usually describe a dataset, and are seldom the dataset itself."""
 _NOTES_PER_DATA_FILE = 5
 """Notes count as the data only if they outnumber every other candidate by this much."""
 _MINOR_SHARE = 0.1
@@ -43,7 +44,7 @@ _PEEK_SIZE = 1 << 18
 """This is enough to hold a long first line of JSON and the start of the second."""
 _LONGEST_INDEX = 1 << 30
 _MOST_MANIFESTS = 64
-"""More files of their kind are notes on single samples, and too many to read."""
+"""More JSON or CSV files than this describe single samples, and are too many to read."""
 _SHAR_FIELD = re.compile(r"(.*/)?(\w+)\.(\d+)\.tar")
 """Lhotse's Shar has one such tar for each field of a shard, beside `cuts.000000.jsonl.gz`."""
 
@@ -53,14 +54,17 @@ _MAX_DEPTH = 20
 _MAX_DIGITS = 32
 _NUMBER_RANGE = re.compile(r"(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\n?")
 _LETTER_RANGE = re.compile(r"[A-Za-z]\.\.[A-Za-z](?:\.\.-?\d+)?\n?")
+_INNERMOST_BRACES = re.compile(r"\{([^{}]*)\}")
 
 Kinds = dict[str, list[Stored]]
 Peek = Callable[[Stored, int], bytes]
-"""Gives at most that many of an object's first bytes."""
+"""Returns the first bytes of an object, up to the given number."""
 
 
 @dataclass
 class Selection:
+    """A source's objects, sorted into data, companions, notes and what is left out."""
+
     format: str
     objects: list[Stored]
     groups: dict[str, names.Group] = field(default_factory=dict)
@@ -76,7 +80,7 @@ class Selection:
     doubt: str = ""
     """The reason why the number of samples is not known."""
     mixture: str = ""
-    """The error for whoever needs the samples, if files of another kind could be the data too."""
+    """The error to raise when samples are needed, if another kind of file could be the data too."""
     manifests: dict[str, manifests.Manifest] = field(default_factory=dict)
     unlisted: list[Stored] = field(default_factory=list)
     """The files that would be samples if a manifest listed them."""
@@ -92,12 +96,14 @@ def select(
     visible = [item for item in listed if not names.is_clutter(item.name)]
     indexes = {} if format == OBJECTS else dict(_chunk_indexes(visible, uri, peek))
     index_of = {name: index for index in indexes.values() for name in index.samples}
+    kind_of = {item.name: _kind(item.name) for item in visible}
+    kind_of |= {name: index.format for name, index in index_of.items()}
+    if not format and set(kind_of.values()).isdisjoint(_DATA_KINDS):
+        unknown = [item for item in visible if kind_of[item.name] in ("other", "notes")]
+        kind_of |= _hinted_formats(unknown, peek)
     kinds: Kinds = defaultdict(list)
     for item in visible:
-        kind = index_of[item.name].format if item.name in index_of else _kind(item.name)
-        kinds[kind].append(item)
-    if not format and kinds.keys().isdisjoint(_DATA_KINDS):
-        _confirm_hints(kinds, peek)
+        kinds[kind_of[item.name]].append(item)
     data_kind, *rivals = [_kind_for(format, kinds)] if format else _likely_kinds(kinds)
     if not data_kind:
         found = plural(len(listed), "object") if listed else "nothing at all"
@@ -154,7 +160,7 @@ def _follow_manifests(chosen: Selection, visible: list[Stored], uri: str, peek: 
         return
     finder = manifests.Finder(item.name for item in chosen.objects)
     for item in files:
-        with contextlib.suppress(StoreError):  # One that we may not read is reported as left out.
+        with contextlib.suppress(StoreError):  # An unreadable manifest is reported as left out.
             if manifest := _read_manifest(item, finder, uri, peek):
                 chosen.manifests[item.name] = manifest
                 chosen.notes.append(item)
@@ -173,16 +179,12 @@ def _read_manifest(
     """Read a large file whole only if it begins like a manifest."""
     with naming(uri + item.name):
         if item.size > _PEEK_SIZE:
-            stored = peek(item, _PEEK_SIZE)
-            head = b""
-            with contextlib.suppress(DataError):
-                head = next(inflated([stored], compression_of(stored), _PEEK_SIZE), b"")
-            if not manifests.read(item.name, head.rpartition(b"\n")[0], finder):
+            whole_lines, _, _ = _head(item, peek).rpartition(b"\n")
+            if not manifests.read(item.name, whole_lines, finder):
                 return None
         stored = peek(item, _LONGEST_INDEX)
-        return manifests.read(
-            item.name, b"".join(inflated([stored], compression_of(stored))), finder
-        )
+        content = b"".join(inflated([stored], compression_of(stored)))
+        return manifests.read(item.name, content, finder)
 
 
 def _other_fields_of_shar(chosen: Selection, visible: list[Stored]) -> list[Stored]:
@@ -197,6 +199,7 @@ def _other_fields_of_shar(chosen: Selection, visible: list[Stored]) -> list[Stor
 
 
 def _is_hidden_data(name: str, data_kind: str) -> bool:
+    """Return whether a hidden file looks like the data, so that the user should hear of it."""
     if names.is_resource_fork(name) or data_kind in ("other", "notes", "code"):
         return False
     return _kind(name) == data_kind
@@ -233,28 +236,32 @@ def _chunk_indexes(items: list[Stored], uri: str, peek: Peek) -> Iterator[tuple[
             raise DataError(f"cannot read {uri}{item.name}: it is damaged, or no index of MDS")
 
 
-def _confirm_hints(kinds: Kinds, peek: Peek) -> None:
-    """Give a format the files whose names hint at it, if the largest of them begins like it."""
+def _hinted_formats(items: list[Stored], peek: Peek) -> dict[str, str]:
+    """Map the names that hint at a format to that format, if the largest such file confirms it."""
+    formats: dict[str, str] = {}
     for format, pattern in _HINTS.items():
-        unknown = [*kinds.get("other", ()), *kinds.get("notes", ())]
-        hinted = [item for item in unknown if pattern.search(item.name)]
-        largest = max(hinted, key=lambda item: item.size, default=None)
-        if largest and _begins_like(format, peek(largest, _PEEK_SIZE)):
-            kinds[format] = sorted([*kinds[format], *hinted])
-            for kind in kinds.keys() & {"other", "notes"}:
-                kinds[kind] = [item for item in kinds[kind] if not pattern.search(item.name)]
-                if not kinds[kind]:
-                    del kinds[kind]
+        hinted = [item for item in items if pattern.search(item.name)]
+        if hinted and _begins_like(format, _head(max(hinted, key=lambda item: item.size), peek)):
+            formats |= {item.name: format for item in hinted}
+    return formats
 
 
-def _begins_like(format: str, stored: bytes) -> bool:
+def _head(item: Stored, peek: Peek) -> bytes:
+    """Return the start of a file's inflated content, or nothing if it cannot be inflated."""
+    stored = peek(item, _PEEK_SIZE)
     try:
-        head = next(inflated([stored], compression_of(stored), len(stored)), b"")
-        if format == "tfrecord":  # It begins with a 64-bit length, its checksum, and a message.
-            return any(head[:4]) and head[4:8] == bytes(4) and head[12:13] in (b"\x0a", b"\x12")
-        first, _, rest = head.partition(b"\n")
+        return next(inflated([stored], compression_of(stored), len(stored)), b"")
+    except (DataError, MissingPartError):
+        return b""
+
+
+def _begins_like(format: str, head: bytes) -> bool:
+    if format == "tfrecord":  # It begins with a 64-bit length, its checksum, and a message.
+        return any(head[:4]) and head[4:8] == bytes(4) and head[12:13] in (b"\x0a", b"\x12")
+    first, _, rest = head.partition(b"\n")
+    try:
         return isinstance(json.loads(first), dict) and rest.lstrip().startswith(b"{")
-    except (ThroughputError, ValueError, RecursionError):
+    except (ValueError, RecursionError):
         return False
 
 
@@ -350,42 +357,27 @@ def expand(pattern: str) -> Iterator[str]:
     raise SettingError(f"{pattern!r} names more than {MAX_NAMES:,} objects")
 
 
-@dataclass
-class _OpenBrace:
-    start: int
-    earlier: int = 0
-    """The number of names that its alternatives before the last comma give."""
-    current: int = 1
-
-
 def _count_names(pattern: str) -> int:
-    stack = [_OpenBrace(0)]
-    for token in re.finditer(r"\\.|[{},]", pattern, re.S):
-        brace = stack[-1]
-        if token[0] == "{":
-            stack.append(_OpenBrace(token.end()))
-            if len(stack) > _MAX_DEPTH:
-                raise ValueError("its braces are nested too deeply")
-        elif token[0] == "," and len(stack) > 1:
-            brace.earlier += brace.current
-            brace.current = 1
-        elif token[0] == "}":
-            stack.pop()
-            if not stack:
-                break
-            inside = pattern[brace.start : token.start()]
-            stack[-1].current *= _range_length(inside) or brace.earlier + brace.current
-    if len(stack) != 1:
-        raise ValueError("its braces are unbalanced")
-    return stack[0].current
+    """Count a pattern's names, by replacing each innermost pair of braces with `<its count>`."""
+    text = re.sub(r"\\.|[<>]", "_", pattern, flags=re.S)  # Escaped braces and commas are text.
+    for _ in range(_MAX_DEPTH):
+        text = _INNERMOST_BRACES.sub(lambda braces: f"<{_count_choices(braces[1])}>", text)
+    if "{" in text or "}" in text:
+        raise ValueError("its braces are unbalanced, or nested too deeply")
+    return _product_of_counts(text)
 
 
-def _range_length(text: str) -> int | None:
-    if _LETTER_RANGE.fullmatch(text):
-        return len(list(braceexpand(f"{{{text}}}")))
-    numbers = _NUMBER_RANGE.fullmatch(text)
+def _product_of_counts(text: str) -> int:
+    return math.prod(map(int, re.findall(r"<(\d+)>", text)))
+
+
+def _count_choices(inside: str) -> int:
+    """Return the number of names that the text inside one pair of braces gives."""
+    if _LETTER_RANGE.fullmatch(inside):
+        return len(list(braceexpand(f"{{{inside}}}")))
+    numbers = _NUMBER_RANGE.fullmatch(inside)
     if not numbers:
-        return None
+        return sum(map(_product_of_counts, inside.split(",")))
     first, last, step = numbers.groups("1")
     if max(len(first), len(last)) > _MAX_DIGITS:  # Each name would be padded to that length.
         raise ValueError(f"a number has more than {_MAX_DIGITS} digits")
