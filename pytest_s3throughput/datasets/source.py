@@ -8,7 +8,7 @@ import hashlib
 import itertools
 import math
 import random
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,10 +33,10 @@ class ReadAccount:
     """Accounts for reads of a source. This one allows anything; a real store's has a cap."""
 
     def check(self, what: str, size: int) -> None:
-        """Raise if `size` more bytes may not be read."""
+        """Raise if reading `size` more bytes would pass the cap."""
 
     def announce(self, what: str, size: int, requests: int) -> None:
-        """Do as `check` does, and tell the user what it will cost."""
+        """Check the cap, and tell the user what the read will cost."""
 
     def charge(self, size: int) -> None:
         """Count bytes that have been read."""
@@ -53,7 +53,7 @@ _Inspect = Callable[[Stored], _ShardContent]
 
 
 class Source:
-    """Lists its objects at once, but reads them only when their samples must be known."""
+    """The dataset in a store. Its objects are read only when their samples must be known."""
 
     def __init__(
         self,
@@ -65,7 +65,10 @@ class Source:
         tokens: Tokens | None = None,
         to_pack: bool = False,
     ) -> None:
-        """Unless it is `to_pack`, several formats are refused only once samples are asked for."""
+        """List the store, and choose the objects that are the dataset.
+
+        A mixture of formats is refused at once with `to_pack`, and otherwise by `refuse_mixture`.
+        """
         self.store = store
         self.account = account or ReadAccount()
         self._limit = limit
@@ -91,6 +94,7 @@ class Source:
             if limit < found:  # Space them evenly, so that every class folder takes part.
                 self.objects = [self.objects[number * found // limit] for number in range(limit)]
         self.size = sum(item.size for item in self.objects)
+        self.estimate_samples = functools.cache(self._estimate_samples)
 
     def _warnings_about_manifests(self) -> Iterator[str]:
         for name, manifest in self._selection.manifests.items():
@@ -206,7 +210,7 @@ class Source:
 
         return self._cached(Index, self.fingerprint, scan_shards, progress, cache)
 
-    def estimate_samples(self, most: int) -> int | None:
+    def _estimate_samples(self, most: int) -> int | None:
         """Estimate the samples from a shard of the median size, unless it exceeds `most` bytes."""
         median = sorted(self.objects, key=lambda item: item.size)[len(self.objects) // 2]
         if not 0 < median.size <= most:
@@ -259,52 +263,56 @@ class Source:
 
     def _index_loose_files(self, builder: IndexBuilder, to_repack: bool) -> Index:
         """Index a source that has an object for each sample. Only its label files are read."""
-        label_files = filter(None, map(self._label_file, self.objects))
-        sizes = [file.size for file in label_files if file.size <= names.MAX_LABEL_FILE_SIZE]
-        labels: Iterable[bytes | None] = map(self._read_label, self.objects)
-        if sizes:
-            uri = self.store.uri
-            if to_repack:
-                self.account.check(f"repacking {uri}", self.size)
-            self.account.announce(f"indexing the labels of {uri}", sum(sizes), len(sizes))
-            labels = parallel_map(self._read_label, self.objects, self.store.threads)
-        for item, label in zip(self.objects, labels, strict=True):
+        label_files = self._label_files()
+        labels = self._read_labels(label_files.values(), to_repack)
+        for item in self.objects:
             if not item.size:
                 raise DataError(f"{self.store.uri}{item.name} is empty")
             check_size(self.store.uri + item.name, item.size)
-            builder.add(item.name, item.size, [self._loose_entry(item, label, builder)])
+            label_file = label_files.get(item.name, "")
+            entry = self._loose_entry(item, label_file, labels.get(label_file), builder)
+            builder.add(item.name, item.size, [entry])
         return builder.index(is_loose=True)
 
     def _loose_entry(
-        self, item: Stored, stored_label: bytes | None, builder: IndexBuilder
+        self, item: Stored, label_file: str, stored_label: bytes | None, builder: IndexBuilder
     ) -> Entry:
         alone = names.Group(names.without_extension(item.name), [item.name])
         group = self._selection.groups.get(item.name, alone)
-        label_file = self._label_file(item)
         parts = []
         for name in group.members[1:]:
             companion = self._selection.companions[name]
             number = builder.add_companion(name, companion.size)
-            if companion != label_file or not names.is_plain_label(stored_label):
+            if name != label_file or not names.is_plain_label(stored_label):
                 parts.append(Part(group.field(name), number, companion.size))
             if names.extension(name) in names.IMAGE_EXTENSIONS:
                 builder.remarks.rival("each image", 1)
-        label = builder.remarks.label_of(stored_label, label_file.name if label_file else "")
+        label = builder.remarks.label_of(stored_label, label_file)
         traits = Traits(group.field(item.name).lower())
         return Entry.of(group.key, Part("", 0, item.size), label, traits, parts)
 
-    def _label_file(self, item: Stored) -> Stored | None:
-        if group := self._selection.groups.get(item.name):
-            for name in group.members[1:]:
+    def _label_files(self) -> dict[str, str]:
+        """Map the name of each payload that has a label file to the name of that file."""
+        label_files: dict[str, str] = {}
+        for item in self.objects:
+            group = self._selection.groups.get(item.name)
+            for name in group.members[1:] if group else ():
                 if names.extension(name) in names.LABEL_EXTENSIONS:
-                    return self._selection.companions[name]
-        return None
+                    label_files.setdefault(item.name, name)
+        return label_files
 
-    def _read_label(self, item: Stored) -> bytes | None:
-        file = self._label_file(item)
-        if file is None:
-            return None
-        return self.read(file.name) if file.size <= names.MAX_LABEL_FILE_SIZE else b""
+    def _read_labels(self, files: Collection[str], to_repack: bool) -> dict[str, bytes | None]:
+        """Return the content of each label file. One that is too large for a label is empty."""
+        sizes = {name: self._selection.companions[name].size for name in files}
+        small = {name: size for name, size in sizes.items() if size <= names.MAX_LABEL_FILE_SIZE}
+        labels: dict[str, bytes | None] = dict.fromkeys(files, b"")
+        if small:
+            uri = self.store.uri
+            if to_repack:
+                self.account.check(f"repacking {uri}", self.size)
+            self.account.announce(f"indexing the labels of {uri}", sum(small.values()), len(small))
+            labels |= zip(small, parallel_map(self.read, small, self.store.threads), strict=True)
+        return labels
 
     def _visit(
         self, inspect: _Inspect, doing: str, reads_all: bool, progress: Progress
@@ -329,7 +337,7 @@ class Source:
     def _inspect_enough(
         self, inspect: _Inspect, doing: str, reads_all: bool, limit: int
     ) -> Generator[_ShardContent, None, None]:
-        """Inspect shards until they hold `limit` samples. The first tells how many that takes."""
+        """Inspect shards until they hold `limit` samples. The first one predicts the cost."""
         what = f"{doing} {limit:,} samples of {self.store.uri}"
         samples = 0
         bytes_done = 0

@@ -10,9 +10,8 @@ import contextlib
 import functools
 import logging
 import os
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,7 +21,7 @@ from ..backends.base import Backend
 from ..backends.location import Location, is_s3_uri, split_uri
 from ..backends.stores import FolderStore, Store
 from ..datasets import layout
-from ..datasets.cache import CachedDataset, Claims, DatasetCache
+from ..datasets.cache import Claims, DatasetCache
 from ..datasets.formats import FOR_ANY_SAMPLE, OBJECTS, TOKENS, WRITTEN, load_format
 from ..datasets.formats.records import Tokens
 from ..datasets.index import Index, IndexCache, Outline
@@ -59,115 +58,75 @@ class Extent(NamedTuple):
     """None for shards that have not been counted."""
 
 
-class StagedDataset(ABC):
-    """A dataset on a backend, ready to be read."""
+@dataclass
+class StagedDataset:
+    """A dataset on a backend: one that the plugin wrote, or a source that is read where it lies."""
 
-    def __init__(self, backend: Backend, location: Location, format: str, spec: DatasetSpec):
-        self.backend = backend
-        self.location = location
-        self.format = format
-        self.spec = spec
-        self.warnings: list[str] = []
+    stager: DatasetStager
+    backend: Backend
+    location: Location
+    spec: DatasetSpec
+    warnings: list[str] = field(default_factory=list)
+    source: Source | None = None
+    """The source, if it is read in place. Its shards are read only if a test needs the counts."""
+    known_index: Index | None = None
+    known_outline: Outline | None = None
+    reuse: Callable[[], bool] = lambda: True
+    """Prepares for another test, or returns False if the dataset must be staged again."""
 
-    @abstractmethod
+    @property
+    def format(self) -> str:
+        return str(self.spec.format)
+
+    def refuse_mixture(self) -> None:
+        """Raise if it holds several formats. Only a script, which is not audited, may read that."""
+        if self.source:
+            self.source.refuse_mixture()
+
     def index(self) -> Index:
         """Return the index. The first call may read every shard."""
+        if self.known_index is None:
+            assert self.source
+            self.refuse_mixture()
+            self.known_index = self.stager.shared(self.stager.index_of(self.source))
+        return self.known_index
 
     def outline(self) -> Outline:
         """Return the index, or just the counts if the format tells them more cheaply."""
-        return self.index()
+        if self.known_outline is None:
+            self.refuse_mixture()
+            if self.source and self.source.is_counted and self.known_index is None:
+                self.known_outline = self.stager.outline_of(self.source)
+            else:
+                self.known_outline = self.index()
+        return self.known_outline
 
     def names(self) -> list[str]:
         """Return the names of the data objects."""
+        self.refuse_mixture()
+        if self.source and not self.spec.samples:  # With a limit, only counting finds the objects.
+            return [item.name for item in self.source.objects]
         outline = self.outline()
         return [outline.name(number) for number in range(outline.objects)]
 
     def extent(self) -> Extent:
         """Return as much of its extent as is known without reading the data."""
+        source = self.source
+        if source and source.format == OBJECTS:
+            return Extent(source.size, len(source.objects), len(source.objects))
+        if source and self.known_index is None and self.known_outline is None:
+            with contextlib.suppress(MissingPartError, DataError):  # A user's loader may read it.
+                if source.is_known(self.stager.indexes):
+                    self.outline()
+            if self.known_outline is None:
+                return Extent(source.size, len(source.objects), None)
         outline = self.outline()
         return Extent(int(outline.sizes.sum()), outline.objects, len(outline))
 
-    def estimate_samples(self, most: int) -> int | None:
-        """Estimate the samples where `extent` lacks them, by reading at most `most` bytes."""
-        return None
-
-    def refuse_mixture(self) -> None:
-        """Raise if it holds several formats. Only a script, which is not audited, may read that."""
-        return None
-
-    def reuse(self) -> bool:
-        """Prepare for another test, or return False if the dataset must be staged again."""
-        return True
-
-
-class _WrittenDataset(StagedDataset):
-    """A dataset that the plugin wrote, in this run or in an earlier one."""
-
-    def __init__(
-        self, backend: Backend, spec: DatasetSpec, cache: DatasetCache, cached: CachedDataset
-    ) -> None:
-        super().__init__(backend, backend.location.under(cached.folder), str(spec.format), spec)
-        self._cache = cache
-        self._cached = cached
-
-    def index(self) -> Index:
-        return self._cached.index
-
-    def reuse(self) -> bool:
-        return self._cache.reuse(self._cached)
-
-
-class _SourceInPlace(StagedDataset):
-    """A source that is read where it lies. Its shards are read only if a test needs the counts."""
-
-    def __init__(
-        self, backend: Backend, spec: DatasetSpec, source: Source, stager: DatasetStager
-    ) -> None:
-        super().__init__(backend, backend.location, source.format, spec)
-        self.warnings = source.warnings
-        self._source = source
-        self._stager = stager
-        self._index: Index | None = None
-        self._outline: Outline | None = None
-        self._estimate = functools.cache(source.estimate_samples)
-
-    def refuse_mixture(self) -> None:
-        self._source.refuse_mixture()
-
-    def index(self) -> Index:
-        self.refuse_mixture()
-        if self._index is None:
-            self._index = self._stager.shared(self._stager.index_of(self._source))
-        return self._index
-
-    def outline(self) -> Outline:
-        self.refuse_mixture()
-        if self._outline is None:
-            only_count = self._index is None and self._source.is_counted
-            self._outline = self._stager.outline_of(self._source) if only_count else self.index()
-        return self._outline
-
-    def names(self) -> list[str]:
-        self.refuse_mixture()
-        if self.spec.samples:  # Only counting tells which objects hold that many.
-            return super().names()
-        return [item.name for item in self._source.objects]
-
-    def extent(self) -> Extent:
-        source = self._source
-        if source.format == OBJECTS:
-            return Extent(source.size, len(source.objects), len(source.objects))
-        is_at_hand = self._index is not None or self._outline is not None
-        with contextlib.suppress(MissingPartError, DataError):  # A user's loader may still read it.
-            if is_at_hand or source.is_known(self._stager.indexes):
-                return super().extent()
-        return Extent(source.size, len(source.objects), None)
-
-    def estimate_samples(self, most: int) -> int | None:
-        return self._estimate(most)
-
 
 class DatasetStager:
+    """Stages the datasets of one run, and holds their claims and temporary folders."""
+
     def __init__(
         self,
         settings: SessionSettings,
@@ -206,7 +165,7 @@ class DatasetStager:
         known = self._staged.get(key)
         if not known or not known.backend.alive or not known.reuse():
             _log.debug("staging %s", spec)
-            stage = self._stage_source if spec.source else self._stage_synthetic
+            stage = self._stage_source if spec.source else self._find_or_build
             self._staged[key] = stage(case, spec)
         if ranks:
             if ranks.rank == 0:
@@ -256,13 +215,6 @@ class DatasetStager:
         is_measured = case.measured and case.backend(self._settings) != BackendKind.MOTO
         return _with_layout(spec).sized_for(max(case.workers, 1) * ranks, is_measured)
 
-    def _stage_synthetic(self, case: CaseSpec, spec: DatasetSpec) -> StagedDataset:
-        def build(backend: Backend, store: Store) -> Index:
-            return self._write(layout.plan_synthetic(spec), backend, store)
-
-        identity = spec.identity() | {"encoder": layout.encoder_version(spec)}
-        return self._find_or_build(case, spec, identity, build)
-
     def _stage_source(self, case: CaseSpec, spec: DatasetSpec) -> StagedDataset:
         assert spec.source
         readers = self._ranks.size if self._ranks and not spec.repack else 1
@@ -275,41 +227,49 @@ class DatasetStager:
             if case.backend(self._settings) == BackendKind.SIMULATED and _can_serve(source):
                 server = self._backends.simulator(Path(source.store.uri), is_source=True)
             if server:
-                return _SourceInPlace(server, spec, source, self)
+                spec = replace(spec, format=source.format)
+                return StagedDataset(self, server, server.location, spec, source.warnings, source)
         source.refuse_mixture()
-
-        def build(backend: Backend, store: Store) -> Index:
-            index = self.index_of(source, to_repack=spec.repack)
-            if spec.repack:
-                plan = layout.plan_repack(source, index, str(spec.format), spec.shard_size)
-                return self._write(plan, backend, store)
-            self._check_upload(backend, int(index.sizes.sum()), index.objects)
-            layout.copy(source, index, store, self._progress)
-            return index
-
-        # The version is part of the key, since an earlier one read some sources' labels wrongly.
-        identity = spec.identity() | {"fingerprint": source.fingerprint, "rules": DATASETS.version}
-        written_spec = spec if spec.repack else replace(spec, format=source.format)
-        staged = self._find_or_build(case, written_spec, identity, build)
-        source.warn_if_too_few(len(staged.index()))  # A copy that was found left it uncounted.
+        staged = self._find_or_build(case, spec, source)
+        source.warn_if_too_few(len(staged.index()))  # Finding an earlier copy counted nothing.
         staged.warnings = source.warnings
         return staged
 
     def _find_or_build(
-        self,
-        case: CaseSpec,
-        spec: DatasetSpec,
-        identity: dict[str, object],
-        build: Callable[[Backend, Store], Index],
+        self, case: CaseSpec, spec: DatasetSpec, source: Source | None = None
     ) -> StagedDataset:
+        """Return a dataset from its backend's cache, and write it there first if it is missing."""
+        identity = spec.identity()
+        if source is None:
+            identity |= {"encoder": layout.encoder_version(spec)}
+        else:
+            # The version is part of the key, since an earlier one read some labels wrongly.
+            identity |= {"fingerprint": source.fingerprint, "rules": DATASETS.version}
+            spec = spec if spec.repack else replace(spec, format=source.format)
         label = size_label(spec.shard_size) if spec.shard_size else OBJECTS
         backend = self._backends.home(case.backend(self._settings), case.client, label)
         is_private = backend.label is BackendKind.MOTO  # `clean` cannot reach a run's own moto.
         cache = DatasetCache(backend.store, None if is_private else self._claims)
-        found = cache.get(identity, functools.partial(build, backend))
-        return _WrittenDataset(backend, spec, cache, replace(found, index=self.shared(found.index)))
+        found = cache.get(identity, functools.partial(self._build, spec, source, backend))
+        found = replace(found, index=self.shared(found.index))
+        location = backend.location.under(found.folder)
+        reuse = functools.partial(cache.reuse, found)
+        return StagedDataset(self, backend, location, spec, known_index=found.index, reuse=reuse)
 
-    def _write(self, plan: layout.Plan, backend: Backend, store: Store) -> Index:
+    def _build(
+        self, spec: DatasetSpec, source: Source | None, backend: Backend, store: Store
+    ) -> Index:
+        """Write synthetic samples, a repacked source or a copy of a source into `store`."""
+        if source is None:
+            plan = layout.plan_synthetic(spec)
+        elif spec.repack:
+            index = self.index_of(source, to_repack=True)
+            plan = layout.plan_repack(source, index, str(spec.format), spec.shard_size)
+        else:
+            index = self.index_of(source)
+            self._check_upload(backend, int(index.sizes.sum()), index.objects)
+            layout.copy(source, index, store, self._progress)
+            return index
         self._check_upload(backend, plan.size, plan.objects)
         return layout.write(plan, store, self._progress)
 

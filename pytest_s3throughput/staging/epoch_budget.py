@@ -169,9 +169,9 @@ class EpochBudget:
             return fetched
         extent = self._staged.extent()
         samples = extent.samples or (figures.samples if is_whole else None)
-        if not samples and not figures.bytes_delivered:
+        if not samples and not figures.bytes_delivered and self._staged.source:
             most = int(self._budget.settings.max_transfer * _SHARE_FOR_SIZING)
-            samples = self._staged.estimate_samples(most)
+            samples = self._staged.source.estimate_samples(most)
         size = extent.size * figures.samples // samples if samples else 0
         if figures.cache == CacheState.WARM and self._is_cached(size):
             return 0
