@@ -168,6 +168,7 @@ class LoaderConfig:
     client_name: str
     format: str
     access: str
+    workers: int = 0
     concurrency: int = 1
     streaming: bool = False
     decode: str | Callable[[bytes], Any] | None = "turbo"
@@ -181,10 +182,10 @@ class LoaderConfig:
 
 class S3Loader(DataLoader[Any], ReportsStats):
     remake: Callable[..., object]
-    """Makes a loader like this one, with some arguments changed."""
+    """Makes a loader like this one, with another `num_workers`."""
 
     def __init__(self, client: Client, index: Index, config: LoaderConfig) -> None:
-        options = dict(config.dataloader_arguments)
+        options: dict[str, Any] = config.dataloader_arguments | {"num_workers": config.workers}
         self.stats_listeners = []
         self.open_passes = 0
         self._client = client
@@ -197,22 +198,23 @@ class S3Loader(DataLoader[Any], ReportsStats):
         self._started = False
         self._passes_since_start = 0
         self._next_epoch = 0
-        self._has_own_order = "sampler" not in options and "batch_sampler" not in options
+        self._chooses_order = "sampler" not in options and "batch_sampler" not in options
 
-        worker_count = options.get("num_workers", 0)
         collate = options.pop("collate_fn", None)
-        assemble = Assembler(self._reader, config.decode, collate, has_workers=bool(worker_count))
+        assemble = Assembler(self._reader, config.decode, collate, has_workers=bool(config.workers))
         dataset: Any
         if config.format != OBJECTS and config.access == "sequential":
             buffer = config.shuffle_buffer
-            dataset = ShardSamples(self._reader, self._schedule, worker_count, buffer)
+            dataset = ShardSamples(self._reader, self._schedule, config.workers, buffer)
         else:
             dataset = RandomSamples(self._reader, assemble)
-            if self._has_own_order:
+            if self._chooses_order:
                 options["sampler"] = RankSampler(len(index), self._schedule)
         if "batch_sampler" in options:
             del options["batch_size"]
-        if not worker_count:  # DataLoader would refuse these, but a test may sweep over 0 workers.
+        if (
+            not config.workers
+        ):  # DataLoader would refuse these, but a test may sweep over 0 workers.
             for name in ("prefetch_factor", "persistent_workers", "multiprocessing_context"):
                 options.pop(name, None)
         elif "multiprocessing_context" not in options:
@@ -314,7 +316,7 @@ class S3Loader(DataLoader[Any], ReportsStats):
             stats.iterator = None
             self.open_passes -= 1
         stats.finished = True
-        if self._has_own_order:
+        if self._chooses_order:
             expected = sum(shares)
             if self.drop_last:
                 expected -= sum(samples % (self.batch_size or 1) for samples in shares)
@@ -324,7 +326,7 @@ class S3Loader(DataLoader[Any], ReportsStats):
     def _samples_per_worker(self) -> list[int]:
         if isinstance(self.dataset, ShardSamples):
             return self.dataset.samples_per_worker()
-        samples: Any = self.sampler if self._has_own_order else self._reader.index
+        samples: Any = self.sampler if self._chooses_order else self._reader.index
         batch_size = self.batch_size or 1
         count = max(self.num_workers, 1)
         batches, rest = divmod(len(samples), batch_size)

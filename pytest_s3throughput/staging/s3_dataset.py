@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -187,7 +188,7 @@ class DatasetAccess(KnownDataset):
         faults = self.case.faults
         spec = self.staged.spec
         prices = self.resources.settings.prices
-        about = spec.identity() | {"format": self.staged.format, "access": self.order}
+        about = spec.identity() | {"access": self.order}
         about |= {"store": backend.detail, "faults": vars(faults) if faults else None}
         if spec.source and not is_s3_uri(spec.source):
             # Only the folder's name counts, since checkouts lie in different places.
@@ -284,12 +285,12 @@ class S3Dataset:
             shuffle = access.order == "random" or access.has_shards
         if isinstance(decode, str):
             decode = parse_choice(decode, DECODERS, "decoder")
-        workers = dataloader_arguments.pop("num_workers", self.workers)
         ranks = access.resources.ranks
         config = LoaderConfig(
             client_name=name,
             format=access.staged.format,
             access=access.order,
+            workers=dataloader_arguments.pop("num_workers", self.workers),
             concurrency=_named("concurrency", parse_count, concurrency, 1, MAX_CONCURRENCY),
             streaming=streaming,
             decode="turbo" if decode is True else decode or None,
@@ -300,29 +301,20 @@ class S3Dataset:
             fields=bool(fields),
             dataloader_arguments={
                 "batch_size": _named("batch_size", parse_count, batch_size),
-                "num_workers": _named("num_workers", parse_count, workers, 0, MAX_WORKERS),
                 "pin_memory": access.pin_memory,
                 **dataloader_arguments,
             },
         )
         size = _named("cache_size", parse_size, cache_size) if cache_size else None
-        loader = access.loader(access.client(name, client_options or {}, size), config)
-        loader.remake = functools.partial(
-            self.loader,
-            batch_size,
-            concurrency,
-            decode,
-            client=client,
-            client_options=client_options,
-            shuffle=shuffle,
-            shuffle_buffer=shuffle_buffer,
-            seed=seed,
-            streaming=streaming,
-            cache_size=cache_size,
-            fields=fields,
-            **dataloader_arguments,
-        )
-        return loader
+
+        def make(num_workers: int) -> S3Loader:
+            workers = _named("num_workers", parse_count, num_workers, 0, MAX_WORKERS)
+            own_client = access.client(name, client_options or {}, size)
+            loader = access.loader(own_client, replace(config, workers=workers))
+            loader.remake = make
+            return loader
+
+        return make(config.workers)
 
 
 def _named(name: str, parse: Callable[..., int], *arguments: object) -> int:
