@@ -14,6 +14,7 @@ import json
 import mmap
 import os
 import re
+import uuid
 import zipfile
 from array import array
 from collections.abc import Iterable, Iterator
@@ -177,7 +178,7 @@ class Index(Outline):
 
         All the arrays share one file, since each map takes a file descriptor.
         """
-        path = folder / "index"
+        path = folder / f"index-{uuid.uuid4().hex}"
         places: _Places = {}
         with open(path, "wb") as file:
             for name, values in self._arrays.items():

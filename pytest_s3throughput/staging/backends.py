@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
@@ -161,11 +160,6 @@ class RunFolders:
             with contextlib.suppress(OSError):
                 self._record = scratch.record_places(places, records_of(self._settings))
         return self._own.path
-
-    def new_folder(self) -> Path:
-        own = self.open()
-        with Disk.temporary().writing():
-            return Path(tempfile.mkdtemp(dir=own))
 
     def close(self) -> None:
         if not self._own:

@@ -204,8 +204,9 @@ class DatasetStager:
 
     def shared(self, index: Index) -> Index:
         """Move an index into a file of this run, which workers map and do not copy."""
+        folder = self.folders.open()
         with Disk.temporary().writing():
-            return index.shared_through(self.folders.new_folder())
+            return index.shared_through(folder)
 
     def _complete_spec(self, case: CaseSpec) -> DatasetSpec:
         spec = replace(case.dataset, shard_size=case.shard_size, repack=case.relaid)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import linecache
 import re
 import sys
@@ -43,9 +44,12 @@ _LINES_SEARCHED = 15
 
 
 class _DataLoaderCall(NamedTuple):
-    loader_id: int
+    """A call of `DataLoader` that the user's function made."""
+
+    number: int
+    """How many other DataLoaders the function made before this one."""
     arguments: Settings
-    """Only the settings among them, since a dataset must not outlive its trial."""
+    """Only the arguments that are settings, since a dataset must not outlive its trial."""
     site: Site | None
 
 
@@ -68,16 +72,10 @@ class Knobs:
         self._parameters = inspect.signature(function).parameters
         self._returned: _DataLoaderCall | None = None
         """The call that made the loader which the function returns, if that is a DataLoader."""
-        self._returned_number: int | None = None
-        """How many other DataLoaders the function makes before that one."""
 
         asked = self._parse(vary)
         required = self._required(asked)
-        loader, calls = self._call(required, {})
-        for number, call in enumerate(calls):
-            if call.loader_id == id(loader):
-                self._returned = call
-                self._returned_number = number
+        loader, self._returned = self._call(required, {})
         self.is_indexed = facts_of(loader).items is not None
         self._today = self._defaults() | required
 
@@ -177,16 +175,20 @@ class Knobs:
         loader, _ = self._call(arguments, changes)
         return loader
 
-    def _call(self, arguments: Settings, changes: Settings) -> tuple[Any, list[_DataLoaderCall]]:
-        """Call the function, and slip `changes` into the DataLoader that it will return."""
-        calls: list[_DataLoaderCall] = []
+    def _call(self, arguments: Settings, changes: Settings) -> tuple[Any, _DataLoaderCall | None]:
+        """Call the function, and apply `changes` to the DataLoader that it will return.
+
+        Return the loader and, if it is a DataLoader, the call that made it.
+        """
+        numbers = itertools.count()
+        calls: dict[int, _DataLoaderCall] = {}
 
         def before_dataloader(loader: object, given: Settings) -> None:
-            is_returned = len(calls) == self._returned_number
             names = given.keys() & {*_TORCH_DEFAULTS, "batch_sampler"}
             site = own_site(self._files, inspect.currentframe())
-            calls.append(_DataLoaderCall(id(loader), {name: given[name] for name in names}, site))
-            if is_returned and changes:
+            call = _DataLoaderCall(next(numbers), {name: given[name] for name in names}, site)
+            calls[id(loader)] = call
+            if changes and self._returned and call.number == self._returned.number:
                 given.update(changes)
                 if not given.get(WORKERS):  # torch refuses these without workers.
                     given.update({PREFETCH: None, "persistent_workers": False})
@@ -194,7 +196,8 @@ class Knobs:
         with contextlib.ExitStack() as stack:
             if data := sys.modules.get("torch.utils.data"):
                 stack.callback(intercept(data.DataLoader, before_dataloader))
-            return self._function(**arguments), calls
+            loader = self._function(**arguments)
+        return loader, calls.get(id(loader))
 
     # The lines to change.
 
