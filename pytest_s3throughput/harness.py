@@ -18,7 +18,7 @@ from .staging.s3_dataset import DatasetAccess, S3Dataset
 
 
 class Harness:
-    """Holds the parts that are open. The meter learns of the others, whichever came first."""
+    """Holds the parts that are open. The meter is told of each, in any order of opening."""
 
     def __init__(self, resources: SessionResources) -> None:
         self.resources = resources

@@ -122,6 +122,7 @@ def unclaimed(build: Store) -> Iterator[None]:
 
 
 def refuse_if_leased(build: Store) -> None:
+    """Raise `InUse` if the build has a lease that has not expired."""
     for item in build.list(_LEASES):
         try:
             lease = DATASET_LEASES.read(json.loads(build.read(item.name) or b""), item.name)
@@ -158,7 +159,7 @@ class Build:
     foreign: int = 0
     """The number of objects in the build's folder that someone else put there."""
     refusal: str | None = None
-    """The reason to keep it after all, if this release cannot read what describes it."""
+    """Why the build must be kept, if this release cannot read its owner.json or its manifest."""
 
     @property
     def address(self) -> str:
@@ -166,6 +167,8 @@ class Build:
 
 
 class DatasetCache:
+    """Finds, builds and deletes the plugin's datasets in one store."""
+
     def __init__(self, store: Store, claims: Claims | None = None) -> None:
         """Each build that is made or found is added to `claims`, so that `clean` spares it."""
         self.store = store
@@ -192,7 +195,10 @@ class DatasetCache:
             yield
 
     def _locks(self) -> Iterator[tuple[Path, bool]]:
-        """Yield each lock file and whether a run holds it. We hold a free one until the next."""
+        """Yield each lock file, and whether a run holds it.
+
+        A free lock is held until the next item is asked for, so that the caller can delete it.
+        """
         if not isinstance(self.store, FolderStore):
             return
         for path in sorted(self.store.root.glob(".*.lock")):
@@ -216,6 +222,7 @@ class DatasetCache:
                     os.unlink(path)
 
     def find(self, address: str) -> CachedDataset | None:
+        """Claim and return the finished dataset at `address`, if it is there and intact."""
         manifest = self._json(f"{address}/manifest.json")
         if "build" not in manifest:
             return None
@@ -242,6 +249,7 @@ class DatasetCache:
         return self.is_intact(cached)
 
     def is_intact(self, cached: CachedDataset) -> bool:
+        """Return whether the store has the index's objects, at their sizes."""
         expected = dict(cached.index.files())
         limit = None if isinstance(self.store, FolderStore) else _OBJECTS_CHECKED_IN_BUCKET
         listed = list(itertools.islice(self.store.under(cached.folder).list(), limit))
@@ -279,7 +287,7 @@ class DatasetCache:
                 self._delete(build)
 
     def _json(self, name: str) -> dict[str, Any]:
-        """Read a manifest or an owner.json. One that is missing or not ours reads as empty."""
+        """Read a manifest or an owner.json. A missing or foreign file reads as empty."""
         try:
             content = json.loads(self.store.read(name) or b"{}")
         except ValueError:
@@ -326,11 +334,11 @@ class DatasetCache:
         return build
 
     def _data_matcher(self, build: Build) -> Callable[[str], object]:
-        """Return a test of whether we wrote the data object that has a name inside the build."""
+        """Return a function that tells from a name inside the build whether we wrote the object."""
         index = self._index_of(build.folder)
         if index is not None:
             return {f"data/{name}" for name, _ in index.files()}.__contains__
-        if build.spec.get("source"):  # It is unfinished, so nobody was ever shown its folder.
+        if build.spec.get("source"):  # Nobody else knows an unfinished build's folder.
             return lambda relative: relative.startswith("data/")
         return _SYNTHETIC_NAME.fullmatch
 

@@ -46,10 +46,10 @@ _ARRAYS = (*_TEXT_COLUMNS, *_NUMBER_COLUMNS, "about")
 _TAR_FRAMING = 2048
 """The bytes that a tar spends on each sample's header, padding and label."""
 _TAR_ENDING = 10240
-"""The most that pads the end of a tar."""
+"""The most bytes of padding at the end of a tar."""
 _CACHED_NAME = re.compile(r"[0-9a-f]{24}\.npz(\.[0-9a-f]{8}\.partial)?")
 _VERSION_MEMBER = "about.json"
-"""Holds the version of a cached index. One of version 1 has no such member."""
+"""This member of a cached index holds its format version. Version 1 lacks the member."""
 
 Arrays = dict[str, NDArray[Any]]
 _Places = dict[str, tuple[str, int, int]]
@@ -231,7 +231,7 @@ class IndexBuilder:
         self._least_bytes = 0
         self._columns = {name: array("Q" if name == "digests" else "q") for name in _NUMBER_COLUMNS}
         self._blobs = {name: bytearray() for name in _TEXT_COLUMNS}
-        # These number each distinct value in the order in which it first comes.
+        # These three give each distinct value a number, in the order of first appearance.
         self._traits: dict[Traits, int] = {}
         self._folders: dict[str, int] = {}
         self._class_names: dict[str, int] = {}
@@ -249,11 +249,13 @@ class IndexBuilder:
         return len(self._columns["companion_sizes"]) - 1
 
     def add_counted(self, name: str, size: int, count: Count) -> None:
+        """Add an object whose samples were only counted."""
         self._least_bytes += min(count.least_bytes, size)
         self.samples += count.samples
         self._end_object(name, size)
 
     def add(self, name: str, size: int, entries: Iterable[Entry]) -> None:
+        """Add an object with the entries of its samples."""
         columns = self._columns
         for entry in entries:
             parts = json.dumps(entry.parts).encode() if entry.parts else b""
@@ -333,7 +335,7 @@ class IndexCache:
         return os.path.isfile(path) and check_version(path, str(path)) == DATASETS.version
 
     def get(self, fingerprint: str, kind: type[OutlineT]) -> OutlineT | None:
-        """Return None if it is missing or damaged, or so old that its labels may be wrong."""
+        """Return the cached index, unless it is damaged or so old that its labels may be wrong."""
         if self.has(fingerprint):
             name = f"{fingerprint}.npz"
             with contextlib.suppress(StoreError, DataError):

@@ -38,17 +38,18 @@ _VOCABULARY = 50_257
 _MAX_JPEG_SIZE = 32 * 10**6
 """Larger samples are random bytes, since volumes of that size are not stored as one JPEG."""
 _NOISE_OFFSETS = 1 << 22
+"""The number of places in the pool of noise at which an image can begin."""
 _NOISE_STRIDE = 1_000_003
-"""It is odd, so that no two of the first `_NOISE_OFFSETS` samples are alike."""
+"""The stride is odd, so that no two of the first `_NOISE_OFFSETS` samples are alike."""
 _ASPECT = 4 / 3
 _QUALITY = 75
-# The size of a JPEG of noise at that quality.
+# These two give the size of a JPEG of noise at that quality.
 _JPEG_HEADER = 623
 _BYTES_PER_PIXEL = 0.597
 
 _MAX_SHARDS_AT_ONCE = 8
-"""Each shard in the making takes its room in the temporary folder."""
-# An allowance for keys, labels, headers and footers, when room is checked.
+"""Each shard takes up room in the temporary folder while it is written."""
+# The check for free room allows these bytes for keys, labels, headers and footers.
 _OVERHEAD_OF_SAMPLE = 256
 _OVERHEAD_OF_SHARD = 1 << 16
 
@@ -96,7 +97,7 @@ def encoder_version(spec: DatasetSpec) -> str:
 
 
 class SourceSamples:
-    """Reads a source's samples with all their fields, so that they can be laid out anew."""
+    """Reads a source's samples with all their fields, so that they can be repacked."""
 
     def __init__(self, source: Source, index: Index) -> None:
         if source.format in ("mds", "litdata"):
@@ -144,6 +145,7 @@ class SourceSamples:
                 self._cleanups[shard].close()
 
     def read(self, wanted: range) -> Iterator[Sample]:
+        """Yield the samples that have these numbers, each checked against the index."""
         source = self._source
         if source.format == OBJECTS:
             yield from parallel_map(self._read_loose_sample, wanted, source.store.threads)
@@ -222,8 +224,9 @@ class Plan:
         return f"shard-{shard:06d}.{load_format(self.format).extension}"
 
     def room_for(self, shard: int) -> int:
-        each = self.size // self.samples + _OVERHEAD_OF_SAMPLE
-        return each * len(self.samples_of(shard)) + _OVERHEAD_OF_SHARD
+        """Estimate the bytes that a shard will take on the disk."""
+        per_sample = self.size // self.samples + _OVERHEAD_OF_SAMPLE
+        return per_sample * len(self.samples_of(shard)) + _OVERHEAD_OF_SHARD
 
 
 def plan_synthetic(spec: DatasetSpec) -> Plan:
@@ -249,6 +252,7 @@ def plan_synthetic(spec: DatasetSpec) -> Plan:
 
 
 def plan_repack(source: Source, index: Index, format: str, shard_size: int | None) -> Plan:
+    """Plan shards of at most `shard_size` bytes, or without a size an object for each sample."""
     lengths = index.lengths + index.extras
     starts = []
     if shard_size:
@@ -314,6 +318,7 @@ def threads_with_room(plan: Plan, shards: Sequence[int], store: Store) -> int:
 
 
 def write_shard(plan: Plan, number: int, store: Store) -> Written:
+    """Write one shard in the temporary folder, and then move it into `store`."""
     name = plan.shard_name(number)
     format = load_format(plan.format)
     given_traits = []
@@ -367,7 +372,7 @@ def _with_companions(entry: Entry, builder: IndexBuilder) -> Entry:
 
 
 def _with_member_keys(samples: Iterable[Sample]) -> Iterator[Sample]:
-    """Make keys safe as file names: a dot would end a tar member's key, and twins would merge."""
+    """Make keys safe as file names: in a tar, a dot ends a key and equal keys merge."""
     used: set[str] = set()
     for sample in samples:
         *folders, base = [part for part in sample.key.split("/") if part] or ["_"]

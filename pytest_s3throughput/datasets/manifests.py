@@ -1,7 +1,7 @@
 """Reads manifests: JSONL, CSV or TSV files in which each row names the file of one sample.
 
-No column is asked for by name. A cell names a file if it ends as that file's path does, since a
-manifest often keeps the folders of the machine on which it was written.
+No column is asked for by name. A cell names a file if it has the same ending as that file's path,
+since a manifest often keeps the folders of the machine on which it was written.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ from . import names
 NAME = re.compile(r"\.(jsonl?|csv|tsv)(\.gz)?$", re.I)
 _DELIMITERS = ",\t;|"
 _MOST_FILES_IN_ROW = 8
-"""A row with more describes a whole dataset, as COCO's annotations do."""
+"""A row that names more files describes a whole dataset, as COCO's annotations do."""
 
 
 class Manifest(NamedTuple):
     rows: int
-    """Those that name a file, found or not. Several may be parts of one recording."""
+    """The rows that name a file, whether or not it exists. Several may name one recording."""
     files: set[str]
     missing: list[str]
 
@@ -54,7 +54,7 @@ class Finder:
 
 
 def _endings(path: str) -> list[str]:
-    """Return the path, and then the same with ever fewer of its folders."""
+    """Return a path's endings, the longest first: `a/b/c`, `b/c` and `c`."""
     parts = path.split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 

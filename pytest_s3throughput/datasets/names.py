@@ -1,4 +1,4 @@
-"""Tells from names what a file is, which files make one sample, and what class it has."""
+"""Works out from file names what each file is, which files form a sample, and its class."""
 
 from __future__ import annotations
 
@@ -39,12 +39,12 @@ _RIFF_TYPES = {b"WEBP": "webp", b"WAVE": "wav"}
 _SERIAL = re.compile(r"((?:.*\.)?(?:\d[\d_-]*|[0-9a-f]{16,}))\.(.+)", re.S)
 """Matches what follows a name's first dot, if a number or a hash in it tells files apart."""
 _MOST_VIEWS = 8
-"""More numbered files than this, under a key that is no ID, are samples and not one's views."""
+"""If more numbered files share a key that has no digit, each of them is a sample."""
 
 Label = int | str
 """A class's number, or its name until the whole dataset has been seen. -1 means no label."""
 MAX_LABEL_FILE_SIZE = 4096
-"""A larger file holds no single label, and is not read."""
+"""A larger file cannot be a single label, so it is not read."""
 _LONGEST_CLASS_NAME = 200
 """Longer text is a caption."""
 NO_CLASS = "labels that are no class, so that `label` is -1 and loader(fields=True) has them"
@@ -175,6 +175,7 @@ def groups_in_folder(data: Collection[str], others: Iterable[str], apart: bool) 
 def _groups_by_stem(
     members: Iterable[str], data: Collection[str], is_archive: bool
 ) -> Iterator[Group]:
+    """Group files by stem, and split a group whose members are numbered samples of their own."""
     by_stem = defaultdict(list)
     for member in members:
         by_stem[stem(member)].append(member)
@@ -182,7 +183,7 @@ def _groups_by_stem(
         serials = {member: _serial(member) for member in together}
         numbers = set(serials.values()) - {""}
         is_id = any(letter.isdigit() for letter in key.rpartition("/")[2])
-        # A caption or a label that they share makes them the views or frames of one sample.
+        # Numbered files that share a caption or a label are the views or frames of one sample.
         share_a_file = any(not serials[member] and member not in data for member in together)
         are_views = is_archive and is_id and all(len(number) < 3 for number in numbers)
         if not numbers or are_views or (share_a_file and (is_id or len(numbers) <= _MOST_VIEWS)):
@@ -195,6 +196,7 @@ def _groups_by_stem(
 
 
 def _serial(name: str) -> str:
+    """Return the number or hash after a name's first dot, as the 7 of `cat.7.jpg`, or nothing."""
     found = _SERIAL.fullmatch(name, len(stem(name)) + 1)
     return found[1] if found else ""
 
@@ -248,7 +250,7 @@ def is_plain_label(value: object) -> bool:
 def classes_of(folders: Collection[str]) -> list[int]:
     """Return each folder's class, which is its top folder's place as in torchvision's ImageFolder.
 
-    A folder that holds everything is no class, and nor is a split that holds classes.
+    Outer folders are skipped if one holds everything, or if they are splits such as `train`.
     """
     paths = [folder.split("/") if folder else [] for folder in folders]
     while any(len(path) > 1 for path in paths):

@@ -30,7 +30,7 @@ _LONGEST_HASH = 64
 """A binary field that is no longer than a SHA-512 is more likely a checksum than data."""
 
 Fields = dict[str, Any]
-"""Everything in a sample but its payload, its key and a plain label. Files are bytes."""
+"""All of a sample except its payload, its key and a plain label. A file's value is its bytes."""
 
 
 class Traits(NamedTuple):
@@ -43,7 +43,7 @@ class Traits(NamedTuple):
     compression: str = ""
     """The compression of the whole shard."""
     dtype: str = ""
-    """The type, which is set together with `shape` if the bytes are those of an array."""
+    """The type of the elements, if the payload is an array. `shape` is then set too."""
     shape: tuple[int, ...] = ()
 
 
@@ -63,17 +63,17 @@ class Part(NamedTuple):
 
     name: str
     offset: int
-    """Bytes into the shard or, for a file of its own, its number among the index's companions."""
+    """The byte offset in the shard. For a loose file, its number among the index's companions."""
     length: int
     digest: int = 0
 
 
 class Entry(NamedTuple):
-    """A sample as the index knows it. The offset, length and digest are its payload's."""
+    """A sample as the index knows it. The offset, length and digest describe its payload."""
 
     key: str
     offset: int
-    """Bytes into the shard, or rows where the format's own library does the reading."""
+    """The byte offset in the shard, or the row's number if the format's library reads it."""
     length: int
     label: names.Label
     digest: int
@@ -101,11 +101,12 @@ class Count(NamedTuple):
 
 
 def digest(data: bytes) -> int:
+    """Return the checksum of a payload. It is never 0, which stands for an unknown digest."""
     return xxhash.xxh3_64_intdigest(data) or 1
 
 
 def length_and_digest(pieces: Iterable[memoryview]) -> tuple[int, int]:
-    """Return what the joined pieces would give, without joining them."""
+    """Return the total length and the digest of the pieces, without joining them."""
     state = xxhash.xxh3_64()
     length = 0
     for piece in pieces:
@@ -122,7 +123,7 @@ def check_size(name: str, size: int) -> None:
 
 @dataclasses.dataclass
 class Remarks:
-    """What reading a source came across, which its user should hear of or the audit allow for.
+    """Facts about a source that its user should be told, or that the audit must allow for.
 
     The index stores these fields as JSON, under these names.
     """
@@ -139,11 +140,13 @@ class Remarks:
     """The rows of each manifest, and the number of files that they name."""
 
     def note(self, text: str, place: str, times: int = 1) -> None:
+        """Count a remark for the user, and keep the first place to which it applied."""
         if times:
             before, first_place = self.notes.get(text, (0, place))
             self.notes[text] = (before + times, first_place)
 
     def rival(self, reading: str, more: int) -> None:
+        """Record that another way to read the files finds `more` samples than we do."""
         if more:
             self.rivals[reading] = self.rivals.get(reading, 0) + more
 
@@ -267,7 +270,7 @@ def key_of(value: object) -> str:
 
 
 def as_row(sample: Sample) -> Fields:
-    """Return a sample as a table's row. Text keeps its column, and an odd label its value."""
+    """Return a sample as a table's row. Text keeps its column's name."""
     fields = sample.fields or {}
     column = sample.traits.column
     row: Fields = {"key": sample.key, "label": sample.label}
@@ -285,7 +288,7 @@ def as_row(sample: Sample) -> Fields:
 
 
 def as_files(sample: Sample, taken: Collection[str]) -> dict[str, bytes]:
-    """Return a sample's fields as files, by what follows the key in each file's name."""
+    """Return a sample's fields as files, by the suffix that follows the key in a name."""
     files: dict[str, bytes] = {}
     if sample.traits.column == WHOLE_ROW:
         return files

@@ -26,7 +26,7 @@ from .samples import Count, Entry, Part, Remarks, Traits, check_size
 from .selection import matching, select
 
 _SHARDS_AT_ONCE = 4
-"""Each shard that is read whole takes its room in the temporary folder."""
+"""Each shard that is downloaded takes up room in the temporary folder."""
 
 
 class ReadAccount:
@@ -163,7 +163,7 @@ class Source:
 
     @property
     def is_counted(self) -> bool:
-        """Return whether making the outline takes less than making the index."""
+        """Return whether the samples can be counted more cheaply than they can be indexed."""
         return self.format != OBJECTS and self.shard_format.is_counted
 
     def is_known(self, cache: IndexCache) -> bool:
@@ -173,6 +173,8 @@ class Source:
         return cache.has(self.fingerprint)
 
     def outline(self, progress: Progress, cache: IndexCache | None = None) -> Outline:
+        """Return the number of samples in each shard, from `cache` if it is there."""
+
         def count_shards() -> Outline:
             builder = IndexBuilder()
             builder.remarks.doubt = self._selection.doubt
@@ -187,7 +189,7 @@ class Source:
     def index(
         self, progress: Progress, cache: IndexCache | None = None, to_repack: bool = False
     ) -> Index:
-        """Return the index. With `to_repack`, refuse at once if a second read would be refused."""
+        """Return the index. With `to_repack`, raise first if reading twice would pass the cap."""
         builder = IndexBuilder()
         builder.remarks.doubt = self._selection.doubt
         for note in self._selection.notes:

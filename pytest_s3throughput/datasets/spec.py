@@ -17,8 +17,9 @@ MAX_MEMBER_SIZE = 2 * 1024**3
 MAX_WORKERS = 1024
 
 _BATCHES_PER_WORKER = 4
-"""One batch to start, and enough after it to tell the steady rate from the prefetched batches."""
+"""Each worker needs enough batches to tell its steady rate from what it prefetched."""
 _FEWEST_MEASURED_SAMPLES = 1024
+"""This gives eight batches of the default size, even without workers."""
 _UNMEASURED_SAMPLES = 64
 """A test that measures nothing needs only enough samples to exercise its code."""
 _DEFAULT_SIZE_LIMIT = 4 * 10**9
@@ -27,6 +28,8 @@ _DEFAULT_SIZE_LIMIT = 4 * 10**9
 
 @dataclass(frozen=True)
 class DatasetSpec:
+    """The arguments of the `s3_dataset` marker, with the test's shard size."""
+
     samples: int | None = None
     sample_size: int = DEFAULT_SAMPLE_SIZE
     seed: int = 0
@@ -34,7 +37,7 @@ class DatasetSpec:
     format: str | None = None
     shard_size: int | None = None
     repack: bool = False
-    """Whether a source is laid out anew, by `shard_size`, or read as it is stored."""
+    """Whether a source is rewritten to suit `shard_size`. Otherwise it is read as it is stored."""
     kind: str = "images"
     sequence_length: int | None = None
     dtype: str | None = None

@@ -48,6 +48,7 @@ def _check_pixels(width: int, height: int) -> None:
 
 
 def decode_turbo(data: bytes) -> torch.Tensor:
+    """Decode and resize a JPEG with libjpeg-turbo and torch, and any other image with Pillow."""
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
         _check_pixels(width, height)
@@ -130,7 +131,7 @@ DECODERS = {"turbo": decode_turbo, "pillow": decode_pillow}
 
 
 _forks = 0
-"""How often this process has forked."""
+"""The number of times that this process has forked."""
 
 
 def _note_fork() -> None:
@@ -188,6 +189,7 @@ class SegmentPool:
 
 
 def _receive(segment: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """Unpickle a lease as a tensor, which frees its segment when its last view is gone."""
     whole = segment.numpy()
     pixels = whole[: math.prod(shape)].reshape(shape)
     # The tensor's storage keeps this array, for as long as any view of it lives.
@@ -222,7 +224,7 @@ class Pending:
 
     size: int
     samples: Callable[[], Iterable[tuple[int, Fetched]]]
-    """Gives each sample with its place in the batch."""
+    """Starts the reads, and yields each sample with its position in the batch."""
 
 
 class Assembler:

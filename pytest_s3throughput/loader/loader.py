@@ -38,6 +38,8 @@ T = TypeVar("T")
 
 @dataclass
 class Schedule:
+    """What decides the order of an epoch, and which part of it this rank reads."""
+
     seed: int | None
     """None keeps the stored order."""
     rank: int = 0
@@ -165,6 +167,8 @@ class ShardSamples(IterableDataset[Any]):
 
 @dataclass(frozen=True)
 class LoaderConfig:
+    """The arguments of `S3Dataset.loader`, checked, with the test's format and rank."""
+
     client_name: str
     format: str
     access: str
@@ -181,6 +185,8 @@ class LoaderConfig:
 
 
 class S3Loader(DataLoader[Any], ReportsStats):
+    """A DataLoader that checks each epoch for lost and repeated samples, and reports its work."""
+
     remake: Callable[..., object]
     """Makes a loader like this one, with another `num_workers`."""
 
@@ -198,6 +204,7 @@ class S3Loader(DataLoader[Any], ReportsStats):
         self._started = False
         self._passes_since_start = 0
         self._next_epoch = 0
+        # With a user's sampler, we cannot know which samples are due.
         self._chooses_order = "sampler" not in options and "batch_sampler" not in options
 
         collate = options.pop("collate_fn", None)
@@ -256,6 +263,7 @@ class S3Loader(DataLoader[Any], ReportsStats):
             self._client.stop()
 
     def forget_caches(self) -> None:
+        """Make the next pass cold, unless no pass has warmed anything."""
         if self._passes_since_start:
             self.stop()
 
@@ -324,6 +332,7 @@ class S3Loader(DataLoader[Any], ReportsStats):
             stats.audit_ranks = self._audit_ranks
 
     def _samples_per_worker(self) -> list[int]:
+        """Return how many samples each of this rank's workers delivers in the coming epoch."""
         if isinstance(self.dataset, ShardSamples):
             return self.dataset.samples_per_worker()
         samples: Any = self.sampler if self._chooses_order else self._reader.index

@@ -32,7 +32,7 @@ _STREAM_BLOCK = 4 * 1024 * 1024
 _OPEN_SHARDS = 256
 """An open shard holds its footer or its tables in memory, so only this many stay open."""
 _SMALL_SAMPLE = 1 << 20
-"""A whole batch of smaller samples may be in memory before any of it is decoded."""
+"""Samples below this size are all requested at once, since a whole batch fits in memory."""
 _MISSING = re.compile("NoSuchKey|key does not exist|404 Not Found", re.I)
 
 
@@ -44,7 +44,7 @@ class Fetched(NamedTuple):
 
 
 class Reader:
-    """Says what to read and how. It is plain data, and connects in each process that uses it."""
+    """Describes what to read and how. It can be pickled, and connects anew in each process."""
 
     def __init__(
         self,
@@ -262,7 +262,7 @@ class _Connection:
 
 @contextlib.contextmanager
 def _naming(place: str) -> Iterator[None]:
-    """Turn what a client or a format raises into an error of ours that names the object."""
+    """Turn an error of a client or a format into one of ours, which names the object."""
     try:
         yield
     except ThroughputError as error:

@@ -39,7 +39,7 @@ def context() -> Any:
 
 @functools.cache
 def warm_up() -> None:
-    """Start the fork server now, so that the first test's start-up is like the others'."""
+    """Start the fork server now, so that the first test does not pay for that."""
     process = context().Process(target=os.getpid)
     process.start()
     process.join()

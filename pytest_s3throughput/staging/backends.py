@@ -24,6 +24,8 @@ _log = logging.getLogger(__name__)
 
 
 class BackendPool:
+    """Starts each backend when a test first needs it, and keeps it for later tests."""
+
     def __init__(self, settings: SessionSettings) -> None:
         self._settings = settings
         self._started: dict[object, Backend] = {}
@@ -42,7 +44,7 @@ class BackendPool:
             for key, backend in self._started.items()
             if isinstance(backend, SimulatedBackend) and backend.is_source
         ]
-        # Each idle server costs memory, CPU and probing. The latest stays for the rest of a sweep.
+        # Idle servers cost memory and CPU. The latest stays, since the next test may need it.
         for key in of_sources[:-1]:
             self._started.pop(key).stop()
 
@@ -132,7 +134,7 @@ def _usual_places(settings: SessionSettings) -> list[Path]:
     places = [Path(settings.cache_dir)] if settings.cache_dir else []
     with contextlib.suppress(StoreError):
         places.append(Disk.temporary().folder)
-    if named := os.environ.get("TMPDIR"):  # Python passes over one that leftovers have filled.
+    if named := os.environ.get("TMPDIR"):  # Python ignores a TMPDIR that is full of leftovers.
         places.append(Path(named).absolute())
     return places
 
@@ -156,7 +158,7 @@ class RunFolders:
             with disk.writing():
                 places = [*_usual_places(self._settings), scratch.settle_sockets()]
             self._own = disk.scratch("run")
-            # A run may need nothing else of a home folder that is read-only.
+            # A read-only data folder must not fail a run that needs nothing else from it.
             with contextlib.suppress(OSError):
                 self._record = scratch.record_places(places, records_of(self._settings))
         return self._own.path

@@ -1,4 +1,4 @@
-"""The case that one test asks for."""
+"""The dataset, client, trainer and limits that one test asks for."""
 
 from __future__ import annotations
 

@@ -24,9 +24,11 @@ _SHARE_FOR_SIZING = 0.1
 
 
 class BuiltInLoader(NamedTuple):
+    """What the estimates need to know of a built-in loader that the test has made."""
+
     batch_size: int
     cache_size: float
-    """0 means that it has no disk cache."""
+    """The bytes that its disk cache may hold, or 0 if it has none."""
 
 
 class _Bounds(NamedTuple):
@@ -42,10 +44,12 @@ class _OpenEpoch:
     bounds: _Bounds
     charged: int = 0
     due_if_cold: int = 0
-    """What was not charged, because a disk cache was expected to serve the epoch."""
+    """The bytes that were not charged, because a disk cache was expected to serve the epoch."""
 
 
 class EpochBudget:
+    """Charges each epoch of one test in advance, and corrects the charge when the epoch ends."""
+
     def __init__(
         self,
         budget: TransferBudget,
@@ -63,18 +67,18 @@ class EpochBudget:
         self._readers = ranks * max(workers, 1)
         self._uri = staged.location.uri
         self._planned = 0
-        """The least that the measurements which have not begun will read, as in a comparison."""
+        """The fewest bytes that planned measurements will read. A comparison plans several."""
         self._open_epochs: list[_OpenEpoch] = []
         self._most_read: dict[_Bounds, int] = {}
 
     def announce_epoch(self) -> None:
-        """Say an epoch's price for a test that runs on ranks, whose own lines nobody sees."""
+        """Print an epoch's price for a test that runs on ranks, since their output is hidden."""
         extent = self._staged.extent()
         price = self._price(extent, extent.size)
         self._budget.progress.say(f"reading {self._uri} on ranks: a whole epoch would be {price}")
 
     def plan(self, options: ReadingOptions, fewest_rounds: int, most_rounds: int) -> None:
-        """Say a measurement's price, or refuse it if even its least would pass the cap."""
+        """Print a measurement's price, or refuse it if its fewest rounds would pass the cap."""
         is_bounded = bool(options.batches or options.seconds)
         if not is_bounded and self._staged.spec.samples:
             self._staged.outline()  # Only the shards that hold those samples count, so find them.
@@ -105,7 +109,7 @@ class EpochBudget:
         self._budget.progress.say(f"reading {what}: {price}")
 
     def begin_epoch(self, options: ReadingOptions) -> None:
-        """Charge an epoch at once, since one that fails has been read all the same."""
+        """Charge an epoch in advance, since an epoch that fails has also read its bytes."""
         self._budget.settle()
         self._planned = 0
         epoch = _OpenEpoch(_Bounds(options.batches, options.seconds, options.expect))
@@ -151,7 +155,7 @@ class EpochBudget:
         return bool(self.loaders) and all(0 < size <= loader.cache_size for loader in self.loaders)
 
     def _least_of_epoch(self, options: ReadingOptions, extent: Extent) -> int:
-        """Return the least that an epoch reads, or 0 if only running one can tell."""
+        """Return the fewest bytes that an epoch reads, or 0 if only running it can tell."""
         if options.seconds:
             return 0
         if not extent.samples:  # Without a count, expect= may well name every sample.
@@ -163,6 +167,7 @@ class EpochBudget:
         return extent.size * samples // extent.samples
 
     def _bytes_read(self, figures: Figures, is_whole: bool) -> int:
+        """Return the bytes that an epoch fetched, or an estimate if they were not all counted."""
         fetched = figures.bytes_fetched
         # Where the cache's state is unknown, a user's loader may also have an uncounted client.
         if fetched is not None and (self.loaders or figures.cache != CacheState.UNKNOWN):

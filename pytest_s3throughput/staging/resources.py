@@ -74,6 +74,8 @@ def with_reference(machine: Machine, history: History) -> Machine:
 
 
 class SessionResources:
+    """Holds what outlives one test, and makes each test's meter."""
+
     def __init__(
         self,
         settings: SessionSettings,
@@ -82,7 +84,7 @@ class SessionResources:
         ranks: RankGroup | None = None,
         others: Callable[[], Collection[int]] = tuple,
     ) -> None:
-        """`others` returns those of our processes, besides the servers, that are in no pipeline."""
+        """`others` returns the PIDs of our helper processes, apart from the servers."""
         self._others = others
         self.settings = settings
         self.progress = progress or Progress()
@@ -114,11 +116,11 @@ class SessionResources:
         inherited_memory: int | None = None,
         gate: Callable[[Monitor], Gate] = Gate,
     ) -> MeterSession:
-        self.stager.folders.open()  # A test without a dataset also sweeps up, and has workers.
+        self.stager.folders.open()  # Even without a dataset, workers need a place for sockets.
         history = history or History()
         self.machine = with_reference(self.machine, history)
         machine = self.machine
-        if self.ranks:  # All ranks take the first one's baseline, and so reach one verdict.
+        if self.ranks:  # All ranks take rank 0's baseline, so that they reach one verdict.
             everyone = self.ranks.gather((history, machine, inherited_memory), patient=True)
             history, machine, _ = everyone[0]
             inherited_memory = sum(memory or 0 for _, _, memory in everyone)

@@ -63,7 +63,7 @@ class DatasetAccess(KnownDataset):
         self.prefix = self.staged.location.prefix
         server = self.backend.server if isinstance(self.backend, LocalBackend) else None
         if server:
-            server.take_reads()  # Those were an earlier test's.
+            server.take_reads()  # Discard the reads of earlier tests.
         self.reads = ReadHistory(server.take_reads if server else None)
         self.stats_listeners = []
         self._loaders: list[S3Loader] = []

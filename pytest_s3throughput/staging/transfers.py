@@ -44,7 +44,7 @@ class ReadTally:
         return self._file
 
     def borrow(self, file: Path | None = None) -> None:
-        """Go on with a lent tally. Only rank 0 does: it counts, and refuses, for all ranks."""
+        """Continue the tally of another process. Among ranks, rank 0 alone counts for all."""
         if name := file or os.environ.get(_TALLY_VARIABLE):
             self._file = Path(name)
 
@@ -68,6 +68,8 @@ class ReadTally:
 
 
 class TransferBudget:
+    """Tells the user what each transfer will cost, and refuses any that would pass the cap."""
+
     def __init__(self, settings: SessionSettings, progress: Progress) -> None:
         self.settings = settings
         self.progress = progress
@@ -75,7 +77,7 @@ class TransferBudget:
         self._unsettled: list[Callable[[], None]] = []
 
     def charge_later(self, charge: Callable[[], None]) -> None:
-        """Put off a charge that takes a read to work out, and matters only if the run reads on."""
+        """Put off a charge until the run next wants to read, since working it out costs a read."""
         self._unsettled.append(charge)
 
     def settle(self) -> None:
@@ -155,6 +157,8 @@ def _multipart_requests(size: int, objects: int) -> int:
 
 @dataclass(frozen=True)
 class _BucketAccount(ReadAccount):
+    """Charges the run for a source in a real store, once for each process that reads it."""
+
     budget: TransferBudget
     backend: Backend
     readers: int

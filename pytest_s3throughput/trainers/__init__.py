@@ -9,7 +9,7 @@ MODELS = ("auto", "vit", "emulated", "none")
 DEFAULT_RATE = 138.0
 """ViT-B/16 on one A10G, in samples per second."""
 
-# DLIO's workloads for MLPerf Storage: samples in a batch, over seconds for a batch.
+# DLIO's workloads for MLPerf Storage: the batch size, divided by the seconds for a batch.
 PRESETS = {
     "resnet50-a100": 400 / 0.435,
     "resnet50-h100": 400 / 0.224,
@@ -22,6 +22,8 @@ PRESETS = {
 
 @dataclass(frozen=True)
 class TrainerSpec:
+    """The arguments of the `gpu_trainer` marker."""
+
     model: str | Callable[..., object] = "auto"
     samples_per_second: float | None = None
     pretrained: str | None = None

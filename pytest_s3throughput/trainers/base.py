@@ -12,7 +12,7 @@ from ..meter.context import Trainer
 from ..meter.counting import BatchCounter
 
 _MAX_CREDIT = 0.05
-"""The most seconds of lateness that a step makes up for. A longer delay is a real pause."""
+"""A step makes up for at most this many seconds of lateness. A longer delay is a real pause."""
 
 
 class EmulatedTrainer(Trainer):
@@ -30,7 +30,8 @@ class EmulatedTrainer(Trainer):
         self.busy_seconds: float = 0.0
         self._clock = clock
         self._sleep = sleep
-        self._deadline = self._returned = 0.0
+        self._deadline = 0.0
+        self._returned = 0.0
         self._counter = BatchCounter()
         """Counts the batches that no meter has announced."""
         self.announce(None, None)
@@ -46,7 +47,8 @@ class EmulatedTrainer(Trainer):
     def __call__(self, batch: object) -> Any:
         self.has_stepped = True
         duration = self._seconds_for(batch)
-        start = now = self._clock()
+        now = self._clock()
+        start = now
         if self.busy_seconds:
             # Waking late, and the meter's own work, are not the pipeline's fault: make up for them.
             idle = now - self._returned if self._waited is None else self._waited

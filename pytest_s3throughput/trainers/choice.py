@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ..ranks import RankGroup
 
 _DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
-"""Those of NVIDIA, of WSL and of ROCm."""
+"""The device files of the GPU drivers of NVIDIA, WSL and ROCm."""
 _log = logging.getLogger(__name__)
 
 
@@ -70,7 +70,7 @@ def wants_pinned_memory(asked: TrainerSpec) -> bool:
 
 
 def _automatic_trainer(precision: str) -> Trainer:
-    """Give each rank a ViT of its own, since one that emulates would join no all-reduce."""
+    """Build the default ViT. Ranks share no gradients, since any of them may start emulating."""
     import torch
 
     from .model import AutomaticTrainer, ModelTrainer, build_vit
@@ -85,6 +85,7 @@ def _automatic_trainer(precision: str) -> Trainer:
 
 
 def make_trainer(asked: TrainerSpec, ranks: RankGroup | None = None) -> Trainer:
+    """Return the trainer that the `gpu_trainer` marker asks for."""
     if asked.is_automatic and _can_train_vit():
         return _automatic_trainer(asked.precision)
     model = asked.model

@@ -19,9 +19,9 @@ from . import DEFAULT_RATE
 from .base import EmulatedTrainer
 
 _CLASSES = 1000
-"""As in ImageNet."""
+"""ImageNet has this many classes."""
 _IMAGE_SHAPE = (3, 224, 224)
-"""ViT-B/16 takes no other."""
+"""ViT-B/16 takes only images of this shape."""
 _log = logging.getLogger(__name__)
 
 
@@ -119,7 +119,7 @@ class ModelTrainer(Trainer):
         return loss.detach()
 
     def close(self) -> None:
-        # These have cycles of their own, so they may outlive this object.
+        # The model and the optimizer have reference cycles, so they may outlive this object.
         never_free_in_children(self._forward, self._optimizer, *self.module.modules())
         del self._forward, self._optimizer, self.module
         self._undo.close()

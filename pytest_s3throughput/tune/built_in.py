@@ -1,4 +1,4 @@
-"""The built-in loader as one more function for the tuner, and the test that guards its choice."""
+"""Tunes the built-in loader, and writes a test that guards the chosen settings."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def usual_space(settings: SessionSettings, source: str) -> Space:
         "shard_size": list(settings.shard_sizes or _USUAL_SHARD_SIZES) if can_repack else [None],
         "client": [parse_client(name, {}) for name in settings.clients or installed],
         "prefetch_factor": [2, 4],
-        "concurrency": [32, 16, 4, 1],  # It starts high, since it is cheap and slow trials are not.
+        "concurrency": [32, 16, 4, 1],  # Start high: it costs little, and slow trials waste time.
     }
 
 
@@ -83,7 +83,7 @@ class BuiltInLoader:
             prefetch_factor: int,
             shard_size: int | None,
         ) -> Any:
-            """Stage the data for these settings too. That is why the call must not be timed."""
+            """Make a loader, and stage its data first. The call must therefore not be timed."""
             latest_dataset.close()
             case = replace(
                 self.case,

@@ -19,7 +19,7 @@ from ..runtime import limits
 from .knobs import BATCH_SIZE, PREFETCH, WORKERS, Knobs, Settings, Vary
 
 Outcome = Result | str
-"""The result of a trial, or why its settings are out."""
+"""The result of a trial, or the reason why its settings were rejected."""
 
 _MOST_WAIT = 0.05
 """A trainer counts as fed up to this data wait, since handing a batch over takes time too."""
@@ -50,9 +50,9 @@ class Tuning:
     Attributes:
         current, best: The varied arguments as they are, and as they should be. They are equal
             unless the comparison has confirmed a change.
-        comparison: The search's choice against `current`, in turn. None if it chose `current`.
+        comparison: Paired rounds of the search's choice and `current`. None if they are equal.
         lines: Each line to change, with its place.
-        trials: The settings that were tried, each with its result or with why it is out.
+        trials: The settings that were tried, each with its result or why it was rejected.
         has_missed: Whether there was a step to feed or a rate to reach, and `best` falls short.
 
     Example:
@@ -99,7 +99,7 @@ class Climb:
 
     Args:
         space: The values of each setting, from the cheapest to the dearest.
-        score: Gives the rate of some settings, or 0 if they are out.
+        score: Gives the rate of some settings, or 0 if they were rejected.
         is_enough: Tells whether some settings reach the target.
     """
 
@@ -109,7 +109,7 @@ class Climb:
     best: Settings
 
     def run(self, costly: Sequence[str]) -> None:
-        """`costly` names the settings to save on, the dearest first."""
+        """Search until nothing is faster, then lower the `costly` settings in the order given."""
         before = None
         while self.best != before:
             before = self.best
@@ -144,6 +144,7 @@ class Climb:
         return self.best != start
 
     def _save_on(self, name: str) -> None:
+        """Lower one setting for as long as the target is still reached."""
         for cheaper in self._neighbours(name, upwards=False):
             if not self.is_enough(cheaper):
                 break
@@ -151,7 +152,7 @@ class Climb:
 
 
 class _OutOfTime(Exception):
-    pass
+    """The budget has ended before a trial could begin."""
 
 
 class Tuner:
@@ -162,7 +163,7 @@ class Tuner:
     Args:
         options: Those of `run`.
         times_making: Whether the call of the function is part of the loader's start-up.
-        describe: Gives the words for some settings, in the line that each trial prints.
+        describe: Formats the settings for the line that each trial prints.
     """
 
     def __init__(
@@ -215,10 +216,10 @@ class Tuner:
     def cheapest(
         self, costly: Sequence[str], budget: float, say: Callable[[str], object]
     ) -> tuple[Settings, Result]:
-        """Search, for a loader that has no settings of today to compare with.
+        """Search the settings of a loader that has no current ones to compare with.
 
         Returns the cheapest settings that reach the target twice, or else the fastest, with the
-        result of a fresh trial. The best of many trials is partly luck.
+        result of a fresh trial, since the best of many trials is partly luck.
         """
         choice = self._search(costly, budget, say)
 

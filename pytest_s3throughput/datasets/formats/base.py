@@ -26,10 +26,11 @@ _PIECE = 1 << 20
 It is a multiple of tar's block size, so a tar's last header can be read again from the same piece.
 """
 _SEEKING_BLOCK = 4 << 20
+"""A library that seeks is served from ranges of this size, so its small reads share a request."""
 _BLOCKS_KEPT = 3
 """A library that reads in order still goes back to its footer or its tables, so keep a few."""
 HEAD = 12
-"""This many first bytes tell a shard's compression, and are a TFRecord's header."""
+"""A shard's first 12 bytes are enough to tell its compression, and hold a TFRecord's header."""
 _COMPRESSIONS = {
     "gzip": rb"\x1f\x8b\x08",
     "xz": rb"\xfd7zXZ\0",
@@ -37,7 +38,7 @@ _COMPRESSIONS = {
     "zstd": rb"\x28\xb5\x2f\xfd",
 }
 _MODULES = {"gzip": "gzip", "xz": "lzma", "bzip2": "bz2"}
-"""They are imported only when needed, since a Python may have been built without the last two."""
+"""These are imported only when needed, since a Python may have been built without the last two."""
 
 Content = tuple[bytes, Fields | None]
 """A sample's payload and, if they were asked for, its fields."""
@@ -73,7 +74,7 @@ def local_shard(path: Path, name: str = "") -> Shard:
 
 
 class Format:
-    """Writes, lists and reads shards. The defaults suit samples that lie in a shard as they are."""
+    """Writes, lists and reads shards. The default readers cut samples out by offset."""
 
     extension = ""
     """The extension of the shards that it writes."""
@@ -87,7 +88,7 @@ class Format:
     """Whether a file of no bytes is a valid shard."""
 
     def write(self, samples: Iterable[Sample], path: Path) -> list[Entry] | None:
-        """Write a shard. Returning what `scan` would find spares the caller reading it back."""
+        """Write a shard, and return its entries, or None if the caller must scan it for them."""
         raise NotImplementedError
 
     def scan(self, shard: Shard, remarks: Remarks) -> Iterable[Entry]:
@@ -168,6 +169,7 @@ def _slices(pieces: Iterator[bytes], spans: Iterable[Entry | Part]) -> Iterator[
 
 
 def no_ranges(shard: Shard, why: str) -> SettingError:
+    """Return the error for a shard that cannot be read at random."""
     return SettingError(
         f"{shard.name} {why}, so it cannot be read by ranges; "
         "use access='sequential', or repack it with s3_shard_sizes"
@@ -191,7 +193,7 @@ def check_not_empty(format: Format, shard: Shard) -> None:
 def scan_shard(
     format: Format, path: Path, name: str, folder: str = "", remarks: Remarks | None = None
 ) -> list[Entry]:
-    """List a local shard's samples. One without a key is named after its place in the shard."""
+    """List a local shard's samples. A sample without a key is named after its position."""
     shard = local_shard(path, name)
     with naming(folder + name):
         check_not_empty(format, shard)
@@ -304,7 +306,7 @@ def compression_of(head: bytes) -> str:
 
 
 def inflated(pieces: Iterable[bytes], compression: str, size: int = _PIECE) -> Iterator[bytes]:
-    """Yield a stream's content. What has to be inflated comes in pieces of at most `size`."""
+    """Yield a stream's content. Compressed content comes in pieces of at most `size`."""
     if not compression:
         yield from pieces
         return

@@ -96,6 +96,7 @@ def _scan(shard: Shard, file: Any, remarks: Remarks) -> list[Entry]:
 
 
 def _picker(file: Any, with_fields: bool) -> Callable[[Entry], Content]:
+    """Return a function that reads an entry's row from the open file."""
     tables: dict[str, Any] = {}
 
     def pick(entry: Entry) -> Content:
@@ -150,6 +151,7 @@ def _payload_table(tables: dict[str, Any]) -> str:
 
 
 def _missing_filter(table: Any) -> int | None:
+    """Return the number of a compression filter that the table needs and h5py lacks."""
     settings = table.id.get_create_plist()
     filters = (settings.get_filter(place)[0] for place in range(settings.get_nfilters()))
     return next((number for number in filters if not h5py.h5z.filter_avail(number)), None)

@@ -33,7 +33,7 @@ from ..samples import (
 from .base import Content, Format, RangeFile, Shard, as_file, no_ranges, with_rest_as_extra
 
 ROW_GROUP_SIZE = 1 << 20
-"""A row group is the least that can be read. Small ones give ranged reads their best chance."""
+"""A row group is the least that can be read. Small groups keep ranged reads cheap."""
 _WRITER_OPTIONS = {"compression": "none", "use_dictionary": False, "write_statistics": False}
 _ROWS_AT_ONCE = 64
 """Rows become Python objects a few at a time, so that no large batch is held twice."""
@@ -125,6 +125,7 @@ def _may_have_nulls(statistics: Any) -> bool:
 
 
 def _row_groups(samples: Iterable[Sample]) -> Iterator[list[Fields]]:
+    """Yield the samples as lists of rows, each of about `ROW_GROUP_SIZE` bytes."""
     rows = []
     size = 0
     for sample in samples:
@@ -241,7 +242,7 @@ def _rows(batches: ReadBatches, columns: list[str] | None) -> Iterator[dict[Any,
 
 
 def _payload_column(schema: Any, batches: ReadBatches) -> str | None:
-    """Choose the payload's column. One that is all null, as for images kept elsewhere, is none."""
+    """Choose the payload's column. A column of nulls, as for images kept elsewhere, is skipped."""
     binary = [field.name for field in schema if _is_binary(field.type)]
     columns = binary + [field.name for field in schema if str(field.type) in _TEXT_TYPES]
     if not columns:

@@ -57,7 +57,7 @@ Span = tuple[int, int]
 
 class _Feature(NamedTuple):
     lists: list[tuple[int, Span]]
-    """The kind and the place of each list of values. Only a sequence has several."""
+    """The kind and the place of each list of values. Only a sequence has several lists."""
     is_sequence: bool
 
 
@@ -135,7 +135,7 @@ def _compression(head: bytes) -> str:
 
 
 def _example_entry(record: bytes, whole: Entry, remarks: Remarks, place: str) -> Entry:
-    """Narrow a whole record's entry to its payload. One without a bytes feature stays whole."""
+    """Narrow a whole record's entry to its payload. Without a bytes feature, it stays whole."""
     features = _features_of(record)
     blobs = {
         name: list(itertools.islice(_blobs_of(record, features[name]), 2)) for name in features
