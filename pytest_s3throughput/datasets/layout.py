@@ -11,7 +11,7 @@ import functools
 import math
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -207,6 +207,8 @@ class Plan:
         contextlib.nullcontext
     )
     """Wraps the reads of the given ranges, and raises if they would pass the transfer cap."""
+    make: Callable[[int], Sample] | None = None
+    """Makes any one sample by its number, if the samples are synthetic."""
 
     @property
     def shards(self) -> int:
@@ -248,7 +250,7 @@ def plan_synthetic(spec: DatasetSpec) -> Plan:
 
     size = spec.samples * spec.sample_size
     remarks = Remarks(sequence_length=length)
-    return Plan(spec.format, spec.samples, size, starts, remarks, read)
+    return Plan(spec.format, spec.samples, size, starts, remarks, read, make=make)
 
 
 def plan_repack(source: Source, index: Index, format: str, shard_size: int | None) -> Plan:
@@ -285,8 +287,7 @@ def write(plan: Plan, store: Store, progress: Progress) -> Index:
     ranges: Iterable[range]
     if is_loose:
         ranges = [range(plan.samples)]
-        samples = plan.read(range(plan.samples))
-        written = parallel_map(lambda sample: _write_object(sample, store), samples, store.threads)
+        written = _write_objects(plan, store)
     else:
         shards = range(plan.shards)
         ranges = map(plan.samples_of, shards)
@@ -348,6 +349,14 @@ def write_shard(plan: Plan, number: int, store: Store) -> Written:
 def _with_array_type(entry: Entry, given: Traits) -> Entry:
     """Keep an array's type and shape in the index, since the shard holds only its bytes."""
     return entry._replace(traits=entry.traits._replace(dtype=given.dtype, shape=given.shape))
+
+
+def _write_objects(plan: Plan, store: Store) -> Generator[Written, None, None]:
+    write_object = functools.partial(_write_object, store=store)
+    threads = max(usable_cores(), store.threads)
+    if make := plan.make:  # No sample then waits in a queue, which matters if they are large.
+        return parallel_map(lambda number: write_object(make(number)), range(plan.samples), threads)
+    return parallel_map(write_object, plan.read(range(plan.samples)), threads)
 
 
 def _write_object(sample: Sample, store: Store) -> Written:
