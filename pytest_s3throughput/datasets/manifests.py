@@ -19,7 +19,7 @@ from typing import NamedTuple
 from ..results.errors import DataError
 from . import names
 
-NAME = re.compile(r"\.(jsonl?|csv|tsv)(\.gz)?$", re.I)
+MANIFEST_NAME = re.compile(r"\.(jsonl?|csv|tsv)(\.gz)?$", re.I)
 _DELIMITERS = ",\t;|"
 _MOST_FILES_IN_ROW = 8
 """A row that names more files describes a whole dataset, as COCO's annotations do."""
@@ -32,7 +32,7 @@ class Manifest(NamedTuple):
     missing: list[str]
 
 
-class Finder:
+class FileFinder:
     """Finds the source's file that a cell names."""
 
     def __init__(self, files: Iterable[str]) -> None:
@@ -59,7 +59,7 @@ def _endings(path: str) -> list[str]:
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
-def read(name: str, data: bytes, finder: Finder) -> Manifest | None:
+def parse_manifest(name: str, data: bytes, finder: FileFinder) -> Manifest | None:
     """Return what a file lists, or None unless most of its rows name a file of the source."""
     is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # Excel's "Unicode".
     text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
@@ -67,11 +67,15 @@ def read(name: str, data: bytes, finder: Finder) -> Manifest | None:
         readings = [_rows_of_json(text)]
     else:
         readings = [_rows_of_table(text, delimiter) for delimiter in _DELIMITERS]
-    found = filter(None, (_listed(rows, posixpath.dirname(name), finder) for rows in readings))
+    found = filter(
+        None, (_manifest_of_rows(rows, posixpath.dirname(name), finder) for rows in readings)
+    )
     return max(found, key=lambda manifest: len(manifest.files), default=None)
 
 
-def _listed(rows: Iterable[list[str]], folder: str, finder: Finder) -> Manifest | None:
+def _manifest_of_rows(
+    rows: Iterable[list[str]], folder: str, finder: FileFinder
+) -> Manifest | None:
     files: set[str] = set()
     missing = []
     found_rows = 0

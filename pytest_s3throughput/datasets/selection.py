@@ -19,10 +19,11 @@ from braceexpand import braceexpand
 from ..backends.stores import Store, Stored
 from ..results.errors import DataError, MissingPartError, SettingError, StoreError
 from ..results.units import plural
-from . import manifests, names
+from . import names
 from .formats import COMPRESSED, OBJECTS, SHARD_FORMATS, TOKENS
 from .formats.base import compression_of, inflated, naming
 from .formats.records import ChunkIndex, read_chunk_index
+from .manifests import MANIFEST_NAME, FileFinder, Manifest, parse_manifest
 
 _PATTERNS = (f"(?P<{name}>{info.pattern})" for name, info in SHARD_FORMATS.items() if info.pattern)
 _SHARD_NAME = re.compile(f"(?:{'|'.join(_PATTERNS)})$", re.I)
@@ -81,7 +82,7 @@ class Selection:
     """The reason why the number of samples is not known."""
     mixture: str = ""
     """The error to raise when samples are needed, if another kind of file could be the data too."""
-    manifests: dict[str, manifests.Manifest] = field(default_factory=dict)
+    manifests: dict[str, Manifest] = field(default_factory=dict)
     unlisted: list[Stored] = field(default_factory=list)
     """The files that would be samples if a manifest listed them."""
 
@@ -153,12 +154,10 @@ def select(
 def _follow_manifests(chosen: Selection, visible: list[Stored], uri: str, peek: Peek) -> None:
     """Keep only the loose files that a manifest lists, if there is any manifest."""
     taken = {item.name for item in chosen.objects} | chosen.companions.keys()
-    files = [
-        item for item in visible if manifests.NAME.search(item.name) and item.name not in taken
-    ]
+    files = [item for item in visible if MANIFEST_NAME.search(item.name) and item.name not in taken]
     if not 0 < len(files) <= _MOST_MANIFESTS:
         return
-    finder = manifests.Finder(item.name for item in chosen.objects)
+    finder = FileFinder(item.name for item in chosen.objects)
     for item in files:
         with contextlib.suppress(StoreError):  # An unreadable manifest is reported as left out.
             if manifest := _read_manifest(item, finder, uri, peek):
@@ -173,18 +172,16 @@ def _follow_manifests(chosen: Selection, visible: list[Stored], uri: str, peek: 
     chosen.doubt = ""
 
 
-def _read_manifest(
-    item: Stored, finder: manifests.Finder, uri: str, peek: Peek
-) -> manifests.Manifest | None:
+def _read_manifest(item: Stored, finder: FileFinder, uri: str, peek: Peek) -> Manifest | None:
     """Read a large file whole only if it begins like a manifest."""
     with naming(uri + item.name):
         if item.size > _PEEK_SIZE:
             whole_lines, _, _ = _head(item, peek).rpartition(b"\n")
-            if not manifests.read(item.name, whole_lines, finder):
+            if not parse_manifest(item.name, whole_lines, finder):
                 return None
         stored = peek(item, _LONGEST_INDEX)
         content = b"".join(inflated([stored], compression_of(stored)))
-        return manifests.read(item.name, content, finder)
+        return parse_manifest(item.name, content, finder)
 
 
 def _other_fields_of_shar(chosen: Selection, visible: list[Stored]) -> list[Stored]:
