@@ -2,17 +2,26 @@
 
 Each object has a kind, which is a shard format or else images, labels, notes, code or other. One
 kind is chosen as the data, and the rest either go with it or are left out.
+
+A manifest is a JSONL, CSV or TSV file in which each row names the file of one sample. No column is
+asked for by name. A cell names a file if it has the same ending as that file's path, since a
+manifest often keeps the folders of the machine on which it was written.
 """
 
 from __future__ import annotations
 
+import codecs
 import contextlib
+import csv
+import io
 import json
 import math
+import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from braceexpand import braceexpand
 
@@ -23,7 +32,6 @@ from . import names
 from .formats import COMPRESSED, OBJECTS, SHARD_FORMATS, TOKENS
 from .formats.base import compression_of, inflated, naming
 from .formats.records import ChunkIndex, read_chunk_index
-from .manifests import MANIFEST_NAME, FileFinder, Manifest, parse_manifest
 
 _PATTERNS = (f"(?P<{name}>{info.pattern})" for name, info in SHARD_FORMATS.items() if info.pattern)
 _SHARD_NAME = re.compile(f"(?:{'|'.join(_PATTERNS)})$", re.I)
@@ -44,6 +52,10 @@ _MINOR_SHARE = 0.1
 _PEEK_SIZE = 1 << 18
 """This is enough to hold a long first line of JSON and the start of the second."""
 _LONGEST_INDEX = 1 << 30
+MANIFEST_NAME = re.compile(r"\.(jsonl?|csv|tsv)(\.gz)?$", re.I)
+_DELIMITERS = ",\t;|"
+_MOST_FILES_IN_ROW = 8
+"""A row that names more files describes a whole dataset, as COCO's annotations do."""
 _MOST_MANIFESTS = 64
 """More JSON or CSV files than this describe single samples, and are too many to read."""
 _SHAR_FIELD = re.compile(r"(.*/)?(\w+)\.(\d+)\.tar")
@@ -60,6 +72,13 @@ _INNERMOST_BRACES = re.compile(r"\{([^{}]*)\}")
 Kinds = dict[str, list[Stored]]
 Peek = Callable[[Stored, int], bytes]
 """Returns the first bytes of an object, up to the given number."""
+
+
+class Manifest(NamedTuple):
+    rows: int
+    """The rows that name a file, whether or not it exists. Several may name one recording."""
+    files: set[str]
+    missing: list[str]
 
 
 @dataclass
@@ -149,39 +168,6 @@ def select(
         elif item.name.rpartition("/")[2]:  # Folder markers are not worth a mention.
             chosen.clutter.append(item.name)
     return chosen
-
-
-def _follow_manifests(chosen: Selection, visible: list[Stored], uri: str, peek: Peek) -> None:
-    """Keep only the loose files that a manifest lists, if there is any manifest."""
-    taken = {item.name for item in chosen.objects} | chosen.companions.keys()
-    files = [item for item in visible if MANIFEST_NAME.search(item.name) and item.name not in taken]
-    if not 0 < len(files) <= _MOST_MANIFESTS:
-        return
-    finder = FileFinder(item.name for item in chosen.objects)
-    for item in files:
-        with contextlib.suppress(StoreError):  # An unreadable manifest is reported as left out.
-            if manifest := _read_manifest(item, finder, uri, peek):
-                chosen.manifests[item.name] = manifest
-                chosen.notes.append(item)
-    if not chosen.manifests:
-        return
-    listed = set().union(*(manifest.files for manifest in chosen.manifests.values()))
-    chosen.unlisted = [item for item in chosen.objects if item.name not in listed]
-    chosen.objects = [item for item in chosen.objects if item.name in listed]
-    chosen.notes += chosen.unlisted
-    chosen.doubt = ""
-
-
-def _read_manifest(item: Stored, finder: FileFinder, uri: str, peek: Peek) -> Manifest | None:
-    """Read a large file whole only if it begins like a manifest."""
-    with naming(uri + item.name):
-        if item.size > _PEEK_SIZE:
-            whole_lines, _, _ = _head(item, peek).rpartition(b"\n")
-            if not parse_manifest(item.name, whole_lines, finder):
-                return None
-        stored = peek(item, _LONGEST_INDEX)
-        content = b"".join(inflated([stored], compression_of(stored)))
-        return parse_manifest(item.name, content, finder)
 
 
 def _other_fields_of_shar(chosen: Selection, visible: list[Stored]) -> list[Stored]:
@@ -317,6 +303,137 @@ def _group_loose_files(chosen: Selection, visible: list[Stored], apart: bool) ->
     chosen.groups = {name: group for name, group in groups.items() if len(group.members) > 1}
     for group in chosen.groups.values():
         chosen.companions.update((name, by_name[name]) for name in group.members[1:])
+
+
+# Manifests.
+
+
+def _follow_manifests(chosen: Selection, visible: list[Stored], uri: str, peek: Peek) -> None:
+    """Keep only the loose files that a manifest lists, if there is any manifest."""
+    taken = {item.name for item in chosen.objects} | chosen.companions.keys()
+    files = [item for item in visible if MANIFEST_NAME.search(item.name) and item.name not in taken]
+    if not 0 < len(files) <= _MOST_MANIFESTS:
+        return
+    finder = FileFinder(item.name for item in chosen.objects)
+    for item in files:
+        with contextlib.suppress(StoreError):  # An unreadable manifest is reported as left out.
+            if manifest := _read_manifest(item, finder, uri, peek):
+                chosen.manifests[item.name] = manifest
+                chosen.notes.append(item)
+    if not chosen.manifests:
+        return
+    listed = set().union(*(manifest.files for manifest in chosen.manifests.values()))
+    chosen.unlisted = [item for item in chosen.objects if item.name not in listed]
+    chosen.objects = [item for item in chosen.objects if item.name in listed]
+    chosen.notes += chosen.unlisted
+    chosen.doubt = ""
+
+
+def _read_manifest(item: Stored, finder: FileFinder, uri: str, peek: Peek) -> Manifest | None:
+    """Read a large file whole only if it begins like a manifest."""
+    with naming(uri + item.name):
+        if item.size > _PEEK_SIZE:
+            whole_lines, _, _ = _head(item, peek).rpartition(b"\n")
+            if not parse_manifest(item.name, whole_lines, finder):
+                return None
+        stored = peek(item, _LONGEST_INDEX)
+        content = b"".join(inflated([stored], compression_of(stored)))
+        return parse_manifest(item.name, content, finder)
+
+
+class FileFinder:
+    """Finds the source's file that a cell names."""
+
+    def __init__(self, files: Iterable[str]) -> None:
+        self._files = set(files)
+        self._extensions = {names.extension(name) for name in self._files} - {""}
+        endings = {(ending, name) for name in self._files for ending in _endings(name)}
+        times = Counter(ending for ending, _ in endings)
+        self._by_ending = {ending: name for ending, name in endings if times[ending] == 1}
+
+    def looks_like_file(self, cell: str) -> bool:
+        return names.extension(cell) in self._extensions
+
+    def find(self, cell: str, folder: str) -> str | None:
+        path = posixpath.normpath(cell.replace("\\", "/"))
+        beside = posixpath.normpath(posixpath.join(folder, path))
+        if beside in self._files:
+            return beside
+        return next(filter(None, map(self._by_ending.get, _endings(path))), None)
+
+
+def _endings(path: str) -> list[str]:
+    """Return a path's endings, the longest first: `a/b/c`, `b/c` and `c`."""
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def parse_manifest(name: str, data: bytes, finder: FileFinder) -> Manifest | None:
+    """Return what a file lists, or None unless most of its rows name a file of the source."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # Excel's "Unicode".
+    text = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    if ".json" in name.rpartition("/")[2].lower():
+        readings = [_rows_of_json(text)]
+    else:
+        readings = [_rows_of_table(text, delimiter) for delimiter in _DELIMITERS]
+    found = filter(
+        None, (_manifest_of_rows(rows, posixpath.dirname(name), finder) for rows in readings)
+    )
+    return max(found, key=lambda manifest: len(manifest.files), default=None)
+
+
+def _manifest_of_rows(
+    rows: Iterable[list[str]], folder: str, finder: FileFinder
+) -> Manifest | None:
+    files: set[str] = set()
+    missing = []
+    found_rows = 0
+    try:
+        for row in rows:
+            cells = [*filter(finder.looks_like_file, (text.strip().strip('"') for text in row))]
+            found = {name for cell in cells if (name := finder.find(cell, folder))}
+            if len(found) > _MOST_FILES_IN_ROW:
+                return None
+            if found:
+                found_rows += 1
+                files |= found
+            elif cells:
+                missing.append(cells[0])
+    except DataError:
+        if found_rows:  # Otherwise it is some other kind of file.
+            raise
+    is_of_source = found_rows > len(missing)
+    return Manifest(found_rows + len(missing), files, missing) if is_of_source else None
+
+
+def _rows_of_table(text: str, delimiter: str) -> Iterator[list[str]]:
+    # Transcripts in a TSV file have quotation marks that pair with none.
+    quote = None if delimiter in "\t|" else '"'
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, quotechar=quote)
+    try:
+        yield from rows
+    except csv.Error as error:
+        raise DataError(f"line {rows.line_num:,} is damaged: {error}") from None
+
+
+def _rows_of_json(text: str) -> Iterator[list[str]]:
+    for number, line in enumerate(text.split("\n"), start=1):
+        try:
+            row = json.loads(line) if line.strip() else None
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"line {number:,} is truncated, damaged or not JSON: {error}") from None
+        yield [*_texts_in(row)]
+
+
+def _texts_in(value: object) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(item)
+
+
+# Brace patterns.
 
 
 def split_pattern(path: str) -> tuple[str, str | None]:
