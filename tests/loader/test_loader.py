@@ -192,3 +192,11 @@ def test_synthetic_samples_are_seeded_distinct_and_of_their_size(size):
     first, second = (Synthesizer(size, 0).sample(number).data for number in (0, 1))
     assert len(first) == pytest.approx(size, rel=0.05) and first != second
     assert Synthesizer(size, 0).sample(0).data == first != Synthesizer(size, 1).sample(0).data
+
+
+def test_a_loader_is_remade_with_other_workers_and_a_client_of_its_own(rig):
+    loader = rig.dataset().loader(8, decode=False, drop_last=True)
+    remade = loader.remake(num_workers=1)
+    assert (remade.num_workers, remade.batch_size, remade.drop_last) == (1, 8, True)
+    assert remade._client is not loader._client
+    assert [batch["key"] for batch in remade] == [batch["key"] for batch in loader]
