@@ -379,10 +379,11 @@ class Epoch:
         return warnings
 
     def _accelerator(self, trace: Trace) -> str:
+        gpu = trace.gpu.name if trace.gpu else None
         if self._trainer and self._labels:
-            return self._trainer.describe(list(self._labels), trace.gpu)
-        if trace.gpu:
-            return f"own step on {trace.gpu}"
+            return self._trainer.describe(list(self._labels), gpu)
+        if gpu:
+            return f"own step on {gpu}"
         return "own step" if self._options.has_step else "none"
 
 

@@ -46,8 +46,8 @@ def window_of(trace: Trace, stats: LoaderStats | None, shuffle_buffer: int) -> W
 def gpu_utilization(trace: Trace, window: Window) -> tuple[float | None, str | None]:
     """Return the share of the window for which the accelerator was busy, and its source."""
     seconds = max(window.seconds, 1e-9)
-    if trace.gpu and trace.readings.nvml:
-        share = trace.readings.nvml.utilization(window.start, window.stop)
+    if trace.gpu and trace.gpu.nvml:
+        share = trace.gpu.nvml.utilization(window.start, window.stop)
         if share is not None:
             return min(1.0, share * (window.stop - window.start) / seconds), "nvml"
     if trace.gpu or trace.line.total_busy:
@@ -109,7 +109,7 @@ def _growth(sizes: list[float]) -> int | None:
 def figures_of(trace: Trace, window: Window) -> Figures:
     line = trace.line
     readings = trace.readings
-    nvml = readings.nvml if trace.gpu else None
+    nvml = trace.gpu.nvml if trace.gpu else None
     power = nvml.power.within(window.start, window.stop) if nvml else None
     gpu_memory = nvml.memory.within(*trace.span) if nvml else None
     cpu = None

@@ -6,49 +6,26 @@ import contextlib
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from ..hooks.devices import name_and_uuid
 from ..results.traffic import Served, Traffic
 from ..results.units import format_number
 from ..runtime import limits
 from ..runtime.progress import Progress
-from .probes import (
-    ContentionProbe,
-    CpuProbe,
-    MemoryProbe,
-    ProportionalMemory,
-    Sampler,
-    TrafficProbe,
-    release_free_memory,
-)
+from .probes import ContentionProbe, MemoryProbe, Sampler, Track, release_free_memory
 from .processes import ProcessTree
 from .read_ahead import Service
 from .timeline import Timeline
-from .trace import Readings
+from .trace import Gpu, Readings
 from .watchdog import Stalled, Watchdog
 
 if TYPE_CHECKING:
     from ..ranks import RankGroup
-    from .nvml import NvmlProbe
-
-
-_IDLE_GPU = 0.05
-"""A display or another process keeps an idle device about this busy."""
-
-
-class Gpu(NamedTuple):
-    name: str
-    nvml: NvmlProbe | None
-
-    def was_busy(self, line: Timeline) -> bool:
-        """Ask NVML, which alone sees steps that replay a CUDA graph and then wait for it."""
-        share = self.nvml.utilization(line.started, line.ended) if self.nvml else None
-        return share is not None and share > _IDLE_GPU
 
 
 class Instruments:
-    """All the probes, under one sampler."""
+    """The probes of CPU, memory, requests and GPUs, and the sampler that reads them."""
 
     def __init__(
         self,
@@ -59,16 +36,40 @@ class Instruments:
     ) -> None:
         release_free_memory()
         tree.rescan()
-        self._cores = limits.cores()
-        self._cpu = CpuProbe(tree)
-        self._contention = ContentionProbe(tree, self._cpu.with_servers, self._cores)
-        exact_memory = ProportionalMemory(tree)
-        self._memory = MemoryProbe(tree, exact_memory)
-        self._traffic = TrafficProbe(count_traffic)
-        # The CPU probe comes first, since it finds the processes for the others.
-        probes = [self._cpu, self._contention, exact_memory, self._memory, self._traffic]
-        self.sampler = Sampler(probes, clock, sparseness)
+        self._tree = tree
+        self._count_traffic = count_traffic
         self._gpus: dict[int, Gpu] = {}
+        cores = limits.cores()
+        contention = ContentionProbe(tree, cores)
+        memory = MemoryProbe(tree)
+        self._readings = Readings(
+            cores=cores,
+            cpu_seconds=Track(),
+            memory=memory.size,
+            requests=Track(),
+            bytes_fetched=Track(),
+            contention=contention.seen,
+            unshared_memory=memory.unshared,
+        )
+        # The budgets, with a GPU's, add up to under 1% of a core.
+        self.sampler = Sampler(clock, sparseness)
+        self.sampler.add(self._read_cpu, budget=0.002)  # It finds the processes for the others.
+        self.sampler.add(contention.read, budget=0.001)
+        self.sampler.add(memory.read_exactly, budget=0.002, interval=1.0)
+        self.sampler.add(memory.read, budget=0.0015)
+        self.sampler.add(self._read_traffic, budget=0.001, interval=0.5)  # It asks another process.
+        self.sampler.start()
+
+    def _read_cpu(self, now: float) -> None:
+        tree = self._tree
+        tree.read()
+        self._readings.cpu_seconds.add(now, tree.pipeline_seconds)
+        self._readings.contention.own.add(now, tree.pipeline_seconds + tree.server_seconds)
+
+    def _read_traffic(self, now: float) -> None:
+        if traffic := self._count_traffic():
+            self._readings.requests.add(now, traffic.requests.total())
+            self._readings.bytes_fetched.add(now, traffic.bytes_fetched)
 
     def attach_gpu(self, device: int) -> Gpu:
         if device not in self._gpus:
@@ -77,21 +78,13 @@ class Instruments:
             name, uuid = name_and_uuid(device)
             nvml = NvmlProbe.open(uuid)
             if nvml:
-                self.sampler.add(nvml)
+                self.sampler.add(nvml.read, budget=0.002)
             self._gpus[device] = Gpu(name, nvml)
         return self._gpus[device]
 
-    def readings(self, gpu: Gpu | None = None) -> Readings:
-        return Readings(
-            cores=self._cores,
-            cpu_seconds=self._cpu.seconds,
-            memory=self._memory.size,
-            requests=self._traffic.requests,
-            bytes_fetched=self._traffic.bytes,
-            nvml=gpu.nvml if gpu else None,
-            contention=self._contention.seen,
-            unshared_memory=self._memory.unshared,
-        )
+    def readings(self) -> Readings:
+        """Return the tracks, to which the sampler goes on adding."""
+        return self._readings
 
     def close(self) -> None:
         self.sampler.stop()
@@ -160,7 +153,6 @@ class Monitor:
             self.instruments = Instruments(
                 self._processes, self.count_traffic, self.clock, self._sparseness
             )
-            self.instruments.sampler.start()
             if self.timeout:
                 self.watchdog = Watchdog(
                     self.timeout, self._sign_of_life, self._show_progress, activity.awaited

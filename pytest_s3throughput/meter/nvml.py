@@ -9,15 +9,13 @@ from typing import Any
 
 import pynvml
 
-from .probes import Probe, Track
+from .probes import Track
 
 _LONGEST_PERIOD = 1.0
 """NVML averages utilisation over 1/6 s to 1 s, by product."""
 
 
-class NvmlProbe(Probe):
-    budget = 0.002
-
+class NvmlProbe:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self.busy_seconds = Track()

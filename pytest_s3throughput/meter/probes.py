@@ -21,7 +21,6 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ..results.traffic import Traffic
 from ..runtime import limits
 from .processes import PROCESS_IS_GONE, ProcessTree, read_small_file
 
@@ -30,7 +29,12 @@ _MAX_READINGS = 4096
 _SECONDS_TO_THIN_OUT = 4
 """Readings thin out this slowly, so that a short epoch has enough of them for its figures."""
 _SHORTEST_SLEEP = 0.05
-"""Each time the sampler wakes, it takes the GIL from the loop."""
+"""The sampler wakes no more often than this, since it then takes the GIL from the loop."""
+_INTERVAL = 0.2
+"""This is the shortest time between two readings of most probes."""
+
+Probe = Callable[[float], None]
+"""A probe takes one reading, and is given the time of it."""
 
 
 class Track:
@@ -47,6 +51,10 @@ class Track:
                 del self.times[lower], self.values[lower]
         self.times.append(when)
         self.values.append(value)
+
+    def increase(self, when: float, amount: float) -> None:
+        """Add to a running total."""
+        self.add(when, (self.latest or 0.0) + amount)
 
     @property
     def latest(self) -> float | None:
@@ -72,17 +80,12 @@ class Track:
         return self.values[first:last]
 
 
-class Probe:
-    interval = 0.2
-    """The shortest time between readings."""
-    budget = 0.001
-    """The share of one core that readings may cost. Costly ones are taken less often.
-
-    The budgets of all probes together stay under 1%.
-    """
-
-    def read(self, now: float) -> None:
-        raise NotImplementedError
+@dataclass
+class _Schedule:
+    probe: Probe
+    budget: float
+    interval: float
+    due: float = 0.0
 
 
 class Sampler:
@@ -91,25 +94,24 @@ class Sampler:
     With a `sparseness` above 1, the readings thin out until they are that many times as far apart.
     """
 
-    def __init__(
-        self, probes: Iterable[Probe], clock: Callable[[], float], sparseness: float = 1
-    ) -> None:
+    def __init__(self, clock: Callable[[], float], sparseness: float) -> None:
         self._clock = clock
         self._sparseness = sparseness
         self._began = time.monotonic()
-        self._due = dict.fromkeys(probes, 0.0)
+        self._schedules: list[_Schedule] = []
         self._lock = threading.RLock()  # The garbage collector may end a loop inside a reading.
         self._wake = threading.Event()
         self._is_stopping = False
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._run, name="s3throughput-probes", daemon=True)
 
+    def add(self, probe: Probe, budget: float, interval: float = _INTERVAL) -> None:
+        """Read the probe every `interval` seconds, or less often to keep within `budget` cores."""
+        self._schedules.append(_Schedule(probe, budget, interval))
+
     def start(self) -> None:
         self.read_all()
         self._thread.start()
-
-    def add(self, probe: Probe) -> None:
-        self._due = self._due | {probe: 0.0}  # The thread may be looping over the old dict.
 
     def read_soon(self) -> None:
         """Have the thread read every probe, without waiting for it."""
@@ -119,8 +121,8 @@ class Sampler:
         """Read every probe now. If the thread has failed, raise its error."""
         if self._error:
             raise self._error
-        for probe in self._due:
-            self._read(probe)
+        for schedule in self._schedules:
+            self._read(schedule)
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -128,47 +130,31 @@ class Sampler:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(5)
 
-    def _read(self, probe: Probe) -> None:
+    def _read(self, schedule: _Schedule) -> None:
         with self._lock:
             began = time.thread_time()
-            probe.read(self._clock())
+            schedule.probe(self._clock())
             cost = time.thread_time() - began
         now = time.monotonic()
         sparseness = min(self._sparseness, 1 + (now - self._began) / _SECONDS_TO_THIN_OUT)
-        self._due[probe] = now + sparseness * max(probe.interval, cost / probe.budget)
+        schedule.due = now + sparseness * max(schedule.interval, cost / schedule.budget)
 
     def _run(self) -> None:
         try:
             while True:
-                pause = min(self._due.values()) - time.monotonic()
+                pause = min(schedule.due for schedule in self._schedules) - time.monotonic()
                 was_woken = self._wake.wait(max(pause, _SHORTEST_SLEEP))
                 self._wake.clear()
                 if self._is_stopping:
                     return
-                for probe, due in list(self._due.items()):
-                    if was_woken or due <= time.monotonic():
-                        self._read(probe)
+                for schedule in self._schedules:
+                    if was_woken or schedule.due <= time.monotonic():
+                        self._read(schedule)
         except Exception as error:
             self._error = error
 
 
-# CPU, memory and requests of the whole pipeline: this process, its workers and mount daemons.
-
-
-class CpuProbe(Probe):
-    """Also keeps the tree's members up to date for the other probes."""
-
-    budget = 0.002
-
-    def __init__(self, tree: ProcessTree) -> None:
-        self._tree = tree
-        self.seconds = Track()
-        self.with_servers = Track()
-
-    def read(self, now: float) -> None:
-        self._tree.read()
-        self.seconds.add(now, self._tree.pipeline_seconds)
-        self.with_servers.add(now, self._tree.pipeline_seconds + self._tree.server_seconds)
+# The memory of the whole pipeline: this process, its workers and mount daemons.
 
 
 def shared_memory() -> tuple[int, int] | None:
@@ -180,32 +166,20 @@ def shared_memory() -> tuple[int, int] | None:
     return usage.used, usage.total
 
 
-class ProportionalMemory(Probe):
-    """Counts shared pages once, which takes the kernel milliseconds for each process."""
-
-    interval = 1.0
-    budget = 0.002
-
-    def __init__(self, tree: ProcessTree) -> None:
-        self._tree = tree
-        self.marks: dict[int, tuple[int, int]] = {}
-        """By PID: the proportional size, and the private size at that moment."""
-
-    def read(self, now: float) -> None:
-        marks = {}
-        for process in self._tree.members:
-            with contextlib.suppress(*PROCESS_IS_GONE):
-                marks[process.pid] = _proportional_size(process), _private_size(process)
-        self.marks = marks
-
-
 def pipeline_memory(servers: Callable[[], Collection[int]] = tuple) -> int:
     """Return the memory of this process and its descendants, as `peak_memory` counts it."""
     tree = ProcessTree(servers)
     tree.read()
-    probe = ProportionalMemory(tree)
-    probe.read(0.0)
-    return sum(proportional for proportional, _ in probe.marks.values())
+    return sum(proportional for proportional, _ in _exact_sizes(tree).values())
+
+
+def _exact_sizes(tree: ProcessTree) -> dict[int, tuple[int, int]]:
+    """Return the proportional size and the private size of each process, by PID."""
+    sizes = {}
+    for process in tree.members:
+        with contextlib.suppress(*PROCESS_IS_GONE):
+            sizes[process.pid] = _proportional_size(process), _private_size(process)
+    return sizes
 
 
 def release_free_memory() -> None:
@@ -214,17 +188,16 @@ def release_free_memory() -> None:
         _system_library().malloc_trim(0)
 
 
-class MemoryProbe(Probe):
-    """Adds what each process has allocated since to the last proportional reading.
+class MemoryProbe:
+    """Follows the pipeline's memory, in which each shared page counts once.
 
-    A worker's copy of a page that it inherited is no allocation, and shows at the next one.
+    An exact reading takes the kernel milliseconds for each process, so those are rare. A quick
+    one adds what each process has allocated since. It misses a worker's copies of inherited pages.
     """
 
-    budget = 0.0015
-
-    def __init__(self, tree: ProcessTree, exact: ProportionalMemory) -> None:
+    def __init__(self, tree: ProcessTree) -> None:
         self._tree = tree
-        self._exact = exact
+        self._exact: dict[int, tuple[int, int]] = {}
         # Queued batches lie in /dev/shm and are mapped by no process. One rank counts for all.
         is_first_rank = int(os.environ.get("LOCAL_RANK", 0)) == 0
         self._shared_before = shared_memory() if is_first_rank else None
@@ -232,11 +205,14 @@ class MemoryProbe(Probe):
         self.unshared = Track()
         """The size without the batches that wait in /dev/shm."""
 
+    def read_exactly(self, now: float) -> None:
+        self._exact = _exact_sizes(self._tree)
+
     def read(self, now: float) -> None:
         total = 0
         for process in self._tree.members:
-            if mark := self._exact.marks.get(process.pid):
-                proportional, private_then = mark
+            if sizes := self._exact.get(process.pid):
+                proportional, private_then = sizes
                 with contextlib.suppress(*PROCESS_IS_GONE):
                     total += max(0, proportional + _private_size(process) - private_then)
         self.unshared.add(now, total)
@@ -253,7 +229,7 @@ def _private_size(process: psutil.Process) -> int:
 def _proportional_size(process: psutil.Process) -> int:
     if sys.platform == "darwin":
         return _footprint(process)
-    if not os.path.exists("/proc/self/smaps_rollup"):
+    if not os.path.exists("/proc/self/smaps_rollup"):  # Old kernels and sandboxes lack it.
         sizes = process.memory_full_info()
         return int(getattr(sizes, "pss", sizes.uss))
     with open(f"/proc/{process.pid}/smaps_rollup") as file:
@@ -289,22 +265,6 @@ def _footprint(process: psutil.Process) -> int:
     return int(usage.phys_footprint)
 
 
-class TrafficProbe(Probe):
-    """Asks the store for its counts, which is a request to another process."""
-
-    interval = 0.5
-
-    def __init__(self, count: Callable[[], Traffic | None]) -> None:
-        self._count = count
-        self.requests = Track()
-        self.bytes = Track()
-
-    def read(self, now: float) -> None:
-        if traffic := self._count():
-            self.requests.add(now, traffic.requests.total())
-            self.bytes.add(now, traffic.bytes_fetched)
-
-
 # Who else uses our cores, and for how long our processes wait for one. Linux only.
 
 
@@ -313,7 +273,7 @@ class Contention:
     """Running totals, in seconds. A track stays empty where the system does not tell."""
 
     own: Track = field(default_factory=Track)
-    """The CPU time of the pipeline and of our servers."""
+    """The CPU time of the pipeline and of our servers. It is noted with the pipeline's own."""
     taken: Track = field(default_factory=Track)
     """Anyone's time on our cores, less what the cores beyond our quota could hold."""
     in_quota: Track = field(default_factory=Track)
@@ -349,19 +309,18 @@ _Threads = dict[int, dict[str, _Thread]]
 """By PID, and then by thread ID."""
 
 
-class ContentionProbe(Probe):
-    """`own` is the CPU probe's track of our processes and servers."""
+class ContentionProbe:
+    """Follows who uses our cores, and for how long our processes wait for one."""
 
-    def __init__(self, tree: ProcessTree, own: Track, cores: float, root: Path = Path("/")) -> None:
+    def __init__(self, tree: ProcessTree, cores: float, root: Path = Path("/")) -> None:
         self._tree = tree
         self._usable_cores = cores
         self._root = root
         self._quota_group = limits.quota_group(root)
         self._last: tuple[float, _Cores, _Threads] | None = None
-        self._waited = 0.0
         self._waiting_share = 0.0
         """The share of the latest interval that was spent waiting for a core."""
-        self.seen = Contention(own)
+        self.seen = Contention()
 
     def read(self, now: float) -> None:
         cores = _read_cores(self._root, self._usable_cores)
@@ -377,11 +336,10 @@ class ContentionProbe(Probe):
         # A kernel without scheduler statistics gives only zeros.
         if any(thread.ran for process in threads.values() for thread in process.values()):
             used = self._used_since_last(cores, threads)
-            self._waited += self._longest_wait(now, used, threads)
-            self.seen.waited.add(now, self._waited)
+            self.seen.waited.increase(now, self._longest_wait(now, used, threads))
             own = [used[member.pid] for member in self._tree.members if member.pid in used]
-            _add_to_total(self.seen.ran, now, sum(process.ran for process in own))
-            _add_to_total(self.seen.queued, now, sum(process.queued for process in own))
+            self.seen.ran.increase(now, sum(process.ran for process in own))
+            self.seen.queued.increase(now, sum(process.queued for process in own))
         self._last = (now, cores, threads)
 
     def _used_since_last(self, cores: _Cores, threads: _Threads) -> dict[int, _Thread]:
@@ -393,7 +351,8 @@ class ContentionProbe(Probe):
         steal = (cores.stolen - cores_then.stolen) / max(cores.busy - cores_then.busy, 0.01)
         used = {}
         for pid, process in threads.items():
-            ran = queued = 0.0
+            ran = 0.0
+            queued = 0.0
             for name, thread in process.items():
                 before = threads_then.get(pid, {}).get(name, _Thread())
                 ran += max(0.0, thread.ran - before.ran)
@@ -409,16 +368,12 @@ class ContentionProbe(Probe):
         then, _, threads_then = self._last
         wait = max(process.queued for process in used.values())
         likely_wait = self._waiting_share * (now - then)
-        if now - then >= self.interval / 2:
+        if now - then >= _INTERVAL / 2:
             self._waiting_share = min(1.0, wait / (now - then))
         # A thread that has ended took its last count with it.
         if any(old.keys() - threads.get(pid, {}).keys() for pid, old in threads_then.items()):
             return max(wait, likely_wait)
         return wait
-
-
-def _add_to_total(track: Track, now: float, seconds: float) -> None:
-    track.add(now, (track.latest or 0.0) + seconds)
 
 
 def _read_cores(root: Path, usable: float) -> _Cores | None:

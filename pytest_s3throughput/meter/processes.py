@@ -119,7 +119,7 @@ class ProcessTree:
                 self._root = os.getpid()
                 self._members = {}
 
-    def read(self, now: float = 0.0) -> None:
+    def read(self) -> None:
         """Bring the members and the totals of CPU time up to date."""
         with self._lock:
             # This is read first, since beside a thread that holds the GIL each file takes

@@ -17,14 +17,16 @@ from ..results.traffic import Traffic
 from ..runtime.roles import Role
 from .context import Trainer
 from .cuda import DeviceClock
-from .monitor import Activity, Gpu, Monitor
+from .monitor import Activity, Monitor
 from .read_ahead import Inner, Prefetch, PrefetchObserver, no_backlog
 from .timeline import Timeline
-from .trace import Spent, Trace
+from .trace import Gpu, Spent, Trace
 
 FRAME_ROLE = Role.CALLS_WORKLOAD | Role.PASSES_THROUGH | Role.CATCHES_STALLS
 
 _END = object()
+_IDLE_GPU = 0.05
+"""A display or another process keeps an idle device about this busy."""
 _FURTHER_SHARE = 0.25
 """A pass that needs longer is looked at again after this share of its time, since looks cost."""
 _TOO_SHORT_TO_SLEEP = 50e-6
@@ -310,11 +312,10 @@ class Recorder:
         self._loader = None
 
     def _trace(self, line: Timeline, samples: int, traffic: Traffic | None) -> Trace:
-        gpu = self._device.gpu_of(line)
         return Trace(
             line=line,
             prefetch=self._prefetch,
-            readings=self._instruments.readings(gpu),
+            readings=self._instruments.readings(),
             span=(self._began, self._clock()),
             samples=samples,
             complete=self.complete,
@@ -322,7 +323,7 @@ class Recorder:
             rank_wait=self._waits.for_ranks,
             traffic=traffic,
             served=self._monitor.served(line.started, traffic),
-            gpu=gpu.name if gpu else None,
+            gpu=self._device.gpu_of(line),
             step_cpu=self._step_cpu,
             spent=self._spent(),
         )
@@ -403,7 +404,13 @@ class _StepDevice:
         """Return the GPU on which the steps ran. If it was idle, clear the line's busy times."""
         if not (self.clock and self._gpu) or self._has_emulated():
             return None
-        if self.clock.was_used() or self._gpu.was_busy(line):
+        if self.clock.was_used() or _was_busy(self._gpu, line):
             return self._gpu
         line.forget_busy()
         return None
+
+
+def _was_busy(gpu: Gpu, line: Timeline) -> bool:
+    """Ask NVML, which alone sees steps that replay a CUDA graph and then wait for it."""
+    share = gpu.nvml.utilization(line.started, line.ended) if gpu.nvml else None
+    return share is not None and share > _IDLE_GPU

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..results.labels import CacheState
 from ..results.result import LoaderSettings
@@ -19,17 +19,21 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Readings:
-    """What the probes saw. All but memory are running totals."""
+    """What the probes have seen. Each track is a running total, except those of memory."""
 
     cores: float
     cpu_seconds: Track
     memory: Track
     requests: Track
     bytes_fetched: Track
-    nvml: NvmlProbe | None = None
-    contention: Contention = field(default_factory=Contention)
-    unshared_memory: Track = field(default_factory=Track)
+    contention: Contention
+    unshared_memory: Track
     """The memory without the batches that wait in /dev/shm."""
+
+
+class Gpu(NamedTuple):
+    name: str
+    nvml: NvmlProbe | None
 
 
 @dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Trace:
     """The seconds of CPU that this process used in its steps, the first aside."""
     traffic: Traffic | None
     served: Service | None
-    gpu: str | None
+    gpu: Gpu | None
     """The CUDA device, if the steps used it."""
     spent: Spent
 

@@ -17,13 +17,8 @@ from pytest_s3throughput import Meter
 from pytest_s3throughput.meter import probes as resources
 from pytest_s3throughput.meter import processes
 from pytest_s3throughput.meter.figures import contention_in
-from pytest_s3throughput.meter.probes import (
-    ContentionProbe,
-    CpuProbe,
-    MemoryProbe,
-    ProportionalMemory,
-    Track,
-)
+from pytest_s3throughput.meter.monitor import Instruments
+from pytest_s3throughput.meter.probes import ContentionProbe, MemoryProbe, Track
 from pytest_s3throughput.meter.processes import ProcessTree
 from pytest_s3throughput.meter.read_ahead import PrefetchObserver
 from pytest_s3throughput.runtime import limits
@@ -105,14 +100,13 @@ sys.stdin.read()
 def test_descendants_count_shared_pages_once_and_servers_not_at_all():
     servers = []
     tree = ProcessTree(lambda: servers)
-    exact = ProportionalMemory(tree)
-    cpu = CpuProbe(tree)
-    memory = MemoryProbe(tree, exact)
+    memory = MemoryProbe(tree)
 
     def read():
-        for probe in (cpu, exact, memory):
-            probe.read(len(cpu.seconds.times))
-        return cpu.seconds.values[-1], memory.size.values[-1]
+        tree.read()
+        memory.read_exactly(0)
+        memory.read(0)
+        return tree.pipeline_seconds, memory.size.latest
 
     cpu_before, memory_before = read()
     with subprocess.Popen(
@@ -241,8 +235,7 @@ def test_under_a_quota_only_load_that_leaves_us_less_counts(
     """The quota is two cores of eight. `busy` and `stolen` are per cent of each core."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
     group = {"proc/self/cgroup": b"0::/job\n", "sys/fs/cgroup/job/cpu.max": b"200000 100000\n"}
-    own = Track([1000, 2000], [0, 0])
-    probe = ContentionProbe(ProcessTree(tuple), own, 2, write_files(tmp_path, group))
+    probe = ContentionProbe(ProcessTree(tuple), 2, write_files(tmp_path, group))
     for now in (1000, 2000):
         ticks = f"{busy * now} 0 0 {(100 - busy - stolen) * now} 0 0 0 {stolen * now} 0 0"
         files = {
@@ -250,6 +243,7 @@ def test_under_a_quota_only_load_that_leaves_us_less_counts(
             "sys/fs/cgroup/job/cpu.stat": f"usage_usec {in_quota * now * 10**6}\n".encode(),
         }
         write_files(tmp_path, files)
+        probe.seen.own.add(now, 0)
         probe.read(now)
     assert contention_in(probe.seen, 2, 1000, 2000)[1:] == (pytest.approx(others, abs=0.01), None)
     assert contention_in(probe.seen, 2, 1000, 1000.1) == (None, None, None)
@@ -280,18 +274,20 @@ def test_children_and_servers_are_ours_and_a_stranger_holds_them_up():
         }
         started["stranger"].wait()  # Its child is now none of our descendants.
         tree = ProcessTree(lambda: [started["server"].pid])
-        cpu = CpuProbe(tree)
-        probe = ContentionProbe(tree, cpu.with_servers, len(os.sched_getaffinity(0)))
+        times = [-1]
+        instruments = Instruments(tree, lambda: None, lambda: times[-1], 1)
+        instruments.close()  # The test takes the readings itself.
         for now in (0, 1):  # This makes shares equal to seconds, however long it takes.
             for process in started.values():
                 process.stdout.readline()
-            cpu.read(now)
-            probe.read(now)
+            times.append(now)
+            instruments.sampler.read_all()
             for process in started.values():
                 process.stdin.write(b"\n")
-    if not probe.seen.waited.times:
+    seen = instruments.readings().contention
+    if not seen.waited.times:
         pytest.skip("this kernel keeps no scheduler statistics")
-    own = probe.seen.own.rate(0, 1)
+    own = seen.own.rate(0, 1)
     assert 0.5 < own < 0.9
-    assert probe.seen.taken.rate(0, 1) - own > 0.15
-    assert probe.seen.waited.rate(0, 1) > 0.1
+    assert seen.taken.rate(0, 1) - own > 0.15
+    assert seen.waited.rate(0, 1) > 0.1
