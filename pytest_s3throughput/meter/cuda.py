@@ -8,8 +8,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..hooks.devices import usage_of
+from ..hooks.devices import Usage, busiest_device, devices_in_use, usage_of
+from .context import Trainer
+from .monitor import Monitor
 from .timeline import Timeline
+from .trace import Gpu
 
 _EVENT_DELAY = 0.001
 """An idle device passes an event sooner than this."""
@@ -17,6 +20,8 @@ _PATIENCE = 5.0
 """A device that ends no step in this many seconds may be waiting for a rank that has failed."""
 _POLL = 0.001
 """This is short beside any step, and long enough to leave the core to the workers."""
+_IDLE_GPU = 0.05
+"""A display or another process keeps an idle device about this busy."""
 
 
 class _QueuedStep(NamedTuple):
@@ -105,3 +110,68 @@ class DeviceClock:
             self._previous_event = step.end_event
             self._previous_time = arrived + seconds
             self._busy += seconds
+
+
+class StepDevice:
+    """Finds where the steps run: on a CUDA device, on the emulated accelerator, or on the host."""
+
+    def __init__(self, monitor: Monitor, line: Timeline, trainer: Trainer | None) -> None:
+        self._instruments = monitor.instruments
+        self._host_clock = monitor.clock
+        self._line = line
+        self._trainer = trainer
+        self.clock: DeviceClock | None = None
+        """It writes the timeline while the steps are timed on a CUDA device."""
+        self._gpu: Gpu | None = None
+        self._usage_at_start: dict[int, Usage] = {}
+        self._emulated_before = self._emulated_total()
+        self._busy_offset = -self._emulated_before
+
+    def _emulated_total(self) -> float:
+        return (self._trainer.busy_seconds or 0.0) if self._trainer else 0.0
+
+    def busy_seconds(self) -> float:
+        """Return this pass's emulated time, and what a device's clock counted before it."""
+        return self._emulated_total() + self._busy_offset
+
+    def _has_emulated(self) -> bool:
+        return self._emulated_total() != self._emulated_before
+
+    def guess(self) -> None:
+        """Time the first step on the device that holds the most."""
+        self._usage_at_start = devices_in_use()
+        self._time_on(busiest_device(self._usage_at_start))
+
+    def follow(self, is_first_step: bool) -> None:
+        """Move to the clock of the device on which the step that has just ended ran."""
+        if self._has_emulated():
+            self._time_on(None)
+        elif is_first_step:
+            self._time_on(busiest_device(self._usage_at_start))
+
+    def _time_on(self, device: int | None) -> None:
+        """Time the coming steps on this CUDA device, or else on the host."""
+        if self.clock:
+            if self.clock.device == device:
+                return
+            self.clock.finish()
+            self._busy_offset = self._line.total_busy - self._emulated_total()
+            self.clock = None
+        if device is not None:
+            self._gpu = self._instruments.attach_gpu(device)
+            self.clock = DeviceClock(device, self._line, self._host_clock)
+
+    def gpu_of(self, line: Timeline) -> Gpu | None:
+        """Return the GPU on which the steps ran. If it was idle, clear the line's busy times."""
+        if not (self.clock and self._gpu) or self._has_emulated():
+            return None
+        if self.clock.was_used() or _was_busy(self._gpu, line):
+            return self._gpu
+        line.forget_busy()
+        return None
+
+
+def _was_busy(gpu: Gpu, line: Timeline) -> bool:
+    """Ask NVML, which alone sees steps that replay a CUDA graph and then wait for it."""
+    share = gpu.nvml.utilization(line.started, line.ended) if gpu.nvml else None
+    return share is not None and share > _IDLE_GPU
