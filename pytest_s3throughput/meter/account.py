@@ -133,7 +133,7 @@ def costs_of(
     in_loop = 0.0
     if pools:
         own_work = later * (1 - shares[Entry.CORE])
-        in_loop = max(trace.spent.cpu, own_work + hand_over) / max(line.batches - 1, 1)
+        in_loop = max(trace.loader_cpu, own_work + hand_over) / max(line.batches - 1, 1)
     else:
         _add(work, shares, usual * max(trace.prefetch.workers, 1))
     missing = line.seconds - sum(account.values())
@@ -197,15 +197,14 @@ def _shares(
 def _shares_in_loop(trace: Trace, seconds: float, store: StoreTime, has_pools: bool) -> Seconds:
     """Split the seconds that the loader took in the loop's own process, after the first batch."""
     line = trace.line
-    spent = trace.spent
     later_share = (line.batches - 1) / line.batches
-    cpu = spent.cpu
+    cpu = trace.loader_cpu
     if not has_pools:  # Any children are helpers of the loader's, which work side by side.
-        helpers = spent.cpu_of_descendants.get(os.getpid(), 0.0)
+        helpers = trace.cpu_of_descendants.get(os.getpid(), 0.0)
         cpu += helpers * later_share / max(trace.prefetch.workers, 1)
     stretch = trace.readings.contention.stretch(line.arrived[0], line.ended)
     store = store._replace(seconds=store.seconds * later_share)
-    return _shares(seconds, cpu, spent.collecting, stretch, store)
+    return _shares(seconds, cpu, trace.collecting, stretch, store)
 
 
 def quarters_of(trace: Trace) -> list[Quarter]:
@@ -234,7 +233,7 @@ class _Waits:
             self._waited = [*self._waited, line.total_wait]
         self.batches = line.batches
         self.first_batch_at = self._arrived[0]
-        self.building = min(trace.spent.building, self._waited[0])
+        self.building = min(trace.building, self._waited[0])
         self.for_ranks = min(trace.rank_wait, line.total_wait - self.building)
         self.last = line.wait_at_end
         first = self._waited[0] - self.building
@@ -355,7 +354,7 @@ class _Pool:
     def shares_of_work(self, trace: Trace, store: StoreTime) -> Seconds:
         seconds = self.usual_seconds * len(self._usual)
         share_of_epoch = len(self._usual) / max(len(self._all), self.batches)
-        helpers = sum(trace.spent.cpu_of_descendants.get(pid, 0.0) for pid in self._fetches)
+        helpers = sum(trace.cpu_of_descendants.get(pid, 0.0) for pid in self._fetches)
         cpu = sum(note.cpu for note in self._usual) + helpers * share_of_epoch
         collecting = sum(note.collecting for note in self._usual)
         start = min(note.began for note in self._usual)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any, NamedTuple, SupportsInt
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..results.errors import SettingError
 from ..results.labels import CacheState
@@ -94,16 +94,6 @@ class Contents:
     @property
     def keys(self) -> Counter[Hashable] | None:
         return self._keys.counts() if self._keys else None
-
-    @property
-    def positions(self) -> SupportsInt | None:
-        """The latest batch's tokens with their padding, if tokens are counted."""
-        return self.amount.positions if self.amount else None
-
-    def finish(self) -> None:
-        """Raise SettingError if the epoch's amount makes no sense."""
-        if self.amount:
-            self.amount.finish()
 
     def tokens(self) -> float | None:
         is_in_tokens = self.amount is not None and self.amount.unit == TOKENS

@@ -472,12 +472,6 @@ class Tally:
     rivals: Mapping[str, int] = field(default_factory=dict)
     """The totals by other ways to count, which the audit may confirm in place of a guess."""
 
-    @property
-    def fewest(self) -> int | None:
-        return None if self.doubt else self.samples
-
-    most = fewest
-
     def confirmed_as(self, expression: str) -> Tally:
         return Tally(self.rivals.get(expression, self.samples), expression)
 

@@ -146,12 +146,19 @@ def figures_of(trace: Trace, window: Window) -> Figures:
     )
 
 
-def series_of(trace: Trace, origin: float, epoch: int) -> list[dict[str, float | None]]:
-    """Return the epoch as a time series, whose times count from `origin`."""
+def series_of(
+    trace: Trace, origin: float, epoch: int, samples: int
+) -> list[dict[str, float | None]]:
+    """Return the epoch as a time series, whose times count from `origin`.
+
+    `samples` is the epoch's final count, which the audit may have corrected.
+    """
     line = trace.line
     readings = trace.readings
     times = [*line.arrived, line.ended]
-    stepped = Track(times, [*line.stepped, line.samples])
+    stepped = Track(
+        times, (count * samples / trace.samples for count in [*line.stepped, line.samples])
+    )
     busy = Track(times, [*line.busy, line.total_busy])
     count = max(1, min(_POINTS_PER_EPOCH, line.batches, int(line.seconds / _SHORTEST_POINT)))
     width = line.seconds / count
@@ -181,15 +188,24 @@ def _rounded(value: float | None) -> float | None:
 
 
 def with_count(figures: Figures, tally: Tally, is_emulated: bool, overlaps: bool) -> Figures:
-    """Restate figures that were recorded by another count than the final one.
+    """Add the final count, and restate the figures if they were recorded by another one.
 
-    The emulated accelerator slept by that count. Where loading `overlaps` with the step, the
+    The emulated accelerator slept by the other. Where loading `overlaps` with the step, the
     effect of the right sleep cannot be known, and the worse outcome is taken.
     """
     factor = tally.samples / figures.samples
-    figures = replace(
-        figures, samples=tally.samples, fewest_samples=tally.fewest, most_samples=tally.most
-    )
+    if tally.doubt:
+        figures = replace(
+            figures,
+            samples=tally.samples,
+            unconfirmed_count=tally.doubt.counted,
+            suggested_count=tally.doubt.suggestion,
+            slept_by_count=is_emulated or None,
+        )
+    else:
+        figures = replace(
+            figures, samples=tally.samples, fewest_samples=tally.samples, most_samples=tally.samples
+        )
     if factor == 1:
         return figures
     busy = (figures.gpu_utilization or 0.0) if is_emulated else 0.0

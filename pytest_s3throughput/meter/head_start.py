@@ -36,6 +36,24 @@ _HAND_OVER_SECONDS = 50e-6
 """A batch that comes this quickly was not loaded, but only handed over."""
 
 
+class Start(Enum):
+    """What the kind of a loader says of when its work begins."""
+
+    IN_THE_METER = auto()
+    """A function makes it."""
+    WHEN_ASKED = auto()
+    """It is a generator that has not run. It may still draw on a pool that has."""
+    UNKNOWN = auto()
+
+    @classmethod
+    def of(cls, loader: object) -> Start:
+        if is_factory(loader):
+            return cls.IN_THE_METER
+        if inspect.isgenerator(loader) and inspect.getgeneratorstate(loader) == inspect.GEN_CREATED:
+            return cls.WHEN_ASKED
+        return cls.UNKNOWN
+
+
 @dataclass(frozen=True)
 class Setup:
     """What happened between the start of the test function, or its last epoch, and a loop."""
@@ -46,6 +64,7 @@ class Setup:
     has_started_workers: bool
     age_of_older_workers: float
     """How long ago an earlier set-up began, if it started workers that are still alive, or 0."""
+    start: Start = Start.UNKNOWN
 
 
 class SetupTimer:
@@ -91,32 +110,12 @@ def _workers() -> set[object]:
     return {*threads, *multiprocessing.active_children()}
 
 
-class Start(Enum):
-    """What the kind of a loader says of when its work begins."""
-
-    IN_THE_METER = auto()
-    """A function makes it."""
-    WHEN_ASKED = auto()
-    """It is a generator that has not run. It may still draw on a pool that has."""
-    UNKNOWN = auto()
-
-    @classmethod
-    def of(cls, loader: object) -> Start:
-        if is_factory(loader):
-            return cls.IN_THE_METER
-        if inspect.isgenerator(loader) and inspect.getgeneratorstate(loader) == inspect.GEN_CREATED:
-            return cls.WHEN_ASKED
-        return cls.UNKNOWN
-
-
 def is_under_way(loader: object) -> bool:
     """Return whether a loader is an iterator that may have begun to work."""
     return is_one_shot(loader) and Start.of(loader) is Start.UNKNOWN
 
 
-def with_setup(
-    record: EpochRecord, setup: Setup, options: ReadingOptions, start: Start
-) -> EpochRecord:
+def with_setup(record: EpochRecord, setup: Setup, options: ReadingOptions) -> EpochRecord:
     """Add the set-up to the first epoch of a round, and charge it if the loader gained from it."""
     requests = setup.traffic.requests.total() if setup.traffic else None
     record = replace(
@@ -124,7 +123,7 @@ def with_setup(
         figures=replace(record.figures, setup_seconds=setup.seconds, setup_requests=requests),
         whole=replace(record.whole, setup_seconds=setup.seconds, setup_requests=requests),
     )
-    seconds = _head_start(record, setup, options, start)
+    seconds = _head_start(record, setup, options)
     if not seconds:
         return record
     figures = _charged(record.whole, seconds)
@@ -137,14 +136,14 @@ def with_setup(
     return replace(record, figures=figures, whole=figures, cadence=None, warnings=warnings)
 
 
-def _head_start(record: EpochRecord, setup: Setup, options: ReadingOptions, start: Start) -> float:
+def _head_start(record: EpochRecord, setup: Setup, options: ReadingOptions) -> float:
     """Return the seconds for which the loader may have worked before its loop, or 0."""
     is_built_in = bool(record.settings.client)
     if is_built_in or options.cache == CacheState.WARM:
         return 0
     # The steady window allows for a queue whose depth was declared.
     is_bounded = record.has_fetches or options.prefetch is not None
-    starts_with_loop = start is Start.IN_THE_METER or is_bounded
+    starts_with_loop = setup.start is Start.IN_THE_METER or is_bounded
     # Workers from an earlier set-up may be another loader's, so this one must show their work.
     hardly_waited = _usual_wait(record) < _SHORTEST_WAIT
     if (
@@ -169,7 +168,7 @@ def _head_start(record: EpochRecord, setup: Setup, options: ReadingOptions, star
         has_gained = early_bytes > _EARLY_SHARE * (early_bytes + loop_bytes)
     elif setup.seconds < _SHORTEST_HEAD_START:
         has_gained = False
-    elif start is Start.WHEN_ASKED:  # It may be quick because it has little to do.
+    elif setup.start is Start.WHEN_ASKED:  # It may be quick because it has little to do.
         has_gained = setup.has_started_workers or _was_ahead(record)
     else:
         was_ready = _was_ahead(record) or _usual_wait(record) < _HAND_OVER_SECONDS

@@ -18,16 +18,18 @@ from ..results.labels import CacheState
 from ..results.result import Slice
 from .context import ReadingContext
 from .epoch import Epoch
-from .head_start import Setup, Start, with_setup
+from .head_start import Setup, Start
 from .insight import Insight
-from .monitor import Activity
 from .options import Loader, ReadingOptions, made_once
+from .recorder import Recorder
 from .recording import EpochRecord, over_ranks
 from .slicing import Slicer
 from .trace import Trace
 from .watchdog import Stalled, cause_of, force_out, kill
 
 _log = logging.getLogger(__name__)
+
+_ONE_RANK_ONLY = "until its loop has ended, a result has the figures of one rank only"
 
 
 class Round:
@@ -69,14 +71,10 @@ class Round:
         self._raises = raises
         self._on_active = on_active
         self._setup = setup
-        self._has_begun = False
-        self._first_epoch: Epoch | None = None
-        """It is let go once it has been concluded, since it holds the keys of its samples."""
-        self._first_options = ReadingOptions()
-        self._start = Start.UNKNOWN
-        self._unsettled: list[tuple[Epoch, Trace]] = []
-        """Epochs that were left early, and whose ranks have not met yet."""
-        self._origin = 0.0
+        self._origin: float | None = None
+        """When the first epoch began."""
+        self._unsettled: list[Epoch] = []
+        """The epochs that were left early, and whose ranks have not met yet."""
         self._lock = threading.RLock()  # A snapshot must not fall between open and ended.
         self._earlier_children = set(multiprocessing.active_children())
 
@@ -90,7 +88,7 @@ class Round:
     def begin_epoch(self, loader: Loader, options: ReadingOptions, alone: bool) -> Epoch:
         dataset = self._context.dataset
         monitor = self._context.monitor
-        is_first = not self._has_begun
+        is_first = self._origin is None
         slicer = self.slicer if is_first else None
         if slicer and options.seconds:  # The pauses would use those seconds up.
             cadence = slicer.plan.cadence
@@ -104,18 +102,14 @@ class Round:
             self._origin = monitor.clock()
         if monitor.ranks:
             monitor.ranks.gather(None)
-        epoch = self._new_epoch(options)
+        setup = replace(self._setup, start=Start.of(loader)) if self._setup and is_first else None
+        epoch = Epoch(self._new_recorder(options), self._context, slicer, setup)
         self.open.append(epoch)
-        if is_first:
-            self._has_begun = True
-            self._first_epoch = epoch
-            self._first_options = options
-            self._start = Start.of(loader)
         if slicer:
             slicer.start()
         return epoch
 
-    def _new_epoch(self, options: ReadingOptions) -> Epoch:
+    def _new_recorder(self, options: ReadingOptions) -> Recorder:
         number = len(self.epochs) + len(self.open) + 1
         title = self._title
         if number > 1 or options.epochs > 1:
@@ -130,33 +124,30 @@ class Round:
             insight.activate()
 
         try:
-            activity = Activity(title, on_active)
-            return Epoch(options, self._context, activity, self.fail, is_sliced, insight)
+            return Recorder(title, on_active, self.fail, options, self._context, insight, is_sliced)
         except BaseException:
             insight.close()
             raise
 
     def end_epoch(self, epoch: Epoch, needs_samples: bool = False, release: bool = True) -> None:
         """Stop the epoch and audit it. `release` also ends its iterator's workers."""
-        was_left = not (epoch.recorder.complete or epoch.recorder.is_cut)
+        recorder = epoch.recorder
         with self._lock:
             try:
                 self.open.remove(epoch)
-                trace = epoch.stop(release, for_audit=not (self.error or epoch.recorder.failed))
-                if self.slicer and epoch is self._first_epoch:
-                    self.slicer.finish(trace.line)
-                if self.error or epoch.recorder.failed:
+                epoch.stop(release, for_audit=not (self.error or recorder.failed))
+                if self.error or recorder.failed:
                     return
-                if not trace.line.samples:
-                    self._note_empty(trace, needs_samples)
-                elif was_left and self._context.monitor.ranks:
+                if not recorder.line.samples:
+                    self._note_empty(recorder.trace, needs_samples)
+                elif recorder.was_left and self._context.monitor.ranks:
                     # The ranks must meet to conclude it, and this may be the garbage collector.
-                    self._unsettled.append((epoch, trace))
+                    self._unsettled.append(epoch)
                 else:
-                    self._conclude(epoch, trace)
+                    self._conclude(epoch)
                 self._context.after_epoch()
             except Exception as error:
-                self.fail(error, may_raise=not was_left)
+                self.fail(error, may_raise=not recorder.was_left)
 
     def _note_empty(self, trace: Trace, is_error: bool) -> None:
         text = "the loader delivered no samples"
@@ -173,19 +164,18 @@ class Round:
         if trace.complete and self.epochs:
             self.epochs[-1] = replace(self.epochs[-1], warnings=(*self.epochs[-1].warnings, text))
 
-    def _conclude(self, epoch: Epoch, trace: Trace) -> None:
+    def _conclude(self, epoch: Epoch) -> None:
+        trace = epoch.recorder.trace
         monitor = self._context.monitor
         with monitor.excused():  # The audit may have to index a source.
             try:
-                is_whole = epoch.audit(trace)
+                epoch.audit()
             except AuditError as error:
                 if cause := epoch.insight.cause_of_failure():
                     raise AuditError(f"{error}\n{cause}") from None
                 raise
-            record = self._record(epoch, trace, len(self.epochs) + 1, is_whole)
-        epoch.forget_loader()
-        if epoch is self._first_epoch:
-            self._first_epoch = None
+            record = epoch.record(trace, self._origin or 0.0, len(self.epochs) + 1)
+        epoch.recorder.forget_loader()
         if self.epochs:  # Only the first epoch's requests are shown.
             record = replace(record, request_log=())
         if monitor.ranks:
@@ -195,12 +185,6 @@ class Round:
             self._context.dataset.after_epoch(record.figures)
         _log.debug("%s: %s, %s", self._title, trace.prefetch, record.figures)
 
-    def _record(self, epoch: Epoch, trace: Trace, number: int, is_whole: bool) -> EpochRecord:
-        record = epoch.record(trace, self._origin, number, is_whole)
-        if self._setup and epoch is self._first_epoch:
-            return with_setup(record, self._setup, self._first_options, self._start)
-        return record
-
     def so_far(self) -> tuple[tuple[EpochRecord, ...], tuple[EpochRecord, ...]]:
         """Return the records of the epochs that have ended, and of those that have not.
 
@@ -208,18 +192,14 @@ class Round:
         """
         with self._lock:
             ended = tuple(self.epochs)
-            traces = [*self._unsettled, *((epoch, epoch.recorder.peek()) for epoch in self.open[:])]
+            traces = [(epoch, epoch.recorder.trace) for epoch in self._unsettled]
+            traces += [(epoch, epoch.recorder.peek()) for epoch in self.open[:]]
         records: list[EpochRecord] = []
         for epoch, trace in traces:
             if trace.line.samples:
-                record = self._record(epoch, trace, len(ended) + len(records) + 1, is_whole=False)
+                record = epoch.record(trace, self._origin or 0.0, len(ended) + len(records) + 1)
                 if self._context.monitor.ranks:
-                    record = replace(
-                        record,
-                        warnings=(
-                            "until its loop has ended, a result has the figures of one rank only",
-                        ),
-                    )
+                    record = replace(record, warnings=(_ONE_RANK_ONLY,))
                 records.append(record)
         return ended, tuple(records)
 
@@ -236,7 +216,7 @@ class Round:
         for epoch in self.open[::-1]:
             self.end_epoch(epoch)
         while self._unsettled and settle:
-            self._conclude(*self._unsettled.pop(0))
+            self._conclude(self._unsettled.pop(0))
 
 
 class Loop:
@@ -271,7 +251,7 @@ class Loop:
         self._epochs_left -= 1
         self._epoch = self._round.begin_epoch(self._loader, self._options, self._alone)
         try:
-            self._epoch.open(self._loader)
+            self._epoch.recorder.open(self._loader)
         except Stalled as stall:
             self._raise_stall(stall)
         except BaseException:
@@ -355,7 +335,10 @@ class Loop:
     def leave(self, stepped: float | None) -> None:
         """End the epoch and keep what it has, even after an error. Its step ended at `stepped`."""
         if self._epoch and self.is_open:
-            self._epoch.recorder.interrupt(stepped)
+            recorder = self._epoch.recorder
+            recorder.failed = False
+            if stepped is not None:
+                recorder.left_at = stepped
         self.close(release=False)
 
     def __del__(self) -> None:

@@ -36,46 +36,36 @@ class Gpu(NamedTuple):
     nvml: NvmlProbe | None
 
 
-@dataclass(frozen=True)
-class Spent:
-    """What the loader cost the loop's process, and the processes beneath it."""
-
-    building: float = 0.0
-    """The seconds of the function that makes the loader."""
-    cpu: float = 0.0
-    collecting: float = 0.0
-    """This and `cpu` are of this process, while the loop waited for a batch after the first."""
-    cpu_of_descendants: Mapping[int, float] = field(default_factory=dict)
-    """These are by the PID of their ancestor, over the whole epoch."""
-
-
-@dataclass(frozen=True)
+@dataclass
 class Trace:
-    """One epoch, as it was recorded."""
+    """One epoch, as its recorder has noted it. Times are in seconds."""
 
     line: Timeline
-    prefetch: Prefetch
     readings: Readings
     span: tuple[float, float]
-    """From before the probes' first reading of the pass to after their last."""
-    samples: int
+    """From before the probes' first reading of the epoch to after their last."""
+    prefetch: Prefetch = field(default_factory=Prefetch)
+    samples: int = 0
     """Unlike `line`, this includes what a rank read after the others had run out."""
-    complete: bool
-    time_to_first_batch: float
-    rank_wait: float
-    """The seconds for which this rank had its batch and waited for the others'."""
-    step_cpu: float
-    """The seconds of CPU that this process used in its steps, the first aside."""
-    traffic: Traffic | None
-    served: Service | None
-    gpu: Gpu | None
+    complete: bool = False
+    """Whether the loader ran out of batches."""
+    building: float = 0.0
+    """The time in the function that makes the loader."""
+    time_to_first_batch: float = 0.0
+    rank_wait: float = 0.0
+    """The time for which this rank had its batch and waited for the other ranks."""
+    step_cpu: float = 0.0
+    """The CPU time of this process in each step after the first."""
+    loader_cpu: float = 0.0
+    """The CPU time of this process between those steps."""
+    collecting: float = 0.0
+    """The time in the garbage collector between those steps."""
+    cpu_of_descendants: Mapping[int, float] = field(default_factory=dict)
+    """By PID, the CPU time of the descendants of a process over the whole epoch."""
+    traffic: Traffic | None = None
+    served: Service | None = None
+    gpu: Gpu | None = None
     """The CUDA device, if the steps used it."""
-    spent: Spent
-
-    @property
-    def batches_ahead(self) -> int | None:
-        """The most batches that the loader can have read and not delivered, if that is known."""
-        return self.prefetch.batches_ahead
 
 
 # What the built-in loaders tell the meter of their own work.
