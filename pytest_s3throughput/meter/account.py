@@ -13,7 +13,6 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from enum import Enum, auto
 from typing import NamedTuple, TypeVar
 
 from ..findings.costs import Quarter
@@ -31,6 +30,10 @@ Note = TypeVar("Note", Busy, Received)
 
 _ROUNDING = 1e-6
 """Sums of floats differ by fewer seconds than this."""
+_WORKING = Entry.COMPUTING
+"""A worker's time in a fetch is noted here, until it is split by what the fetches did."""
+_IDLE = Entry.SLOWEST
+"""A worker that has nothing to do waits for another, unless a finished batch is on its way."""
 
 
 @dataclass(frozen=True)
@@ -109,8 +112,8 @@ def costs_of(
         shares = pool.shares_of_work(trace, pool_store)
         _add(work, shares, pool.usual_seconds * pool.batches / line.batches)
         for seconds in (at_start, after_start):
-            _add(account, shares, seconds.pop(_State.WORKING, 0.0))
-            _add(account, {pool.entry_of(state): time for state, time in seconds.items()})
+            _add(account, shares, seconds.pop(_WORKING, 0.0))
+            _add(account, seconds)
     hand_over = account[Entry.HAND_OVER]
     if pools:  # Handing over is a chain of threads, each of which may have to wait for a core.
         hand_over /= trace.readings.contention.stretch(line.arrived[0], line.ended)
@@ -119,7 +122,7 @@ def costs_of(
 
     starts_workers = any(pool.is_new for pool in pools)
     if starts_workers:  # They are also ended in each epoch.
-        ending = min(waits.last, later)
+        ending = min(line.wait_at_end, later)
         account[Entry.STARTING_WORKERS] += ending
         later -= ending
     usual = later / max(line.batches - 1, 1)
@@ -235,7 +238,6 @@ class _Waits:
         self.first_batch_at = self._arrived[0]
         self.building = min(trace.building, self._waited[0])
         self.for_ranks = min(trace.rank_wait, line.total_wait - self.building)
-        self.last = line.wait_at_end
         first = self._waited[0] - self.building
         later = line.total_wait - self._waited[0]
         # A rank's first wait ends when every rank has a batch, and so holds some of that time.
@@ -259,24 +261,11 @@ class _Waits:
         return max(before, self._waited[row] - (self._arrived[row] - when))
 
 
-class _State(Enum):
-    """What a worker is doing while the loop waits."""
-
-    STARTING = auto()
-    FIRST_BATCH = auto()
-    """It is in the part of its first fetch by which that outlasts a usual one."""
-    WORKING = auto()
-    HANDING_OVER = auto()
-    """It has nothing to do, and a batch that is finished has not reached the loop yet."""
-    IDLE = auto()
-    """It has nothing to do until another worker has finished."""
-
-
 class _Event(NamedTuple):
     at: float
-    old: _State | None = None
-    new: _State | None = None
-    """If a worker changes its state, this and `old` say how."""
+    old: Entry | None = None
+    new: Entry | None = None
+    """If a worker turns to something else, `old` and `new` are the entries for its time."""
     finished: int = 0
     """The change in the number of batches that are finished, and have not been received."""
     receiving: int = 0
@@ -325,6 +314,7 @@ class _Pool:
         """Whether its workers were started for this epoch."""
         self.tensors = max(note.tensors for note in receipts)
         self.sampling = sum(note.sampling for note in receipts)
+        self._starting = Entry.STARTING_WORKERS if is_new else Entry.FIRST_BATCH
         self._fetches = fetches
         self._receipts = receipts
         self._waits = waits
@@ -344,13 +334,6 @@ class _Pool:
         self.loaded_share = max(1.0, len(self._all) / self.batches)
         """This is above 1 if the epoch ended before all that was loaded had been received."""
 
-    def entry_of(self, state: _State) -> Entry:
-        if state is _State.STARTING and self.is_new:
-            return Entry.STARTING_WORKERS
-        if state in (_State.STARTING, _State.FIRST_BATCH):
-            return Entry.FIRST_BATCH
-        return Entry.HAND_OVER if state is _State.HANDING_OVER else Entry.SLOWEST
-
     def shares_of_work(self, trace: Trace, store: StoreTime) -> Seconds:
         seconds = self.usual_seconds * len(self._usual)
         share_of_epoch = len(self._usual) / max(len(self._all), self.batches)
@@ -366,44 +349,43 @@ class _Pool:
         held_up = min(sum(note.in_requests for note in self._usual), store.seconds, off_core)
         return _shares(seconds, cpu, collecting, stretch, store, max(0.0, held_up))
 
-    def split_waits(
-        self, first: float, later: float
-    ) -> tuple[dict[_State, float], dict[_State, float]]:
-        """Return this pool's part of the first wait and of the later ones, by the workers' states.
+    def split_waits(self, first: float, later: float) -> tuple[Seconds, Seconds]:
+        """Split this pool's part of the first wait, and of the later ones, by what its workers did.
 
-        `first` and `later` are the most that it can be.
+        `first` and `later` are the most that those parts can be.
         """
-        at_start: defaultdict[_State, float] = defaultdict(float)
-        after_start: defaultdict[_State, float] = defaultdict(float)
-        states = Counter({_State.STARTING: len(self._fetches)})
-        finished = receiving = 0
+        at_start: Seconds = defaultdict(float)
+        after_start: Seconds = defaultdict(float)
+        workers_at = Counter({self._starting: len(self._fetches)})
+        finished = 0
+        receiving = 0
         last = 0.0
         first_batch = _Event(self._waits.first_batch_at)
         for event in sorted([first_batch, *self._events()], key=lambda event: event.at):
             if receiving:
                 part = at_start if event.at <= first_batch.at else after_start
                 share = self._waits.between(last, event.at) / len(self._fetches)
-                for state, workers in states.items():
-                    is_handing_over = state is _State.IDLE and finished
-                    part[_State.HANDING_OVER if is_handing_over else state] += workers * share
+                for entry, workers in workers_at.items():
+                    is_handing_over = entry is _IDLE and finished
+                    part[Entry.HAND_OVER if is_handing_over else entry] += workers * share
             last = event.at
             if event.old and event.new:
-                states[event.old] -= 1
-                states[event.new] += 1
+                workers_at[event.old] -= 1
+                workers_at[event.new] += 1
             finished = max(0, finished + event.finished)
             receiving += event.receiving
         self._extend(after_start, later)
         return _at_most(at_start, first), _at_most(after_start, later)
 
-    def _extend(self, seconds: defaultdict[_State, float], later: float) -> None:
+    def _extend(self, seconds: Seconds, later: float) -> None:
         """Take the batches of a long epoch that were not timed to be like those that were."""
         if self._observed_share == 1:
             return
         observed = self._waits.between(self._waits.first_batch_at, self._receipts[-1].ended)
         share_in_pool = min(1.0, sum(seconds.values()) / observed) if observed else 1.0
-        for state in (_State.WORKING, _State.HANDING_OVER, _State.IDLE):
-            seconds[state] /= self._observed_share
-        seconds[_State.WORKING] += max(0.0, share_in_pool * later - sum(seconds.values()))
+        for entry in (_WORKING, Entry.HAND_OVER, _IDLE):
+            seconds[entry] /= self._observed_share
+        seconds[_WORKING] += max(0.0, share_in_pool * later - sum(seconds.values()))
 
     def _events(self) -> Iterator[_Event]:
         for note in self._receipts:
@@ -411,19 +393,20 @@ class _Pool:
             yield _Event(note.ended, finished=-1, receiving=-1)
         for notes in self._fetches.values():
             if not notes:  # There were fewer batches than workers.
-                yield _Event(self.started_at, _State.STARTING, _State.IDLE)
+                yield _Event(self.started_at, self._starting, _IDLE)
                 continue
             first, *others = notes
-            yield _Event(first.began, _State.STARTING, _State.FIRST_BATCH)
+            yield _Event(first.began, self._starting, Entry.FIRST_BATCH)
+            # Only the time by which a first fetch outlasts a usual one is start-up.
             usual_part_began = max(first.began, first.ended - self.usual_seconds)
-            yield _Event(usual_part_began, _State.FIRST_BATCH, _State.WORKING)
-            yield _Event(first.ended, _State.WORKING, _State.IDLE, finished=1)
+            yield _Event(usual_part_began, Entry.FIRST_BATCH, _WORKING)
+            yield _Event(first.ended, _WORKING, _IDLE, finished=1)
             for fetch in others:
-                yield _Event(fetch.began, _State.IDLE, _State.WORKING)
-                yield _Event(fetch.ended, _State.WORKING, _State.IDLE, finished=1)
+                yield _Event(fetch.began, _IDLE, _WORKING)
+                yield _Event(fetch.ended, _WORKING, _IDLE, finished=1)
 
 
-def _at_most(seconds: Mapping[_State, float], most: float) -> dict[_State, float]:
+def _at_most(seconds: Seconds, most: float) -> Seconds:
     total = sum(seconds.values())
     factor = max(0.0, most) / total if total > max(most, 0.0) else 1.0
-    return {state: time * factor for state, time in seconds.items()}
+    return defaultdict(float, {entry: time * factor for entry, time in seconds.items()})
