@@ -47,30 +47,40 @@ _MOST_SEQUENCES = 4096
 """A longer field is data, and is not read to see whether it holds lengths."""
 
 
-class Fact(NamedTuple):
+class Standing(Enum):
+    """How far a count can be trusted."""
+
+    CONFIRMED = auto()
+    SHORT = auto()
+    """The count is below what the loader fetched. A full batch of this layout would confirm it."""
+    GUESSED = auto()
+
+
+class Choice(NamedTuple):
+    """A way to count batches."""
+
     length: Length
+    standing: Standing = Standing.CONFIRMED
     witness: Length | None = None
-    """Must give the same number in the following batches, or the two agreed by chance."""
-    is_sure: bool = True
-    """False if the batch could be read in another way, so that only a loader can confirm it."""
+    """A length that must give the same number in later batches, or the two agreed by chance."""
 
 
-def _stated(parts: Parts) -> Fact | None:
+def _stated(parts: Parts) -> Choice | None:
     """Return the count that a type or a field such as `batch_size` states."""
     if parts.stated:
         length = parts.stated[0]
         # Sequences or graphs may be parts of a sample, if the labels say so.
         labels = {label.shape[0] for label in _labels(parts) if len(label.shape) == 1}
-        return Fact(length) if labels <= {length.value} else None
+        return Choice(length) if labels <= {length.value} else None
     for scalar in parts.scalars:
         if scalar.place.name in _COUNTS and type(scalar.value) is int:
             for length in parts.lengths():
                 if length.value == scalar.value:
-                    return Fact(length, scalar.place.length("{}", int, scalar.value))
+                    return Choice(length, witness=scalar.place.length("{}", int, scalar.value))
     return None
 
 
-def _packed(parts: Parts) -> Fact | None:
+def _packed(parts: Parts) -> Choice | None:
     """Return the number of sequences that are joined end to end, from the field that parts them.
 
     Where there are several rows of such sequences, return the rows.
@@ -83,20 +93,20 @@ def _packed(parts: Parts) -> Fact | None:
         if len(part.shape) == 1 and _BOUNDS.fullmatch(part.place.name):
             has_rows = len(first.shape) == 2 and holds_integers(first.value)
             if has_rows and 1 < first.shape[0] < int(part.value[-1]):
-                return Fact(_leading(first))
-            return Fact(_between_bounds(part))
+                return Choice(_leading(first))
+            return Choice(_between_bounds(part))
         if length := _from_lengths(part, first):
-            return Fact(length)
+            return Choice(length)
     graph_of_node = named.get("batch")
     if "edge_index" in named and graph_of_node and len(graph_of_node.shape) == 1:
         template = "int({}.max()) + 1"
-        return Fact(graph_of_node.place.length(template, _count_graphs, graph_of_node.value))
+        return Choice(graph_of_node.place.length(template, _count_graphs, graph_of_node.value))
     positions = named.get("position_ids")
     if positions and positions.shape[:-1] in ((), (1,)):
         is_alone = all(array.shape[:1] == positions.shape[:1] for array in arrays)
         if is_alone and (first.shape == positions.shape or not holds_integers(first.value)):
             length = positions.place.length("int(({} == 0).sum())", _count_starts, positions.value)
-            return Fact(length) if length.value else None
+            return Choice(length) if length.value else None
     return None
 
 
@@ -147,7 +157,7 @@ def _has_one_item_each(part: Field) -> bool:
     return is_targets and not _is_batch(part.value[0])
 
 
-def _labelled(parts: Parts) -> Fact | None:
+def _labelled(parts: Parts) -> Choice | None:
     """Return the number of labels, if the inputs have as many samples along one axis."""
     if len(parts.fields) < 2:
         return None
@@ -169,13 +179,13 @@ def _labelled(parts: Parts) -> Fact | None:
         for number in (0,) if may_be_weights else (0, 1):
             axis = inputs.axis(number)
             if axis and axis.value == label.shape[0]:
-                return Fact(_leading(label), axis)
+                return Choice(_leading(label), witness=axis)
     if flat or not inputs.is_array or is_image(inputs.shape):
         return None
     for label in labels:
         # If both of the first two axes agree, either may be time, or devices.
         if label.shape[0] == inputs.shape[0] and label.shape[1:2] != inputs.shape[1:2]:
-            return Fact(_leading(label), _leading(inputs))
+            return Choice(_leading(label), witness=_leading(inputs))
     return None
 
 
@@ -228,7 +238,7 @@ def _count_ids(items: Sequence[Any]) -> int:
     return len(items) if len(set(items)) in (1, len(items)) else 0
 
 
-def _listed(parts: Parts) -> Fact | None:
+def _listed(parts: Parts) -> Choice | None:
     """Return the length of the lists of samples that the batch consists of."""
     if not parts.fields or len({part.shape[0] for part in parts.fields}) > 1:
         return None
@@ -236,11 +246,12 @@ def _listed(parts: Parts) -> Fact | None:
     if part.is_array:
         return None
     if _holds_objects(part):
-        return Fact(_leading(part))
+        return Choice(_leading(part))
     if is_sequence(part.value) and _is_row(part.value[0]):
-        return Fact(_leading(part), is_sure=not _could_be_micro_batch(part.value[0]))
+        is_sure = not _could_be_micro_batch(part.value[0])
+        return Choice(_leading(part), Standing.CONFIRMED if is_sure else Standing.GUESSED)
     if len(part.shape) == 1 and _count_ids(part.value):
-        return Fact(_leading(part), part.place.length("len({})", _count_ids, part.value))
+        return Choice(_leading(part), witness=part.place.length("len({})", _count_ids, part.value))
     return None
 
 
@@ -258,7 +269,7 @@ def _holds_words(part: Field) -> bool:
     return any(isinstance(item, str) and item.isalpha() for item in part.value)
 
 
-def _fact_in(parts: Parts) -> Fact | None:
+def _fact_in(parts: Parts) -> Choice | None:
     return _stated(parts) or _packed(parts) or _labelled(parts) or _listed(parts)
 
 
@@ -288,28 +299,9 @@ INDICES = "the loader's batch size"
 _ONE = Length("1", lambda batch: 1, 1)
 
 
-class Standing(Enum):
-    CONFIRMED = auto()
-    SHORT = auto()
-    """It is fewer than the loader fetched. A full batch in the same place would confirm it."""
-    GUESSED = auto()
-
-
-class Choice(NamedTuple):
-    length: Length
-    standing: Standing = Standing.CONFIRMED
-    witness: Length | None = None
-
-
-def _confirmed(fact: Fact) -> Choice:
-    return Choice(fact.length, witness=fact.witness)
-
-
-def _without_indices(fact: Fact, parts: Parts) -> Choice:
-    """Count by a fact, where nothing says that the batch was made of several items."""
-    if fact.is_sure and not _could_be_one_sequence(parts):
-        return _confirmed(fact)
-    return Choice(fact.length, Standing.GUESSED)
+def _without_indices(fact: Choice, parts: Parts) -> Choice:
+    """Count by a fact in the batch, where no loader says that the batch has several items."""
+    return Choice(fact.length, Standing.GUESSED) if _could_be_one_sequence(parts) else fact
 
 
 def _guess(parts: Parts) -> Length | None:
@@ -360,8 +352,9 @@ def _choose_alone(parts: Parts, wrapped_size: int | None) -> Choice | None:
     if wrapped_size == 1:
         return _choose_for_one_index(parts, None)
     if fact := _fact_in(parts):
-        is_wrapped_size = fact.length.value == wrapped_size
-        return _confirmed(fact) if is_wrapped_size else _without_indices(fact, parts)
+        if fact.length.value == wrapped_size:
+            return fact._replace(standing=Standing.CONFIRMED)
+        return _without_indices(fact, parts)
     if not (guess := _guess(parts)):
         return None
     matches = [length for length in parts.lengths() if length.value == wrapped_size]
@@ -376,7 +369,7 @@ def _choose_for_one_index(parts: Parts, collated: Length | None) -> Choice | Non
     """Count a batch that holds one item of the dataset, which may itself be a batch."""
     packed = _packed(parts)
     if packed and packed.length.value == 1:  # If there are more, the dataset has packed them.
-        return _confirmed(packed)
+        return packed
     fact = _stated(parts) or _labelled(parts) or _listed(parts)
     if fact and not collated and fact.length.value > 1:  # The collate function unwraps it.
         return _without_indices(fact, parts)
@@ -401,8 +394,8 @@ def _choose_for_indices(parts: Parts, size: int, before: Length | None) -> Choic
     if guess and guess.value == size:
         return Choice(guess)
     is_short = guess is not None and guess is not _ONE and guess.value < size
-    if fact and fact.is_sure and is_short:  # The collate function filters, or the data has run out.
-        return Choice(fact.length)
+    if fact and fact.standing is Standing.CONFIRMED and is_short:
+        return Choice(fact.length)  # The collate function filters, or the data has run out.
     wide = [part for part in parts.fields if not is_image(part.shape[1:])]  # Channels never count.
     for width in filter(None, (part.axis(1) for part in wide if part.is_array)):
         if width.value == size:
@@ -568,6 +561,7 @@ class BatchCounter:
         self._type: type | None = None
         self._choice = Choice(_ONE, Standing.GUESSED)
         self._read = _ONE.read
+        """This is the choice's `length.read`, which spares each batch two look-ups."""
         self._is_plain = False
         """Whether a batch needs nothing but `_read`, unless the loader's size differs."""
         self._examined: set[tuple[int, int | None]] = set()
@@ -581,15 +575,12 @@ class BatchCounter:
 
     def count(self, batch: object) -> int:
         size = next(self._sizes)
-        count = None
-        if type(batch) is self._type:
-            try:
-                count = self._read(batch)
-            except Exception:  # The structure has changed.
-                count = None
-            else:
-                if self._is_plain and (size is None or size == count):
-                    return count
+        try:
+            count = self._read(batch) if type(batch) is self._type else None
+        except Exception:  # The structure has changed.
+            count = None
+        if count is not None and self._is_plain and (size is None or size == count):
+            return count
         return self._count_with_care(batch, count, size)
 
     def _count_with_care(self, batch: object, count: int | None, size: int | None) -> int:
