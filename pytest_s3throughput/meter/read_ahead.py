@@ -20,6 +20,7 @@ from ..hooks.torch_internals import (
     workers_and_prefetch,
 )
 from ..results.traffic import Served
+from .timeline import gaps
 
 EVIDENCE = 0.25
 """The store vouches for a span of the epoch only if it served this share of the bytes in it."""
@@ -219,8 +220,7 @@ class Service:
         Those list the objects or look each one up, so a longer epoch needs more of them.
         """
         times = self.times[1 : bisect.bisect_right(self.asked, 0)]
-        gaps = (after - before for before, after in itertools.pairwise(times))
-        return sum(min(gap, _LONGEST_OPENING) for gap in gaps)
+        return sum(min(gap, _LONGEST_OPENING) for gap in gaps(times))
 
     def slowest_pace_to_end(self, least: float, most: float) -> float:
         """Return the least share of the bytes a second, from between those shares to the end."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ..results.metrics import Figures
 from ..results.units import format_seconds
-from .timeline import Timeline
+from .timeline import Timeline, gaps
 
 _CHECKPOINT_BYTES = 10**6
 """A smaller upload, such as a log, is charged its own time, and not all that its step lost."""
@@ -98,7 +98,8 @@ def cost_of(spans: Iterable[Span], line: Timeline) -> Cost:
         _add_preparation(cycles)
     clear = _clear(cycles)
     usual_step = statistics.median(cycle.step for cycle in clear)
-    blocked = doubt = 0.0
+    blocked = 0.0
+    doubt = 0.0
     beside_a_save: list[_Cycle] = []
     for save in _saves(cycles):
         usual_loss = statistics.median_low(cycle.step for cycle in save) - usual_step
@@ -123,14 +124,12 @@ def cost_of(spans: Iterable[Span], line: Timeline) -> Cost:
 
 def _cycles(line: Timeline, spans: Iterable[Span]) -> list[_Cycle]:
     times = [*line.arrived, line.ended]
-    waited = [*line.waited, line.total_wait]
-    stepped = [*line.stepped, line.samples]
-    cycles = []
-    for row in range(len(times) - 1):
-        step = times[row + 1] - times[row] - (waited[row + 1] - waited[row])
-        cycles.append(
-            _Cycle(row, times[row], times[row + 1], step, stepped[row + 1] - stepped[row])
-        )
+    waits = gaps([*line.waited, line.total_wait])
+    samples = gaps([*line.stepped, line.samples])
+    cycles = [
+        _Cycle(row, start, end, end - start - waits[row], samples[row])
+        for row, (start, end) in enumerate(itertools.pairwise(times))
+    ]
     starts = times[:-1]
 
     def cycle_at(when: float) -> _Cycle:
@@ -194,7 +193,8 @@ def _slowest_stretch_before(
     first: _Cycle, cycles: Sequence[_Cycle], pace: float
 ) -> tuple[float, Sequence[_Cycle]]:
     """Return the most seconds that clear cycles up to `first` lost against `pace`, and these."""
-    loss = worst_loss = 0.0
+    loss = 0.0
+    worst_loss = 0.0
     worst_start = first.number
     for number in range(first.number - 1, 0, -1):
         if cycles[number].is_saving:

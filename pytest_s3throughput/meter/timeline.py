@@ -7,7 +7,7 @@ import itertools
 import math
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import floor, log2
 from typing import NamedTuple
@@ -20,6 +20,11 @@ _BINS_PER_E = 50
 """Waits are counted in bins that are 2% wide, so their percentiles take little memory."""
 _BINS_PER_DOUBLING = _BINS_PER_E * math.log(2)
 _COLUMNS = ("arrived", "waited", "stepped", "delivered", "busy", "backlog")
+
+
+def gaps(values: Iterable[float]) -> list[float]:
+    """Return the difference between each value and the one before it."""
+    return [after - before for before, after in itertools.pairwise(values)]
 
 
 class Timeline:
@@ -84,7 +89,7 @@ class Timeline:
         self.ended += seconds
 
     def forget_busy(self) -> None:
-        self.busy = array("d", itertools.repeat(0.0, len(self.busy)))
+        self.busy = array("d", [0.0] * len(self.busy))
         self.total_busy = 0.0
 
     @property
@@ -98,7 +103,7 @@ class Timeline:
 
     def waits(self) -> list[float]:
         """Return each row's wait, with 0 for the first."""
-        return [0.0, *(after - before for before, after in itertools.pairwise(self.waited))]
+        return [0.0, *gaps(self.waited)]
 
     def first_rows(self) -> tuple[Sequence[float], Sequence[float]]:
         """Return `arrived` and `waited` for each batch, up to the first thinning."""
@@ -107,10 +112,7 @@ class Timeline:
     def step_seconds(self) -> list[float]:
         """Return the duration of each batch's step, up to the first thinning."""
         arrived, waited = self.first_rows()
-        durations = []
-        for batch in range(1, len(arrived)):
-            wait = waited[batch] - waited[batch - 1]
-            durations.append(arrived[batch] - wait - arrived[batch - 1])
+        durations = [cycle - wait for cycle, wait in zip(gaps(arrived), gaps(waited), strict=True)]
         if len(arrived) == self.batches:
             durations.append(max(0.0, self.ended - self.wait_at_end - arrived[-1]))
         return durations
@@ -227,10 +229,9 @@ class Steps(NamedTuple):
 
 def steps_of(line: Timeline, window: Window) -> Steps:
     arrived, waited = line.first_rows()
-    waits = (after - before for before, after in itertools.pairwise([0.0, *waited]))
     first = bisect.bisect_right(arrived, window.start) if window.steady else 0
     return Steps(
-        waits=array("f", waits),
+        waits=array("f", gaps([0.0, *waited])),
         durations=array("f", line.step_seconds()),
         window=range(first, bisect.bisect_right(arrived, window.stop)),
     )
@@ -247,7 +248,9 @@ def shares_lost_to_peers(ranks: Sequence[Steps], whole_epoch: bool) -> list[floa
     shortest = [min(times) for times in zip(*(rank.durations for rank in ranks), strict=False)]
     shares = []
     for rank in ranks:
-        behind = outlasted = seconds = 0.0
+        behind = 0.0
+        outlasted = 0.0
+        seconds = 0.0
         for batch in range(len(shortest)):
             if whole_epoch or batch in rank.window:
                 behind += longest_waits[batch] - rank.waits[batch]

@@ -12,7 +12,6 @@ import bisect
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from ..findings.rounds import long_wait
 from ..results.result import Finding
 from ..results.units import format_seconds
 from .read_ahead import EVIDENCE, Prefetch, Service
-from .timeline import Timeline, Window, between, whole_run
+from .timeline import Timeline, Window, between, gaps, whole_run
 
 _TOLERANCE = 0.03
 """An effect that moves the rate by less than this share is ignored."""
@@ -395,10 +394,6 @@ def _keeps_pace(line: Timeline, window: Window, served: Service, jitter: float) 
     return max(2 * lost_lead, leads[0] - leads[-1], lag) <= _TOLERANCE / 2 * due + jitter
 
 
-def _gaps(values: Sequence[float]) -> list[float]:
-    return [after - before for before, after in itertools.pairwise(values)]
-
-
 class _Waves:
     """An epoch's waits, wave by wave: those that recur, and those that came once.
 
@@ -416,7 +411,7 @@ class _Waves:
         self.usual_wait = statistics.median(later)
         self.longest = max(later)
         self._ends = line.arrived[self._size - 1 :: self._size]
-        self.duration = statistics.median(_gaps(self._ends) or [0.0])
+        self.duration = statistics.median(gaps(self._ends) or [0.0])
         """The usual seconds from the end of one wave to that of the next."""
         middle = (self.usual_wait + self.longest) / 2
         self._long = [wave for wave in range(1, len(self.waits)) if self.waits[wave] > middle]
@@ -438,25 +433,25 @@ class _Waves:
         inside = [wave for wave in self._long if first < wave <= last]
         if first < 2 or not inside:
             return 0.0
-        cycle = max(_gaps([first, *inside, last]))
+        cycle = max(gaps([first, *inside, last]))
         missing = max(0.0, (last - first) / cycle - len(inside))
         return (self.waits[inside[-1]] - self.usual_wait) * missing
 
     def whole_cycles(self) -> Window | None:
         """Return the window from the first long wait to the last, if they come at even gaps."""
-        gaps = _gaps(self._long)
-        if len(gaps) < 2 or self.burst < self.duration * max(0.5, len(self.waits) / 100):
+        cycles = gaps(self._long)
+        if len(cycles) < 2 or self.burst < self.duration * max(0.5, len(self.waits) / 100):
             return None
-        gap = max(gaps)
+        cycle = max(cycles)
         head = self._long[0]
         tail = len(self.waits) - self._long[-1]
-        slack = 1 if sum(gaps) >= _MANY_WAVES else 0
-        if min(gaps) < gap - slack or max(head, tail) > gap + slack:
+        slack = 1 if sum(cycles) >= _MANY_WAVES else 0
+        if min(cycles) < cycle - slack or max(head, tail) > cycle + slack:
             return None
         waits = [self.waits[wave] for wave in self._long]
         half = len(waits) // 2
         drift = abs(statistics.fmean(waits[:half]) - statistics.fmean(waits[-half:]))
-        if drift > _TOLERANCE * (statistics.fmean(waits) + gap * self.duration):
+        if drift > _TOLERANCE * (statistics.fmean(waits) + cycle * self.duration):
             return None  # The waits were for different amounts of data, or had not settled.
         first = (self._long[0] + 1) * self._size - 1
         last = (self._long[-1] + 1) * self._size - 1
@@ -533,7 +528,7 @@ _ROUNDS_TO_FILL = 3
 
 def _slower_stage(line: Timeline, prefetch: Prefetch, served: Service) -> Window | None:
     """Return a window at the pace of the store or of the loop, if that leaves little room."""
-    stages = stages_of(line, prefetch.workers or 1, served)
+    stages = _stages_of(line, prefetch.workers or 1, served)
     # Batches that were ready hide the pace of the workers, which lie between the two stages.
     if stages is None or _past_the_queue(line, prefetch).batches_needed:
         return None
@@ -549,7 +544,7 @@ def _slower_stage(line: Timeline, prefetch: Prefetch, served: Service) -> Window
     return _settled(stages.window.slowed_to(highest), lowest, max(highest, at_work))
 
 
-class Stages(NamedTuple):
+class _Stages(NamedTuple):
     window: Window
     """The loop's last whole cycles."""
     lowest: float
@@ -559,7 +554,7 @@ class Stages(NamedTuple):
     """The share of the epoch by which the store was further ahead in its first half than later."""
 
 
-def stages_of(line: Timeline, wave: int, served: Service) -> Stages | None:
+def _stages_of(line: Timeline, wave: int, served: Service) -> _Stages | None:
     """Return what a complete epoch shows of its stages, or None if it shows too little."""
     last = len(line.arrived) - 1
     first_cycle = served.share_asked_by(served.time_sent(EVIDENCE))
@@ -601,7 +596,7 @@ def stages_of(line: Timeline, wave: int, served: Service) -> Stages | None:
         # Workers that wait for the store together may drift apart, and fill each other's pauses.
         never_waiting = late.samples / max(late.seconds - late.waited, 1e-9)
         highest = max(highest, min(never_waiting, served.usual_pace() * line.samples))
-    return Stages(late, lowest, highest, lost_lead)
+    return _Stages(late, lowest, highest, lost_lead)
 
 
 def _early_rates(line: Timeline, wave: int, rows: list[int]) -> list[float]:
