@@ -13,8 +13,7 @@ from ..results.traffic import Served, Traffic
 from ..results.units import format_number
 from ..runtime import limits
 from ..runtime.progress import Progress
-from .probes import ContentionProbe, MemoryProbe, Sampler, Track, release_free_memory
-from .processes import ProcessTree
+from .probes import ContentionProbe, MemoryProbe, ProcessTree, Sampler, Track, release_free_memory
 from .read_ahead import Service
 from .timeline import Timeline
 from .trace import Gpu, Readings

@@ -15,11 +15,9 @@ from torch.utils.data import DataLoader
 
 from pytest_s3throughput import Meter
 from pytest_s3throughput.meter import probes as resources
-from pytest_s3throughput.meter import processes
 from pytest_s3throughput.meter.figures import contention_in
 from pytest_s3throughput.meter.monitor import Instruments
-from pytest_s3throughput.meter.probes import ContentionProbe, MemoryProbe, Track
-from pytest_s3throughput.meter.processes import ProcessTree
+from pytest_s3throughput.meter.probes import ContentionProbe, MemoryProbe, ProcessTree, Track
 from pytest_s3throughput.meter.read_ahead import PrefetchObserver
 from pytest_s3throughput.runtime import limits
 
@@ -74,8 +72,7 @@ def test_on_macos_memory_includes_the_workers(rig, monkeypatch, has_footprint):
         raise psutil.AccessDenied(process.pid)
 
     library = SimpleNamespace(proc_pid_rusage=proc_pid_rusage)
-    for module in (resources, processes):
-        monkeypatch.setattr(module, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(resources, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(resources, "_system_library", lambda: library)
     monkeypatch.setattr(psutil.Process, "memory_full_info", refuse)
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
