@@ -76,14 +76,8 @@ class Audited(NamedTuple):
     """The dataset's samples, as this loader cuts them."""
     doubt: str = ""
     """Why the count was not audited, although it was to be."""
-    confirms_count: bool = False
-    """False if only the epoch's tokens were audited, which any count of samples passes."""
-
-
-class _Due(NamedTuple):
-    samples: int | None
-    doubt: str = ""
     is_by_tokens: bool = False
+    """Whether only the epoch's tokens were audited, which any count of samples passes."""
 
 
 def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | None) -> Audited:
@@ -92,16 +86,19 @@ def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | No
     if got.resampled:
         return Audited()
     shards = _shards(shares)
-    due = _Due(expect)
+    due = Audited(total=expect)
     if expect is None and got.seen is not None:
-        due = _Due(sum(int(share.seen.sum()) for share in shares if share.seen is not None))
+        due = Audited(
+            total=sum(int(share.seen.sum()) for share in shares if share.seen is not None)
+        )
     elif expect is None and dataset is not None and (got.complete or got.keys):
         due = _due_from(dataset, got, shards)
-    expected = due.samples
-    total = expected if got.seen is None else None
+    expected = due.total
+    if got.seen is not None:  # That is the built-in loader's own count, and not the dataset's.
+        due = due._replace(total=None)
     if not got.complete or expected is None:
         _check_keys(got, expected, shards, dataset)
-        return Audited(total=total, doubt=due.doubt)
+        return due
     reading = _fitting_reading(got, expected, shards)
     padding = _padding(shards) if _are_of(shards, expected) else 0
     if reading is None and got.samples > expected + padding:
@@ -110,43 +107,7 @@ def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | No
     if reading is None:
         raise AuditError(_too_few(got, expected, shards, None if expect else dataset))
     of_dataset = expect is None and dataset is not None
-    return Audited(reading, of_dataset, total, confirms_count=not due.is_by_tokens)
-
-
-def audit_reads(
-    shares: list[Delivery],
-    audited: Audited,
-    is_whole: bool,
-    dataset: KnownDataset | None,
-    outline: Outline | None,
-) -> None:
-    """Check that the samples which `audit` has counted came from the store."""
-    got = _together(shares)
-    if audited.reading is None:
-        samples = min([got.samples, *got.tally.rivals.values()])
-    else:
-        samples = got.tally.confirmed_as(audited.reading).samples
-    if shard := got.shard:
-        samples -= max(0, shard.samples * shard.replicas - shard.dataset)
-    samples = max(samples, 1)
-    length = None if outline is None else len(outline)
-    if is_whole and outline and audited.total:  # The loader may cut the dataset more finely.
-        stored = outline.remarks.files_behind(audited.total, len(outline))
-        samples = min(samples, samples * stored // audited.total)
-    has_every_index = length is not None and length == (shard.dataset if shard else got.items)
-    is_split = got.ranks == 1 or bool(_shards(shares))
-    is_sampled_once = has_every_index and is_split and not got.resampled
-    claim = Claim(
-        samples=samples,
-        complete=got.complete,
-        is_whole=is_whole,
-        are_distinct=is_whole or (is_sampled_once and got.has_one_sample_an_index),
-        may_repeat=got.resampled,
-        read_ahead=0 if got.complete else got.batches_ahead * got.batch_size * got.ranks,
-        keys=got.keys,
-    )
-    reads = sum((share.reads for share in shares[1:]), shares[0].reads)
-    refuse_placeholders(claim, reads, dataset, outline)
+    return due._replace(reading=reading, of_dataset=of_dataset)
 
 
 def _together(shares: list[Delivery]) -> Delivery:
@@ -168,6 +129,7 @@ def _together(shares: list[Delivery]) -> Delivery:
         ranks=len(shares),
         tokens=sum(share.tokens or 0 for share in shares) or None,
         bytes_fetched=sum(share.bytes_fetched for share in shares),
+        reads=sum((share.reads for share in shares[1:]), shares[0].reads),
     )
 
 
@@ -198,27 +160,27 @@ def _padding(shards: list[Shard]) -> int:
     return max(0, _samples_in(shards) - shards[0].dataset) if shards else 0
 
 
-def _due_from(dataset: KnownDataset, got: Delivery, shards: list[Shard]) -> _Due:
+def _due_from(dataset: KnownDataset, got: Delivery, shards: list[Shard]) -> Audited:
     """Return the samples that the dataset holds, as this loader cuts it up."""
     try:
         outline = dataset.outline()
     except MissingPartError as error:
-        return _Due(None, str(error) if got.complete else "")
+        return Audited(doubt=str(error) if got.complete else "")
     samples = len(outline)
     remarks = outline.remarks
     if not got.complete:
         fewest = min([samples, *(files for _, files in remarks.manifests)])
-        return _Due(None if remarks.doubt else fewest)
+        return Audited(total=None if remarks.doubt else fewest)
     tokens = got.tokens if remarks.tokens else None
     # A count can match by chance, if the loader's sequences are half as long, or twice.
     if tokens and abs(tokens / got.samples - remarks.sequence_length) > 1:
         return _due_by_tokens(got, tokens, outline, shards)
     workers = max(got.workers, 1) if got.items is None else 1
     if got.samples in (samples * workers, samples * got.ranks, samples * workers * got.ranks):
-        return _Due(samples)
+        return Audited(total=samples)
     for count in (samples, *remarks.other_counts(samples)):
         if _fitting_reading(got, count, shards) is not None:
-            return _Due(count)
+            return Audited(total=count)
     if tokens:
         return _due_by_tokens(got, tokens, outline, shards)
     doubt = remarks.doubt
@@ -228,11 +190,11 @@ def _due_from(dataset: KnownDataset, got: Delivery, shards: list[Shard]) -> _Due
     share = got.samples / samples
     gaps = (abs(got.bytes_fetched / max(size, 1) - share) for size in outline.stored_bytes)
     if doubt and min(gaps) > _IN_PROPORTION * share:
-        return _Due(None, doubt)
-    return _Due(remarks.likeliest_count(samples, got.samples))
+        return Audited(doubt=doubt)
+    return Audited(total=remarks.likeliest_count(samples, got.samples))
 
 
-def _due_by_tokens(got: Delivery, tokens: float, outline: Outline, shards: list[Shard]) -> _Due:
+def _due_by_tokens(got: Delivery, tokens: float, outline: Outline, shards: list[Shard]) -> Audited:
     """Audit the tokens of a loader that cuts sequences in its own way."""
     share = _samples_in(shards) / shards[0].dataset if shards else 1
     total = round(share * outline.remarks.tokens)
@@ -246,7 +208,7 @@ def _due_by_tokens(got: Delivery, tokens: float, outline: Outline, shards: list[
             f"tokens were {what}: the loader delivered {tokens:,.0f} of {total:,}. "
             f"If that is meant, pass expect={got.samples}."
         )
-    return _Due(shards[0].dataset if shards else got.samples, is_by_tokens=True)
+    return Audited(total=shards[0].dataset if shards else got.samples, is_by_tokens=True)
 
 
 def _fitting_reading(got: Delivery, expected: int, shards: list[Shard]) -> str | None:
@@ -336,7 +298,7 @@ def _too_few(
 
 def _name_lost(keys: Counter[Hashable], index: Index) -> str:
     """Name some lost samples and their shards, if every key is one of the dataset's."""
-    samples = match_keys(keys, index)
+    samples = _match_keys(keys, index)
     lost = {number: name for number, (name, has_arrived) in samples.items() if not has_arrived}
     if not lost:
         return ""
@@ -383,56 +345,73 @@ _IF_CACHED = (
 )
 
 
-@dataclass(frozen=True)
-class Claim:
-    """What a loader claims to have delivered in one epoch, over all ranks."""
-
-    samples: int
-    """This leaves out those that a sampler repeats to make the ranks' shares equal."""
-    complete: bool
-    is_whole: bool
-    """Whether the count has shown it to be an epoch of the whole dataset."""
-    are_distinct: bool
-    """Whether each sample is known to be a different one of the dataset's."""
-    may_repeat: bool
-    read_ahead: int
-    """The samples that a DataLoader may have made and not delivered."""
-    keys: Collection[Hashable] | None
-
-
-def refuse_placeholders(
-    claim: Claim, reads: Reads, dataset: KnownDataset | None, outline: Outline | None
+def audit_reads(
+    shares: list[Delivery],
+    audited: Audited,
+    is_whole: bool,
+    dataset: KnownDataset | None,
+    outline: Outline | None,
 ) -> None:
-    """Raise AuditError if a sample was delivered whose data never came.
+    """Raise AuditError if a sample was delivered whose data never came from the store.
 
-    `outline` is None unless it is at hand, since making one may read every shard.
+    `is_whole` says that the count has shown the epoch to be of the whole dataset. `outline` is
+    None unless it is at hand, since making one may read every shard.
     """
+    got = _together(shares)
+    reads = got.reads
+    samples = _fewest_stored(got, audited, outline if is_whole else None)
+    are_distinct = _draws_each_once(got, _shards(shares), outline) or is_whole
     if not reads.lost:
         may_be_unseen = not reads.sees_every_client and (reads.has_other_clients or not reads.came)
         if dataset is None or may_be_unseen or not reads.is_all:
             return
-        if len(reads.came) >= claim.samples and not (claim.is_whole or claim.keys):
+        if len(reads.came) >= samples and not (is_whole or got.keys):
             return  # This spares a bounded run the listing of a huge dataset.
     account = None
     if dataset is not None:
         with contextlib.suppress(ThroughputError):  # A loader may read formats unknown here.
-            account = _Account(claim, reads, dataset, outline)
-    if account is None or (account.is_other_data() and not claim.is_whole):
-        _check_without_dataset(claim, reads)
+            account = _Account(got, samples, dataset, outline)
+    if account is None or (account.is_other_data() and not is_whole):
+        _check_without_dataset(got, samples)
         return
-    account.check_failed_reads()
+    account.check_failed_reads(is_whole)
     account.check_keys()
-    account.check_balance()
+    account.check_balance(are_distinct)
     account.check_read_ahead()
+
+
+def _fewest_stored(got: Delivery, audited: Audited, whole: Outline | None) -> int:
+    """Return the fewest stored samples from which the epoch can have been made."""
+    if audited.reading is None:
+        samples = min([got.samples, *got.tally.rivals.values()])
+    else:
+        samples = got.tally.confirmed_as(audited.reading).samples
+    if shard := got.shard:  # Its sampler repeats some, to make the ranks' shares equal.
+        samples -= max(0, shard.samples * shard.replicas - shard.dataset)
+    samples = max(samples, 1)
+    if whole and audited.total:  # The loader may cut the dataset more finely.
+        stored = whole.remarks.files_behind(audited.total, len(whole))
+        return min(samples, samples * stored // audited.total)
+    return samples
+
+
+def _draws_each_once(got: Delivery, shards: list[Shard], outline: Outline | None) -> bool:
+    """Return whether the samplers show that each sample is a different one of the dataset's."""
+    if outline is None or got.resampled or not got.has_one_sample_an_index:
+        return False
+    has_every_index = len(outline) == (got.shard.dataset if got.shard else got.items)
+    return has_every_index and (got.ranks == 1 or bool(shards))
 
 
 class _Account:
     """What became of each of the dataset's objects."""
 
     def __init__(
-        self, claim: Claim, reads: Reads, dataset: KnownDataset, outline: Outline | None
+        self, got: Delivery, samples: int, dataset: KnownDataset, outline: Outline | None
     ) -> None:
-        self._claim = claim
+        reads = got.reads
+        self._got = got
+        self._samples = samples
         self._reads = reads
         self._dataset = dataset
         self._has_index = outline is not None or not dataset.has_shards
@@ -472,12 +451,12 @@ class _Account:
         kinds = Counter(map(suffix, self._reads.came))
         return any(count > 1 or kind in self._suffixes for kind, count in kinds.items())
 
-    def check_failed_reads(self) -> None:
+    def check_failed_reads(self, is_whole: bool) -> None:
         """Refuse a failed read if its epoch or batch was delivered as if nothing had happened."""
         reads = self._reads
         refused = self._lost.keys() & reads.lost_in_batches
-        if self._claim.is_whole:
-            has_dropped_none = self._claim.samples >= sum(self._samples_in.values())
+        if is_whole:
+            has_dropped_none = self._samples >= sum(self._samples_in.values())
             refused |= self._lost.keys() if has_dropped_none else self._lost.keys() & reads.lost_now
         if reads.lost_in_batches - refused and reads.is_all:
             refused |= self._misplaced() & reads.lost_in_batches
@@ -498,30 +477,30 @@ class _Account:
         if keys:
             raise self._never_fetched(keys)
 
-    def check_balance(self) -> None:
-        """Refuse more samples than the objects that came hold."""
-        claim = self._claim
+    def check_balance(self, are_distinct: bool) -> None:
+        """Refuse more samples than there are in the objects that came."""
+        got = self._got
         if not self._reads.is_all or (self._has_any_come and not self._has_index):
             return
-        excess = claim.samples - sum(self._samples_in[key] for key in self._available)
+        excess = self._samples - sum(self._samples_in[key] for key in self._available)
         if excess <= 0:
             return
         # A loader may make several samples of one, so an excess alone proves nothing.
         wrong_keys = self._wrong_keys()
         explained = sum(self._samples_in.get(key, 0) for key in self._lost)
         explained += len(wrong_keys) * max(self._samples_in.values(), default=1)
-        is_explained = excess <= explained and (claim.complete or not claim.may_repeat)
+        is_explained = excess <= explained and (got.complete or not got.resampled)
         failures = list((self._lost or wrong_keys).values())
         has_only_failed = not self._has_any_come and any(map(self._was_for_data, failures))
-        if failures and (is_explained or has_only_failed or (claim.complete and self._lost)):
+        if failures and (is_explained or has_only_failed or (got.complete and self._lost)):
             raise _made_up(failures, may_be_cached=not self._lost)
-        if self._are_all_seen() and (claim.are_distinct or not self._has_any_come):
+        if self._are_all_seen() and (are_distinct or not self._has_any_come):
             raise self._never_fetched(self._missing)
 
     def check_read_ahead(self) -> None:
         """Refuse a bounded run in which samples that were read ahead may balance placeholders."""
         reads = self._reads
-        if self._claim.complete or not reads.lost_untraced:
+        if self._got.complete or not reads.lost_untraced:
             return
         keys = self._lost.keys() & reads.lost_untraced
         # A loader that looks in several places may have been ended between two of them.
@@ -541,10 +520,10 @@ class _Account:
 
     @functools.cached_property
     def _matches(self) -> dict[int, tuple[str, bool]]:
-        """What `match_keys` makes of the delivered keys, or nothing if they cannot be matched."""
-        if self._claim.keys and self._has_index:
+        """What `_match_keys` makes of the delivered keys, or nothing if they cannot be matched."""
+        if self._got.keys and self._has_index:
             with contextlib.suppress(ThroughputError):  # Indexing may take more than the cap.
-                return match_keys(self._claim.keys, self._dataset.index())
+                return _match_keys(self._got.keys, self._dataset.index())
         return {}
 
     def _misplaced(self) -> set[str]:
@@ -589,7 +568,7 @@ class _Account:
         if failures := list((self._lost or self._wrong_keys()).values()):
             fact += f", and a read of {failures[0].key!r} failed ({failures[0].cause})"
         text = (
-            f"samples were made up: the loader delivered {plural(self._claim.samples, 'sample')}, "
+            f"samples were made up: the loader delivered {plural(self._samples, 'sample')}, "
             f"but {fact}. If it catches errors, let them through. {_IF_CACHED}"
         )
         if self._has_any_come:
@@ -597,8 +576,9 @@ class _Account:
         return AuditError(text)
 
 
-def _check_without_dataset(claim: Claim, reads: Reads) -> None:
+def _check_without_dataset(got: Delivery, samples: int) -> None:
     """Refuse a failed read where the reads show that the loader takes one object a sample."""
+    reads = got.reads
     lost = without_side_files(reads.lost, reads.came)
     if not lost:
         return
@@ -608,9 +588,10 @@ def _check_without_dataset(claim: Claim, reads: Reads) -> None:
     data = [key for key in reads.came if kinds[suffix(key)] > 1 or suffix(key) in lost_kinds]
     came = len({key.removesuffix(suffix(key)) for key in data if key not in reads.lost})
     asked = came + len(lost)
-    if reads.is_all and came < claim.samples <= asked:
+    if reads.is_all and came < samples <= asked:
         raise _made_up(lost.values(), may_be_cached=True)
-    is_one_each = reads.is_all and claim.samples <= asked <= claim.samples + claim.read_ahead
+    read_ahead = 0 if got.complete else got.batches_ahead * got.batch_size * got.ranks
+    is_one_each = reads.is_all and samples <= asked <= samples + read_ahead
     found_elsewhere = set(map(stem, reads.came - reads.lost.keys()))
     refused = [
         failure
@@ -635,7 +616,7 @@ def _made_up(failures: Iterable[Failure], may_be_cached: bool = False) -> AuditE
     return AuditError(f"{text} {_IF_CACHED}" if may_be_cached else text)
 
 
-def match_keys(keys: Collection[Hashable], index: Index) -> dict[int, tuple[str, bool]]:
+def _match_keys(keys: Collection[Hashable], index: Index) -> dict[int, tuple[str, bool]]:
     """Return the name of each sample of the index, and whether a delivered key stands for it.
 
     Return nothing unless every key is one of the dataset's: a sample's own, or its object's.

@@ -136,7 +136,7 @@ class Epoch:
 
     def _tally(self, trace: Trace) -> Tally:
         tally = self.recorder.contents.tally(trace.samples)
-        if self._audited.reading is not None and self._audited.confirms_count:
+        if self._audited.reading is not None and not self._audited.is_by_tokens:
             return tally.confirmed_as(self._audited.reading)
         return tally
 
