@@ -29,7 +29,7 @@ Seconds = defaultdict[Entry, float]
 Note = TypeVar("Note", Busy, Received)
 
 _ROUNDING = 1e-6
-"""Sums of floats differ by fewer seconds than this."""
+"""Rounding makes two sums of seconds differ by less than this."""
 _WORKING = Entry.COMPUTING
 """A worker's time in a fetch is noted here, until it is split by what the fetches did."""
 _IDLE = Entry.SLOWEST
@@ -70,7 +70,7 @@ class Costs:
 def adding_up(
     account: Mapping[Entry, float] | Mapping[str, float], seconds: float
 ) -> dict[str, float]:
-    """Return the account for a wall clock that was pooled, in the order of `Entry`."""
+    """Scale an account so that its entries add up to `seconds`, and put them in order."""
     total = sum(account.values())
     return _scaled(account, seconds / total if total else 0.0)
 
@@ -85,7 +85,7 @@ class StoreTime(NamedTuple):
     seconds: float
     """The time for which requests were in flight, summed."""
     is_all: bool
-    """Whether a wait that they do not explain is known to be for something else."""
+    """Whether every request was timed, so that any other wait was not for the store."""
 
 
 def costs_of(
@@ -121,7 +121,7 @@ def costs_of(
         account[Entry.HAND_OVER] = hand_over
 
     starts_workers = any(pool.is_new for pool in pools)
-    if starts_workers:  # They are also ended in each epoch.
+    if starts_workers:  # Workers that start in each epoch are also ended in it.
         ending = min(line.wait_at_end, later)
         account[Entry.STARTING_WORKERS] += ending
         later -= ending
@@ -160,6 +160,7 @@ def _add(total: Seconds, parts: Mapping[Entry, float], factor: float = 1.0) -> N
 
 
 def _start_up(trace: Trace, account: Seconds, ends: Sequence[float], sampling: float) -> StartUp:
+    """Return the start-up without its wait for a core. `ends` is when each pool had started."""
     line = trace.line
     until = max([line.arrived[0], *ends])
     without_core = trace.readings.contention.waited.rate(line.started, until) or 0.0
@@ -211,7 +212,7 @@ def _shares_in_loop(trace: Trace, seconds: float, store: StoreTime, has_pools: b
 
 
 def quarters_of(trace: Trace) -> list[Quarter]:
-    """Return the quarters of the epoch after its first wave. Each has whole waves."""
+    """Split the epoch after its first wave into quarters, each of whole waves."""
     line = trace.line
     wave = max(trace.prefetch.workers, 1) if line.stride == 1 else 1
     rows = (len(line.arrived) // wave - 1) // 4 * wave
@@ -251,6 +252,7 @@ class _Waits:
         return bisect.bisect_right(self._arrived, when) + 1
 
     def between(self, start: float, stop: float) -> float:
+        """Return the seconds for which the loop waited in that span."""
         return self._until(stop) - self._until(start)
 
     def _until(self, when: float) -> float:
@@ -326,15 +328,17 @@ class _Pool:
         self._usual = later or self._firsts
         self.usual_seconds = statistics.fmean(note.ended - note.began for note in self._usual)
         self._observed_share = 1.0
+        """The share of the epoch's batches that were timed. In a long epoch, not all are."""
         if any(len(notes) >= TIMED_BATCHES for notes in fetches.values()):
             timed_batches = waits.batches_by(receipts[-1].ended)
             self._observed_share = min(1.0, max(timed_batches, 1) / waits.batches)
         self.batches = len(receipts) / self._observed_share
-        """An iterable dataset's last message, which says that it has ended, counts as one."""
+        """The batches that it delivered. An iterable dataset's notice of its end counts as one."""
         self.loaded_share = max(1.0, len(self._all) / self.batches)
-        """This is above 1 if the epoch ended before all that was loaded had been received."""
+        """The batches loaded for each one delivered. It is above 1 if the epoch ended early."""
 
     def shares_of_work(self, trace: Trace, store: StoreTime) -> Seconds:
+        """Return the shares of a usual fetch that went on computing, the store, and so on."""
         seconds = self.usual_seconds * len(self._usual)
         share_of_epoch = len(self._usual) / max(len(self._all), self.batches)
         helpers = sum(trace.cpu_of_descendants.get(pid, 0.0) for pid in self._fetches)
@@ -407,6 +411,7 @@ class _Pool:
 
 
 def _at_most(seconds: Seconds, most: float) -> Seconds:
+    """Scale the entries down, if they add up to more than `most`."""
     total = sum(seconds.values())
     factor = max(0.0, most) / total if total > max(most, 0.0) else 1.0
     return defaultdict(float, {entry: time * factor for entry, time in seconds.items()})

@@ -36,15 +36,15 @@ class Amount(NamedTuple):
     padding: float | None
     padding_error: float | None
     running: Track
-    """The amount so far, by the samples so far."""
+    """The running total of the amount, against the running total of samples."""
 
 
 class _Reading(NamedTuple):
-    """What one batch holds. Each value is a number or several to add up, and may lie on a GPU."""
+    """What one batch holds. Each value is one number or several, and may lie on a GPU."""
 
     amount: Any
     filled: Any = 0
-    """The part of `padded` that is data. It differs from the amount only beside a mask."""
+    """The part of `padded` that is data. It equals the amount unless the batch has a mask."""
     padded: Any = 0
 
 
@@ -68,6 +68,7 @@ def _is_ragged(value: Any) -> bool:
 
 
 def _size(value: Any) -> int:
+    """Return the number of elements in an array, or in nested lists."""
     if _is_ragged(value):
         is_flat = not len(value) or isinstance(next(iter(value)), numbers.Number)
         return len(value) if is_flat else sum(map(_size, value))
@@ -221,7 +222,7 @@ class AmountCounter:
         self._argument = "tokens" if options.amount is None else "amount"
         self.unit = TOKENS if options.amount is None else options.unit or _UNNAMED_UNIT
         self.positions: SupportsInt | None = None
-        """The latest batch's tokens with their padding. `int` waits for them if on a GPU."""
+        """The latest batch's tokens with their padding. On a GPU, `int` of it waits."""
         self._running = Track([0], [0])
         self._samples = 0
         self._sums = _Sums()
@@ -250,6 +251,7 @@ class AmountCounter:
         return _Reading(reading.amount, reading.amount, _numbers(batch, options.padded, "padded"))
 
     def _checked(self, reading: _Reading) -> tuple[float, float, float]:
+        """Return the totals of a reading, or raise SettingError if they make no sense."""
         amount = _total(reading.amount, self._argument)
         is_same = reading.filled is reading.amount
         filled = amount if is_same else _total(reading.filled, self._argument)

@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from .context import KnownDataset
 
 _IN_PROPORTION = 0.1
-"""How far the share of the bytes may lie from the share of the samples, as their sizes vary."""
+"""Samples vary in size, so a share of them may differ this much from its share of the bytes."""
 _MOST_NAMED = 3
-"""The lost samples, and the shards, that a message names."""
+"""A message names at most this many lost samples, and as many shards."""
 _SHARDING = (
     "This is what an iterable dataset does when every worker reads it in full. Split it by worker: "
     "enable_sharding=True for s3torchconnector, or torch.utils.data.get_worker_info()."
@@ -36,7 +36,7 @@ _SHARDING = (
 
 @dataclass(frozen=True)
 class Delivery:
-    """What one epoch brought."""
+    """What one rank delivered in one epoch, or all ranks together."""
 
     tally: Tally
     complete: bool
@@ -46,14 +46,14 @@ class Delivery:
     drop_last: bool = False
     resampled: bool = False
     seen: Any = None
-    """From a built-in loader: how often it sent each sample."""
+    """How often a built-in loader sent each sample."""
     shard: Shard | None = None
     ranks: int = 1
     tokens: float | None = None
     bytes_fetched: int = 0
     reads: Reads = field(default_factory=Reads)
     items: int | None = None
-    """The indices of a DataLoader's whole epoch. With them, no worker can repeat another."""
+    """The number of indices in a DataLoader's epoch. Workers that get indices cannot overlap."""
     has_one_sample_an_index: bool = False
     batches_ahead: int = 0
 
@@ -68,14 +68,16 @@ class Delivery:
 
 
 class Audited(NamedTuple):
+    """What the audit of an epoch's count has established."""
+
     reading: str | None = None
-    """The expression of the count with which the epoch passed."""
+    """The expression of the count that added up, such as `len(batch)`."""
     of_dataset: bool = False
-    """Whether the samples are known to be the dataset's, each once but for padding and dropping."""
+    """Whether each of the dataset's samples came once, apart from padding and dropping."""
     total: int | None = None
-    """The dataset's samples, as this loader cuts them."""
+    """The number of samples that were expected, in the way that this loader cuts the data."""
     doubt: str = ""
-    """Why the count was not audited, although it was to be."""
+    """Why the count could not be audited."""
     is_by_tokens: bool = False
     """Whether only the epoch's tokens were audited, which any count of samples passes."""
 
@@ -111,6 +113,7 @@ def audit(shares: list[Delivery], expect: int | None, dataset: KnownDataset | No
 
 
 def _together(shares: list[Delivery]) -> Delivery:
+    """Add up the deliveries of all ranks."""
     tallies = [share.tally for share in shares]
     rivals = {
         name: sum(tally.confirmed_as(name).samples for tally in tallies)
@@ -156,7 +159,7 @@ def _samples_in(shards: list[Shard]) -> int:
 
 
 def _padding(shards: list[Shard]) -> int:
-    """Return the samples that the samplers repeat to give every rank as many."""
+    """Return how many samples the samplers repeat, so that all ranks get the same number."""
     return max(0, _samples_in(shards) - shards[0].dataset) if shards else 0
 
 
@@ -172,7 +175,7 @@ def _due_from(dataset: KnownDataset, got: Delivery, shards: list[Shard]) -> Audi
         fewest = min([samples, *(files for _, files in remarks.manifests)])
         return Audited(total=None if remarks.doubt else fewest)
     tokens = got.tokens if remarks.tokens else None
-    # A count can match by chance, if the loader's sequences are half as long, or twice.
+    # If the loader cuts sequences to another length, its count could match only by chance.
     if tokens and abs(tokens / got.samples - remarks.sequence_length) > 1:
         return _due_by_tokens(got, tokens, outline, shards)
     workers = max(got.workers, 1) if got.items is None else 1
@@ -186,7 +189,7 @@ def _due_from(dataset: KnownDataset, got: Delivery, shards: list[Shard]) -> Audi
     doubt = remarks.doubt
     if got.tokens and not doubt:
         doubt = "a loader of tokens may pack or split the dataset's samples"
-    # Bytes in proportion to the samples show that the loader's samples are ours after all.
+    # If it fetched the same share of the bytes, the loader's samples are the index's after all.
     share = got.samples / samples
     gaps = (abs(got.bytes_fetched / max(size, 1) - share) for size in outline.stored_bytes)
     if doubt and min(gaps) > _IN_PROPORTION * share:
@@ -279,10 +282,10 @@ def _too_few(
         if got.samples > _samples_in(shards):  # That is more than this rank's part.
             return _too_many(got, _samples_in(shards))
         text += f", where its {shards[0].sampler} gives {_samples_in(shards):,}"
-    # One "sample" for each shard is what an unopened container looks like.
+    # If there is one sample for each shard, whole shards may have been counted as samples.
     is_by_shard = dataset is not None and got.samples == dataset.outline().objects < expected
     may_be_dropped = expected - got.samples <= got.droppable and not (got.drop_last or is_sharded)
-    if is_sharded and got.samples == expected:  # To expect as many would change nothing.
+    if is_sharded and got.samples == expected:  # So expect= would not help.
         text += " with its padding."
     elif may_be_dropped and not got.tally.rivals:
         text += ". If that is meant, pass drop_last=True."
@@ -415,7 +418,7 @@ class _Account:
         self._reads = reads
         self._dataset = dataset
         self._has_index = outline is not None or not dataset.has_shards
-        """Without an index, a shard is taken for one sample, and no samples are added up."""
+        """Whether the samples in each object are known. If not, a shard counts as one sample."""
         self._companions: set[str] = set()
         """The objects that hold further parts of a sample, such as captions."""
         if outline is None:
@@ -507,7 +510,7 @@ class _Account:
         looks_elsewhere = set(map(stem, reads.lost)) & set(map(stem, self._available))
         if reads.is_all and not looks_elsewhere:
             keys |= self._misplaced() & reads.lost_untraced
-        if not keys or self._matches:  # With those, `check_keys` has told what was delivered.
+        if not keys or self._matches:  # With matches, `check_keys` has seen what was delivered.
             return
         first = reads.lost[min(keys)]
         raise AuditError(
@@ -532,7 +535,7 @@ class _Account:
         return {key for key in self._wrong_keys() if stem(key) in missing}
 
     def _are_all_seen(self) -> bool:
-        """Return whether an object that was not seen to come has not come.
+        """Return whether every read was seen, so that an object without one has not come.
 
         On a real store, that takes a loader which has no client but botocore, and reads most of
         the objects with it. One that reads a few may hand the rest to another program.
@@ -641,7 +644,7 @@ def _name_in(key: Hashable, names: set[str]) -> str | None:
 def _sources_among(
     objects: set[str], matches: dict[int, tuple[str, bool]], index: Index, prefix: str
 ) -> list[str]:
-    """Return those of the objects from which, by its key, a sample was delivered."""
+    """Return which of these objects hold a sample whose key was delivered."""
     sources = [
         (name, prefix + index.name(index.object_of(number)))
         for number, (name, has_arrived) in matches.items()

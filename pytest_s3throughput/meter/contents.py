@@ -50,7 +50,7 @@ class _Keys:
         self._lock = threading.RLock()  # Another thread may report on an open epoch.
 
     def add(self, keys: Any) -> int:
-        """Return the number of the keys."""
+        """Add a batch's keys, and return their number."""
         if getattr(keys, "is_cuda", False) is True and keys.ndim <= 1:
             if len(self._on_device) >= MOST_PENDING:
                 self.counts()
@@ -100,7 +100,7 @@ class Contents:
         return self.amount.so_far().total if self.amount and is_in_tokens else None
 
     def add(self, batch: Any) -> int:
-        """Return the batch's samples."""
+        """Add a batch, and return the number of its samples."""
         samples = self._count(batch)
         if self.amount:
             self.amount.add(batch, samples)
@@ -139,7 +139,7 @@ class Contents:
 _COLD = 0.9
 """A cold epoch fetches at least this share of what it delivers."""
 _SAMPLING = 0.25
-"""How far a part of a dataset may lie below its mean size of a sample."""
+"""The samples in a part of a dataset may be this much smaller than the average."""
 _UNREAD = 0.01
 """A reader may skip this share of a file, such as the padding at the end of a tar."""
 
@@ -147,7 +147,7 @@ _UNREAD = 0.01
 class Volume(NamedTuple):
     bytes: int | None = None
     is_exact: bool = True
-    """Otherwise it gives a rate, but proves no amplification."""
+    """Whether it is exact. An estimate gives MB/s, but no read amplification."""
     cache: CacheState = CacheState.UNKNOWN
 
 
@@ -158,6 +158,7 @@ def least_fetched(index: Outline, samples: float) -> float:
 
 
 def measured(size: int, traffic: Traffic | None) -> Volume:
+    """Return a known number of bytes, which were cold if the store sent nearly as many."""
     if traffic is None:
         return Volume(size)
     is_cold = traffic.bytes_fetched >= _COLD * size
@@ -172,7 +173,7 @@ def of_share(index: Outline, share: float, traffic: Traffic | None, slack: float
     fetched = traffic.bytes_fetched
     if fetched >= _COLD * most and not slack:
         return Volume(most, cache=CacheState.COLD)
-    # To leave parts out, it must have asked for every object. Otherwise it had some already.
+    # A loader that only skips parts of samples still asks for every object. Otherwise it is warm.
     has_asked = traffic.requests["GET"] >= _COLD * index.objects * share
     if fetched >= _COLD * most or (has_asked and fetched >= (_COLD - slack) * least):
         return Volume(min(most, max(fetched, round(least * (1 - slack)))), cache=CacheState.COLD)
@@ -203,7 +204,7 @@ def estimated(
         return Volume(fetched if complete and fetched else None, is_exact=False)
     total = index.stored_bytes[1]
     by_mean = total * samples // len(index)
-    if not complete:  # It has fetched ahead, so that only the mean can tell.
+    if not complete:  # The loader has read ahead, so the bytes fetched are too many.
         is_likely = fetched >= (1 - _SAMPLING) * by_mean
         return Volume(min(by_mean, fetched) if is_likely else None, is_exact=False)
     if index.objects == len(index) and fetched >= _COLD * total:

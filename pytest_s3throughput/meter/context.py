@@ -46,10 +46,10 @@ class Trainer:
         return self.device is not None and self.device.type == "cuda"
 
     def announce(self, samples: int | None, waited: float | None) -> None:
-        """Take note of the size of the coming batch, and of the loader's time before it."""
+        """Take note of the coming batch's size, and of how long the loop waited for it."""
 
     def describe(self, labels: Sequence[str], gpu: str | None) -> str:
-        """Name what took an epoch's batches, from the labels that it had and the GPU that ran."""
+        """Name this trainer, given its labels during an epoch and the GPU on which it ran."""
         return ", then ".join(labels)
 
     def __call__(self, batch: Any) -> Any:
@@ -109,7 +109,7 @@ class ReadingContext:
     """Where the test's loops may save."""
     files: SourceFiles = field(default_factory=lambda: SourceFiles(Path.cwd()))
     counted: set[object] = field(default_factory=set)
-    """The subjects of rounds that have been seen to read their data through botocore."""
+    """The loaders that were seen to read their data through botocore, by their subjects."""
     large_datasets: dict[object, Finding | None] = field(default_factory=dict)
     """What pickling each subject's dataset has shown, if its workers are not forked."""
     reads_without_dataset: ReadHistory = field(default_factory=ReadHistory)

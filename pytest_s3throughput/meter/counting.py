@@ -170,7 +170,7 @@ def _labelled(parts: Parts) -> Choice | None:
     flat = [label for label in labels if _has_one_item_each(label)]
     if len({label.shape[0] for label in flat}) > 1:
         return None
-    # Beside one image, three or four captions are no more than its channels by chance.
+    # Three or four captions of one image would match its channels by chance.
     if is_image(inputs.shape) and inputs.shape[0] > 1 and all(map(_holds_objects, flat)):
         return None
     for label in flat:
@@ -193,7 +193,7 @@ def _holds_objects(part: Field) -> bool:
     """Return whether a field lists files, texts or objects such as images."""
     if part.is_array:
         return len(part.shape) == 1 and part.type_name.startswith(("object", "str", "bytes"))
-    if not is_sequence(part.value):  # It has a length, and to iterate it might use it up.
+    if not is_sequence(part.value):  # It only has a length. Iterating over it might use it up.
         return not part.place.steps
     first = part.value[0]
     is_number = isinstance(first, numbers.Number) or shape_of(first) == ()
@@ -229,9 +229,9 @@ def _could_be_micro_batch(row: object) -> bool:
 
 
 def _count_ids(items: Sequence[Any]) -> int:
-    """Return the number of the items, or 0 if they could be the tokens or values of one sample.
+    """Return the number of items, or 0 if they could be the tokens or values of one sample.
 
-    Those repeat some values and not others. IDs never repeat, and stand-ins always do.
+    Tokens repeat some values and not others. IDs are all different, and dummies all the same.
     """
     if not (is_sequence(items) and isinstance(items[0], int)):
         return 0
@@ -274,6 +274,7 @@ def _fact_in(parts: Parts) -> Choice | None:
 
 
 def _leading(part: Field) -> Length:
+    """Return the length of a field's first axis."""
     return part.axis(0) or part.place.length("len({})", len, part.value)
 
 
@@ -320,7 +321,7 @@ def _guess(parts: Parts) -> Length | None:
             return _leading(label)
     matrices = [part for part in parts.fields if len(part.shape) > 1]
     widths = {part.shape[1] for part in matrices}
-    # A square one is an attention mask.
+    # A square matrix is an attention mask.
     heights = {part.shape[0] for part in matrices if part.shape != inputs.shape[1:2] * 2}
     if len(widths) == 1 and len(heights) > 1 and holds_integers(inputs.value):
         return inputs.axis(1)  # These are time-major, with a length for each side.
@@ -387,7 +388,7 @@ def _choose_for_one_index(parts: Parts, collated: Length | None) -> Choice | Non
 def _choose_for_indices(parts: Parts, size: int, before: Length | None) -> Choice:
     """Count a batch for which the loader fetched `size` items, or at most as many.
 
-    `before` is the count in the place that a batch of this size or more has confirmed.
+    `before` is the count by the last choice, if a batch at least as large has confirmed that.
     """
     fact = _fact_in(parts)
     guess = fact.length if fact else _guess(parts)
@@ -436,14 +437,14 @@ def could_hold(batch: object, samples: int) -> bool:
 # The count of an epoch.
 
 _STUDIED = 16
-"""The batches in which a fact is checked, and from which a layout is described."""
+"""A fact is checked in this many batches, and a layout is described from as many."""
 
 
 class Doubt(NamedTuple):
     """What was counted, where no fact confirms it."""
 
     counted: str
-    """Such as 'axis 0 of float32[200, 4, 16]'. It is the same for batches of the same layout."""
+    """A text such as 'axis 0 of float32[200, 4, 16]', which depends only on the layout."""
     suggestion: str
     """The `count=` that would count the same."""
 
@@ -460,7 +461,7 @@ class Tally:
 
     samples: int
     expression: str = ""
-    """What gave `samples`, unless the user did."""
+    """The expression that gave `samples`. It is empty if the user gave the count."""
     doubt: Doubt | None = None
     rivals: Mapping[str, int] = field(default_factory=dict)
     """The totals by other ways to count, which the audit may confirm in place of a guess."""
@@ -510,7 +511,7 @@ class _Guess:
         rivals += filter(None, (part.axis(1) for part in parts.fields[:1]))
         if parts.scalars:
             rivals.append(_ONE)
-        # Of those that agree in this batch, one is enough.
+        # Where several rivals give the same count for this batch, keep only the first.
         by_value = {rival.value: rival for rival in reversed(rivals)}
         self._rivals = [rival for rival in by_value.values() if not _is_same(length, rival)]
         self._surplus: Counter[str] = Counter()
@@ -563,7 +564,7 @@ class BatchCounter:
         self._read = _ONE.read
         """This is the choice's `length.read`, which spares each batch two look-ups."""
         self._is_plain = False
-        """Whether a batch needs nothing but `_read`, unless the loader's size differs."""
+        """Whether `_read` alone counts a batch, as long as the loader's size agrees with it."""
         self._examined: set[tuple[int, int | None]] = set()
         """The pairs of a count and a loader's size for which `_choice` is known to hold."""
         self._full_sizes: Counter[str] = Counter()
@@ -608,6 +609,7 @@ class BatchCounter:
         return size is None or is_guess or (count, size) in self._examined
 
     def _start_over(self, batch: object, count: int | None, size: int | None) -> int:
+        """Take the batch apart, choose how to count it, and return its count."""
         parts = Parts(batch)
         if not (choice := self._choose(batch, parts, count, size)):
             raise SettingError(
@@ -643,6 +645,7 @@ class BatchCounter:
         return _choose_for_indices(parts, size, before._replace(value=count))
 
     def _note_standing(self, choice: Choice, parts: Parts, size: int | None) -> None:
+        """Follow the count as a guess, unless every choice so far has been confirmed."""
         length = choice.length
         if choice.standing is Standing.CONFIRMED:
             self._full_sizes |= Counter({length.expression: length.value})
@@ -663,6 +666,7 @@ class BatchCounter:
 
 
 def _is_void(batch: object) -> bool:
+    """Return whether a batch is None, or holds only empty fields."""
     if isinstance(batch, list | tuple):
         return all(part is None or length_of(part) == 0 for part in batch)
     return batch is None

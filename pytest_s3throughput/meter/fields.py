@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from .loaders import attribute, length_of
 
 MOST_PARTS = 12
-"""A longer sequence is no record. Multi-crop training has up to this many views of a sample."""
+"""A sequence with more items lists samples. Multi-crop training has this many views of each."""
 FEW_PARTS = 3
-"""Inputs and targets, or a triplet."""
+"""A batch of inputs and targets, or of triplets, has at most this many parts."""
 # These two bound the time that it takes to look at a batch.
 _DEEPEST = 5
 _WIDEST = 64
@@ -28,11 +28,11 @@ class Length(NamedTuple):
     """A number that can be read off every batch of the same structure."""
 
     expression: str
-    """As a user would write it after `count=lambda batch:`."""
+    """What a user would write after `count=lambda batch:`."""
     read: Callable[[Any], int]
-    """Raises on a batch of another structure."""
+    """Returns the length for a batch, and raises if the batch has another structure."""
     value: int
-    """In the batch that it was found in."""
+    """The length for the batch in which it was found."""
 
 
 class Place(NamedTuple):
@@ -123,7 +123,7 @@ def is_sequence(value: object) -> bool:
 
 def holds_integers(array: object) -> bool:
     dtype = str(attribute(array, "dtype"))
-    return "int" in dtype and "int8" not in dtype  # Those are bytes or pixels.
+    return "int" in dtype and "int8" not in dtype  # Those of 8 bits are bytes or pixels.
 
 
 def is_image(shape: tuple[int, ...]) -> bool:
@@ -159,7 +159,7 @@ class Parts:
         self.stated: list[Length] = []
         """The counts of the values whose types state one."""
         self.records: list[Length] = []
-        """The lengths of the sequences that were taken for records, and may be unlike samples."""
+        """The lengths of the sequences that were taken for records. They may yet list samples."""
         self._add(value, place or Place())
 
     def lengths(self) -> list[Length]:
@@ -260,7 +260,7 @@ def _are_values_and_lengths(items: Sequence[Any]) -> bool:
 
 
 def _kind(value: Any, depth: int = 0) -> object:
-    """Return what the samples of one batch have in common. None suits any kind."""
+    """Return what the samples of one batch have in common. None matches any kind."""
     if value is None or (is_sequence(value) and not len(value)):
         return None
     if shape := shape_of(value):

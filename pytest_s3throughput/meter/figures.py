@@ -71,6 +71,8 @@ def _loader_cpu_per_sample(trace: Trace, window: Window, share: float) -> float:
 
 
 class CoreShares(NamedTuple):
+    """The shares of the usable cores that our processes and other processes took."""
+
     ours: float | None = None
     others: float | None = None
     waited: float | None = None
@@ -107,6 +109,7 @@ def _growth(sizes: list[float]) -> int | None:
 
 
 def figures_of(trace: Trace, window: Window) -> Figures:
+    """Return the figures that the timeline and the probes give for a window."""
     line = trace.line
     readings = trace.readings
     nvml = trace.gpu.nvml if trace.gpu else None
@@ -225,7 +228,7 @@ def with_count(figures: Figures, tally: Tally, is_emulated: bool, overlaps: bool
 
 
 def with_amount(figures: Figures, amount: Amount, line: Timeline, window: Window) -> Figures:
-    """Add the amount. A window that happens to have the longer samples gains nothing by them."""
+    """Add the amount. Its rate is not raised by a window that happens to have longer samples."""
     per_sample = amount.total / figures.samples
     if window.steady:
         inside = amount.running.rate(line.samples_by(window.start), line.samples_by(window.stop))
@@ -256,6 +259,7 @@ def with_work(figures: Figures, stats: LoaderStats) -> Figures:
 
 
 def with_traffic(figures: Figures, volume: Volume, traffic: Traffic | None) -> Figures:
+    """Add the bytes that were delivered, and the requests that fetched them."""
     samples = figures.samples
     if volume.bytes:
         figures = replace(

@@ -25,13 +25,13 @@ from .options import ReadingOptions, is_factory, is_one_shot
 from .recording import EpochRecord
 
 _SHORTEST_HEAD_START = 0.1
-"""Seconds. Any test takes a moment to reach its loop, which is no work on its data."""
+"""Any test takes up to this many seconds to reach its loop, without working on its data."""
 _EARLY_SHARE = 0.05
-"""Less of the epoch's bytes than this is a listing or a manifest, and within the meter's error."""
+"""A smaller share of the bytes may be a listing or a manifest, and is within our error."""
 _READY_SHARE = 0.25
-"""A loader that starts when it is asked takes at least its usual time for its first batch."""
+"""A first batch that takes less than this share of the usual wait was begun before the loop."""
 _SHORTEST_WAIT = 0.001
-"""Seconds. Shorter waits vary too much to be compared with each other."""
+"""Waits of fewer seconds than this vary too much to be compared with each other."""
 _HAND_OVER_SECONDS = 50e-6
 """A batch that comes this quickly was not loaded, but only handed over."""
 
@@ -60,7 +60,7 @@ class Setup:
 
     seconds: float
     traffic: Traffic | None
-    """None where nothing counts requests."""
+    """This is None where nothing counts requests."""
     has_started_workers: bool
     age_of_older_workers: float
     """How long ago an earlier set-up began, if it started workers that are still alive, or 0."""
@@ -144,7 +144,7 @@ def _head_start(record: EpochRecord, setup: Setup, options: ReadingOptions) -> f
     # The steady window allows for a queue whose depth was declared.
     is_bounded = record.has_fetches or options.prefetch is not None
     starts_with_loop = setup.start is Start.IN_THE_METER or is_bounded
-    # Workers from an earlier set-up may be another loader's, so this one must show their work.
+    # Workers from an earlier set-up may be another loader's. They count only if batches were ready.
     hardly_waited = _usual_wait(record) < _SHORTEST_WAIT
     if (
         setup.age_of_older_workers
@@ -159,7 +159,7 @@ def _head_start(record: EpochRecord, setup: Setup, options: ReadingOptions) -> f
     if early_bytes and figures.bytes_fetched == 0:
         has_gained = True
     elif early_bytes and figures.bytes_delivered:
-        # What the loop fetched once more had gained it nothing.
+        # Bytes that the loop fetched again have saved it no time.
         spared = min(early_bytes, figures.bytes_delivered - loop_bytes)
         has_gained = spared > _EARLY_SHARE * figures.bytes_delivered
     elif starts_with_loop:

@@ -32,9 +32,9 @@ class Shard(NamedTuple):
     replicas: int
     dataset: int
     samples: int
-    """What the loader should deliver, after padding and dropping."""
+    """The samples that the loader should deliver, after padding and dropping."""
     is_stock: bool = True
-    """A subclass may deliver the dataset exactly, whatever it says."""
+    """Whether torch's own code draws the indices. A subclass may leave the padding out."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,7 @@ def length_of(sized: Any) -> int | None:
 
 
 def facts_of(loader: object) -> LoaderFacts:
+    """Return the facts of a DataLoader, or the few that a wrapper around one shows."""
     if _is_dataloader(loader):
         return _of_dataloader(loader)
     inner = [_of_dataloader(part) for part in _parts(loader) if _is_dataloader(part)]
@@ -132,7 +133,7 @@ def _of_dataloader(loader: object) -> LoaderFacts:
         stated_size //= batches.num_processes
     if batches is None:  # The dataset makes the batches.
         stated_size = _number(attribute(loader, "dataset"), "batch_size")
-    is_stock = type(batcher).__name__ == "BatchSampler"  # Others may take batch_size as a wish.
+    is_stock = type(batcher).__name__ == "BatchSampler"  # Others may not keep to batch_size.
     size = stated_size if is_stock else None
     drop_last = bool(attribute(loader, "drop_last") or attribute(batcher, "drop_last"))
     is_in_order = attribute(loader, "in_order") is not False and not _number(loader, "skip_batches")
@@ -159,7 +160,7 @@ def _arguments(loader: object, sampler: object, batcher: object) -> dict[str, ob
         "drop_last": bool(attribute(loader, "drop_last") or attribute(batcher, "drop_last")),
         "pin_memory": bool(attribute(loader, "pin_memory")),
     }
-    if not _number(loader, "num_workers"):  # The others then mean nothing, and have not changed.
+    if not _number(loader, "num_workers"):  # The other arguments then have no effect.
         return {**arguments}
     return arguments | {
         "prefetch_factor": _number(loader, "prefetch_factor"),

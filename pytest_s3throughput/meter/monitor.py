@@ -102,13 +102,16 @@ class Activity:
     batches: int = 0
     traffic: Traffic | None = None
     left_at: float | None = None
-    """When another loop took over, if this one has asked for nothing since."""
+    """When another loop took over, unless this one has asked for a batch since."""
     awaited: str = "batch"
-    """What the report of a stall says did not come."""
+    """What the loop waits for, as the report of a stall names it."""
 
 
 class Monitor:
-    """Runs threads only while a loop is open. Requests go to the loop that asked last."""
+    """Runs the probes and the watchdog while any loop is open.
+
+    The store's requests are charged to the active loop, which is the last that asked for a batch.
+    """
 
     def __init__(
         self,
@@ -214,7 +217,7 @@ class Monitor:
                 self.progress.clear()
 
     def check(self) -> None:
-        """Raise again for a stall whose exception something has swallowed."""
+        """Raise `Stalled` again if there was a stall, and something swallowed its exception."""
         if self.watchdog and self.watchdog.report:
             raise Stalled(self.watchdog.report)
 

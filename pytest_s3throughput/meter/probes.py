@@ -160,13 +160,13 @@ class Sampler:
 # the total is conserved even for processes that begin and end between two readings.
 
 _PROCESS_IS_GONE = (psutil.Error, OSError)
-"""What a reading raises if its process has ended, or is not ours to read."""
+"""A reading raises one of these if its process has ended, or is not ours to read."""
 
 
 class _Status(NamedTuple):
     parent: int
     started: float
-    """Tells a process from a later one that has the same PID."""
+    """This tells a process from a later one that has the same PID."""
     own_seconds: float
     reaped_seconds: float
     """The CPU time of the children that it has waited for. macOS always gives 0."""
@@ -236,7 +236,7 @@ class ProcessTree:
         self._lock = threading.RLock()  # The garbage collector may end a loop inside a reading.
         self._root = os.getpid()
         self._members: dict[int, _Member] = {}
-        """By PID, with each parent before its children."""
+        """The members by PID, with each parent before its children."""
         self._examined: set[int] = set()
         self.pipeline_seconds = 0.0
         self.server_seconds = 0.0
@@ -471,9 +471,9 @@ class Contention:
     own: Track = field(default_factory=Track)
     """The CPU time of the pipeline and of our servers. It is noted with the pipeline's own."""
     taken: Track = field(default_factory=Track)
-    """Anyone's time on our cores, less what the cores beyond our quota could hold."""
+    """The CPU time of all processes on our cores, less the capacity beyond our quota."""
     in_quota: Track = field(default_factory=Track)
-    """The CPU time of all that share our quota."""
+    """The CPU time of all processes that share our quota."""
     waited: Track = field(default_factory=Track)
     """The time spent waiting for a core. Each reading adds the longest wait of any process."""
     ran: Track = field(default_factory=Track)
@@ -493,7 +493,7 @@ class _Cores(NamedTuple):
     stolen: float
     """What the hypervisor gave to other machines."""
     spare: float
-    """What the cores beyond our quota could hold."""
+    """The capacity of the cores beyond our quota."""
 
 
 class _Thread(NamedTuple):
@@ -502,7 +502,7 @@ class _Thread(NamedTuple):
 
 
 _Threads = dict[int, dict[str, _Thread]]
-"""By PID, and then by thread ID."""
+"""The times of threads, by PID and then by thread ID."""
 
 
 class ContentionProbe:
@@ -566,7 +566,7 @@ class ContentionProbe:
         likely_wait = self._waiting_share * (now - then)
         if now - then >= _INTERVAL / 2:
             self._waiting_share = min(1.0, wait / (now - then))
-        # A thread that has ended took its last count with it.
+        # The last wait of a thread that has ended cannot be read, so assume the earlier share.
         if any(old.keys() - threads.get(pid, {}).keys() for pid, old in threads_then.items()):
             return max(wait, likely_wait)
         return wait
@@ -651,7 +651,7 @@ def settled_reference(expected: float | None) -> float:
 
 
 def reference_seconds() -> float:
-    """Return the best of several tries, in this thread's CPU time, which a neighbour leaves alone.
+    """Return the best of several tries, in this thread's CPU time, which other load leaves alone.
 
     The work is native and makes few objects, so that nothing the code under test switches on (a
     tracer, tracemalloc) passes for a slow machine. Saved runs hold its time: never change it.

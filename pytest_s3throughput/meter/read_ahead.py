@@ -23,11 +23,11 @@ from ..results.traffic import Served
 from .timeline import gaps
 
 EVIDENCE = 0.25
-"""The store vouches for a span of the epoch only if it served this share of the bytes in it."""
+"""The store's pace in a span is evidence only if it served this share of the bytes then."""
 _LONGEST_OPENING = 0.2
 """A longer gap between two requests is other work, such as building a model."""
 _PASSING_ON = (1, 2)
-"""For its first batch, a wrapper with no queue takes one, or a second to see if it is the last."""
+"""A wrapper with no queue has taken one batch when it hands its first on, or two if it peeks."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Prefetch:
     first_arrivals: Sequence[float] = ()
     """When each worker's first batch came, earliest first. It grows during the first wave."""
     within: Prefetch | None = None
-    """That of the DataLoaders in a wrapper, if the wrapper only passes their batches on."""
+    """The prefetching of the DataLoaders in a wrapper that only passes their batches on."""
 
     @property
     def in_background(self) -> bool:
@@ -82,7 +82,7 @@ def no_backlog() -> int:
 
 
 class PrefetchObserver:
-    """Make it before the loader starts, and ask it after the first batch."""
+    """Finds out how a loader works ahead. Make it before the loader starts."""
 
     def __init__(self) -> None:
         self._children = set(multiprocessing.active_children())
@@ -91,7 +91,7 @@ class PrefetchObserver:
         follow_iterators()
 
     def follow(self, iterator: object, clock: Callable[[], float]) -> None:
-        """Call it before the iterator is asked for a batch."""
+        """Note when each worker's first batch comes. Call this before asking for any batch."""
         self._first_arrivals = first_arrivals(iterator, clock)
 
     def observe(
@@ -99,7 +99,8 @@ class PrefetchObserver:
     ) -> tuple[Prefetch, Callable[[], int]]:
         """Return how the loader works ahead, and a function that reads its workers' backlog.
 
-        `declared` is the user's `prefetch=`, and `opening` is the time that `iter` took.
+        Call this after the first batch. `declared` is the user's `prefetch=`, and `opening` is the
+        time that making the loader and its iterator took.
         """
         torch_iterator = inner.iterator if inner else iterator
         settings = workers_and_prefetch(torch_iterator)
@@ -154,7 +155,7 @@ def _within_wrapper() -> Prefetch | None:
 
 
 def _backlog_of_all() -> int:
-    """A wrapper may go over to another DataLoader, or begin another pass, at any batch."""
+    """Add up the backlogs of all DataLoaders at work, since a wrapper may switch at any batch."""
     readers = map(backlog_reader, iterators_at_work())
     return sum(max(0, read()) for read in readers if read)
 
@@ -223,7 +224,10 @@ class Service:
         return sum(min(gap, _LONGEST_OPENING) for gap in gaps(times))
 
     def slowest_pace_to_end(self, least: float, most: float) -> float:
-        """Return the least share of the bytes a second, from between those shares to the end."""
+        """Return the slowest pace from any point between those shares of the bytes to the end.
+
+        A pace is a share of the bytes a second.
+        """
         end = self.time_sent(1)
         paces = (
             (1 - sent / self.total) / max(end - when, 1e-9)

@@ -17,7 +17,7 @@ from ..runtime.roles import Role
 FRAME_ROLE = Role.MEASURES
 
 _MOST_RECEIPTS = 100_000
-"""Each is a note and a key in memory, which must not grow with a training run of any length."""
+"""This bounds the keys that are kept in memory, however long a training run is."""
 _LONGEST_BACKOFF = 20.0
 """The AWS SDKs pause for at most this many seconds before a retry."""
 _POLL_SECONDS = 0.05
@@ -27,7 +27,7 @@ _OTHER_CLIENTS = ("awscrt.s3", "lance", "minio", "multistorageclient", "obstore"
 
 @dataclass(frozen=True)
 class Reads:
-    """What the store's side says of one epoch, and of the test before it."""
+    """Which objects came and which were lost, in one epoch and in the test before it."""
 
     came: set[str] = field(default_factory=set)
     """The keys of the objects that came, in whole or in part."""
@@ -36,14 +36,14 @@ class Reads:
     lost_now: set[str] = field(default_factory=set)
     """The keys that this loader lost in this epoch."""
     lost_in_batches: set[str] = field(default_factory=set)
-    """The keys that were lost while a batch was made, which then was delivered in full."""
+    """The keys that were lost for a batch that was still delivered in full."""
     lost_untraced: set[str] = field(default_factory=set)
-    """The keys that were lost for good, and of which it is not known which batch needed them."""
+    """The keys that were lost for good, for a batch that is not known."""
     sees_every_client: bool = False
     has_other_clients: bool = False
     """Whether a client other than botocore may be in use."""
     is_all: bool = False
-    """False if the loader may have more than `came`, as from a cache that was warm already."""
+    """Whether `came` is all that the loader can have. A cache that was warm may hold more."""
 
     @property
     def are_unseen(self) -> bool:
@@ -96,7 +96,7 @@ class ReadHistory:
         """Whether a dataset may have downloaded its objects before anyone listened."""
 
     def keep_apart(self, subject: object, rival: object) -> None:
-        """Keep what one loader of a comparison fetched from explaining the other's samples."""
+        """Keep the reads of two compared loaders apart, so that neither vouches for the other."""
         self._rivals[subject] = rival
         self._rivals[rival] = subject
 
@@ -121,7 +121,7 @@ class ReadHistory:
 
     def end_epoch(self, subject: object, is_built_in: bool) -> None:
         try:
-            if is_built_in:  # What it fetched cannot be in the cache of a user's loader.
+            if is_built_in:  # Its reads are dropped, since they fill no cache of the user's.
                 self._take()
             else:
                 self._collect(subject)

@@ -59,7 +59,7 @@ class Turn:
 
     @property
     def explains(self) -> bool:
-        """Whether it follows the verdict, and only adds to what is said of it."""
+        """Whether the turn comes after the verdict, and only helps to explain it."""
         return self.purpose in (Purpose.PROFILE, Purpose.WHAT_IF, Purpose.NO_STEP)
 
     def following(self) -> Turn:
@@ -81,7 +81,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Sources:
-    """What a result says that no round measures."""
+    """The facts of a result that no round measures, such as its workload and backend."""
 
     workload: Workload = field(default_factory=Workload)
     backend: BackendKind = BackendKind.NONE
@@ -109,7 +109,7 @@ class EpochRecord:
     warnings: tuple[str, ...] = ()
     ranks: tuple[Rank, ...] = ()
     cadence: Cadence | None = None
-    """None unless the loader stands still when it is paused, so that it can be cut into slices."""
+    """This is None unless the loader stands still when it is paused, as slices require."""
     batches_ahead: int | None = None
     order: Order | None = None
     request_log: Sequence[Request] = ()
@@ -135,7 +135,7 @@ class Recording:
     sources: Sources
     epochs: tuple[EpochRecord, ...] = ()
     open_epochs: tuple[EpochRecord, ...] = ()
-    """Those that have not ended, and that neither the audit nor the other ranks have seen."""
+    """The epochs that have not ended. They are neither audited nor pooled over ranks."""
     slice: Slice | None = None
     setup_seconds: float | None = None
     """How long a script took to reach its loader, if this turn began with its launch."""
@@ -143,7 +143,7 @@ class Recording:
     problem: str | None = None
     """Why the side can take no more turns like this one. It does not fail the test."""
     error: Exception | None = None
-    """What voids the result, such as lost samples."""
+    """The error that voids the result, such as lost samples."""
     ended_at: float = field(default_factory=time.monotonic)
 
     @property

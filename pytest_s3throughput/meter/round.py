@@ -61,7 +61,7 @@ class Round:
         self.epochs: list[EpochRecord] = []
         self.open: list[Epoch] = []
         self.error: Exception | None = None
-        """What voids the round."""
+        """The error that voids the round."""
         self.error_is_news = False
         """Whether the user's code has yet to see that error."""
         self.stall: str | None = None
@@ -79,6 +79,7 @@ class Round:
         self._earlier_children = set(multiprocessing.active_children())
 
     def fail(self, error: Exception, may_raise: bool = True) -> None:
+        """Void the round, and raise the error unless it must wait for the result."""
         raises = may_raise and self._raises
         self.error = self.error or error
         self.error_is_news = not raises
@@ -165,6 +166,7 @@ class Round:
             self.epochs[-1] = replace(self.epochs[-1], warnings=(*self.epochs[-1].warnings, text))
 
     def _conclude(self, epoch: Epoch) -> None:
+        """Audit an epoch that has been stopped, and keep its record."""
         trace = epoch.recorder.trace
         monitor = self._context.monitor
         with monitor.excused():  # The audit may have to index a source.
@@ -243,7 +245,7 @@ class Loop:
         self._epochs_left = options.epochs
         self._pid = os.getpid()
         self._needs_samples = not round.epochs or options.epochs > 1
-        never_free_in_children(round)  # It keeps its error, whose frames hold batches.
+        never_free_in_children(round)  # A round keeps its error, whose frames hold batches.
         self._begin_epoch()
 
     def _begin_epoch(self) -> None:
@@ -301,7 +303,7 @@ class Loop:
         return True
 
     def __getattr__(self, name: str) -> Any:
-        """The loader's iterator may have more to offer, such as `state_dict`."""
+        """Pass on the other attributes of the loader's iterator, such as `state_dict`."""
         return getattr(self._iterator, name)
 
     def _lost_worker(self, error: BaseException) -> str | None:

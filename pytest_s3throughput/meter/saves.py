@@ -19,7 +19,7 @@ _CHECKPOINT_BYTES = 10**6
 _JITTER = 1.15
 """A step may take this many times as long as the usual one without any cause."""
 _STANDSTILL = 3
-"""A step stood still if it lost this many times what the others of its save lost."""
+"""A step was blocked if it lost this many times as much as the other steps of its save."""
 _FEWEST_CLEAR = 2
 """It takes this many steps without a save to know the usual step."""
 _NOTABLE_DOUBT = 0.05
@@ -41,7 +41,7 @@ class Cost(NamedTuple):
     """The seconds that its steps lost to saves in the background."""
     slowdown: float | None = None
     doubt: float = 0.0
-    """Further seconds that may be the saves', or other work's in their steps."""
+    """Further seconds that were lost either to the saves, or to other work in the same steps."""
 
     def added_to(self, figures: Figures) -> Figures:
         return replace(
@@ -90,11 +90,12 @@ class _Cycle:
 
 
 def cost_of(spans: Iterable[Span], line: Timeline) -> Cost:
+    """Return the time that the loop lost to these uploads."""
     cycles = _cycles(line, spans)
     if len(_clear(cycles)) < _FEWEST_CLEAR:
         within = sum(cycle.uploading for cycle in cycles if cycle.holds_its_uploads)
         return Cost(within, doubt=max(0.0, sum(cycle.step for cycle in cycles) - within))
-    for _ in range(3):  # Each pass compares with steps of which fewer are a save's.
+    for _ in range(3):  # Each pass leaves fewer of a save's steps among the clear ones.
         _add_preparation(cycles)
     clear = _clear(cycles)
     usual_step = statistics.median(cycle.step for cycle in clear)
@@ -192,7 +193,7 @@ def _add_preparation(cycles: Sequence[_Cycle]) -> None:
 def _slowest_stretch_before(
     first: _Cycle, cycles: Sequence[_Cycle], pace: float
 ) -> tuple[float, Sequence[_Cycle]]:
-    """Return the most seconds that clear cycles up to `first` lost against `pace`, and these."""
+    """Find the stretch before `first` that lost the most against `pace`. Return both."""
     loss = 0.0
     worst_loss = 0.0
     worst_start = first.number

@@ -30,7 +30,7 @@ from .recording import (
 )
 
 NO_STEP = "no step"
-"""The name of the what-if that gives the loader's headroom."""
+"""This names the what-if that gives the loader's headroom."""
 
 Epochs = Sequence[EpochRecord]
 
@@ -68,7 +68,7 @@ def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
     findings = findings_of(cold)
     by_round = _comparable_figures(cold)
     if any(finding.code == Code.RESTART_EACH_EPOCH for finding in findings):
-        by_round = [[epoch.whole for epoch in epochs] for epochs in cold]  # Training pays for it.
+        by_round = [[epoch.whole for epoch in epochs] for epochs in cold]  # Start-up recurs.
     of_rounds = [metrics.over_epochs(epochs) for epochs in by_round]
     of_epochs = [metrics.over_rounds(same) for same in zip(*by_round, strict=False)]
     figures = metrics.over_rounds(of_rounds)
@@ -120,6 +120,7 @@ def _result_of_rounds(rounds: Sequence[Recording]) -> Result:
 
 
 def _with_launches(result: Result, recordings: Sequence[Recording]) -> Result:
+    """Add the time to the first batch, and the first rate, of each launch of a script."""
     starts = []
     cold_rates = []
     for launch in launches_of(recordings):
@@ -130,6 +131,7 @@ def _with_launches(result: Result, recordings: Sequence[Recording]) -> Result:
 
 
 def _has_filled_cache(glimpse: Recording, whole: Recording) -> bool:
+    """Return whether the whole round was served from a cache that the glimpse had filled."""
     cold = glimpse.epochs[0].figures
     later = (*whole.epochs, *whole.open_epochs)[0].figures
     is_faster = cold.steady and later.samples_per_second > CACHED * cold.samples_per_second

@@ -167,7 +167,7 @@ class Window:
     start: float
     stop: float
     seconds: float
-    """Longer than from start to stop if some of the work was done before the start."""
+    """This exceeds the time from start to stop if some of the work was done before the start."""
     samples: float
     waited: float
     busy: float

@@ -33,7 +33,7 @@ _ALARM = signal.SIGUSR2
 _FRAMES_SHOWN = 8
 """This reaches from a blocked call up to the user's code, and keeps the report on one screen."""
 _SECONDS_TO_CLEAN_UP = 5
-"""The time until a stall is raised again. Cleaning up is no quicker under a short timeout."""
+"""A stall is raised again after this long, whatever the timeout, so that clean-up can finish."""
 _LITTLE_SHARED_MEMORY = 64 * 2**20
 """This is Docker's default size of /dev/shm, which a few batches of images fill."""
 _PYTEST = ("_pytest.", "pluggy.")
@@ -68,7 +68,9 @@ def cause_of(error: BaseException, workers: Sequence[BaseProcess], in_loader: bo
     }
     for worker in workers:
         code = worker.exitcode or 0
-        if code < 0 and -code != signal.SIGTERM:  # That ends the survivors of any failure.
+        if (
+            code < 0 and -code != signal.SIGTERM
+        ):  # After any failure, torch sends the others SIGTERM.
             killer = signal.Signals(-code)
             hint = hints.get(killer) or ""
             return (
@@ -89,7 +91,7 @@ def kill(workers: Sequence[BaseProcess]) -> None:
 
 
 class Stalled(BaseException):
-    """It is no Exception, which torch's queue handling and users' retry loops would swallow."""
+    """The pipeline has stalled. torch and users' retry loops would swallow a plain Exception."""
 
 
 def force_out(frame: FrameType | None, report: str) -> NoReturn:

@@ -41,7 +41,7 @@ _SHORTEST_STALL = 0.4
 _STALL_SHARE = 0.05
 """A wait that takes less of the epoch is not worth a finding."""
 _MANY_WAVES = 40
-"""From here on, one wave more or less is within the tolerance."""
+"""Among this many waves, one more or less is within the tolerance."""
 _INDEX_SHARE = 0.005
 """Requests for less of the bytes than this are for an index or a manifest, and not for data."""
 
@@ -93,23 +93,24 @@ def find_window(
 
 
 def _settled(window: Window, lowest: float, highest: float) -> Window | None:
-    """Return the window at a rate that is near to both of these, if there is one."""
+    """Return the window at a rate that is near to both bounds, or None if they are far apart."""
     rate = _MOST_OVER * lowest
     return window.slowed_to(rate) if rate >= _MOST_UNDER * highest else None
 
 
 def _too_short(line: Timeline, batches_needed: float) -> Window:
+    """Return the whole epoch, with the number of samples that a steady rate would need."""
     samples = math.ceil(batches_needed) * math.ceil(line.batch_size)
     return replace(whole_run(line), samples_needed=max(samples, line.samples + 1))
 
 
-# Step 1: find a window that did not live on the stock.
+# Step 1: find a window that did not use up the stock.
 
 
 class _Estimate(NamedTuple):
     window: Window | None
     batches_needed: float = 0
-    """Above 0 if the window may have lived on batches that were ready before it."""
+    """This is above 0 if the window may have used up batches that were ready before it."""
 
 
 def _past_the_queue(line: Timeline, prefetch: Prefetch) -> _Estimate:
@@ -220,7 +221,7 @@ def _ends_starved(rows: list[int], waits: list[float], window: Window) -> bool:
 def _steady_window(
     line: Timeline, prefetch: Prefetch, waves: _Waves, served: Service | None, own: OwnWork | None
 ) -> Window:
-    """Return the window if the evidence leaves its rate little room, or else the whole epoch."""
+    """Return the window if the evidence pins its rate down, or else the whole epoch."""
     window, batches_needed = _past_the_queue(line, prefetch)
     if window is None or not window.samples:
         return _too_short(line, batches_needed)
@@ -329,7 +330,7 @@ def _bridged_seconds(line: Timeline, prefetch: Prefetch, window: Window) -> floa
 def _explained_seconds(
     line: Timeline, prefetch: Prefetch, window: Window, served: Service | None, is_lumpy: bool
 ) -> float:
-    """Return the seconds outside the window that are shown to be no work for it."""
+    """Return the seconds outside the window in which, provably, none of its work was done."""
     idle = _idle_seconds(line, prefetch, served)
     first_wait = max(0.0, line.waited[0] - idle)
     explained = idle + min(first_wait, _bridged_seconds(line, prefetch, window))
@@ -513,13 +514,13 @@ class _Waves:
 _UNEVEN_SHARDS = 0.05
 """A cycle may end this share of the epoch later than it would with shards of one size."""
 _SHORTEST_HALF = 0.5
-"""A lucky request saves 15 ms, which must stay within 3% of half an epoch."""
+"""Half an epoch must last this many seconds, so that a lucky request's 15 ms are within 3%."""
 _SAME_PACE = 0.02
-"""A loop that follows the store differs from it by less, though it is a shard behind."""
+"""A loop that keeps up with the store has its pace to within this share."""
 _NEARLY_ALWAYS = 0.8
-"""Workers that ask the store for less of the time are held up by something else as well."""
+"""Workers that wait for the store for a smaller share of the time have another limit too."""
 _MANY_REQUESTS = 64
-"""Among fewer, a slow first cycle may be the usual one, and the others lucky."""
+"""With fewer requests, a slow first cycle may be the usual one, and the others lucky."""
 _MANY_AT_ONCE = 12
 """A worker with more downloads at once may be filling its cache, and then go on more slowly."""
 _ROUNDS_TO_FILL = 3
@@ -527,7 +528,7 @@ _ROUNDS_TO_FILL = 3
 
 
 def _slower_stage(line: Timeline, prefetch: Prefetch, served: Service) -> Window | None:
-    """Return a window at the pace of the store or of the loop, if that leaves little room."""
+    """Return a window at the pace of the slower stage, if the evidence pins that pace down."""
     stages = _stages_of(line, prefetch.workers or 1, served)
     # Batches that were ready hide the pace of the workers, which lie between the two stages.
     if stages is None or _past_the_queue(line, prefetch).batches_needed:
@@ -545,6 +546,8 @@ def _slower_stage(line: Timeline, prefetch: Prefetch, served: Service) -> Window
 
 
 class _Stages(NamedTuple):
+    """What a complete epoch shows of the paces of the store and the loop."""
+
     window: Window
     """The loop's last whole cycles."""
     lowest: float
@@ -587,7 +590,7 @@ def _stages_of(line: Timeline, wave: int, served: Service) -> _Stages | None:
     # The store's pauses may have been for the loop, so only its pace while it was asked limits.
     while_asked = line.samples / max(served.busy_seconds(line.started, line.ended), 1e-9)
     highest = min(max(early, late.rate), max(store, while_asked))
-    # If both stages kept one pace to the end, a faster start may have lived on the store's lead.
+    # If both stages kept one pace to the end, a faster start may have used up the store's lead.
     # If no lead was lost, it was a late hiccup of the machine that held both up.
     if math.isclose(late.rate, store, rel_tol=_SAME_PACE):
         without_lead = early * (1 - lost_lead / EVIDENCE)
@@ -602,7 +605,7 @@ def _stages_of(line: Timeline, wave: int, served: Service) -> _Stages | None:
 def _early_rates(line: Timeline, wave: int, rows: list[int]) -> list[float]:
     """Return the loop's rates from its first wave to the wave after each of these rows.
 
-    Unlike its last cycles, these had to share the cores and the GIL with the downloads.
+    Unlike the last cycles, the early ones had to share the cores and the GIL with the downloads.
     """
     warm_up = 0.0
     if wave == 1:  # The first step, which may compile, then lies inside.
