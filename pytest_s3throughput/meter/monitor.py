@@ -233,7 +233,8 @@ class Monitor:
     def _sign_of_life(self) -> object:
         if self._excused or (self.ranks and self.ranks.waiting):  # A stalled rank says so itself.
             return object()
-        return [(activity, activity.batches) for activity in self._open]
+        # The watchdog keeps this, so it must not hold a loop, whose loader its thread might free.
+        return [(activity.line, activity.batches) for activity in self._open]
 
     def _show_progress(self) -> None:
         activity = self.active
