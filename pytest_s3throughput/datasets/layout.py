@@ -26,7 +26,7 @@ from ..runtime.progress import Progress
 from ..runtime.threads import parallel_map, usable_cores
 from . import names
 from .formats import OBJECTS, TOKENS, load_format
-from .formats.base import local_shard, naming, scan_shard
+from .formats.base import Content, Shard, local_shard, naming, scan_shard
 from .index import Index, IndexBuilder
 from .samples import Entry, Fields, Part, Remarks, Sample, Traits, as_files, digest
 from .source import Source
@@ -156,12 +156,18 @@ class SourceSamples:
             overlap = range(max(inside.start, wanted.start), min(inside.stop, wanted.stop))
             entries = [self._index.entry(sample, with_parts=True) for sample in overlap]
             with self._local_copy(number) as path, naming(self._uri + name):
-                shard = local_shard(path, name)
-                contents = source.shard_format.in_order(shard, entries, with_fields=True)
+                contents = self._contents(local_shard(path, name), entries)
                 for entry, (data, fields) in zip(entries, contents, strict=False):
                     if digest(data) != entry.digest:
                         raise DataError("it changed while it was read")
                     yield self._sample(entry, data, fields or {})
+
+    def _contents(self, shard: Shard, entries: list[Entry]) -> Iterator[Content]:
+        """Skip to the entries where offsets allow it, since many new shards may share this one."""
+        format = self._source.shard_format
+        if format.seeks or any(entry.traits.compression for entry in entries):
+            return format.in_order(shard, entries, with_fields=True)
+        return map(format.at_random(shard, with_fields=True), entries)
 
     def _objects_of(self, samples: range) -> range:
         return range(self._index.object_of(samples[0]), self._index.object_of(samples[-1]) + 1)

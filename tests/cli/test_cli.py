@@ -1,9 +1,11 @@
 import os
+import random
 import re
 import subprocess
 import sys
 
 import boto3
+import psutil
 import pytest
 
 from pytest_s3throughput.cli import main
@@ -32,6 +34,16 @@ def test_pack_resumes_after_an_interruption(rig, command, tmp_path, monkeypatch,
     code, output = command(*arguments)
     assert code == 0 and "packed 20 samples" in output and "(2 were already there)" in output
     assert read_all(rig.dataset(source=shards)) == read_all(rig.dataset(source=source))
+
+
+def test_packing_a_large_shard_into_many_does_not_read_it_again_for_each(command, tmp_path):
+    files = {f"{number}.bin": random.randbytes(200_000) for number in range(100)}
+    loose = write_files(tmp_path / "loose", files)
+    assert command("pack", loose, tmp_path / "one")[0] == 0
+    before = psutil.Process().io_counters().read_chars
+    code, output = command("pack", tmp_path / "one", tmp_path / "many", "--shard-size=400KB")
+    assert code == 0 and "50 shards" in output
+    assert psutil.Process().io_counters().read_chars - before < 5 * 20_000_000
 
 
 def test_pack_overwrites_nothing(command, tmp_path):
