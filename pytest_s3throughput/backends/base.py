@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import subprocess
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from ..results.labels import BackendKind
 from ..results.traffic import Served, Traffic
 from ..simulator.api import ANY_BUCKET
 from ..simulator.conditions import Faults, Profile
-from ..simulator.control import Call, Server, ServerProcess
+from ..simulator.control import Call, Server, start_server
 from .environment import Variables, confined, local_variables
 from .location import Location
 from .stores import FolderStore, Store
@@ -79,8 +80,10 @@ class Backend:
 class LocalBackend(Backend):
     """A server on loopback. While a test uses it, the guard stops requests to any other."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, process: subprocess.Popen[bytes] | None) -> None:
+        """`process` is None if another process started the server, and so has to stop it."""
         self.server = server
+        self._process = process
         self.pids = server.pids
         self.location = Location(LOCAL_BUCKET, endpoint_url=server.endpoint_url)
         # All tests share one file, since persistent workers keep the guard that they began with.
@@ -89,7 +92,7 @@ class LocalBackend(Backend):
 
     @property
     def alive(self) -> bool:
-        return not self._is_stopped and self.server.alive
+        return not self._is_stopped and (self._process is None or self._process.poll() is None)
 
     def variables(self) -> Variables:
         return local_variables(self.location)
@@ -109,11 +112,10 @@ class LocalBackend(Backend):
 
     def stop(self) -> None:
         self._is_stopped = True
-        self.server.stop()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
         self._refusals.unlink(missing_ok=True)
-
-
-# The simulator as a backend.
 
 
 class SimulatedBackend(LocalBackend):
@@ -129,12 +131,13 @@ class SimulatedBackend(LocalBackend):
         is_source: bool = False,
         processes: int | None = None,
     ) -> None:
+        process = None
         if not server:
             # The loader of a user's own source may name any bucket.
             buckets = [LOCAL_BUCKET, ANY_BUCKET] if is_source else [LOCAL_BUCKET]
             program = f"{simulator.__name__}.server"
-            server = ServerProcess(program, str(processes or 0), str(folder), *buckets)
-        super().__init__(server)
+            server, process = start_server(program, str(processes or 0), str(folder), *buckets)
+        super().__init__(server, process)
         self.is_source = is_source
         self.store = FolderStore(folder)
         self.detail = profile.name

@@ -5,8 +5,10 @@ As a program, this module is moto's server. It takes the parent's PID.
 
 from __future__ import annotations
 
-import json
+import asyncio
 import logging
+import os
+import socket
 import sys
 import threading
 import time
@@ -19,12 +21,12 @@ from ..results.traffic import first_byte
 from ..simulator.api import Refusal, Target
 from ..simulator.conditions import SharedNumbers
 from ..simulator.control import (
-    CONTROL_PREFIX,
     HOUSEKEEPING,
     Call,
-    ServerProcess,
+    Server,
     allow_many_files,
     report_ready,
+    start_server,
 )
 from ..simulator.counter import Exchange, RequestCounter
 from . import aws
@@ -39,7 +41,7 @@ class MotoBackend(LocalBackend):
     label = BackendKind.MOTO
 
     def __init__(self) -> None:
-        super().__init__(ServerProcess(__name__))
+        super().__init__(*start_server(__name__))
         with self.environment():
             # The pool has room for the threads of two transfers at once.
             self._client = aws.connect(
@@ -60,64 +62,50 @@ class MotoBackend(LocalBackend):
             self._client.create_bucket(Bucket=self.location.bucket)
 
 
-class _CountingMiddleware:
+class _CountingMiddleware(RequestCounter):
     """Wraps moto's WSGI application, to count its requests and to answer control calls."""
 
     def __init__(self, application: Application, empty_moto: Callable[[], object]) -> None:
+        super().__init__(SharedNumbers())
         self._application = application
         self._empty_moto = empty_moto
-        self._shared = SharedNumbers()
-        self._counter = RequestCounter(self._shared)
-        self._lock = threading.Lock()
         self._has_test_written = False
 
+    def reset(self) -> bool:
+        """Empty moto if a test has written to it, and return whether one had."""
+        if not self._has_test_written:
+            return False
+        self._has_test_written = False
+        self._empty_moto()
+        return True
+
+    def open_scratch(self, bucket: str, folder: str) -> None:
+        self._has_test_written = True  # The next test must not find this one's bucket.
+        super().open_scratch(bucket, folder)
+
     def __call__(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
-        if not environ["PATH_INFO"].startswith(CONTROL_PREFIX):
-            return self._answer_s3(environ, start)
-        arguments = json.loads(_read_body(environ))
-        with self._lock:
-            answer = self._answer_control(Call.at(environ["PATH_INFO"]), arguments)
-        start("200 OK", [])
-        return [json.dumps([answer]).encode()]
-
-    def _answer_control(self, call: Call, arguments: dict[str, Any]) -> object:
-        if call is Call.RESET:
-            if not self._has_test_written:
-                return False
-            self._has_test_written = False
-            self._empty_moto()
-            return True
-        if call is Call.OPEN_SCRATCH:
-            self._has_test_written = True  # The next test must not find this one's bucket.
-            arguments["cell"] = self._shared.new_cell()
-        return self._counter.answer(call, arguments, time.monotonic())
-
-    def _answer_s3(self, environ: dict[str, Any], start: Callable[..., Any]) -> Iterable[bytes]:
         method = environ["REQUEST_METHOD"]
         target = Target.of(environ["RAW_URI"])
         agent = environ.get("HTTP_USER_AGENT", "")
-        with self._lock:
-            exchange = self._counter.begin(method, target, agent, target.bucket, time.monotonic())
+        with self.lock:
+            exchange = self.begin(method, target, agent, target.bucket, time.monotonic())
         if method not in ("GET", "HEAD") and not exchange.is_housekeeping:
             self._has_test_written = True
 
         def count_and_start(status: str, headers: Headers, *rest: Any) -> Any:
-            with self._lock:
+            with self.lock:
                 _count_reply(exchange, environ, int(status[:3]), headers)
             return start(status, headers, *rest)
 
         try:
-            with self._lock:
+            with self.lock:
                 exchange.account.admit(method, target)
         except Refusal as refusal:
-            _read_body(environ)  # A client that is still sending would miss the reply.
+            # A client that is still sending would miss the reply.
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
             count_and_start("403 Forbidden", [])
             return [refusal.reply.body]
         return self._application(environ, count_and_start)
-
-
-def _read_body(environ: dict[str, Any]) -> bytes:
-    return bytes(environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0)))
 
 
 def _count_reply(
@@ -148,8 +136,10 @@ def main(parent: int) -> None:
         create_backend_app("s3"), lambda: moto_api.post("/moto-api/reset")
     )
     server = make_server("127.0.0.1", 0, application, threaded=True)
-    report_ready(parent, server.server_port)
-    server.serve_forever()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    control = socket.create_server(("127.0.0.1", 0))
+    report_ready(parent, Server(server.server_port, (os.getpid(),), [control.getsockname()[1]]))
+    asyncio.run(application.take_calls(control))
 
 
 if __name__ == "__main__":

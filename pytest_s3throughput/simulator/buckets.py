@@ -1,10 +1,9 @@
-"""The simulator's buckets: a read-only folder, a writable bucket, and one laid over the other."""
+"""The simulator's buckets: a read-only folder, and a writable bucket that may lie over one."""
 
 from __future__ import annotations
 
 import bisect
 import contextlib
-import hashlib
 import heapq
 import json
 import os
@@ -14,7 +13,7 @@ import stat
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from .api import PAGE_SIZE, Bucket, Entry, Segment
 
@@ -113,12 +112,14 @@ def _are_plain_names(parts: list[str]) -> bool:
 _SCHEMA = """
 PRAGMA synchronous = OFF;
 PRAGMA journal_mode = MEMORY;
-CREATE TABLE IF NOT EXISTS objects (key TEXT PRIMARY KEY, entry TEXT);
-CREATE TABLE IF NOT EXISTS uploads (id TEXT PRIMARY KEY, key TEXT, began REAL, headers TEXT);
-CREATE TABLE IF NOT EXISTS parts (upload TEXT, number INT, entry TEXT, PRIMARY KEY(upload, number));
+CREATE TABLE IF NOT EXISTS entries (space TEXT, key TEXT, entry TEXT, PRIMARY KEY (space, key));
 """
 _LOCK_TIMEOUT_SECONDS = 30
 """Another process holds the index while it checks the checksum of a whole large object."""
+
+
+OBJECTS = "objects"
+UPLOADS = "uploads"
 
 
 class WritableBucket:
@@ -126,15 +127,22 @@ class WritableBucket:
 
     All of it is on disk, so that the simulators of several ranks can share it. An object is the
     list of its parts' files, and appears in one transaction.
+
+    The index has several spaces of keys: `OBJECTS`, `UPLOADS` for the unfinished uploads, and one
+    for the parts of each upload, which is named by the upload's ID.
+
+    The objects of `source` show through until their keys are written or deleted. So a script can
+    write to the bucket that holds its data, while the data stay as they are.
     """
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, source: Bucket | None = None) -> None:
         self._root = root
+        self._source = source
         self._index = sqlite3.connect(
             f"{root}/index", timeout=_LOCK_TIMEOUT_SECONDS, isolation_level=None
         )
         self._index.executescript(_SCHEMA)
-        self._unused: list[Segment] = []
+        self._unused: set[str] = set()
 
     def close(self) -> None:
         self._index.close()
@@ -142,150 +150,77 @@ class WritableBucket:
     def new_path(self) -> str:
         return f"{self._root}/{uuid.uuid4().hex}"
 
-    def copy(self, segments: Iterable[Segment]) -> list[Segment]:
-        """Return the same bytes in new files, which outlive these."""
-        copies = []
-        for segment in segments:
-            path = self.new_path()
-            self._copy_file(segment.path, path)
-            copies.append(segment._replace(path=path))
-        return copies
+    def copy(self, segment: Segment) -> Segment:
+        """Return the same bytes in a new file, which outlives this one."""
+        path = self.new_path()
+        if os.path.dirname(segment.path) == self._root:  # A link would change the source's file.
+            with contextlib.suppress(OSError):
+                os.link(segment.path, path)
+        if not os.path.exists(path):
+            shutil.copyfile(segment.path, path)
+        return segment._replace(path=path)
 
-    def _copy_file(self, source: str, destination: str) -> None:
-        try:
-            os.link(source, destination)
-        except OSError:
-            shutil.copyfile(source, destination)
+    def entry(self, key: str) -> Entry | None:
+        if self._source and not self._hides(key):
+            return self._source.entry(key)
+        return self.get(OBJECTS, key)
+
+    def walk(self, prefix: str, after: str, by_folder: bool) -> Iterator[str]:
+        source_keys = self._source.walk(prefix, after, by_folder) if self._source else ()
+        visible = (key for key in source_keys if not self._hides(key))
+        return heapq.merge(visible, self.keys(OBJECTS, prefix, after))
+
+    def _hides(self, key: str) -> bool:
+        """Return whether the key has been written or deleted. Deleting leaves an empty row."""
+        statement = "SELECT 1 FROM entries WHERE space = ? AND key = ?"
+        return bool(self._execute(statement, OBJECTS, key))
+
+    def get(self, space: str, key: str) -> Entry | None:
+        """Return an entry whose files are this bucket's own, and never one of the source's."""
+        statement = "SELECT entry FROM entries WHERE space = ? AND key = ? AND entry NOT NULL"
+        rows = self._execute(statement, space, key)
+        if not rows:
+            return None
+        entry = Entry(*json.loads(rows[0]))
+        return entry._replace(segments=[Segment(*fields) for fields in entry.segments])
+
+    def keys(self, space: str, prefix: str = "", after: str = "") -> Iterator[str]:
+        """Yield the keys of this bucket's own entries, in order."""
+        statement = """SELECT key FROM entries WHERE space = ? AND key >= ? AND key > ?
+            AND entry NOT NULL ORDER BY key LIMIT ?"""
+        while page := self._execute(statement, space, prefix, after, PAGE_SIZE):
+            for key in page:
+                if not key.startswith(prefix):
+                    return
+                yield key
+            after = page[-1]
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
         """Enclose every change in this. It then deletes the files that the change left unused."""
-        self._unused = []
+        self._unused = set()
         self._index.execute("BEGIN IMMEDIATE")
         with self._index:
             yield
         if self._unused:  # Freeing a gigabyte here would hold up every other request.
             threading.Thread(target=delete_files, args=(self._unused,), daemon=True).start()
 
-    def _execute(self, statement: str, *values: object) -> list[tuple[str, ...]]:
-        return self._index.execute(statement, values).fetchall()
+    def put(self, space: str, key: str, entry: Entry) -> None:
+        """Store an entry. It may take over the files of entries that this transaction deleted."""
+        self.delete(space, key)
+        self._unused.difference_update(segment.path for segment in entry.segments)
+        self._execute("REPLACE INTO entries VALUES (?, ?, ?)", space, key, json.dumps(entry))
 
-    def entry(self, key: str) -> Entry | None:
-        return self.written(key)
+    def delete(self, space: str, key: str) -> None:
+        if old := self.get(space, key):
+            self._unused.update(segment.path for segment in old.segments)
+        self._execute("REPLACE INTO entries VALUES (?, ?, NULL)", space, key)
 
-    def written(self, key: str) -> Entry | None:
-        """Return the object only if its files are this bucket's own, and so may be deleted."""
-        rows = self._execute("SELECT entry FROM objects WHERE key = ?", key)
-        return _parse_entry(rows[0][0]) if rows else None
-
-    def walk(self, prefix: str, after: str, by_folder: bool) -> Iterator[str]:
-        statement = "SELECT key FROM objects WHERE key >= ? AND key > ? ORDER BY key LIMIT ?"
-        while rows := self._execute(statement, prefix, after, PAGE_SIZE):
-            for (key,) in rows:
-                if not key.startswith(prefix):
-                    return
-                yield key
-            (after,) = rows[-1]
-
-    def put(self, key: str, entry: Entry) -> None:
-        self.delete(key)
-        self._execute("INSERT INTO objects VALUES (?, ?)", key, json.dumps(entry))
-
-    def delete(self, key: str) -> None:
-        if old := self.written(key):
-            self._unused += old.segments
-            self._execute("DELETE FROM objects WHERE key = ?", key)
-
-    def begin_upload(self, key: str, metadata: Mapping[str, str]) -> str:
-        upload_id = uuid.uuid4().hex
-        row = (upload_id, key, time.time(), json.dumps(metadata))
-        self._execute("INSERT INTO uploads VALUES (?, ?, ?, ?)", *row)
-        return upload_id
-
-    def upload_metadata(self, key: str, upload_id: str) -> dict[str, str] | None:
-        rows = self._execute("SELECT headers FROM uploads WHERE id = ? AND key = ?", upload_id, key)
-        return json.loads(rows[0][0]) if rows else None
-
-    def uploads(self) -> list[tuple[str, str, float]]:
-        """Return the key, ID and starting time of each unfinished upload."""
-        rows = self._execute("SELECT key, id, began FROM uploads ORDER BY key, began")
-        return [(key, upload_id, float(began)) for key, upload_id, began in rows]
-
-    def parts(self, upload_id: str) -> dict[int, Entry]:
-        statement = "SELECT number, entry FROM parts WHERE upload = ? ORDER BY number"
-        rows = self._execute(statement, upload_id)
-        return {int(number): _parse_entry(entry) for number, entry in rows}
-
-    def put_part(self, upload_id: str, number: int, entry: Entry) -> None:
-        statement = "SELECT entry FROM parts WHERE upload = ? AND number = ?"
-        for (replaced,) in self._execute(statement, upload_id, number):
-            self._unused += _parse_entry(replaced).segments
-        self._execute("REPLACE INTO parts VALUES (?, ?, ?)", upload_id, number, json.dumps(entry))
-
-    def end_upload(self, upload_id: str, kept: Iterable[int] = ()) -> None:
-        """Forget an upload. The parts whose numbers are in `kept` now belong to an object."""
-        parts = self.parts(upload_id)
-        for number in parts.keys() - kept:
-            self._unused += parts[number].segments
-        self._execute("DELETE FROM parts WHERE upload = ?", upload_id)
-        self._execute("DELETE FROM uploads WHERE id = ?", upload_id)
+    def _execute(self, statement: str, *values: object) -> list[str]:
+        return [value for (value,) in self._index.execute(statement, values)]
 
 
-def _parse_entry(text: str) -> Entry:
-    entry = Entry(*json.loads(text))
-    return entry._replace(segments=[Segment(*fields) for fields in entry.segments])
-
-
-def delete_files(segments: Iterable[Segment]) -> None:
-    for segment in segments:
+def delete_files(paths: Iterable[str]) -> None:
+    for path in paths:
         with contextlib.suppress(OSError):
-            os.unlink(segment.path)
-
-
-class LayeredBucket(WritableBucket):
-    """Lets a script write to a bucket that shows its source, while the source stays as it is.
-
-    Writing or deleting a key hides the source's object of that name.
-    """
-
-    def __init__(self, root: str, source: Bucket) -> None:
-        super().__init__(root)
-        self._source = source
-        self._execute("CREATE TABLE IF NOT EXISTS hidden (key TEXT PRIMARY KEY)")
-
-    def _is_hidden(self, key: str) -> bool:
-        return bool(self._execute("SELECT 1 FROM hidden WHERE key = ?", key))
-
-    def entry(self, key: str) -> Entry | None:
-        return self.written(key) if self._is_hidden(key) else self._source.entry(key)
-
-    def walk(self, prefix: str, after: str, by_folder: bool) -> Iterator[str]:
-        source_keys = self._source.walk(prefix, after, by_folder)
-        visible = (key for key in source_keys if not self._is_hidden(key))
-        return heapq.merge(visible, super().walk(prefix, after, by_folder))
-
-    def delete(self, key: str) -> None:
-        """Hide the key. `put` begins with this too, so a written key is always a hidden one."""
-        super().delete(key)
-        self._execute("REPLACE INTO hidden VALUES (?)", key)
-
-    def _copy_file(self, source: str, destination: str) -> None:
-        shutil.copyfile(source, destination)  # A hard link would change the source's link count.
-
-
-class Layers:
-    """A layer for each bucket that has been written to. All of a simulator's processes see them."""
-
-    def __init__(self, folder: str, source: Bucket) -> None:
-        self._folder = folder
-        self._source = source
-        self._opened: dict[str, LayeredBucket] = {}
-
-    def find(self, bucket: str, create: bool) -> LayeredBucket | None:
-        if bucket not in self._opened:
-            root = os.path.join(self._folder, hashlib.sha256(bucket.encode()).hexdigest())
-            if create:
-                os.makedirs(root, exist_ok=True)
-            if os.path.isdir(root):
-                self._opened[bucket] = LayeredBucket(root, self._source)
-        return self._opened.get(bucket)
+            os.unlink(path)

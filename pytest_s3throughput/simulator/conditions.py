@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import math
@@ -220,46 +221,25 @@ class Faults:
             raise SettingError("the shares of faulty requests add up to more than 100%")
 
 
-# These cells of `SharedNumbers` have a fixed use.
-_DOWNLINK_FREE_AT = 0
-_UPLINK_FREE_AT = 1
-_TOKENS = 2
-_TOKENS_REFILLED_AT = 3
-_DRAWS = 4
-_CELLS_GIVEN_OUT = 5
-_FIRST_FREE_CELL = 6
-_CELLS = 4096
-"""Far more than the scratch buckets that are open at once, so cells can be reused in turn."""
-
-
-class SharedNumbers:
+class SharedNumbers(ctypes.Structure):
     """The few numbers that all processes of a simulator agree on. Hold `lock` to change them."""
 
-    def __init__(self, across_processes: bool = False) -> None:
-        # An anonymous map stays shared after a fork.
-        self.cells: Any = memoryview(mmap.mmap(-1, 8 * _CELLS)).cast("d")
-        self.lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
-        if across_processes:
-            self.lock = multiprocessing.get_context("fork").Lock()
+    _fields_ = (
+        ("downlink_free_at", ctypes.c_double),
+        ("uplink_free_at", ctypes.c_double),
+        ("tokens", ctypes.c_double),
+        ("tokens_refilled_at", ctypes.c_double),
+        ("draws", ctypes.c_int64),
+        ("changes", ctypes.c_int64),  # To a scratch bucket. One test at a time writes to one.
+    )
+    lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
 
-    def add(self, cell: int, amount: int = 1) -> int:
-        """Add to a cell, and return the sum."""
-        with self.lock:
-            self.cells[cell] += amount
-            return int(self.cells[cell])
-
-    def take(self, cell: int) -> int:
-        """Return a cell's value, and set it to 0."""
-        with self.lock:
-            value = self.cells[cell]
-            self.cells[cell] = 0
-        return int(value)
-
-    def new_cell(self) -> int:
-        """Return the number of an unused cell, which holds 0."""
-        cell = _FIRST_FREE_CELL + self.add(_CELLS_GIVEN_OUT) % (_CELLS - _FIRST_FREE_CELL)
-        self.take(cell)
-        return cell
+    @classmethod
+    def across_forks(cls) -> SharedNumbers:
+        """Return numbers that the processes which are forked from this one will share."""
+        numbers = cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
+        numbers.lock = multiprocessing.get_context("fork").Lock()
+        return numbers
 
 
 class FaultModel:
@@ -273,24 +253,19 @@ class FaultModel:
         round_number: int = 0,
         shared: SharedNumbers | None = None,
     ) -> None:
-        """Models with the same `shared` act as one. Call `reset` on just one of them."""
+        """Start the link and the sequence of faults anew. Models with one `shared` act as one."""
         self._profile = profile
         self._faults = faults
         self._began = now
         # Each round draws differently, or the spread of rounds would hide the tail's effect.
         self._seed_template = f"{faults.seed} {round_number} %d".encode()
         self._shared = shared or SharedNumbers()
-        if not shared:
-            self.reset()
-
-    def reset(self) -> None:
-        cells = self._shared.cells
         with self._shared.lock:
-            cells[_DOWNLINK_FREE_AT] = self._began
-            cells[_UPLINK_FREE_AT] = self._began
-            cells[_TOKENS] = self._faults.request_limit or 0.0
-            cells[_TOKENS_REFILLED_AT] = self._began
-            cells[_DRAWS] = 0
+            self._shared.downlink_free_at = now
+            self._shared.uplink_free_at = now
+            self._shared.tokens = faults.request_limit or 0.0
+            self._shared.tokens_refilled_at = now
+            self._shared.draws = 0
 
     def draw(self, now: float, stores_data: bool = False) -> tuple[float, str | None]:
         """Return the next request's latency, and the name of its fault if it meets one."""
@@ -317,19 +292,22 @@ class FaultModel:
 
         They are a hash of the request's number, so it draws the same in whichever process.
         """
-        bits = xxhash.xxh3_64_intdigest(self._seed_template % self._shared.add(_DRAWS))
+        with self._shared.lock:
+            self._shared.draws += 1
+            seed = self._seed_template % self._shared.draws
+        bits = xxhash.xxh3_64_intdigest(seed)
         high, low = divmod(bits, 2**32)
         return (high + 0.5) / 2**32, (low + 0.5) / 2**32
 
     def _take_token(self, now: float, per_second: float) -> bool:
         """Return whether a token bucket, which holds a second's requests, admits another."""
-        cells = self._shared.cells
-        with self._shared.lock:
-            elapsed = max(0.0, now - cells[_TOKENS_REFILLED_AT])
-            tokens: float = min(max(per_second, 1), cells[_TOKENS] + elapsed * per_second)
+        shared = self._shared
+        with shared.lock:
+            elapsed = max(0.0, now - shared.tokens_refilled_at)
+            tokens: float = min(max(per_second, 1), shared.tokens + elapsed * per_second)
             is_admitted = tokens >= 1
-            cells[_TOKENS] = tokens - 1 if is_admitted else tokens
-            cells[_TOKENS_REFILLED_AT] += elapsed
+            shared.tokens = tokens - 1 if is_admitted else tokens
+            shared.tokens_refilled_at += elapsed
         return is_admitted
 
     def arrival(
@@ -344,9 +322,8 @@ class FaultModel:
         arrives = start + max(0, size - burst_left) / (profile.connection_bandwidth or math.inf)
         if not profile.total_bandwidth:
             return arrives
-        cells = self._shared.cells
-        link = _UPLINK_FREE_AT if up else _DOWNLINK_FREE_AT
+        link = "uplink_free_at" if up else "downlink_free_at"
         with self._shared.lock:
-            free_at: float = max(cells[link], now) + size / profile.total_bandwidth
-            cells[link] = free_at
+            free_at: float = max(getattr(self._shared, link), now) + size / profile.total_bandwidth
+            setattr(self._shared, link, free_at)
         return max(arrives, free_at)

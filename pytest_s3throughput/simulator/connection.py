@@ -11,7 +11,6 @@ import contextlib
 import functools
 import heapq
 import itertools
-import json
 import os
 import socket
 import sqlite3
@@ -30,7 +29,7 @@ from . import api, writes
 from .api import Refusal, Reply, Target
 from .buckets import WritableBucket
 from .conditions import PROFILES, FaultModel, Faults
-from .control import CONTROL_PREFIX, SIMULATOR_NAME, Call
+from .control import SIMULATOR_NAME
 from .counter import Exchange
 from .state import State
 
@@ -38,8 +37,6 @@ _CHUNK_SIZE = 512 * 1024
 """A body is paced in steps of this size, which take 6 ms each at one connection's speed."""
 _READ_BUFFER = memoryview(bytearray(256 * 1024))
 """All connections share it, since each read is parsed at once."""
-_MAX_CONTROL_BYTES = 64 * 1024
-"""The largest control call holds a probed profile, of a few kilobytes."""
 _UPLOAD_SLACK_SECONDS = 0.004
 """An upload may make up for this much lost time, since timers and the client are never prompt."""
 # Headers leave with the body, which saves a write, if that delays them by no more than this share
@@ -67,12 +64,11 @@ class _Request:
 
 
 class Connection(asyncio.BufferedProtocol):
-    def __init__(self, state: State, timers: Timers, client: socket.socket | None) -> None:
-        """`client` is None if the connection comes from another of the simulator's processes."""
+    def __init__(self, state: State, timers: Timers, client: socket.socket) -> None:
         self._state = state
         self._number = next(state.connection_numbers)
         self._wait_until = timers.until
-        self._client = client
+        self._socket = client
         self._loop = asyncio.get_running_loop()
         self._parser = httptools.HttpRequestParser(self)
         self._requests: deque[_Request] = deque()
@@ -86,7 +82,6 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._socket = transport.get_extra_info("socket")
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._task:
@@ -99,8 +94,8 @@ class Connection(asyncio.BufferedProtocol):
         self._writable.set()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        if self._client and self._task is None:  # These bytes begin a client's request.
-            self._arrived = arrival_time(self._client)
+        if self._task is None:  # These bytes begin a request.
+            self._arrived = arrival_time(self._socket)
         else:
             self._arrived = time.monotonic()
         return _READ_BUFFER
@@ -151,34 +146,21 @@ class Connection(asyncio.BufferedProtocol):
         try:
             while self._requests:
                 request = self._requests.popleft()
-                if request.body and request.url.startswith(CONTROL_PREFIX):
-                    await self._answer_control(request, request.body)
-                else:
-                    await self._answer_s3(request)
+                await self._answer(request)
                 if not request.keep_alive:
                     self._transport.close()
-        except (OSError, RuntimeError, ValueError, KeyError, TypeError, Refusal, sqlite3.Error):
-            # The client has left, a file has vanished, or a control call was malformed.
+        except (OSError, RuntimeError, ValueError, sqlite3.Error):
+            # The client has left, a file has vanished, or the request was malformed.
             self._transport.abort()
         finally:
             self._task = None
 
-    async def _answer_control(self, request: _Request, body: _Body) -> None:
-        call = Call.at(request.url)
-        arguments = json.loads(await writes.Payload(request.headers, body).read(_MAX_CONTROL_BYTES))
-        answer: object
-        if self._client:
-            answer = await self._state.answer_for_all(call, arguments)
-        else:
-            answer = self._state.answer(call, arguments)
-        await self._send(request, Reply(200, body=json.dumps(answer).encode()))
-
-    async def _answer_s3(self, request: _Request) -> None:
+    async def _answer(self, request: _Request) -> None:
         method = request.method
         target = Target.of(request.url)
         writable, scratch_bucket = self._state.route(target, is_write=request.body is not None)
         user_agent = request.headers.get("user-agent", "")
-        exchange = self._state.counter.begin(
+        exchange = self._state.begin(
             method, target, user_agent, scratch_bucket, request.arrived, self._number
         )
         stores_data = method == "PUT" or _completes_upload(method, target)
@@ -371,23 +353,16 @@ class _Body:
         self.awaits_continue = awaits_continue
         """Whether the client sends nothing until it gets `100 Continue`."""
         self._transport = transport
-        self._pieces: deque[bytes] = deque()
-        self._buffered = 0
+        self._pieces: asyncio.Queue[bytes | None] = asyncio.Queue()
         self._has_ended = False
-        self._is_paused = False
-        self._changed = asyncio.Event()
 
     def add(self, piece: bytes) -> None:
-        self._pieces.append(piece)
-        self._buffered += len(piece)
-        if self._buffered > len(_READ_BUFFER) and not self._is_paused:
-            self._is_paused = True
+        self._pieces.put_nowait(piece)
+        if self._pieces.qsize() > 1:
             self._transport.pause_reading()
-        self._changed.set()
 
     def end(self) -> None:
-        self._has_ended = True
-        self._changed.set()
+        self._pieces.put_nowait(None)
 
     def __aiter__(self) -> _Body:
         return self
@@ -396,16 +371,12 @@ class _Body:
         if self.awaits_continue:
             self.awaits_continue = False
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        while not self._pieces:
-            if self._has_ended:
-                raise StopAsyncIteration
-            self._changed.clear()
-            await self._changed.wait()
-        piece = self._pieces.popleft()
-        self._buffered -= len(piece)
-        if self._is_paused and self._buffered <= len(_READ_BUFFER):
-            self._is_paused = False
+        piece = None if self._has_ended else await self._pieces.get()
+        if self._pieces.empty():
             self._transport.resume_reading()
+        if piece is None:
+            self._has_ended = True
+            raise StopAsyncIteration
         return piece
 
 

@@ -1,22 +1,24 @@
 """How the plugin starts a local server, the simulator or moto, and talks to it outside S3's API.
 
-A call is a POST whose body holds its arguments as JSON. The reply is a list, with one answer from
-each of the server's processes.
+Each process of a server has a control port. A call goes to all of them, as one line of JSON with
+its name and arguments, and each answers for itself with another line.
 """
 
 from __future__ import annotations
 
 import contextlib
-import http.client
 import itertools
 import json
 import os
 import resource
 import selectors
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from enum import Enum
 from typing import Any
 
@@ -29,70 +31,66 @@ SIMULATOR_NAME = "s3throughput-simulator"
 """The simulator's Server header, which tells `s3throughput serve` from a real store."""
 HOUSEKEEPING = "s3throughput-housekeeping"
 """In the User-Agent of the plugin's own requests, which meet no delay, fault, cut or count."""
-CONTROL_PREFIX = "/_s3throughput/"
-"""No bucket's name starts with an underscore."""
 # A server starts in about a second and answers in milliseconds. These limits only end a hang.
 _START_SECONDS = 60
 _CALL_SECONDS = 30
 
 
 class Call(Enum):
+    """A control call. Its value names the method of `RequestCounter` that answers it."""
+
     TRAFFIC = "traffic"
     SERVED = "served"
-    LOG = "log"
-    READS = "reads"
-    OPEN_SCRATCH = "open-scratch"
-    SCRATCH_LOG = "scratch-log"
-    CUT = "cut"
-    CLOSE_SCRATCH = "close-scratch"
-    CONDITIONS = "conditions"  # Only the simulator answers this.
+    LOG = "take_log"
+    READS = "take_reads"
+    OPEN_SCRATCH = "open_scratch"
+    SCRATCH_LOG = "scratch_log"
+    CUT = "cut_after"
+    CLOSE_SCRATCH = "close_scratch"
+    CONDITIONS = "set_conditions"  # Only the simulator answers this.
     RESET = "reset"  # Only moto answers this.
 
-    @property
-    def path(self) -> str:
-        return CONTROL_PREFIX + self.value
 
-    @classmethod
-    def at(cls, path: str) -> Call:
-        return cls(path.removeprefix(CONTROL_PREFIX))
-
-
+@dataclass(frozen=True)
 class Server:
-    """A handle on a running server. It can be pickled, so that other processes share the server."""
+    """The address of a running server. Any process that is given it can use the server."""
 
-    def __init__(self, pid: int, port: int, *helpers: int) -> None:
-        self.pid = pid
-        self.pids = (pid, *helpers)
-        self.endpoint_url = f"http://127.0.0.1:{port}"
-        self._port = port
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return Server, (self.pid, self._port, *self.pids[1:])
+    port: int
+    pids: tuple[int, ...]
+    control_ports: Sequence[int]
 
     @property
-    def alive(self) -> bool:
-        return True
+    def endpoint_url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
-    def stop(self) -> None:
-        """Do nothing, since only the process that started the server may stop it."""
+    @property
+    def pid(self) -> int:
+        return self.pids[0]
 
     def call(self, call: Call, **arguments: object) -> list[Any]:
-        connection = http.client.HTTPConnection("127.0.0.1", self._port, timeout=_CALL_SECONDS)
+        """Return the answer of each of the server's processes."""
+        request = json.dumps([call.value, arguments]).encode() + b"\n"
         try:
-            connection.request("POST", call.path, json.dumps(arguments).encode())
-            return list(json.load(connection.getresponse()))
-        except (OSError, http.client.HTTPException) as error:
+            with contextlib.ExitStack() as stack:
+                replies = []
+                for port in self.control_ports:  # All are asked first, so that they work at once.
+                    connection = socket.create_connection(("127.0.0.1", port), _CALL_SECONDS)
+                    stack.enter_context(connection).sendall(request)
+                    replies.append(stack.enter_context(connection.makefile("rb")))
+                lines = [reply.readline() for reply in replies]
+            if not all(line.endswith(b"\n") for line in lines):
+                raise ConnectionError("it gave no answer")
+        except OSError as error:
             raise StoreError(f"the local S3 server (pid {self.pid}) is gone: {error}") from None
-        finally:
-            connection.close()
+        return [json.loads(line) for line in lines]
 
     def traffic(self, bucket: str | None = None) -> Traffic:
         """Return the requests to the datasets so far, or those to a scratch bucket."""
-        return total_traffic(self.call(Call.TRAFFIC, bucket=bucket))
+        return sum(map(Traffic.of, self.call(Call.TRAFFIC, bucket=bucket)), Traffic())
 
     def served(self, seconds: float) -> list[Served]:
         """Return the running totals of the datasets' bytes over the last `seconds`."""
-        return merged_totals(self.call(Call.SERVED, seconds=seconds))
+        return merged_totals(self.call(Call.SERVED, seconds=seconds, now=time.monotonic()))
 
     def take_log(self) -> list[Sent]:
         """Return the first requests to the datasets since the last call."""
@@ -106,15 +104,12 @@ class Server:
         return ledger
 
     def scratch_log(self, bucket: str, since: float) -> list[Sent]:
+        """Return the requests to a scratch bucket that were in flight since that moment."""
         return _merged_logs(self.call(Call.SCRATCH_LOG, bucket=bucket, since=since))
 
     def cut_after(self, bucket: str, changes: int | None) -> int:
-        # The processes share this count, and the first to answer sets it back to 0.
-        return int(self.call(Call.CUT, bucket=bucket, changes=changes)[0])
-
-
-def total_traffic(answers: Sequence[Any]) -> Traffic:
-    return sum(map(Traffic.of, answers), Traffic())
+        """Refuse all writes after that many changes. Return those tried since the last call."""
+        return sum(self.call(Call.CUT, bucket=bucket, changes=changes))
 
 
 def merged_totals(answers: Sequence[Sequence[Any]]) -> list[Served]:
@@ -142,45 +137,37 @@ def _merged_logs(answers: Sequence[Sequence[Any]]) -> list[Sent]:
     return sorted(requests, key=lambda request: request.start)
 
 
-class ServerProcess(Server):
-    """Runs `python -m module PARENT_PID ARGUMENTS...`, and waits until it calls `report_ready`."""
-
-    def __init__(self, module: str, *arguments: str) -> None:
-        # A local server needs none of the user's AWS settings, and they can break moto.
-        variables = {name: text for name, text in os.environ.items() if not name.startswith("AWS_")}
-        variables["AWS_EC2_METADATA_DISABLED"] = "true"
-        with tempfile.TemporaryFile() as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", module, str(os.getpid()), *arguments],
-                env=variables,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                start_new_session=True,  # Ctrl-C goes to pytest, which then stops the server.
-            )
-            assert self._process.stdout
-            with self._process.stdout as output, selectors.DefaultSelector() as selector:
-                selector.register(output, selectors.EVENT_READ)
-                numbers = output.readline().split() if selector.select(_START_SECONDS) else []
-            if not b"".join(numbers).isdigit():
-                self.stop()
-                log.seek(0)
-                raise StoreError(f"{module} did not start:\n{log.read().decode(errors='replace')}")
-        super().__init__(self._process.pid, *map(int, numbers))
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
+def start_server(module: str, *arguments: str) -> tuple[Server, subprocess.Popen[bytes]]:
+    """Run `python -m module PARENT_PID ARGUMENTS...`, and wait until it calls `report_ready`."""
+    # A local server needs none of the user's AWS settings, and they can break moto.
+    variables = {name: text for name, text in os.environ.items() if not name.startswith("AWS_")}
+    variables["AWS_EC2_METADATA_DISABLED"] = "true"
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", module, str(os.getpid()), *arguments],
+            env=variables,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,  # Ctrl-C goes to pytest, which then stops the server.
+        )
+        assert process.stdout
+        with process.stdout as output, selectors.DefaultSelector() as selector:
+            selector.register(output, selectors.EVENT_READ)
+            line = output.readline() if selector.select(_START_SECONDS) else b""
+        with contextlib.suppress(ValueError, TypeError):
+            port, pids, control_ports = json.loads(line)
+            return Server(port, tuple(pids), control_ports), process
+        process.kill()
+        process.wait()
+        log.seek(0)
+        raise StoreError(f"{module} did not start:\n{log.read().decode(errors='replace')}")
 
 
-def report_ready(parent: int, port: int, helpers: Sequence[int] = ()) -> None:
+def report_ready(parent: int, server: Server) -> None:
     """In a server's process, tell the parent where it listens, and arrange to end with it."""
     when_orphaned(lambda: os._exit(0), parent)
-    print(port, *helpers, flush=True)
+    print(json.dumps(astuple(server)), flush=True)
 
 
 def allow_many_files() -> None:

@@ -1,12 +1,18 @@
 """Classifies and counts the requests of a local server, in bounded memory.
 
 The simulator and moto each have one `RequestCounter` in a process. They open an `Exchange` for a
-request, tell it what happens, and pass on the control calls that ask for the counts.
+request, and tell it what happens. The counter answers the control calls that ask for the counts.
 """
 
 from __future__ import annotations
 
+import asyncio
 import bisect
+import contextlib
+import json
+import math
+import socket
+import threading
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -39,6 +45,8 @@ class RequestCounter:
     """Keeps one account for the datasets, and one for each scratch bucket."""
 
     def __init__(self, shared: SharedNumbers) -> None:
+        self.lock = threading.Lock()
+        """It is held during a control call. A server with threads holds it while it counts."""
         self._shared = shared
         # Each process that asks gets its own ledger, since two revisions share a simulator.
         self._ledgers: dict[int, Ledger] = {}
@@ -68,33 +76,55 @@ class RequestCounter:
         account.log(exchange)
         return exchange
 
-    def answer(self, call: Call, arguments: dict[str, Any], now: float) -> object:
-        """Return this process's answer to a control call, ready for JSON."""
-        bucket = arguments.get("bucket")
-        match call:
-            case Call.TRAFFIC:
-                account = self._scratch[bucket] if bucket else self._datasets
-                return account.traffic.plain()
-            case Call.SERVED:
-                return self._datasets.served.last(arguments["seconds"], now)
-            case Call.LOG:
-                return self._datasets.take_log()
-            case Call.READS:
-                ledger = self._ledgers.get(arguments["pid"], Ledger())
-                self._ledgers[arguments["pid"]] = Ledger()
-                return ledger.plain()
-            case Call.SCRATCH_LOG:
-                return self._scratch[bucket].log_since(arguments["since"])
-            case Call.CUT:
-                return self._scratch[bucket].cut_after(arguments["changes"])
-            case Call.OPEN_SCRATCH:
-                cell = arguments["cell"]
-                self._scratch[bucket] = ScratchAccount(self._ledgers, self._shared, cell)
-            case Call.CLOSE_SCRATCH:
-                del self._scratch[bucket]
-            case _:
-                raise ValueError(f"This server does not answer {call.path}.")
-        return None
+    async def take_calls(self, listener: socket.socket) -> None:
+        """Answer the control calls that come to this socket, for ever."""
+        server = await asyncio.start_server(self._answer_call, sock=listener)
+        await server.serve_forever()
+
+    async def _answer_call(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        with contextlib.closing(writer):
+            name, arguments = json.loads(await reader.readline())
+            with self.lock:
+                answer = getattr(self, Call(name).value)(**arguments)
+                writer.write(json.dumps(answer).encode() + b"\n")
+
+    # These answer the control calls for this process. `Server` makes them and adds the answers up.
+
+    def traffic(self, bucket: str | None) -> dict[str, Any]:
+        account = self._scratch[bucket] if bucket else self._datasets
+        return account.traffic.plain()
+
+    def served(self, seconds: float, now: float) -> list[Served]:
+        return self._datasets.served.last(seconds, now)
+
+    def take_log(self) -> list[Sent]:
+        requests = self._datasets.log_since(-math.inf)
+        self._datasets.exchanges.clear()
+        return requests
+
+    def take_reads(self, pid: int) -> dict[str, Any]:
+        ledger = self._ledgers.get(pid, Ledger())
+        self._ledgers[pid] = Ledger()
+        return ledger.plain()
+
+    def open_scratch(self, bucket: str, folder: str) -> None:
+        self._scratch[bucket] = ScratchAccount(self._ledgers, self._shared)
+        self.cut_after(bucket, None)
+
+    def close_scratch(self, bucket: str) -> None:
+        del self._scratch[bucket]
+
+    def scratch_log(self, bucket: str, since: float) -> list[Sent]:
+        return self._scratch[bucket].log_since(since)
+
+    def cut_after(self, bucket: str, changes: int | None) -> int:
+        self._scratch[bucket].allowed_changes = changes
+        with self._shared.lock:
+            tried: int = self._shared.changes
+            self._shared.changes = 0
+        return tried
 
 
 def _operation_of(method: str, target: Target) -> str:
@@ -198,17 +228,16 @@ class Account:
         self.ledgers = ledgers
         self.traffic = Traffic()
         self.served = ServedBytes()
-        self._exchanges: deque[Exchange] = deque()
+        self.exchanges: deque[Exchange] = deque()
 
     def log(self, exchange: Exchange) -> None:
-        if len(self._exchanges) < MAX_LOGGED:
-            self._exchanges.append(exchange)
+        if len(self.exchanges) < MAX_LOGGED:
+            self.exchanges.append(exchange)
 
-    def take_log(self) -> list[Sent]:
+    def log_since(self, since: float) -> list[Sent]:
         now = time.monotonic()
-        requests = [exchange.as_sent(now) for exchange in self._exchanges]
-        self._exchanges.clear()
-        return requests
+        recent = (exchange for exchange in self.exchanges if (exchange.end or now) > since)
+        return [exchange.as_sent(now) for exchange in recent]
 
     def admit(self, method: str, target: Target) -> None:
         """Raise a `Refusal` if this request must not take effect."""
@@ -217,26 +246,14 @@ class Account:
 class ScratchAccount(Account):
     """The account of a scratch bucket. It logs the latest requests, and can cut a save off."""
 
-    def __init__(self, ledgers: dict[int, Ledger], shared: SharedNumbers, cell: int) -> None:
-        """All processes count the changes to the bucket in that cell of `shared`."""
+    def __init__(self, ledgers: dict[int, Ledger], shared: SharedNumbers) -> None:
         super().__init__(ledgers)
-        self._exchanges = deque(maxlen=_MAX_SCRATCH_LOGGED)
+        self.exchanges = deque(maxlen=_MAX_SCRATCH_LOGGED)
+        self.allowed_changes: int | None = None
         self._shared = shared
-        self._cell = cell
-        self._allowed_changes: int | None = None
 
     def log(self, exchange: Exchange) -> None:
-        self._exchanges.append(exchange)
-
-    def log_since(self, since: float) -> list[Sent]:
-        now = time.monotonic()
-        recent = (exchange for exchange in self._exchanges if (exchange.end or now) > since)
-        return [exchange.as_sent(now) for exchange in recent]
-
-    def cut_after(self, changes: int | None) -> int:
-        """Allow only that many more changes. Return how many were tried since the last call."""
-        self._allowed_changes = changes
-        return self._shared.take(self._cell)
+        self.exchanges.append(exchange)
 
     def admit(self, method: str, target: Target) -> None:
         """Refuse every write once the bucket is cut off, as if the writer had died."""
@@ -245,8 +262,11 @@ class ScratchAccount(Account):
         # A multipart upload changes nothing that a reader sees until the POST that completes it.
         begins_upload = "uploads" in target.query
         continues_upload = "uploadId" in target.query and method != "POST"
-        changes = self._shared.add(self._cell, 0 if begins_upload or continues_upload else 1)
-        if self._allowed_changes is not None and changes > self._allowed_changes:
+        with self._shared.lock:
+            if not (begins_upload or continues_upload):
+                self._shared.changes += 1
+            changes = self._shared.changes
+        if self.allowed_changes is not None and changes > self.allowed_changes:
             raise Refusal(403, "AccessDenied", "The save was cut off here on purpose.")
 
 

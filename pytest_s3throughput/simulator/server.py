@@ -17,7 +17,7 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import uvloop
@@ -26,7 +26,7 @@ from ..results.traffic import Traffic
 from ..runtime.threads import usable_cores
 from .conditions import PROFILES, Profile, SharedNumbers
 from .connection import Connection, Timers, ask_for_stamps
-from .control import Call, allow_many_files, report_ready, total_traffic
+from .control import Server, allow_many_files, report_ready
 from .state import State
 
 # One process serves about 7,000 GETs a second, which is more than four cores of loaders ask for.
@@ -36,8 +36,6 @@ _BACKLOG = 4096
 """Linux's own limit. Every thread of every worker may connect at the same moment."""
 _ACCEPT_RETRY_SECONDS = 0.01
 """Keeps the leader from spinning while it has no file descriptor left."""
-
-OnReady = Callable[[int, Sequence[int]], None]
 
 
 def default_processes() -> int:
@@ -50,7 +48,7 @@ class Simulator:
     ) -> None:
         self._processes = processes or default_processes()
         try:
-            shared = SharedNumbers(across_processes=self._processes > 1)
+            shared = SharedNumbers.across_forks() if self._processes > 1 else SharedNumbers()
         except (OSError, ImportError):  # There are no semaphores, as without /dev/shm.
             if processes:
                 raise
@@ -59,36 +57,28 @@ class Simulator:
         self._state = State(buckets, profile, shared)
         self._helpers: dict[int, socket.socket] = {}
         """By PID, the socket that carries connections to a helper. If it closes, both exit."""
+        self._helpers_ports: list[int] = []
         self._adopting: set[asyncio.Task[Any]] = set()  # The loop itself keeps no task alive.
 
-    def serve(self, port: int, on_ready: OnReady) -> None:
+    def serve(self, port: int, on_ready: Callable[[int, Server], None]) -> None:
         """Serve until interrupted. It forks, so start no thread before.
 
-        `on_ready` gets the port and the helpers' PIDs.
+        `on_ready` gets the port and the server's whole address.
         """
         with socket.create_server(("127.0.0.1", port), backlog=_BACKLOG) as listener:
             ask_for_stamps(listener)
-            peer_listener = self._fork_helpers(listener) if self._processes > 1 else None
-            uvloop.run(self._lead(listener, peer_listener, on_ready))
+            for number in range(1, self._processes):
+                self._fork_helper(number, listener)
+            uvloop.run(self._lead(listener, on_ready))
 
     def traffic(self) -> Traffic:
         """Return what all processes have served. Call it after `serve` was interrupted."""
-        return total_traffic(uvloop.run(self._state.answer_for_all(Call.TRAFFIC, {})))
+        helpers = Server(0, tuple(self._helpers), self._helpers_ports)
+        return Traffic.of(self._state.traffic(None)) + helpers.traffic()
 
-    def _fork_helpers(self, listener: socket.socket) -> socket.socket:
-        """Start the helpers, and return the socket on which the leader takes their calls."""
-        peer_listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(self._processes)]
-
-        def become(number: int) -> socket.socket:
-            own = peer_listeners.pop(number)
-            self._state.peers = [other.getsockname()[1] for other in peer_listeners]
-            self._state.connection_numbers = itertools.count(number, self._processes)
-            for other in peer_listeners:
-                other.close()
-            return own
-
-        for number in range(1, self._processes):
-            leader_end, helper_end = socket.socketpair()
+    def _fork_helper(self, number: int, listener: socket.socket) -> None:
+        leader_end, helper_end = socket.socketpair()
+        with helper_end, socket.create_server(("127.0.0.1", 0)) as control:
             pid = os.fork()
             if pid == 0:
                 try:
@@ -96,29 +86,25 @@ class Simulator:
                     signal.signal(signal.SIGINT, signal.SIG_IGN)
                     for inherited in (listener, leader_end, *self._helpers.values()):
                         inherited.close()
-                    uvloop.run(self._help(helper_end, become(number)))
+                    uvloop.run(self._help(number, helper_end, control))
                 finally:
                     os._exit(1)
-            helper_end.close()
             self._helpers[pid] = leader_end
-        return become(0)
+            self._helpers_ports.append(control.getsockname()[1])
 
-    async def _start(self, peer_listener: socket.socket | None) -> asyncio.AbstractEventLoop:
-        loop = asyncio.get_running_loop()
-        self._timers = Timers(loop)
-        if peer_listener:
-            protocol = functools.partial(Connection, self._state, self._timers, None)
-            await loop.create_server(protocol, sock=peer_listener)
-        return loop
-
-    async def _lead(
-        self, listener: socket.socket, peer_listener: socket.socket | None, on_ready: OnReady
-    ) -> None:
-        loop = await self._start(peer_listener)
+    async def _lead(self, listener: socket.socket, on_ready: Callable[[int, Server], None]) -> None:
+        loop = self._begin_as(0)
         for channel in self._helpers.values():
             loop.add_reader(channel, os._exit, 1)  # Without a helper's counts, all would be wrong.
+        control = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        control_ports = [control.getsockname()[1], *self._helpers_ports]
+        on_ready(port, Server(port, (os.getpid(), *self._helpers), control_ports))
+        await asyncio.gather(self._state.take_calls(control), self._deal_out(listener))
+
+    async def _deal_out(self, listener: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
         listener.setblocking(False)
-        on_ready(listener.getsockname()[1], list(self._helpers))
         for helper in itertools.cycle([*self._helpers.values(), None]):
             try:
                 accepted, _ = await loop.sock_accept(listener)
@@ -131,7 +117,7 @@ class Simulator:
                 with accepted, contextlib.suppress(OSError):
                     socket.send_fds(helper, [b"c"], [accepted.fileno()])
 
-    async def _help(self, channel: socket.socket, peer_listener: socket.socket) -> None:
+    async def _help(self, number: int, channel: socket.socket, control: socket.socket) -> None:
         def receive_connection() -> None:
             message, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
             if not message:  # The leader has gone.
@@ -139,9 +125,15 @@ class Simulator:
             for descriptor in descriptors:
                 self._adopt(socket.socket(fileno=descriptor))
 
-        loop = await self._start(peer_listener)
-        loop.add_reader(channel, receive_connection)
-        await asyncio.Event().wait()
+        self._begin_as(number).add_reader(channel, receive_connection)
+        await self._state.take_calls(control)
+
+    def _begin_as(self, number: int) -> asyncio.AbstractEventLoop:
+        """Prepare the process with this number to serve, and return its event loop."""
+        loop = asyncio.get_running_loop()
+        self._timers = Timers(loop)
+        self._state.connection_numbers = itertools.count(number, self._processes)
+        return loop
 
     def _adopt(self, accepted: socket.socket) -> None:
         loop = asyncio.get_running_loop()
@@ -155,7 +147,7 @@ class Simulator:
 def main(parent: str, processes: str, folder: str, *buckets: str) -> None:
     allow_many_files()
     simulator = Simulator(dict.fromkeys(buckets, folder), PROFILES["none"], int(processes))
-    simulator.serve(0, functools.partial(report_ready, int(parent)))
+    simulator.serve(0, lambda _, server: report_ready(int(parent), server))
 
 
 if __name__ == "__main__":

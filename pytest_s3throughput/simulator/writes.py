@@ -16,6 +16,8 @@ from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
+import httptools
+
 from .api import (
     CHECKSUM_PREFIX,
     PAGE_SIZE,
@@ -32,7 +34,7 @@ from .api import (
     timestamp,
     xml_result,
 )
-from .buckets import WritableBucket, delete_files
+from .buckets import OBJECTS, UPLOADS, WritableBucket, delete_files
 
 # These limits are S3's.
 _MIN_PART_SIZE = 5 * 2**20
@@ -42,8 +44,6 @@ _MAX_DELETED_KEYS = 1000
 
 _MAX_DOCUMENT_BYTES = 4 * 2**20
 """Enough XML to name 10,000 parts, or 1,000 of the longest keys."""
-_MAX_CHUNK_LINE = 4096
-"""A chunk's signature, or a trailer, takes about 100 bytes."""
 _READ_SIZE = 2**20
 _ALGORITHMS = ("crc32", "crc32c", "crc64nvme", "sha1", "sha256")
 _STORED_HEADERS = (
@@ -67,7 +67,8 @@ class Write:
     payload: Payload
     admit: Callable[[], Awaitable[None]]
     """Awaited after the body has come and before the write takes effect. It may refuse."""
-    _uncommitted: list[Segment] = field(default_factory=list)
+    _uncommitted: list[str] = field(default_factory=list)
+    """The files that this request has made, until the bucket has taken them."""
 
     async def answer(self, method: str) -> Reply:
         try:
@@ -113,13 +114,15 @@ class Write:
         entry = await self._store_content()
         with self._committing():
             self._check_conditions()
-            self.bucket.put(self.target.key, entry)
+            self.bucket.put(OBJECTS, self.target.key, entry)
         return self._stored_reply(entry, "CopyObjectResult")
 
     async def _create_upload(self) -> Reply:
         await self.admit()
+        upload_id = uuid.uuid4().hex
+        upload = Entry(0, "", time.time(), [], self._metadata())
         with self._committing():
-            upload_id = self.bucket.begin_upload(self.target.key, self._metadata())
+            self.bucket.put(UPLOADS, _upload_key(self.target.key, upload_id), upload)
         content = tags(Bucket=self.target.bucket, Key=self.target.key, UploadId=upload_id)
         return xml_result("InitiateMultipartUploadResult", content)
 
@@ -128,28 +131,27 @@ class Write:
         entry = await self._store_content()
         with self._committing():
             upload_id, _ = _existing_upload(self.bucket, self.target)
-            self.bucket.put_part(upload_id, number, entry)
+            self.bucket.put(upload_id, _part_key(number), entry)
         return self._stored_reply(entry, "CopyPartResult")
 
     async def _complete_upload(self) -> Reply:
         named_parts, _ = await self._read_document("Part")
         numbers = [parse_part_number(part.get("PartNumber", "").strip()) for part in named_parts]
         with self._committing():
-            upload_id, metadata = _existing_upload(self.bucket, self.target)
+            upload_id, upload = _existing_upload(self.bucket, self.target)
             if numbers != sorted(set(numbers)):
                 raise Refusal(400, "InvalidPartOrder", "The parts are not in ascending order.")
-            stored = self.bucket.parts(upload_id)
             parts = [
-                _checked_part(stored.get(number), named)
+                _checked_part(self.bucket.get(upload_id, _part_key(number)), named)
                 for number, named in zip(numbers, named_parts, strict=True)
             ]
-            entry = _join_parts(parts, metadata)
+            entry = _join_parts(parts, upload.headers)
             if self.headers.get("x-amz-mp-object-size", str(entry.size)) != str(entry.size):
                 raise Refusal(400, "InvalidRequest", "The parts do not add up to the given size.")
             _check_whole_object(self.headers, entry.segments)
             self._check_conditions()
-            self.bucket.put(self.target.key, entry)
-            self.bucket.end_upload(upload_id, kept=numbers)
+            self._end_upload(upload_id)
+            self.bucket.put(OBJECTS, self.target.key, entry)
         content = tags(Bucket=self.target.bucket, Key=self.target.key, ETag=entry.etag)
         return xml_result("CompleteMultipartUploadResult", content)
 
@@ -157,14 +159,19 @@ class Write:
         await self.admit()
         with self._committing():
             upload_id, _ = _existing_upload(self.bucket, self.target)
-            self.bucket.end_upload(upload_id)
+            self._end_upload(upload_id)
         return Reply(204)
+
+    def _end_upload(self, upload_id: str) -> None:
+        for part_key in self.bucket.keys(upload_id):
+            self.bucket.delete(upload_id, part_key)
+        self.bucket.delete(UPLOADS, _upload_key(self.target.key, upload_id))
 
     async def _delete_object(self) -> Reply:
         await self.admit()
         with self._committing():
             self._check_conditions()
-            self.bucket.delete(self.target.key)
+            self.bucket.delete(OBJECTS, self.target.key)
         return Reply(204)
 
     async def _delete_objects(self) -> Reply:
@@ -174,7 +181,7 @@ class Write:
             raise _malformed_xml()
         with self._committing():
             for key in keys:
-                self.bucket.delete(key)
+                self.bucket.delete(OBJECTS, key)
         if options.get("Quiet") == "true":
             return xml_result("DeleteResult", "")
         rows = [f"<Deleted>{tags(Key=key)}</Deleted>" for key in keys]
@@ -207,7 +214,7 @@ class Write:
             raise Refusal(411, "MissingContentLength", "You must provide the Content-Length.")
         _check_size(size)
         path = self.bucket.new_path()
-        self._uncommitted = [Segment(path, 0, size)]
+        self._uncommitted.append(path)
         with open(path, "wb") as file:
             async for piece in self.payload:
                 file.write(piece)
@@ -215,7 +222,7 @@ class Write:
         md5 = self.payload.md5
         etag = f'"{md5}"' if md5 else _random_etag()
         headers = self._metadata() | self.payload.checksums
-        return Entry(size, etag, time.time(), self._uncommitted, headers)
+        return Entry(size, etag, time.time(), [Segment(path, 0, size)], headers)
 
     def _store_copy(self) -> Entry:
         headers = self.headers
@@ -236,8 +243,9 @@ class Write:
         elif origin.key == self.target.key and "uploadId" not in self.target.query:
             raise Refusal(400, "InvalidRequest", "This copies an object to itself, unchanged.")
         _check_size(entry.size)
-        self._uncommitted = self.bucket.copy(slice_segments(entry.segments, start, entry.size))
-        return entry._replace(modified=time.time(), segments=self._uncommitted)
+        copies = list(map(self.bucket.copy, slice_segments(entry.segments, start, entry.size)))
+        self._uncommitted += [segment.path for segment in copies]
+        return entry._replace(modified=time.time(), segments=copies)
 
     def _stored_reply(self, entry: Entry, copy_root: str) -> Reply:
         if "x-amz-copy-source" in self.headers:
@@ -301,13 +309,21 @@ def _failed_condition() -> Refusal:
 # Multipart uploads
 
 
-def _existing_upload(bucket: WritableBucket, target: Target) -> tuple[str, dict[str, str]]:
-    """Return the ID of the upload that a request names, and the metadata that it began with."""
+def _upload_key(key: str, upload_id: str) -> str:
+    return f"{key} {upload_id}"
+
+
+def _part_key(number: int) -> str:
+    return f"{number:09d}"  # The keys of parts sort as their numbers do.
+
+
+def _existing_upload(bucket: WritableBucket, target: Target) -> tuple[str, Entry]:
+    """Return the ID of the upload that a request names, and the entry that it began with."""
     upload_id = target.query["uploadId"]
-    metadata = bucket.upload_metadata(target.key, upload_id)
-    if metadata is None:
+    upload = bucket.get(UPLOADS, _upload_key(target.key, upload_id))
+    if not upload:
         raise Refusal(404, "NoSuchUpload", "The specified upload does not exist.")
-    return upload_id, metadata
+    return upload_id, upload
 
 
 def _checked_part(stored: Entry | None, named: dict[str, str]) -> Entry:
@@ -323,7 +339,7 @@ def _checked_part(stored: Entry | None, named: dict[str, str]) -> Entry:
     return stored
 
 
-def _join_parts(parts: Sequence[Entry], metadata: dict[str, str]) -> Entry:
+def _join_parts(parts: Sequence[Entry], metadata: Mapping[str, str]) -> Entry:
     if any(part.size < _MIN_PART_SIZE for part in parts[:-1]):
         raise Refusal(400, "EntityTooSmall", "Each part but the last must have at least 5 MiB.")
     digests = b"".join(bytes.fromhex(part.etag.strip('"').partition("-")[0]) for part in parts)
@@ -337,25 +353,25 @@ def list_parts(bucket: WritableBucket, target: Target) -> Reply:
     upload_id, _ = _existing_upload(bucket, target)
     after = _whole_number(target, "part-number-marker", default=0)
     limit = min(_whole_number(target, "max-parts", default=PAGE_SIZE), PAGE_SIZE)
-    parts = bucket.parts(upload_id)
-    numbers = [number for number in parts if number > after]
-    page = numbers[:limit]
-    rows = [tags(IsTruncated=str(len(numbers) > len(page) > 0).lower())]
+    keys = list(bucket.keys(upload_id, after=_part_key(after)))
+    page = keys[:limit]
+    rows = [tags(IsTruncated=str(len(keys) > len(page) > 0).lower())]
     if page:
-        rows.append(tags(NextPartNumberMarker=page[-1]))
-    for number in page:
-        part = parts[number]
-        rows.append(f"<Part>{tags(PartNumber=number, ETag=part.etag, Size=part.size)}</Part>")
+        rows.append(tags(NextPartNumberMarker=int(page[-1])))
+    for key in page:
+        if part := bucket.get(upload_id, key):
+            rows.append(f"<Part>{tags(PartNumber=int(key), ETag=part.etag, Size=part.size)}</Part>")
     return xml_result("ListPartsResult", "".join(rows))
 
 
 def list_uploads(bucket: WritableBucket, target: Target) -> Reply:
     """List the unfinished uploads in one page, however many there are."""
-    rows = [
-        f"<Upload>{tags(Key=key, UploadId=upload_id, Initiated=timestamp(began))}</Upload>"
-        for key, upload_id, began in bucket.uploads()
-        if key.startswith(target.query.get("prefix", ""))
-    ]
+    rows = []
+    for name in bucket.keys(UPLOADS, target.query.get("prefix", "")):
+        key, _, upload_id = name.rpartition(" ")
+        if upload := bucket.get(UPLOADS, name):
+            content = tags(Key=key, UploadId=upload_id, Initiated=timestamp(upload.modified))
+            rows.append(f"<Upload>{content}</Upload>")
     return xml_result("ListMultipartUploadsResult", tags(IsTruncated="false") + "".join(rows))
 
 
@@ -425,47 +441,30 @@ class Payload:
 
 
 class _ChunkDecoder:
-    """Decodes aws-chunked. A chunk is a line with its size in hex, its bytes, and a line break.
-
-    Trailers follow the last chunk, which is empty.
-    """
+    """Decodes aws-chunked, which has the syntax of HTTP's own chunks, with the HTTP parser."""
 
     def __init__(self, trailers: dict[str, str]) -> None:
         self.has_ended = False
         self._trailers = trailers
-        self._line = b""
-        self._left_in_chunk = 0
+        self._parser = httptools.HttpRequestParser(self)
+        self.decode(b"PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
 
-    def decode(self, data: bytes) -> Iterator[bytes]:
-        position = 0
-        while position < len(data):
-            if self._left_in_chunk:
-                piece = data[position : position + self._left_in_chunk]
-                position += len(piece)
-                self._left_in_chunk -= len(piece)
-                yield piece
-                continue
-            line_break = data.find(b"\n", position)
-            stop = len(data) if line_break < 0 else line_break + 1
-            self._line += data[position:stop]
-            position = stop
-            if len(self._line) > _MAX_CHUNK_LINE:
-                raise _incomplete_body()
-            if line_break >= 0:
-                self._parse_line(self._line.decode("latin-1").strip())
-                self._line = b""
+    def decode(self, data: bytes) -> list[bytes]:
+        self._pieces: list[bytes] = []
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserError:
+            raise _incomplete_body() from None
+        return self._pieces
 
-    def _parse_line(self, line: str) -> None:
-        if self.has_ended:
-            name, _, value = line.partition(":")
-            self._trailers[name.strip().lower()] = value.strip()
-        elif line:
-            size, _, _signature = line.partition(";")
-            try:
-                self._left_in_chunk = abs(int(size, 16))
-            except ValueError:
-                raise _incomplete_body() from None
-            self.has_ended = self._left_in_chunk == 0
+    def on_body(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._trailers[name.decode("latin-1").lower()] = value.decode("latin-1")
+
+    def on_message_complete(self) -> None:
+        self.has_ended = True
 
 
 class _Crc:

@@ -16,8 +16,10 @@ import pytest
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
+from pytest_s3throughput.runtime.scratch import Scratch
 from pytest_s3throughput.simulator.conditions import PROFILES, FaultModel, Faults, Profile
 
+from ..support.rig import write_files
 from ..support.waiting import wait_until
 
 PART = os.urandom(5 * 2**20)
@@ -226,8 +228,6 @@ def test_an_upload_that_breaks_off_leaves_the_old_object_and_no_file(rig, tmp_pa
 
 
 def test_keys_never_become_paths_and_a_source_takes_no_writes(rig, tmp_path):
-    from ..support.rig import write_files
-
     source = write_files(tmp_path / "source", {"a.jpg": b"mine"})
     dataset = rig.configure(cache_dir=str(tmp_path / "cache")).dataset(source=source)
     place = rig.checkpoint()
@@ -235,6 +235,40 @@ def test_keys_never_become_paths_and_a_source_takes_no_writes(rig, tmp_path):
     status, body = put(dataset, "a.jpg", b"theirs", {})
     assert status == 405 and b"s3_checkpoint" in body
     assert {file.name: file.read_bytes() for file in source.iterdir()} == {"a.jpg": b"mine"}
+
+
+def test_a_scripts_writes_lie_over_its_source(rig, tmp_path):
+    files = {"a": b"old", "b": b"gone", "c": b"kept"}
+    source = write_files(tmp_path / "source", files)
+    pool = rig.configure(simulator_processes=2).resources.backends
+    backend = pool.simulator(source, is_source=True)
+    with Scratch("writes", tmp_path) as folder, backend.environment():
+        backend.take_writes(folder)
+        writer = Bucket(boto3.client("s3", config=ONCE), "team")
+        writer.put("a", b"new")
+        writer.delete_object("b")
+        writer.copy_object("d", CopySource={"Bucket": "team", "Key": "c"})
+        writer.complete("e", *writer.upload("e", b"part"))
+
+        def contents(bucket):
+            reader = boto3.client("s3")  # Its connection goes to the next process.
+            keys = [item["Key"] for item in reader.list_objects_v2(Bucket=bucket)["Contents"]]
+            return {key: reader.get_object(Bucket=bucket, Key=key)["Body"].read() for key in keys}
+
+        assert contents("team") == {"a": b"new", "c": b"kept", "d": b"kept", "e": b"part"}
+        assert backend.written().requests["GET"] == 3
+        assert contents("other") == files
+        assert (source / "c").stat().st_nlink == 1
+    assert {file.name: file.read_bytes() for file in source.iterdir()} == files
+
+
+def test_an_upload_frees_the_parts_that_it_does_not_use(rig, tmp_path):
+    s3 = bucket_of(rig.configure(cache_dir=str(tmp_path / "cache")).checkpoint())
+    upload, parts = s3.upload("k", b"used", b"spare")
+    s3.complete("k", upload, parts[:1])
+    s3.abort_multipart_upload("k", UploadId=s3.upload("k", b"aborted")[0])
+    wait_until(lambda: len(list(tmp_path.glob("cache/*/" + "[0-9a-f]" * 32))) == 1)
+    assert s3.s3.get_object(Bucket=s3.name, Key="k")["Body"].read() == b"used"
 
 
 def test_a_slow_link_holds_the_writer_back_and_memory_does_not_grow(rig):
