@@ -1,4 +1,4 @@
-"""One connection to the simulator. llhttp parses it, and replies leave at the profile's pace.
+"""The connections of one simulator process. llhttp parses them, and replies are paced.
 
 A web framework costs over 1 ms of CPU for each GET, which on a small machine would slow the
 pipeline that is being measured. So keep the path of a GET short.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import hashlib
 import heapq
 import itertools
 import os
@@ -21,17 +22,17 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import cast
+from typing import Any, cast
 
 import httptools
 
+from ..runtime.scratch import MARK
 from . import api, writes
-from .api import Refusal, Reply, Target
-from .buckets import WritableBucket
-from .conditions import PROFILES, FaultModel, Faults
+from .api import ANY_BUCKET, Bucket, Refusal, Reply, Target
+from .buckets import OBJECTS, Folder, WritableBucket
+from .conditions import PROFILES, FaultModel, Faults, Profile, SharedNumbers
 from .control import SIMULATOR_NAME
-from .counter import Exchange
-from .state import State
+from .counter import Exchange, RequestCounter
 
 _CHUNK_SIZE = 512 * 1024
 """A body is paced in steps of this size, which take 6 ms each at one connection's speed."""
@@ -48,6 +49,55 @@ _ERRORS = {
     "errors": (500, "InternalError", "We encountered an internal error."),
 }
 _NO_DELAY = FaultModel(PROFILES["none"], Faults(), 0.0)
+
+
+class State(RequestCounter):
+    """The buckets, conditions and counts that the connections of one simulator process share."""
+
+    def __init__(self, buckets: dict[str, str], profile: Profile, shared: SharedNumbers) -> None:
+        super().__init__(shared)
+        self.buckets: dict[str, Bucket] = {name: Folder(path) for name, path in buckets.items()}
+        self.fault_model = FaultModel(profile, Faults(), 0.0, shared=shared)
+        self.connection_numbers = itertools.count()
+        self._layers_folder: str | None = None
+        """If every bucket takes writes, this holds a writable layer for each that got some."""
+
+    def route(self, target: Target, is_write: bool) -> tuple[WritableBucket | None, str | None]:
+        """Return a request's bucket if that is writable, and the scratch account that it is for."""
+        name = target.bucket
+        if self._layers_folder and not isinstance(self.buckets.get(name), WritableBucket):
+            root = os.path.join(self._layers_folder, hashlib.sha256(name.encode()).hexdigest())
+            if is_write or os.path.isdir(root):  # Another process may have made it.
+                os.makedirs(root, exist_ok=True)
+                self.buckets[name] = WritableBucket(root, self.buckets[ANY_BUCKET])
+        bucket = self.buckets.get(name)
+        if not isinstance(bucket, WritableBucket):
+            return None, None
+        if not self._layers_folder:
+            return bucket, name
+        if is_write or bucket.get(OBJECTS, target.key):
+            return bucket, ANY_BUCKET
+        return bucket, None  # It reads the dataset that shows through the layer.
+
+    def set_conditions(self, profile: dict[str, Any], faults: dict[str, Any], round: int) -> None:
+        self.fault_model = FaultModel(
+            Profile(**profile), Faults(**faults), time.monotonic(), round, self._shared
+        )
+
+    def open_scratch(self, bucket: str, folder: str) -> None:
+        if not os.path.isfile(os.path.join(folder, MARK)):
+            raise ValueError("The simulator writes only into the plugin's scratch folders.")
+        if bucket == ANY_BUCKET:
+            self._layers_folder = folder
+        else:
+            self.buckets[bucket] = WritableBucket(folder)
+        super().open_scratch(bucket, folder)
+
+    def close_scratch(self, bucket: str) -> None:
+        super().close_scratch(bucket)
+        closed = self.buckets.pop(bucket)
+        assert isinstance(closed, WritableBucket)
+        closed.close()
 
 
 @dataclass(slots=True)

@@ -25,9 +25,8 @@ import uvloop
 from ..results.traffic import Traffic
 from ..runtime.threads import usable_cores
 from .conditions import PROFILES, Profile, SharedNumbers
-from .connection import Connection, Timers, ask_for_stamps
+from .connection import Connection, State, Timers, ask_for_stamps
 from .control import Server, allow_many_files, report_ready
-from .state import State
 
 # One process serves about 7,000 GETs a second, which is more than four cores of loaders ask for.
 _CORES_PER_PROCESS = 4
