@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import base64
 import functools
 import itertools
 import re
 import time
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from email.utils import formatdate
@@ -254,8 +252,7 @@ def _list_objects(bucket: Bucket, name: str, query: dict[str, str]) -> Reply:
     if is_version_2:
         fields["KeyCount"] = len(page)
     if is_truncated and is_version_2:
-        token = base64.urlsafe_b64encode(zlib.compress(page[-1].name.encode()))
-        fields["NextContinuationToken"] = token.decode()
+        fields["NextContinuationToken"] = page[-1].name.encode().hex()
     elif is_truncated:
         fields["NextMarker"] = encoded(page[-1].name)
 
@@ -279,8 +276,8 @@ def _page_bounds(query: dict[str, str], is_version_2: bool) -> tuple[str, int]:
         if limit < 0:
             raise ValueError(limit)
         if token := query.get("continuation-token"):
-            after = zlib.decompress(base64.urlsafe_b64decode(token)).decode()
-    except (ValueError, zlib.error):
+            after = bytes.fromhex(token).decode()
+    except ValueError:
         message = "max-keys or the continuation token is not valid."
         raise Refusal(400, "InvalidArgument", message) from None
     return after, limit

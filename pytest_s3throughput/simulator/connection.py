@@ -20,7 +20,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -103,14 +103,19 @@ class State(RequestCounter):
 @dataclass(slots=True)
 class _Request:
     method: str
-    url: str
+    target: Target
     headers: dict[str, str]
     keep_alive: bool
     body: _Body | None
     arrived: float
-    # The fault model draws these two when the request's turn has come.
-    delay: float = 0.0
-    fault: str | None = None
+    # These are set when the request's turn has come.
+    exchange: Exchange = field(init=False)
+    delay: float = field(init=False)
+    fault: str | None = field(init=False)
+
+    @property
+    def completes_upload(self) -> bool:
+        return self.method == "POST" and "uploadId" in self.target.query
 
 
 class Connection(asyncio.BufferedProtocol):
@@ -172,12 +177,12 @@ class Connection(asyncio.BufferedProtocol):
 
     def on_headers_complete(self) -> None:
         method = self._parser.get_method().decode()
-        url = self._url.decode(errors="replace")
+        target = Target.of(self._url.decode(errors="replace"))
         if method in ("PUT", "POST", "DELETE"):
             awaits_continue = self._headers.get("expect", "").lower() == "100-continue"
             self._body = _Body(self._transport, awaits_continue)
         keep_alive = self._parser.should_keep_alive()
-        request = _Request(method, url, self._headers, keep_alive, self._body, self._arrived)
+        request = _Request(method, target, self._headers, keep_alive, self._body, self._arrived)
         self._requests.append(request)
         if self._task is None:
             self._task = self._loop.create_task(self._answer_all())
@@ -206,20 +211,24 @@ class Connection(asyncio.BufferedProtocol):
             self._task = None
 
     async def _answer(self, request: _Request) -> None:
-        method = request.method
-        target = Target.of(request.url)
-        writable, scratch_bucket = self._state.route(target, is_write=request.body is not None)
+        writable, scratch_bucket = self._state.route(request.target, request.body is not None)
         user_agent = request.headers.get("user-agent", "")
         exchange = self._state.begin(
-            method, target, user_agent, scratch_bucket, request.arrived, self._number
+            request.method,
+            request.target,
+            user_agent,
+            scratch_bucket,
+            request.arrived,
+            self._number,
         )
-        stores_data = method == "PUT" or _completes_upload(method, target)
+        request.exchange = exchange
+        stores_data = request.method == "PUT" or request.completes_upload
         request.delay, request.fault = self._model_for(exchange).draw(request.arrived, stores_data)
         try:
             if writable and request.body:
-                await self._write(request, target, exchange, writable)
+                await self._write(request, writable)
             else:
-                await self._read(request, target, exchange, writable)
+                await self._read(request, writable)
         finally:
             if exchange.end is None:
                 exchange.end = time.monotonic()
@@ -228,10 +237,9 @@ class Connection(asyncio.BufferedProtocol):
     def _model_for(self, exchange: Exchange) -> FaultModel:
         return _NO_DELAY if exchange.is_housekeeping else self._state.fault_model
 
-    async def _read(
-        self, request: _Request, target: Target, exchange: Exchange, writable: WritableBucket | None
-    ) -> None:
-        reply = self._reply_to_read(request, target, writable)
+    async def _read(self, request: _Request, writable: WritableBucket | None) -> None:
+        exchange = request.exchange
+        reply = self._reply_to_read(request, writable)
         has_object = reply.length > 0 and request.method == "GET"
         if request.fault == "truncations" and not has_object:
             request.fault = None  # There is no body to cut short.
@@ -242,7 +250,7 @@ class Connection(asyncio.BufferedProtocol):
         if reply.status == 206:
             exchange.offset = reply.start
         if has_object and request.fault != "resets":
-            await self._send_object(request, reply, exchange)
+            await self._send_object(request, reply)
             return
         exchange.note_reply_without_object(request.headers.get("range"))
         await self._wait_until(request.arrived + request.delay)
@@ -251,9 +259,8 @@ class Connection(asyncio.BufferedProtocol):
         else:
             await self._send(request, reply)
 
-    def _reply_to_read(
-        self, request: _Request, target: Target, writable: WritableBucket | None
-    ) -> Reply:
+    def _reply_to_read(self, request: _Request, writable: WritableBucket | None) -> Reply:
+        target = request.target
         try:
             if request.fault in _ERRORS:
                 raise Refusal(*_ERRORS[request.fault])
@@ -266,9 +273,9 @@ class Connection(asyncio.BufferedProtocol):
         except Refusal as refusal:
             return refusal.reply
 
-    async def _write(
-        self, request: _Request, target: Target, exchange: Exchange, bucket: WritableBucket
-    ) -> None:
+    async def _write(self, request: _Request, bucket: WritableBucket) -> None:
+        exchange = request.exchange
+
         async def admit() -> None:
             """Let the latency pass and a fault strike, before the write takes effect."""
             await self._wait_until(time.monotonic() + request.delay)
@@ -279,11 +286,11 @@ class Connection(asyncio.BufferedProtocol):
                 raise ConnectionResetError
             if request.fault in _ERRORS:
                 raise Refusal(*_ERRORS[request.fault])
-            exchange.account.admit(request.method, target)
+            exchange.account.admit(request.method, request.target)
 
-        body = self._paced_body(request, exchange)
-        payload = writes.Payload(request.headers, body, _completes_upload(request.method, target))
-        write = writes.Write(bucket, target, request.headers, payload, admit)
+        body = self._paced_body(request)
+        payload = writes.Payload(request.headers, body, request.completes_upload)
+        write = writes.Write(bucket, request.target, request.headers, payload, admit)
         try:
             reply = await write.answer(request.method)
         finally:
@@ -293,9 +300,10 @@ class Connection(asyncio.BufferedProtocol):
         exchange.end = time.monotonic()
         await self._send(request, reply)
 
-    async def _paced_body(self, request: _Request, exchange: Exchange) -> AsyncIterator[bytes]:
+    async def _paced_body(self, request: _Request) -> AsyncIterator[bytes]:
+        """Yield the body of a write, no faster than the connection and the link allow."""
         assert request.body
-        model = self._model_for(exchange)
+        model = self._model_for(request.exchange)
         due = time.monotonic()
         received = 0
         half = int(request.headers.get("content-length", 0)) // 2
@@ -306,7 +314,7 @@ class Connection(asyncio.BufferedProtocol):
                 await self._wait_until(due)
             received += len(piece)
             if request.fault == "truncations" and received > half:
-                exchange.count_fault(request.fault)
+                request.exchange.count_fault(request.fault)
                 raise ConnectionAbortedError
             yield piece
 
@@ -325,7 +333,9 @@ class Connection(asyncio.BufferedProtocol):
                 pass
         self._transport.write(_head_of(reply) + (b"" if request.method == "HEAD" else reply.body))
 
-    async def _send_object(self, request: _Request, reply: Reply, exchange: Exchange) -> None:
+    async def _send_object(self, request: _Request, reply: Reply) -> None:
+        """Send an object after the latency, no faster than the connection and the link allow."""
+        exchange = request.exchange
         exchange.account.served.add(asked=reply.length)
         is_truncated = request.fault == "truncations"
         length = max(1, reply.length // 2) if is_truncated else reply.length
@@ -371,10 +381,6 @@ class Connection(asyncio.BufferedProtocol):
                 sent = os.sendfile(self._socket.fileno(), descriptor, position, size)
         if sent < size:
             self._transport.write(os.pread(descriptor, size - sent, position + sent))
-
-
-def _completes_upload(method: str, target: Target) -> bool:
-    return method == "POST" and "uploadId" in target.query
 
 
 def _chunks_of(files: list[tuple[int, api.Segment]]) -> Iterator[tuple[int, int, int]]:

@@ -20,7 +20,6 @@ import httptools
 
 from .api import (
     CHECKSUM_PREFIX,
-    PAGE_SIZE,
     Entry,
     Refusal,
     Reply,
@@ -314,7 +313,7 @@ def _upload_key(key: str, upload_id: str) -> str:
 
 
 def _part_key(number: int) -> str:
-    return f"{number:09d}"  # The keys of parts sort as their numbers do.
+    return f"{number:05d}"  # The keys of parts sort as their numbers do.
 
 
 def _existing_upload(bucket: WritableBucket, target: Target) -> tuple[str, Entry]:
@@ -350,18 +349,14 @@ def _join_parts(parts: Sequence[Entry], metadata: Mapping[str, str]) -> Entry:
 
 
 def list_parts(bucket: WritableBucket, target: Target) -> Reply:
+    """List the parts of an upload in one page, however many there are."""
     upload_id, _ = _existing_upload(bucket, target)
-    after = _whole_number(target, "part-number-marker", default=0)
-    limit = min(_whole_number(target, "max-parts", default=PAGE_SIZE), PAGE_SIZE)
-    keys = list(bucket.keys(upload_id, after=_part_key(after)))
-    page = keys[:limit]
-    rows = [tags(IsTruncated=str(len(keys) > len(page) > 0).lower())]
-    if page:
-        rows.append(tags(NextPartNumberMarker=int(page[-1])))
-    for key in page:
-        if part := bucket.get(upload_id, key):
-            rows.append(f"<Part>{tags(PartNumber=int(key), ETag=part.etag, Size=part.size)}</Part>")
-    return xml_result("ListPartsResult", "".join(rows))
+    rows = [
+        f"<Part>{tags(PartNumber=int(key), ETag=part.etag, Size=part.size)}</Part>"
+        for key in bucket.keys(upload_id)
+        if (part := bucket.get(upload_id, key))
+    ]
+    return xml_result("ListPartsResult", tags(IsTruncated="false") + "".join(rows))
 
 
 def list_uploads(bucket: WritableBucket, target: Target) -> Reply:
@@ -373,13 +368,6 @@ def list_uploads(bucket: WritableBucket, target: Target) -> Reply:
             content = tags(Key=key, UploadId=upload_id, Initiated=timestamp(upload.modified))
             rows.append(f"<Upload>{content}</Upload>")
     return xml_result("ListMultipartUploadsResult", tags(IsTruncated="false") + "".join(rows))
-
-
-def _whole_number(target: Target, name: str, default: int) -> int:
-    text = target.query.get(name) or str(default)
-    if not re.fullmatch("[0-9]{1,9}", text):
-        raise Refusal(400, "InvalidArgument", f"{name} is not a whole number.")
-    return int(text)
 
 
 # Bodies and their checksums
