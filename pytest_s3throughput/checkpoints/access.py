@@ -35,30 +35,30 @@ _SMALLEST_STATE = 1000
 class CheckpointAccess:
     """One test's scratch area for checkpoints.
 
-    `of_dataset` is the backend of the test's dataset, at which the environment points already.
+    If the test has a dataset, the environment already points at its `dataset_backend`.
     """
 
     area: ScratchArea
 
     def __init__(
-        self, resources: SessionResources, case: CaseSpec, of_dataset: Backend | None = None
+        self, resources: SessionResources, case: CaseSpec, dataset_backend: Backend | None = None
     ) -> None:
         self.case = case
         self._resources = resources
-        self._of_dataset = of_dataset
+        self._dataset_backend = dataset_backend
         self._numbers = itertools.count(1)
         self._largest_announced = 0
         self._disk = Disk.for_caches(resources.settings.cache_dir)
-        if isinstance(of_dataset, LocalBackend):
-            self.backend: Backend = of_dataset
-        elif of_dataset and not resources.settings.bucket:
+        if isinstance(dataset_backend, LocalBackend):
+            self.backend: Backend = dataset_backend
+        elif dataset_backend and not resources.settings.bucket:
             raise SettingError(
                 "a source is never written to, so s3_checkpoint beside an s3:// source needs "
                 "--s3-bucket"
             )
         else:
             kind = case.backend_with(["s3_checkpoint"], resources.settings)
-            if of_dataset or not kind:
+            if dataset_backend or not kind:
                 kind = BackendKind.S3
             self.backend = resources.backends.home(kind, case.client, FOLDER)
 
@@ -71,7 +71,7 @@ class CheckpointAccess:
         is_local = isinstance(backend, LocalBackend)
         self._resources.stager.folders.open()
         with contextlib.ExitStack() as stack:
-            if not self._of_dataset:
+            if not self._dataset_backend:
                 stack.enter_context(backend.environment())
                 if isinstance(backend, SimulatedBackend):
                     backend.set_faults(self.case.faults or Faults())
@@ -97,7 +97,7 @@ class CheckpointAccess:
             yield self
 
     def announce(self, size: int) -> None:
-        """Refuse a state that is too large, and say the price of each that is the largest yet."""
+        """Refuse a state that is too large. On S3, print its price if it is the largest so far."""
         if isinstance(self.backend, SimulatedBackend):
             self._disk.require(size, "a checkpoint")
         elif self.backend.label is BackendKind.S3 and size > self._largest_announced:
@@ -114,6 +114,7 @@ class CheckpointAccess:
         return f"{self.area.location.uri}checkpoint-{next(self._numbers)}"
 
     def place(self) -> CheckpointPlace:
+        """Return what the meter needs to measure checkpoints in this area."""
         backend = self.backend
         settings = self._resources.settings
         faults = self.case.faults
@@ -172,6 +173,6 @@ class CheckpointPrefix:
         self._access.announce(wanted)
         if wanted < _SMALLEST_STATE:
             raise SettingError(f"a state of {size!r} is too small; write a size such as '100MB'")
-        if memory and device == "cpu" and wanted > memory:
+        if device == "cpu" and wanted > memory:
             raise SettingError(f"a state of {size!r} does not fit in {format_size(memory)}")
         return synthetic(wanted, device)

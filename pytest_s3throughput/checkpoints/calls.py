@@ -1,4 +1,4 @@
-"""Calls a save or a load, and waits for it. A profile has what runs beneath this module."""
+"""Calls a save or a load, and waits for it. A profile shows only what this module calls."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ import contextlib
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -14,9 +14,11 @@ import torch
 
 from ..backends import aws
 from ..backends.location import Location, split_uri
+from ..clients import client_class
 from ..clients.base import LocalPaths
 from ..hooks import boto
-from ..results.errors import MissingPartError, SettingError
+from ..meter.measurement import CheckpointPlace
+from ..results.errors import MissingClientError, MissingPartError, SettingError
 from ..results.result import LoaderSettings
 from .calls import Load, Save
 from .state import mapped
@@ -185,7 +187,7 @@ class MountpointFiles(Files):
         self._mount.stop()
 
 
-BY_CLIENT: dict[str, type[Files]] = {
+_BY_CLIENT: dict[str, type[Files]] = {
     "s3torchconnector": ConnectorFiles,
     "s3torchconnector-stock": ConnectorFiles,
     "fsspec": FsspecFiles,
@@ -200,25 +202,35 @@ METHODS = ("torch", "dcp", "async-dcp")
 
 @dataclass
 class Method:
+    """A save and the load that belongs to it."""
+
     save: Save
     load: Load
-    files: Files | None = None
+    renew: Callable[[], None] = lambda: None
+    """Replaces the client with a new one, which has cached nothing."""
     settings: LoaderSettings = field(default_factory=LoaderSettings)
 
-    def renew(self) -> None:
-        if self.files:
-            self.files.renew()
 
-
-def built_in(name: str, client: str, files: Files, state: object, rank: int) -> Method:
-    """Return the client's method. Its imports are done now, so that no round pays for them."""
-    files.renew()
-    settings = LoaderSettings(client=client, client_options=files.settings())
-    if name == "torch":
-        return Method(*_torch(files, rank), files, settings)
-    if not isinstance(mapped(state, lambda _: None), dict):
-        raise SettingError(f"method={name!r} takes a dict, or an object with state_dict()")
-    return Method(*_distributed(files, state, name == "async-dcp"), files, settings)
+@contextlib.contextmanager
+def built_in(name: str, place: CheckpointPlace, state: object, rank: int) -> Iterator[Method]:
+    """Yield a method of the test's client. Its imports are done now, so that no round pays."""
+    if place.client not in _BY_CLIENT:
+        raise MissingPartError(
+            f"{place.client} has no built-in way to save; pass save= and load=, or choose "
+            "s3torchconnector, fsspec, boto3 or mountpoint"
+        )
+    if reason := client_class(place.client, {}).missing():
+        raise MissingClientError(reason)
+    with contextlib.closing(_BY_CLIENT[place.client](place.area.location, place.paths)) as files:
+        files.renew()
+        if name == "torch":
+            save, load = _torch(files, rank)
+        elif isinstance(mapped(state, lambda _: None), dict):
+            save, load = _distributed(files, state, is_async=name == "async-dcp")
+        else:
+            raise SettingError(f"method={name!r} takes a dict, or an object with state_dict()")
+        settings = LoaderSettings(client=place.client, client_options=files.settings())
+        yield Method(save, load, files.renew, settings)
 
 
 def _torch(files: Files, rank: int) -> tuple[Save, Load]:

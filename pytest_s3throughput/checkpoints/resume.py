@@ -37,8 +37,11 @@ _SPARE_BYTES = 1.1
 _STEP_SECONDS = 0.25
 """A pause before the state is taken, in which the loader reads ahead as it would during a step."""
 _LOST_BATCHES = 1
-"""These come between the state and the stop, so that a place which only memory holds is wrong."""
-_OF_OTHER_CALLS = ("batches", "seconds", "epochs", "resampled")
+"""Batches that are read and dropped after the state was taken, as they would be in a crash.
+
+A loader that keeps its place only in memory then loses them, and fails the audit.
+"""
+_REFUSED_OPTIONS = ("batches", "seconds", "epochs", "resampled")
 
 
 @dataclass
@@ -50,7 +53,9 @@ class Pass:
     seconds_to_first_batch: float = 0.0
     bytes_to_first_batch: int | None = None
     seconds: float = 0.0
-    bytes: int | None = None
+    bytes_fetched: int | None = None
+    state: bytes | None = None
+    """The loader's state at the stop, pickled as for another process."""
 
 
 def audit(
@@ -58,7 +63,7 @@ def audit(
 ) -> None:
     """Raise unless the two parts make a whole epoch.
 
-    It goes by numbers, since a loader that drops or pads may choose other samples each time.
+    It compares counts of keys, since a loader that drops or pads may choose others each time.
     """
     both = first + second
     lost = len(whole) - len(both)
@@ -105,12 +110,13 @@ def replay(whole: Pass, first: Pass, second: Pass) -> Finding | None:
     is_replay = delay > max(_SHORTEST_REPLAY, _REPLAYED * first_part_seconds)
     resumed = f"after {format_seconds(second.seconds_to_first_batch)}"
     fresh = f"after {format_seconds(first.seconds_to_first_batch)}"
-    if whole.bytes and second.bytes is not None:
+    if whole.bytes_fetched and second.bytes_fetched is not None:
         resumed_bytes = second.bytes_to_first_batch or 0
         fresh_bytes = first.bytes_to_first_batch or 0
-        replayed_bytes = _REPLAYED * done * whole.bytes
+        replayed_bytes = _REPLAYED * done * whole.bytes_fetched
         # However far it reads ahead, the rest of an epoch takes only the rest of its bytes.
-        reads_too_much = second.bytes > _SPARE_BYTES * ((1 - done) * whole.bytes + replayed_bytes)
+        remaining_bytes = (1 - done) * whole.bytes_fetched
+        reads_too_much = second.bytes_fetched > _SPARE_BYTES * (remaining_bytes + replayed_bytes)
         if reads_too_much and resumed_bytes > fresh_bytes + replayed_bytes / 2:
             is_replay = True
         resumed += f" and {format_size(resumed_bytes)}"
@@ -125,7 +131,17 @@ def replay(whole: Pass, first: Pass, second: Pass) -> Finding | None:
     )
 
 
+def _pickled_state(loader: Any) -> bytes:
+    state = loader.state_dict()
+    try:
+        return pickle.dumps(state)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise SettingError(f"the loader's state_dict() cannot be stored: {error}") from None
+
+
 class Resumer:
+    """Runs the rounds of one call of `throughput_meter.resume`."""
+
     def __init__(
         self,
         session: MeterSession,
@@ -137,7 +153,7 @@ class Resumer:
             raise SettingError("resume() makes new loaders; pass the function that makes one")
         if given.get("key") is None:
             raise SettingError("resume() needs key=, the field that tells the samples apart")
-        if misplaced := [name for name in _OF_OTHER_CALLS if given.get(name)]:
+        if misplaced := [name for name in _REFUSED_OPTIONS if given.get(name)]:
             raise SettingError(f"resume() audits one whole epoch, so it takes no {misplaced[0]}=")
         self._session = session
         self._make = make_loader
@@ -160,23 +176,17 @@ class Resumer:
 
     def _perform(self, measurement: Measurement, turn: Turn) -> EpochRecord:
         if not self._whole:
-            self._whole = self._read(
-                measurement.new_round(turn, part="whole epoch"), self._new_loader
-            )
+            self._whole = self._read(measurement.new_round(turn, part="whole epoch"))
         whole = self._whole
         after = self._after or whole.batches // 2
         if not 0 < after < whole.batches:
             raise SettingError(f"cannot stop after batch {after} of an epoch of {whole.batches}")
-        first, state = self._first_part(measurement.new_round(turn, part="first part"), after)
-
-        def resumed() -> Any:
-            loader = self._new_loader()
-            loader.load_state_dict(pickle.loads(state))
-            return loader
-
+        first = self._read(measurement.new_round(turn, part="first part"), stop=after)
+        if not first.state:
+            raise AuditError(f"a second loader ended after {first.batches} batches, before {after}")
         profiles = turn.purpose is Purpose.PROFILE
         round = measurement.new_round(turn, profiles=profiles, part="resumed")
-        second = self._read(round, resumed, is_part=True)
+        second = self._read(round, state=first.state)
         audit(after, *map(self._keys_of_all_ranks, (whole, first, second)))
         record = round.epochs[0]
         sizes = self._gather(second.bytes_to_first_batch)
@@ -189,49 +199,30 @@ class Resumer:
             findings=(*found[:1], *record.findings),
         )
 
-    def _first_part(self, round: Round, after: int) -> tuple[Pass, bytes]:
-        """Read up to the stop, and return the state pickled, as for another process."""
-        loaders = []
-        states = []
-
-        def make() -> Any:
-            loaders.append(self._new_loader())
-            return loaders[0]
-
-        def stop() -> None:
-            time.sleep(_STEP_SECONDS)
-            state = loaders.pop().state_dict()
-            try:
-                states.append(pickle.dumps(state))
-            except (pickle.PicklingError, AttributeError, TypeError) as error:
-                raise SettingError(f"the loader's state_dict() cannot be stored: {error}") from None
-
-        first = self._read(round, make, is_part=True, last=after, at_last=stop)
-        if not states:
-            raise AuditError(f"a second loader ended after {first.batches} batches, before {after}")
-        return first, states[0]
-
-    def _read(
-        self,
-        round: Round,
-        make: Callable[[], Any],
-        is_part: bool = False,
-        last: int | None = None,
-        at_last: Callable[[], None] = lambda: None,
-    ) -> Pass:
-        """Read an epoch. A part of one is spared the audit and findings that need a whole."""
+    def _read(self, round: Round, stop: int | None = None, state: bytes | None = None) -> Pass:
+        """Read with a new loader: a whole epoch, up to batch `stop`, or from a `state` on."""
         options = self._options
         clock = self._session.context.monitor.clock
-        if is_part:
-            batches = last + _LOST_BATCHES if last else None
+        is_part = bool(stop or state)
+        if is_part:  # It is spared the audit and the findings that need a whole epoch.
+            batches = stop + _LOST_BATCHES if stop else None
             options = replace(options, resampled=True, ordered=True, batches=batches)
         gc.collect()  # This ends the last loader's workers, whose reads would count.
         seen = Pass()
         before = self._fetched()
         began = clock()
+        to_stop = []  # It holds the loader only until the stop, so that its workers can end.
+
+        def make() -> Any:
+            loader = self._new_loader()
+            if state:
+                loader.load_state_dict(pickle.loads(state))
+            if stop:
+                to_stop.append(loader)
+            return loader
 
         def step(batch: object) -> None:
-            if seen.batches == last:
+            if seen.batches == stop:
                 return
             seen.seconds = clock() - began
             if not seen.batches:
@@ -239,16 +230,17 @@ class Resumer:
                 seen.bytes_to_first_batch = self._fetched() - before
             seen.keys.update(keys_of(batch, options.key))
             seen.batches += 1
-            if seen.batches == last:
-                at_last()
+            if seen.batches == stop:
+                time.sleep(_STEP_SECONDS)
+                seen.state = _pickled_state(to_stop.pop())
 
         try:
             Loop(round, make, replace(options, step=step), alone=True).drive()
         except AuditError:
             if seen.batches or not is_part:  # Our own audit describes an empty part.
                 raise
-        seen.bytes = self._fetched() - before or None
-        return seen if seen.bytes else replace(seen, bytes_to_first_batch=None)
+        seen.bytes_fetched = self._fetched() - before or None
+        return seen if seen.bytes_fetched else replace(seen, bytes_to_first_batch=None)
 
     def _fetched(self) -> int:
         """Return the bytes fetched so far, by a local store's count or else by botocore's."""

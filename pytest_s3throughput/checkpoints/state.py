@@ -1,4 +1,4 @@
-"""What a state holds. It is checked by fingerprints, which take no second copy of it."""
+"""Makes, compares and changes states. They are compared by fingerprints, and never copied."""
 
 from __future__ import annotations
 
@@ -54,22 +54,36 @@ def mapped(state: Any, change: Callable[[Any], object]) -> Any:
     return [mapped(item, change) for item in state] if isinstance(state, list) else change(state)
 
 
-def leaves(state: Any, name: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Yield each value with its dotted name. A tensor that ranks share gives this rank's part."""
-    if id(state) in above:
-        return
-    above = (*above, id(state))
-    if is_stateful(state):
-        yield from leaves(state.state_dict(), name, above)
-    elif (parts := _parts(state)) is None:
-        yield name or "the state", _plain(state)
-    else:
+class Leaf(NamedTuple):
+    """A value in a state that is no container."""
+
+    name: str
+    """The keys that lead to it, joined by dots."""
+    value: Any
+    holder: dict[Any, Any] | None
+    """The dict, or the attributes of an object, in which the value can be replaced."""
+    key: Any
+
+
+def leaves(state: object) -> Iterator[Leaf]:
+    """Yield each value of a state. A tensor that ranks share gives this rank's part."""
+
+    def walk(node: Leaf, ancestors: set[int]) -> Iterator[Leaf]:
+        owner = node.value
+        content = owner.state_dict() if is_stateful(owner) else owner
+        parts = _parts(content)
+        if parts is None:
+            yield Leaf(node.name or "the state", _plain(content), node.holder, node.key)
+            return
+        ancestors = ancestors | {id(owner)}
+        members = owner if isinstance(owner, dict) else getattr(owner, "__dict__", {})
         for key, part in parts:
-            yield from leaves(part, _dotted(name, key), above)
+            if id(part) not in ancestors:
+                name = f"{node.name}.{key}" if node.name else str(key)
+                holder = members if members.get(key) is part else None
+                yield from walk(Leaf(name, part, holder, key), ancestors)
 
-
-def _dotted(name: str, key: object) -> str:
-    return f"{name}.{key}" if name else str(key)
+    return walk(Leaf("", state, None, None), set())
 
 
 def _parts(value: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -99,6 +113,8 @@ def _is_record(value: object) -> bool:
 
 
 class Array(NamedTuple):
+    """The fingerprint of a tensor, an array or bytes."""
+
     dtype: str
     shape: tuple[int, ...]
     size: int
@@ -106,6 +122,7 @@ class Array(NamedTuple):
 
 
 def _fingerprint(leaf: Any) -> Any:
+    """Return something small that equals the fingerprint of any equal value."""
     if isinstance(leaf, torch.Tensor) and not leaf.is_meta:
         dense = leaf.int_repr() if leaf.is_quantized else leaf.detach().to_dense()
         flat = dense.cpu().resolve_conj().resolve_neg().contiguous()
@@ -131,10 +148,12 @@ def _fingerprint(leaf: Any) -> Any:
 
 
 class Fingerprints:
+    """The fingerprint of each value in a state, as it was when they were taken."""
+
     def __init__(self, state: object) -> None:
         self._by_name: dict[str, Any] = {}
         places: dict[object, int] = {}
-        for name, leaf in leaves(state):
+        for name, leaf, _, _ in leaves(state):
             try:
                 found = _fingerprint(leaf)
             except (TypeError, RuntimeError, pickle.PicklingError) as error:
@@ -189,11 +208,13 @@ def described(differences: Mapping[str, str]) -> str:
 _STRIDE = 1 << 20
 """The bytes between changed bits. Every part of a multipart upload is larger, and has one."""
 _COUNTER = re.compile(r"(?!.*per_)(.*_)?(step|epoch|iter|iteration|step_count|seen|consumed)")
-"""Other numbers may be settings, which the load needs."""
+"""The names of step counters. Other integers stay as they are, since the load may need them."""
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _Change(NamedTuple):
+    """The elements of one tensor that the step changes, by their index on each axis."""
+
     bits: torch.Tensor
     places: tuple[torch.Tensor, ...]
     before: torch.Tensor
@@ -212,24 +233,10 @@ def _bits(leaf: Any) -> torch.Tensor | None:
     return None
 
 
-class _Counter(NamedTuple):
-    holder: dict[Any, Any]
-    key: str
-    before: int
-
-
-def _counters(
-    state: Any, name: str = "", above: tuple[int, ...] = ()
-) -> Iterator[tuple[str, _Counter]]:
-    """Yield the integers that training would raise, by the names that `leaves` gives them."""
-    if id(state) in above or isinstance(state, torch.Tensor):
-        return
-    holder = state if isinstance(state, dict) else getattr(state, "__dict__", {})
-    for key, part in _parts(state.state_dict() if is_stateful(state) else state) or ():
-        if not isinstance(part, int) or isinstance(part, bool):
-            yield from _counters(part, _dotted(name, key), (*above, id(state)))
-        elif _COUNTER.fullmatch(str(key)) and holder.get(key) is part:
-            yield _dotted(name, key), _Counter(holder, key, holder[key])
+def _is_counter(leaf: Leaf) -> bool:
+    """Return whether this is an integer that training would raise, and that can be replaced."""
+    is_integer = isinstance(leaf.value, int) and not isinstance(leaf.value, bool)
+    return is_integer and leaf.holder is not None and bool(_COUNTER.fullmatch(str(leaf.key)))
 
 
 class LaterStep:
@@ -242,45 +249,49 @@ class LaterStep:
     def __init__(self, state: object) -> None:
         never_free_in_children(self)
         self._changes: dict[str, _Change] = {}
-        self.counters = dict(_counters(state))
-        for name, leaf in leaves(state):
-            if (bits := _bits(leaf)) is not None:
+        self.counters: dict[str, Leaf] = {}
+        for leaf in leaves(state):
+            if _is_counter(leaf):
+                self.counters[leaf.name] = leaf
+            elif (bits := _bits(leaf.value)) is not None:
                 last = bits.numel() - 1
                 flat = [*range(0, last, _STRIDE // bits.element_size()), last]
                 indices = np.unravel_index(flat, bits.shape)
                 places = tuple(torch.tensor(axis, device=bits.device) for axis in indices)
-                self._changes[name] = _Change(bits, places, bits[places], bits[places] ^ 1)
+                self._changes[leaf.name] = _Change(bits, places, bits[places], bits[places] ^ 1)
 
     def take(self) -> None:
-        """Make the changes. The last tensor is first, since a writer has yet to come to it."""
-        for holder, key, before in self.counters.values():
-            holder[key] = before + 1
+        """Make the changes, from the last tensor on, which a background save reads last."""
+        self._set_counters(1)
         with torch.inference_mode():
             for change in reversed(self._changes.values()):
                 change.bits[change.places] = change.after
 
     def undo(self) -> None:
-        for holder, key, before in self.counters.values():
-            holder[key] = before
+        self._set_counters(0)
         with torch.inference_mode():
             for change in self._changes.values():
                 change.bits[change.places] = change.before
 
+    def _set_counters(self, increase: int) -> None:
+        for counter in self.counters.values():
+            assert counter.holder is not None
+            counter.holder[counter.key] = counter.value + increase
+
     def shows_in(self, loaded: object) -> dict[str, bool]:
         """Return the names that have the changes, and whether each is the state's own memory."""
         found = {}
-        for name, theirs in _counters(loaded):
-            ours = self.counters.get(name)
-            if ours and theirs.before == ours.before + 1:
-                found[name] = theirs.holder is ours.holder
-        for name, leaf in leaves(loaded):
-            change = self._changes.get(name)
-            bits = _bits(leaf)
+        for leaf in leaves(loaded):
+            counter = self.counters.get(leaf.name)
+            if counter and _is_counter(leaf) and leaf.value == counter.value + 1:
+                found[leaf.name] = leaf.holder is counter.holder
+            change = self._changes.get(leaf.name)
+            bits = _bits(leaf.value)
             if change and bits is not None and _are_alike(bits, change.bits):
                 seen = bits[tuple(axis.to(bits.device) for axis in change.places)].cpu()
                 is_changed = seen == change.after.cpu()
                 if is_changed.any() and (is_changed | (seen == change.before.cpu())).all():
-                    found[name] = bits.data_ptr() == change.bits.data_ptr()
+                    found[leaf.name] = bits.data_ptr() == change.bits.data_ptr()
         return found
 
 
