@@ -34,9 +34,9 @@ FRAME_ROLE = Role.MEASURES
 
 T = TypeVar("T")
 _UNUSED_TAG = 0x53335450
-"""No rank ever sends a message with this tag, so a wait for one runs out."""
+"""No rank ever sends a message with this tag, so a wait for such a message times out."""
 _FOREVER = timedelta(hours=24)
-"""The votes have a timeout of their own, which changes from test to test."""
+"""The timeout of our private group. Each vote has a shorter one, which depends on the test."""
 
 
 def _meet(seconds: float) -> tuple[Any, int, int]:
@@ -53,7 +53,7 @@ def _meet(seconds: float) -> tuple[Any, int, int]:
 
 
 def _wait_for_listener(address: tuple[str, int], seconds: float) -> None:
-    """Give up in time, since torch would go on retrying for longer."""
+    """Wait until rank 0 listens. torch would do that too, but retries beyond its timeout."""
     deadline = time.monotonic() + seconds
     while True:
         with contextlib.suppress(OSError), socket.create_connection(address, timeout=1):
@@ -77,7 +77,11 @@ def backend_for(gpus: Sequence[Hashable | None]) -> str:
 
 
 class ProcessGroups:
-    """A private group for the ranks' votes, a default one on loan, and one for each model."""
+    """The process groups that the plugin makes.
+
+    A private group carries the votes. A default group is lent to the user's code, and is taken back
+    if that calls `init_process_group` itself. Each wrapped model gets a group of its own.
+    """
 
     def __init__(self, timeout: float, join_seconds: float) -> None:
         if dist.is_initialized():
@@ -92,10 +96,10 @@ class ProcessGroups:
         self._prefix = f"s3throughput/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
         self._store_numbers = itertools.count()
         # torch does not know of this group, so it outlives the user's destroy_process_group().
-        self._own: Any = dist.ProcessGroupGloo(self.new_store(), self.rank, self.size, _FOREVER)
+        self._private: Any = dist.ProcessGroupGloo(self.new_store(), self.rank, self.size, _FOREVER)
         self._backend = backend_for(self.exchange(_gpu()))
         self._lent: object = None
-        self._of_models: list[Any] = []
+        self._model_groups: list[Any] = []
         self._torchs_init = dist.init_process_group
 
         @functools.wraps(self._torchs_init)
@@ -107,10 +111,11 @@ class ProcessGroups:
         _replace_init(self._torchs_init, self._our_init)
 
     def new_store(self) -> Any:
+        """Return an empty part of the shared store. All ranks must call this in the same order."""
         return dist.PrefixStore(f"{self._prefix}/{next(self._store_numbers)}", self._store)  # type: ignore[attr-defined]
 
     def start_sum(self, tensor: torch.Tensor) -> Any:
-        return self._own.allreduce([tensor])
+        return self._private.allreduce([tensor])
 
     def exchange(self, value: T) -> list[T]:
         """Return every rank's value, in the order of the ranks."""
@@ -120,7 +125,7 @@ class ProcessGroups:
         self.start_sum(sizes).wait()
         own = torch.frombuffer(bytearray(data.ljust(int(sizes.max()))), dtype=torch.uint8)
         buffers = [torch.empty_like(own) for _ in range(self.size)]
-        self._own.allgather([buffers], [own]).wait()
+        self._private.allgather([buffers], [own]).wait()
         return [pickle.loads(buffer.numpy().tobytes()) for buffer in buffers]
 
     def lend_default(self) -> None:
@@ -143,10 +148,10 @@ class ProcessGroups:
     def hang_up(self, on_models: bool) -> None:
         """End the others' gloo collectives on our groups with an error.
 
-        Destroying a group would not while anything refers to it. gloo hangs up on every peer when a
-        wait runs out.
+        Destroying a group does not end them while anything refers to it. But gloo closes all of a
+        group's connections when a wait times out, so this waits for a message that never comes.
         """
-        groups = list(self._of_models) if on_models else []
+        groups = list(self._model_groups) if on_models else []
         if self._default_is_ours:
             groups.append(self._lent)
         peer = (self.rank + 1) % self.size
@@ -156,6 +161,7 @@ class ProcessGroups:
                 never.wait(timedelta(milliseconds=1))
 
     def renew_default(self) -> None:
+        """Replace the default group if it is ours, since a failure may have broken it."""
         self._take_back_default()
         self.lend_default()
 
@@ -165,19 +171,21 @@ class ProcessGroups:
         self._lent = None
 
     def for_model(self, timeout: float) -> Any:
+        """Return a new group for the gradients of one model."""
         self.lend_default()
         group = dist.new_group(timeout=timedelta(seconds=timeout), backend=self._backend)
-        self._of_models.append(group)
+        self._model_groups.append(group)
         return group
 
-    def destroy_those_of_models(self) -> None:
+    def destroy_model_groups(self) -> None:
         """Free the GPU memory that each of NCCL's groups holds."""
-        while self._of_models:
+        while self._model_groups:
             # The user may have destroyed it.
             with contextlib.suppress(ValueError, RuntimeError, AssertionError):
-                dist.destroy_process_group(self._of_models.pop())
+                dist.destroy_process_group(self._model_groups.pop())
 
     def close(self, is_whole: bool) -> None:
+        """Restore torch. The default group is destroyed only if every rank still answers."""
         _replace_init(self._our_init, self._torchs_init)
         if is_whole:
             self._take_back_default()
@@ -201,6 +209,8 @@ _THREAD = "s3throughput-watchdog"
 
 
 class _State(NamedTuple):
+    """What a rank tells the others after a failure."""
+
     failed_first: bool
     has_hung_up: bool
     is_stuck: bool
@@ -230,6 +240,7 @@ class Release:
         self._thread.start()
 
     def announce_failure(self, ends_the_test: bool) -> None:
+        """Say that this rank has failed. It hangs up soon, unless the ranks settle before."""
         self._ends_the_test = ends_the_test
         self._hang_up_at = time.monotonic() + _RELEASE_GRACE
         with contextlib.suppress(RuntimeError):  # If the store is gone, the next vote says so.
@@ -298,6 +309,8 @@ def _abort() -> None:
 
 
 def _returns_within(seconds: float, function: Callable[[], None]) -> bool:
+    """Call a function in a thread, and return whether it ended in time."""
+
     def call() -> None:
         with contextlib.suppress(RuntimeError):  # After an error on a device, every call raises it.
             function()
@@ -315,6 +328,8 @@ _REPORTING = 300
 
 
 class Vote(IntEnum):
+    """What a rank is about to do. `PASSED` and the worse votes after it end the test."""
+
     GO_ON = 0
     OUT_OF_DATA = 1
     GATHER = 2
@@ -331,13 +346,14 @@ class RankGroup:
     """What the meter and the plugin call to keep this rank in step with the others."""
 
     def __init__(self, timeout: float, join_seconds: float | None = None) -> None:
-        """`join_seconds` bounds the wait for ranks that may not exist."""
+        """Join the other ranks. `join_seconds` bounds the wait, since they may not exist."""
         self._groups = ProcessGroups(timeout, join_seconds or timeout)
         self.rank = self._groups.rank
         self.size = self._groups.size
         self._broken: str | None = None
         """Why no vote can be held any more."""
         self.waiting = False
+        """Whether this rank is waiting for the others' votes, which is no stall of its own."""
         self._release = Release(self._groups)
         self.begin_test(timeout)
 
@@ -345,7 +361,7 @@ class RankGroup:
         self._timeout = timeout
         self._test_over = False
         if not self._broken:
-            self._groups.destroy_those_of_models()
+            self._groups.destroy_model_groups()
             self._groups.lend_default()
 
     def _vote(self, vote: Vote, reason: str = "", patient: bool = False) -> list[int]:
@@ -421,7 +437,7 @@ class RankGroup:
         return self._groups.exchange(value)
 
     def gather_failures(self, failure: T | None) -> list[T]:
-        """Gather after the user's code, in whose collectives others may wait for a failed rank."""
+        """Return every rank's failure, and free those that wait in a collective of the user's."""
         if failure is not None:
             self._release.announce_failure(ends_the_test=False)
         failures = [found for found in self.gather(failure) if found is not None]
@@ -440,6 +456,7 @@ class RankGroup:
         self._vote(vote, reason)
 
     def synchronised(self, module: torch.nn.Module) -> torch.nn.Module:
+        """Return the module wrapped in DistributedDataParallel."""
         self.gather(None)
         group = self._groups.for_model(self._timeout)
         return torch.nn.parallel.DistributedDataParallel(module, process_group=group)

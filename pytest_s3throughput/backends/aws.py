@@ -149,8 +149,6 @@ def explained(what: str) -> Iterator[None]:
         raise StoreError(redact(f"{what}: {error}")) from None
 
 
-# A store's objects in a bucket, through boto3.
-
 _DOWNLOAD_ATTEMPTS = 4
 """botocore retries a request, but not a body that breaks off."""
 _KEYS_PER_DELETE = 1000
@@ -197,6 +195,7 @@ class BucketStore(Store):
     def _download(
         self, name: str, file: IO[bytes], disk: Disk | None = None, **options: str
     ) -> None:
+        """Copy an object into `file`. If that lies on a `disk`, first check that it has room."""
         for attempt in range(1, _DOWNLOAD_ATTEMPTS + 1):
             reply = self._s3.get_object(**self._address_of(name), **options)
             file.seek(0)

@@ -26,7 +26,7 @@ LOCAL_BUCKET = "s3throughput"
 
 
 class Backend:
-    """A store that tests run against. The defaults are those of one that we cannot control."""
+    """A store that tests run against. The defaults suit a real store, which we do not control."""
 
     label: BackendKind
     detail: str = ""
@@ -42,10 +42,6 @@ class Backend:
     @property
     def alive(self) -> bool:
         return True
-
-    def variables(self) -> Variables:
-        """Return the environment variables that lead a client to this backend."""
-        raise NotImplementedError
 
     def environment(self) -> contextlib.AbstractContextManager[None]:
         """Point unmodified boto3 and s3fs code at this backend."""
@@ -95,6 +91,7 @@ class LocalBackend(Backend):
         return not self._is_stopped and (self._process is None or self._process.poll() is None)
 
     def variables(self) -> Variables:
+        """Return the environment variables that lead a client to this backend."""
         return local_variables(self.location)
 
     def environment(self) -> contextlib.AbstractContextManager[None]:
@@ -171,6 +168,7 @@ class SimulatedBackend(LocalBackend):
 
     @contextlib.contextmanager
     def _using(self, profile: Profile) -> Iterator[None]:
+        """Serve with another profile for a while."""
         usual = self._profile
         self._profile = profile
         try:

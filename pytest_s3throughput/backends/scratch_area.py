@@ -34,9 +34,10 @@ class Version(NamedTuple):
 
 
 class ScratchArea:
-    """A prefix in a real bucket. A mark lies beside it, by which `clean` knows it for ours."""
+    """A prefix in a real bucket. An object beside it, the mark, tells `clean` that it is ours."""
 
     can_cut = False
+    """Whether `cut_after` works."""
 
     def __init__(self, home: Location, name: str) -> None:
         client = aws.connect(home, user_agent_extra=HOUSEKEEPING, retries=aws.patient_retries())

@@ -36,7 +36,7 @@ class Store(ABC):
     """How many transfers are worth running at once."""
 
     keeps_versions = False
-    """Whether something that was deleted through it has stayed as an old version."""
+    """Whether a versioned bucket has kept an object that `delete` was asked to remove."""
 
     @abstractmethod
     def under(self, folder: str) -> Store: ...

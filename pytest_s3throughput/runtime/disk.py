@@ -25,6 +25,8 @@ TEMPORARY_VARIABLE = "S3THROUGHPUT_TMPDIR"
 
 @dataclass(frozen=True)
 class Disk:
+    """A folder that the plugin writes in."""
+
     folder: Path
     setting: str | None = None
     """The flag or variable that chooses another folder."""
@@ -57,6 +59,7 @@ class Disk:
         return None
 
     def require(self, size: int, what: str) -> None:
+        """Raise if `size` more bytes are known not to fit."""
         free = self.free()
         if free is not None and size > free:
             sizes = f"{format_size(size)} needed, {format_size(free)} free"
@@ -82,7 +85,7 @@ class Disk:
             raise
 
     def holds(self, name: object) -> bool:
-        """Return whether the file that an error names, if any, leads to this folder or is in it."""
+        """Return whether an error's file is in this folder, is above it, or is not named."""
         if not isinstance(name, str | Path):
             return True
         return Path(name).is_relative_to(self.folder) or self.folder.is_relative_to(name)

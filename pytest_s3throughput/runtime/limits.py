@@ -32,6 +32,7 @@ def _read(path: Path, separator: str | None = None) -> list[str]:
 
 
 def _quotas(root: Path) -> Iterator[tuple[float, Path]]:
+    """Yield each CPU quota that applies to this process, in cores, with its cgroup."""
     for group in _groups(root, "cpu"):
         quota = _read(group / "cpu.max") or (
             _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")

@@ -13,7 +13,7 @@ _PERIOD_IN_LOG = 30
 
 
 class Progress:
-    """Says nothing. Subclasses write somewhere."""
+    """Shows no progress. Its subclasses do."""
 
     def update(self, text: str) -> None:
         """Replace the live line."""

@@ -103,8 +103,8 @@ def _is_abandoned(folder: Path) -> bool:
         return False
 
 
-# A run may use places that a later one does not: another TMPDIR, or another folder for caches. So
-# it keeps a record of them, which is itself a scratch folder, in a folder of `records`.
+# A run may use folders that a later run would not search, such as another TMPDIR. So it lists them
+# in a record. The record is itself a scratch folder, in the fixed folder `records`.
 
 _PLACES = "places"
 
@@ -168,6 +168,7 @@ def remove_folder(folder: Path) -> bool:
 
 
 def size_of(folder: Path) -> int:
+    """Return the bytes that `remove_folder` would free."""
     size = 0
     for path, is_folder in _contents(folder, _mount_points()):
         with contextlib.suppress(OSError):

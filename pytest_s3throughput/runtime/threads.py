@@ -67,7 +67,7 @@ class Pool:
             for item in items:
                 pending.append(self.submit(function, item))
                 if len(pending) >= window:
-                    wait([pending[0]])
+                    wait([pending[0]])  # It stays pending, in case this wait is interrupted.
                     yield pending.popleft().result()
             while pending:
                 wait([pending[0]])
@@ -99,6 +99,7 @@ class Pool:
 def parallel_map(
     function: Callable[[T], R], items: Iterable[T], threads: int
 ) -> Generator[R, None, None]:
+    """Do as `map`, on threads that last only as long as the generator."""
     pool = Pool(threads)
     try:
         yield from pool.map(function, items, window=2 * threads, settle=_SECONDS_TO_SETTLE)

@@ -41,7 +41,7 @@ class Profile:
     quantiles: Sequence[float] = ()
     """A probed store's times to the first byte, from the least to the most in even steps."""
     burst: float = 0.0
-    """How many bytes come together with the first, as a connection's window lets them."""
+    """The bytes that arrive together with the first one, since they fit in the TCP window."""
     write_factor: float = 1.0
     """How many times a read's latency it takes to store data."""
 

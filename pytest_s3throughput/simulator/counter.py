@@ -65,14 +65,14 @@ class RequestCounter:
         """Count a request under `scratch_bucket` if that is open, or else under the datasets."""
         is_housekeeping = HOUSEKEEPING in user_agent
         if is_housekeeping:
-            account = Account({})  # Nobody reads this one.
+            account = Account({})  # This account is thrown away.
         else:
             account = self._scratch.get(scratch_bucket, self._datasets)
         operation = _operation_of(method, target)
         subject = target.key or target.query.get("prefix", "")
         exchange = Exchange(account, operation, subject, connection, start, is_housekeeping)
         account.traffic.requests[operation] += 1
-        account.served.add()  # A request for no bytes takes the loader's time too.
+        account.served.add()  # Note the moment, since even a HEAD keeps the loader waiting.
         account.log(exchange)
         return exchange
 
@@ -222,7 +222,7 @@ class Exchange:
 
 
 class Account:
-    """Totals of a group of requests, and the first of them since its log was last taken."""
+    """The totals of a group of requests, and a log of the first ones since it was last emptied."""
 
     def __init__(self, ledgers: dict[int, Ledger]) -> None:
         self.ledgers = ledgers
@@ -271,7 +271,10 @@ class ScratchAccount(Account):
 
 
 class ServedBytes:
-    """Running totals over time. The older half is thinned, so a new test has full resolution."""
+    """Running totals of the bytes that were asked for and sent.
+
+    When the list is full, its older half is thinned, so the current test keeps full resolution.
+    """
 
     def __init__(self) -> None:
         self._points = [(0.0, 0, 0)]
