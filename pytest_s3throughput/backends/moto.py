@@ -138,7 +138,8 @@ def main(parent: int) -> None:
     server = make_server("127.0.0.1", 0, application, threaded=True)
     threading.Thread(target=server.serve_forever, daemon=True).start()
     control = socket.create_server(("127.0.0.1", 0))
-    report_ready(parent, Server(server.server_port, (os.getpid(),), [control.getsockname()[1]]))
+    control_port = control.getsockname()[1]
+    report_ready(parent, Server(server.server_port, (os.getpid(),), (control_port,)))
     asyncio.run(application.take_calls(control))
 
 

@@ -57,7 +57,7 @@ class Server:
 
     port: int
     pids: tuple[int, ...]
-    control_ports: Sequence[int]
+    control_ports: tuple[int, ...]
 
     @property
     def endpoint_url(self) -> str:
@@ -157,7 +157,7 @@ def start_server(module: str, *arguments: str) -> tuple[Server, subprocess.Popen
             line = output.readline() if selector.select(_START_SECONDS) else b""
         with contextlib.suppress(ValueError, TypeError):
             port, pids, control_ports = json.loads(line)
-            return Server(port, tuple(pids), control_ports), process
+            return Server(port, tuple(pids), tuple(control_ports)), process
         process.kill()
         process.wait()
         log.seek(0)

@@ -72,7 +72,7 @@ class Simulator:
 
     def traffic(self) -> Traffic:
         """Return what all processes have served. Call it after `serve` was interrupted."""
-        helpers = Server(0, tuple(self._helpers), self._helpers_ports)
+        helpers = Server(0, tuple(self._helpers), tuple(self._helpers_ports))
         return Traffic.of(self._state.traffic(None)) + helpers.traffic()
 
     def _fork_helper(self, number: int, listener: socket.socket) -> None:
@@ -97,7 +97,7 @@ class Simulator:
             loop.add_reader(channel, os._exit, 1)  # Without a helper's counts, all would be wrong.
         control = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
-        control_ports = [control.getsockname()[1], *self._helpers_ports]
+        control_ports = (control.getsockname()[1], *self._helpers_ports)
         on_ready(port, Server(port, (os.getpid(), *self._helpers), control_ports))
         await asyncio.gather(self._state.take_calls(control), self._deal_out(listener))
 
