@@ -163,6 +163,10 @@ def bad_parts(s3):
 def test_writes_as_minio_answers_them(minio, rig, script):
     theirs = Bucket(minio.s3, minio.bucket)
     script(theirs)
+    # MinIO lists unfinished uploads under every bucket, where they would mislead later tests.
+    for upload in minio.s3.list_multipart_uploads(Bucket=minio.bucket).get("Uploads", ()):
+        where = {"Bucket": minio.bucket, "Key": upload["Key"], "UploadId": upload["UploadId"]}
+        minio.s3.abort_multipart_upload(**where)
     ours = bucket_of(rig.checkpoint())
     script(ours)
     assert ours.seen == theirs.seen
