@@ -54,7 +54,7 @@ _COLLECTOR = Frame("gc", "<python>", COLLECTOR, COLLECTOR, 0, 0, (None, None))
 
 class Sample(NamedTuple):
     frames: tuple[Frame, ...]
-    """The outermost first."""
+    """The outermost frame comes first."""
     is_running: bool | None
     is_main: bool
     is_starved: bool
@@ -71,7 +71,6 @@ class Samples(NamedTuple):
 class _Thread:
     """The totals of one thread's ticks."""
 
-    stack: tuple[Frame, ...] | None = None
     kept: defaultdict[Sample, float] = field(default_factory=lambda: defaultdict(float))
     running: float = 0.0
     weight: float = 0.0
@@ -81,12 +80,6 @@ class _Thread:
     queued: float = 0.0
     wakes: int = 0
     ticks: int = 0
-
-    def move_to(self, row: Row, frames: list[Frame]) -> None:
-        if row.stack is None or max(row.stack, default=-1) >= len(frames):
-            self.stack = None  # It is outside a loader, or the tick with a frame was dropped.
-        elif row.stack:
-            self.stack = tuple(frames[number] for number in reversed(row.stack))
 
     def add(self, row: Row, seconds: float, weight: float) -> None:
         if row.is_running:
@@ -129,20 +122,20 @@ def tally(
         running = [row for row in rows if row.is_running]
         for row in rows:
             thread = threads[tick.pid, row.thread]
-            thread.move_to(row, known_frames)
-            if row.is_running and thread.stack and is_sleep(thread.stack[-1]):
+            stack = _frames_of(row, known_frames)
+            if row.is_running and stack and is_sleep(stack[-1]):
                 # It has woken and waits for a core or the GIL. Its CPU time was spent elsewhere.
                 row = row._replace(is_running=False)
             weight, collecting = _weigh(row, tick, running)
-            is_kept = thread.stack and is_own(tick, row)
+            is_kept = stack and is_own(tick, row)
             # Its start is left out, since a worker's imports may have had another share of a core.
             if is_kept or thread.kept:
                 thread.add(row, tick.seconds, weight)
-            if thread.stack and is_kept:
-                sample = Sample(thread.stack, row.is_running, row.is_main, tick.is_starved)
+            if is_kept:
+                sample = Sample(stack, row.is_running, row.is_main, tick.is_starved)
                 thread.kept[sample] += weight - collecting
                 if collecting:
-                    thread.kept[sample._replace(frames=(thread.stack[0], _COLLECTOR))] += collecting
+                    thread.kept[sample._replace(frames=(stack[0], _COLLECTOR))] += collecting
     seconds: defaultdict[Sample, float] = defaultdict(float)
     core_wait = 0.0
     earlier = set(earlier_threads)
@@ -158,6 +151,14 @@ def tally(
                     time *= min(waited / thread.waiting, _MOST_STRETCH)
             seconds[sample._replace(is_bystander=is_bystander and not sample.is_main)] += time
     return Samples(dict(seconds), core_wait)
+
+
+def _frames_of(row: Row, frames: Sequence[Frame]) -> tuple[Frame, ...]:
+    """Return a row's frames, the outermost first, or none if a tick that had one was dropped."""
+    try:
+        return tuple(frames[number] for number in reversed(row.stack))
+    except IndexError:
+        return ()
 
 
 def _weigh(row: Row, tick: Tick, running: Sequence[Row]) -> tuple[float, float]:

@@ -32,6 +32,8 @@ LATE = 0.001
 """A look that comes later than this was held up, since the GIL is asked back five times sooner."""
 _LEAST_CPU_WHEN_AWAKE = 5e-5
 """A thread that has used less since the last look has done no more than wake and sleep again."""
+_LEAST_SHARE_WHEN_AWAKE = 0.005
+"""A thread with a smaller share of a core is hardly ever found running, and asking is costly."""
 _MOST_FILES = 64
 """The most files of /proc that stay open, so that the loader does not run out of descriptors."""
 _LOOKS_PER_QUEUE_READING = 8
@@ -87,10 +89,11 @@ class Threads:
             self._cpu[thread] = total
             states[thread] = State(False, max(cpu, 0.0))
         # A thread that was running and has had no CPU since may still be waiting for a core.
+        least_cpu = max(_LEAST_CPU_WHEN_AWAKE, _LEAST_SHARE_WHEN_AWAKE * elapsed)
         awake = [
             thread
             for thread, state in states.items()
-            if state.cpu > _LEAST_CPU_WHEN_AWAKE or thread in self._were_running
+            if state.cpu > least_cpu or thread in self._were_running
         ]
         is_queue_due = self._looks % _LOOKS_PER_QUEUE_READING == 0
         for thread, state in states.items():
@@ -178,15 +181,12 @@ class Frame(NamedTuple):
     """The line and column at which its instruction ends, from Python 3.11 on."""
 
 
-_Stack = tuple[int, ...] | None
-
-
 class Row(NamedTuple):
     """One thread at one tick."""
 
     thread: int
-    stack: _Stack
-    """Frames by their number, the innermost first; () if it is as before; None outside a loader."""
+    stack: tuple[int, ...]
+    """The numbers of its frames, the innermost first. The loop's is empty outside the loader."""
     is_main: bool
     """Whether it is the loop's thread, or a worker's first."""
     is_running: bool | None
@@ -203,11 +203,11 @@ class Tick(NamedTuple):
     is_starved: bool
     seconds: float
     frames: list[Frame]
-    """Those that are new. They are numbered on from those of its process's earlier ticks."""
+    """The frames that no earlier tick of this process had. Their numbers follow on from those."""
     rows: Sequence[tuple[object, ...]]
     """These are `Row`s as plain tuples, which are quicker to pickle."""
     at: float = 0.0
-    """By `time.monotonic`."""
+    """The time of the look, by `time.monotonic`."""
     collecting: float = 0.0
     """The part of `seconds` that the garbage collector took."""
 
@@ -293,11 +293,10 @@ class _Sampler:
         self._number = number
         self._is_worker = is_worker
         self._threads = threads
-        self._frame_numbers: dict[tuple[int, int], int] = {}
-        self._codes: list[CodeType] = []
-        """These are kept, so that no other code takes an ID in `_frame_numbers`."""
+        self._instructions: dict[tuple[int, int], tuple[int, bool, CodeType]] = {}
+        """For a code's ID and an offset in it: the frame's number, whether it runs the loader, and
+        the code, which is kept so that no other code takes its ID."""
         self._new_frames: list[Frame] = []
-        self._last_stacks: dict[int, _Stack] = {}
         self._collected = collector.total[0]
 
     def run(self) -> None:
@@ -341,7 +340,7 @@ class _Sampler:
         else:
             _has_ended.wait(seconds)
 
-    def _send(self, rows: list[Row], seconds: float) -> None:
+    def _send(self, rows: list[tuple[object, ...]], seconds: float) -> None:
         slots = self._channel.slots
         tick = Tick(
             pid=os.getpid(),
@@ -351,25 +350,21 @@ class _Sampler:
             is_starved=bool(slots[Slot.STARVED]),
             seconds=seconds,
             frames=self._new_frames,
-            rows=[tuple(row) for row in rows],
+            rows=rows,
             collecting=min(seconds, collector.total[0] - self._collected),
         )
         self._collected += tick.collecting
         self._channel.send(agent.attributed(self._channel, tick))
         self._new_frames = []
 
-    def _rows(self, elapsed: float, late: float) -> list[Row]:
+    def _rows(self, elapsed: float, late: float) -> list[tuple[object, ...]]:
         stacks = self._stacks(is_late=late > 2 * LATE)
-        rows = []
-        for thread, state in self._threads.states(stacks, elapsed, late).items():
-            stack, is_main = stacks[thread]
-            if stack and stack == self._last_stacks.get(thread):
-                stack = ()
-            rows.append(Row(thread, stack, is_main, state.is_running, state.cpu, state.queued))
-        self._last_stacks = {row.thread: stacks[row.thread][0] for row in rows}
-        return rows
+        return [
+            (thread, *stacks[thread], state.is_running, state.cpu, state.queued)
+            for thread, state in self._threads.states(stacks, elapsed, late).items()
+        ]
 
-    def _stacks(self, is_late: bool) -> dict[int, tuple[_Stack, bool]]:
+    def _stacks(self, is_late: bool) -> dict[int, tuple[tuple[int, ...], bool]]:
         """Return each thread's stack, and whether it is the loop's thread or a worker's first."""
         frames_by_thread = current_stacks()
         stacks = {}
@@ -390,7 +385,7 @@ class _Sampler:
                     _loop_threads.add(thread.ident)
                     is_starved = True
                 is_main = is_in_loader or thread.ident in _loop_threads
-            stacks[thread.native_id] = stack if is_in_loader or not is_main else None, is_main
+            stacks[thread.native_id] = stack if is_in_loader or not is_main else (), is_main
         if not self._is_worker:
             self._channel.slots[Slot.STARVED] = is_starved
         return stacks
@@ -399,27 +394,30 @@ class _Sampler:
         """Return the stack up to the frame that runs the loader, and whether there is one."""
         stack: list[int] = []
         for frame in frames:
-            code = frame.f_code
-            module = str(frame.f_globals.get("__name__"))
-            instruction = id(code), frame.f_lasti
-            if instruction not in self._frame_numbers:
-                self._new_frames.append(_described(frame, module))
-                self._frame_numbers[instruction] = len(self._codes)
-                self._codes.append(code)
-            stack.append(self._frame_numbers[instruction])
-            if self._is_worker:
-                runs_loader = (module, code.co_name) == _WORKER_ENTRY
-            else:
-                runs_loader = Role.CALLS_WORKLOAD in role_of(module)
+            instruction = id(frame.f_code), frame.f_lasti
+            if instruction not in self._instructions:
+                self._instructions[instruction] = self._add_frame(frame)
+            number, runs_loader, _ = self._instructions[instruction]
+            stack.append(number)
             if runs_loader:
                 return tuple(stack), True
         return tuple(stack), False
 
+    def _add_frame(self, frame: FrameType) -> tuple[int, bool, CodeType]:
+        """Describe a new frame in the next tick, and return its entry for `_instructions`."""
+        described = _described(frame)
+        self._new_frames.append(described)
+        if self._is_worker:
+            runs_loader = (described.module, described.function) == _WORKER_ENTRY
+        else:
+            runs_loader = Role.CALLS_WORKLOAD in role_of(described.module)
+        return len(self._instructions), runs_loader, frame.f_code
 
-def _described(frame: FrameType, module: str) -> Frame:
+
+def _described(frame: FrameType) -> Frame:
     code = frame.f_code
     return Frame(
-        module=module,
+        module=str(frame.f_globals.get("__name__")),
         file=code.co_filename,
         function=code.co_name,
         qualname=getattr(code, "co_qualname", code.co_name),
