@@ -35,9 +35,11 @@ if TYPE_CHECKING:
     from .time_limit import Stopper
 
 _PROFILED_SECONDS = 60
-"""Stacks are sampled for this long, which gives about 200 samples of each process."""
+"""Stacks are sampled for this long, which gives at least 200 samples of the loader's work."""
 _STACK_SPARSENESS = 5
 """Stacks are sampled this many times less often than in a round that only profiles."""
+_SPARSENESS_WITH_WORKERS = 10
+"""Several workers do the same work, so half as many samples of each give the same detail."""
 _PROBE_SPARSENESS = 4
 """The probes take 0.7% of a core in a test. Real training should lose less than 0.2% to them."""
 _ALWAYS_MEASURED = 5
@@ -219,7 +221,9 @@ class Observer:
         seconds = stream.measured_seconds
         stream.round.profiles = seconds < _PROFILED_SECONDS
         if stream.round.profiles and (channel := agent.own_channel()):
-            channel.slots[Slot.SPARSENESS] = _STACK_SPARSENESS
+            has_workers = stream.record.about.workers > 1
+            sparseness = _SPARSENESS_WITH_WORKERS if has_workers else _STACK_SPARSENESS
+            channel.slots[Slot.SPARSENESS] = sparseness
             channel.slots[Slot.PROFILED_BEFORE] = int(seconds)
 
     def _start(self) -> ReadingContext:
