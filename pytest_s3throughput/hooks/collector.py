@@ -36,6 +36,19 @@ def paused() -> Iterator[None]:
             gc.enable()
 
 
+@contextlib.contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """Make objects that live for ever, as an import does, and keep them from the young generations.
+
+    Otherwise they would count towards the next full collection, here and in each forked worker.
+    """
+    with paused():
+        yield
+        if not gc.get_freeze_count():  # What the user has frozen must stay so.
+            gc.freeze()
+            gc.unfreeze()  # This puts every object in the oldest generation.
+
+
 @functools.cache
 def install() -> None:
     began = deque([time.perf_counter()], maxlen=1)

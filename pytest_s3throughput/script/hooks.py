@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..hooks import collector
 from ..hooks.imports import when_imported
 from ..runtime.roles import Role
 from .faults import harmless, leave_faults_in, note_fault
@@ -144,7 +145,8 @@ def _observer() -> Observer | None:
         _observers[pid] = None
         with harmless():
             if not _is_worker():
-                from .observer import Observer
+                with collector.making_lasting_objects():
+                    from .observer import Observer
 
                 _observers[pid] = Observer(_folder)
     return _observers[pid]
