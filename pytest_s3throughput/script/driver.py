@@ -41,12 +41,12 @@ from . import choice
 from .choice import Candidate
 from .functions import holds_batches, split
 from .loaders import Calls, Sites, describe, rank_and_ranks, reading_context
-from .records import SHORT_LOOPS, Cause, Failure, Folder, Pipes, Ready, Reply, State
+from .records import Cause, Failure, Folder, Pipes, Ready, State, Topic
 
 FRAME_ROLE = Role.CATCHES_STALLS | Role.PASSES_THROUGH
 
 _BATCHES_OF_OTHERS = 2
-"""A loop over another loader ends after this many. Some divide by their count, or by one less."""
+"""A loop over another loader ends after this many batches. A script may divide by one less."""
 _SECONDS_FOR_RANKS = 10.0
 """The other ranks get this long to reach the loader. One that waits for rank 0 never does."""
 _PROFILE_SECONDS = 1.5
@@ -61,7 +61,7 @@ class _RunsModel(BaseException):
 
 
 class Driver:
-    """Each of the script's processes has one. That of rank 0 drives, and the others stand still."""
+    """Each of the script's processes has a driver. Rank 0 reads, and the others stand still."""
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
@@ -71,7 +71,7 @@ class Driver:
         self._passed_over: dict[str, str] = {}
         """The loaders that were seen and not taken, each with its description."""
         self._excused_seconds = 0.0
-        """The time in loops over those, which is no part of the set-up."""
+        """The time in loops over those loaders, which is no part of the set-up."""
         self.has_optimizer = False
         self._warnings: list[str] = []
         self._is_driving = False
@@ -138,7 +138,7 @@ class Driver:
             for number, batch in enumerate(batches, start=1):
                 yield batch
                 if number >= _BATCHES_OF_OTHERS and _is_in_for_loop():
-                    self._folder.note_stand_in(SHORT_LOOPS)
+                    self._folder.note(Topic.SHORT_LOOP)
                     return
         finally:
             self._excused_seconds += time.monotonic() - began
@@ -194,11 +194,11 @@ class Driver:
         self._stand_still()
 
     def _claim(self) -> Pipes:
-        """Return the connection to the command, or never return if another is to have it."""
+        """Return the connection to the command. Only one thread of one process ever returns."""
         self._lock.acquire()  # Other threads that open a loader stay here.
         rank, _ = rank_and_ranks()
         if rank or self._folder.agree("driver", os.getpid()) != os.getpid():
-            self._folder.mark(State.WAITING)
+            self._folder.note(State.WAITING)
             self._stand_still()
         return self._folder.connection(is_command=False)
 
@@ -214,26 +214,18 @@ class Driver:
         pipes = self._claim()
         self._is_driving = True
         threading.Thread(target=self._stand_still, name="s3throughput-orphan", daemon=True).start()
+        assert self._orders.options
         try:
             self._wait_for_other_ranks()
-            settle_sockets()  # Our temporary folder may have too long a path for the workers.
-            monitor = Monitor(self._orders.timeout, servers=self._orders.server_pids)
-            context = reading_context(self._orders, monitor, self._files, sees_store=True)
-            self._agent = new_agent(may_profile=True)
-            measurement = Measurement(
-                "1", Sources(), RoundPolicy(), TimeLimit(None, None), context, is_compared=True
-            )
-            assert self._orders.options
-            options = replace(self._orders.options, sees_through_wrapper=True)
-            reader = _Reader(measurement, loader, wrapper, options)
-            pipes.outgoing.send(
-                Ready(set_up_at, rank_and_ranks()[1], self._runs_foreign_code(), self._warnings)
-            )
+            reader = _Reader(self._new_measurement(), loader, wrapper, self._orders.options)
+            pipes.outgoing.send(Ready(set_up_at, self._runs_foreign_code()))
             while turn := pipes.incoming.recv():
                 recording = reader.take_turn(turn)
                 if strays := redirect.strays():
                     raise ThroughputError(f"it ran the code of another revision: {strays[0]}")
-                pipes.outgoing.send(Reply(recording, about + reader.remark))
+                pipes.outgoing.send(
+                    replace(recording, sources=self._sources(about + reader.remark))
+                )
             reader.close()
             pipes.outgoing.send(None)
         except AuditError as error:
@@ -244,8 +236,24 @@ class Driver:
             pipes.outgoing.send(Failure(Cause.LOADER, redact(self._traceback_of(error))))
         self._stand_still()
 
+    def _new_measurement(self) -> Measurement:
+        settle_sockets()  # Our temporary folder may have too long a path for the workers.
+        monitor = Monitor(self._orders.timeout, servers=self._orders.server_pids)
+        context = reading_context(self._orders, monitor, self._files, sees_store=True)
+        self._agent = new_agent(may_profile=True)
+        return Measurement(
+            "1", Sources(), RoundPolicy(), TimeLimit(None, None), context, is_compared=True
+        )
+
+    def _sources(self, loader: str) -> Sources:
+        """Return what a result must say about the loader that was read."""
+        _, ranks = rank_and_ranks()
+        if ranks > 1:
+            loader += f", on the first of {ranks} ranks"
+        return Sources(loader=loader, warnings=tuple(self._warnings))
+
     def _wait_for_other_ranks(self) -> None:
-        """Their set-up would take the cores from the loader."""
+        """Wait until the other ranks have set up, which would take the cores from the loader."""
         others = int(os.environ.get("LOCAL_WORLD_SIZE") or rank_and_ranks()[1]) - 1
         deadline = time.monotonic() + _SECONDS_FOR_RANKS
         while len(self._folder.pids(State.WAITING)) < others and time.monotonic() < deadline:
@@ -284,7 +292,7 @@ class _Reader:
         options: ReadingOptions,
     ) -> None:
         self._measurement = measurement
-        self._options = options
+        self._options = replace(options, sees_through_wrapper=True)
         self._loader = loader
         self._wrapper = wrapper
         self.remark = f", read through {wrapper[0]}" if wrapper else ""

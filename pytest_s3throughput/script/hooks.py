@@ -21,9 +21,8 @@ from typing import TYPE_CHECKING, Any
 from ..hooks import collector
 from ..hooks.imports import when_imported
 from ..runtime.roles import Role
-from .faults import harmless, leave_faults_in, note_fault
 from .functions import holds_batches, wrap_when_defined
-from .records import Folder, Outline
+from .records import Folder, Outline, Topic
 
 if TYPE_CHECKING:
     from .driver import Driver
@@ -57,7 +56,6 @@ def install(folder: str) -> None:
     global _folder, _outline
     _folder = Folder(Path(folder))
     _outline = _folder.outline()
-    leave_faults_in(folder)
     when_imported("torch.utils.data.dataloader", _patch_torch)
     when_imported("torchdata.nodes.loader", lambda module: _follow(module.Loader))
     if _outline.function:
@@ -90,10 +88,9 @@ def _prepare_to_drive(torch: Any) -> None:
     intercept(torch.optim.Optimizer, before_optimizer)
     if torch.distributed.is_available():
         isolation.use_own_ports(torch, _folder)
-    no_gpu.install(torch, functools.cache(_folder.note_stand_in))
+    no_gpu.install(torch, functools.cache(functools.partial(_folder.note, Topic.STAND_IN)))
 
 
-@harmless()
 def _patch_torch(module: Any) -> None:
     from ..hooks.sources import intercept
 
@@ -103,20 +100,21 @@ def _patch_torch(module: Any) -> None:
         super(kind, subclass).__init_subclass__(**options)
         _follow(subclass)
 
-    _follow(kind)
-    kind.__init_subclass__ = classmethod(follow_subclass)
-    intercept(kind, _note_site)
+    with _folder.harmless():
+        _follow(kind)
+        kind.__init_subclass__ = classmethod(follow_subclass)
+        intercept(kind, _note_site)
 
 
-@harmless()
 def _patch_accelerate(module: Any) -> None:
-    for name in _ADAPTERS:
-        if kind := getattr(module, name, None):
-            _follow(kind)
+    with _folder.harmless():
+        for name in _ADAPTERS:
+            if kind := getattr(module, name, None):
+                _follow(kind)
 
 
 def _note_site(loader: object, arguments: object) -> None:
-    with harmless():
+    with _folder.harmless():
         if follower := _driver() if _outline.is_driven else _observer():
             follower.sites.note(loader)
 
@@ -143,7 +141,7 @@ def _observer() -> Observer | None:
     pid = os.getpid()
     if pid not in _observers:
         _observers[pid] = None
-        with harmless():
+        with _folder.harmless():
             if not _is_worker():
                 with collector.making_lasting_objects():
                     from .observer import Observer
@@ -292,7 +290,7 @@ class _ScriptIterator:
             self._s3_pass = observer.begin(loader, lambda: inner.seconds_to_open)
         except Exception as error:
             if not inner.error:
-                note_fault(error)
+                _folder.note_fault(error)
         finally:
             _thread.opening = None
         if inner.error:
@@ -310,7 +308,7 @@ class _ScriptIterator:
         except Exception as error:
             if not inner.error:
                 self._s3_pass = None
-                note_fault(error)
+                _folder.note_fault(error)
         except BaseException:  # A script may catch Ctrl-C and go on, and must not get it twice.
             inner.error = None
             raise
@@ -340,5 +338,5 @@ class _ScriptIterator:
 
     def __del__(self) -> None:
         if self._s3_pass and not sys.is_finalizing():
-            with harmless():
+            with _folder.harmless():
                 self._s3_pass.leave()

@@ -20,13 +20,14 @@ from ..backends.base import SimulatedBackend
 from ..hooks.children import SITE_VARIABLE
 from ..hooks.guard import Guard
 from ..meter.options import ReadingOptions
-from ..meter.recording import Turn
+from ..meter.recording import Recording, Turn
 from ..results.errors import AuditError, PipelineError, SettingError
+from ..results.result import Difference
 from ..results.units import format_seconds
 from ..runtime.progress import Progress
 from ..settings import SessionSettings
 from . import functions, isolation
-from .records import SHORT_LOOPS, Cause, Failure, Folder, Orders, Ready, Reply
+from .records import Cause, Failure, Folder, Orders, Ready, Topic
 from .source import Source
 
 _POLL_SECONDS = 0.1
@@ -67,42 +68,47 @@ class NotMeasured(PipelineError):
 
 
 class Launch:
-    """Prepares the workspace at once. Then call `start`, `wait_until_ready`, `ask` and `close`."""
+    """Call `prepare`, `start`, `wait_until_ready` and `ask` in that order, and always `close`."""
 
     def __init__(self, command: Command, revision: Revision | None, progress: Progress) -> None:
         self._command = command
+        self._revision = revision
         self._progress = progress
-        self._python = command.settings.base_python if revision else None
+        self._stack = contextlib.ExitStack()
         self._is_ready = False
-        self.backend: SimulatedBackend | None = None
+        self._backend: SimulatedBackend | None = None
         self._guard: Guard | None = None
-        with contextlib.ExitStack() as stack:
-            workspace = Workspace(command.root, revision, command.settings)
-            self._workspace = stack.enter_context(contextlib.closing(workspace))
-            workspace.install_packages(python_of(command.words))
-            self.changed_packages = workspace.packages.changes
-            variables = workspace.environment(os.environ)
-            self._variables = isolation.without_trackers(variables)
-            if command.source:
-                self.backend, self._guard = stack.enter_context(
-                    command.source.served(workspace.folder)
-                )
-                self._variables = Source.pointed_at(self.backend, self._guard, self._variables)
-            self._folder = Folder(workspace.folder / SITE)
-            self._variables[SITE_VARIABLE] = str(self._folder.path)
-            self._emptied = workspace.empty_lent_caches(but=command.words)
-            self._give_orders()
-            self._pipes = self._folder.connection(is_command=True)
-            for pipe in self._pipes:
-                stack.callback(pipe.close)
-            self._stack = stack.pop_all()
+        self.changed_packages: list[Difference] = []
+        self.setup_seconds = 0.0
+        self.setup_requests: int | None = None
+
+    def prepare(self) -> None:
+        """Make the workspace, and start the simulator if there is a source."""
+        command = self._command
+        stack = self._stack
+        workspace = Workspace(command.root, self._revision, command.settings)
+        self._workspace = stack.enter_context(contextlib.closing(workspace))
+        workspace.install_packages(python_of(command.words))
+        self.changed_packages = workspace.packages.changes
+        self._variables = isolation.without_trackers(workspace.environment(os.environ))
+        if source := command.source:
+            self._backend, self._guard = stack.enter_context(source.served(workspace.folder))
+            self._variables = source.pointed_at(self._backend, self._guard, self._variables)
+        self._folder = Folder(workspace.folder / SITE)
+        self._variables[SITE_VARIABLE] = str(self._folder.path)
+        self._emptied = workspace.empty_lent_caches(but=command.words)
+        self._give_orders()
+        self._pipes = self._folder.connection(is_command=True)
+        for pipe in self._pipes:
+            stack.callback(pipe.close)
+        stack.callback(workspace.stop)  # The script must end before its simulator does.
 
     def _give_orders(self) -> None:
         command = self._command
         workspace = self._workspace
         orders = Orders(
             root=workspace.checkout,
-            server=self.backend.server if self.backend else None,
+            server=self._backend.server if self._backend else None,
             loader=command.loader,
             options=command.options,
             timeout=command.timeout,
@@ -115,38 +121,45 @@ class Launch:
         words = [workspace.moved(word) for word in self._command.words]
         if not shutil.which(self._command.words[0]):
             raise SettingError(f"{self._command.words[0]}: command not found, or not executable")
-        if self._python:
-            programs, _ = os.path.split(self._python)
+        if self._revision and (python := self._command.settings.base_python):
+            programs = os.path.dirname(python)
             self._variables["PATH"] = os.pathsep.join([programs, self._variables.get("PATH", "")])
             name = os.path.basename(words[0])
-            own = self._python if name.startswith("python") else shutil.which(name, path=programs)
+            own = python if name.startswith("python") else shutil.which(name, path=programs)
             words[0] = own or words[0]
         self._process = workspace.start(
             words, Path.cwd().resolve(), self._variables, protects_everything=True
         )
         self._started_at = time.monotonic()
 
-    def wait_until_ready(self, seconds: float) -> Ready:
+    def wait_until_ready(self, seconds: float) -> None:
         try:
             ready: Ready = self._receive(seconds, "waiting for the script's training loader")
         except TimeoutError:
             raise NotMeasured(self._too_slow(seconds)) from None
         self._is_ready = True
+        if ready.foreign_script and self._revision:
+            raise SettingError(
+                f"the command runs {ready.foreign_script} and no code of {self._command.root}, "
+                "so both sides would be the same. Run it from the script's own repository"
+            )
         self.setup_seconds = ready.set_up_at - self._started_at
-        return ready
+        if self._backend:
+            self.setup_requests = self._backend.traffic().requests.total()
 
-    def ask(self, turn: Turn, title: str) -> Reply:
-        if self.backend:  # Both sides get the same slow replies in the same turn, so those cancel.
+    def ask(self, turn: Turn, title: str) -> Recording:
+        """Have the script take a turn. `title` is for the line of progress."""
+        if self._backend:  # Both sides get the same slow replies in the same turn, so those cancel.
             slices_before = (turn.plan.round + 1) << 20 if turn.plan else 0
-            self.backend.reseed(slices_before + turn.number)
+            self._backend.reseed(slices_before + turn.number)
         self._pipes.outgoing.send(turn)
         # The script notices a stall itself, unless its loader is in another thread than the main.
         patience = 2 * self._command.timeout + (self._command.options.most_seconds or 0)
         try:
-            reply: Reply = self._receive(patience, title)
+            recording: Recording = self._receive(patience, title)
         except TimeoutError:
             raise NotMeasured(f"the loader gave no batch in {format_seconds(patience)}") from None
-        return reply
+        return recording
 
     def _receive(self, seconds: float, title: str) -> Any:
         deadline = time.monotonic() + seconds
@@ -164,7 +177,7 @@ class Launch:
         return message
 
     def _has_ended(self) -> bool:
-        """A launcher that succeeds may have left the script running in the background."""
+        """Return whether the script has ended. Its launcher may have left it in the background."""
         code = self._process.poll()
         return code is not None and bool(code or not self._workspace.orphans())
 
@@ -223,16 +236,19 @@ class Launch:
         rows = [f"  {flag}{name}   ({about})" for name, about in loaders.items()]
         return "\n".join(["Name the one to measure:", *rows])
 
+    def _stand_ins(self) -> str:
+        """Return the names of the stand-ins for a GPU that the script has used."""
+        return ", ".join(sorted(self._folder.notes(Topic.STAND_IN), key=str.lower))
+
     def _about_stand_ins(self, error: str) -> str:
         """Say whether anything that we changed for the script may have caused this error."""
-        used = self._folder.stand_ins()
-        for_gpu = [name for name in used if name != SHORT_LOOPS]
+        for_gpu = self._stand_ins()
         # The last lines of a traceback name the error, and the call that raised it.
         end = "\n".join(error.splitlines()[-6:])
         if for_gpu and _ABOUT_GPUS.search(end):
             return (
                 "One of our stand-ins may be the cause: this machine has no GPU, so we stood in "
-                f"for {', '.join(for_gpu)}. Set CUDA_VISIBLE_DEVICES=0,1 to stand in for two GPUs, "
+                f"for {for_gpu}. Set CUDA_VISIBLE_DEVICES=0,1 to stand in for two GPUs, "
                 "or run the script on the CPU or on a real GPU."
             )
         if _ABOUT_WRITING.search(end):
@@ -246,36 +262,36 @@ class Launch:
             return f"Our cold caches may be the cause: the script starts with an empty {emptied}."
         if "EOFError" in end:
             return "We may be the cause: the script gets no input from the keyboard."
-        if SHORT_LOOPS in used:
+        if self._folder.notes(Topic.SHORT_LOOP):
             return (
                 "One of our stand-ins may be the cause: a loop over another loader than the "
                 "training one was ended after two batches."
             )
         if for_gpu:
-            return (
-                f"Our stand-ins for {', '.join(for_gpu)} were in use, but the error does not point "
-                "to them."
-            )
+            return f"Our stand-ins for {for_gpu} were in use, but the error does not point to them."
         return "The script had used none of our stand-ins, so they are unlikely to be the cause."
 
     def notes(self) -> list[str]:
         """Return what a reader of the figures must know about how the script was run."""
         notes = [*self._workspace.warnings]
-        if for_gpu := [name for name in self._folder.stand_ins() if name != SHORT_LOOPS]:
-            notes.append(f"this machine has no GPU, so we stood in for {', '.join(for_gpu)}")
+        if for_gpu := self._stand_ins():
+            notes.append(f"this machine has no GPU, so we stood in for {for_gpu}")
         if self._emptied:
             notes.append(f"each side starts with an empty {', '.join(self._emptied)}, as a cache")
         if self._guard:
             notes += self._guard.take_notes()
+        source = self._command.source
+        if source and self._backend and not self._backend.traffic().bytes_fetched:
+            notes.append(f"the script read nothing of {source.folder.name} from S3")
         return notes
 
     def close(self) -> None:
+        was_ready = self._is_ready
+        self._is_ready = False
         with self._stack:
-            if self._is_ready and not self._has_ended():
-                self._is_ready = False
+            if was_ready and not self._has_ended():
                 self._pipes.outgoing.send(None)
                 self._pipes.incoming.poll(_SECONDS_TO_CLOSE)
-            self._workspace.stop()
 
 
 def python_of(words: Sequence[str]) -> str:

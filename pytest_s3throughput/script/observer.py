@@ -27,9 +27,8 @@ from ..profiler.inspector import new_agent
 from ..results.redaction import redact
 from ..results.units import format_seconds
 from . import choice
-from .faults import harmless
 from .loaders import Sites, describe, rank_and_ranks, reading_context
-from .records import Event, Folder, LoaderRecord, ProcessRecord
+from .records import Event, Folder, LoaderRecord, ProcessRecord, State
 
 if TYPE_CHECKING:
     from .time_limit import Stopper
@@ -55,7 +54,7 @@ _SECONDS_TO_REACH_BATCH = 2.0
 _POLL = 0.5
 """Each look at the folder takes the GIL from the loop."""
 _LONG_WAIT = 5.0
-"""Seconds. A loop that has waited longer than this when it is ended may have been stuck."""
+"""A loop that has waited for more seconds than this when it is ended may have been stuck."""
 
 
 @dataclass(eq=False)
@@ -240,6 +239,7 @@ class Observer:
             )
         util.Finalize(None, self.finish, exitpriority=100)
         self.report()
+        self._folder.note(State.MEASURING)
         threading.Thread(target=self._stand_by, name="s3throughput-script", daemon=True).start()
         return context
 
@@ -282,7 +282,6 @@ class Observer:
             if is_final or not self._is_finished:  # Nothing may overwrite the final report.
                 self._folder.report(replace(self._record, loaders=loaders, is_final=is_final))
 
-    @harmless()
     def finish(self) -> None:
         """End the measuring, with a last report. Any thread may call this, and more than once."""
         with self._report_lock:
@@ -297,10 +296,12 @@ class Observer:
                         f"at the end, the loop had waited {format_seconds(waited)} for a batch, "
                         "which the figures lack"
                     )
-                with harmless():
+                with self._folder.harmless():
                     open_pass.leave()
-        self._agent.dismiss()
-        self.report(is_final=True)
+        with self._folder.harmless():
+            self._agent.dismiss()
+            self.report(is_final=True)
+            self._folder.note(State.REPORTED)
 
     def _stand_by(self) -> None:
         """Report now and then, in case the script is killed, and finish when the command asks."""
@@ -309,7 +310,7 @@ class Observer:
             time.sleep(_POLL)
             if perf_counter() > due:
                 began = time.thread_time()
-                with harmless():
+                with self._folder.harmless():
                     self.report()
                 cost = time.thread_time() - began
                 due = perf_counter() + max(_SECONDS_BETWEEN_REPORTS, cost / _REPORTS_SHARE)

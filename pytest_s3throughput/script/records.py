@@ -7,6 +7,7 @@ import os
 import pickle
 import time
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -18,7 +19,7 @@ if TYPE_CHECKING:  # The script would have to wait for the command to import the
     from multiprocessing.connection import Connection
 
     from ..meter.options import ReadingOptions
-    from ..meter.recording import EpochRecord, Recording
+    from ..meter.recording import EpochRecord
     from ..simulator.control import Server
 
 _POLL = 0.05
@@ -53,10 +54,21 @@ class Event(Enum):
     """Nothing is being saved any more."""
 
 
+class Topic(Enum):
+    """What the script's processes note for the report, or for the message if the script fails."""
+
+    UNMEASURED = auto()
+    """Why something was not measured."""
+    STAND_IN = auto()
+    """The name of a stand-in for a GPU that was used."""
+    SHORT_LOOP = auto()
+    """A loop over another loader than the training one was ended early."""
+
+
 @dataclass(frozen=True)
 class Orders:
     root: Path
-    """Files are named from here."""
+    """The folder from which a report names files."""
     server: Server | None = None
     tokens: str | None = None
     seconds: float | None = None
@@ -88,14 +100,14 @@ class Description:
     kind: str
     dataset: str | None
     length: int | None
-    """None unless the dataset is map-style."""
+    """The dataset's length, if it is map-style."""
     batch_size: int | None
     workers: int
     is_shuffled: bool
     has_gradients: bool
     """Whether autograd was on when the loop began."""
     is_for_evaluation: bool = False
-    """Whether it is a function whose arguments say so."""
+    """Whether it is a function with an argument such as "val"."""
 
     def __str__(self) -> str:
         if not self.dataset:
@@ -104,7 +116,7 @@ class Description:
 
     @property
     def name_on_all_ranks(self) -> str:
-        """It leaves out the length, which may differ from rank to rank."""
+        """A name for the loader without its length, which may differ from rank to rank."""
         return str(zlib.crc32(f"{self.dataset} {self.batch_size} {self.is_shuffled}".encode()))
 
 
@@ -134,25 +146,14 @@ class ProcessRecord:
     is_final: bool = False
 
 
-# What a driven script sends. After `Ready`, it answers each `Turn` with a `Reply`.
-
-SHORT_LOOPS = "short loops"
-"""The name of the stand-in that ends a loop over another loader early."""
+# What a driven script sends. After `Ready`, it answers each `Turn` with a `Recording`.
 
 
 class Ready(NamedTuple):
     set_up_at: float
     """When it reached its loader, by `time.monotonic`, less the time in loops over others."""
-    ranks: int
     foreign_script: str | None
     """The main script, if it lies outside the repository and imports nothing from there."""
-    warnings: list[str]
-
-
-class Reply(NamedTuple):
-    recording: Recording
-    loader: str
-    """The name and the description of what was read."""
 
 
 class Pipes(NamedTuple):
@@ -179,7 +180,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Folder:
-    """Only its owner can enter it, so that its pickles are ours."""
+    """The temporary folder. Only its owner can enter it, so its pickles are safe to load."""
 
     path: Path
 
@@ -194,6 +195,10 @@ class Folder:
     def give(self, orders: Orders, function: tuple[str, str] | None) -> None:
         self._write("orders", orders)
         self._write("outline", Outline(bool(orders.options), bool(orders.server), function))
+
+    def orders(self) -> Orders:
+        found: Orders = self._read("orders")
+        return found
 
     def outline(self) -> Outline:
         found: Outline = self._read("outline")
@@ -212,13 +217,6 @@ class Folder:
         # A pipe that is opened for both reading and writing does not wait for its other end.
         return Pipes(*(Connection(os.open(path, os.O_RDWR)) for path in paths))
 
-    def note_stand_in(self, name: str) -> None:
-        with contextlib.suppress(OSError):
-            (self.path / f"{name}.stand-in").touch()
-
-    def stand_ins(self) -> list[str]:
-        return sorted((path.stem for path in self.path.glob("*.stand-in")), key=str.lower)
-
     def note_loaders(self, loaders: dict[str, str]) -> None:
         """Keep the loaders that were passed over, in case the script ends without another."""
         self._write("loaders", loaders)
@@ -226,31 +224,41 @@ class Folder:
     def loaders(self) -> dict[str, str]:
         return self._read("loaders") if (self.path / "loaders").exists() else {}
 
-    def orders(self) -> Orders:
-        found: Orders = self._read("orders")
-        return found
-
     def report(self, record: ProcessRecord) -> None:
-        self._write(f"{os.getpid()}.{State.MEASURING.name}", record)
-        if record.is_final:
-            self.mark(State.REPORTED)
+        self._write(f"{os.getpid()}.record", record)
 
     def records(self) -> list[ProcessRecord]:
-        pids = sorted(self.pids(State.MEASURING))
-        return [self._read(f"{pid}.{State.MEASURING.name}") for pid in pids]
+        return [self._read(f"{pid}.record") for pid in sorted(self.pids(State.MEASURING))]
 
-    def faults(self) -> list[str]:
-        """Return what `hooks` noted when a process could not measure."""
-        path = self.path / "faults"
-        return list(dict.fromkeys(path.read_text().splitlines())) if path.exists() else []
+    def note(self, topic: Topic | State | Event, text: str = "") -> None:
+        """Add a line to the topic's file. Without a text, the line is this process's ID."""
+        with contextlib.suppress(OSError), open(self.path / topic.name, "ab") as file:
+            file.write(f"{text or os.getpid()}\n".encode(errors="replace"))
 
-    def mark(self, state: State) -> None:
-        """Put this process among the `pids` of that state."""
-        with contextlib.suppress(FileNotFoundError):  # The command has ended.
-            (self.path / f"{os.getpid()}.{state.name}").touch()
+    def notes(self, topic: Topic | State | Event) -> list[str]:
+        """Return the topic's lines without repeats, in the order in which they came."""
+        try:
+            lines = (self.path / topic.name).read_text(encoding="utf-8").splitlines()
+        except FileNotFoundError:
+            return []
+        return list(dict.fromkeys(lines))
 
     def pids(self, state: State) -> set[int]:
-        return {int(path.stem) for path in self.path.glob(f"*.{state.name}")}
+        return set(map(int, self.notes(state)))
+
+    @contextlib.contextmanager
+    def harmless(self) -> Iterator[None]:
+        """Keep an error of ours from reaching the script, and leave it for the report instead."""
+        try:
+            yield
+        except Exception as error:
+            self.note_fault(error)
+
+    def note_fault(self, error: Exception) -> None:
+        from ..results.redaction import redact  # Only this process knows its .env file's secrets.
+
+        text = " ".join(redact(f"{type(error).__name__}: {error}").split())
+        self.note(Topic.UNMEASURED, f"measuring failed, and the script went on without it: {text}")
 
     def agree(self, name: str, proposal: float) -> float:
         """Return the number that the first process proposed under this name."""
@@ -264,11 +272,8 @@ class Folder:
         except OSError:
             return None
 
-    def announce(self, event: Event) -> None:
-        (self.path / event.name).touch()
-
     def has_happened(self, event: Event) -> bool:
-        """Return whether the command has announced the event, or has ended."""
+        """Return whether the command has noted the event, or has ended."""
         return (self.path / event.name).exists() or not self.path.exists()
 
     def wait_for(self, event: Event) -> None:

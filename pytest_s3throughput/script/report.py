@@ -14,7 +14,7 @@ from ..report.formatting import printable
 from ..results.labels import BackendKind
 from ..results.result import Result, Workload
 from ..results.units import format_size, plural
-from .records import Folder, LoaderRecord
+from .records import Folder, LoaderRecord, Topic
 from .results import Measured, measured, name_of
 
 if TYPE_CHECKING:
@@ -30,7 +30,10 @@ _FLOOR = 0.5
 
 
 class Report:
-    """`backend` is the simulator that served the folder `source`, if there was one."""
+    """The results of one run, and the lines about them.
+
+    `backend` is the simulator that served the folder `source`, if there was one.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class Report:
         sources = self._take_sources(source, backend) if source and backend else Sources()
         self._loaders = measured(self._script, folder.records(), sources)
         self.results = [loader.result for loader in self._loaders if loader.result]
-        faults = folder.faults()
+        faults = folder.notes(Topic.UNMEASURED)
         self._why_none = _NO_LOADER
         if exit_code:
             self._why_none = f"the script ended with status {exit_code} before its first batch"
@@ -80,13 +83,13 @@ class Report:
             yield text
         for loader in self._loaders:
             yield from _about(loader)
-        if self._loaders and self._loaders[0].result:
-            first = self._loaders[0]
+        first = next(iter(self._loaders), None)
+        if first and first.result:
             heading = f"A test that would guard #{first.name}"
             if self._source and not has_usual_link:
                 heading += ", given the same --s3-latency and --s3-bandwidth"
             yield f"\n{heading}:\n"
-            yield self._guard_test(first.loader, self._loaders[0].result) + "\n"
+            yield self._guard_test(first.loader, first.result) + "\n"
 
     def _guard_test(self, record: LoaderRecord, result: Result) -> str:
         """Return the source of a test that measures this loader alone."""

@@ -32,7 +32,10 @@ class Ending(NamedTuple):
 
 
 class _Canary:
-    """Dies of any signal that our whole group gets, as from a terminal, and so the script too."""
+    """A process that tells whether a signal went to our whole group, as a terminal's Ctrl-C does.
+
+    If it dies of the signal, the script has had that signal too, and must not get it twice.
+    """
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL)
@@ -116,7 +119,7 @@ class Supervisor:
         self._script.send_signal(number)
 
     def _collect_reports(self) -> None:
-        self._folder.announce(Event.FINISH)
+        self._folder.note(Event.FINISH)
         deadline = time.monotonic() + _SECONDS_TO_REPORT
         while self._is_a_report_missing() and time.monotonic() < deadline:
             time.sleep(_POLL / 5)

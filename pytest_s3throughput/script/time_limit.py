@@ -55,13 +55,13 @@ class Stopper:
         """Do what Ctrl-C would. If the script goes on asking for batches, make it exit."""
         if not self._is_stopping:
             self._is_stopping = True
-            self._folder.mark(State.STOPPED)
+            self._folder.note(State.STOPPED)
             util.Finalize(None, self._wait_for_leave, exitpriority=50)
         if threading.current_thread() is not threading.main_thread():
             self._stop_main_thread()
         elif self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
-            self._folder.mark(State.INTERRUPTED)
+            self._folder.note(State.INTERRUPTED)
             if not callable(signal.getsignal(signal.SIGINT)):
                 raise KeyboardInterrupt
             signal.raise_signal(signal.SIGINT)  # The script's own handler runs before this returns.
@@ -74,14 +74,14 @@ class Stopper:
         An exception in a thread that prefetches would look like the end of an epoch to the main
         one, which would go on to save a model that it has not trained.
         """
-        self._folder.mark(State.HELD)
+        self._folder.note(State.HELD)
         self._folder.wait_for(Event.SIGNALLED)
         if not threading.main_thread().is_alive():
             raise SystemExit(0)
 
     def _wait_for_leave(self) -> None:
-        """An exit would end a save in a background thread, and make torchrun kill other ranks."""
-        self._folder.mark(State.LEAVING)
+        """Delay the exit, which would end a background save and make torchrun kill other ranks."""
+        self._folder.note(State.LEAVING)
         self._folder.wait_for(Event.LEAVE)
 
 
@@ -90,7 +90,7 @@ class Stopper:
 _LOG_SECONDS = 30.0
 """A file that has been open for longer is a log, unless it is growing quickly."""
 _SAVING_BYTES_PER_SECOND = 1e6
-"""Far more than any log takes, and far less than a disk or an upload does."""
+"""This is far more than any log takes, and far less than a disk or an upload does."""
 _LAST_STANDARD_STREAM = 2
 
 
@@ -120,7 +120,10 @@ class SaveWatcher:
         self._looked_at = time.monotonic()
 
     def look(self, processes: Iterable[psutil.Process]) -> Activity:
-        """Call this regularly, since it learns each file's age and growth from earlier calls."""
+        """Return what the processes are writing.
+
+        Call this regularly, since it learns each file's age and growth from earlier calls.
+        """
         now = time.monotonic()
         much = _SAVING_BYTES_PER_SECOND * (now - self._looked_at)
         files: dict[str, _OpenFile] = {}
@@ -226,7 +229,7 @@ class TimeLimit:
         looping = self._folder.pids(State.MEASURING) & {process.pid for process in family}
         # A process that waits for us may itself be what another one waits for.
         if leaving and (looping <= leaving or self._reason_for_signal) and not is_saving:
-            self._folder.announce(Event.LEAVE)
+            self._folder.note(Event.LEAVE)
         if activity.file and (is_signal_due or leaving) and not self._has_announced_wait:
             self._has_announced_wait = True
             self._say(f"s3throughput: the time is up, but {activity.file} is still being written")
@@ -240,7 +243,7 @@ class TimeLimit:
         if not self._is_interrupted and self._folder.pids(State.INTERRUPTED):
             self._is_interrupted = True
             self._signals = [signal.SIGTERM]  # A second Ctrl-C would cut its handler short.
-            self._folder.announce(Event.SIGNALLED)
+            self._folder.note(Event.SIGNALLED)
             self._next_signal_at = time.monotonic() + _SECONDS_TO_EXIT
         if not self._is_interrupted and self._folder.pids(State.HELD):
             self._next_signal_at = min(self._next_signal_at, time.monotonic() + _SECONDS_TO_DRAIN)
@@ -258,7 +261,7 @@ class TimeLimit:
                 _interrupt_main_thread(process.pid)
         else:
             _signal_all(family, number)
-        self._folder.announce(Event.SIGNALLED)
+        self._folder.note(Event.SIGNALLED)
 
     def _what_is_missing(self) -> str:
         if self._has_seen_loop:
@@ -279,18 +282,15 @@ class TimeLimit:
         return list(filter(is_running, family))
 
 
+def _status(process: psutil.Process) -> str:
+    try:
+        return process.status()
+    except psutil.Error:
+        return psutil.STATUS_ZOMBIE
+
+
 def is_running(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
-
-
-def _stands_still(process: psutil.Process) -> bool:
-    try:
-        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
-    except psutil.Error:
-        return True
+    return _status(process) != psutil.STATUS_ZOMBIE
 
 
 def _is_in_our_group(process: psutil.Process) -> bool:
@@ -301,7 +301,7 @@ def _is_in_our_group(process: psutil.Process) -> bool:
 
 
 def _interrupt_main_thread(pid: int) -> None:
-    """Any thread of a paused process might take its signal, and a blocked main one sleep on."""
+    """Send SIGINT to a process's main thread, which would sleep on if another thread took it."""
     with contextlib.suppress(ProcessLookupError):
         if send_to_thread := getattr(ctypes.CDLL(None), "tgkill", None):
             send_to_thread(pid, pid, int(signal.SIGINT))
@@ -315,7 +315,8 @@ def _paused(processes: list[psutil.Process]) -> Iterator[None]:
     try:
         # A process first ends its system call, which may be the one that opens a file.
         deadline = time.monotonic() + _SECONDS_TO_PAUSE
-        while not all(map(_stands_still, processes)) and time.monotonic() < deadline:
+        still = {psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE}
+        while set(map(_status, processes)) - still and time.monotonic() < deadline:
             time.sleep(0.001)
         yield
     finally:
