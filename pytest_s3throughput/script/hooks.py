@@ -48,7 +48,7 @@ _folder = Folder(Path())
 _outline = Outline(is_driven=False, has_simulator=False, function=None)
 _observers: dict[int, Observer | None] = {}
 _drivers: dict[int, Driver | None] = {}
-_calls: dict[object, Iterator[object]] = {}
+_calls: dict[object, _CallsAsLoop] = {}
 """The open loop for each kind of call of the function that --loader names."""
 
 
@@ -194,20 +194,56 @@ def _on_call(call: functools.partial[Any]) -> Any:
     owner = call.args[0] if call.args and hasattr(call.args[0], call.func.__name__) else None
     kind = (id(owner), has_gradients(), *words_in(call))
     if kind in _calls:
-        _Named.latest_call = call
-        return next(_calls[kind])
+        try:
+            return _calls[kind].make(call)
+        except StopIteration:  # The epoch has ended, and the next call begins another.
+            _calls.pop(kind, None)
+            raise
     result = call()
     if holds_batches(result):
         named = _Named(call, result)
         return iter(named) if hasattr(result, "__next__") else named
-    _calls[kind] = iter(_Named(call, iter(lambda: _Named.latest_call(), _NOTHING)))
+    _calls[kind] = _CallsAsLoop(call)
     return result
+
+
+class _CallsAsLoop:
+    """Shows the meter a loop, each of whose batches is one of the script's calls of a function."""
+
+    def __init__(self, call: functools.partial[Any]) -> None:
+        self._call = call
+        self._lock = threading.Lock()
+        self._measured = iter(_Named(call, self))
+
+    def make(self, call: functools.partial[Any]) -> Any:
+        """Make the call through the meter, and return its result."""
+        if not self._lock.acquire(blocking=False):  # A loop has one batch under way at a time.
+            _note_overlap()
+            return call()
+        try:
+            self._call = call
+            return next(self._measured)
+        finally:
+            self._lock.release()
+
+    def __iter__(self) -> _CallsAsLoop:
+        return self
+
+    def __next__(self) -> Any:
+        return self._call()
+
+
+@functools.cache
+def _note_overlap() -> None:
+    _folder.note(
+        Topic.UNMEASURED,
+        "the calls that the function got while it ran in another thread; name the function that "
+        "takes the batches from those threads instead",
+    )
 
 
 class _Named:
     """The batches of the function that --loader names, as a loader that the observer can follow."""
-
-    latest_call: Callable[[], object]
 
     def __init__(self, call: functools.partial[Any], batches: Any) -> None:
         self.function_call = call

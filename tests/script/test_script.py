@@ -393,3 +393,42 @@ def test_what_a_dataset_downloads_when_it_is_made_is_audited(project, objects):
     """
     code, _, report = finish(start(project, script, "--source=data"))
     assert code == 0 and ("samples were made up" in report) == (objects == 49), report
+
+
+NAMED_FUNCTIONS = {
+    "an array": """
+        import numpy
+
+        def get_batch(number):
+            return numpy.full((4, 3), number)
+
+        assert [get_batch(number)[0, 0] for number in range(9)] == [*range(9)]
+    """,
+    "an end of an epoch": """
+        def get_batch(batches):
+            return next(batches)
+
+        for epoch in range(2):
+            batches = iter([[1, 2], [3, 4], [5, 6]])
+            assert len(list(iter(lambda: get_batch(batches), None))) == 3
+    """,
+    "threads": """
+        import time
+        from concurrent.futures import ThreadPoolExecutor
+
+        def get_batch(number):
+            time.sleep(0.002)
+            return [number] * 4
+
+        get_batch(0)
+        with ThreadPoolExecutor(4) as pool:
+            assert [batch[0] for batch in pool.map(get_batch, range(200))] == [*range(200)]
+    """,
+}
+
+
+@pytest.mark.parametrize("case", NAMED_FUNCTIONS)
+def test_each_call_of_a_named_function_gets_its_own_result(project, case):
+    code, _, report = finish(start(project, NAMED_FUNCTIONS[case], "--loader=train.py:get_batch"))
+    assert code == 0 and epochs(project), report
+    assert ("NOT MEASURED" in report) == (case == "threads"), report
