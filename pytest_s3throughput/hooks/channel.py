@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import io
 import mmap
 import os
 import pickle
 import tempfile
 import threading
 import weakref
-from enum import IntEnum
+from enum import IntEnum, auto
 
 from ..runtime.roles import Role
 
@@ -23,48 +24,47 @@ _HEADER = 4096
 """The slots fill the first page, and the notes follow."""
 _MOST_BYTES = 64 * 2**20
 """The file is in memory, which must not grow without bound while nobody takes the notes."""
-_LENGTH_BYTES = 4
-"""Each note follows its length."""
 
 
 class Slot(IntEnum):
     """A number that all processes share."""
 
-    END = 0
+    END = auto()
     """Where the notes end."""
-    EPOCH = 1
+    EPOCH = auto()
     """The number of the epoch that began last; 0 while none is open."""
-    ACTIVE = 2
+    ACTIVE = auto()
     """The number of the epoch that last asked for a batch."""
-    PROFILING = 3
+    PROFILING = auto()
     """The number of the last epoch to want stacks; 0 while none does."""
-    STARVED = 4
+    STARVED = auto()
     """While profiling: whether the loop is waiting for a batch."""
-    LOGGED = 5
-    BYTES = 6
-    NANOSECONDS = 7
-    GET = 8
-    HEAD = 9
-    LIST = 10
-    PUT = 11
-    POST = 12
-    DELETE = 13
-    SPARSENESS = 14
+    LOGGED = auto()
+    """The requests since the notes were last taken. The next slots total the requests too."""
+    BYTES = auto()
+    NANOSECONDS = auto()
+    GET = auto()
+    HEAD = auto()
+    LIST = auto()
+    PUT = auto()
+    POST = auto()
+    DELETE = auto()
+    SPARSENESS = auto()
     """How many times as long as usual the sampler of stacks pauses; 0 for once."""
-    RECEIPTS = 15
+    RECEIPTS = auto()
     """How many more successful GETs the audit wants a note of."""
-    LISTENERS = 16
+    LISTENERS = auto()
     """How many audits want to hear of reads between epochs too."""
-    CONNECTOR = 17
+    CONNECTOR = auto()
     """1 once the connector has opened an object, whose requests the tap cannot see."""
-    EXHAUSTED = 18
+    EXHAUSTED = auto()
     """How many times a worker has come to the end of an iterable dataset."""
-    PROFILED_BEFORE = 19
+    PROFILED_BEFORE = auto()
     """The seconds of earlier epochs that belong to the same profile."""
 
 
 class Channel:
-    """A new channel, or with a `descriptor` the far end of another process's."""
+    """A new channel, or with a `descriptor` a worker's end of another process's channel."""
 
     def __init__(self, descriptor: int | None = None) -> None:
         self.owner = os.getpid() if descriptor is None else None
@@ -87,7 +87,7 @@ class Channel:
                 for slot, amount in amounts:
                     self.slots[slot] += amount
                 if data:
-                    self._append(len(data).to_bytes(_LENGTH_BYTES, "little") + data)
+                    self._append(data)
             finally:
                 fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
 
@@ -109,12 +109,10 @@ class Channel:
                 os.ftruncate(self.descriptor, _HEADER)
             finally:
                 fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
+        pickles = io.BytesIO(data)
         notes = []
-        end = 0
-        while end < len(data):
-            start = end + _LENGTH_BYTES
-            end = start + int.from_bytes(data[end:start], "little")
-            notes.append(pickle.loads(data[start:end]))
+        while pickles.tell() < len(data):
+            notes.append(pickle.load(pickles))
         return notes
 
 
