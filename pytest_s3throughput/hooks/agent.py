@@ -26,7 +26,7 @@ Hook = Callable[[], None]
 _channel: Channel | None = None
 _agents: weakref.WeakSet[Agent] = weakref.WeakSet()
 _inherited_agent: Agent | None = None
-"""Keeps the agent of a worker that was not forked alive."""
+"""A worker that was not forked keeps its agent alive here."""
 _thread = threading.local()
 _was_started_by_step = False
 
@@ -131,6 +131,11 @@ def attributed(channel: Channel, note: object) -> object:
     """Return the note, wrapped in `OfStep` if the caller works for the step."""
     is_of_step = _is_in_step() if channel.owner == os.getpid() else _was_started_by_step
     return OfStep(note) if is_of_step else note
+
+
+def send(channel: Channel, note: object) -> None:
+    """Send a note, marked as the step's if the caller works for the step."""
+    channel.send(attributed(channel, note))
 
 
 def _is_in_step() -> bool:

@@ -11,13 +11,12 @@ Each Python of a simulated run loads this module, so it imports little.
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..runtime.roles import Role
-from .imports import when_imported
+from .imports import before_calls, when_imported
 
 FRAME_ROLE = Role.PASSES_THROUGH
 
@@ -25,7 +24,7 @@ SITE_FOLDER = os.path.normpath(os.path.join(__file__, "../../site"))
 """The folder with our sitecustomize.py."""
 
 SITE_VARIABLE = "S3THROUGHPUT_SITE"
-"""Names the same for a script. Our .pth file reads it, since a shell may replace PYTHONPATH."""
+"""Names a script's site folder for our .pth file, since a shell may replace PYTHONPATH."""
 
 Packer = Callable[[], Callable[[], object] | None]
 VariablesSource = Callable[[Mapping[str, str]], Mapping[str, str]]
@@ -73,25 +72,19 @@ def keep_in_environment(source: VariablesSource) -> None:
     `source` gets the variables that the child would have had, and returns those to set.
     """
     if not _sources:
-        when_imported("subprocess", _patch_subprocess)
+        when_imported("subprocess", lambda module: before_calls(module.Popen, "__init__", _amend))
     if source not in _sources:
         _sources.append(source)
 
 
-def _patch_subprocess(module: Any) -> None:
-    original = module.Popen.__init__
-
-    @functools.wraps(original)
-    def start(*arguments: Any, **options: Any) -> None:
-        given = os.environ if options.get("env") is None else options["env"]
-        variables = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
-        for source in _sources:
-            if added := source(variables):
-                variables.update(added)
-                options["env"] = variables
-        original(*arguments, **options)
-
-    module.Popen.__init__ = start
+def _amend(arguments: list[Any], options: dict[str, Any]) -> None:
+    """Add the sources' variables to the options of a new `Popen`."""
+    given = os.environ if options.get("env") is None else options["env"]
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in given.items()}
+    for source in _sources:
+        if added := source(variables):
+            variables.update(added)
+            options["env"] = variables
 
 
 def python_path_with(folder: str, python_path: str | None) -> str:

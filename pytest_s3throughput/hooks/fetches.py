@@ -62,7 +62,7 @@ class Source(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    """One worker's totals so far. Sent for its first batches, then ever less often."""
+    """One worker's totals so far. It sends them for its first batches, then ever less often."""
 
     pid: int
     source: Source
@@ -70,9 +70,9 @@ class Fetched(NamedTuple):
     began: float
     batches: int
     seconds: float
-    """Without its first batch, and without its longest."""
+    """The time in its fetches, without the first and without the longest."""
     indices: tuple[int, ...]
-    """Of this batch, for a map-style dataset."""
+    """The indices of this batch, if the dataset is map-style."""
     has_ended: bool
 
 
@@ -92,19 +92,9 @@ class Busy(NamedTuple):
     """The threads that compute beside Python's. They are counted for one of the first batches."""
 
 
-class _Clocks(NamedTuple):
-    """The running totals whose growth over a fetch `Busy` reports."""
-
-    cpu: float
-    own_cpu: float
-    in_requests: float
-    collecting: float
-
-    @classmethod
-    def read(cls) -> _Clocks:
-        return cls(
-            time.process_time(), time.thread_time(), tap.seconds_in_requests(), collector.total[0]
-        )
+def _read_clocks() -> tuple[float, float, float, float]:
+    """Return the running totals behind `cpu`, `own_cpu`, `in_requests` and `collecting`."""
+    return time.process_time(), time.thread_time(), tap.seconds_in_requests(), collector.total[0]
 
 
 class SlowSample(NamedTuple):
@@ -138,7 +128,7 @@ def follow_iterators() -> None:
 
 
 def iterators_at_work() -> list[object]:
-    """Return them in the order in which they began."""
+    """Return the iterators that have drawn indices, in the order in which they began."""
     iterators = [reference() for reference in _at_work.valuerefs()]
     return [iterator for iterator in iterators if iterator is not None]
 
@@ -197,7 +187,7 @@ def _follow(kind: Any, is_iterable: bool) -> None:
         about = sys.modules["torch.utils.data"].get_worker_info()
         if about and about.dataset is self.dataset:
             if os.getpid() in served and (channel := agent.listening()):
-                channel.send(agent.attributed(channel, Restarted(os.getpid(), time.monotonic())))
+                agent.send(channel, Restarted(os.getpid(), time.monotonic()))
             served.add(os.getpid())
 
     @functools.wraps(original)
@@ -217,7 +207,7 @@ def _follow(kind: Any, is_iterable: bool) -> None:
             state = vars(self)[_STATE] = _Fetches(self, is_iterable, channel, began)
         outer_batch = tap.batch_in_work
         tap.batch_in_work = state.next_batch
-        clocks = _Clocks.read() if state.is_timed else None
+        clocks = _read_clocks() if state.is_timed else None
         timed = state.timing_each(indices)
         try:
             batch = original(self, timed)
@@ -272,8 +262,10 @@ class _Fetches:
         self._source = Source(seed, type(fetcher.dataset).__name__, workers, is_iterable)
         # Without collation, a tuple is one index, such as a shard and a row.
         self._batch_kinds = (list, range, tuple) if fetcher.auto_collation else (list, range)
-        self._batches = self._indices = 0
-        self._seconds = self._longest = 0.0
+        self._batches = 0
+        self._indices = 0
+        self._seconds = 0.0
+        self._longest = 0.0
         is_map_style = fetcher.auto_collation and not is_iterable
         self._times_samples = is_map_style and _loads_one_by_one(fetcher.dataset)
         self._usual_samples = 0
@@ -284,27 +276,20 @@ class _Fetches:
 
     @property
     def next_batch(self) -> int:
-        """Return its number in the epoch, given that a map-style dataset's workers take turns."""
+        """The next batch's number in the epoch, given that the workers take turns."""
         return self._batches * max(self._source.workers, 1) + self._worker
 
     @property
     def is_timed(self) -> bool:
         return bool(self._source.workers) and self._batches < TIMED_BATCHES
 
-    def send_time(self, channel: Channel, began: float, before: _Clocks) -> None:
+    def send_time(self, channel: Channel, began: float, before: tuple[float, ...]) -> None:
         """Report a fetch. `before` is what the clocks read when it began."""
-        after = _Clocks.read()
-        note = Busy(
-            pid=os.getpid(),
-            began=began,
-            ended=time.monotonic(),
-            cpu=after.cpu - before.cpu,
-            own_cpu=after.own_cpu - before.own_cpu,
-            in_requests=after.in_requests - before.in_requests,
-            collecting=after.collecting - before.collecting,
-            native_threads=busy_native_threads() if self._batches == _BATCH_FOR_THREADS else 0,
-        )
-        channel.send(agent.attributed(channel, note))
+        cpu, own_cpu, in_requests, collecting = map(operator.sub, _read_clocks(), before)
+        ended = time.monotonic()
+        threads = busy_native_threads() if self._batches == _BATCH_FOR_THREADS else 0
+        note = Busy(os.getpid(), began, ended, cpu, own_cpu, in_requests, collecting, threads)
+        agent.send(channel, note)
 
     def timing_each(self, indices: Any) -> object:
         """Return the indices for torch's fetcher, in a form that times each sample if it can."""
@@ -321,23 +306,23 @@ class _Fetches:
         usual = self._usual_seconds / max(self._usual_samples - 1, 1)
         if seconds > SLOW_SAMPLE and seconds > _TIMES_THE_USUAL * usual > 0:
             name = str(index) if isinstance(index, int | str) else type(index).__name__
-            channel.send(agent.attributed(channel, SlowSample(os.getpid(), name, seconds, usual)))
+            agent.send(channel, SlowSample(os.getpid(), name, seconds, usual))
             return
         if self._usual_samples:  # The first sample pays for opening files and clients.
             self._usual_seconds += seconds
         self._usual_samples += 1
 
     def add(self, channel: Channel, indices: Any, seconds: float) -> None:
-        self._batches = count = self._batches + 1
-        if count > 1:
+        self._batches += 1
+        if self._batches > 1:
             self._seconds += seconds
             self._longest = max(self._longest, seconds)
         if self._generators:
             for drawn in self._generators.after_batch(self._source.seed):
-                channel.send(agent.attributed(channel, drawn))
+                agent.send(channel, drawn)
             if self._generators.is_done:
                 self._generators = None
-        is_power_of_two = count.bit_count() == 1
+        is_power_of_two = self._batches.bit_count() == 1
         if self._indices < _FIRST_INDICES or is_power_of_two:
             numbers: tuple[int, ...] = ()
             with contextlib.suppress(Exception):  # A sampler may give anything.
@@ -358,4 +343,4 @@ class _Fetches:
             indices=indices,
             has_ended=has_ended,
         )
-        channel.send(agent.attributed(channel, note))
+        agent.send(channel, note)

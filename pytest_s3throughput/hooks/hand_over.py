@@ -21,6 +21,8 @@ from .torch_internals import worker_pids
 FRAME_ROLE = Role.PASSES_THROUGH
 
 _STATE = "_s3throughput_hand_over"
+LISTENER = "_s3throughput_listener"
+"""An iterator may keep a function here, which gets each message as it comes from a worker."""
 _ITERATORS = {
     "torch.utils.data.dataloader": "_MultiProcessingDataLoaderIter",
     "torchdata.stateful_dataloader.stateful_dataloader": "_StatefulMultiProcessingDataLoaderIter",
@@ -61,16 +63,19 @@ def _follow(name: str, module: Any) -> None:
 
     @functools.wraps(original)
     def receive(self: Any, *arguments: object, **options: object) -> object:
-        channel = agent.listening()
-        if not channel or channel.owner != os.getpid():
-            return original(self, *arguments, **options)
-        state = vars(self).get(_STATE)
-        if not state or state.epoch != channel.slots[Slot.EPOCH]:
-            state = vars(self)[_STATE] = _Receipts(self, channel.slots[Slot.EPOCH])
         began = time.monotonic()
         message = original(self, *arguments, **options)
-        if note := state.note(self, message, began, time.monotonic()):
-            channel.send(agent.attributed(channel, note))
+        ended = time.monotonic()
+        state = vars(self)
+        if LISTENER in state:
+            state[LISTENER](message)
+        channel = agent.listening()
+        if channel and channel.owner == os.getpid():
+            epoch = channel.slots[Slot.EPOCH]
+            if _STATE not in state or state[_STATE].epoch != epoch:
+                state[_STATE] = _Receipts(self, epoch)
+            if note := state[_STATE].note(self, message, began, ended):
+                agent.send(channel, note)
         return message
 
     kind._get_data = receive  # noqa: SLF001
@@ -109,7 +114,7 @@ def _has_forked(iterator: Any) -> bool:
 
 
 def _tensors_in(part: object, depth: int) -> int:
-    """Count without calling any code of the user's, since that may change the batch."""
+    """Count a batch's tensors without calling any code of the user's, which may change it."""
     if isinstance(part, sys.modules["torch"].Tensor):
         return 1
     if not depth:

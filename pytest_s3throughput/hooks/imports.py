@@ -1,4 +1,4 @@
-"""Patches a library once it is imported, without importing it.
+"""Patches a library once it is imported, without importing it, and intercepts its calls.
 
 This runs in Pythons that have none of our dependencies, so it uses only the standard library.
 """
@@ -6,6 +6,7 @@ This runs in Pythons that have none of our dependencies, so it uses only the sta
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -13,10 +14,29 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from ..runtime.roles import Role
+
+FRAME_ROLE = Role.PASSES_THROUGH
+
 Patch = Callable[[ModuleType], None]
+Before = Callable[[list[Any], dict[str, Any]], object]
+"""Gets a call's positional and keyword arguments before it is made, and may change them."""
 
 # This is global, as the import system is.
 _waiting: dict[str, list[Patch]] = {}
+
+
+def before_calls(owner: object, name: str, before: Before) -> None:
+    """Patch a module's function or a class's method, so that `before` sees each call first."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*given: Any, **options: Any) -> Any:
+        arguments = list(given)
+        before(arguments, options)
+        return original(*arguments, **options)
+
+    setattr(owner, name, wrapper)
 
 
 def when_imported(name: str, patch: Patch) -> None:

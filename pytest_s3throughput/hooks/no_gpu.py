@@ -17,7 +17,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from ..runtime.roles import PACKAGE, Role
-from .imports import when_imported
+from .imports import before_calls, when_imported
 
 FRAME_ROLE = Role.PASSES_THROUGH
 
@@ -143,14 +143,6 @@ def _on_cpu(note: Note, device: object) -> object:
     return device
 
 
-def _cpu_type(note: Note, kind: object) -> object:
-    """Return "torch.FloatTensor" for "torch.cuda.FloatTensor", and anything else as it is."""
-    if isinstance(kind, str) and kind.startswith("torch.cuda."):
-        note("CUDA")
-        return kind.replace(".cuda.", ".")
-    return kind
-
-
 def _patch_moves(torch: Any, note: Note) -> None:
     original_to = torch.Tensor.to
 
@@ -168,15 +160,15 @@ def _patch_moves(torch: Any, note: Note) -> None:
 
         return stay
 
-    def with_cpu_types(original: Callable[..., object]) -> Callable[..., object]:
-        def call(*arguments: object, **options: object) -> object:
-            return original(*(_cpu_type(note, value) for value in arguments), **options)
-
-        return call
+    def use_cpu_types(arguments: list[Any], _: object) -> None:
+        for place, kind in enumerate(arguments):
+            if isinstance(kind, str) and kind.startswith("torch.cuda."):
+                note("CUDA")
+                arguments[place] = kind.replace(".cuda.", ".")
 
     torch.Tensor.to = to
-    torch.Tensor.type = with_cpu_types(torch.Tensor.type)
-    torch.set_default_tensor_type = with_cpu_types(torch.set_default_tensor_type)
+    before_calls(torch.Tensor, "type", use_cpu_types)
+    before_calls(torch, "set_default_tensor_type", use_cpu_types)
     torch.Tensor.cuda = staying("CUDA")
     torch.UntypedStorage.cuda = staying("CUDA")
     torch.Tensor.record_stream = staying("CUDA")
@@ -253,15 +245,9 @@ def _patch_distributed(torch: Any, note: Note) -> None:
     distributed = torch.distributed
     _pretend(distributed, {"is_nccl_available": _giving(True)}, functools.partial(note, "NCCL"))
     for name, place in (("init_process_group", 0), ("new_group", 2)):
-        with_gloo = _with_gloo(getattr(distributed, name), place, note)
-        setattr(distributed, name, with_gloo)
-        setattr(distributed.distributed_c10d, name, with_gloo)
-    original_barrier = distributed.barrier
-
-    def barrier(*arguments: object, device_ids: object = None, **options: object) -> object:
-        return original_barrier(*arguments, **options)
-
-    distributed.barrier = barrier
+        before_calls(distributed, name, functools.partial(_use_gloo, note, place))
+        setattr(distributed.distributed_c10d, name, getattr(distributed, name))
+    before_calls(distributed, "barrier", lambda _, options: options.pop("device_ids", None))
     if mesh := getattr(getattr(distributed, "device_mesh", None), "DeviceMesh", None):
         original_init = mesh.__init__
         mesh.__init__ = lambda self, device_type, *arguments, **options: original_init(
@@ -309,20 +295,15 @@ def _patch_sharding(torch: Any, note: Note, fsdp: ModuleType) -> None:
     sharded.state_dict_type = _Idle
 
 
-def _with_gloo(original: Callable[..., object], place: int, note: Note) -> Callable[..., object]:
-    """Wrap a function that makes a process group, whose argument at `place` is the backend."""
-
-    @functools.wraps(original)
-    def make(*arguments: object, **options: object) -> object:
-        asked = arguments[place] if len(arguments) > place else options.get("backend")
-        if "nccl" in str(asked).lower():
-            note("NCCL")
-        if len(arguments) > place:
-            arguments = (*arguments[:place], "gloo", *arguments[place + 1 :])
-        else:
-            options["backend"] = "gloo"
-        options.pop("device_id", None)
-        options.pop("pg_options", None)
-        return original(*arguments, **options)
-
-    return make
+def _use_gloo(note: Note, place: int, arguments: list[Any], options: dict[str, Any]) -> None:
+    """Change a call that makes a process group, whose argument at `place` is the backend."""
+    if len(arguments) > place:
+        asked = arguments[place]
+        arguments[place] = "gloo"
+    else:
+        asked = options.get("backend")
+        options["backend"] = "gloo"
+    if "nccl" in str(asked).lower():
+        note("NCCL")
+    options.pop("device_id", None)
+    options.pop("pg_options", None)

@@ -53,7 +53,7 @@ def _follow_picks(filters: Any) -> None:
             epoch = channel.slots[Slot.EPOCH]
             if isinstance(size, int) and last_noted_in.get(size) != epoch:
                 last_noted_in[size] = epoch
-                channel.send(agent.attributed(channel, Buffer(size)))
+                agent.send(channel, Buffer(size))
         return item
 
     filters.pick = noted_pick

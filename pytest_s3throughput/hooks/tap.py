@@ -31,7 +31,7 @@ from ..results.traffic import (
 from ..runtime.roles import Role
 from . import agent, boto
 from .channel import Channel, Slot
-from .imports import when_imported
+from .imports import before_calls, when_imported
 
 FRAME_ROLE = Role.PASSES_THROUGH
 
@@ -227,7 +227,7 @@ def _note_failure(channel: Channel, failure: Failure) -> None:
     if has_room or failure.status not in ABSENT:
         _failed_keys.add(failure.key)
         failure = failure._replace(pid=os.getpid(), batch=batch_in_work)
-        channel.send(agent.attributed(channel, failure))
+        agent.send(channel, failure)
 
 
 def _note_failed_call(error: Exception, *arguments: Any) -> None:
@@ -301,26 +301,19 @@ def _noting_errors(method: Any, note: Callable[..., None]) -> Any:
 
 
 def _flag_reads(kind: Any) -> None:
-    get_object = kind.get_object
-
-    @functools.wraps(get_object)
-    def flagged(*arguments: Any, **options: Any) -> Any:
+    def flag(*_: object) -> None:
         if channel := agent.auditing():
             channel.slots[Slot.CONNECTOR] = 1
-        return get_object(*arguments, **options)
 
-    kind.get_object = flagged
+    before_calls(kind, "get_object", flag)
 
 
 def _time_writer(kind: Any) -> None:
     """Note the connector's uploads at its writer, since native code sends its requests."""
-    original_write = kind.write
     original_close = kind.close
 
-    @functools.wraps(original_write)
-    def write(self: Any, *arguments: Any, **options: Any) -> Any:
-        vars(self).setdefault(_BEGAN, time.monotonic())
-        return original_write(self, *arguments, **options)
+    def note_start(arguments: list[Any], _: object) -> None:
+        vars(arguments[0]).setdefault(_BEGAN, time.monotonic())
 
     @functools.wraps(original_close)
     def close(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -332,28 +325,24 @@ def _time_writer(kind: Any) -> None:
             if began and (channel := agent.listening()):
                 channel.send(Upload(os.getpid(), began, time.monotonic(), size))
 
-    kind.write = write
+    before_calls(kind, "write", note_start)
     kind.close = close
 
 
 def _refund_unread(kind: Any) -> None:
     """Take unread bytes off the count. A reader that seeks drops its reply part-way."""
 
-    def refunding(original: Any) -> Any:
-        @functools.wraps(original)
-        def end(self: Any, *arguments: Any, **options: Any) -> Any:
-            epoch, size = vars(self).pop(_COUNTED, (0, 0))
-            unread = size - getattr(self, "_amount_read", size)
-            # A body that was never read may have been handed on as its raw stream.
-            channel = agent.listening() if 0 < unread < size else None
-            if channel and channel.slots[Slot.EPOCH] == epoch:
-                channel.send(None, (Slot.BYTES, -unread))
-            return original(self, *arguments, **options)
+    def refund(arguments: list[Any], _: object) -> None:
+        body = arguments[0]
+        epoch, size = vars(body).pop(_COUNTED, (0, 0))
+        unread = size - getattr(body, "_amount_read", size)
+        # A body that was never read may have been handed on as its raw stream.
+        channel = agent.listening() if 0 < unread < size else None
+        if channel and channel.slots[Slot.EPOCH] == epoch:
+            channel.send(None, (Slot.BYTES, -unread))
 
-        return end
-
-    kind.close = refunding(kind.close)
-    kind.__del__ = refunding(kind.__del__)
+    before_calls(kind, "close", refund)
+    before_calls(kind, "__del__", refund)
 
 
 def _count_clients(kind: Any) -> None:
@@ -393,7 +382,7 @@ def _follow_connections(kind: Any) -> None:
         if self.sock is not None and pid != os.getpid():
             vars(self)[_CONNECTION] = os.getpid(), number  # One note for each socket is enough.
             note = InheritedConnection(os.getpid(), agent.callers(inspect.currentframe()))
-            channel.send(agent.attributed(channel, note))
+            agent.send(channel, note)
         try:
             return original(self, *arguments, **options)
         finally:

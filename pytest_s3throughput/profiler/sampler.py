@@ -354,7 +354,7 @@ class _Sampler:
             collecting=min(seconds, collector.total[0] - self._collected),
         )
         self._collected += tick.collecting
-        self._channel.send(agent.attributed(self._channel, tick))
+        agent.send(self._channel, tick)
         self._new_frames = []
 
     def _rows(self, elapsed: float, late: float) -> list[tuple[object, ...]]:

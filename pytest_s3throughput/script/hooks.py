@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..hooks import collector
-from ..hooks.imports import when_imported
+from ..hooks.imports import before_calls, when_imported
 from ..runtime.roles import Role
 from .functions import holds_batches, wrap_when_defined
 from .records import Folder, Outline, Topic
@@ -73,7 +73,6 @@ def _prepare_to_drive(torch: Any) -> None:
     from torch.optim.optimizer import register_optimizer_step_pre_hook
 
     from ..hooks import no_gpu
-    from ..hooks.sources import intercept
     from . import isolation
 
     def before_step(*_: object) -> None:
@@ -85,15 +84,13 @@ def _prepare_to_drive(torch: Any) -> None:
             driver.has_optimizer = True
 
     register_optimizer_step_pre_hook(before_step)
-    intercept(torch.optim.Optimizer, before_optimizer)
+    before_calls(torch.optim.Optimizer, "__init__", before_optimizer)
     if torch.distributed.is_available():
         isolation.use_own_ports(torch, _folder)
     no_gpu.install(torch, functools.cache(functools.partial(_folder.note, Topic.STAND_IN)))
 
 
 def _patch_torch(module: Any) -> None:
-    from ..hooks.sources import intercept
-
     kind = module.DataLoader
 
     def follow_subclass(subclass: type, /, **options: object) -> None:
@@ -103,7 +100,7 @@ def _patch_torch(module: Any) -> None:
     with _folder.harmless():
         _follow(kind)
         kind.__init_subclass__ = classmethod(follow_subclass)
-        intercept(kind, _note_site)
+        before_calls(kind, "__init__", _note_site)
 
 
 def _patch_accelerate(module: Any) -> None:
@@ -113,10 +110,10 @@ def _patch_accelerate(module: Any) -> None:
                 _follow(kind)
 
 
-def _note_site(loader: object, arguments: object) -> None:
+def _note_site(arguments: list[Any], options: object) -> None:
     with _folder.harmless():
         if follower := _driver() if _outline.is_driven else _observer():
-            follower.sites.note(loader)
+            follower.sites.note(arguments[0])
 
 
 def _is_worker() -> bool:

@@ -6,13 +6,12 @@ so it imports little.
 
 from __future__ import annotations
 
-import functools
 import socket
 from collections.abc import Mapping
 from typing import Any
 
 from ..hooks import boto
-from ..hooks.imports import when_imported
+from ..hooks.imports import before_calls, when_imported
 from ..results.errors import StoreError
 from ..runtime.roles import Role
 from .records import Folder
@@ -52,14 +51,8 @@ def install(has_simulator: bool) -> None:
 
 
 def _patch_wandb(module: Any) -> None:
-    """An argument such as mode="online" would overrule the variable."""
-    original = module.init
-
-    @functools.wraps(original)
-    def init(*arguments: object, **options: object) -> object:
-        return original(*arguments, **options | {"mode": "disabled"})
-
-    module.init = init
+    # An argument such as mode="online" would overrule the variable.
+    before_calls(module, "init", lambda _, options: options.update(mode="disabled"))
     module.login = lambda *arguments, **options: True
 
 
