@@ -21,7 +21,7 @@ from ..results.traffic import Failure, Traffic
 from ..runtime.roles import Role
 from . import sampler
 from .hotspots import Profile, charged, tally
-from .sampler import EarlierThreads, Row, Tick
+from .sampler import Row, Tick
 
 FRAME_ROLE = Role.MEASURES
 
@@ -55,6 +55,8 @@ class Inspection:
     """The PIDs of its workers, if it is a DataLoader."""
     of_step: list[object] = field(default_factory=list)
     """Notes that are known to be none of this loader's."""
+    earlier_threads: Collection[int | None] = ()
+    """The native IDs of the threads that the loop's process had before the epoch."""
 
     def of(self, kind: type[T]) -> list[T]:
         """Return the notes of this kind that may be this loader's."""
@@ -171,6 +173,7 @@ class Inspector:
         self.notes: list[object] = []
         self.counts: Counter[Slot] = Counter()
         self.was_alone = not inbox.open
+        self._earlier_threads = [thread.native_id for thread in threading.enumerate()]
         agent.runs_a_loop()
         if self.was_alone:
             take_log()
@@ -239,6 +242,7 @@ class Inspector:
             was_alone=self.was_alone,
             workers=workers,
             of_step=of_step,
+            earlier_threads=self._earlier_threads,
         )
 
 
@@ -280,8 +284,7 @@ def profile_of(
         return is_ours and tick.active == seen.number
 
     ticks = [note for note in seen.notes if isinstance(note, Tick) and note.at <= until]
-    listings = [note for note in seen.notes if isinstance(note, EarlierThreads)][:1]
-    earlier = [(note.pid, thread) for note in listings for thread in note.threads]
+    earlier = [(os.getpid(), thread) for thread in seen.earlier_threads]
     found = tally(ticks, is_own, earlier, batches, files)
     is_async = any(getattr(note, "is_async", False) for note in seen.notes)
     if buffered:

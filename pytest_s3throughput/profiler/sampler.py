@@ -212,13 +212,6 @@ class Tick(NamedTuple):
     """The part of `seconds` that the garbage collector took."""
 
 
-class EarlierThreads(NamedTuple):
-    """The threads of the loop's process from before the epoch."""
-
-    pid: int
-    threads: frozenset[int | None]
-
-
 # These are global, as the switch interval is.
 _usual_interval: float | None = None
 _loop_threads: set[int | None] = set()
@@ -234,8 +227,6 @@ def begin(channel: Channel, number: int) -> None:
     _loop_threads.update([threading.get_ident(), threading.main_thread().ident])
     channel.slots[Slot.PROFILING] = number
     channel.slots[Slot.STARVED] = True
-    threads = frozenset(thread.native_id for thread in threading.enumerate())
-    channel.send(EarlierThreads(os.getpid(), threads))
     if _own_thread and _own_thread.is_alive():
         _has_ended.clear()
     else:
