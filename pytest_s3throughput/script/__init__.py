@@ -6,7 +6,7 @@
 | Module | For | Runs in | Its job |
 |---|---|---|---|
 | `hooks`, `functions` | both | the script | patch DataLoader, or the named function |
-| `loaders`, `choice` | both | the script | describe a loader, and tell which one trains |
+| `loaders` | both | the script | describe a loader, and tell which one trains |
 | `records` | both | both | what they leave for each other in a temporary folder |
 | `source` | both | the command | serves a folder as the script's bucket |
 | `supervisor` | run | the command | starts the script, and passes signals on |

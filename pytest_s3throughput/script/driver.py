@@ -37,10 +37,9 @@ from ..results.errors import AuditError, ThroughputError
 from ..results.redaction import redact
 from ..runtime.roles import Role
 from ..runtime.scratch import settle_sockets
-from . import choice
-from .choice import Candidate
+from . import loaders
 from .functions import holds_batches, split
-from .loaders import Calls, Sites, describe, rank_and_ranks, reading_context
+from .loaders import Calls, Candidate, Sites, describe, rank_and_ranks, reading_context
 from .records import Cause, Failure, Folder, Pipes, Ready, State, Topic
 
 FRAME_ROLE = Role.CATCHES_STALLS | Role.PASSES_THROUGH
@@ -83,10 +82,10 @@ class Driver:
         """Drive this loader or another that has been built, or else let the script go on."""
         if self._is_driving or not is_outermost or split(self._orders.loader):
             return open_loader()
-        candidates = choice.in_sight(loader, self._files)
+        candidates = loaders.in_sight(loader, self._files)
         try:
-            chosen = choice.choose(candidates, self._orders.loader, self._is_too_early)
-        except choice.Unclear as doubt:
+            chosen = loaders.choose(candidates, self._orders.loader, self._is_too_early)
+        except loaders.Unclear as doubt:
             names = {candidate.name: self._describe(candidate) for candidate in doubt.candidates}
             self._give_up(Failure(Cause.UNCLEAR, loaders=names))
         if chosen:
@@ -96,14 +95,14 @@ class Driver:
         return self._shortened(time.monotonic(), open_loader())
 
     def _is_too_early(self) -> bool:
-        return not self.has_optimizer and choice.expects_better_loader(self._files)
+        return not self.has_optimizer and loaders.expects_better_loader(self._files)
 
     def _take(self, chosen: Candidate, candidates: list[Candidate]) -> NoReturn:
         _, ranks = rank_and_ranks()
         wrapper = None
         holder = type(chosen.wrapper).__name__ if chosen.wrapper is not None else None
         if chosen is candidates[0]:  # With several ranks, a library's wrapper may wait for others.
-            wrapper = choice.wrapper_on_stack(self._files, may_cross_libraries=ranks == 1)
+            wrapper = loaders.wrapper_on_stack(self._files, may_cross_libraries=ranks == 1)
         elif holder:
             wrapper = holder, chosen.wrapper
         left_out = None if wrapper else holder
@@ -147,10 +146,10 @@ class Driver:
         """Drive the function that --loader names, unless this call is for other data."""
         if self._is_driving:
             return call()
-        leanings = set(map(choice.leaning, choice.words_in(call)))
+        leanings = set(map(loaders.leaning, loaders.words_in(call)))
         if call.args and hasattr(call.args[0], call.func.__name__):  # It is a method.
-            leanings.add(choice.in_sight(call.args[0], self._files)[0].leaning)
-        is_evaluation = choice.leaning_of_callers() < 0 or not choice.has_gradients()
+            leanings.add(loaders.in_sight(call.args[0], self._files)[0].leaning)
+        is_evaluation = loaders.leaning_of_callers() < 0 or not loaders.has_gradients()
         if -1 in leanings or (is_evaluation and 1 not in leanings):
             return call()
         self._is_driving = True  # The function may open a loader itself.
@@ -166,7 +165,7 @@ class Driver:
         """Stop a script whose optimizer is about to step, since it has passed its loader by."""
         if self._is_driving:
             raise _RunsModel
-        frames = choice.callers()
+        frames = loaders.callers()
         site = own_site(self._files, frames[0])
         self._give_up(
             Failure(
@@ -277,7 +276,7 @@ class Driver:
 
 def _is_in_for_loop() -> bool:
     """Return whether the batch is asked for by a `for` statement, and not by a call of `next`."""
-    frame = choice.callers()[0]
+    frame = loaders.callers()[0]
     return dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER"
 
 
@@ -353,7 +352,7 @@ def _without_model() -> Iterator[None]:
     def refuse(module: Any, inputs: object) -> None:
         is_here = (os.getpid(), threading.get_ident()) == here
         if is_here and next(module.parameters(), None) is not None:
-            modules = (str(frame.f_globals.get("__name__")) for frame in choice.callers())
+            modules = (str(frame.f_globals.get("__name__")) for frame in loaders.callers())
             if not any(name.endswith("_utils.fetch") for name in modules):
                 raise _RunsModel
 

@@ -185,7 +185,7 @@ def _on_call(call: functools.partial[Any]) -> Any:
         return driver.call(call) if driver else call()
     if _thread.is_in_loader or not _observer():
         return call()
-    from .choice import has_gradients, words_in
+    from .loaders import has_gradients, words_in
 
     # Calls for other data, such as get_batch("val"), belong to another loader.
     owner = call.args[0] if call.args and hasattr(call.args[0], call.func.__name__) else None

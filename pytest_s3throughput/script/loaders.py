@@ -1,17 +1,24 @@
-"""What can be told of a script's loader from outside: its arguments, its origin and its use.
+"""Describes a script's loaders from outside, and tells which one trains before any step has run.
 
 Both the observer of `run` and the driver of `check` use this.
 """
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
+import gc
 import inspect
 import itertools
 import os
+import re
 import sys
 import weakref
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ..hooks.sources import Site, SourceFiles, own_site
@@ -19,14 +26,266 @@ from ..meter.context import ReadingContext
 from ..meter.loaders import attribute, facts_of, is_a, length_of
 from ..meter.monitor import Monitor
 from ..meter.reads import ReadHistory
-from ..runtime.roles import Role
-from .choice import has_gradients, is_shuffled, leaning, words_in
+from ..runtime.roles import PACKAGE, Role
 from .records import Description, Orders
 
 FRAME_ROLE = Role.PASSES_THROUGH
 
-
+_TRAINING_WORDS = {"train", "training", "trn", "pretrain", "fit"}
+_OTHER_WORDS = set(
+    "val valid validate validation eval evaluate evaluation test testing dev predict sanity "
+    "stats statistics mean calibrate calibration".split()
+)
+_DEEPEST = 5
+"""This reaches a loader such as data["train"].loader.pipeline[0] from the script's variable."""
+_LARGEST_CONTAINER = 200
+"""A larger one holds data, and no loaders."""
+_MOST_OBJECTS = 20_000
+"""Looking at this many takes some tens of milliseconds."""
+_OPAQUE = (ModuleType, FunctionType, type, str, bytes, int, float)
 _COUNTERS = {"step", "i", "it", "iter", "iteration", "iter_num", "idx", "index", "batch_idx"}
+
+
+def leaning(name: str) -> int:
+    """Return 1 for a name such as `train_loader`, -1 for `train_eval_loader`, and otherwise 0."""
+    words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+    if words & _OTHER_WORDS:
+        return -1
+    return 1 if words & _TRAINING_WORDS else 0
+
+
+def words_in(call: functools.partial[Any]) -> list[str]:
+    """Return the arguments of a call that may say which data it is for, such as "val"."""
+    values = (*call.args, *call.keywords.values())
+    words = [value for value in values if isinstance(value, str) and leaning(value)]
+    for name, value in call.keywords.items():
+        if isinstance(value, bool) and leaning(name) > 0:
+            words.append("train" if value else "eval")
+    return [word for word in words if word.isidentifier()]
+
+
+def callers() -> list[FrameType]:
+    """Return the frames of the script and its libraries, the innermost first."""
+    frames = []
+    frame = inspect.currentframe()
+    while frame:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] != PACKAGE:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def leaning_of_callers() -> int:
+    """Return the leaning of the innermost function whose name says what it does."""
+    for frame in callers():
+        name = frame.f_code.co_name
+        does_both = {1, -1} <= set(map(leaning, name.split("_")))  # As `train_and_evaluate` does.
+        if leaning(name) and not does_both:
+            return leaning(name)
+    return 0
+
+
+def has_gradients() -> bool:
+    torch = sys.modules.get("torch")
+    return bool(torch is None or torch.is_grad_enabled())
+
+
+def is_shuffled(loader: object) -> bool:
+    batch_sampler = attribute(loader, "batch_sampler")
+    wrapped_by_accelerate = attribute(batch_sampler, "batch_sampler")
+    for holder in (loader, batch_sampler, wrapped_by_accelerate):
+        sampler = attribute(holder, "sampler")
+        if "Random" in type(sampler).__name__ or attribute(sampler, "shuffle") is True:
+            return True
+    return False
+
+
+@dataclass
+class Candidate:
+    loader: Any
+    paths: list[str] = field(default_factory=list)
+    """The ways to it from the script's variables, such as `loaders.train`."""
+    wrapper: object = None
+    """An iterable of the user's own class, or a pipeline, that holds it."""
+
+    @property
+    def name(self) -> str:
+        """What to call it in a report, and in --loader."""
+        public = [path for path in self.paths if "._" not in path]
+        return next(filter(leaning, public), public[0] if public else self._dataset)
+
+    @property
+    def has_variable(self) -> bool:
+        return self.name != self._dataset
+
+    @property
+    def _dataset(self) -> str:
+        dataset = attribute(self.loader, "dataset")
+        return type(self.loader if dataset is None else dataset).__name__
+
+    def is_called(self, name: str) -> bool:
+        return name == self._dataset or any(f".{path}".endswith(f".{name}") for path in self.paths)
+
+    @property
+    def leaning(self) -> int:
+        """That of its names. One that is for training holds, since it may be evaluated too."""
+        leanings = set(map(leaning, self.paths))
+        return 1 if 1 in leanings else min(leanings, default=0)
+
+    @property
+    def score(self) -> int:
+        """The higher, the likelier it trains. A name counts for more than shuffling."""
+        return 2 * self.leaning + is_shuffled(self.loader)
+
+
+def in_sight(current: object, files: SourceFiles) -> list[Candidate]:
+    """Return `current`, and then each other DataLoader that the script's variables lead to."""
+    found = {id(current): Candidate(current)}
+    waiting: deque[tuple[str, object, object]] = deque()
+    for frame in reversed(callers()):
+        if _is_own(frame, files) and not _is_wrapping(frame):
+            waiting += [(name, value, None) for name, value in frame.f_locals.items()]
+    seen: set[int] = set()
+    while waiting and len(seen) < _MOST_OBJECTS:
+        path, value, holder = waiting.popleft()
+        if value is current or (is_a(value, "DataLoader") and not _holds_loader(value)):
+            candidate = found.setdefault(id(value), Candidate(value))
+            candidate.paths.append(path.removesuffix(".base_dataloader"))
+            if _is_own_iterable(holder, files) or _may_wrap(holder):
+                candidate.wrapper = holder
+        elif id(value) not in seen and path.count(".") < _DEEPEST:
+            seen.add(id(value))
+            holder = holder if _may_wrap(holder) else value  # A pipeline has a list of stages.
+            waiting += [(f"{path}.{name}", part, holder) for name, part in _parts(value)]
+    return list(found.values())
+
+
+def _holds_loader(value: object) -> bool:
+    return any(is_a(part, "DataLoader") for _, part in _parts(value))
+
+
+def _parts(value: Any) -> Iterable[tuple[object, object]]:
+    """Return what an object holds, without running any code of its own."""
+    kind = type(value)
+    if issubclass(kind, _OPAQUE) or (is_a(value, "Module", "Dataset") and not _may_wrap(value)):
+        return ()
+    if issubclass(kind, dict):
+        return list(dict.items(value)) if dict.__len__(value) < _LARGEST_CONTAINER else ()
+    if kind in (list, tuple):
+        return list(enumerate(value)) if len(value) < _LARGEST_CONTAINER else ()
+    with contextlib.suppress(AttributeError):
+        return list(object.__getattribute__(value, "__dict__").items())
+    return ()
+
+
+def _may_wrap(value: object) -> bool:
+    """Return whether it is a dataset that may hold a loader, as a pipeline of WebDataset does."""
+    return is_a(value, "IterableDataset")
+
+
+def _is_own(frame: FrameType, files: SourceFiles) -> bool:
+    return files.is_own(str(frame.f_globals.get("__name__")), frame.f_code.co_filename)
+
+
+def _is_own_iterable(value: object, files: SourceFiles) -> bool:
+    method = getattr(type(value), "__iter__", None)
+    if not isinstance(method, FunctionType):
+        return False
+    return files.is_own(method.__module__, method.__code__.co_filename)
+
+
+class Unclear(Exception):
+    """Several loaders are equally likely to be the one that trains."""
+
+    def __init__(self, candidates: list[Candidate]) -> None:
+        self.candidates = candidates
+
+
+def expects_better_loader(files: SourceFiles) -> bool:
+    """Return whether the running files make a loader that shuffles, or is named for training."""
+    for file in {frame.f_code.co_filename for frame in callers() if _is_own(frame, files)}:
+        for node in ast.walk(files.syntax(file)):
+            if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("DataLoader"):
+                if "shuffle=True" in map(ast.unparse, node.keywords):
+                    return True
+            elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                is_loader = "loader" in node.id.lower() or "dl" in node.id.split("_")
+                if is_loader and leaning(node.id) > 0:
+                    return True
+    return False
+
+
+def choose(
+    candidates: list[Candidate], name: str | None, may_wait: Callable[[], bool]
+) -> Candidate | None:
+    """Return the loader to measure, or None if it has yet to come. The first is being opened.
+
+    `may_wait` says whether to pass over a loader of which nothing says that it trains.
+    """
+    if name:
+        return next((candidate for candidate in candidates if candidate.is_called(name)), None)
+    current = candidates[0]
+    context = leaning_of_callers() if has_gradients() else -1
+    if current.leaning < 0 or (context < 0 and current.leaning == 0):
+        likely = [candidate for candidate in candidates[1:] if candidate.score > 0]
+        best = max((candidate.score for candidate in likely), default=0)
+        tied = [candidate for candidate in likely if candidate.score == best]
+        return tied[0] if len(tied) == 1 else None
+    best = max(candidate.score for candidate in candidates)
+    tied = [candidate for candidate in candidates if candidate.score == best]
+    if context > 0 and best <= 0:  # Only the loop's function says anything.
+        return current
+    if best <= 0 and may_wait():  # It is for a peek at one batch, or for statistics.
+        return None
+    if len(tied) > 1:
+        raise Unclear(tied)
+    return tied[0]
+
+
+def _is_wrapping(frame: FrameType) -> bool:
+    code = frame.f_code
+    return bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name in ("__iter__", "__next__")
+
+
+def wrapper_on_stack(files: SourceFiles, may_cross_libraries: bool) -> tuple[str, Any] | None:
+    """Return the name of the outermost wrapper that is opening a loader, and the wrapper.
+
+    That is a library's pipeline, the user's iterable, or a function that calls the user's generator
+    function again with its arguments.
+    """
+    found = None
+    for frame in callers():
+        is_own = _is_own(frame, files)
+        if not is_own and _may_wrap(pipeline := frame.f_locals.get("self")):
+            found = type(pipeline).__name__, pipeline
+        elif not _is_wrapping(frame) or not (is_own or may_cross_libraries):
+            break
+        elif is_own:
+            found = _started_again(frame) or found
+    return found
+
+
+def _started_again(frame: FrameType) -> tuple[str, Any] | None:
+    code = frame.f_code
+    given = inspect.getargvalues(frame)
+    if code.co_name == "__iter__" and given.args:
+        wrapper = given.locals.get(given.args[0])
+        return type(wrapper).__name__, wrapper
+    function = next(_functions_with(code), None)
+    if code.co_name == "__next__" or not function or not code.co_name.isidentifier():
+        return None
+    if not given.locals.keys() >= set(given.args):
+        return None
+    by_place = [given.locals[name] for name in given.args[: code.co_argcount]]
+    by_name = {name: given.locals[name] for name in given.args[code.co_argcount :]}
+    by_place += given.locals.get(given.varargs or "", ())
+    by_name |= given.locals.get(given.keywords or "", {})
+    return f"{code.co_name}()", functools.partial(function, *by_place, **by_name)
+
+
+def _functions_with(code: object) -> Iterator[Callable[..., Any]]:
+    """A frame knows its code, but not the function that has its closure."""
+    return (referrer for referrer in gc.get_referrers(code) if type(referrer) is FunctionType)
 
 
 class Calls:

@@ -26,8 +26,15 @@ from ..meter.round import Loop, Round
 from ..profiler.inspector import new_agent
 from ..results.redaction import redact
 from ..results.units import format_seconds
-from . import choice
-from .loaders import Sites, describe, rank_and_ranks, reading_context
+from .loaders import (
+    Sites,
+    describe,
+    has_gradients,
+    in_sight,
+    leaning_of_callers,
+    rank_and_ranks,
+    reading_context,
+)
 from .records import Event, Folder, LoaderRecord, ProcessRecord, State
 
 if TYPE_CHECKING:
@@ -132,7 +139,7 @@ class Pass:
         if self._handed_at is not None:
             self._steps += 1
             self._seconds_in_steps += now - self._handed_at
-            if optimizer_steps != self._optimizer_steps and choice.has_gradients():
+            if optimizer_steps != self._optimizer_steps and has_gradients():
                 self._stream.record.trains = True
             if now > self._profile_ends_at:
                 self._profile_ends_at = math.inf
@@ -262,9 +269,9 @@ class Observer:
                 stream.loader = weakref.ref(loader)
                 return stream
         wrapped = attribute(loader, "base_dataloader")  # accelerate's adapters have one.
-        itself, *others = choice.in_sight(loader if wrapped is None else wrapped, self._files)
+        itself, *others = in_sight(loader if wrapped is None else wrapped, self._files)
         name = itself.name if others or self._streams else None
-        is_evaluation = choice.leaning_of_callers() < 0 or about.is_for_evaluation
+        is_evaluation = leaning_of_callers() < 0 or about.is_for_evaluation
         record = LoaderRecord(about, place, name, is_evaluation)
         round = Round(context, len(self._streams), about.dataset or about.kind, raises=False)
         self._streams.append(_Stream(record, round, weakref.ref(loader)))
