@@ -1,4 +1,4 @@
-"""Keeps our hooks and the channel in each of a loader's workers, and tells whose work a note is.
+"""Installs our hooks and the channel in each of a loader's workers, and marks the step's notes.
 
 All meters of a process share one channel, since a worker may outlive its meter.
 """
@@ -70,6 +70,7 @@ def _follow_forks() -> None:
 
 
 def _pack() -> Hook | None:
+    """Return the call that gives a worker which is not forked our channel and our hooks."""
     if not (_channel and _agents and context.get_spawning_popen()):
         return None
     descriptor = reduction.DupFd(_channel.descriptor)
@@ -139,6 +140,7 @@ def send(channel: Channel, note: object) -> None:
 
 
 def _is_in_step() -> bool:
+    """Return whether this thread runs a measured loop, and is outside the loader."""
     if not (listening() and getattr(_thread, "has_loop", False)):
         return False
     frame: FrameType | None = sys._getframe()  # noqa: SLF001

@@ -47,7 +47,7 @@ _BATCH_FOR_THREADS = 4
 """By this batch a library's threads have done enough work to be seen."""
 
 _awaited: weakref.WeakValueDictionary[int, deque[int]] = weakref.WeakValueDictionary()
-"""By the ID of a batch sampler, where the next iterator that draws from it notes the sizes."""
+"""For the ID of a batch sampler, the queue in which its next iterator notes each batch's size."""
 _at_work: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 """The DataLoaders' iterators that have drawn indices since `follow_iterators`, by their ID."""
 
@@ -86,7 +86,7 @@ class Busy(NamedTuple):
     """This is the CPU time of all its threads."""
     own_cpu: float
     in_requests: float
-    """These two are of the thread that fetches. It does nothing else while it awaits a reply."""
+    """This and `own_cpu` are of the fetching thread, which is idle while it awaits a reply."""
     collecting: float
     native_threads: int = 0
     """The threads that compute beside Python's. They are counted for one of the first batches."""
@@ -235,7 +235,7 @@ def _loads_one_by_one(dataset: Any) -> bool:
 
 
 class _TimedIndices(list[object]):
-    """A batch's indices. Whoever loops over them loads one sample between two of them."""
+    """A batch's indices, which time each sample, since torch loads one between two indices."""
 
     def __init__(self, indices: list[object]) -> None:
         super().__init__(indices)

@@ -1,7 +1,7 @@
 """Finds the random generators that a worker draws from, and marks their streams.
 
-Only copies are drawn from. Marks are chosen by their content, so two workers on one stream share
-some, although one has drawn more than the other.
+A mark is a few bytes that follow a rare pattern in a generator's output. So two workers on one
+stream share some marks, even if one has drawn more than the other. We draw only from copies.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from .agent import Caller
 FRAME_ROLE = Role.MEASURES
 
 _BATCHES_WATCHED = 6
-"""A generator that is in use shows that in a few batches, and later ones should cost nothing."""
+"""A generator that is in use changes within this many batches. Later batches cost nothing."""
 _STREAM_BYTES = 1 << 18
 """This much of a stream is searched for marks, which covers what a batch or two draw."""
 _MARK = re.compile(rb"\x00[\x00-\x0f](.{8})", re.DOTALL)

@@ -24,7 +24,7 @@ FRAME_ROLE = Role.PASSES_THROUGH
 NAME = "a stand-in for a GPU"
 _MEMORY = 80 << 30
 _CAPABILITY = (8, 0)
-"""This is the first with bfloat16 and TF32, which many scripts insist on."""
+"""This is the first compute capability with bfloat16 and TF32, which many scripts insist on."""
 _DO_NOTHING = (
     "init set_device set_device_index set_device_idx set_stream synchronize empty_cache "
     "ipc_collect set_rng_state reset_peak_memory_stats reset_max_memory_allocated "
@@ -37,11 +37,11 @@ _GIVE_ZERO = (
 )
 _GIVE_IDLE = "Stream Event stream device current_stream default_stream range"
 _PARTS_OF_CUDA = ("memory", "random", "streams", "nvtx")
-"""`torch.cuda` has most of their functions too, and scripts call them by either name."""
+"""`torch.cuda` repeats most functions of these modules, and scripts call them by either name."""
 _TENSOR_TYPES = "Byte Char Short Int Long Half BFloat16 Float Double Bool"
 
 Note = Callable[[str], None]
-"""Is called with the name of a stand-in whenever that is used."""
+"""This is called with the name of a stand-in whenever that stand-in is used."""
 
 _mode: Any = None  # This is global, as the patches are.
 
@@ -130,7 +130,7 @@ def _patch_queries(torch: Any, note: Note) -> None:
 
 
 def _devices_expected() -> int:
-    """Return one for each rank, or as many as CUDA_VISIBLE_DEVICES names."""
+    """Return how many GPUs to show: one for each rank, or all that CUDA_VISIBLE_DEVICES names."""
     named = os.environ.get("CUDA_VISIBLE_DEVICES", "").count(",") + 1
     return max(named, int(os.environ.get("LOCAL_WORLD_SIZE") or 1))
 

@@ -51,7 +51,7 @@ _RECEIPT = "_s3throughput_receipt"
 _thread = threading.local()
 _connection_numbers = itertools.count()
 _failed_keys: set[str] = set()
-"""The audit always hears when one of these comes after all."""
+"""The keys of failed reads. The audit always hears if one of them is read after all."""
 batch_in_work: int | None = None
 """The number of the batch that a DataLoader is fetching in this process."""
 
@@ -223,6 +223,7 @@ def _note_receipt(channel: Channel, attempt: boto.Attempt) -> None:
 
 
 def _note_failure(channel: Channel, failure: Failure) -> None:
+    """Note a failed read. Only so many absent keys are noted, since side files may be optional."""
     has_room = len(_failed_keys) < MOST_FAILURES or failure.key in _failed_keys
     if has_room or failure.status not in ABSENT:
         _failed_keys.add(failure.key)

@@ -1,4 +1,4 @@
-"""What we need of torch, and torch keeps private. Each use survives its absence."""
+"""Our uses of torch's private attributes. Each use still works if its attribute is missing."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ FRAME_ROLE = Role.MEASURES
 
 
 def shut_down(iterator: Any, at_once: bool = False) -> None:
-    """End the workers, which torch leaves to the collector. It waits 5 s for each stuck one."""
+    """End an iterator's workers. Without `at_once`, torch waits 5 s for each that is stuck."""
     if at_once:
         for worker in getattr(iterator, "_workers", ()):
             worker.terminate()
@@ -48,7 +48,7 @@ def worker_pids(iterator: Any) -> list[int]:
 
 
 def with_workers(loader: Any, count: int) -> Any:
-    """Return a DataLoader's twin, which shares its dataset and sampler."""
+    """Return a copy of a DataLoader with that many workers, and the same dataset and sampler."""
     twin = copy.copy(loader)
     twin.num_workers = count
     twin._iterator = None

@@ -19,9 +19,9 @@ COLLECTOR = "garbage collection"
 """This stands in for the function, since the line that sets the collector off is not at fault."""
 
 _FEWEST_TICKS = 5
-"""A thread with fewer ended before the kernel had counted much of its time."""
+"""A thread with fewer ticks ended before the kernel had counted much of its time."""
 _MOST_STRETCH = 1.1
-"""Waits are scaled up by no more, since time that a hypervisor takes would pass for waiting."""
+"""Waits are scaled up by this much at most, since a hypervisor's time would pass for waiting."""
 
 # These keep a saved profile small. What they cut is too light to see in a report.
 _MOST_HOTSPOTS = 30
@@ -53,6 +53,8 @@ _COLLECTOR = Frame("gc", "<python>", COLLECTOR, COLLECTOR, 0, 0, (None, None))
 
 
 class Sample(NamedTuple):
+    """A stack, and the state of the thread on which it was seen."""
+
     frames: tuple[Frame, ...]
     """The outermost frame comes first."""
     is_running: bool | None
@@ -212,7 +214,7 @@ class Profile:
         )
 
     def per_sample(self, kind: TimeKind, is_plain: bool = False) -> float:
-        """Return the seconds of a kind. With `is_plain`, those of sleeps and locks alone."""
+        """Return a sample's seconds of this kind. `is_plain` counts only sleeps and locks."""
         seconds = sum(
             time
             for charge, time in self.seconds.items()
@@ -221,9 +223,10 @@ class Profile:
         return seconds / self.samples if self.samples else 0.0
 
     def with_other_waits_as(self, kind: TimeKind, share: float) -> Profile:
-        """Say what is behind the waits that are no sleeps or locks, such as for a subprocess.
+        """Return the profile with `kind` for each wait that is no sleep or lock.
 
-        Only `share` of them is kept, since for the rest that work had no core.
+        Such a wait is for other work, such as a subprocess's. Only `share` of its time is kept,
+        since for the rest that work had no core.
         """
         seconds: Counter[Charge] = Counter()
         for charge, time in self.seconds.items():
@@ -263,7 +266,7 @@ class Profile:
         )
 
     def stacks(self) -> list[Stack]:
-        """Return the heaviest stacks. Light ones end at their function, so that no time is lost."""
+        """Return the heaviest stacks. Lighter ones are cut off at the function that is charged."""
         whole: Counter[tuple[tuple[str, ...], int, TimeKind]] = Counter()
         for charge, seconds in self.seconds.items():
             whole[charge.frames, charge.depth, charge.kind] += seconds
@@ -391,7 +394,10 @@ def _is_in_s3_client(frames: Sequence[Frame], native_call: str | None, is_async:
 
 
 def _wait_in(frames: Sequence[Frame], native: str | None) -> _Wait:
-    """Judge by the call that entered the standard library, since a queue waits on a condition."""
+    """Return what a stack waits for.
+
+    The call that entered the standard library decides, since a queue itself waits on a condition.
+    """
     entry = None
     for frame in frames[::-1]:
         if not _within(frame.module, _CONCURRENCY):

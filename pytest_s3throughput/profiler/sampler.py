@@ -27,9 +27,9 @@ from ..runtime.roles import Role, role_of
 from ..runtime.threads import current_stacks
 
 SWITCH_INTERVAL = 0.0002
-"""With Python's own 5 ms, short computing would be charged to the wait that follows it."""
+"""With Python's own switch interval of 5 ms, short computing would be charged to the next wait."""
 LATE = 0.001
-"""A look that comes later than this was held up, since the GIL is asked back five times sooner."""
+"""A tick that is this late was held up by native code, since this is five switch intervals."""
 _LEAST_CPU_WHEN_AWAKE = 5e-5
 """A thread that has used less since the last look has done no more than wake and sleep again."""
 _LEAST_SHARE_WHEN_AWAKE = 0.005
@@ -44,7 +44,7 @@ _PERIOD = 0.01
 _SECONDS_AT_FIRST_PERIOD = 2.5
 """The period then grows in step with the time, so that a long profile costs little more."""
 _PERIOD_PER_THREAD = 0.001
-"""Each thread makes a tick dearer, so many threads lengthen the period."""
+"""Each thread adds to a tick's cost, so the period is at least this long for each thread."""
 _POLL_SECONDS = 0.05
 """How often a worker looks whether a profile has begun."""
 _NAME = "s3throughput-stacks"
@@ -205,7 +205,7 @@ class Tick(NamedTuple):
     frames: list[Frame]
     """The frames that no earlier tick of this process had. Their numbers follow on from those."""
     rows: Sequence[tuple[object, ...]]
-    """These are `Row`s as plain tuples, which are quicker to pickle."""
+    """The `Row`s, as plain tuples, which are quicker to pickle."""
     at: float = 0.0
     """The time of the look, by `time.monotonic`."""
     collecting: float = 0.0

@@ -47,7 +47,7 @@ FRAME_ROLE = Role.CATCHES_STALLS | Role.PASSES_THROUGH
 _BATCHES_OF_OTHERS = 2
 """A loop over another loader ends after this many batches. A script may divide by one less."""
 _SECONDS_FOR_RANKS = 10.0
-"""The other ranks get this long to reach the loader. One that waits for rank 0 never does."""
+"""The other ranks get this long to reach the loader. A rank that waits for rank 0 never does."""
 _PROFILE_SECONDS = 1.5
 """This gives over a hundred samples of each worker's stack."""
 _NO_GPU = re.compile("CUDA|NVIDIA|accelerator|pin_memory|pinned")
@@ -98,6 +98,7 @@ class Driver:
         return not self.has_optimizer and loaders.expects_better_loader(self._files)
 
     def _take(self, chosen: Candidate, candidates: list[Candidate]) -> NoReturn:
+        """Drive the chosen loader, with its wrapper if that can be started again."""
         _, ranks = rank_and_ranks()
         wrapper = None
         holder = type(chosen.wrapper).__name__ if chosen.wrapper is not None else None
@@ -176,6 +177,7 @@ class Driver:
         )
 
     def _functions_of_batches(self, frames: list[Any]) -> dict[str, str]:
+        """Return the user's functions with "batch" in their names, to suggest for --loader."""
         found = {}
         for frame in frames:
             for value in (*frame.f_globals.values(), *frame.f_locals.values()):

@@ -23,7 +23,7 @@ from ..runtime.roles import Role
 FRAME_ROLE = Role.PASSES_THROUGH
 
 Handler = Callable[["functools.partial[Any]"], Any]
-"""Gets each call of the function with its arguments, and returns the call's result."""
+"""A handler gets each call of the function with its arguments, and returns the call's result."""
 
 
 def split(name: str | None) -> tuple[str, str] | None:
@@ -51,7 +51,10 @@ def find(name: str | None, moved: Callable[[str], str] = str) -> tuple[str, str]
 
 
 def wrap_when_defined(file: str, qualified_name: str, handle: Handler) -> None:
-    """`file` is a real path. The name may be that of a method, as in 'Reader.next_batch'."""
+    """Have `handle` take each call of a function, once the script has defined that function.
+
+    `file` is a real path. The name may be that of a method, as in 'Reader.next_batch'.
+    """
     *outer, name = qualified_name.split(".")
 
     def defines_it(code: CodeType) -> bool:

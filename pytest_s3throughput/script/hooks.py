@@ -2,9 +2,9 @@
 
     the script -> _ScriptIterator -> the meter's Loop -> _LoaderIterator -> the loader's iterator
 
-`watch` needs neither of the two, since a test should fail when its meter does. Under `check`, the
-driver gets each loader instead. Every Python that the command starts loads this module, so it
-imports little until a loader is made.
+The two iterators keep a failure of the meter from the script. `watch` has neither, since a test
+should fail when its meter does. Under `check`, the driver gets each loader instead. Every Python
+that the command starts loads this module, so it imports little until a loader is made.
 """
 
 from __future__ import annotations
@@ -122,7 +122,7 @@ def _is_worker() -> bool:
 
 
 def _driver() -> Driver | None:
-    """Return this process's driver. A loader's worker has none, nor a child of one that drives."""
+    """Return this process's driver, or None in a loader's worker or the driving process's child."""
     pid = os.getpid()
     if pid not in _drivers:
         _drivers[pid] = None
@@ -134,7 +134,7 @@ def _driver() -> Driver | None:
 
 
 def _observer() -> Observer | None:
-    """Return this process's observer. A loader's worker has none, nor a process where it failed."""
+    """Return this process's observer, or None in a loader's worker or if it failed to start."""
     pid = os.getpid()
     if pid not in _observers:
         _observers[pid] = None
@@ -148,6 +148,7 @@ def _observer() -> Observer | None:
 
 
 def _follow(kind: Any) -> None:
+    """Patch a class of loaders, so that `iter` goes through `_open`."""
     original = vars(kind).get("__iter__")
     if not callable(original) or hasattr(original, "is_followed"):
         return
@@ -260,9 +261,10 @@ class _Named:
 
 
 class _LoaderIterator:
-    """What the meter reads. It keeps each batch or error, in case the meter fails after taking it.
+    """The iterator that the meter reads.
 
-    That also tells the loader's errors, which are the script's to see, from the meter's.
+    It keeps each batch or error, in case the meter fails after taking it. That also tells the
+    loader's errors, which the script must see, from the meter's.
     """
 
     iterator: Any = None
@@ -309,7 +311,7 @@ class _LoaderIterator:
 
 
 class _ScriptIterator:
-    """What the script holds. It is the loader's iterator in all but identity."""
+    """The iterator that the script holds. It has the class and the attributes of the real one."""
 
     __slots__ = ("__weakref__", "_s3_inner", "_s3_pass", "_s3_stop_if_due")
 

@@ -22,9 +22,8 @@ from .launch import Command
 from .sides import measure_script, reading_options
 from .source import Source
 
-_OPTIONS: tuple[str, ...] = ("name", "count", "key", "ordered", "resampled", "cache", "prefetch")
-_OPTIONS += ("tokens", "unit", "amount", "padded")
-"""The others bound or audit a whole epoch, for which a script is never waited."""
+_OPTIONS = "name count key ordered resampled cache prefetch tokens unit amount padded".split()
+"""The other options of `run` bound or audit a whole epoch, and a check reads only a part of one."""
 
 
 def measure(

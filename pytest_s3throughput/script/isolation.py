@@ -1,6 +1,6 @@
 """Keeps a driven script from the user's trackers and bucket, and from the other side.
 
-Its files and caches are the concern of its workspace. Each Python of the script loads this module,
+Its workspace protects the user's files and caches. Each Python of the script loads this module,
 so it imports little.
 """
 

@@ -37,11 +37,11 @@ _OTHER_WORDS = set(
     "stats statistics mean calibrate calibration".split()
 )
 _DEEPEST = 5
-"""This reaches a loader such as data["train"].loader.pipeline[0] from the script's variable."""
+"""The search follows this many attributes, as in data["train"].loader.pipeline[0]."""
 _LARGEST_CONTAINER = 200
-"""A larger one holds data, and no loaders."""
+"""A list or a dict with more items holds data, and is not searched for loaders."""
 _MOST_OBJECTS = 20_000
-"""Looking at this many takes some tens of milliseconds."""
+"""The search ends after this many objects, which take some tens of milliseconds."""
 _OPAQUE = (ModuleType, FunctionType, type, str, bytes, int, float)
 _COUNTERS = {"step", "i", "it", "iter", "iteration", "iter_num", "idx", "index", "batch_idx"}
 
@@ -102,9 +102,11 @@ def is_shuffled(loader: object) -> bool:
 
 @dataclass
 class Candidate:
+    """A loader that may be the one that trains."""
+
     loader: Any
     paths: list[str] = field(default_factory=list)
-    """The ways to it from the script's variables, such as `loaders.train`."""
+    """The paths from the script's variables to the loader, such as `loaders.train`."""
     wrapper: object = None
     """An iterable of the user's own class, or a pipeline, that holds it."""
 
@@ -128,13 +130,13 @@ class Candidate:
 
     @property
     def leaning(self) -> int:
-        """That of its names. One that is for training holds, since it may be evaluated too."""
+        """The leaning of its names. A training name wins, since that data may be evaluated too."""
         leanings = set(map(leaning, self.paths))
         return 1 if 1 in leanings else min(leanings, default=0)
 
     @property
     def score(self) -> int:
-        """The higher, the likelier it trains. A name counts for more than shuffling."""
+        """How likely it is to train. A name counts for more than shuffling."""
         return 2 * self.leaning + is_shuffled(self.loader)
 
 
@@ -218,9 +220,10 @@ def expects_better_loader(files: SourceFiles) -> bool:
 def choose(
     candidates: list[Candidate], name: str | None, may_wait: Callable[[], bool]
 ) -> Candidate | None:
-    """Return the loader to measure, or None if it has yet to come. The first is being opened.
+    """Return the loader to measure, or None if the script has yet to make it.
 
-    `may_wait` says whether to pass over a loader of which nothing says that it trains.
+    The first candidate is the loader that the script is opening. `may_wait` says whether to pass
+    over a loader that shows no sign of being for training.
     """
     if name:
         return next((candidate for candidate in candidates if candidate.is_called(name)), None)
@@ -233,7 +236,7 @@ def choose(
         return tied[0] if len(tied) == 1 else None
     best = max(candidate.score for candidate in candidates)
     tied = [candidate for candidate in candidates if candidate.score == best]
-    if context > 0 and best <= 0:  # Only the loop's function says anything.
+    if context > 0 and best <= 0:  # Only the name of the loop's function tells.
         return current
     if best <= 0 and may_wait():  # It is for a peek at one batch, or for statistics.
         return None
@@ -243,6 +246,7 @@ def choose(
 
 
 def _is_wrapping(frame: FrameType) -> bool:
+    """Return whether the frame belongs to a generator or an iterator, which passes batches on."""
     code = frame.f_code
     return bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name in ("__iter__", "__next__")
 
@@ -266,6 +270,7 @@ def wrapper_on_stack(files: SourceFiles, may_cross_libraries: bool) -> tuple[str
 
 
 def _started_again(frame: FrameType) -> tuple[str, Any] | None:
+    """Return the name of the wrapper that runs in a frame, and a loader that starts it anew."""
     code = frame.f_code
     given = inspect.getargvalues(frame)
     if code.co_name == "__iter__" and given.args:
@@ -284,7 +289,7 @@ def _started_again(frame: FrameType) -> tuple[str, Any] | None:
 
 
 def _functions_with(code: object) -> Iterator[Callable[..., Any]]:
-    """A frame knows its code, but not the function that has its closure."""
+    """Return the functions that have this code. A frame does not know its own function."""
     return (referrer for referrer in gc.get_referrers(code) if type(referrer) is FunctionType)
 
 
@@ -316,11 +321,13 @@ def describe(loader: object) -> Description:
     dataset = attribute(loader, "dataset")
     facts = facts_of(loader)
     call = attribute(loader, "function_call")
-    words = words_in(call) if call else []
+    kind = type(loader).__name__
+    words = []
+    if call:
+        words = words_in(call)
+        kind = f"{call.func.__name__}({', '.join(map(repr, words))})"
     return Description(
-        kind=f"{call.func.__name__}({', '.join(map(repr, words))})"
-        if call
-        else type(loader).__name__,
+        kind=kind,
         dataset=None if dataset is None else type(dataset).__name__,
         length=None if is_a(dataset, "IterableDataset") else length_of(dataset),
         batch_size=facts.size or facts.likely_size,
@@ -352,7 +359,10 @@ class Sites:
 def reading_context(
     orders: Orders, monitor: Monitor, files: SourceFiles, sees_store: bool
 ) -> ReadingContext:
-    """`sees_store` says that the simulator's requests, if there is one, are all this process's."""
+    """Return the context in which the meter reads a script's loader.
+
+    `sees_store` says that all of the simulator's requests, if there is one, are this process's.
+    """
     context = ReadingContext(monitor, files=files)
     server = orders.server
     if server and sees_store:

@@ -49,7 +49,7 @@ _SPARSENESS_WITH_WORKERS = 10
 _PROBE_SPARSENESS = 4
 """The probes take 0.7% of a core in a test. Real training should lose less than 0.2% to them."""
 _ALWAYS_MEASURED = 5
-"""This many epochs of each loader show a cold start, a warm one, and a leak."""
+"""This many epochs of each loader are always measured, to show a cold start and any leak."""
 _EPOCHS_SHARE = 0.005
 """A later epoch is measured only while the fixed costs of all stay under this share of the time."""
 _REPORTS_SHARE = 0.001
@@ -57,9 +57,9 @@ _REPORTS_SHARE = 0.001
 _SECONDS_BETWEEN_REPORTS = 2.0
 """A script that is killed loses at least this much of its figures."""
 _SECONDS_TO_REACH_BATCH = 2.0
-"""This must be well within the time for which the command waits for a last report."""
+"""The loop gets this long to end its epoch, well within the command's wait for a last report."""
 _POLL = 0.5
-"""Each look at the folder takes the GIL from the loop."""
+"""The folder is checked only this often, since each check takes the GIL from the loop."""
 _LONG_WAIT = 5.0
 """A loop that has waited for more seconds than this when it is ended may have been stuck."""
 
@@ -71,7 +71,7 @@ class _Stream:
     record: LoaderRecord
     round: Round
     loader: Callable[[], object]
-    """A weak reference to the latest of them."""
+    """A weak reference to the latest of those loaders."""
     open_pass: Pass | None = None
 
     @property
@@ -80,7 +80,7 @@ class _Stream:
 
     @property
     def is_between_epochs(self) -> bool:
-        """Frameworks that know a loader's length never ask for the batch after the last."""
+        """Whether the last epoch is over. Frameworks never ask for the batch after the last."""
         return self.open_pass is None or self.open_pass.batches_left == 0
 
     def is_continued_by(self, loader: object, place: str | None) -> bool:
@@ -148,7 +148,7 @@ class Pass:
         self._handed_at = None
 
     def leave(self) -> None:
-        """End the epoch. Anything may follow a last batch, so its step is given the mean time."""
+        """End the epoch. The last step is given the mean time, since other work may follow it."""
         if not self._is_open:
             return
         self._stream.open_pass = None
@@ -162,7 +162,7 @@ class Pass:
 
 
 class Observer:
-    """All that one process measures. It starts no thread until the first loop begins."""
+    """Measures all the loaders of one process. It starts no thread until the first loop begins."""
 
     def __init__(self, folder: Folder) -> None:
         self.is_asked_to_finish = False
@@ -181,7 +181,7 @@ class Observer:
         self._is_finished = False
 
     def stop_check_for(self, loader: object) -> Callable[[], None] | None:
-        """Return what must be called before each of its batches, if there is a time limit."""
+        """Return what to call before each of a loader's batches, if there is a time limit."""
         if not self._orders.seconds:
             return None
         if self._stopper is None:

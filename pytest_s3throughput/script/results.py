@@ -30,10 +30,12 @@ _KILLED = "the script was killed, so the figures end a little early, and finding
 
 @dataclass(frozen=True)
 class Measured:
+    """One of the script's loaders, with a name such as `train` or `val-2`."""
+
     name: str
     loader: LoaderRecord
     result: Result | None
-    """None if the audit has voided it."""
+    """The result, or None if the audit has voided it."""
 
 
 class _Part(NamedTuple):
