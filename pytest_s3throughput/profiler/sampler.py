@@ -36,7 +36,7 @@ _LEAST_SHARE_WHEN_AWAKE = 0.005
 """A thread with a smaller share of a core is hardly ever found running, and asking is costly."""
 _MOST_FILES = 64
 """The most files of /proc that stay open, so that the loader does not run out of descriptors."""
-_LOOKS_PER_QUEUE_READING = 8
+_SECONDS_BETWEEN_QUEUE_READINGS = 0.08
 """The time in the run queue is a total, so it need not be read at each look."""
 
 _PERIOD = 0.01
@@ -70,7 +70,7 @@ class Threads:
         self._queued: dict[int, float] = {}
         self._files: dict[tuple[int, str], int] = {}
         self._were_running: set[int] = set()
-        self._looks = 0
+        self._since_queue_reading = 0.0
 
     def states(self, threads: Iterable[int], elapsed: float, late: float) -> dict[int, State]:
         """Return the state of each thread that has not ended.
@@ -95,7 +95,10 @@ class Threads:
             for thread, state in states.items()
             if state.cpu > least_cpu or thread in self._were_running
         ]
-        is_queue_due = self._looks % _LOOKS_PER_QUEUE_READING == 0
+        self._since_queue_reading += elapsed
+        is_queue_due = self._since_queue_reading >= _SECONDS_BETWEEN_QUEUE_READINGS
+        if is_queue_due:
+            self._since_queue_reading = 0.0
         for thread, state in states.items():
             if thread in awake:  # However busy it was, it may have just begun to wait.
                 state.is_running = self._is_runnable(thread)
@@ -110,7 +113,6 @@ class Threads:
             for thread in self._only_lacked_the_gil(asleep):
                 states[thread].is_running = True
         self._were_running = {thread for thread, state in states.items() if state.is_running}
-        self._looks += 1
         return states
 
     def _only_lacked_the_gil(self, asleep: list[int]) -> set[int]:

@@ -355,7 +355,6 @@ def test_a_failure_is_profiled_in_a_round_of_its_own(run, pytester):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_regression_names_what_grew_since_the_saved_baseline(run, monkeypatch):
     source = """
         import os, time, pytest
@@ -378,7 +377,6 @@ def test_a_regression_names_what_grew_since_the_saved_baseline(run, monkeypatch)
     )
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_what_ifs_are_measured(rig):
     dataset = rig.configure(latency="40ms", headroom=True).dataset(samples=48)
