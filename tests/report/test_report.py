@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from pytest_s3throughput.cli import main
-from pytest_s3throughput.gate.compare import main_figures
+from pytest_s3throughput.gate.evidence import main_figures
 from pytest_s3throughput.report import html, markdown, terminal
 from pytest_s3throughput.results import runs
 from pytest_s3throughput.results.result import Comparison
