@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, SupportsInt
 
 from ..hooks.sources import SourceFiles
-from ..hooks.tap import Sent
 from .monitor import Monitor
 from .options import ReadingOptions
 from .reads import ReadHistory
@@ -118,17 +117,3 @@ class ReadingContext:
     @property
     def reads(self) -> ReadHistory:
         return self.reads_without_dataset if self.dataset is None else self.dataset.reads
-
-    def __post_init__(self) -> None:
-        self.take_log: Callable[[], list[Sent] | None] = lambda: (
-            None if self.dataset is None else self.dataset.backend.take_log()
-        )
-        self.monitor.count_traffic = lambda: (
-            None if self.dataset is None else self.dataset.backend.traffic()
-        )
-        self.monitor.read_served = lambda span: (
-            [] if self.dataset is None else self.dataset.backend.served(span)
-        )
-        self.monitor.reseed = lambda number: (
-            None if self.dataset is None else self.dataset.backend.reseed(number)
-        )

@@ -61,7 +61,7 @@ class Insight:
         self._inspector: Inspector | None = None
         if inspects and (channel := agent.own_channel()):
             self._history.begin_epoch()
-            self._inspector = Inspector(channel, context.take_log, profiles)
+            self._inspector = Inspector(channel, context.monitor.take_log, profiles)
         self._profiled_batches: int | None = None
         # These are known from the first batch on.
         self._is_built_in = False

@@ -84,7 +84,7 @@ class Measurement:
             title=self.title(f"{turn}, {part}" if part else turn),
             raises=raises,
             on_active=lambda: self.on_active(self),
-            slicer=Slicer(turn.plan, self.context.monitor) if turn.plan else None,
+            slicer=Slicer(turn.plan, self.context) if turn.plan else None,
             profiles=profiles,
             setup=self.setup,
         )

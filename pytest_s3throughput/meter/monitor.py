@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ..hooks.devices import name_and_uuid
-from ..results.traffic import Served, Traffic
+from ..hooks.tap import Sent
+from ..results.traffic import Traffic
 from ..results.units import format_number
 from ..runtime import limits
 from ..runtime.progress import Progress
@@ -20,7 +21,9 @@ from .trace import Gpu, Readings
 from .watchdog import Stalled, Watchdog
 
 if TYPE_CHECKING:
+    from ..backends.base import Backend
     from ..ranks import RankGroup
+    from ..simulator.control import Server
 
 
 class Instruments:
@@ -126,9 +129,8 @@ class Monitor:
         A `sparseness` above 1 makes the probes cheaper, as `Sampler` describes.
         """
         self.clock: Callable[[], float] = time.perf_counter
-        self.count_traffic: Callable[[], Traffic | None] = lambda: None
-        self.read_served: Callable[[float], list[Served]] = lambda seconds: []
-        self.reseed: Callable[[int], None] = lambda number: None
+        self.store: Backend | Server | None = None
+        """The store from which the loops read, if it may count their requests."""
         self.ranks = ranks
         self.timeout = timeout
         self._sparseness = sparseness
@@ -140,6 +142,14 @@ class Monitor:
         """The store's totals when the active loop took over."""
         self._excused = False
         self._processes = ProcessTree(servers)
+
+    def count_traffic(self) -> Traffic | None:
+        """Return the store's requests so far, if it counts them."""
+        return self.store.traffic() if self.store else None
+
+    def take_log(self) -> list[Sent] | None:
+        """Empty the store's log of requests, if it keeps one, and return what that held."""
+        return self.store.take_log() if self.store else None
 
     def cpu_seconds(self) -> float:
         """Return a running total of the pipeline's CPU time, that of ended processes included."""
@@ -195,9 +205,9 @@ class Monitor:
 
     def served(self, since: float, traffic: Traffic | None) -> Service | None:
         """Return when the store served a loop's bytes, if it served little else in that time."""
-        if not traffic or not traffic.bytes_fetched:
+        if not (self.store and traffic and traffic.bytes_fetched):
             return None
-        points = self.read_served(self.clock() - since)
+        points = self.store.served(self.clock() - since)
         if not points:
             return None
         service = Service.of(points, traffic.requests["GET"], since, self.clock())

@@ -92,6 +92,7 @@ class MeterSession:
 
     def use_dataset(self, dataset: KnownDataset, sources: Sources) -> None:
         self.context.dataset = dataset
+        self.context.monitor.store = dataset.backend
         self._sources = sources
         self._setup_timer.restart()  # Staging the dataset was not the user's work.
 

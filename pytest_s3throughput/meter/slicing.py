@@ -13,6 +13,7 @@ from ..hooks import agent
 from ..hooks.channel import Slot
 from ..results.result import Cadence, Part, Slice, SlicePlan
 from ..results.traffic import Traffic
+from .context import ReadingContext
 from .monitor import Monitor
 from .timeline import Timeline
 from .trace import Trace
@@ -76,11 +77,12 @@ def cadence_of(trace: Trace, samples: int) -> Cadence | None:
 class Slicer:
     """The stopwatch of one epoch. Each slice runs from `start` to `pause`, the last to `finish`."""
 
-    def __init__(self, plan: SlicePlan, monitor: Monitor) -> None:
+    def __init__(self, plan: SlicePlan, context: ReadingContext) -> None:
         self.plan = plan
         self.last_slice: Slice | None = None
         """The slice that the end of the epoch closed, if one was running and had any batch."""
-        self._monitor = monitor
+        self._monitor = context.monitor
+        self._backend = None if context.dataset is None else context.dataset.backend
         self._exhausted = agent.counted(Slot.EXHAUSTED)
         self._is_running = False
         self._number = 0
@@ -89,8 +91,8 @@ class Slicer:
 
     def start(self) -> None:
         monitor = self._monitor
-        # Both sides get the same slow replies in the same slice, so that those cancel.
-        monitor.reseed(-1 - self.plan.round * (self.plan.pauses + 1) - self._number)
+        if self._backend:  # Both sides get the same slow replies in a slice, so that those cancel.
+            self._backend.reseed(-1 - self.plan.round * (self.plan.pauses + 1) - self._number)
         self._traffic = monitor.count_traffic()
         self._cpu_seconds = monitor.cpu_seconds()
         self._paused_seconds = 0.0

@@ -366,9 +366,7 @@ def reading_context(
     context = ReadingContext(monitor, files=files)
     server = orders.server
     if server and sees_store:
-        monitor.count_traffic = server.traffic
-        monitor.read_served = server.served
-        context.take_log = server.take_log
+        monitor.store = server
         context.reads_without_dataset = ReadHistory(
             functools.partial(server.take_reads, orders.pid)
         )
