@@ -24,7 +24,7 @@ from pytest_s3throughput.hooks import agent
 from pytest_s3throughput.hooks.channel import Slot
 from pytest_s3throughput.loader import workers
 from pytest_s3throughput.meter.insight import Insight
-from pytest_s3throughput.profiler.changes import changes
+from pytest_s3throughput.profiler.hotspots import changes
 from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 

@@ -170,9 +170,9 @@ class ThroughputMeter(Meter):
         Example:
             throughput_meter.script("python train.py --config big.yaml")
         """
-        from .script import in_tests
+        from .script.sides import measure_in_test
 
-        return in_tests.measure(self._session, command, loader, options)
+        return measure_in_test(self._session, command, loader, options)
 
     def compare(
         self,

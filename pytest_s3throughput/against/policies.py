@@ -14,7 +14,7 @@ from ..gate.facts import COLD_RATE, START
 from ..gate.glimpses import Glimpse, GlimpsedTrial
 from ..gate.policy import Standing
 from ..gate.sides import Sides, rate_after_start
-from ..gate.slices import SlicedRounds, Wanted
+from ..gate.slices import Cadence, Part, Slice, SlicedRounds, SlicePlan, Wanted
 from ..meter.measure import Recordings, Rounds, has_stopped, next_side
 from ..meter.recording import (
     BASE,
@@ -31,7 +31,7 @@ from ..meter.recording import (
 )
 from ..meter.summary import summarize_pair
 from ..results.labels import Verdict
-from ..results.result import Cadence, Part, Result, Slice, SlicePlan
+from ..results.result import Result
 
 FAILURES = (Verdict.REGRESSED, Verdict.INCOMPARABLE)
 

@@ -22,7 +22,7 @@ from ..results.metrics import RATE
 from ..results.result import Result
 from ..results.units import parse_rate
 from ..script.launch import Command
-from ..script.results import name_of
+from ..script.report import name_of
 from ..script.sides import measure_script, reading_options
 from ..script.verdict import about_script
 from ..settings import OPTIONS, parse_codes

@@ -16,7 +16,7 @@ from ..results.labels import Code, Entry
 from ..results.metrics import Figures
 from ..results.result import Finding
 from ..results.units import format_number, format_seconds, format_size, plural
-from .advice import FIX_COLLECTOR, FIX_HAND_OVER
+from .bottleneck import FIX_COLLECTOR, FIX_HAND_OVER
 
 _FAULTY_SHARE = 0.2
 """Pure overhead, such as garbage collection, is reported from this share of the epoch on."""

@@ -17,7 +17,6 @@ from ..results.metrics import MEMORY, RATE, START_UP, TOLERANCES, Metric
 from ..results.result import (
     Comparison,
     Difference,
-    Part,
     Result,
     setting_differences,
     workload_differences,
@@ -39,7 +38,7 @@ from .facts import (
 from .glimpses import Glimpse, GlimpsedTrial
 from .policy import FEWEST_ROUNDS, Standing, looks
 from .sides import Series, Sides, Terms
-from .slices import SlicedRounds, SlicedTrial, is_quiet, shows_cache, whole_ratios
+from .slices import Part, SlicedRounds, SlicedTrial, is_quiet, shows_cache, whole_ratios
 from .statistics import DEFAULT_TOLERANCE, FALSE_ALARMS, Decision, as_last_word, decide, plain_loss
 
 Tolerances = Mapping[Metric, float]

@@ -15,15 +15,7 @@ from typing import NamedTuple
 
 from ..results.labels import BackendKind, Verdict
 from ..results.metrics import Figures, rate_in
-from ..results.result import (
-    Cadence,
-    LoaderSettings,
-    Part,
-    Result,
-    Slice,
-    SlicePlan,
-    workload_differences,
-)
+from ..results.result import LoaderSettings, Result, workload_differences
 from . import counts
 from .facts import MainFigures, Ruling, Speed
 from .sides import Sides, Terms
@@ -55,6 +47,52 @@ _LEAST_FETCHED = 0.5
 """Slices that fetch less than this share of a whole round's bytes were served by a cache."""
 _SECONDS_OF_STREAM = 8.0
 """A script's stream is read this long to find a shard's end. That keeps a check under a minute."""
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """The rhythm of a loop that can be paused without its loader working on."""
+
+    batches: int
+    batch_size: float
+    workers: int
+    depth: int
+    step_seconds: float
+    is_open_ended: bool = False
+    """Whether the round read only until its rate was clear, and `batches` is the whole epoch's."""
+    is_foreseeable: bool = False
+    """Whether `batches` is known, and the loader buffers nothing that would speed up its end."""
+
+
+@dataclass(frozen=True)
+class SlicePlan:
+    """How a round is cut into slices, between which another process has the machine."""
+
+    cadence: Cadence
+    batches: int
+    """The batches in each slice but the last, which has the rest."""
+    pauses: int
+    round: int = 0
+
+
+class Part(Enum):
+    """Where in its epoch a slice lies."""
+
+    OPENING = auto()
+    STEADY = auto()
+    CLOSING = auto()
+
+
+@dataclass(frozen=True)
+class Slice:
+    part: Part
+    samples: float
+    seconds: float
+    cpu_seconds: float
+    bytes_fetched: int | None = None
+    paused_seconds: float = 0.0
+    """The length of the pause before the slice."""
+    paused_cpu_seconds: float = 0.0
 
 
 class Pair(NamedTuple):

@@ -16,9 +16,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ..against.between import Between
 from ..against.checkout import Revision
-from ..against.sides import Base
+from ..against.sides import Base, Between
 from ..gate.facts import START
 from ..gate.policy import Budget
 from ..gate.statistics import DEFAULT_TOLERANCE
@@ -37,7 +36,7 @@ from ..runtime.disk import Disk
 from ..runtime.progress import Progress
 from ..runtime.scratch import Janitor
 from ..script.launch import Command
-from ..script.results import name_of
+from ..script.report import name_of
 from ..script.sides import measure_script, reading_options
 from ..settings import SessionSettings
 from ..staging.backends import records_of

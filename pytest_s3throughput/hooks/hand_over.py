@@ -1,4 +1,4 @@
-"""Notes when the loop's process waits for a DataLoader's workers, and what they hand over."""
+"""Notes when the loop's process receives its workers' batches, and what they hold."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import os
 import sys
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..runtime.roles import Role
@@ -16,7 +17,7 @@ from . import agent
 from .channel import Slot
 from .fetches import SAMPLING, TIMED_BATCHES
 from .imports import when_imported
-from .torch_internals import worker_pids
+from .torch_internals import worker_pids, workers_and_prefetch
 
 FRAME_ROLE = Role.PASSES_THROUGH
 
@@ -128,3 +129,22 @@ def _tensors_in(part: object, depth: int) -> int:
     else:
         return 0
     return sum(_tensors_in(item, depth - 1) for item in itertools.islice(items, _WIDEST_BATCH))
+
+
+# The loop gets batches in their order, so one late worker hides how early the others were.
+
+
+def first_arrivals(iterator: Any, clock: Callable[[], float]) -> list[float]:
+    """Return a list that gets a time for each worker. It stays empty for any other iterator."""
+    times: list[float] = []
+    workers, _ = workers_and_prefetch(iterator) or (0, 0)
+
+    def note(message: object) -> None:
+        match message:
+            case (int(number), _) if number < workers and len(times) < workers:
+                times.append(clock())
+
+    if workers > 1:
+        install()
+        vars(iterator)[LISTENER] = note
+    return times

@@ -7,10 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..datasets.names import NO_CLASS
+from ..gate.slices import Cadence
 from ..hooks.torch_internals import never_free_in_children
 from ..results.errors import ThroughputError
 from ..results.metrics import Figures
-from ..results.result import SHUFFLE_BUFFER, Cadence, LoaderSettings
+from ..results.result import SHUFFLE_BUFFER, LoaderSettings
 from ..results.traffic import Traffic
 from ..runtime.roles import Role
 from . import contents

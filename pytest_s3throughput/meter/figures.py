@@ -9,8 +9,7 @@ from typing import NamedTuple
 from ..results.labels import CacheState
 from ..results.metrics import Figures, with_ratios
 from ..results.traffic import Traffic
-from .amounts import Amount
-from .contents import Volume
+from .contents import Amount, Volume
 from .counting import Tally
 from .probes import Contention, Track
 from .timeline import Timeline, Window

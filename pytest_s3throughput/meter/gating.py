@@ -12,7 +12,7 @@ from ..gate.baselines import History
 from ..gate.compare import Judgement, Tolerances, compare
 from ..gate.facts import Against
 from ..gate.policy import MAX_ROUNDS, Budget
-from ..profiler.changes import changes
+from ..profiler.hotspots import changes
 from ..results.labels import ALL, BackendKind, Code, Verdict
 from ..results.result import Finding, Machine, Result
 from ..results.units import format_seconds

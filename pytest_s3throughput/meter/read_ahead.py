@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..hooks.arrivals import first_arrivals
 from ..hooks.fetches import follow_iterators, is_read_by_this_thread, iterators_at_work
+from ..hooks.hand_over import first_arrivals
 from ..hooks.torch_internals import (
     backlog_reader,
     batches_taken,

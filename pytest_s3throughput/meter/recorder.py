@@ -15,8 +15,7 @@ from ..hooks.fetches import iterators_at_work
 from ..hooks.torch_internals import is_running_out, never_free_in_children, shut_down, worker_pids
 from ..results.errors import SettingError
 from ..runtime.roles import Role
-from .amounts import AmountCounter, holds_tokens
-from .contents import Contents
+from .contents import AmountCounter, Contents, holds_tokens
 from .context import ReadingContext, Trainer
 from .cuda import StepDevice
 from .figures import window_of

@@ -10,10 +10,11 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from ..findings.rounds import StartUp, uneven_ranks
+from ..gate.slices import Cadence, Slice, SlicePlan
 from ..results import metrics
 from ..results.labels import BackendKind
 from ..results.metrics import Figures
-from ..results.result import Cadence, Finding, LoaderSettings, Rank, Slice, SlicePlan, Workload
+from ..results.result import Finding, LoaderSettings, Rank, Workload
 from ..results.traffic import Request
 from .timeline import Steps
 from .trace import Trace

@@ -12,10 +12,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from ..gate.slices import Slice
 from ..hooks.torch_internals import never_free_in_children
 from ..results.errors import AuditError, PipelineError, WorkerError
 from ..results.labels import CacheState
-from ..results.result import Slice
 from .context import ReadingContext
 from .epoch import Epoch
 from .head_start import Setup, Start

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..findings.advice import NO_LATENCY, doubled_workers_name
+from ..findings.bottleneck import NO_LATENCY, doubled_workers_name
 from ..findings.rounds import may_be_cache
 from ..hooks.torch_internals import with_workers
 from ..results.errors import SettingError

@@ -9,9 +9,9 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING
 
+from ..gate.slices import Cadence, Part, Slice, SlicePlan
 from ..hooks import agent
 from ..hooks.channel import Slot
-from ..results.result import Cadence, Part, Slice, SlicePlan
 from ..results.traffic import Traffic
 from .context import ReadingContext
 from .monitor import Monitor

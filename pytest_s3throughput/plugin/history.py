@@ -14,10 +14,9 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ..against.between import Between
 from ..against.lending import Lineage
 from ..against.messages import Goal, Reply
-from ..against.sides import Base, Leader
+from ..against.sides import Base, Between, Leader
 from ..meter.monitor import Monitor
 from .against import Against, TestNames, tests_to_lend
 from .base_pytest import BasePytest, Invocation, RunningTest

@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..findings.advice import fix_for
+from ..findings.bottleneck import fix_for
 from ..gate.facts import COLD_RATE, SETUP, START
 from ..results.labels import Bottleneck, Entry, TimeKind
 from ..results.metrics import MEMORY, METRICS, START_UP

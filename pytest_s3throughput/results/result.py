@@ -6,7 +6,6 @@ import functools
 import html
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
-from enum import Enum, auto
 from types import UnionType
 from typing import Any, NamedTuple, TypeVar, cast, get_args, get_origin, get_type_hints
 
@@ -601,49 +600,3 @@ def series_differences(
     """Return the differences that keep two results of one test from being points of one series."""
     hardware = hardware_differences(before, before_on, after, after_on)
     return [*workload_differences(before, after), *hardware]
-
-
-@dataclass(frozen=True)
-class Cadence:
-    """The rhythm of a loop that can be paused without its loader working on."""
-
-    batches: int
-    batch_size: float
-    workers: int
-    depth: int
-    step_seconds: float
-    is_open_ended: bool = False
-    """Whether the round read only until its rate was clear, and `batches` is the whole epoch's."""
-    is_foreseeable: bool = False
-    """Whether `batches` is known, and the loader buffers nothing that would speed up its end."""
-
-
-@dataclass(frozen=True)
-class SlicePlan:
-    """How a round is cut into slices, between which another process has the machine."""
-
-    cadence: Cadence
-    batches: int
-    """The batches in each slice but the last, which has the rest."""
-    pauses: int
-    round: int = 0
-
-
-class Part(Enum):
-    """Where in its epoch a slice lies."""
-
-    OPENING = auto()
-    STEADY = auto()
-    CLOSING = auto()
-
-
-@dataclass(frozen=True)
-class Slice:
-    part: Part
-    samples: float
-    seconds: float
-    cpu_seconds: float
-    bytes_fetched: int | None = None
-    paused_seconds: float = 0.0
-    """The length of the pause before the slice."""
-    paused_cpu_seconds: float = 0.0

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..meter.amounts import USUAL_FIELD, read_tokens
+from ..meter.contents import USUAL_FIELD, read_tokens
 from ..meter.context import Trainer
 from ..meter.counting import BatchCounter
 

@@ -9,12 +9,19 @@ import pytest
 from pytest_s3throughput.gate.compare import compare
 from pytest_s3throughput.gate.facts import Against
 from pytest_s3throughput.gate.policy import Budget, Standing
-from pytest_s3throughput.gate.slices import SlicedRounds, Wanted, plans, wanted
+from pytest_s3throughput.gate.slices import (
+    Cadence,
+    Part,
+    Slice,
+    SlicedRounds,
+    Wanted,
+    plans,
+    wanted,
+)
 from pytest_s3throughput.meter.gating import Gate, MeterConfig
 from pytest_s3throughput.meter.monitor import Monitor
 from pytest_s3throughput.meter.session import MeterSession
 from pytest_s3throughput.results.metrics import RATE
-from pytest_s3throughput.results.result import Cadence, Part, Slice
 from pytest_s3throughput.results.traffic import Request
 
 from ..support.results import result

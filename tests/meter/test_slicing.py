@@ -9,13 +9,13 @@ import pytest
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from pytest_s3throughput import ThroughputMeter
+from pytest_s3throughput.gate.slices import Part, SlicePlan
 from pytest_s3throughput.hooks.torch_internals import drop_persistent_workers, shut_down
 from pytest_s3throughput.meter import slicing
 from pytest_s3throughput.meter.gating import Gate, MeterConfig
 from pytest_s3throughput.meter.monitor import Monitor
 from pytest_s3throughput.meter.recording import CANDIDATE, Purpose, Recording, Sources, Turn
 from pytest_s3throughput.meter.session import MeterSession
-from pytest_s3throughput.results.result import Part, SlicePlan
 
 from ..support.rig import Clock
 

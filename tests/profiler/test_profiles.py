@@ -13,13 +13,12 @@ import pytest
 from torch.utils.data import DataLoader
 
 from pytest_s3throughput import Meter, Result, load_results
-from pytest_s3throughput.findings.advice import fix_for
+from pytest_s3throughput.findings.bottleneck import fix_for
 from pytest_s3throughput.hooks.channel import Channel, Slot
 from pytest_s3throughput.hooks.sources import SourceFiles
 from pytest_s3throughput.loader import workers
 from pytest_s3throughput.profiler import sampler
-from pytest_s3throughput.profiler.changes import changes
-from pytest_s3throughput.profiler.hotspots import tally
+from pytest_s3throughput.profiler.hotspots import changes, tally
 from pytest_s3throughput.profiler.sampler import Frame, Row, Threads, Tick
 from pytest_s3throughput.results.result import Hotspot, Line
 
