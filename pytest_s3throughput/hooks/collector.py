@@ -42,9 +42,13 @@ def making_lasting_objects() -> Iterator[None]:
 
     Otherwise they would count towards the next full collection, here and in each forked worker.
     """
+    # A user who has turned the collector off, or has frozen objects, manages the generations.
+    may_promote = gc.isenabled() and not gc.get_freeze_count()
+    if may_promote:
+        gc.collect(1)  # Young garbage, which may hold a checkpoint, must not be promoted too.
     with paused():
         yield
-        if not gc.get_freeze_count():  # What the user has frozen must stay so.
+        if may_promote:
             gc.freeze()
             gc.unfreeze()  # This puts every object in the oldest generation.
 

@@ -7,14 +7,19 @@ import textwrap
 
 def test_lasting_objects_set_off_no_collection_and_what_was_frozen_stays_so():
     script = """
-        import gc
+        import gc, weakref
         from pytest_s3throughput.hooks.collector import making_lasting_objects
 
+        class Checkpoint:
+            def __init__(self):
+                self.circle = self
+
+        garbage = weakref.ref(Checkpoint())
         with making_lasting_objects():
             before = gc.get_stats()
             kept = [[] for _ in range(10**5)]
             assert gc.get_stats() == before
-        assert gc.isenabled()
+        assert gc.isenabled() and garbage() is None
 
         gc.freeze()
         with making_lasting_objects():
