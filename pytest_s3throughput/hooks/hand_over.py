@@ -144,7 +144,7 @@ def first_arrivals(iterator: Any, clock: Callable[[], float]) -> list[float]:
             case (int(number), _) if number < workers and len(times) < workers:
                 times.append(clock())
 
-    if workers > 1:
+    if workers > 1 and hasattr(type(iterator), "_get_data"):
         install()
         vars(iterator)[LISTENER] = note
     return times
