@@ -138,7 +138,7 @@ class Driver:
             for number, batch in enumerate(batches, start=1):
                 yield batch
                 if number >= _BATCHES_OF_OTHERS and _is_in_for_loop():
-                    self._folder.note(Topic.SHORT_LOOP)
+                    self._folder.mark(Topic.SHORT_LOOP)
                     return
         finally:
             self._excused_seconds += time.monotonic() - began
@@ -199,7 +199,7 @@ class Driver:
         self._lock.acquire()  # Other threads that open a loader stay here.
         rank, _ = rank_and_ranks()
         if rank or self._folder.agree("driver", os.getpid()) != os.getpid():
-            self._folder.note(State.WAITING)
+            self._folder.mark(State.WAITING)
             self._stand_still()
         return self._folder.connection(is_command=False)
 

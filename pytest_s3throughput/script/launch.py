@@ -262,7 +262,7 @@ class Launch:
             return f"Our cold caches may be the cause: the script starts with an empty {emptied}."
         if "EOFError" in end:
             return "We may be the cause: the script gets no input from the keyboard."
-        if self._folder.notes(Topic.SHORT_LOOP):
+        if self._folder.pids(Topic.SHORT_LOOP):
             return (
                 "One of our stand-ins may be the cause: a loop over another loader than the "
                 "training one was ended after two batches."

@@ -246,7 +246,7 @@ class Observer:
             )
         util.Finalize(None, self.finish, exitpriority=100)
         self.report()
-        self._folder.note(State.MEASURING)
+        self._folder.mark(State.MEASURING)
         threading.Thread(target=self._stand_by, name="s3throughput-script", daemon=True).start()
         return context
 
@@ -308,7 +308,7 @@ class Observer:
         with self._folder.harmless():
             self._agent.dismiss()
             self.report(is_final=True)
-            self._folder.note(State.REPORTED)
+            self._folder.mark(State.REPORTED)
 
     def _stand_by(self) -> None:
         """Report now and then, in case the script is killed, and finish when the command asks."""

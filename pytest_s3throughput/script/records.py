@@ -230,12 +230,12 @@ class Folder:
     def records(self) -> list[ProcessRecord]:
         return [self._read(f"{pid}.record") for pid in sorted(self.pids(State.MEASURING))]
 
-    def note(self, topic: Topic | State | Event, text: str = "") -> None:
-        """Add a line to the topic's file. Without a text, the line is this process's ID."""
+    def note(self, topic: Topic, text: str) -> None:
+        """Add a line to the topic's file."""
         with contextlib.suppress(OSError), open(self.path / topic.name, "ab") as file:
-            file.write(f"{text or os.getpid()}\n".encode(errors="replace"))
+            file.write(f"{text}\n".encode(errors="replace"))
 
-    def notes(self, topic: Topic | State | Event) -> list[str]:
+    def notes(self, topic: Topic) -> list[str]:
         """Return the topic's lines without repeats, in the order in which they came."""
         try:
             lines = (self.path / topic.name).read_text(encoding="utf-8").splitlines()
@@ -243,8 +243,14 @@ class Folder:
             return []
         return list(dict.fromkeys(lines))
 
-    def pids(self, state: State) -> set[int]:
-        return set(map(int, self.notes(state)))
+    def mark(self, fact: State | Event | Topic) -> None:
+        """Leave an empty file with this process's ID in its name. A full disk still allows that."""
+        with contextlib.suppress(OSError):
+            (self.path / f"{fact.name}.{os.getpid()}").touch()
+
+    def pids(self, fact: State | Event | Topic) -> set[int]:
+        """Return the processes that have marked this fact."""
+        return {int(path.suffix[1:]) for path in self.path.glob(f"{fact.name}.*")}
 
     @contextlib.contextmanager
     def harmless(self) -> Iterator[None]:
@@ -274,7 +280,7 @@ class Folder:
 
     def has_happened(self, event: Event) -> bool:
         """Return whether the command has noted the event, or has ended."""
-        return (self.path / event.name).exists() or not self.path.exists()
+        return bool(self.pids(event)) or not self.path.exists()
 
     def wait_for(self, event: Event) -> None:
         from ..runtime import scratch

@@ -119,7 +119,7 @@ class Supervisor:
         self._script.send_signal(number)
 
     def _collect_reports(self) -> None:
-        self._folder.note(Event.FINISH)
+        self._folder.mark(Event.FINISH)
         deadline = time.monotonic() + _SECONDS_TO_REPORT
         while self._is_a_report_missing() and time.monotonic() < deadline:
             time.sleep(_POLL / 5)

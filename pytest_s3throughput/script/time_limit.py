@@ -55,13 +55,13 @@ class Stopper:
         """Do what Ctrl-C would. If the script goes on asking for batches, make it exit."""
         if not self._is_stopping:
             self._is_stopping = True
-            self._folder.note(State.STOPPED)
+            self._folder.mark(State.STOPPED)
             util.Finalize(None, self._wait_for_leave, exitpriority=50)
         if threading.current_thread() is not threading.main_thread():
             self._stop_main_thread()
         elif self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
-            self._folder.note(State.INTERRUPTED)
+            self._folder.mark(State.INTERRUPTED)
             if not callable(signal.getsignal(signal.SIGINT)):
                 raise KeyboardInterrupt
             signal.raise_signal(signal.SIGINT)  # The script's own handler runs before this returns.
@@ -74,14 +74,14 @@ class Stopper:
         An exception in a thread that prefetches would look like the end of an epoch to the main
         one, which would go on to save a model that it has not trained.
         """
-        self._folder.note(State.HELD)
+        self._folder.mark(State.HELD)
         self._folder.wait_for(Event.SIGNALLED)
         if not threading.main_thread().is_alive():
             raise SystemExit(0)
 
     def _wait_for_leave(self) -> None:
         """Delay the exit, which would end a background save and make torchrun kill other ranks."""
-        self._folder.note(State.LEAVING)
+        self._folder.mark(State.LEAVING)
         self._folder.wait_for(Event.LEAVE)
 
 
@@ -229,7 +229,7 @@ class TimeLimit:
         looping = self._folder.pids(State.MEASURING) & {process.pid for process in family}
         # A process that waits for us may itself be what another one waits for.
         if leaving and (looping <= leaving or self._reason_for_signal) and not is_saving:
-            self._folder.note(Event.LEAVE)
+            self._folder.mark(Event.LEAVE)
         if activity.file and (is_signal_due or leaving) and not self._has_announced_wait:
             self._has_announced_wait = True
             self._say(f"s3throughput: the time is up, but {activity.file} is still being written")
@@ -243,7 +243,7 @@ class TimeLimit:
         if not self._is_interrupted and self._folder.pids(State.INTERRUPTED):
             self._is_interrupted = True
             self._signals = [signal.SIGTERM]  # A second Ctrl-C would cut its handler short.
-            self._folder.note(Event.SIGNALLED)
+            self._folder.mark(Event.SIGNALLED)
             self._next_signal_at = time.monotonic() + _SECONDS_TO_EXIT
         if not self._is_interrupted and self._folder.pids(State.HELD):
             self._next_signal_at = min(self._next_signal_at, time.monotonic() + _SECONDS_TO_DRAIN)
@@ -261,7 +261,7 @@ class TimeLimit:
                 _interrupt_main_thread(process.pid)
         else:
             _signal_all(family, number)
-        self._folder.note(Event.SIGNALLED)
+        self._folder.mark(Event.SIGNALLED)
 
     def _what_is_missing(self) -> str:
         if self._has_seen_loop:
