@@ -7,12 +7,12 @@ It gets links to the data that git does not track, but never to the candidate's 
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import os
 import re
 import shlex
 import shutil
+import stat
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -79,13 +79,14 @@ class Revision:
         return not self.changes
 
     def read(self, name: Path) -> bytes:
-        """Return the base's content of a file of the tree, or nothing if the base lacks it."""
-        with contextlib.suppress(GitError):
-            return os.fsencode(self.git.run("cat-file", "blob", f"{self.commit}:{name}"))
-        for folder in name.parents[:-1]:
-            is_submodule = (self.root / folder / ".git").exists()
-            if is_submodule and (pinned := self.git.verify(f"{self.commit}:{folder}")):
-                return Revision(self.root / folder, pinned, pinned).read(name.relative_to(folder))
+        """Return the base's content of a file, or nothing if the base has no regular file there."""
+        for path in (name, *name.parents[:-1]):
+            if entry := self.git.entries(self.commit, str(path)).get(str(path)):
+                if entry.mode == SUBMODULE and path != name:
+                    submodule = Revision(self.root / path, entry.hash, entry.hash)
+                    return submodule.read(name.relative_to(path))
+                is_file = path == name and stat.S_ISREG(int(entry.mode, 8))
+                return os.fsencode(self.git.run("cat-file", "blob", entry.hash)) if is_file else b""
         return b""
 
 

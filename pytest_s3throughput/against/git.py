@@ -91,9 +91,11 @@ class Git:
         """Return the hash that `name` stands for, if any."""
         return self.ask("rev-parse", "-q", "--verify", name)
 
-    def entries(self, commit: str) -> dict[str, Entry]:
+    def entries(self, commit: str, *paths: str) -> dict[str, Entry]:
+        """Return the commit's entries for `paths`, or else for every file."""
+        selection = (commit, "--", *paths) if paths else ("-r", commit)
         entries = {}
-        for row in self.fields("ls-tree", "-r", "-z", commit):
+        for row in self.fields("--literal-pathspecs", "ls-tree", "-z", *selection):
             details, name = row.split("\t", 1)
             mode, _, hash = details.split()
             entries[name] = Entry(mode, hash)

@@ -139,6 +139,15 @@ def test_a_file_from_windows_with_an_uncommitted_bump(team, encoding):
     assert summary(team.packages()) == BUMP
 
 
+def test_the_target_of_a_link_is_no_requirement(team):
+    link = team.tree / "requirements.txt"
+    link.symlink_to("pins.txt")
+    commit(team.tree, {"pins.txt": "codec==2.0"})
+    link.unlink()
+    commit(team.tree, {"requirements.txt": "codec==2.0"})
+    assert not team.packages().changes and not team.cache.exists()
+
+
 @pytest.mark.parametrize(
     ("before", "after"),
     [
