@@ -214,7 +214,10 @@ class WritableBucket:
     def delete(self, space: str, key: str) -> None:
         if old := self.get(space, key):
             self._unused.update(segment.path for segment in old.segments)
-        self._execute("REPLACE INTO entries VALUES (?, ?, NULL)", space, key)
+        if self._source and space == OBJECTS:
+            self._execute("REPLACE INTO entries VALUES (?, ?, NULL)", space, key)
+        else:
+            self._execute("DELETE FROM entries WHERE space = ? AND key = ?", space, key)
 
     def _execute(self, statement: str, *values: object) -> list[str]:
         return [value for (value,) in self._index.execute(statement, values)]

@@ -16,10 +16,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from xml.etree import ElementTree
 
-import httptools
-
 from .api import (
     CHECKSUM_PREFIX,
+    PAGE_SIZE,
     Entry,
     Refusal,
     Reply,
@@ -43,6 +42,8 @@ _MAX_DELETED_KEYS = 1000
 
 _MAX_DOCUMENT_BYTES = 4 * 2**20
 """Enough XML to name 10,000 parts, or 1,000 of the longest keys."""
+_MAX_CHUNK_LINE = 4096
+"""A chunk's signature, or a trailer, takes about 100 bytes."""
 _READ_SIZE = 2**20
 _ALGORITHMS = ("crc32", "crc32c", "crc64nvme", "sha1", "sha256")
 _STORED_HEADERS = (
@@ -349,25 +350,39 @@ def _join_parts(parts: Sequence[Entry], metadata: Mapping[str, str]) -> Entry:
 
 
 def list_parts(bucket: WritableBucket, target: Target) -> Reply:
-    """List the parts of an upload in one page, however many there are."""
     upload_id, _ = _existing_upload(bucket, target)
-    rows = [
-        f"<Part>{tags(PartNumber=int(key), ETag=part.etag, Size=part.size)}</Part>"
-        for key in bucket.keys(upload_id)
-        if (part := bucket.get(upload_id, key))
-    ]
-    return xml_result("ListPartsResult", tags(IsTruncated="false") + "".join(rows))
+    after = _whole_number(target, "part-number-marker", default=0)
+    limit = min(_whole_number(target, "max-parts", default=PAGE_SIZE), PAGE_SIZE)
+    keys = [key for key in bucket.keys(upload_id) if int(key) > after]
+    page = keys[:limit]
+    rows = [tags(IsTruncated=str(len(keys) > len(page) > 0).lower())]
+    if page:
+        rows.append(tags(NextPartNumberMarker=int(page[-1])))
+    for key in page:
+        if part := bucket.get(upload_id, key):
+            rows.append(f"<Part>{tags(PartNumber=int(key), ETag=part.etag, Size=part.size)}</Part>")
+    return xml_result("ListPartsResult", "".join(rows))
 
 
 def list_uploads(bucket: WritableBucket, target: Target) -> Reply:
-    """List the unfinished uploads in one page, however many there are."""
-    rows = []
+    """List the unfinished uploads in one page, by key and then from the oldest, as S3 does."""
+    uploads = []
     for name in bucket.keys(UPLOADS, target.query.get("prefix", "")):
         key, _, upload_id = name.rpartition(" ")
         if upload := bucket.get(UPLOADS, name):
-            content = tags(Key=key, UploadId=upload_id, Initiated=timestamp(upload.modified))
-            rows.append(f"<Upload>{content}</Upload>")
+            uploads.append((key, upload.modified, upload_id))
+    rows = [
+        f"<Upload>{tags(Key=key, UploadId=upload_id, Initiated=timestamp(began))}</Upload>"
+        for key, began, upload_id in sorted(uploads)
+    ]
     return xml_result("ListMultipartUploadsResult", tags(IsTruncated="false") + "".join(rows))
+
+
+def _whole_number(target: Target, name: str, default: int) -> int:
+    text = target.query.get(name) or str(default)
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise Refusal(400, "InvalidArgument", f"{name} is not a whole number.")
+    return int(text)
 
 
 # Bodies and their checksums
@@ -429,30 +444,48 @@ class Payload:
 
 
 class _ChunkDecoder:
-    """Decodes aws-chunked, which has the syntax of HTTP's own chunks, with the HTTP parser."""
+    """Decodes aws-chunked. A chunk is a line with its size in hex, its bytes, and a line break.
+
+    Trailers follow the last chunk, which is empty. An HTTP parser will not do, since minio-go ends
+    a trailer with a bare line feed.
+    """
 
     def __init__(self, trailers: dict[str, str]) -> None:
         self.has_ended = False
         self._trailers = trailers
-        self._parser = httptools.HttpRequestParser(self)
-        self.decode(b"PUT / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n")
+        self._line = b""
+        self._left_in_chunk = 0
 
-    def decode(self, data: bytes) -> list[bytes]:
-        self._pieces: list[bytes] = []
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserError:
-            raise _incomplete_body() from None
-        return self._pieces
+    def decode(self, data: bytes) -> Iterator[bytes]:
+        position = 0
+        while position < len(data):
+            if self._left_in_chunk:
+                piece = data[position : position + self._left_in_chunk]
+                position += len(piece)
+                self._left_in_chunk -= len(piece)
+                yield piece
+                continue
+            line_break = data.find(b"\n", position)
+            stop = len(data) if line_break < 0 else line_break + 1
+            self._line += data[position:stop]
+            position = stop
+            if len(self._line) > _MAX_CHUNK_LINE:
+                raise _incomplete_body()
+            if line_break >= 0:
+                self._parse_line(self._line.decode("latin-1").strip())
+                self._line = b""
 
-    def on_body(self, piece: bytes) -> None:
-        self._pieces.append(piece)
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._trailers[name.decode("latin-1").lower()] = value.decode("latin-1")
-
-    def on_message_complete(self) -> None:
-        self.has_ended = True
+    def _parse_line(self, line: str) -> None:
+        if self.has_ended:
+            name, _, value = line.partition(":")
+            self._trailers[name.strip().lower()] = value.strip()
+        elif line:
+            size, _, _signature = line.partition(";")
+            try:
+                self._left_in_chunk = abs(int(size, 16))
+            except ValueError:
+                raise _incomplete_body() from None
+            self.has_ended = self._left_in_chunk == 0
 
 
 class _Crc:

@@ -187,7 +187,8 @@ def put(place, key, body, headers):
 
 @pytest.mark.parametrize("signature", [b"", b";chunk-signature=abc"])
 @pytest.mark.parametrize("is_chunked_twice", [False, True])
-def test_a_chunked_body_is_checked_against_its_trailer(rig, signature, is_chunked_twice):
+@pytest.mark.parametrize("ending", [b"", b"\n"], ids=["botocore", "minio-go"])
+def test_a_chunked_body_is_checked_against_its_trailer(rig, signature, is_chunked_twice, ending):
     place = rig.checkpoint()
     headers = {"Content-Encoding": "aws-chunked", "X-Amz-Decoded-Content-Length": "11"}
     headers["X-Amz-Content-SHA256"] = "STREAMING-UNSIGNED-PAYLOAD-TRAILER"
@@ -196,7 +197,7 @@ def test_a_chunked_body_is_checked_against_its_trailer(rig, signature, is_chunke
     def send(key, summed):
         crc = base64.b64encode(zlib.crc32(summed).to_bytes(4, "big"))
         body = b"6%s\r\nhello \r\n5%s\r\nworld\r\n0%s\r\n" % (signature, signature, signature)
-        body += b"x-amz-checksum-crc32:%s\r\n\r\n" % crc
+        body += b"x-amz-checksum-crc32:%s%s\r\n\r\n" % (crc, ending)
         bytewise = (bytes([byte]) for byte in body)
         return put(place, key, bytewise if is_chunked_twice else body, headers)[0]
 
@@ -204,6 +205,19 @@ def test_a_chunked_body_is_checked_against_its_trailer(rig, signature, is_chunke
     s3 = boto3.client("s3")
     assert s3.get_object(Bucket=place.bucket, Key="good")["Body"].read() == b"hello world"
     assert s3.list_objects_v2(Bucket=place.bucket)["KeyCount"] == 1
+
+
+def test_parts_are_listed_in_pages_and_uploads_from_the_oldest(rig):
+    place = rig.checkpoint()
+    s3 = boto3.client("s3")
+    named = {"Bucket": place.bucket, "Key": "k"}
+    uploads = [s3.create_multipart_upload(**named)["UploadId"] for _ in range(6)]
+    listed = s3.list_multipart_uploads(Bucket=place.bucket)["Uploads"]
+    assert [upload["UploadId"] for upload in listed] == uploads
+    for number in (10, 2, 1):
+        s3.upload_part(**named, UploadId=uploads[0], PartNumber=number, Body=b"x")
+    pages = s3.get_paginator("list_parts").paginate(**named, UploadId=uploads[0], MaxParts=2)
+    assert [[part["PartNumber"] for part in page["Parts"]] for page in pages] == [[1, 2], [10]]
 
 
 def test_a_part_above_5_gib_is_refused_before_it_is_sent(rig):
