@@ -71,6 +71,9 @@ def leaves(state: object) -> Iterator[Leaf]:
     def walk(node: Leaf, ancestors: set[int]) -> Iterator[Leaf]:
         owner = node.value
         content = owner.state_dict() if is_stateful(owner) else owner
+        if is_stateful(content) and id(owner) not in ancestors:  # A wrapper may give its model.
+            yield from walk(node._replace(value=content, holder=None), ancestors | {id(owner)})
+            return
         parts = _parts(content)
         if parts is None:
             yield Leaf(node.name or "the state", _plain(content), node.holder, node.key)

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from pytest_s3throughput import ThroughputError
-from pytest_s3throughput.checkpoints.state import Fingerprints, LaterStep
+from pytest_s3throughput.checkpoints.state import Fingerprints, LaterStep, leaves
 from pytest_s3throughput.results.errors import MissingPartError
 from pytest_s3throughput.simulator.conditions import Faults
 
@@ -266,6 +266,12 @@ def odd_state():
 def test_odd_states_come_back_whole(rig):
     rig.checkpoint()
     assert rig.meter().checkpoint(odd_state(), save, load).request_count == 2
+
+
+def test_the_tensors_of_a_wrapper_whose_state_is_its_model_are_seen():
+    model = torch.nn.Linear(2, 2)
+    wrapper = SimpleNamespace(state_dict=lambda: model, load_state_dict=lambda state: None)
+    assert [leaf.name for leaf in leaves({"w": wrapper})] == ["w.weight", "w.bias"]
 
 
 def test_the_later_step_changes_every_array_and_is_undone():
