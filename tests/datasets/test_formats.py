@@ -258,12 +258,13 @@ def test_a_tar_is_read_whole_or_refused(tmp_path_factory, samples, dialect, piec
 
 
 @pytest.mark.parametrize("compression", ["gzip", "zstd"])
-def test_a_failed_transfer_is_not_reported_as_damage(compression):
+@pytest.mark.parametrize("kind", [StoreError, OSError])
+def test_a_failed_transfer_is_not_reported_as_damage(compression, kind):
     def broken_off():
         yield pa.compress(WHOLE, compression, asbytes=True)[:100]
-        raise StoreError("the connection was reset")
+        raise kind("the connection was reset")
 
-    with pytest.raises(StoreError, match="the connection was reset"):
+    with pytest.raises(kind, match="the connection was reset"):
         list(inflated(broken_off(), compression))
 
 

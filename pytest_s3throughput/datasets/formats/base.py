@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from ...results.errors import DataError, MissingPartError, SettingError, ThroughputError
+from ...results.errors import DataError, MissingPartError, SettingError
 from ...results.units import format_size
 from ..samples import Count, Entry, Fields, Part, Remarks, Sample, digest
 from ..spec import MAX_MEMBER_SIZE
@@ -312,11 +312,20 @@ def inflated(pieces: Iterable[bytes], compression: str, size: int = _PIECE) -> I
         return
     if compression == "zstd" and not importlib.util.find_spec("pyarrow"):
         raise MissingPartError("zstd needs the 'parquet' extra (pip install pyarrow)")
+    failed_reads: list[Exception] = []
+
+    def fetched() -> Iterator[bytes]:
+        try:
+            yield from pieces
+        except Exception as error:
+            failed_reads.append(error)
+            raise
+
     try:
-        yield from _inflate(ForwardFile(pieces), compression, size)
-    except ThroughputError:  # The transfer failed, which is no damage to the shard.
-        raise
+        yield from _inflate(ForwardFile(fetched()), compression, size)
     except Exception as error:  # Each library raises errors of its own.
+        if failed_reads:  # The transfer or the disk has failed, which is no damage to the shard.
+            raise failed_reads[0] from None
         raise DataError(f"its {compression} stream is truncated or damaged: {error}") from None
 
 
