@@ -87,7 +87,8 @@ class RemoteSide:
 
     def take_turn(self, turn: Turn) -> Recording:
         # In its own process, the base is the only side.
-        self.last_reply = reply = self._ask(replace(turn, side=CANDIDATE))
+        reply = self._ask(replace(turn, side=CANDIDATE))
+        self.last_reply = reply
         if reply.recording is None:
             return Recording(turn, Sources(), problem=reply.problem or "the base gave no figures")
         problem = reply.problem or reply.recording.problem
@@ -169,7 +170,7 @@ class Leader(Gate):
 
     def after_slice(self, measurement: Measurement) -> None:
         sides = {BASE: self._side_of(measurement)}
-        policy = _OnlySlices(self._revisions(measurement))
+        policy = _OnlySlices(replace(self._revisions(measurement), may_pause=True))
         measurement.waiting_turn = measure(sides, policy, measurement.recordings)
 
     def next_call(self, measured: Sequence[Measurement]) -> dict[Measurement, Turn]:
