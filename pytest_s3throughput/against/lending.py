@@ -15,6 +15,7 @@ import fnmatch
 import importlib.util
 import os
 import re
+import shutil
 import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from typing import NamedTuple
 
 from ..results.errors import SettingError
 from .checkout import Revision
+from .git import GitError
 
 _MEASURES = re.compile(r"throughput|s3_dataset|s3_checkpoint|(?<![a-z])meter\b|\.watch\(")
 _LEAST_SIMILARITY = 0.6
@@ -52,7 +54,9 @@ class Lineage:
         for name in revision.changes:
             path = revision.root / name
             if path.suffix == ".py":
-                before = os.fsdecode(revision.read(Path(name)))
+                before = ""
+                with contextlib.suppress(GitError):  # The checkout will say how to get the file.
+                    before = os.fsdecode(revision.read(Path(name)))
                 after = os.fsdecode(path.read_bytes()) if path.is_file() else ""
                 self._old.update(_measuring_tests(path, before))
                 self._new.update(_measuring_tests(path, after))
@@ -154,18 +158,22 @@ class Loan:
         try:
             for place, content in self._contents(checkout).items():
                 # A link may lead to the user's own files, which both sides then share.
-                if place.resolve().is_relative_to(checkout):
-                    place.parent.mkdir(parents=True, exist_ok=True)
+                if not place.resolve().is_relative_to(checkout):
+                    continue
+                place.parent.mkdir(parents=True, exist_ok=True)
+                if isinstance(content, Path):  # A test's data may be larger than the memory.
+                    shutil.copyfile(content, place)
+                else:
                     place.write_bytes(content)
         except OSError as error:
             raise SettingError(f"could not lend today's tests to the base: {error}") from None
 
-    def _contents(self, checkout: Path) -> dict[Path, bytes]:
-        """Return what to write, by its path in the checkout."""
+    def _contents(self, checkout: Path) -> dict[Path, bytes | Path]:
+        """Return what to write or copy, by its path in the checkout."""
         root = self.lineage.revision.root
         changed = [root / name for name in self.lineage.revision.changes]
         removed = [path for path in changed if not path.exists()]
-        contents = {}
+        contents: dict[Path, bytes | Path] = {}
         for path in filter(Path.is_file, self._files(root, changed)):
             namesakes = [old for old in removed if old.name == path.name != "__init__.py"]
             sources = [path, self.lineage.former_file(path), *namesakes]
@@ -174,10 +182,10 @@ class Loan:
                 own = next(filter(Path.is_file, in_base), None)
                 contents[in_base[0]] = _completed(own, path, self.tests.get(path, ()))
             elif not in_base[0].exists():
-                contents[in_base[0]] = path.read_bytes()
+                contents[in_base[0]] = path
         if self.configuration and self.configuration.is_relative_to(root):
             place = checkout / self.configuration.relative_to(root)
-            contents[place] = self.configuration.read_bytes()
+            contents[place] = self.configuration
         return contents
 
     def _files(self, root: Path, changed: list[Path]) -> set[Path]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from pytest_s3throughput.against.checkout import check_out, resolve
+from pytest_s3throughput.against.lending import Lineage
 from pytest_s3throughput.results.errors import SettingError
 from pytest_s3throughput.runtime.scratch import Scratch
 
@@ -125,6 +126,7 @@ def test_a_remote_branch_is_suggested(tree):
 def test_a_partial_clone_is_never_fetched_into(tree, checked_out):
     git(tree, "config", "uploadpack.allowFilter", "true")
     ours = clone(tree, "--filter=blob:none")
+    assert not Lineage(resolve("origin/main", ours)).former  # It is read before the checkout.
     with pytest.raises(SettingError, match=r"partial clone lacks the base's app/load\.py") as error:
         checked_out(ours, "origin/main")
     follow_advice(ours, error)
