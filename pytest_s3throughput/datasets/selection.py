@@ -118,12 +118,16 @@ def select(
     index_of = {name: index for index in indexes.values() for name in index.samples}
     kind_of = {item.name: _kind(item.name) for item in visible}
     kind_of |= {name: index.format for name, index in index_of.items()}
+    hinted: dict[str, str] = {}
     if not format and set(kind_of.values()).isdisjoint(_DATA_KINDS):
         unknown = [item for item in visible if kind_of[item.name] in ("other", "notes")]
-        kind_of |= _hinted_formats(unknown, peek)
+        hinted = _hinted_formats(unknown, peek)
+        kind_of |= hinted
     kinds: Kinds = defaultdict(list)
     for item in visible:
         kinds[kind_of[item.name]].append(item)
+    for kind in set(hinted.values()):  # Stored indexes and pack records have them in this order.
+        kinds[kind].sort()
     data_kind, *rivals = [_kind_for(format, kinds)] if format else _likely_kinds(kinds)
     if not data_kind:
         found = plural(len(listed), "object") if listed else "nothing at all"

@@ -136,3 +136,10 @@ def test_an_object_deleted_after_listing_is_named(rig, tmp_path, client):
     (tmp_path / "dog/e#f.jpg").unlink()
     with pytest.raises(StoreError, match=r"dog/e#f\.jpg: the object does not exist"):
         read_all(dataset)
+
+
+def test_shards_that_only_their_content_shows_are_in_the_order_of_their_names(rig, tmp_path):
+    rows = {f"{name}.json": f'{{"text": "{name}"}}\n'.encode() * 3 for name in ("train", "test")}
+    source = write_files(tmp_path / "rows", rows)
+    keys = rig.dataset(source=f"{source}/{{train,test}}.json").keys
+    assert [key.rpartition("/")[2] for key in keys] == ["test.json", "train.json"]
