@@ -71,8 +71,10 @@ def leaves(state: object) -> Iterator[Leaf]:
     def walk(node: Leaf, ancestors: set[int]) -> Iterator[Leaf]:
         owner = node.value
         content = owner.state_dict() if is_stateful(owner) else owner
+        if content is not owner:  # The holder has the owner, which its state must never replace.
+            node = node._replace(value=content, holder=None)
         if is_stateful(content) and id(owner) not in ancestors:  # A wrapper may give its model.
-            yield from walk(node._replace(value=content, holder=None), ancestors | {id(owner)})
+            yield from walk(node, ancestors | {id(owner)})
             return
         parts = _parts(content)
         if parts is None:

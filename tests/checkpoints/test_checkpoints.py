@@ -274,6 +274,18 @@ def test_the_tensors_of_a_wrapper_whose_state_is_its_model_are_seen():
     assert [leaf.name for leaf in leaves({"w": wrapper})] == ["w.weight", "w.bias"]
 
 
+def test_a_counter_that_is_an_object_stays_in_the_state(rig):
+    rig.checkpoint()
+    step = SimpleNamespace(state_dict=lambda: 5, load_state_dict=lambda state: None)
+    state = {"w": torch.rand(500), "step": step}
+
+    def save_plain(state, uri):
+        save(state | {"step": step.state_dict()}, uri)
+
+    rig.meter().checkpoint(state, save_plain, load)
+    assert state["step"] is step
+
+
 def test_the_later_step_changes_every_array_and_is_undone():
     state = odd_state()
     before = Fingerprints(state)
