@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from ..hooks.devices import name_and_uuid
@@ -108,6 +108,8 @@ class Activity:
     """When another loop took over, unless this one has asked for a batch since."""
     awaited: str = "batch"
     """What the loop waits for, as the report of a stall names it."""
+    identity: object = field(default_factory=object)
+    """Tells this loop from any other, without holding its loader."""
 
 
 class Monitor:
@@ -244,7 +246,7 @@ class Monitor:
         if self._excused or (self.ranks and self.ranks.waiting):  # A stalled rank says so itself.
             return object()
         # The watchdog keeps this, so it must not hold a loop, whose loader its thread might free.
-        return [(activity.line, activity.batches) for activity in self._open]
+        return [(activity.identity, activity.batches) for activity in self._open]
 
     def _show_progress(self) -> None:
         activity = self.active

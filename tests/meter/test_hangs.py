@@ -10,11 +10,27 @@ import time
 import psutil
 import pytest
 
+from pytest_s3throughput.meter.monitor import Activity, Monitor
 from pytest_s3throughput.results.errors import PipelineError
 
 from ..support.waiting import wait_until
 
 pytestmark = pytest.mark.slow
+
+
+def test_each_new_phase_inside_a_loop_is_a_sign_of_life():
+    monitor = Monitor(timeout=1.0)
+    monitor.begin(loop := Activity("a loop", lambda: None))
+    try:
+        for _ in range(6):
+            monitor.begin(phase := Activity("a phase of a checkpoint", lambda: None))
+            try:
+                time.sleep(0.4)
+            finally:
+                monitor.end(phase)
+        assert not monitor.watchdog.report
+    finally:
+        monitor.end(loop)
 
 
 def test_a_stall_prints_our_workers_stacks(rig):
