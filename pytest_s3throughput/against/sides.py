@@ -57,7 +57,9 @@ _REPLACED = (
 _GLIMPSE_SECONDS = 2.0
 """A first round ends this long after its first batch, so that both sides soon have figures."""
 _SHORTEST_GLIMPSE = 0.5
+"""A shorter round would hold little but its first batches."""
 _GLIMPSES_IN_BUDGET = 8
+"""The two sides' first rounds then take a quarter of a test's budget, and leave slices the rest."""
 _DECIDING = (Purpose.ROUND, Purpose.SLICE, Purpose.GLIMPSE, Purpose.START)
 _PAIRED = "compare() compares its two loaders only with each other, and not with {}; run() does"
 

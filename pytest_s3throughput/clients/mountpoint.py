@@ -33,6 +33,7 @@ _POLL_SECONDS = 0.02
 _EXIT_SECONDS = 0.5
 """A read can fail a moment before the daemon has ended."""
 _LOG_LINES = 20
+"""This much of Mountpoint's log is quoted, which is enough for the error that ended it."""
 
 
 def _filesystem_at(path: str) -> Any:

@@ -18,6 +18,7 @@ _SPARE = 1.1
 _REQUESTS_PER_PREFIX = 5500
 """AWS gives this as the GETs and HEADs a second that one prefix of S3 Standard serves."""
 _LEAST_SECONDS = 1e-9
+"""A part that takes no time must not be divided by."""
 _MILLION = 1e6
 
 Price = Callable[[Mapping[str, int], int], float]

@@ -25,6 +25,7 @@ _FEWEST_BATCHES = 8
 _LEAST_LAG = 0.25
 """One pause on a busy machine puts a worker up to this many seconds behind."""
 _MOST_WORKERS_SHOWN = 16
+"""A finding lists at most this many workers, so that it stays readable."""
 
 Fetches = Sequence[Sequence[Fetched]]
 """Each worker has one list of its fetches, in the order in which it reported them."""

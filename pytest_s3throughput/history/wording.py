@@ -24,6 +24,7 @@ from .search import Change, Direction, History, Kind
 _LONGEST_SUBJECT = 72
 """git's own convention allows this much."""
 _LONGEST_REASON = 240
+"""Characters. A commit that cannot run gets a few lines of the output at most."""
 
 
 @dataclass(frozen=True)

@@ -66,6 +66,7 @@ _SECONDS_TO_CLEAN_UP = 5.0
 _SECONDS_TO_EXIT = 2.0
 """A base that has closed its connection gets this long to exit with a status of its own."""
 _POLL_SECONDS = 0.2
+"""A reply ends the wait at once, so this only delays the news of the base's death."""
 
 
 def source_of(item: pytest.Item) -> str:

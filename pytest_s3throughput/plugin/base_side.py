@@ -30,6 +30,7 @@ from .base_pytest import source_of
 from .reporter import reason_of
 
 _LONGEST_REASON = 400
+"""Characters. The base's error becomes a part of one sentence in the verdict."""
 
 
 class BaseSide:

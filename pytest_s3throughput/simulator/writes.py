@@ -45,6 +45,7 @@ _MAX_DOCUMENT_BYTES = 4 * 2**20
 _MAX_CHUNK_LINE = 4096
 """A chunk's signature, or a trailer, takes about 100 bytes."""
 _READ_SIZE = 2**20
+"""An object is checksummed in pieces of this size, which bounds the memory in use."""
 _ALGORITHMS = ("crc32", "crc32c", "crc64nvme", "sha1", "sha256")
 _STORED_HEADERS = (
     "x-amz-meta-",
