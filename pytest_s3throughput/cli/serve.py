@@ -11,6 +11,7 @@ from ..backends.location import split_uri
 from ..report import formatting
 from ..results.errors import SettingError
 from ..results.units import parse_count
+from ..simulator.control import Server
 from ..simulator.server import Simulator
 from . import shared
 
@@ -30,9 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise SettingError(f"{arguments.folder} is not a folder")
     profile = arguments.s3_latency.limited_to(arguments.s3_bandwidth)
 
-    def announce(port: int, _: object) -> None:
+    def announce(server: Server) -> None:
         print(
-            f"serving {arguments.folder} as s3://{arguments.bucket}/ at http://127.0.0.1:{port} "
+            f"serving {arguments.folder} as s3://{arguments.bucket}/ at {server.endpoint_url} "
             f"(latency: {profile.name}; any credentials; Ctrl-C stops)",
             flush=True,
         )

@@ -334,7 +334,7 @@ class _Keys:
 
     def add(self, keys: Any) -> int:
         """Add a batch's keys, and return their number."""
-        if getattr(keys, "is_cuda", False) is True and keys.ndim <= 1:
+        if _is_on_device(keys) and keys.ndim <= 1:
             if len(self._on_device) >= MOST_PENDING:
                 self.counts()
             self._on_device.append(keys.clone())  # The loader may use its buffer again.

@@ -59,11 +59,8 @@ class Simulator:
         self._helpers_ports: list[int] = []
         self._adopting: set[asyncio.Task[Any]] = set()  # The loop itself keeps no task alive.
 
-    def serve(self, port: int, on_ready: Callable[[int, Server], None]) -> None:
-        """Serve until interrupted. It forks, so start no thread before.
-
-        `on_ready` gets the port and the server's whole address.
-        """
+    def serve(self, port: int, on_ready: Callable[[Server], None]) -> None:
+        """Serve until interrupted. It forks, so start no thread before."""
         with socket.create_server(("127.0.0.1", port), backlog=_BACKLOG) as listener:
             ask_for_stamps(listener)
             for number in range(1, self._processes):
@@ -91,14 +88,14 @@ class Simulator:
             self._helpers[pid] = leader_end
             self._helpers_ports.append(control.getsockname()[1])
 
-    async def _lead(self, listener: socket.socket, on_ready: Callable[[int, Server], None]) -> None:
+    async def _lead(self, listener: socket.socket, on_ready: Callable[[Server], None]) -> None:
         loop = self._begin_as(0)
         for channel in self._helpers.values():
             loop.add_reader(channel, os._exit, 1)  # Without a helper's counts, all would be wrong.
         control = socket.create_server(("127.0.0.1", 0))
         port = listener.getsockname()[1]
         control_ports = (control.getsockname()[1], *self._helpers_ports)
-        on_ready(port, Server(port, (os.getpid(), *self._helpers), control_ports))
+        on_ready(Server(port, (os.getpid(), *self._helpers), control_ports))
         await asyncio.gather(self._state.take_calls(control), self._deal_out(listener))
 
     async def _deal_out(self, listener: socket.socket) -> None:
@@ -146,7 +143,7 @@ class Simulator:
 def main(parent: str, processes: str, folder: str, *buckets: str) -> None:
     allow_many_files()
     simulator = Simulator(dict.fromkeys(buckets, folder), PROFILES["none"], int(processes))
-    simulator.serve(0, lambda _, server: report_ready(int(parent), server))
+    simulator.serve(0, lambda server: report_ready(int(parent), server))
 
 
 if __name__ == "__main__":
