@@ -40,7 +40,7 @@ from ..runtime.scratch import settle_sockets
 from . import loaders
 from .functions import holds_batches, split
 from .loaders import Calls, Candidate, Sites, describe, rank_and_ranks, reading_context
-from .records import Cause, Failure, Folder, Pipes, Ready, State, Topic
+from .records import Cause, Failure, Folder, Pipes, Ready, State
 
 FRAME_ROLE = Role.CATCHES_STALLS | Role.PASSES_THROUGH
 
@@ -138,7 +138,7 @@ class Driver:
             for number, batch in enumerate(batches, start=1):
                 yield batch
                 if number >= _BATCHES_OF_OTHERS and _is_in_for_loop():
-                    self._folder.mark(Topic.SHORT_LOOP)
+                    self._folder.mark(State.SHORT_LOOP)
                     return
         finally:
             self._excused_seconds += time.monotonic() - began

@@ -27,7 +27,7 @@ from ..results.units import format_seconds
 from ..runtime.progress import Progress
 from ..settings import SessionSettings
 from . import functions, isolation
-from .records import Cause, Failure, Folder, Orders, Ready, Topic
+from .records import Cause, Failure, Folder, Orders, Ready, State, Topic
 from .source import Source
 
 _POLL_SECONDS = 0.1
@@ -262,7 +262,7 @@ class Launch:
             return f"Our cold caches may be the cause: the script starts with an empty {emptied}."
         if "EOFError" in end:
             return "We may be the cause: the script gets no input from the keyboard."
-        if self._folder.pids(Topic.SHORT_LOOP):
+        if self._folder.pids(State.SHORT_LOOP):
             return (
                 "One of our stand-ins may be the cause: a loop over another loader than the "
                 "training one was ended after two batches."

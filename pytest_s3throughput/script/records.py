@@ -42,6 +42,8 @@ class State(Enum):
     """It waits for `Event.LEAVE` before it exits."""
     WAITING = auto()
     """It has reached its loader, and another rank is the one that is driven."""
+    SHORT_LOOP = auto()
+    """Its loop over another loader than the training one was ended early."""
 
 
 class Event(Enum):
@@ -61,8 +63,6 @@ class Topic(Enum):
     """Why something was not measured."""
     STAND_IN = auto()
     """The name of a stand-in for a GPU that was used."""
-    SHORT_LOOP = auto()
-    """A loop over another loader than the training one was ended early."""
 
 
 @dataclass(frozen=True)
@@ -243,12 +243,12 @@ class Folder:
             return []
         return list(dict.fromkeys(lines))
 
-    def mark(self, fact: State | Event | Topic) -> None:
+    def mark(self, fact: State | Event) -> None:
         """Leave an empty file with this process's ID in its name. A full disk still allows that."""
         with contextlib.suppress(OSError):
             (self.path / f"{fact.name}.{os.getpid()}").touch()
 
-    def pids(self, fact: State | Event | Topic) -> set[int]:
+    def pids(self, fact: State | Event) -> set[int]:
         """Return the processes that have marked this fact."""
         return {int(path.suffix[1:]) for path in self.path.glob(f"{fact.name}.*")}
 
