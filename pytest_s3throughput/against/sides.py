@@ -258,7 +258,8 @@ class Leader(Gate):
             glimpsed_pairs(recordings),
         )
         assert judged.comparison
-        comparison = replace(self._named(judged.comparison), seconds=self._time_taken(recordings))
+        comparison = self._with_base_and_packages(judged.comparison)
+        comparison = replace(comparison, seconds=self._time_taken(recordings))
         comparison = self._with_doubts(comparison, measurement, recordings)
         if comparison.verdict not in FAILURES and not self.candidate:
             comparison = _with_headroom(comparison, Sides.aligned(*results), recordings)
@@ -277,7 +278,7 @@ class Leader(Gate):
                 warnings.append(wording.one_off_setup(first))
         return judged._replace(comparison=comparison, warnings=tuple(warnings))
 
-    def _named(self, comparison: Comparison) -> Comparison:
+    def _with_base_and_packages(self, comparison: Comparison) -> Comparison:
         comparison = replace(comparison, baseline=self.base.label)
         return comparison.with_packages(self.base.changed_packages)
 
@@ -289,7 +290,7 @@ class Leader(Gate):
             return Judgement(None)
         verdict = self._side_of(measurement).last_reply.verdict
         comparison = Comparison(verdict, problems[0], figures=main_figures(None, result))
-        return Judgement(self._named(comparison), warnings=tuple(self._warnings))
+        return Judgement(self._with_base_and_packages(comparison), warnings=tuple(self._warnings))
 
     def _with_doubts(
         self, comparison: Comparison, measurement: Measurement, recordings: Recordings

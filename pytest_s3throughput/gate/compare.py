@@ -192,6 +192,7 @@ def _with_counts(found: Assessment, sides: Sides, is_rate_gated: bool) -> Assess
 
 
 def _limits_of_pass(found: Assessment, sliced: SlicedRounds) -> Iterator[Note]:
+    """Yield a note if the comparison has passed without reaching the end of an epoch."""
     after = found.after
     is_timed = found.against is Against.REVISION and after.backend != BackendKind.MOTO
     has_seen_end = not after.is_cut_short or after.warm_rounds or sliced.pairs(Part.CLOSING)

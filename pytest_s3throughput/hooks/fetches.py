@@ -47,7 +47,7 @@ _BATCH_FOR_THREADS = 4
 """By this batch a library's threads have done enough work to be seen."""
 
 _awaited: weakref.WeakValueDictionary[int, deque[int]] = weakref.WeakValueDictionary()
-"""For the ID of a batch sampler, the queue in which its next iterator notes each batch's size."""
+"""Maps a batch sampler's ID to a queue, in which its next iterator notes each batch's size."""
 _at_work: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 """The DataLoaders' iterators that have drawn indices since `follow_iterators`, by their ID."""
 

@@ -22,7 +22,7 @@ from .torch_internals import worker_pids, workers_and_prefetch
 FRAME_ROLE = Role.PASSES_THROUGH
 
 _STATE = "_s3throughput_hand_over"
-LISTENER = "_s3throughput_listener"
+_LISTENER = "_s3throughput_listener"
 """An iterator may keep a function here, which gets each message as it comes from a worker."""
 _ITERATORS = {
     "torch.utils.data.dataloader": "_MultiProcessingDataLoaderIter",
@@ -68,8 +68,8 @@ def _follow(name: str, module: Any) -> None:
         message = original(self, *arguments, **options)
         ended = time.monotonic()
         state = vars(self)
-        if LISTENER in state:
-            state[LISTENER](message)
+        if _LISTENER in state:
+            state[_LISTENER](message)
         channel = agent.listening()
         if channel and channel.owner == os.getpid():
             epoch = channel.slots[Slot.EPOCH]
@@ -146,5 +146,5 @@ def first_arrivals(iterator: Any, clock: Callable[[], float]) -> list[float]:
 
     if workers > 1 and hasattr(type(iterator), "_get_data"):
         install()
-        vars(iterator)[LISTENER] = note
+        vars(iterator)[_LISTENER] = note
     return times

@@ -219,9 +219,8 @@ class S3Loader(DataLoader[Any], ReportsStats):
                 options["sampler"] = RankSampler(len(index), self._schedule)
         if "batch_sampler" in options:
             del options["batch_size"]
-        if (
-            not config.workers
-        ):  # DataLoader would refuse these, but a test may sweep over 0 workers.
+        if not config.workers:
+            # DataLoader would refuse these, but a test may sweep over 0 workers.
             for name in ("prefetch_factor", "persistent_workers", "multiprocessing_context"):
                 options.pop(name, None)
         elif "multiprocessing_context" not in options:

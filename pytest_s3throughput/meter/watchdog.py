@@ -68,9 +68,8 @@ def cause_of(error: BaseException, workers: Sequence[BaseProcess], in_loader: bo
     }
     for worker in workers:
         code = worker.exitcode or 0
-        if (
-            code < 0 and -code != signal.SIGTERM
-        ):  # After any failure, torch sends the others SIGTERM.
+        # After any failure, torch sends the other workers SIGTERM.
+        if code < 0 and -code != signal.SIGTERM:
             killer = signal.Signals(-code)
             hint = hints.get(killer) or ""
             return (

@@ -278,6 +278,15 @@ def _sample(channel: Channel, is_worker: bool) -> None:
         _usual_interval = None
 
 
+class _KnownFrame(NamedTuple):
+    """A frame that has been described once, and that later ticks refer to by its number."""
+
+    number: int
+    runs_loader: bool
+    code: CodeType
+    """The code object is kept alive, so that no other takes its ID."""
+
+
 class _Sampler:
     """Samples this process for the length of one profile."""
 
@@ -286,9 +295,8 @@ class _Sampler:
         self._number = number
         self._is_worker = is_worker
         self._threads = threads
-        self._instructions: dict[tuple[int, int], tuple[int, bool, CodeType]] = {}
-        """For a code's ID and an offset in it: the frame's number, whether it runs the loader, and
-        the code, which is kept so that no other code takes its ID."""
+        self._instructions: dict[tuple[int, int], _KnownFrame] = {}
+        """Maps the ID of a code object and an offset in it to the frame that was seen there."""
         self._new_frames: list[Frame] = []
         self._collected = collector.total[0]
 
@@ -396,7 +404,7 @@ class _Sampler:
                 return tuple(stack), True
         return tuple(stack), False
 
-    def _add_frame(self, frame: FrameType) -> tuple[int, bool, CodeType]:
+    def _add_frame(self, frame: FrameType) -> _KnownFrame:
         """Describe a new frame in the next tick, and return its entry for `_instructions`."""
         described = _described(frame)
         self._new_frames.append(described)
@@ -404,7 +412,7 @@ class _Sampler:
             runs_loader = (described.module, described.function) == _WORKER_ENTRY
         else:
             runs_loader = Role.CALLS_WORKLOAD in role_of(described.module)
-        return len(self._instructions), runs_loader, frame.f_code
+        return _KnownFrame(len(self._instructions), runs_loader, frame.f_code)
 
 
 def _described(frame: FrameType) -> Frame:

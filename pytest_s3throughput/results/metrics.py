@@ -88,7 +88,10 @@ class Metric:
     floor: float = 1e-9
     """Smaller values are only noise, so the gate rounds them up to this one."""
     counted: str | None = None
-    """For a count, its name in words. A count has no noise, so the gate judges it in one round."""
+    """If the figure is a count, this is its name in words.
+
+    A count has no noise, so the gate judges it in one round.
+    """
     is_speed: bool = True
     """Whether it depends on speed, and therefore means nothing on moto."""
     unmeasured: str = ""

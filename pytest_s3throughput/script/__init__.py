@@ -12,8 +12,8 @@
 | `supervisor` | run | the command | starts the script, and passes signals on |
 | `observer` | run | the script | gives each loader a round of the meter |
 | `time_limit` | run | both | stops the script after --seconds, but never in a save |
-| `results`, `report` | run | the command | turn the records into results, and show them |
-| `in_tests`, `sides` | check | the command | make each revision a side of the measuring loop |
+| `report` | run | the command | turns the records into results, and shows them |
+| `sides` | check | the command | makes each revision a side of the measuring loop |
 | `launch` | check | the command | starts the script in a workspace, and asks it for turns |
 | `isolation` | check | both | gives it free ports, and no trackers |
 | `driver` | check | the script | takes the loader, and reads it as asked |
