@@ -382,6 +382,12 @@ def test_thresholds_and_findings_fail_an_endless_loader(project):
             marks=pytest.mark.slow,
         ),
         pytest.param(
+            "    with torch.no_grad(): assert len([b for b in DataLoader(range(9))]) == 9, 'few'",
+            "AssertionError: few",
+            "was ended after two batches",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
             "    next(iter(DataLoader([{}], collate_fn=lambda rows: rows[0]['mine'])))",
             "KeyError: 'mine'",
             "unlikely to be the cause",
