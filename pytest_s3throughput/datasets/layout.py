@@ -6,14 +6,15 @@ that is repacked.
 
 from __future__ import annotations
 
+import array
 import contextlib
 import functools
 import math
+import pickle
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,8 @@ _QUALITY = 75
 _JPEG_HEADER = 623
 _BYTES_PER_PIXEL = 0.597
 
+_MOST_PASSES = 2
+"""A source shard that straddles two new ones is decoded twice, which spares the temporary disk."""
 _MAX_SHARDS_AT_ONCE = 8
 """Each shard takes up room in the temporary folder while it is written."""
 # The check for free room allows these bytes for keys, labels, headers and footers.
@@ -96,6 +99,10 @@ def encoder_version(spec: DatasetSpec) -> str:
     return str(library.__version__)
 
 
+_Reader = Callable[[range], Iterator[Sample]]
+"""Yields those samples of one source shard that have these numbers."""
+
+
 class SourceSamples:
     """Reads a source's samples with all their fields, so that they can be repacked."""
 
@@ -108,8 +115,8 @@ class SourceSamples:
         self._source = source
         self._index = index
         self._uri = source.store.uri
-        # Several new shards may take samples from one source shard, and they share a copy of it.
-        self._copies: dict[int, Path] = {}
+        # Several new shards may take samples from one source shard, and they share its reader.
+        self._readers: dict[int, _Reader] = {}
         self._uses_left: Counter[int] = Counter()
         self._locks: dict[int, threading.Lock] = defaultdict(threading.Lock)
         self._cleanups: dict[int, contextlib.ExitStack] = defaultdict(contextlib.ExitStack)
@@ -132,17 +139,31 @@ class SourceSamples:
                 cleanup.close()
 
     @contextlib.contextmanager
-    def _local_copy(self, shard: int) -> Iterator[Path]:
+    def _shared_reader(self, shard: int) -> Iterator[_Reader]:
         with self._locks[shard]:
-            if shard not in self._copies:
-                fetching = self._source.fetch(self._index.name(shard))
-                self._copies[shard] = self._cleanups[shard].enter_context(fetching)
-        yield self._copies[shard]
+            if shard not in self._readers:
+                self._readers[shard] = self._cleanups[shard].enter_context(self._reader(shard))
+        yield self._readers[shard]
         with self._locks[shard]:
             self._uses_left[shard] -= 1
             if not self._uses_left[shard]:
-                del self._copies[shard]
+                del self._readers[shard]
                 self._cleanups[shard].close()
+
+    @contextlib.contextmanager
+    def _reader(self, shard: int) -> Iterator[_Reader]:
+        """Fetch a shard. Decode it at once, if many reads would each begin at its first byte."""
+        name = self._index.name(shard)
+        inside = self._index.samples_of(shard)
+        with self._source.fetch(name) as path:
+            read = functools.partial(self._read_shard, local_shard(path, name))
+            is_read_often = bool(inside) and self._uses_left[shard] > _MOST_PASSES
+            format = self._source.shard_format
+            if is_read_often and not format.can_skip_to(self._index.entry(inside[0])):
+                with _spooled(read, inside) as read_spool:
+                    yield read_spool
+            else:
+                yield read
 
     def read(self, wanted: range) -> Iterator[Sample]:
         """Yield the samples that have these numbers, each checked against the index."""
@@ -151,16 +172,19 @@ class SourceSamples:
             yield from parallel_map(self._read_loose_sample, wanted, source.store.threads)
             return
         for number in self._objects_of(wanted):
-            name = self._index.name(number)
             inside = self._index.samples_of(number)
             overlap = range(max(inside.start, wanted.start), min(inside.stop, wanted.stop))
-            entries = [self._index.entry(sample, with_parts=True) for sample in overlap]
-            with self._local_copy(number) as path, naming(self._uri + name):
-                contents = self._contents(local_shard(path, name), entries)
-                for entry, (data, fields) in zip(entries, contents, strict=False):
-                    if digest(data) != entry.digest:
-                        raise DataError("it changed while it was read")
-                    yield self._sample(entry, data, fields or {})
+            with self._shared_reader(number) as read:
+                yield from read(overlap)
+
+    def _read_shard(self, shard: Shard, wanted: range) -> Iterator[Sample]:
+        entries = [self._index.entry(sample, with_parts=True) for sample in wanted]
+        with naming(self._uri + shard.name):
+            contents = self._contents(shard, entries)
+            for entry, (data, fields) in zip(entries, contents, strict=False):
+                if digest(data) != entry.digest:
+                    raise DataError("it changed while it was read")
+                yield self._sample(entry, data, fields or {})
 
     def _contents(self, shard: Shard, entries: list[Entry]) -> Iterator[Content]:
         """Skip to the entries where offsets allow it, since many new shards may share this one."""
@@ -196,6 +220,27 @@ class SourceSamples:
         if data is None or len(data) != size:
             raise DataError(f"{self._uri}{name} was changed or deleted after it was listed")
         return data
+
+
+@contextlib.contextmanager
+def _spooled(read: _Reader, numbers: range) -> Iterator[_Reader]:
+    """Decode these samples into a temporary file, and yield a reader that can skip to any one."""
+    disk = Disk.temporary()
+    with disk.scratch("samples") as folder:
+        path = folder / "samples.pickle"
+        offsets = array.array("q")
+        with disk.writing(), open(path, "wb") as spool:
+            for sample in read(numbers):
+                offsets.append(spool.tell())
+                pickle.dump(sample, spool)
+
+        def read_spool(wanted: range) -> Iterator[Sample]:
+            with open(path, "rb") as file:
+                file.seek(offsets[wanted.start - numbers.start])
+                for _ in wanted:
+                    yield pickle.load(file)
+
+        yield read_spool
 
 
 @dataclass(frozen=True)

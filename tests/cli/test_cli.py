@@ -1,3 +1,4 @@
+import gzip
 import os
 import random
 import re
@@ -6,12 +7,14 @@ import sys
 
 import boto3
 import psutil
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.datasets import pack
 
-from ..support.rig import image_bytes, read_all, write_files
+from ..support.rig import image_bytes, read_all, tar_bytes, write_files
 
 FILES = {f"{kind}/{n}.jpg": image_bytes(n) for kind in ("cat", "dog") for n in range(10)}
 
@@ -36,14 +39,34 @@ def test_pack_resumes_after_an_interruption(rig, command, tmp_path, monkeypatch,
     assert read_all(rig.dataset(source=shards)) == read_all(rig.dataset(source=source))
 
 
-def test_packing_a_large_shard_into_many_does_not_read_it_again_for_each(command, tmp_path):
-    files = {f"{number}.bin": random.randbytes(200_000) for number in range(100)}
-    loose = write_files(tmp_path / "loose", files)
-    assert command("pack", loose, tmp_path / "one")[0] == 0
+def write_one_shard(path, blobs):
+    """Write the blobs in the format that the file's name says."""
+    path.parent.mkdir()
+    keys = [f"{number:03d}" for number in range(len(blobs))]
+    table = pyarrow.table({"key": keys, "image": blobs})
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(table, path)
+    elif path.suffix == ".arrow":
+        pyarrow.feather.write_feather(table, path, chunksize=4)
+    else:
+        content = tar_bytes({f"{key}.bin": blob for key, blob in zip(keys, blobs, strict=True)})
+        path.write_bytes(gzip.compress(content, 1) if path.suffix == ".gz" else content)
+
+
+@pytest.mark.parametrize("name", ["all.tar", "all.tar.gz", "all.parquet", "all.arrow"])
+def test_packing_a_large_shard_into_many_does_not_read_it_again_for_each(
+    rig, command, tmp_path, name
+):
+    chance = random.Random(0)
+    blobs = [chance.randbytes(200_000) for _ in range(100)]
+    write_one_shard(tmp_path / "one" / name, blobs)
     before = psutil.Process().io_counters().read_chars
     code, output = command("pack", tmp_path / "one", tmp_path / "many", "--shard-size=400KB")
     assert code == 0 and "50 shards" in output
-    assert psutil.Process().io_counters().read_chars - before < 5 * 20_000_000
+    assert psutil.Process().io_counters().read_chars - before < 6 * 20_000_000
+    assert read_all(rig.dataset(source=tmp_path / "many")) == read_all(
+        rig.dataset(source=tmp_path / "one")
+    )
 
 
 def test_pack_overwrites_nothing(command, tmp_path):

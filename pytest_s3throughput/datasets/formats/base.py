@@ -103,6 +103,10 @@ class Format:
         """Return a sample's fields, given its payload and the content of its other parts."""
         return parts
 
+    def can_skip_to(self, entry: Entry) -> bool:
+        """Return whether the entry can be read without decoding the samples before it."""
+        return not entry.traits.compression
+
     def in_order(
         self, shard: Shard, entries: Iterable[Entry], with_fields: bool
     ) -> Iterator[Content]:

@@ -93,6 +93,9 @@ class Parquet(Format):
                     return None  # A row without its bytes is no sample.
         return Count(metadata.num_rows, max(column_sizes.values(), default=0))
 
+    def can_skip_to(self, entry: Entry) -> bool:
+        return False  # One row group may hold the whole file.
+
     def in_order(
         self, shard: Shard, entries: Iterable[Entry], with_fields: bool
     ) -> Iterator[Content]:
@@ -173,6 +176,9 @@ class Arrow(Format):
             if any(_is_binary(field.type) for field in _open_arrow(file).schema):
                 return None  # A row without its bytes is no sample.
             return Count(sum(batch.num_rows for batch in _arrow_batches(file)), shard.size)
+
+    def can_skip_to(self, entry: Entry) -> bool:
+        return False
 
     def in_order(
         self, shard: Shard, entries: Iterable[Entry], with_fields: bool
