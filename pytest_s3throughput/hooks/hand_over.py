@@ -97,15 +97,15 @@ class _Receipts:
     def note(self, iterator: Any, message: object, began: float, ended: float) -> Received | None:
         if self._batches >= TIMED_BATCHES * len(self._workers):
             return None
-        note = Received(os.getpid(), self._workers, began, ended, is_batch=False)
         match message:
             case (int(), batch):
                 self._batches += 1
-                note = note._replace(is_batch=True)
-                if self._batches == 1:
-                    tensors = _tensors_in(batch, _DEEPEST_BATCH)
-                    return note._replace(tensors=tensors, sampling=vars(iterator).pop(SAMPLING, 0))
-        return note
+                note = Received(os.getpid(), self._workers, began, ended, is_batch=True)
+                if self._batches > 1:
+                    return note
+                tensors = _tensors_in(batch, _DEEPEST_BATCH)
+                return note._replace(tensors=tensors, sampling=vars(iterator).pop(SAMPLING, 0))
+        return Received(os.getpid(), self._workers, began, ended, is_batch=False)
 
 
 def _has_forked(iterator: Any) -> bool:

@@ -43,6 +43,11 @@ _PERIOD = 0.01
 """The seconds between two ticks at first, which give a short epoch a hundred or so."""
 _SECONDS_AT_FIRST_PERIOD = 2.5
 """The period then grows in step with the time, so that a long profile costs little more."""
+_LEAD = 0.02
+"""The switch interval is short from this long before a tick. Each switch costs the loader time.
+
+It is four of Python's usual intervals, so that the sampler has had the GIL by the time of the tick.
+"""
 _PERIOD_PER_THREAD = 0.001
 """Each thread adds to a tick's cost, so the period is at least this long for each thread."""
 _POLL_SECONDS = 0.05
@@ -270,7 +275,6 @@ def _sample(channel: Channel, is_worker: bool) -> None:
     global _usual_interval
     while number := channel.slots[Slot.PROFILING]:
         _usual_interval = _usual_interval or sys.getswitchinterval()
-        sys.setswitchinterval(SWITCH_INTERVAL)
         with contextlib.closing(Threads()) as threads:
             _Sampler(channel, number, is_worker, threads).run()
     if _usual_interval:
@@ -316,7 +320,7 @@ class _Sampler:
         last_look = period_start
         due = period_start + chance.random() * period
         while True:
-            self._pause(max(0.0, due - time.monotonic()))
+            self._wait_until(due)
             now = time.monotonic()
             if slots[Slot.PROFILING] != self._number:
                 return
@@ -334,12 +338,21 @@ class _Sampler:
             due = period_start + (due - period_start) * next_period / period
             period = next_period
 
-    def _pause(self, seconds: float) -> None:
+    def _wait_until(self, due: float) -> None:
+        """Wait for a tick. Until shortly before it, the loader has its own switch interval."""
+        early = due - _LEAD - time.monotonic()
+        if early > 0 and _usual_interval:
+            sys.setswitchinterval(_usual_interval)
+            if self._is_worker:
+                time.sleep(early)
+            elif _has_ended.wait(early):
+                return
+        sys.setswitchinterval(SWITCH_INTERVAL)
+        rest = due - time.monotonic()
+        if early > 0 >= rest:  # Native code has kept us, and its thread must not move on unseen.
+            return
         # Unlike a wait for the event, even the shortest sleep lets the other threads have the GIL.
-        if self._is_worker or seconds <= 2 * _PERIOD:
-            time.sleep(seconds)
-        else:
-            _has_ended.wait(seconds)
+        time.sleep(max(0.0, rest))
 
     def _send(self, rows: list[tuple[object, ...]], seconds: float) -> None:
         slots = self._channel.slots

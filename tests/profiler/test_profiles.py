@@ -190,10 +190,46 @@ def test_a_sleep_that_has_ended_and_lacks_a_core_takes_no_cpu_time(tmp_path):
 def test_the_end_of_a_profile_does_not_wait_for_the_next_tick():
     channel = Channel()
     channel.slots[Slot.SPARSENESS] = 100_000
+    earlier = set(threading.enumerate())
     sampler.begin(channel, 1)
-    wait_until(lambda: sys.getswitchinterval() < 0.001, 20)
+    (thread,) = set(threading.enumerate()) - earlier
+    time.sleep(0.1)
+    assert thread.is_alive() and sys.getswitchinterval() > 0.001
     sampler.end(channel)
-    wait_until(lambda: sys.getswitchinterval() > 0.001, 20)
+    wait_until(lambda: not thread.is_alive(), 20)
+
+
+def test_sparse_ticks_charge_native_code_that_holds_the_gil_to_its_caller():
+    def native():
+        sum(range(6_000_000))
+
+    def afterwards():
+        for _ in range(20_000):
+            pass
+
+    channel = Channel()
+    channel.slots[Slot.SPARSENESS] = 6
+    done = threading.Event()
+
+    def work():
+        while not done.is_set():
+            native()
+            afterwards()
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    sampler.begin(channel, 1)
+    time.sleep(2)
+    sampler.end(channel)
+    done.set()
+    thread.join()
+    frames = []
+    seen = []
+    for tick in channel.take():
+        frames += tick.frames
+        rows = [row for row in map(Row._make, tick.rows) if row.thread == thread.native_id]
+        seen += [frames[row.stack[0]].function for row in rows]
+    assert seen.count("native") > 0.8 * len(seen)
 
 
 def test_a_profile_that_goes_on_in_a_later_epoch_stays_sparse():

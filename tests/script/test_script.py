@@ -324,7 +324,7 @@ def test_bad_usage_is_named_before_the_script_starts(project, arguments, code, m
 @pytest.mark.slow
 def test_a_long_first_epoch_is_profiled_for_a_minute_only(project):
     script = """
-        import sys, time
+        import sys, threading, time
         from torch.utils.data import DataLoader
 
         class Slow:
@@ -336,11 +336,16 @@ def test_a_long_first_epoch_is_profiled_for_a_minute_only(project):
                 return number
 
         usual = sys.getswitchinterval()
-        are_usual = [sys.getswitchinterval() == usual for _ in DataLoader(Slow())]
-        print(are_usual[10], all(are_usual[620:]))
+        are_usual = []
+        are_sampled = []
+        for _ in DataLoader(Slow()):
+            are_usual.append(sys.getswitchinterval() == usual)
+            are_sampled.append(any("stacks" in thread.name for thread in threading.enumerate()))
+        print(are_sampled[10], any(are_sampled[620:]), all(are_usual[620:]))
+        print(sum(are_usual[:500]) > 400)
     """
     code, out, report = finish(start(project, script))
-    assert (code, out) == (0, "False True\n"), report
+    assert (code, out) == (0, "True False True\nTrue\n"), report
     (hotspot, *_) = load_results(project / "r.json")[0].hotspots
     assert hotspot.seconds_per_sample == pytest.approx(0.1, rel=0.15)
 
