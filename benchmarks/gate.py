@@ -174,9 +174,7 @@ MOST_TESTS = 4
 AGAINST = "--throughput-against=main"
 PARTS = {
     "times": Part(AGAINST, MOST_TESTS, {"unchanged": (2,) * 5, "twice as slow": (2,) * 5}),
-    "errors": Part(
-        AGAINST, MOST_TESTS, {"unchanged": (15, 35, 25, 25, 25), "15% slower": (5, 5, 5, 5, 10)}
-    ),
+    "errors": Part(AGAINST, MOST_TESTS, {"unchanged": (20,) * 5, "15% slower": (8,) * 5}),
     "saved": Part(
         "--benchmark-compare", 1, {"unchanged": (4, 4, 4, 4, 0), "25% slower": (2, 2, 2, 2, 0)}
     ),
