@@ -50,6 +50,8 @@ _BYTES_PER_PIXEL = 0.597
 
 _MOST_PASSES = 2
 """A source shard that straddles two new ones is decoded twice, which spares the temporary disk."""
+_ROOM_FOR_SPOOL = 5
+"""A spool of JSON takes twice its samples' size, two may overlap, and the new shards need room."""
 _MAX_SHARDS_AT_ONCE = 8
 """Each shard takes up room in the temporary folder while it is written."""
 # The check for free room allows these bytes for keys, labels, headers and footers.
@@ -152,18 +154,27 @@ class SourceSamples:
 
     @contextlib.contextmanager
     def _reader(self, shard: int) -> Iterator[_Reader]:
-        """Fetch a shard. Decode it at once, if many reads would each begin at its first byte."""
         name = self._index.name(shard)
-        inside = self._index.samples_of(shard)
         with self._source.fetch(name) as path:
             read = functools.partial(self._read_shard, local_shard(path, name))
-            is_read_often = bool(inside) and self._uses_left[shard] > _MOST_PASSES
-            format = self._source.shard_format
-            if is_read_often and not format.can_skip_to(self._index.entry(inside[0])):
-                with _spooled(read, inside) as read_spool:
+            if self._is_worth_spooling(shard):
+                with _spooled(read, self._index.samples_of(shard)) as read_spool:
                     yield read_spool
             else:
                 yield read
+
+    def _is_worth_spooling(self, shard: int) -> bool:
+        """Return whether many reads would each decode the shard from its start, and a copy fits."""
+        index = self._index
+        inside = index.samples_of(shard)
+        if not inside or self._uses_left[shard] <= _MOST_PASSES:
+            return False
+        if self._source.shard_format.can_skip_to(index.entry(inside[0])):
+            return False
+        rows = slice(inside.start, inside.stop)
+        size = int(index.lengths[rows].sum() + index.extras[rows].sum())
+        free = Disk.temporary().free()
+        return free is None or _ROOM_FOR_SPOOL * size < free
 
     def read(self, wanted: range) -> Iterator[Sample]:
         """Yield the samples that have these numbers, each checked against the index."""

@@ -13,6 +13,7 @@ import pytest
 
 from pytest_s3throughput.cli import main
 from pytest_s3throughput.datasets import pack
+from pytest_s3throughput.runtime.disk import Disk
 
 from ..support.rig import image_bytes, read_all, tar_bytes, write_files
 
@@ -67,6 +68,19 @@ def test_packing_a_large_shard_into_many_does_not_read_it_again_for_each(
     assert read_all(rig.dataset(source=tmp_path / "many")) == read_all(
         rig.dataset(source=tmp_path / "one")
     )
+
+
+def test_a_shard_that_is_larger_than_the_temporary_folder_is_packed_too(
+    command, tmp_path, monkeypatch
+):
+    write_one_shard(tmp_path / "one/all.tar.gz", [bytes([n]) * 200_000 for n in range(100)])
+    purposes = set()
+    scratch = Disk.scratch
+    monkeypatch.setattr(Disk, "free", lambda disk: 10**7 if disk.setting == "TMPDIR" else None)
+    monkeypatch.setattr(Disk, "scratch", lambda disk, use: purposes.add(use) or scratch(disk, use))
+    code, output = command("pack", tmp_path / "one", tmp_path / "many", "--shard-size=1MB")
+    assert code == 0 and "20 shards" in output
+    assert "shard" in purposes and "samples" not in purposes
 
 
 def test_pack_overwrites_nothing(command, tmp_path):
