@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -272,14 +273,28 @@ def stand_by() -> None:
 
 
 def _sample(channel: Channel, is_worker: bool) -> None:
-    global _usual_interval
     while number := channel.slots[Slot.PROFILING]:
-        _usual_interval = _usual_interval or sys.getswitchinterval()
         with contextlib.closing(Threads()) as threads:
             _Sampler(channel, number, is_worker, threads).run()
-    if _usual_interval:
+    _restore_interval()
+
+
+def _is_interval_ours() -> bool:
+    """Return whether the switch interval is short. The loader may set its own at any time."""
+    return math.isclose(sys.getswitchinterval(), SWITCH_INTERVAL)
+
+
+def _shorten_interval() -> None:
+    global _usual_interval
+    if not _is_interval_ours():
+        # Python keeps whole microseconds, and would cut one off a value that reads a little low.
+        _usual_interval = round(sys.getswitchinterval(), 6)
+        sys.setswitchinterval(SWITCH_INTERVAL)
+
+
+def _restore_interval() -> None:
+    if _usual_interval and _is_interval_ours():
         sys.setswitchinterval(_usual_interval)
-        _usual_interval = None
 
 
 class _KnownFrame(NamedTuple):
@@ -341,13 +356,13 @@ class _Sampler:
     def _wait_until(self, due: float) -> None:
         """Wait for a tick. Until shortly before it, the loader has its own switch interval."""
         early = due - _LEAD - time.monotonic()
-        if early > 0 and _usual_interval:
-            sys.setswitchinterval(_usual_interval)
+        if early > 0:
+            _restore_interval()
             if self._is_worker:
                 time.sleep(early)
             elif _has_ended.wait(early):
                 return
-        sys.setswitchinterval(SWITCH_INTERVAL)
+        _shorten_interval()
         rest = due - time.monotonic()
         if early > 0 >= rest:  # Native code has kept us, and its thread must not move on unseen.
             return

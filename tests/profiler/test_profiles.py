@@ -199,6 +199,22 @@ def test_the_end_of_a_profile_does_not_wait_for_the_next_tick():
     wait_until(lambda: not thread.is_alive(), 20)
 
 
+def test_a_switch_interval_that_the_loader_sets_outlasts_the_profile():
+    def batches():
+        for number in range(40):
+            if number == 10:
+                sys.setswitchinterval(0.002)
+            time.sleep(0.01)
+            yield [number]
+
+    usual = sys.getswitchinterval()
+    try:
+        profiled(batches, count=len)
+        assert sys.getswitchinterval() == pytest.approx(0.002)
+    finally:
+        sys.setswitchinterval(usual)
+
+
 def test_sparse_ticks_charge_native_code_that_holds_the_gil_to_its_caller():
     def native():
         sum(range(6_000_000))
