@@ -17,6 +17,8 @@ from collections.abc import Iterator
 
 total = deque([0.0], maxlen=1)
 """Its one item is the seconds so far. Reading that is quick enough for the meter's loop."""
+_FROZEN_BY_PYTHON = 1000
+"""Python 3.12 counts a few hundred immortal objects of its own as frozen."""
 
 
 def readings(cell: deque[float]) -> Iterator[float]:
@@ -43,7 +45,7 @@ def making_lasting_objects() -> Iterator[None]:
     Otherwise they would count towards the next full collection, here and in each forked worker.
     """
     # A user who has turned the collector off, or has frozen objects, manages the generations.
-    may_promote = gc.isenabled() and not gc.get_freeze_count()
+    may_promote = gc.isenabled() and gc.get_freeze_count() < _FROZEN_BY_PYTHON
     if may_promote:
         gc.collect(1)  # Young garbage, which may hold a checkpoint, must not be promoted too.
     with paused():

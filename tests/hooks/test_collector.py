@@ -20,6 +20,7 @@ def test_lasting_objects_set_off_no_collection_and_what_was_frozen_stays_so():
             kept = [[] for _ in range(10**5)]
             assert gc.get_stats() == before
         assert gc.isenabled() and garbage() is None
+        assert not any(young is kept for young in gc.get_objects(0))
 
         gc.freeze()
         with making_lasting_objects():
