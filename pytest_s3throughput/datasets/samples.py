@@ -195,9 +195,13 @@ class Remarks:
         """Return the files that the manifest of that many rows names, or else all `files`."""
         return self._listings(files).get(rows, files)
 
-    def warnings(self) -> list[str]:
-        notes = self.notes.items()
-        return [f"{text}: {times:,}, such as {place}" for text, (times, place) in notes]
+    def warnings(self, needs_classes: bool = True) -> list[str]:
+        """Return the notes as sentences, with the one on labels only if classes are needed."""
+        return [
+            f"{text}: {times:,}, such as {place}"
+            for text, (times, place) in self.notes.items()
+            if needs_classes or text != names.NO_CLASS
+        ]
 
 
 def _sequence_counts(tokens: int, length: int) -> dict[str, int]:

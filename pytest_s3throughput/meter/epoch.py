@@ -6,7 +6,6 @@ import contextlib
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..datasets.names import NO_CLASS
 from ..gate.slices import Cadence
 from ..hooks.torch_internals import never_free_in_children
 from ..results.errors import ThroughputError
@@ -254,9 +253,8 @@ class Epoch:
         return contents.estimated(self._index, samples, complete, traffic)
 
     def _about_the_data(self) -> list[str]:
-        warnings = self._index.remarks.warnings() if self._index else []
-        if not self.recorder.stats:  # Only the built-in loader needs classes.
-            warnings = [text for text in warnings if not text.startswith(NO_CLASS)]
+        is_built_in = self.recorder.stats is not None
+        warnings = self._index.remarks.warnings(needs_classes=is_built_in) if self._index else []
         if doubt := self._audited.doubt:
             remedy = "pass expect=, the samples in an epoch, or key= to find duplicates"
             warnings.append(f"the count of samples was not audited, since {doubt}; {remedy}")

@@ -7,9 +7,11 @@ import json
 import lzma
 import zlib
 
+import boto3
 import h5py
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from torch.utils.data import DataLoader
@@ -124,6 +126,19 @@ def test_a_label_that_is_no_class_is_said_and_kept(opened):
         (2, {}),
     ]
     assert "labels that are no class" in source.said and "row 0 of a.parquet" in source.said
+
+
+@pytest.mark.parametrize("is_built_in", [True, False])
+def test_only_the_built_in_loader_is_warned_of_such_labels(rig, tmp_path, is_built_in):
+    files = {"a.parquet": parquet(image=[JPEG] * 2, label=[0.5, 2.0])}
+    dataset = rig.dataset(source=write_files(tmp_path / "source", files))
+
+    def own():
+        body = boto3.client("s3").get_object(Bucket=dataset.bucket, Key=dataset.keys[0])["Body"]
+        yield pq.read_table(io.BytesIO(body.read())).to_pylist()
+
+    result = rig.meter().run(dataset.loader(2) if is_built_in else own, count=lambda batch: 2)
+    assert any("no class" in warning for warning in result.warnings) == is_built_in
 
 
 @pytest.mark.parametrize(
