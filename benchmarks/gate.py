@@ -2,7 +2,8 @@
 
 Real pytest processes run in a git repository. `times` needs an idle machine, and takes 6 minutes.
 `errors` and `saved`, which compares with a saved baseline, run beside a noisy neighbour. `errors`
-takes about 75 minutes with `--jobs 2`. Processes that run at once also disturb each other.
+takes 30 to 75 minutes with `--jobs 2`. Processes that run at once also disturb each other.
+`truth` times the planted slowdown of 15% without the meter, beside the neighbour.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import copy
+import functools
 import math
 import os
 import random
@@ -20,17 +22,21 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+import boto3
+
 from pytest_s3throughput import load_results
+from pytest_s3throughput.datasets.spec import DatasetSpec
+from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import describe_machine
 
 from .neighbour import neighbour
-from .rig import show
+from .rig import dataset_on, interleave, ratio, session_resources, show
 
 LOADER = """
 import io
@@ -148,10 +154,21 @@ class Pipeline(NamedTuple):
     """For a loader of shards, what it reads each one from."""
     has_threads: bool = False
     """Whether its workers are threads of its own, so that it cannot be sliced."""
+    slowed_share: float = 1.0
+    """The share of its time that goes on the code which is slowed, as `truth` shows."""
+
+    def source(self, changes: Sequence[str]) -> str:
+        """Return the loader's module, in which each test has one of these changes."""
+        template = SHARDS if self.stream else LOADER
+        if self.has_threads:
+            template += THREADED
+        extra = [CHANGES[change] / self.slowed_share for change in changes]
+        return template.format(extra=extra, **self._asdict())
 
 
 PIPELINES = {
-    "CPU-bound": Pipeline("none", 2, 320, "time.thread_time", "pass"),
+    # The simulator and the consumer need the same cores, and are not slowed.
+    "CPU-bound": Pipeline("none", 2, 320, "time.thread_time", "pass", slowed_share=0.8),
     "latency-bound": Pipeline("standard", 4, 192, "time.perf_counter", "time.sleep(0.0002)"),
     "shards": Pipeline("standard", 2, 512, "time.perf_counter", "pass", "io.BytesIO(body.read())"),
     "streaming": Pipeline("standard", 2, 512, "time.perf_counter", "pass", "body"),
@@ -171,6 +188,8 @@ class Part(NamedTuple):
 
 
 MOST_TESTS = 4
+TRUTH_ROUNDS = 20
+SHARD_BYTES = 8_000_000
 AGAINST = "--throughput-against=main"
 PARTS = {
     "times": Part(AGAINST, MOST_TESTS, {"unchanged": (2,) * 5, "twice as slow": (2,) * 5}),
@@ -200,19 +219,15 @@ class Project:
         (folder / ".gitignore").write_text("__pycache__\n.benchmarks\n.pytest_cache\nreport.*\n")
         test = TEST.format(samples=pipeline.samples, tests=MOST_TESTS)
         if pipeline.stream:
-            test = test.replace("def test", '@pytest.mark.s3_shard_sizes("8MB")\ndef test')
+            test = test.replace("def test", f"@pytest.mark.s3_shard_sizes({SHARD_BYTES})\ndef test")
         (folder / "test_loader.py").write_text(test)
-        self._write([0] * MOST_TESTS)
+        self._write(["unchanged"] * MOST_TESTS)
         git = ["git", "-C", str(folder), "-c", "user.name=CI", "-c", "user.email=ci@example.com"]
         for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "Add the loader"]):
             subprocess.run([*git, *command], check=True, capture_output=True)
 
-    def _write(self, extra: Sequence[float]) -> None:
-        template = SHARDS if self._pipeline.stream else LOADER
-        if self._pipeline.has_threads:
-            template += THREADED
-        source = template.format(extra=extra, **self._pipeline._asdict())
-        (self.folder / "src/team/data.py").write_text(source)
+    def _write(self, changes: Sequence[str]) -> None:
+        (self.folder / "src/team/data.py").write_text(self._pipeline.source(changes))
 
     def copy_to(self, folder: Path) -> Project:
         """Return a project of its own, so that several processes can change theirs at once."""
@@ -222,7 +237,7 @@ class Project:
 
     def pytest(self, flag: str, changes: Sequence[str]) -> list[Trial]:
         """Runs one test for each change."""
-        self._write([CHANGES[change] for change in changes])
+        self._write(changes)
         command = [sys.executable, "-m", "pytest", flag, f"--s3-latency={self._pipeline.latency}"]
         command += ["--throughput-json=report.json", "--junitxml=report.xml"]
         command += ["-k", " or ".join(f"case{number}" for number in range(len(changes)))]
@@ -283,15 +298,46 @@ def row(name: tuple[str, str], trials: list[Trial]) -> list[str]:
     ]
 
 
+def seconds_of_epoch(make_loader: Callable[[], Any]) -> float:
+    began = time.perf_counter()
+    loader = make_loader()
+    for _ in loader() if callable(loader) else loader:
+        pass
+    return time.perf_counter() - began
+
+
+def true_ratio(pipeline: Pipeline, rounds: int) -> str:
+    """Return the slowed loader's rate over the unchanged one's, from whole epochs with no meter."""
+    changes = ["unchanged", "15% slower"]
+    module: dict[str, Any] = {}
+    exec(pipeline.source(changes), module)
+    shard_size = SHARD_BYTES if pipeline.stream else None
+    case = CaseSpec(dataset=DatasetSpec(samples=pipeline.samples), shard_size=shard_size)
+    with session_resources(pipeline.latency) as resources, dataset_on(resources, case) as dataset:
+        boto3.client("s3")  # Otherwise each forked worker would load botocore's models anew.
+        epochs = {}
+        for test, change in enumerate(changes):
+            make = functools.partial(module["make_loader"], dataset.bucket, dataset.keys, test)
+            epochs[change] = functools.partial(seconds_of_epoch, make)
+        seconds = interleave(epochs, rounds)
+    return ratio(seconds["unchanged"], seconds["15% slower"], 3)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("part", choices=[*PARTS, "truth"])
     parser.add_argument("--jobs", type=int, default=1, help="processes at once")
     parser.add_argument("--share", type=float, default=1, help="of the comparisons")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no process later")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", choices=PIPELINES, help="run this pipeline alone")
     asked = parser.parse_args()
+    if asked.part == "truth":
+        kinds = [asked.only] if asked.only else PIPELINES
+        with neighbour(asked.seed):
+            for kind in kinds:
+                print(f"{kind}: {true_ratio(PIPELINES[kind], round(TRUTH_ROUNDS * asked.share))}")
+        return
     part = PARTS[asked.part]
     processes = plan(part, asked.share, random.Random(asked.seed))
     processes = [(kind, changes) for kind, changes in processes if asked.only in (None, kind)]
