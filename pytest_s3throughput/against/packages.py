@@ -47,6 +47,7 @@ _OR_NAME_AN_INTERPRETER = (
     "or name an interpreter that has the base's packages with --throughput-base-python"
 )
 _SECONDS_TO_ANSWER = 60
+"""An interpreter answers in well under a second. This limit only ends a hang."""
 _DESCRIBE_INTERPRETER = """
 import sys
 path = sys.path[:] = [entry for entry in sys.path if entry]

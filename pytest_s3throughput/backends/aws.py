@@ -154,6 +154,7 @@ _DOWNLOAD_ATTEMPTS = 4
 _KEYS_PER_DELETE = 1000
 """This is S3's limit."""
 _COPY_SIZE = 1 << 20
+"""A piece this large makes the cost of each call small, and many threads can each hold one."""
 
 
 class BucketStore(Store):

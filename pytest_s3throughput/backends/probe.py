@@ -22,7 +22,9 @@ from .stores import Stored
 # The user is promised these bounds, and under a minute. The phases below add up to less.
 MOST_REQUESTS = 1000
 MOST_BYTES = 10**9
+
 CONNECTIONS = 32
+"""At S3's 87.5 MB/s each, this many connections nearly fill a link of 25 Gbit/s."""
 
 
 class _Phase(NamedTuple):

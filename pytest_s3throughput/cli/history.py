@@ -28,6 +28,7 @@ from ..staging.case import CaseSpec
 from . import shared
 
 _NOT_MEASURED = 2
+"""This is the exit code with which `check` also says that it could not measure."""
 _FORMAT = "pytest-s3throughput history"
 _ONLY_FOR_SCRIPTS = (
     "source",

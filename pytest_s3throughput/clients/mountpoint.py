@@ -30,6 +30,7 @@ _LISTINGS_AT_ONCE = 16
 _MOUNT_SECONDS = 30
 """Mountpoint itself gives up after that long when it runs in the background."""
 _POLL_SECONDS = 0.02
+"""A test waits for each new mount, and a look only reads the table of mounts."""
 _EXIT_SECONDS = 0.5
 """A read can fail a moment before the daemon has ended."""
 _LOG_LINES = 20

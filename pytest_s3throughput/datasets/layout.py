@@ -34,6 +34,7 @@ from .source import Source
 from .spec import DatasetSpec
 
 _CLASSES = 100
+"""Labels only have to vary. Another number would change the datasets that users have stored."""
 _VOCABULARY = 50_257
 """The size of GPT-2's vocabulary."""
 _MAX_JPEG_SIZE = 32 * 10**6
@@ -43,7 +44,9 @@ _NOISE_OFFSETS = 1 << 22
 _NOISE_STRIDE = 1_000_003
 """The stride is odd, so that no two of the first `_NOISE_OFFSETS` samples are alike."""
 _ASPECT = 4 / 3
+"""Most photographs have this shape."""
 _QUALITY = 75
+"""This is the default of libjpeg and Pillow."""
 # These two give the size of a JPEG of noise at that quality.
 _JPEG_HEADER = 623
 _BYTES_PER_PIXEL = 0.597

@@ -52,6 +52,7 @@ _MINOR_SHARE = 0.1
 _PEEK_SIZE = 1 << 18
 """This is enough to hold a long first line of JSON and the start of the second."""
 _LONGEST_INDEX = 1 << 30
+"""An index or a manifest is read whole, so a huge file must not exhaust the memory."""
 MANIFEST_NAME = re.compile(r"\.(jsonl?|csv|tsv)(\.gz)?$", re.I)
 _DELIMITERS = ",\t;|"
 _MOST_FILES_IN_ROW = 8

@@ -9,7 +9,9 @@ from typing import Any
 DEFAULT_SAMPLE_SIZE = 115_000
 """About the size of an average ImageNet JPEG."""
 DEFAULT_BATCH_SIZE = 128
+"""The published study of S3 clients used batches of this size."""
 DEFAULT_SEQUENCE_LENGTH = 2048
+"""This is the context length of GPT-3 and of many open models."""
 
 # These limits turn a mistyped number into an error before it can exhaust the machine.
 MAX_SAMPLES = 50_000_000

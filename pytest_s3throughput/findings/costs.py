@@ -27,6 +27,7 @@ _COSTLY_BATCH = 0.005
 _FEWEST_SLOW_SAMPLES = 3
 """One or two long waits are a stall."""
 _MOST_SAMPLES_NAMED = 8
+"""This many keys show what the slow samples have in common, and still fit in a message."""
 _SLOWED = 1.5
 """A shared machine's own speed drifts by less than this within an epoch."""
 _EACH_QUARTER = 1.05

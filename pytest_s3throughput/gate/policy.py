@@ -17,6 +17,7 @@ MAX_ROUNDS = 20
 _LOOKS = (3, 5, 8, 12, 16)
 """A verdict is sought after these rounds and the last, since each look is a chance of error."""
 _ROUNDS_BETWEEN_LATER_LOOKS = 8
+"""An interval narrows slowly by then, so a closer look would add risk and seldom decide."""
 _MARGIN = 1.5
 """A later test may need more time than the earlier ones did on average."""
 

@@ -25,9 +25,9 @@ _SHORTEST_FILL = 1.0
 """Seconds. A first round with no steady rate that is over sooner may only have been warming up."""
 _LEAST_WARM_SHARE = 0.1
 """Warm rounds that take less of a cold one's time are mostly noise."""
+# One pause of the scheduler doubles an epoch of a few milliseconds, which halves its rate.
 _SHORTEST_EPOCH = 0.005
 _NOISE_OF_SHORT_EPOCHS = 0.5
-"""One pause of the scheduler doubles an epoch of a few milliseconds."""
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from ..results.labels import Verdict
 from ..results.metrics import RATE, Better
 
 DEFAULT_TOLERANCE = 0.10
+"""A loss of this size costs real money, and a shared runner can still tell it from noise."""
 COLD_TOLERANCE = 0.30
 """A figure that is measured once, such as a cold round or a start, can show no smaller loss."""
 FALSE_ALARMS = 0.01

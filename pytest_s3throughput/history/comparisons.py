@@ -32,6 +32,7 @@ from ..results.metrics import RATE
 from ..results.result import Result
 from ..results.runs import read_run
 from ..results.units import plural
+from ..runtime import POLL_SECONDS
 from ..runtime.disk import Disk
 from ..runtime.progress import Progress
 from ..runtime.scratch import Janitor
@@ -43,7 +44,6 @@ from ..staging.backends import records_of
 from .commits import Commit
 from .search import CannotRun, Direction, History, OutOfTime, Reading, search
 
-_POLL_SECONDS = 0.2
 _LEAST_GAIN = 1.0
 """The gate proves no change of fewer seconds than this in the time to the first batch."""
 _LAST_LINES = 25
@@ -167,7 +167,7 @@ class PytestRunner(Runner):
         began = time.monotonic()
         while process.poll() is None:
             self.progress.update(f"running pytest, {time.monotonic() - began:.0f} s")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
         self.progress.clear()
 
 

@@ -23,6 +23,7 @@ FRAME_ROLE = Role.PASSES_THROUGH
 
 NAME = "a stand-in for a GPU"
 _MEMORY = 80 << 30
+"""An A100 has this much, so a script that checks for enough memory goes on."""
 _CAPABILITY = (8, 0)
 """This is the first compute capability with bfloat16 and TF32, which many scripts insist on."""
 _DO_NOTHING = (

@@ -32,6 +32,7 @@ from .reader import Fetched, Reader
 from .workers import Portable
 
 SIDE = 224
+"""ViT-B/16 and most other ImageNet models take images of this side."""
 MAX_PIXELS = 170_000_000
 """This is just below the size at which Pillow refuses an image as a decompression bomb."""
 _CHANNELS = (1, 3, 4)

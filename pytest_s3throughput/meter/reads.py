@@ -12,6 +12,7 @@ from ..hooks import agent, tap
 from ..hooks.channel import Slot
 from ..profiler.inspector import inbox_of
 from ..results.traffic import ABSENT, MOST_FAILURES, Failure, Ledger
+from ..runtime import POLL_SECONDS
 from ..runtime.roles import Role
 
 FRAME_ROLE = Role.MEASURES
@@ -20,7 +21,6 @@ _MOST_RECEIPTS = 100_000
 """This bounds the keys that are kept in memory, however long a training run is."""
 _LONGEST_BACKOFF = 20.0
 """The AWS SDKs pause for at most this many seconds before a retry."""
-_POLL_SECONDS = 0.05
 _OTHER_CLIENTS = ("awscrt.s3", "lance", "minio", "multistorageclient", "obstore", "pyarrow._s3fs")
 """These modules read S3 without botocore, so their requests to a real store are not seen."""
 
@@ -144,7 +144,7 @@ class ReadHistory:
         """Give the loader time to read these objects after all, and return those it did not."""
         deadline = time.monotonic() + _LONGEST_BACKOFF
         while keys and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
             keys = keys & {failure.key for failure in self.open_failures()}
         return keys
 

@@ -33,6 +33,7 @@ from ..gate.policy import Budget
 from ..meter.gating import out_of
 from ..results.errors import PipelineError, SettingError
 from ..results.labels import BackendKind, Verdict
+from ..runtime import POLL_SECONDS
 from ..settings import BASE_VARIABLE, SessionSettings
 from ..staging.case import CaseSpec
 from . import options, ranks
@@ -65,8 +66,6 @@ _SECONDS_TO_LEAVE = 30.0
 _SECONDS_TO_CLEAN_UP = 5.0
 _SECONDS_TO_EXIT = 2.0
 """A base that has closed its connection gets this long to exit with a status of its own."""
-_POLL_SECONDS = 0.2
-"""A reply ends the wait at once, so this only delays the news of the base's death."""
 
 
 def source_of(item: pytest.Item) -> str:
@@ -361,7 +360,7 @@ class BasePytest:
         deadline = time.monotonic() + seconds
         try:
             # The base's workers hold the connection open too, so its death would not show there.
-            while not self._connection.poll(min(_POLL_SECONDS, seconds)):
+            while not self._connection.poll(min(POLL_SECONDS, seconds)):
                 if process.poll() is not None:
                     raise EOFError
                 if time.monotonic() >= deadline:

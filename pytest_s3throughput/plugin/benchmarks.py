@@ -33,6 +33,7 @@ _TABLE_FLAGS = tuple(
 _RANDOM_TEXT = re.compile(r"[A-Za-z0-9+/]{24,}")
 """A run of base64 that is longer than ordinary names are."""
 _MOST_CAPITALS_IN_A_NAME = 4
+"""A name has a capital for each word, and random base64 has about ten in 24 characters."""
 _MAX_DEPTH = 4
 """Mappings are followed this deep, which also ends a mapping that holds itself."""
 

@@ -36,6 +36,7 @@ _LEAST_GROUP_TIMEOUT = 60
 """Ranks wait this long for each other even if every test has a short timeout."""
 _JOIN_VARIABLE = "S3THROUGHPUT_JOIN_TIMEOUT"
 _JOIN_SECONDS = 30
+"""Ranks start within seconds of each other, and a stale WORLD_SIZE must not hang the run."""
 _joined: set[Peers] = set()
 """The group that this process has joined, if any. It is global, as torch's process group is."""
 

@@ -77,7 +77,9 @@ class Traffic:
 
 
 NOT_MODIFIED = 304
+"""S3 answers this to a conditional read of an object that the client already has."""
 PAST_THE_END = 416
+"""S3 answers this to a range that begins beyond the object's last byte."""
 ABSENT = (403, 404)
 """S3 answers 403 for a key that does not exist, unless the caller may list the bucket."""
 ANY_SIZE = 2**62

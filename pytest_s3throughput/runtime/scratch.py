@@ -220,7 +220,9 @@ def _mount_points() -> set[Path]:
 _GROUP = "group"
 """The file in which the janitor finds the process group of the program."""
 _POLL_SECONDS = 0.1
+"""The janitor is done before a person can start the next run, and costs no CPU until then."""
 _SECONDS_TO_UNMOUNT = 5.0
+"""A file system may end a small upload in this time, and one that hangs delays little."""
 _SECONDS_TO_DIE = 2.0
 """Killed processes are gone well within this. The wait is bounded because zombies look alive."""
 

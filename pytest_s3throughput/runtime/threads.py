@@ -24,6 +24,7 @@ R = TypeVar("R")
 _SECONDS_TO_SETTLE = 60
 """An abandoned map waits this long for running calls, which may still write to a store."""
 _ORPHAN_POLL_SECONDS = 0.25
+"""Each look takes the GIL from a worker that is being measured, so there are few."""
 _BUSY_SHARE = 0.2
 """A pool that is started and then left idle uses less than this share of its owner's CPU time."""
 

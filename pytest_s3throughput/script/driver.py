@@ -35,6 +35,7 @@ from ..meter.slicing import wait_until_still
 from ..profiler.inspector import new_agent
 from ..results.errors import AuditError, ThroughputError
 from ..results.redaction import redact
+from ..runtime import POLL_SECONDS
 from ..runtime.roles import Role
 from ..runtime.scratch import settle_sockets
 from . import loaders
@@ -52,7 +53,6 @@ _PROFILE_SECONDS = 1.5
 """This gives over a hundred samples of each worker's stack."""
 _NO_GPU = re.compile("CUDA|NVIDIA|accelerator|pin_memory|pinned")
 """torch's errors for a missing GPU have one of these words, whichever build it is."""
-_POLL_SECONDS = 0.05
 
 
 class _RunsModel(BaseException):
@@ -206,7 +206,7 @@ class Driver:
     def _stand_still(self) -> NoReturn:
         """Wait to be killed. If the command was killed first, its folder soon goes."""
         while self._folder.path.exists():
-            time.sleep(_POLL_SECONDS * 10)
+            time.sleep(POLL_SECONDS)
         os.killpg(0, signal.SIGKILL)
         os._exit(1)
 
@@ -258,7 +258,7 @@ class Driver:
         others = int(os.environ.get("LOCAL_WORLD_SIZE") or rank_and_ranks()[1]) - 1
         deadline = time.monotonic() + _SECONDS_FOR_RANKS
         while len(self._folder.pids(State.WAITING)) < others and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     def _runs_foreign_code(self) -> str | None:
         """Return the main script if it lies outside the repository, and imports nothing of it."""

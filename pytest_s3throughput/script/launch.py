@@ -24,13 +24,13 @@ from ..meter.recording import Recording, Turn
 from ..results.errors import AuditError, PipelineError, SettingError
 from ..results.result import Difference
 from ..results.units import format_seconds
+from ..runtime import POLL_SECONDS
 from ..runtime.progress import Progress
 from ..settings import SessionSettings
 from . import functions, isolation
 from .records import Cause, Failure, Folder, Orders, Ready, State, Topic
 from .source import Source
 
-_POLL_SECONDS = 0.1
 _SECONDS_TO_CLOSE = 2.0
 """In this time the script's workers release their semaphores, which a kill would leave behind."""
 _LAST_LINES = 25
@@ -163,7 +163,7 @@ class Launch:
 
     def _receive(self, seconds: float, title: str) -> Any:
         deadline = time.monotonic() + seconds
-        while not self._pipes.incoming.poll(_POLL_SECONDS):
+        while not self._pipes.incoming.poll(POLL_SECONDS):
             self._progress.update(f"{title}, {time.monotonic() - self._started_at:.0f} s")
             if self._has_ended() and not self._pipes.incoming.poll():
                 raise NotMeasured(self._why_it_ended())

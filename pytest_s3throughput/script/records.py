@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..results.units import plural
+from ..runtime import POLL_SECONDS
 
 if TYPE_CHECKING:  # The script would have to wait for the command to import these.
     from multiprocessing.connection import Connection
@@ -21,9 +22,6 @@ if TYPE_CHECKING:  # The script would have to wait for the command to import the
     from ..meter.options import ReadingOptions
     from ..meter.recording import EpochRecord
     from ..simulator.control import Server
-
-_POLL = 0.05
-"""Only a script that is being stopped waits, so this costs no training time."""
 
 
 class State(Enum):
@@ -288,4 +286,4 @@ class Folder:
         while not self.has_happened(event):
             if self.path.resolve() in scratch.abandoned(self.path.parent):  # It was killed.
                 return
-            time.sleep(_POLL)
+            time.sleep(POLL_SECONDS)

@@ -12,12 +12,11 @@ from typing import NamedTuple
 import psutil
 
 from ..hooks import children
+from ..runtime import POLL_SECONDS
 from .records import Event, Folder, State
 from .time_limit import TimeLimit, is_running
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_POLL = 0.1
-"""A signal is passed on within this time, which a person does not notice."""
 _FIRST_PROGRESS = 15.0
 _SECONDS_BETWEEN_PROGRESS = 60.0
 """A short script gets no line of progress, and a day's log has only 1,440 more lines."""
@@ -42,7 +41,7 @@ class _Canary:
 
     def has_died(self) -> bool:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(_POLL)
+            self._process.wait(POLL_SECONDS)
         return self._process.returncode is not None
 
     def close(self) -> None:
@@ -94,7 +93,7 @@ class Supervisor:
                 meanwhile()
                 progress_due = time.monotonic() + _FIRST_PROGRESS
                 while self._script.poll() is None:
-                    time.sleep(_POLL)
+                    time.sleep(POLL_SECONDS)
                     while received:
                         self._pass_on(received.pop(0))
                     if limit:
@@ -122,7 +121,7 @@ class Supervisor:
         self._folder.mark(Event.FINISH)
         deadline = time.monotonic() + _SECONDS_TO_REPORT
         while self._is_a_report_missing() and time.monotonic() < deadline:
-            time.sleep(_POLL / 5)
+            time.sleep(POLL_SECONDS / 5)
 
     def _is_a_report_missing(self) -> bool:
         for pid in self._folder.pids(State.MEASURING) - self._folder.pids(State.REPORTED):

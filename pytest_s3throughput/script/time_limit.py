@@ -92,6 +92,7 @@ _LOG_SECONDS = 30.0
 _SAVING_BYTES_PER_SECOND = 1e6
 """This is far more than any log takes, and far less than a disk or an upload does."""
 _LAST_STANDARD_STREAM = 2
+"""This is the descriptor of standard error."""
 
 
 class Activity(NamedTuple):
@@ -167,6 +168,7 @@ def _files_being_written(process: psutil.Process, now: float) -> Iterator[tuple[
 
 # The command's part.
 
+# Importing a framework can take half a minute, and a script that hangs must still end soon.
 _SHORTEST_WAIT = 30.0
 _LONGEST_WAIT = 300.0
 _WAIT_PER_SECOND = 5

@@ -29,6 +29,7 @@ FULL_CPU = 0.9
 NOTICEABLE = 0.1
 """A smaller difference is within what one round varies by."""
 PUBLISHED_CORES = 32
+"""The study's machine had this many vCPUs."""
 _OUR_OWN_EXPERIMENT = 5
 """This experiment uses only our tuned clients, since stock ones fetch all that precedes a range."""
 _VERDICTS = {True: "holds", False: "does not hold", None: "not tested here"}

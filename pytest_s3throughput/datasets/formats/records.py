@@ -41,6 +41,7 @@ _TOKENS_HEAD = 1 << 16
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
 """The type of the tokens, by the magic number of llm.c's header, which the FineWeb shards have."""
 _LLM_C_HEADER = 1024
+"""The header is 256 integers of 32 bits."""
 _HIGH_HALF = 16
 """No vocabulary reaches 2**20, so the upper half of a 32-bit token stays below this."""
 

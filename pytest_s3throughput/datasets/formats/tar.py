@@ -26,6 +26,7 @@ from ..samples import (
 from .base import Format, ForwardFile, Shard, inflated
 
 _END_MARKER = 2 * tarfile.BLOCKSIZE
+"""A tar file ends with two blocks of zeros."""
 _LONGEST_HEADER = 16 << 20
 """tarfile reads an extended header whole, so a damaged length must be refused."""
 _METADATA = re.compile(r"__[^/]*__($|/)")
