@@ -24,7 +24,7 @@ from pytest_s3throughput.hooks import agent
 from pytest_s3throughput.hooks.channel import Slot
 from pytest_s3throughput.loader import workers
 from pytest_s3throughput.meter.insight import Insight
-from pytest_s3throughput.profiler.hotspots import changes
+from pytest_s3throughput.profiler.hotspots import COLLECTOR, changes
 from pytest_s3throughput.staging.case import CaseSpec
 from pytest_s3throughput.staging.resources import SessionResources
 
@@ -43,6 +43,8 @@ FUNCTIONS = [
     *[("blur", "spawn"), ("sleep", "forkserver"), ("regex", "none")],
 ]
 WAITS = {"sleep", "shell_out", "sidecar"}
+MAKE_GARBAGE = {"parse_labels", "copy_labels"}
+"""Their own clock includes the collections that they set off, which a profile lists apart."""
 
 
 def loader_of(
@@ -70,9 +72,12 @@ def functions(resources: SessionResources, dataset: Dataset) -> None:
         truth = statistics.fmean(float(line.split()[name in WAITS]) for line in lines)
         ranked = changes(healthy[how].hotspots, result.hotspots)
         own = next(hotspot for hotspot in ranked if hotspot.function == name)
-        times = (f"{seconds * 1000:.2f}" for seconds in (truth, own.growth))
+        found = own.growth
+        if name in MAKE_GARBAGE:
+            found += sum(hotspot.growth for hotspot in ranked if hotspot.function == COLLECTOR)
+        times = (f"{seconds * 1000:.2f}" for seconds in (truth, found))
         first = "yes" if own is ranked[0] else f"NO: {ranked[0].function}"
-        rows.append([name, how, first, own.kind, *times, f"{own.growth / truth - 1:+.0%}"])
+        rows.append([name, how, first, own.kind, *times, f"{found / truth - 1:+.0%}"])
     show(rows)
 
 
@@ -242,15 +247,19 @@ def costs(rounds: int) -> None:
     """With no latency, so that every cycle counts."""
     with session_resources("none") as resources, dataset_on(resources, OBJECTS) as dataset:
 
-        def seconds(profile: bool) -> float:
+        def seconds(profile: bool, how: str) -> float:
             meter = meter_on(resources, dataset, profile=profile)
-            for _ in meter.watch(loader_of(dataset)):
+            for _ in meter.watch(loader_of(dataset, how=how)):
                 pass
             return meter.result.seconds
 
-        checks = cost_of_checks(resources, dataset, rounds)
-        times = interleave({"off": lambda: seconds(False), "on": lambda: seconds(True)}, rounds)
-    show([["", "time over none"], checks, ["profile", ratio(times["on"], times["off"], digits=3)]])
+        rows = [["", "time over none"], cost_of_checks(resources, dataset, rounds)]
+        for how in ("fork", "threads"):
+            off = functools.partial(seconds, False, how)
+            on = functools.partial(seconds, True, how)
+            times = interleave({"off": off, "on": on}, rounds)
+            rows.append([f"profile, {how}", ratio(times["on"], times["off"], digits=3)])
+    show(rows)
 
 
 def main() -> None:

@@ -11,12 +11,15 @@ import functools
 import gc
 import itertools
 import operator
+import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 
 total = deque([0.0], maxlen=1)
 """Its one item is the seconds so far. Reading that is quick enough for the meter's loop."""
+by_thread: defaultdict[int, float] = defaultdict(float)
+"""The same seconds, by the ident of the thread that set the collector off."""
 _FROZEN_BY_PYTHON = 1000
 """Python 3.12 counts a few hundred immortal objects of its own as frozen."""
 
@@ -59,16 +62,20 @@ def making_lasting_objects() -> Iterator[None]:
 def install() -> None:
     began = deque([time.perf_counter()], maxlen=1)
     clock = iter(time.perf_counter, None)
-    pauses = map(operator.sub, clock, readings(began))
+    pauses, pauses_again = itertools.tee(map(operator.sub, clock, readings(began)))
+    add_to_total = map(total.append, itertools.accumulate(pauses))
+    threads = iter(threading.get_ident, None)
+    threads_totals = map(operator.add, map(by_thread.__getitem__, threads), pauses_again)
+    add_to_thread = map(by_thread.__setitem__, threads, threads_totals)
 
     class Phases:
         start = _advancing(map(began.append, clock))
-        stop = _advancing(map(total.append, itertools.accumulate(pauses)))
+        stop = _advancing(zip(add_to_total, add_to_thread, strict=True))
 
     # The collector calls this with "start" or "stop", and with details that serve as the default.
     gc.callbacks.append(functools.partial(getattr, Phases()))
 
 
-def _advancing(steps: Iterator[None]) -> property:
+def _advancing(steps: Iterator[object]) -> property:
     """Return a property that takes the iterator's next step whenever it is read."""
     return property(functools.partial(next, steps))

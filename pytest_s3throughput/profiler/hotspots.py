@@ -75,22 +75,25 @@ class _Thread:
     """The totals of one thread's ticks."""
 
     kept: defaultdict[Sample, float] = field(default_factory=lambda: defaultdict(float))
-    running: float = 0.0
+    seconds: float = 0.0
     weight: float = 0.0
     """This is the total weight of its running ticks, among which its CPU time is shared out."""
     waiting: float = 0.0
     cpu: float = 0.0
+    collecting: float = 0.0
+    """This is the part of `cpu` that went on garbage collection, which is timed and not sampled."""
     queued: float = 0.0
     wakes: int = 0
     ticks: int = 0
 
     def add(self, row: Row, seconds: float, weight: float) -> None:
+        self.seconds += seconds
         if row.is_running:
-            self.running += seconds
             self.weight += weight
         else:
-            self.waiting += seconds
+            self.waiting += weight
         self.cpu += row.cpu
+        self.collecting += _collecting_cpu(row)
         self.queued += row.queued
         self.ticks += 1
         if row.cpu > 0:
@@ -121,35 +124,35 @@ def tally(
     for tick in ticks:
         known_frames = frames[tick.pid, tick.profile]
         known_frames += tick.frames
-        rows = [*map(Row._make, tick.rows)]
-        running = [row for row in rows if row.is_running]
-        for row in rows:
+        for row in map(Row._make, tick.rows):
             thread = threads[tick.pid, row.thread]
             stack = _frames_of(row, known_frames)
             if row.is_running and stack and is_sleep(stack[-1]):
                 # It has woken and waits for a core or the GIL. Its CPU time was spent elsewhere.
                 row = row._replace(is_running=False)
-            weight, collecting = _weigh(row, tick, running)
+            weight = max(0.0, tick.seconds - row.collecting) * row.share
             is_kept = stack and is_own(tick, row)
             # Its start is left out, since a worker's imports may have had another share of a core.
             if is_kept or thread.kept:
                 thread.add(row, tick.seconds, weight)
             if is_kept:
                 sample = Sample(stack, row.is_running, row.is_main, tick.is_starved)
-                thread.kept[sample] += weight - collecting
-                if collecting:
-                    thread.kept[sample._replace(frames=(stack[0], _COLLECTOR))] += collecting
+                thread.kept[sample] += weight
+                if row.collecting:
+                    collection = sample._replace(frames=(stack[0], _COLLECTOR), is_running=True)
+                    thread.kept[collection] += _collecting_cpu(row)
     seconds: defaultdict[Sample, float] = defaultdict(float)
     core_wait = 0.0
     earlier = set(earlier_threads)
     for name, thread in threads.items():
-        waited = max(0.0, thread.running + thread.waiting - thread.cpu - thread.queued)
+        waited = max(0.0, thread.seconds - thread.cpu - thread.queued)
         is_bystander = name in earlier and thread.wakes < batches / 2
         for sample, time in thread.kept.items():
-            if time and thread.ticks >= _FEWEST_TICKS and sample.is_running is not None:
+            is_sampled = sample.is_running is not None and sample.frames[-1] != _COLLECTOR
+            if time and is_sampled and thread.ticks >= _FEWEST_TICKS:
                 if sample.is_running:
                     core_wait += time / thread.weight * thread.queued
-                    time *= thread.cpu / thread.weight
+                    time *= (thread.cpu - thread.collecting) / thread.weight
                 else:
                     time *= min(waited / thread.waiting, _MOST_STRETCH)
             seconds[sample._replace(is_bystander=is_bystander and not sample.is_main)] += time
@@ -164,19 +167,9 @@ def _frames_of(row: Row, frames: Sequence[Frame]) -> tuple[Frame, ...]:
         return ()
 
 
-def _weigh(row: Row, tick: Tick, running: Sequence[Row]) -> tuple[float, float]:
-    """Return the seconds that a thread's stack stands for, and the collector's part of them.
-
-    Of several threads that are running, most only wait for the GIL or a core, wherever they last
-    woke up. So each counts for the CPU time that it has had since the last tick.
-    """
-    if not row.is_running:
-        return tick.seconds, 0.0
-    if len(running) == 1:
-        return tick.seconds, tick.collecting
-    cpu = sum(other.cpu for other in running)
-    collectors_share = min(tick.collecting / cpu, 1.0) if cpu else 0.0
-    return row.cpu, collectors_share * row.cpu
+def _collecting_cpu(row: Row) -> float:
+    """Return the CPU time of a thread's collections. Their own clock runs on without a core."""
+    return row.collecting if row.is_running is None else min(row.collecting, row.cpu)
 
 
 class Function(NamedTuple):

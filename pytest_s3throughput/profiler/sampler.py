@@ -3,6 +3,9 @@
 It needs the GIL to look, so it comes late while native code holds that. Its ticks follow a schedule
 of their own, and all that fell due meanwhile go to the stack that it then finds. A signal would be
 prompter, but cuts short the sleeps and reads of native code.
+
+Where several threads are busy, it also reads their CPU clocks in short *laps* before each look. The
+last lap tells which of them had the turn when the tick fell due.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ from ..hooks import agent, collector
 from ..hooks.channel import Channel, Slot
 from ..runtime.roles import Role, role_of
 from ..runtime.threads import current_stacks
+from .alarm import Alarm, new_alarm
 
 SWITCH_INTERVAL = 0.0002
 """With Python's own switch interval of 5 ms, short computing would be charged to the next wait."""
@@ -35,6 +39,8 @@ _LEAST_CPU_WHEN_AWAKE = 5e-5
 """A thread that has used less since the last look has done no more than wake and sleep again."""
 _LEAST_SHARE_WHEN_AWAKE = 0.005
 """A thread with a smaller share of a core is hardly ever found running, and asking is costly."""
+_LEAST_SHARE_WHEN_BUSY = 0.05
+"""A thread that only feeds a queue has less of a core, and is not worth the cost of laps."""
 _MOST_FILES = 64
 """The most files of /proc that stay open, so that the loader does not run out of descriptors."""
 _SECONDS_BETWEEN_QUEUE_READINGS = 0.08
@@ -49,6 +55,8 @@ _LEAD = 0.02
 
 It is four of Python's usual intervals, so that the sampler has had the GIL by the time of the tick.
 """
+_LAP = 0.001
+"""Where threads take turns, their clocks are read this often, which parts two long native calls."""
 _PERIOD_PER_THREAD = 0.001
 """Each thread adds to a tick's cost, so the period is at least this long for each thread."""
 _POLL_SECONDS = 0.05
@@ -66,6 +74,8 @@ class State:
     is_running: bool | None = None
     cpu: float = 0.0
     queued: float = 0.0
+    share: float = 1.0
+    """Its part of the moment before the look. Threads that take turns share that moment out."""
 
 
 class Threads:
@@ -77,6 +87,15 @@ class Threads:
         self._files: dict[tuple[int, str], int] = {}
         self._were_running: set[int] = set()
         self._since_queue_reading = 0.0
+        self._lap_began = 0.0
+        self._cpu_before_lap: dict[int, float] = {}
+        self.takes_turns = False
+        """Whether several threads were busy between the last two looks."""
+
+    def begin_lap(self) -> None:
+        """Note the CPU clocks, so that the next look can tell which threads have run since."""
+        self._lap_began = time.monotonic()
+        self._cpu_before_lap = _cpu_of(self._cpu_before_lap)
 
     def states(self, threads: Iterable[int], elapsed: float, late: float) -> dict[int, State]:
         """Return the state of each thread that has not ended.
@@ -89,7 +108,9 @@ class Threads:
         if sys.platform != "linux":
             return {thread: State() for thread in threads}
         states = {}
-        for thread, total in _cpu_of(threads).items():
+        totals = _cpu_of(threads)
+        lap = time.monotonic() - self._lap_began
+        for thread, total in totals.items():
             # A fork server's worker has a wrong ID until its imports are done.
             cpu = total - self._cpu[thread] if thread in self._cpu else min(total, elapsed)
             self._cpu[thread] = total
@@ -111,7 +132,7 @@ class Threads:
             # Native code may have held the GIL while it waited, and have only just been woken.
             may_have_waited = state.is_running and late > LATE and state.cpu < late / 2
             if may_have_waited or (thread in awake and is_queue_due) or thread not in self._queued:
-                state.queued = self._queued_since_last(thread)
+                state.queued = self._queued_since_last(thread, elapsed)
             if may_have_waited and len(awake) == 1:
                 state.is_running = state.cpu + state.queued >= late / 2
         asleep = [thread for thread in awake if not states[thread].is_running]
@@ -119,7 +140,28 @@ class Threads:
             for thread in self._only_lacked_the_gil(asleep):
                 states[thread].is_running = True
         self._were_running = {thread for thread, state in states.items() if state.is_running}
+        if len(self._were_running) > 1:
+            self._share_out(states, totals, lap)
+        busy = [state for state in states.values() if state.cpu > _LEAST_SHARE_WHEN_BUSY * elapsed]
+        self.takes_turns = len(busy) > 1
+        self._cpu_before_lap = totals
+        self.begin_lap()
         return states
+
+    def _share_out(self, states: dict[int, State], totals: dict[int, float], lap: float) -> None:
+        """Give each running thread its share of the last lap.
+
+        Most of them only wait for the GIL or a core, wherever they last woke up. The CPU time that
+        they had before this lap was spent on lines that they have left.
+        """
+        in_lap = {}
+        for thread in self._were_running:
+            since_look = states[thread].cpu
+            in_lap[thread] = min(totals[thread] - self._cpu_before_lap.get(thread, 0), since_look)
+        # Native code that has let go of the GIL runs beside the rest, and has the whole lap too.
+        whole = min(sum(in_lap.values()), lap)
+        for thread, cpu in in_lap.items():
+            states[thread].share = min(cpu / whole, 1.0) if whole > 0 else 0.0
 
     def _only_lacked_the_gil(self, asleep: list[int]) -> set[int]:
         """Return those of the threads that waited for the GIL when their stacks were taken.
@@ -139,13 +181,13 @@ class Threads:
     def _is_runnable(self, thread: int) -> bool:
         return self._read(thread, "stat")[:1] == [b"R"]
 
-    def _queued_since_last(self, thread: int) -> float:
+    def _queued_since_last(self, thread: int, elapsed: float) -> float:
         """Return the seconds for which the thread has waited for a core since the last call."""
         fields = self._read(thread, "schedstat")
         total = int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
-        seconds = max(0.0, total - self._queued.get(thread, total))
+        seconds = total - self._queued[thread] if thread in self._queued else min(total, elapsed)
         self._queued[thread] = total
-        return seconds
+        return max(0.0, seconds)
 
     def _read(self, thread: int, name: str) -> list[bytes]:
         """Return the fields of a file in /proc.
@@ -200,6 +242,10 @@ class Row(NamedTuple):
     is_running: bool | None
     cpu: float
     queued: float
+    collecting: float = 0.0
+    """The seconds for which it has collected garbage since the last tick."""
+    share: float = 1.0
+    """The part of the tick that its stack stands for."""
 
 
 class Tick(NamedTuple):
@@ -216,29 +262,25 @@ class Tick(NamedTuple):
     """The `Row`s, as plain tuples, which are quicker to pickle."""
     at: float = 0.0
     """The time of the look, by `time.monotonic`."""
-    collecting: float = 0.0
-    """The part of `seconds` that the garbage collector took."""
 
 
 # These are global, as the switch interval is.
 _usual_interval: float | None = None
 _loop_threads: set[int | None] = set()
 _own_thread: threading.Thread | None = None
-_has_ended = threading.Event()
+_alarm: Alarm | None = None
 """Cuts the pause of `_own_thread` short, so that the loop does not wait for its next tick."""
 _standing_by_in = 0
 
 
 def begin(channel: Channel, number: int) -> None:
     """In the loop's process, start sampling there and in all workers."""
-    global _own_thread, _has_ended
+    global _own_thread, _alarm
     _loop_threads.update([threading.get_ident(), threading.main_thread().ident])
     channel.slots[Slot.PROFILING] = number
     channel.slots[Slot.STARVED] = True
-    if _own_thread and _own_thread.is_alive():
-        _has_ended.clear()
-    else:
-        _has_ended = threading.Event()  # One from before a fork may be locked for ever.
+    if not (_own_thread and _own_thread.is_alive()):
+        _alarm = None  # One from before a fork is the parent's.
         _own_thread = threading.Thread(
             target=_sample, args=(channel, False), name=_NAME, daemon=True
         )
@@ -250,7 +292,8 @@ def begin(channel: Channel, number: int) -> None:
 def end(channel: Channel) -> None:
     channel.slots[Slot.PROFILING] = 0
     if _own_thread and _own_thread.is_alive() and _own_thread is not threading.current_thread():
-        _has_ended.set()
+        if _alarm:
+            _alarm.ring()
         _own_thread.join(1)
     _loop_threads.clear()
 
@@ -273,9 +316,12 @@ def stand_by() -> None:
 
 
 def _sample(channel: Channel, is_worker: bool) -> None:
+    global _alarm
     while number := channel.slots[Slot.PROFILING]:
-        with contextlib.closing(Threads()) as threads:
-            _Sampler(channel, number, is_worker, threads).run()
+        with contextlib.closing(_Sampler(channel, number, is_worker)) as sampler:
+            _alarm = sampler.alarm
+            with contextlib.suppress(OSError):  # A worker may close all that it does not know.
+                sampler.run()
     _restore_interval()
 
 
@@ -306,18 +352,34 @@ class _KnownFrame(NamedTuple):
     """The code object is kept alive, so that no other takes its ID."""
 
 
+class _Sight(NamedTuple):
+    """The fields of a `Row` that do not come from the kernel."""
+
+    stack: tuple[int, ...]
+    is_main: bool
+    collecting: float
+
+
 class _Sampler:
     """Samples this process for the length of one profile."""
 
-    def __init__(self, channel: Channel, number: int, is_worker: bool, threads: Threads) -> None:
+    def __init__(self, channel: Channel, number: int, is_worker: bool) -> None:
         self._channel = channel
         self._number = number
         self._is_worker = is_worker
-        self._threads = threads
+        self._threads = Threads()
+        self.alarm = new_alarm(self._has_ended)
         self._instructions: dict[tuple[int, int], _KnownFrame] = {}
         """Maps the ID of a code object and an offset in it to the frame that was seen there."""
         self._new_frames: list[Frame] = []
-        self._collected = collector.total[0]
+        self._collected = collector.by_thread.copy()
+
+    def _has_ended(self) -> bool:
+        return self._channel.slots[Slot.PROFILING] != self._number
+
+    def close(self) -> None:
+        self._threads.close()
+        self.alarm.close()
 
     def run(self) -> None:
         """Take one tick at a random moment of each period, until the profile ends."""
@@ -337,7 +399,7 @@ class _Sampler:
         while True:
             self._wait_until(due)
             now = time.monotonic()
-            if slots[Slot.PROFILING] != self._number:
+            if self._has_ended():
                 return
             try:
                 rows = self._rows(now - last_look, now - due)
@@ -345,7 +407,9 @@ class _Sampler:
                 rows = []
             last_look = now
             covered_from = period_start
-            while due <= now:
+            # Beside busy threads a look takes several turns. A tick that waited for its end would
+            # find a lull, so those that fell due meanwhile go to this look too.
+            while due <= time.monotonic():
                 period_start += period
                 due = period_start + chance.random() * period
             self._send(rows, period_start - covered_from)
@@ -355,19 +419,20 @@ class _Sampler:
 
     def _wait_until(self, due: float) -> None:
         """Wait for a tick. Until shortly before it, the loader has its own switch interval."""
-        early = due - _LEAD - time.monotonic()
-        if early > 0:
+        if due - _LEAD > time.monotonic():
             _restore_interval()
-            if self._is_worker:
-                time.sleep(early)
-            elif _has_ended.wait(early):
+            self.alarm.wait_until(due - _LEAD)
+            if due <= time.monotonic():  # Native code has kept us. It must not move on unseen.
+                _shorten_interval()
                 return
         _shorten_interval()
-        rest = due - time.monotonic()
-        if early > 0 >= rest:  # Native code has kept us, and its thread must not move on unseen.
-            return
-        # Unlike a wait for the event, even the shortest sleep lets the other threads have the GIL.
-        time.sleep(max(0.0, rest))
+        # The look must know who had the turn just before it. Any of these waits may be the last.
+        while self._threads.takes_turns and time.monotonic() + _LAP < due:
+            self.alarm.wait_until(time.monotonic() + _LAP)
+            if due <= time.monotonic() or self._has_ended():
+                return
+            self._threads.begin_lap()
+        self.alarm.wait_until(due)
 
     def _send(self, rows: list[tuple[object, ...]], seconds: float) -> None:
         slots = self._channel.slots
@@ -380,26 +445,29 @@ class _Sampler:
             seconds=seconds,
             frames=self._new_frames,
             rows=rows,
-            collecting=min(seconds, collector.total[0] - self._collected),
         )
-        self._collected += tick.collecting
         agent.send(self._channel, tick)
         self._new_frames = []
 
     def _rows(self, elapsed: float, late: float) -> list[tuple[object, ...]]:
-        stacks = self._stacks(is_late=late > 2 * LATE)
-        return [
-            (thread, *stacks[thread], state.is_running, state.cpu, state.queued)
-            for thread, state in self._threads.states(stacks, elapsed, late).items()
-        ]
+        sights = self._sights(is_late=late > 2 * LATE)
+        rows: list[tuple[object, ...]] = []
+        for thread, state in self._threads.states(sights, elapsed, late).items():
+            stack, is_main, collecting = sights[thread]
+            times = (state.cpu, state.queued, collecting, state.share)
+            rows.append((thread, stack, is_main, state.is_running, *times))
+        return rows
 
-    def _stacks(self, is_late: bool) -> dict[int, tuple[tuple[int, ...], bool]]:
-        """Return each thread's stack, and whether it is the loop's thread or a worker's first."""
+    def _sights(self, is_late: bool) -> dict[int, _Sight]:
+        """Return what Python says of each thread, by its native ID."""
         frames_by_thread = current_stacks()
-        stacks = {}
+        collected_before = self._collected
+        self._collected = collector.by_thread.copy()
+        sights = {}
         is_starved = False
         for thread in threading.enumerate():
-            frames = frames_by_thread.get(thread.ident or 0)
+            ident = thread.ident or 0
+            frames = frames_by_thread.get(ident)
             if not frames or not thread.native_id or thread.name in _OUR_THREADS:
                 continue
             # Python looks for waiters on entering a function, which is not what took the time.
@@ -411,13 +479,17 @@ class _Sampler:
                 is_main = thread is threading.main_thread()
             else:
                 if is_in_loader:
-                    _loop_threads.add(thread.ident)
+                    _loop_threads.add(ident)
                     is_starved = True
-                is_main = is_in_loader or thread.ident in _loop_threads
-            stacks[thread.native_id] = stack if is_in_loader or not is_main else (), is_main
+                is_main = is_in_loader or ident in _loop_threads
+            sights[thread.native_id] = _Sight(
+                stack=stack if is_in_loader or not is_main else (),
+                is_main=is_main,
+                collecting=self._collected[ident] - collected_before[ident],
+            )
         if not self._is_worker:
             self._channel.slots[Slot.STARVED] = is_starved
-        return stacks
+        return sights
 
     def _stack(self, frames: list[FrameType]) -> tuple[tuple[int, ...], bool]:
         """Return the stack up to the frame that runs the loader, and whether there is one."""

@@ -7,8 +7,10 @@ import textwrap
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import boto3
+import psutil
 import pytest
 from torch.utils.data import DataLoader
 
@@ -17,7 +19,7 @@ from pytest_s3throughput.findings.bottleneck import fix_for
 from pytest_s3throughput.hooks.channel import Channel, Slot
 from pytest_s3throughput.hooks.sources import SourceFiles
 from pytest_s3throughput.loader import workers
-from pytest_s3throughput.profiler import sampler
+from pytest_s3throughput.profiler import alarm, sampler
 from pytest_s3throughput.profiler.hotspots import changes, tally
 from pytest_s3throughput.profiler.sampler import Frame, Row, Threads, Tick
 from pytest_s3throughput.results.result import Hotspot, Line
@@ -129,6 +131,44 @@ def test_threads_that_wait_for_the_gil_are_computing():
     assert first.seconds_per_sample == pytest.approx(0.004, rel=0.5)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's timers")
+def test_native_code_that_holds_the_gil_in_a_pool_is_charged_to_its_caller():
+    """A look that comes after the thread's next turn would give the time to `burn`."""
+    spent = []
+
+    def load(sample):
+        time.sleep(0.002)
+        began = time.thread_time()
+        team.holds_the_gil(sample)
+        spent.append(time.thread_time() - began)
+        team.burn(0.001)
+
+    def loader():
+        with ThreadPoolExecutor(4) as pool:
+            for _ in range(60):
+                yield list(pool.map(load, range(8)))
+
+    meter = Meter(profile=True)
+    for _ in meter.watch(loader(), count=8, ordered=True):
+        pass
+    first = meter.result.hotspots[0]
+    assert (first.function, first.kind) == ("holds_the_gil", "computing")
+    assert first.seconds_per_sample == pytest.approx(sum(spent) / len(spent), rel=0.25)
+
+
+def test_a_profile_leaves_no_thread_or_file_behind():
+    process = psutil.Process()
+    channel = Channel()
+    threads = set(threading.enumerate())
+    files = process.num_fds()
+    for number in range(1, 4):
+        sampler.begin(channel, number)
+        time.sleep(0.05)
+        sampler.end(channel)
+    wait_until(lambda: set(threading.enumerate()) <= threads, 20)
+    assert process.num_fds() <= files
+
+
 def test_a_loop_that_cannot_be_repeated_is_profiled_as_it_runs():
     meter = Meter(profile=True)
     for _ in meter.watch([team.nap(number)] for number in range(60)):
@@ -165,11 +205,23 @@ def test_a_thread_that_only_waits_its_turn_takes_no_cpu_time(tmp_path):
     frames = [Frame("m", "m.py", name, name, 1, 1, (None, None)) for name in ("work", "read")]
     ticks = []
     for holder, waiter in [(7, 8), (8, 7)] * 10:
-        rows = [Row(holder, (0,), False, True, 0.01, 0), Row(waiter, (1,), False, True, 0, 0)]
-        ticks.append(Tick(1, 1, 1, True, 0.01, [] if ticks else frames, rows, collecting=0.002))
+        working = Row(holder, (0,), False, True, 0.01, 0, collecting=0.002)
+        rows = [working, Row(waiter, (1,), False, True, 0, 0, share=0)]
+        ticks.append(Tick(1, 1, 1, True, 0.01, [] if ticks else frames, rows))
     found = tally(ticks, lambda *_: True, [], 10, SourceFiles(tmp_path))
     seconds = {sample.frames[-1].function: time for sample, time in found.seconds.items()}
     assert seconds == pytest.approx({"work": 0.16, "garbage collection": 0.04, "read": 0})
+
+
+def test_a_collection_is_charged_apart_even_if_its_thread_now_waits(tmp_path):
+    frames = [Frame("m", "m.py", name, name, 1, 1, (None, None)) for name in ("work", "wait")]
+    ticks = [Tick(1, 1, 1, True, 0.01, [], [Row(7, (0,), False, True, 0.01, 0)])] * 10
+    ticks[0] = ticks[0]._replace(frames=frames)
+    asleep = Row(7, (1,), False, False, 0.14, 0, collecting=0.14)
+    ticks.append(Tick(1, 1, 1, True, 0.15, [], [asleep]))
+    found = tally(ticks, lambda *_: True, [], 10, SourceFiles(tmp_path))
+    seconds = {sample.frames[-1].function: time for sample, time in found.seconds.items()}
+    assert seconds == pytest.approx({"work": 0.1, "garbage collection": 0.14, "wait": 0.01})
 
 
 def test_a_sleep_that_has_ended_and_lacks_a_core_takes_no_cpu_time(tmp_path):
@@ -187,16 +239,18 @@ def test_a_sleep_that_has_ended_and_lacks_a_core_takes_no_cpu_time(tmp_path):
     assert seconds == pytest.approx({(work, True): 0.1, (nap, False): 0.05})
 
 
-def test_the_end_of_a_profile_does_not_wait_for_the_next_tick():
+@pytest.mark.parametrize("platform", [sys.platform, "darwin"])
+def test_the_end_of_a_profile_does_not_wait_for_the_next_tick(monkeypatch, platform):
+    monkeypatch.setattr(alarm, "sys", SimpleNamespace(platform=platform))
     channel = Channel()
     channel.slots[Slot.SPARSENESS] = 100_000
     earlier = set(threading.enumerate())
     sampler.begin(channel, 1)
-    (thread,) = set(threading.enumerate()) - earlier
     time.sleep(0.1)
-    assert thread.is_alive() and sys.getswitchinterval() > 0.001
+    threads = set(threading.enumerate()) - earlier
+    assert threads and sys.getswitchinterval() > 0.001
     sampler.end(channel)
-    wait_until(lambda: not thread.is_alive(), 20)
+    wait_until(lambda: not any(thread.is_alive() for thread in threads), 20)
 
 
 def test_a_switch_interval_that_the_loader_sets_outlasts_the_profile():
