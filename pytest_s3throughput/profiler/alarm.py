@@ -34,8 +34,11 @@ class Alarm:
         self._has_ended = has_ended
         self._rung = threading.Event()
 
-    def wait_until(self, due: float) -> None:
-        """Wait for a time of `time.monotonic`, unless the profile has ended."""
+    def wait_until(self, due: float, has_rivals: bool) -> None:
+        """Wait for a time of `time.monotonic`, unless the profile has ended.
+
+        `has_rivals` says that other threads may be waiting for the GIL by then.
+        """
         self._rung.clear()
         if not self._has_ended():
             time.sleep(0)  # Even if the time has passed, the other threads get their turn.
@@ -75,9 +78,12 @@ class _PatientAlarm(Alarm):
             self._close_timers()
             raise
 
-    def wait_until(self, due: float) -> None:
+    def wait_until(self, due: float, has_rivals: bool) -> None:
         self._set(self._wake_timer, due)
         if self._has_ended():
+            return
+        if not has_rivals:  # A knock would only cost the loader another switch.
+            os.read(self._wake_timer, 8)
             return
         self._set(self._knock_timer, due, _SECONDS_BETWEEN_KNOCKS)
         self._set_slack(_PATIENCE)

@@ -419,20 +419,21 @@ class _Sampler:
 
     def _wait_until(self, due: float) -> None:
         """Wait for a tick. Until shortly before it, the loader has its own switch interval."""
+        takes_turns = self._threads.takes_turns
         if due - _LEAD > time.monotonic():
             _restore_interval()
-            self.alarm.wait_until(due - _LEAD)
+            self.alarm.wait_until(due - _LEAD, takes_turns)
             if due <= time.monotonic():  # Native code has kept us. It must not move on unseen.
                 _shorten_interval()
                 return
         _shorten_interval()
         # The look must know who had the turn just before it. Any of these waits may be the last.
-        while self._threads.takes_turns and time.monotonic() + _LAP < due:
-            self.alarm.wait_until(time.monotonic() + _LAP)
+        while takes_turns and time.monotonic() + _LAP < due:
+            self.alarm.wait_until(time.monotonic() + _LAP, takes_turns)
             if due <= time.monotonic() or self._has_ended():
                 return
             self._threads.begin_lap()
-        self.alarm.wait_until(due)
+        self.alarm.wait_until(due, takes_turns)
 
     def _send(self, rows: list[tuple[object, ...]], seconds: float) -> None:
         slots = self._channel.slots
