@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .rig import ratio
 
-RUNS = {"3 epochs of 1,600 samples": (3, 1600, 4), "1 epoch of 24,000": (1, 24_000, 8)}
+RUNS = {"3 epochs of 1,600 samples": (3, 1600, 8), "1 epoch of 24,000": (1, 24_000, 20)}
 """Epochs, samples and rounds."""
 SCRIPT = """
 import io, os, sys, numpy, torch
