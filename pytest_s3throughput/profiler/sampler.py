@@ -15,6 +15,7 @@ import dis
 import itertools
 import math
 import multiprocessing
+import operator
 import os
 import random
 import sys
@@ -64,6 +65,7 @@ _POLL_SECONDS = 0.05
 _NAME = "s3throughput-stacks"
 _OUR_THREADS = {f"s3throughput-{job}" for job in "stacks probes watchdog orphan script".split()}
 _WORKER_ENTRY = ("multiprocessing.process", "_bootstrap")
+_OFFSET = operator.attrgetter("f_lasti")
 _RESUME = bytes([dis.opmap.get("RESUME", 0), 0])
 
 
@@ -88,7 +90,9 @@ class Threads:
         self._were_running: set[int] = set()
         self._since_queue_reading = 0.0
         self._lap_began = 0.0
+        self._lap_seconds = 0.0
         self._cpu_before_lap: dict[int, float] = {}
+        self._cpu_after_lap: dict[int, float] = {}
         self.takes_turns = False
         """Whether several threads were busy between the last two looks."""
 
@@ -96,6 +100,11 @@ class Threads:
         """Note the CPU clocks, so that the next look can tell which threads have run since."""
         self._lap_began = time.monotonic()
         self._cpu_before_lap = _cpu_of(self._cpu_before_lap)
+
+    def end_lap(self) -> None:
+        """Note the clocks again. Call this before any other thread has had another turn."""
+        self._cpu_after_lap = _cpu_of(self._cpu_before_lap)
+        self._lap_seconds = time.monotonic() - self._lap_began
 
     def states(self, threads: Iterable[int], elapsed: float, late: float) -> dict[int, State]:
         """Return the state of each thread that has not ended.
@@ -108,8 +117,11 @@ class Threads:
         if sys.platform != "linux":
             return {thread: State() for thread in threads}
         states = {}
-        totals = _cpu_of(threads)
-        lap = time.monotonic() - self._lap_began
+        # The end of the lap is the moment of the stacks. A thread may have finished its work since.
+        totals = {
+            thread: self._cpu_after_lap.get(thread, total)
+            for thread, total in _cpu_of(threads).items()
+        }
         for thread, total in totals.items():
             # A fork server's worker has a wrong ID until its imports are done.
             cpu = total - self._cpu[thread] if thread in self._cpu else min(total, elapsed)
@@ -141,14 +153,14 @@ class Threads:
                 states[thread].is_running = True
         self._were_running = {thread for thread, state in states.items() if state.is_running}
         if len(self._were_running) > 1:
-            self._share_out(states, totals, lap)
+            self._share_out(states)
         busy = [state for state in states.values() if state.cpu > _LEAST_SHARE_WHEN_BUSY * elapsed]
         self.takes_turns = len(busy) > 1
         self._cpu_before_lap = totals
         self.begin_lap()
         return states
 
-    def _share_out(self, states: dict[int, State], totals: dict[int, float], lap: float) -> None:
+    def _share_out(self, states: dict[int, State]) -> None:
         """Give each running thread its share of the last lap.
 
         Most of them only wait for the GIL or a core, wherever they last woke up. The CPU time that
@@ -156,10 +168,12 @@ class Threads:
         """
         in_lap = {}
         for thread in self._were_running:
-            since_look = states[thread].cpu
-            in_lap[thread] = min(totals[thread] - self._cpu_before_lap.get(thread, 0), since_look)
+            if thread in self._cpu_after_lap:
+                in_lap[thread] = self._cpu_after_lap[thread] - self._cpu_before_lap[thread]
+            else:  # It has started since the last look.
+                in_lap[thread] = states[thread].cpu
         # Native code that has let go of the GIL runs beside the rest, and has the whole lap too.
-        whole = min(sum(in_lap.values()), lap)
+        whole = min(sum(in_lap.values()), self._lap_seconds)
         for thread, cpu in in_lap.items():
             states[thread].share = min(cpu / whole, 1.0) if whole > 0 else 0.0
 
@@ -451,6 +465,7 @@ class _Sampler:
         self._new_frames = []
 
     def _rows(self, elapsed: float, late: float) -> list[tuple[object, ...]]:
+        self._threads.end_lap()
         sights = self._sights(is_late=late > 2 * LATE)
         rows: list[tuple[object, ...]] = []
         for thread, state in self._threads.states(sights, elapsed, late).items():
@@ -461,21 +476,25 @@ class _Sampler:
 
     def _sights(self, is_late: bool) -> dict[int, _Sight]:
         """Return what Python says of each thread, by its native ID."""
-        frames_by_thread = current_stacks()
+        # The threads go on while their frames are described, so their places are read at once.
+        places_by_thread = {
+            ident: list(zip(frames, map(_OFFSET, frames), strict=True))
+            for ident, frames in current_stacks().items()
+        }
         collected_before = self._collected
         self._collected = collector.by_thread.copy()
         sights = {}
         is_starved = False
         for thread in threading.enumerate():
             ident = thread.ident or 0
-            frames = frames_by_thread.get(ident)
-            if not frames or not thread.native_id or thread.name in _OUR_THREADS:
+            places = places_by_thread.get(ident)
+            if not places or not thread.native_id or thread.name in _OUR_THREADS:
                 continue
             # Python looks for waiters on entering a function, which is not what took the time.
-            top = frames[0]
-            if is_late and top.f_code.co_code[top.f_lasti : top.f_lasti + 2] == _RESUME:
-                frames = frames[1:]
-            stack, is_in_loader = self._stack(frames)
+            top, offset = places[0]
+            if is_late and top.f_code.co_code[offset : offset + 2] == _RESUME:
+                places = places[1:]
+            stack, is_in_loader = self._stack(places)
             if self._is_worker:
                 is_main = thread is threading.main_thread()
             else:
@@ -492,22 +511,22 @@ class _Sampler:
             self._channel.slots[Slot.STARVED] = is_starved
         return sights
 
-    def _stack(self, frames: list[FrameType]) -> tuple[tuple[int, ...], bool]:
+    def _stack(self, places: list[tuple[FrameType, int]]) -> tuple[tuple[int, ...], bool]:
         """Return the stack up to the frame that runs the loader, and whether there is one."""
         stack: list[int] = []
-        for frame in frames:
-            instruction = id(frame.f_code), frame.f_lasti
+        for frame, offset in places:
+            instruction = id(frame.f_code), offset
             if instruction not in self._instructions:
-                self._instructions[instruction] = self._add_frame(frame)
+                self._instructions[instruction] = self._add_frame(frame, offset)
             number, runs_loader, _ = self._instructions[instruction]
             stack.append(number)
             if runs_loader:
                 return tuple(stack), True
         return tuple(stack), False
 
-    def _add_frame(self, frame: FrameType) -> _KnownFrame:
+    def _add_frame(self, frame: FrameType, offset: int) -> _KnownFrame:
         """Describe a new frame in the next tick, and return its entry for `_instructions`."""
-        described = _described(frame)
+        described = _described(frame, offset)
         self._new_frames.append(described)
         if self._is_worker:
             runs_loader = (described.module, described.function) == _WORKER_ENTRY
@@ -516,29 +535,31 @@ class _Sampler:
         return _KnownFrame(len(self._instructions), runs_loader, frame.f_code)
 
 
-def _described(frame: FrameType) -> Frame:
+def _described(frame: FrameType, offset: int) -> Frame:
+    """Describe the frame as it was at the instruction with that offset."""
     code = frame.f_code
+    lines = (line for start, stop, line in code.co_lines() if start <= offset < stop)
+    line = next(lines, None) or code.co_firstlineno
     return Frame(
         module=str(frame.f_globals.get("__name__")),
         file=code.co_filename,
         function=code.co_name,
         qualname=getattr(code, "co_qualname", code.co_name),
         first_line=code.co_firstlineno,
-        line=frame.f_lineno or code.co_firstlineno,
-        end=_end_of_instruction(frame),
+        line=line,
+        end=_end_of_instruction(code, offset, line),
     )
 
 
-def _end_of_instruction(frame: FrameType) -> tuple[int | None, int | None]:
-    code = frame.f_code
+def _end_of_instruction(code: CodeType, offset: int, line: int) -> tuple[int | None, int | None]:
     if sys.version_info >= (3, 11):
-        positions = itertools.islice(code.co_positions(), max(frame.f_lasti, 0) // 2, None)
+        positions = itertools.islice(code.co_positions(), max(offset, 0) // 2, None)
         _, end_line, _, end_column = next(positions, (None, None, None, None))
         return end_line, end_column
     # Python 3.10 knows no columns, so a call is known by its place on its line: -1, -2 and so on.
     calls = 0
-    for start, stop, line in code.co_lines():
-        if line == frame.f_lineno:
-            operations = code.co_code[start : min(stop, frame.f_lasti + 1) : 2]
+    for start, stop, other_line in code.co_lines():
+        if other_line == line:
+            operations = code.co_code[start : min(stop, offset + 1) : 2]
             calls += sum(dis.opname[operation].startswith("CALL_") for operation in operations)
-    return frame.f_lineno, -calls
+    return line, -calls
