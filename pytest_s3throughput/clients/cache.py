@@ -23,7 +23,7 @@ from ..runtime.scratch import Scratch
 from .base import Client
 
 DEFAULT_SIZE = 10 * 10**9
-"""This is 87,000 default samples, which is more than a test reads, and it fits on a laptop."""
+"""This holds 87,000 default samples, which is enough for most tests, and fits on a laptop."""
 _SCHEMA = """
     PRAGMA journal_mode = OFF;
     PRAGMA synchronous = OFF;

@@ -57,7 +57,7 @@ class _PatientAlarm(Alarm):
 
     A long timer slack keeps Linux from ending the sampler's switch interval, while a timerfd, which
     has no slack, still wakes it on time. Only a waiter whose interval has ended asks the holder to
-    let go. So a second thread waits beside the sampler, and does nothing but knock.
+    let go. So a second thread *knocks*: it waits for the GIL beside the sampler, only to ask that.
     """
 
     def __init__(self, has_ended: Callable[[], bool]) -> None:

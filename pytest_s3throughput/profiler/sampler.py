@@ -57,7 +57,7 @@ _LEAD = 0.02
 It is four of Python's usual intervals, so that the sampler has had the GIL by the time of the tick.
 """
 _LAP = 0.001
-"""Where threads take turns, their clocks are read this often, which parts two long native calls."""
+"""A lap is this short so that two long native calls seldom fall into the same one."""
 _PERIOD_PER_THREAD = 0.001
 """Each thread adds to a tick's cost, so the period is at least this long for each thread."""
 _POLL_SECONDS = 0.05
