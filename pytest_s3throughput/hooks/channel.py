@@ -14,6 +14,7 @@ import pickle
 import tempfile
 import threading
 import weakref
+from collections.abc import Iterable
 from enum import IntEnum, auto
 
 from ..runtime.roles import Role
@@ -79,7 +80,10 @@ class Channel:
 
     def send(self, note: object | None, *amounts: tuple[Slot, int]) -> None:
         """Add the amounts to their slots, and append the note if it fits. This never raises."""
-        data = b"" if note is None else pickle.dumps(note)
+        self.send_all([] if note is None else [note], *amounts)
+
+    def send_all(self, notes: Iterable[object], *amounts: tuple[Slot, int]) -> None:
+        data = b"".join(map(pickle.dumps, notes))
         with contextlib.suppress(OSError), self._lock:
             # The kernel drops this lock if its worker is killed.
             fcntl.lockf(self.descriptor, fcntl.LOCK_EX)

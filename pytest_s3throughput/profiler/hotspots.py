@@ -85,8 +85,10 @@ class _Thread:
     queued: float = 0.0
     wakes: int = 0
     ticks: int = 0
+    is_main: bool = False
 
     def add(self, row: Row, seconds: float, weight: float) -> None:
+        self.is_main |= row.is_main
         self.seconds += seconds
         if row.is_running:
             self.weight += weight
@@ -119,11 +121,11 @@ def tally(
         is_users = files.is_own(frame.module, frame.file)  # Other files are not worth parsing.
         return is_users and files.callee(frame.file, frame.line, frame.end) == "time.sleep"
 
-    frames: defaultdict[tuple[int, int], list[Frame]] = defaultdict(list)
+    frames: defaultdict[tuple[int, int], dict[int, Frame]] = defaultdict(dict)
     threads: defaultdict[tuple[int, int], _Thread] = defaultdict(_Thread)
-    for tick in ticks:
+    for tick in sorted(ticks, key=lambda tick: tick.at):
         known_frames = frames[tick.pid, tick.profile]
-        known_frames += tick.frames
+        known_frames.update(tick.frames)
         for row in map(Row._make, tick.rows):
             thread = threads[tick.pid, row.thread]
             stack = _frames_of(row, known_frames)
@@ -144,6 +146,7 @@ def tally(
     seconds: defaultdict[Sample, float] = defaultdict(float)
     core_wait = 0.0
     earlier = set(earlier_threads)
+    pools = _pools(threads)
     for name, thread in threads.items():
         waited = max(0.0, thread.seconds - thread.cpu - thread.queued)
         is_bystander = name in earlier and thread.wakes < batches / 2
@@ -151,19 +154,40 @@ def tally(
             is_sampled = sample.is_running is not None and sample.frames[-1] != _COLLECTOR
             if time and is_sampled and thread.ticks >= _FEWEST_TICKS:
                 if sample.is_running:
-                    core_wait += time / thread.weight * thread.queued
-                    time *= (thread.cpu - thread.collecting) / thread.weight
+                    pool = pools[name]
+                    core_wait += time / pool.weight * pool.queued
+                    time *= (pool.cpu - pool.collecting) / pool.weight
                 else:
                     time *= min(waited / thread.waiting, _MOST_STRETCH)
             seconds[sample._replace(is_bystander=is_bystander and not sample.is_main)] += time
     return Samples(dict(seconds), core_wait)
 
 
-def _frames_of(row: Row, frames: Sequence[Frame]) -> tuple[Frame, ...]:
+def _pools(threads: dict[tuple[int, int], _Thread]) -> dict[tuple[int, int], _Thread]:
+    """Return for each thread the totals among which its computing is shared out.
+
+    A process's helper threads share theirs. One of many may never be seen with the turn, and its
+    whole CPU time would go to the lines at which it waited for one.
+    """
+    helpers: defaultdict[int, _Thread] = defaultdict(_Thread)
+    pools = {}
+    for (pid, native_id), thread in threads.items():
+        if thread.is_main or thread.ticks < _FEWEST_TICKS:
+            pools[pid, native_id] = thread
+        else:
+            pools[pid, native_id] = pool = helpers[pid]
+            pool.weight += thread.weight
+            pool.cpu += thread.cpu
+            pool.collecting += thread.collecting
+            pool.queued += thread.queued
+    return pools
+
+
+def _frames_of(row: Row, frames: dict[int, Frame]) -> tuple[Frame, ...]:
     """Return a row's frames, the outermost first, or none if a tick that had one was dropped."""
     try:
         return tuple(frames[number] for number in reversed(row.stack))
-    except IndexError:
+    except KeyError:
         return ()
 
 

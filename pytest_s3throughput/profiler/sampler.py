@@ -1,11 +1,14 @@
-"""A thread that samples the stacks of its own process, on the wall clock.
+"""Samples the stacks of this process, on the wall clock.
 
-It needs the GIL to look, so it comes late while native code holds that. Its ticks follow a schedule
-of their own, and all that fell due meanwhile go to the stack that it then finds. A signal would be
-prompter, but cuts short the sleeps and reads of native code.
+A *lookout* is a thread that takes the samples. It needs the GIL to look, so it comes late while
+native code holds that. Ticks follow a schedule of their own, and all that fell due meanwhile go to
+the stack that it then finds. A signal would be prompter, but cuts short the sleeps and reads of
+native code.
 
-Where several threads are busy, it also reads their CPU clocks in short *laps* before each look. The
-last lap tells which of them had the turn when the tick fell due.
+A thread that held the GIL stays on that line only until its next turn. Where several threads are
+busy, the GIL goes to whichever waiter the kernel happens to run, so a single lookout would be too
+late half of the time. There are then many lookouts, and the first to get the GIL takes the look.
+Between ticks they read the CPU clocks in short *laps*. The last lap tells which thread had the GIL.
 """
 
 from __future__ import annotations
@@ -15,37 +18,21 @@ import dis
 import itertools
 import math
 import multiprocessing
-import operator
 import os
 import random
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from types import CodeType, FrameType
+from collections import deque
+from collections.abc import Sequence
+from types import CodeType
 from typing import NamedTuple
 
 from ..hooks import agent, collector
 from ..hooks.channel import Channel, Slot
 from ..runtime.roles import Role, role_of
 from ..runtime.threads import current_stacks
-from .alarm import Alarm, new_alarm
-
-SWITCH_INTERVAL = 0.0002
-"""With Python's own switch interval of 5 ms, short computing would be charged to the next wait."""
-LATE = 0.001
-"""A tick that is this late was held up by native code, since this is five switch intervals."""
-_LEAST_CPU_WHEN_AWAKE = 5e-5
-"""A thread that has used less since the last look has done no more than wake and sleep again."""
-_LEAST_SHARE_WHEN_AWAKE = 0.005
-"""A thread with a smaller share of a core is hardly ever found running, and asking is costly."""
-_LEAST_SHARE_WHEN_BUSY = 0.05
-"""A thread that only feeds a queue has less of a core, and is not worth the cost of laps."""
-_MOST_FILES = 64
-"""The most files of /proc that stay open, so that the loader does not run out of descriptors."""
-_SECONDS_BETWEEN_QUEUE_READINGS = 0.08
-"""The time in the run queue is a total, so it need not be read at each look."""
+from .kernel import LATE, SWITCH_INTERVAL, Clocks, Threads
 
 _PERIOD = 0.01
 """The seconds between two ticks at first, which give a short epoch a hundred or so."""
@@ -56,8 +43,12 @@ _LEAD = 0.02
 
 It is four of Python's usual intervals, so that the sampler has had the GIL by the time of the tick.
 """
-_LAP = 0.001
-"""A lap is this short so that two long native calls seldom fall into the same one."""
+_LAP = 0.003
+"""Each lookout ends a lap this often. Together they seldom leave two native calls in one lap."""
+_LOOKOUTS = 16
+"""One look in this many, or so, comes after the next turn of the thread that held the GIL."""
+_LEAST_SHARE_OF_RIVALS = 0.05
+"""A thread that only feeds a queue has less of a core, and is not worth the cost of lookouts."""
 _PERIOD_PER_THREAD = 0.001
 """Each thread adds to a tick's cost, so the period is at least this long for each thread."""
 _POLL_SECONDS = 0.05
@@ -65,173 +56,10 @@ _POLL_SECONDS = 0.05
 _NAME = "s3throughput-stacks"
 _OUR_THREADS = {f"s3throughput-{job}" for job in "stacks probes watchdog orphan script".split()}
 _WORKER_ENTRY = ("multiprocessing.process", "_bootstrap")
-_OFFSET = operator.attrgetter("f_lasti")
 _RESUME = bytes([dis.opmap.get("RESUME", 0), 0])
 
-
-@dataclass
-class State:
-    """What the kernel says of a thread. The times are since its previous state."""
-
-    is_running: bool | None = None
-    cpu: float = 0.0
-    queued: float = 0.0
-    share: float = 1.0
-    """Its part of the moment before the look. Threads that take turns share that moment out."""
-
-
-class Threads:
-    """Asks Linux whether each thread of this process is running, and for how long it has."""
-
-    def __init__(self) -> None:
-        self._cpu: dict[int, float] = {}
-        self._queued: dict[int, float] = {}
-        self._files: dict[tuple[int, str], int] = {}
-        self._were_running: set[int] = set()
-        self._since_queue_reading = 0.0
-        self._lap_began = 0.0
-        self._lap_seconds = 0.0
-        self._cpu_before_lap: dict[int, float] = {}
-        self._cpu_after_lap: dict[int, float] = {}
-        self.takes_turns = False
-        """Whether several threads were busy between the last two looks."""
-
-    def begin_lap(self) -> None:
-        """Note the CPU clocks, so that the next look can tell which threads have run since."""
-        self._lap_began = time.monotonic()
-        self._cpu_before_lap = _cpu_of(self._cpu_before_lap)
-
-    def end_lap(self) -> None:
-        """Note the clocks again. Call this before any other thread has had another turn."""
-        self._cpu_after_lap = _cpu_of(self._cpu_before_lap)
-        self._lap_seconds = time.monotonic() - self._lap_began
-
-    def states(self, threads: Iterable[int], elapsed: float, late: float) -> dict[int, State]:
-        """Return the state of each thread that has not ended.
-
-        Args:
-            threads: their native IDs.
-            elapsed: the seconds since the last look.
-            late: the seconds for which the sampler had to wait for this one.
-        """
-        if sys.platform != "linux":
-            return {thread: State() for thread in threads}
-        states = {}
-        # The end of the lap is the moment of the stacks. A thread may have finished its work since.
-        totals = {
-            thread: self._cpu_after_lap.get(thread, total)
-            for thread, total in _cpu_of(threads).items()
-        }
-        for thread, total in totals.items():
-            # A fork server's worker has a wrong ID until its imports are done.
-            cpu = total - self._cpu[thread] if thread in self._cpu else min(total, elapsed)
-            self._cpu[thread] = total
-            states[thread] = State(False, max(cpu, 0.0))
-        # A thread that was running and has had no CPU since may still be waiting for a core.
-        least_cpu = max(_LEAST_CPU_WHEN_AWAKE, _LEAST_SHARE_WHEN_AWAKE * elapsed)
-        awake = [
-            thread
-            for thread, state in states.items()
-            if state.cpu > least_cpu or thread in self._were_running
-        ]
-        self._since_queue_reading += elapsed
-        is_queue_due = self._since_queue_reading >= _SECONDS_BETWEEN_QUEUE_READINGS
-        if is_queue_due:
-            self._since_queue_reading = 0.0
-        for thread, state in states.items():
-            if thread in awake:  # However busy it was, it may have just begun to wait.
-                state.is_running = self._is_runnable(thread)
-            # Native code may have held the GIL while it waited, and have only just been woken.
-            may_have_waited = state.is_running and late > LATE and state.cpu < late / 2
-            if may_have_waited or (thread in awake and is_queue_due) or thread not in self._queued:
-                state.queued = self._queued_since_last(thread, elapsed)
-            if may_have_waited and len(awake) == 1:
-                state.is_running = state.cpu + state.queued >= late / 2
-        asleep = [thread for thread in awake if not states[thread].is_running]
-        if len(awake) > 1 and asleep:
-            for thread in self._only_lacked_the_gil(asleep):
-                states[thread].is_running = True
-        self._were_running = {thread for thread, state in states.items() if state.is_running}
-        if len(self._were_running) > 1:
-            self._share_out(states)
-        busy = [state for state in states.values() if state.cpu > _LEAST_SHARE_WHEN_BUSY * elapsed]
-        self.takes_turns = len(busy) > 1
-        self._cpu_before_lap = totals
-        self.begin_lap()
-        return states
-
-    def _share_out(self, states: dict[int, State]) -> None:
-        """Give each running thread its share of the last lap.
-
-        Most of them only wait for the GIL or a core, wherever they last woke up. The CPU time that
-        they had before this lap was spent on lines that they have left.
-        """
-        in_lap = {}
-        for thread in self._were_running:
-            if thread in self._cpu_after_lap:
-                in_lap[thread] = self._cpu_after_lap[thread] - self._cpu_before_lap[thread]
-            else:  # It has started since the last look.
-                in_lap[thread] = states[thread].cpu
-        # Native code that has let go of the GIL runs beside the rest, and has the whole lap too.
-        whole = min(sum(in_lap.values()), self._lap_seconds)
-        for thread, cpu in in_lap.items():
-            states[thread].share = min(cpu / whole, 1.0) if whole > 0 else 0.0
-
-    def _only_lacked_the_gil(self, asleep: list[int]) -> set[int]:
-        """Return those of the threads that waited for the GIL when their stacks were taken.
-
-        Such a thread seems asleep, but wakes at each switch interval. On a busy machine it may then
-        have no core, or may have got the GIL and finished its work while we had none.
-        """
-        before = _cpu_of(asleep)
-        time.sleep(1.5 * SWITCH_INTERVAL)
-        found = set(filter(self._is_runnable, before))
-        for thread, total in _cpu_of(before).items():
-            has_worked = total - self._cpu[thread] > _LEAST_CPU_WHEN_AWAKE
-            if has_worked or total > before[thread]:
-                found.add(thread)
-        return found
-
-    def _is_runnable(self, thread: int) -> bool:
-        return self._read(thread, "stat")[:1] == [b"R"]
-
-    def _queued_since_last(self, thread: int, elapsed: float) -> float:
-        """Return the seconds for which the thread has waited for a core since the last call."""
-        fields = self._read(thread, "schedstat")
-        total = int(fields[1]) / 1e9 if len(fields) > 1 else 0.0
-        seconds = total - self._queued[thread] if thread in self._queued else min(total, elapsed)
-        self._queued[thread] = total
-        return max(0.0, seconds)
-
-    def _read(self, thread: int, name: str) -> list[bytes]:
-        """Return the fields of a file in /proc.
-
-        This lets go of the GIL, so that a thread which only waited for it is running again.
-        """
-        try:
-            if (thread, name) not in self._files:
-                if len(self._files) >= _MOST_FILES:
-                    self.close()
-                self._files[thread, name] = os.open(f"/proc/self/task/{thread}/{name}", os.O_RDONLY)
-            return os.pread(self._files[thread, name], 512, 0).rpartition(b")")[2].split()
-        except OSError:
-            return []
-
-    def close(self) -> None:
-        while self._files:
-            with contextlib.suppress(OSError):  # A worker may close all that it does not know.
-                os.close(self._files.popitem()[1])
-
-
-def _cpu_of(threads: Iterable[int]) -> dict[int, float]:
-    """Return the CPU seconds of each thread that has not ended."""
-    seconds = {}
-    for thread in threads:
-        # This is the kernel's ID of the clock. pthread_getcpuclockid crashes on an ended thread.
-        clock = (~thread << 3) | 6
-        with contextlib.suppress(OSError):
-            seconds[thread] = time.clock_gettime(clock)
-    return seconds
+_Place = tuple[CodeType, int, dict[str, object]]
+"""A frame's code, the offset of its instruction, and its globals."""
 
 
 class Frame(NamedTuple):
@@ -253,9 +81,9 @@ class Row(NamedTuple):
     """The numbers of its frames, the innermost first. The loop's is empty outside the loader."""
     is_main: bool
     """Whether it is the loop's thread, or a worker's first."""
-    is_running: bool | None
-    cpu: float
-    queued: float
+    is_running: bool | None = None
+    cpu: float = 0.0
+    queued: float = 0.0
     collecting: float = 0.0
     """The seconds for which it has collected garbage since the last tick."""
     share: float = 1.0
@@ -270,8 +98,8 @@ class Tick(NamedTuple):
     active: int
     is_starved: bool
     seconds: float
-    frames: list[Frame]
-    """The frames that no earlier tick of this process had. Their numbers follow on from those."""
+    frames: dict[int, Frame]
+    """The frames that no other tick of this process has described, by their numbers."""
     rows: Sequence[tuple[object, ...]]
     """The `Row`s, as plain tuples, which are quicker to pickle."""
     at: float = 0.0
@@ -282,19 +110,18 @@ class Tick(NamedTuple):
 _usual_interval: float | None = None
 _loop_threads: set[int | None] = set()
 _own_thread: threading.Thread | None = None
-_alarm: Alarm | None = None
-"""Cuts the pause of `_own_thread` short, so that the loop does not wait for its next tick."""
+_sampler: _Sampler | None = None
 _standing_by_in = 0
 
 
 def begin(channel: Channel, number: int) -> None:
     """In the loop's process, start sampling there and in all workers."""
-    global _own_thread, _alarm
+    global _own_thread, _sampler
     _loop_threads.update([threading.get_ident(), threading.main_thread().ident])
     channel.slots[Slot.PROFILING] = number
     channel.slots[Slot.STARVED] = True
     if not (_own_thread and _own_thread.is_alive()):
-        _alarm = None  # One from before a fork is the parent's.
+        _sampler = None  # One from before a fork is the parent's.
         _own_thread = threading.Thread(
             target=_sample, args=(channel, False), name=_NAME, daemon=True
         )
@@ -306,8 +133,8 @@ def begin(channel: Channel, number: int) -> None:
 def end(channel: Channel) -> None:
     channel.slots[Slot.PROFILING] = 0
     if _own_thread and _own_thread.is_alive() and _own_thread is not threading.current_thread():
-        if _alarm:
-            _alarm.ring()
+        if sampler := _sampler:
+            sampler.wake()
         _own_thread.join(1)
     _loop_threads.clear()
 
@@ -330,48 +157,70 @@ def stand_by() -> None:
 
 
 def _sample(channel: Channel, is_worker: bool) -> None:
-    global _alarm
-    while number := channel.slots[Slot.PROFILING]:
-        with contextlib.closing(_Sampler(channel, number, is_worker)) as sampler:
-            _alarm = sampler.alarm
-            with contextlib.suppress(OSError):  # A worker may close all that it does not know.
-                sampler.run()
-    _restore_interval()
-
-
-def _is_interval_ours() -> bool:
-    """Return whether the switch interval is short. The loader may set its own at any time."""
-    return math.isclose(sys.getswitchinterval(), SWITCH_INTERVAL)
+    global _sampler
+    try:
+        while number := channel.slots[Slot.PROFILING]:
+            _sampler = _Sampler(channel, number, is_worker)
+            _sampler.run()
+    finally:
+        _sampler = None
+        _restore_interval()
 
 
 def _shorten_interval() -> None:
     global _usual_interval
-    if not _is_interval_ours():
+    interval = sys.getswitchinterval()  # The loader may set its own at any time.
+    if not math.isclose(interval, SWITCH_INTERVAL):
         # Python keeps whole microseconds, and would cut one off a value that reads a little low.
-        _usual_interval = round(sys.getswitchinterval(), 6)
+        _usual_interval = round(interval, 6)
         sys.setswitchinterval(SWITCH_INTERVAL)
 
 
 def _restore_interval() -> None:
-    if _usual_interval and _is_interval_ours():
+    if _usual_interval and math.isclose(sys.getswitchinterval(), SWITCH_INTERVAL):
         sys.setswitchinterval(_usual_interval)
 
 
-class _KnownFrame(NamedTuple):
-    """A frame that has been described once, and that later ticks refer to by its number."""
+class _Schedule:
+    """Has one tick at a random moment of each period."""
 
-    number: int
-    runs_loader: bool
-    code: CodeType
-    """The code object is kept alive, so that no other takes its ID."""
+    def __init__(self, first_period: float, profiled_before: float) -> None:
+        self._chance = random.Random(0)
+        self._first_period = first_period
+        self._period_start = time.monotonic()
+        self._profile_began = self._period_start - profiled_before
+        self._begin_period(threads=1)
+
+    def take(self, now: float, threads: int) -> float:
+        """Return the seconds that the ticks which are due stand for, and go on to the next."""
+        covered_from = self._period_start
+        while self.due <= now:
+            self._period_start += self._period
+            self._begin_period(threads)
+        return self._period_start - covered_from
+
+    def _begin_period(self, threads: int) -> None:
+        growth = max(1.0, (self._period_start - self._profile_began) / _SECONDS_AT_FIRST_PERIOD)
+        self._period = growth * max(self._first_period, threads * _PERIOD_PER_THREAD)
+        self.due = self._period_start + self._chance.random() * self._period
 
 
-class _Sight(NamedTuple):
-    """The fields of a `Row` that do not come from the kernel."""
+class _Glance(NamedTuple):
+    """The part of a look that must be over before any other thread has had a turn."""
 
-    stack: tuple[int, ...]
-    is_main: bool
-    collecting: float
+    now: Clocks
+    last_lap: Clocks
+    last_look: Clocks
+    late: float
+    """The seconds since the tick fell due."""
+    seconds: float
+    """The seconds that the tick stands for."""
+    threads: dict[int, threading.Thread]
+    """The loader's threads, by their native IDs."""
+    places: dict[int, list[_Place]]
+    """The stack of each thread, by its ident."""
+    collecting: dict[int, float]
+    """The seconds for which each thread has collected garbage since the last look, by its ident."""
 
 
 class _Sampler:
@@ -381,120 +230,138 @@ class _Sampler:
         self._channel = channel
         self._number = number
         self._is_worker = is_worker
+        first_period = _PERIOD * (channel.slots[Slot.SPARSENESS] or 1)
+        self._schedule = _Schedule(first_period, channel.slots[Slot.PROFILED_BEFORE])
         self._threads = Threads()
-        self.alarm = new_alarm(self._has_ended)
-        self._instructions: dict[tuple[int, int], _KnownFrame] = {}
-        """Maps the ID of a code object and an offset in it to the frame that was seen there."""
-        self._new_frames: list[Frame] = []
+        self._frames = _FrameTable(is_worker)
+        self._start = Clocks.read(_loaders_threads())
+        self._last_lap = self._start
+        self._last_look = self._start
         self._collected = collector.by_thread.copy()
+        self._cpu_of_rivals = 0.0
+        """The CPU seconds of all threads but the one that was the busiest before each look."""
+        self._more_lookouts: list[threading.Thread] = []
+        self._unsent: deque[Tick] = deque()
+        self._sending = threading.Lock()
+        self._asleep = threading.Lock()
+        """Lookouts sleep by waiting for this lock. Unlike an event, that runs no Python code."""
+        self._asleep.acquire()
+
+    def run(self) -> None:
+        """Be the first lookout until the profile ends."""
+        while not self._has_ended():
+            self._look_out()
+        self.wake()
+        while self._more_lookouts:
+            time.sleep(_LAP)
+        self._send_ticks()
+        self._threads.close()
+
+    def wake(self) -> None:
+        """End the lookouts' sleep for good, so that the loop does not wait for the next tick."""
+        with contextlib.suppress(RuntimeError):  # They are awake already.
+            self._asleep.release()
 
     def _has_ended(self) -> bool:
         return self._channel.slots[Slot.PROFILING] != self._number
 
-    def close(self) -> None:
-        self._threads.close()
-        self.alarm.close()
+    def _has_rivals(self) -> bool:
+        """Return whether several threads have been busy at once."""
+        seconds = self._last_look.at - self._start.at
+        return self._cpu_of_rivals > _LEAST_SHARE_OF_RIVALS * seconds
 
-    def run(self) -> None:
-        """Take one tick at a random moment of each period, until the profile ends."""
-        slots = self._channel.slots
-        chance = random.Random(0)
-        first_period = _PERIOD * (slots[Slot.SPARSENESS] or 1)
-        period_start = time.monotonic()
-        profile_began = period_start - slots[Slot.PROFILED_BEFORE]
-
-        def period_at(when: float, threads: int) -> float:
-            growth = max(1.0, (when - profile_began) / _SECONDS_AT_FIRST_PERIOD)
-            return growth * max(first_period, threads * _PERIOD_PER_THREAD)
-
-        period = period_at(period_start, threads=1)
-        last_look = period_start
-        due = period_start + chance.random() * period
-        while True:
-            self._wait_until(due)
-            now = time.monotonic()
-            if self._has_ended():
-                return
+    def _add_lookout(self) -> None:
+        def serve() -> None:
             try:
-                rows = self._rows(now - last_look, now - due)
-            except Exception:  # The threads go on changing while we look. Only this tick is lost.
-                rows = []
-            last_look = now
-            covered_from = period_start
-            # Beside busy threads a look takes several turns. A tick that waited for its end would
-            # find a lull, so those that fell due meanwhile go to this look too.
-            while due <= time.monotonic():
-                period_start += period
-                due = period_start + chance.random() * period
-            self._send(rows, period_start - covered_from)
-            next_period = period_at(now, len(rows))
-            due = period_start + (due - period_start) * next_period / period
-            period = next_period
+                while self._has_rivals() and not self._has_ended():
+                    self._look_out()
+            finally:
+                self._more_lookouts.remove(lookout)
 
-    def _wait_until(self, due: float) -> None:
-        """Wait for a tick. Until shortly before it, the loader has its own switch interval."""
-        takes_turns = self._threads.takes_turns
-        if due - _LEAD > time.monotonic():
+        lookout = threading.Thread(target=serve, name=_NAME, daemon=True)
+        self._more_lookouts.append(lookout)
+        try:
+            lookout.start()
+        except RuntimeError:  # The process may be allowed no more threads.
+            self._more_lookouts.remove(lookout)
+
+    def _look_out(self) -> None:
+        """Wait for the end of a lap, and take a look if a tick is due by then."""
+        if self._has_rivals() and 1 + len(self._more_lookouts) < _LOOKOUTS:
+            self._add_lookout()
+        self._pause()
+        if not self._has_ended() and (glance := self._end_lap()):
+            self._unsent.append(self._tick(glance))
+            self._send_ticks()
+
+    def _pause(self) -> None:
+        """Sleep for a lap. Until shortly before a tick, the loader has its own switch interval."""
+        seconds = self._schedule.due - time.monotonic()
+        if seconds > _LEAD:
             _restore_interval()
-            self.alarm.wait_until(due - _LEAD, takes_turns)
-            if due <= time.monotonic():  # Native code has kept us. It must not move on unseen.
-                _shorten_interval()
-                return
-        _shorten_interval()
-        # The look must know who had the turn just before it. Any of these waits may be the last.
-        while takes_turns and time.monotonic() + _LAP < due:
-            self.alarm.wait_until(time.monotonic() + _LAP, takes_turns)
-            if due <= time.monotonic() or self._has_ended():
-                return
-            self._threads.begin_lap()
-        self.alarm.wait_until(due, takes_turns)
+            self._sleep(seconds - _LEAD)
+            _shorten_interval()
+        else:
+            _shorten_interval()
+            self._sleep(min(seconds, _LAP) if self._has_rivals() else seconds)
 
-    def _send(self, rows: list[tuple[object, ...]], seconds: float) -> None:
+    def _sleep(self, seconds: float) -> None:
+        # Even if the time has passed, the other threads get their turn.
+        if self._asleep.acquire(timeout=max(seconds, 1e-6)):
+            self.wake()
+
+    def _end_lap(self) -> _Glance | None:
+        """Read the clocks, and the stacks too if a tick is due."""
+        threads = _loaders_threads()
+        now = Clocks.read(threads)
+        last_lap = self._last_lap
+        self._last_lap = now
+        late = now.at - self._schedule.due
+        if late < 0:
+            return None
+        # The tick is taken first, since reading the stacks may use up our turn.
+        seconds = self._schedule.take(now.at, len(threads))
+        last_look = self._last_look
+        self._last_look = now
+        collected_before = self._collected
+        self._collected = collected = collector.by_thread.copy()
+        places = current_stacks("f_code", "f_lasti", "f_globals")
+        collecting = {ident: collected[ident] - collected_before[ident] for ident in places}
+        return _Glance(now, last_lap, last_look, late, seconds, threads, places, collecting)
+
+    def _tick(self, glance: _Glance) -> Tick:
+        """Finish a look. Beside busy threads this takes many turns, so several may overlap."""
         slots = self._channel.slots
-        tick = Tick(
+        active = slots[Slot.ACTIVE]
+        new_frames: dict[int, Frame] = {}
+        rows = self._rows_from_python(glance, new_frames)
+        is_starved = bool(slots[Slot.STARVED])
+        if sys.platform == "linux":
+            rows = self._with_kernels_states(rows, glance)
+        return Tick(
             pid=os.getpid(),
             profile=self._number,
-            active=slots[Slot.ACTIVE],
-            at=time.monotonic(),
-            is_starved=bool(slots[Slot.STARVED]),
-            seconds=seconds,
-            frames=self._new_frames,
-            rows=rows,
+            active=active,
+            at=glance.now.at,
+            is_starved=is_starved,
+            seconds=glance.seconds,
+            frames=new_frames,
+            rows=[tuple(row) for row in rows],
         )
-        agent.send(self._channel, tick)
-        self._new_frames = []
 
-    def _rows(self, elapsed: float, late: float) -> list[tuple[object, ...]]:
-        self._threads.end_lap()
-        sights = self._sights(is_late=late > 2 * LATE)
-        rows: list[tuple[object, ...]] = []
-        for thread, state in self._threads.states(sights, elapsed, late).items():
-            stack, is_main, collecting = sights[thread]
-            times = (state.cpu, state.queued, collecting, state.share)
-            rows.append((thread, stack, is_main, state.is_running, *times))
-        return rows
-
-    def _sights(self, is_late: bool) -> dict[int, _Sight]:
-        """Return what Python says of each thread, by its native ID."""
-        # The threads go on while their frames are described, so their places are read at once.
-        places_by_thread = {
-            ident: list(zip(frames, map(_OFFSET, frames), strict=True))
-            for ident, frames in current_stacks().items()
-        }
-        collected_before = self._collected
-        self._collected = collector.by_thread.copy()
-        sights = {}
+    def _rows_from_python(self, glance: _Glance, new_frames: dict[int, Frame]) -> list[Row]:
+        rows = []
         is_starved = False
-        for thread in threading.enumerate():
+        for native_id, thread in glance.threads.items():
             ident = thread.ident or 0
-            places = places_by_thread.get(ident)
-            if not places or not thread.native_id or thread.name in _OUR_THREADS:
+            places = glance.places.get(ident)
+            if not places:
                 continue
             # Python looks for waiters on entering a function, which is not what took the time.
-            top, offset = places[0]
-            if is_late and top.f_code.co_code[offset : offset + 2] == _RESUME:
+            code, offset, _ = places[0]
+            if glance.late > 2 * LATE and code.co_code[offset : offset + 2] == _RESUME:
                 places = places[1:]
-            stack, is_in_loader = self._stack(places)
+            stack, is_in_loader = self._frames.stack(places, new_frames)
             if self._is_worker:
                 is_main = thread is threading.main_thread()
             else:
@@ -502,46 +369,82 @@ class _Sampler:
                     _loop_threads.add(ident)
                     is_starved = True
                 is_main = is_in_loader or ident in _loop_threads
-            sights[thread.native_id] = _Sight(
-                stack=stack if is_in_loader or not is_main else (),
-                is_main=is_main,
-                collecting=self._collected[ident] - collected_before[ident],
-            )
+            shown = stack if is_in_loader or not is_main else ()
+            rows.append(Row(native_id, shown, is_main, collecting=glance.collecting[ident]))
         if not self._is_worker:
             self._channel.slots[Slot.STARVED] = is_starved
-        return sights
+        return rows
 
-    def _stack(self, places: list[tuple[FrameType, int]]) -> tuple[tuple[int, ...], bool]:
-        """Return the stack up to the frame that runs the loader, and whether there is one."""
-        stack: list[int] = []
-        for frame, offset in places:
-            instruction = id(frame.f_code), offset
-            if instruction not in self._instructions:
-                self._instructions[instruction] = self._add_frame(frame, offset)
-            number, runs_loader, _ = self._instructions[instruction]
-            stack.append(number)
-            if runs_loader:
+    def _with_kernels_states(self, rows: list[Row], glance: _Glance) -> list[Row]:
+        states = self._threads.states(glance.last_look, glance.last_lap, glance.now, glance.late)
+        cpu_of_each = sorted(state.cpu for state in states.values())
+        self._cpu_of_rivals += sum(cpu_of_each[:-1])
+        return [row._replace(**vars(states[row.thread])) for row in rows if row.thread in states]
+
+    def _send_ticks(self) -> None:
+        """Send all ticks at once. Beside busy threads, sending can take longer than a period."""
+        if self._sending.acquire(blocking=False):
+            try:
+                self._channel.send_all([self._unsent.popleft() for _ in range(len(self._unsent))])
+            finally:
+                self._sending.release()
+
+
+def _loaders_threads() -> dict[int, threading.Thread]:
+    """Return every thread of this process that is not ours, by its native ID."""
+    return {
+        thread.native_id: thread
+        for thread in threading.enumerate()
+        if thread.native_id and thread.name not in _OUR_THREADS
+    }
+
+
+class _KnownFrame(NamedTuple):
+    number: int
+    runs_loader: bool
+    code: CodeType
+    """The code object is kept alive, so that no other takes its ID."""
+
+
+class _FrameTable:
+    """Describes each frame once, so that later ticks can refer to it by its number."""
+
+    def __init__(self, is_worker: bool) -> None:
+        self._is_worker = is_worker
+        self._numbers = itertools.count()
+        self._known: dict[tuple[int, int], _KnownFrame] = {}
+        """Maps the ID of a code object and an offset in it to the frame that was seen there."""
+
+    def stack(self, places: list[_Place], new: dict[int, Frame]) -> tuple[tuple[int, ...], bool]:
+        """Return the stack up to the frame that runs the loader, and whether there is one.
+
+        The frames that have not been seen before are added to `new`.
+        """
+        stack = []
+        for code, offset, names in places:
+            known = self._known.get((id(code), offset))
+            if known is None:
+                frame = _described(code, offset, str(names.get("__name__")))
+                known = _KnownFrame(next(self._numbers), self._runs_loader(frame), code)
+                self._known[id(code), offset] = known
+                new[known.number] = frame
+            stack.append(known.number)
+            if known.runs_loader:
                 return tuple(stack), True
         return tuple(stack), False
 
-    def _add_frame(self, frame: FrameType, offset: int) -> _KnownFrame:
-        """Describe a new frame in the next tick, and return its entry for `_instructions`."""
-        described = _described(frame, offset)
-        self._new_frames.append(described)
+    def _runs_loader(self, frame: Frame) -> bool:
         if self._is_worker:
-            runs_loader = (described.module, described.function) == _WORKER_ENTRY
-        else:
-            runs_loader = Role.CALLS_WORKLOAD in role_of(described.module)
-        return _KnownFrame(len(self._instructions), runs_loader, frame.f_code)
+            return (frame.module, frame.function) == _WORKER_ENTRY
+        return Role.CALLS_WORKLOAD in role_of(frame.module)
 
 
-def _described(frame: FrameType, offset: int) -> Frame:
-    """Describe the frame as it was at the instruction with that offset."""
-    code = frame.f_code
+def _described(code: CodeType, offset: int, module: str) -> Frame:
+    """Describe a frame that is at the instruction with this offset."""
     lines = (line for start, stop, line in code.co_lines() if start <= offset < stop)
     line = next(lines, None) or code.co_firstlineno
     return Frame(
-        module=str(frame.f_globals.get("__name__")),
+        module=module,
         file=code.co_filename,
         function=code.co_name,
         qualname=getattr(code, "co_qualname", code.co_name),

@@ -15,7 +15,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from types import FrameType
 from typing import Any, TypeVar, cast
 
 T = TypeVar("T")
@@ -108,20 +107,22 @@ def parallel_map(
         pool.close()
 
 
-def current_stacks() -> dict[int, list[FrameType]]:
-    """Return the frames of each other thread by its ident, the innermost first.
+def current_stacks(*attributes: str) -> dict[int, list[Any]]:
+    """Return these attributes of each other thread's frames, by its ident, the innermost first.
 
-    Reading `f_back` of another thread's frame in any other way can crash the process.
+    Reading `f_back` of another thread's frame in any other way can crash the process. No frame is
+    returned, since it would move on, and would keep the user's locals alive.
     """
+    read = operator.attrgetter(*attributes)
     innermost = _without_collection(sys._current_frames)  # noqa: SLF001
-    del innermost[threading.get_ident()]  # That cycle would keep the user's locals alive.
-    stacks: dict[int, list[FrameType]] = {}
-    for thread, frame in innermost.items():
-        # This follows `f_back` to its end without running Python, which would let threads switch.
+    del innermost[threading.get_ident()]  # That cycle would keep the frames alive too.
+    walks = []
+    for frame in innermost.values():
         outwards = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
-        frames = itertools.takewhile(bool, outwards)
-        stacks[thread] = _without_collection(functools.partial(list, frames))
-    return stacks
+        walks.append(map(read, itertools.takewhile(bool, outwards)))
+    # This follows every `f_back` to its end without running Python, which would let threads switch.
+    stacks: list[list[Any]] = _without_collection(functools.partial(list, map(list, walks)))
+    return dict(zip(innermost, stacks, strict=True))
 
 
 def _without_collection(native_function: Callable[[], T]) -> T:

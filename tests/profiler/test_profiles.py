@@ -6,8 +6,8 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import boto3
 import psutil
@@ -19,10 +19,12 @@ from pytest_s3throughput.findings.bottleneck import fix_for
 from pytest_s3throughput.hooks.channel import Channel, Slot
 from pytest_s3throughput.hooks.sources import SourceFiles
 from pytest_s3throughput.loader import workers
-from pytest_s3throughput.profiler import alarm, sampler
+from pytest_s3throughput.profiler import sampler
 from pytest_s3throughput.profiler.hotspots import changes, tally
-from pytest_s3throughput.profiler.sampler import Frame, Row, Threads, Tick
+from pytest_s3throughput.profiler.kernel import Clocks, Threads, shares
+from pytest_s3throughput.profiler.sampler import Frame, Row, Tick
 from pytest_s3throughput.results.result import Hotspot, Line
+from pytest_s3throughput.runtime.threads import current_stacks
 
 from ..support import team
 from ..support.waiting import wait_until
@@ -131,9 +133,10 @@ def test_threads_that_wait_for_the_gil_are_computing():
     assert first.seconds_per_sample == pytest.approx(0.004, rel=0.5)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's timers")
-def test_native_code_that_holds_the_gil_in_a_pool_is_charged_to_its_caller():
-    """A look that comes after the thread's next turn would give the time to `burn`."""
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's clocks")
+@pytest.mark.parametrize("threads", [4, 12])
+def test_native_code_that_holds_the_gil_in_a_pool_is_charged_to_its_caller(threads):
+    """A look that comes after the thread's next turn would give the time to `frees_the_gil`."""
     spent = []
 
     def load(sample):
@@ -141,32 +144,79 @@ def test_native_code_that_holds_the_gil_in_a_pool_is_charged_to_its_caller():
         began = time.thread_time()
         team.holds_the_gil(sample)
         spent.append(time.thread_time() - began)
-        team.burn(0.001)
+        team.frees_the_gil(sample)
 
     def loader():
-        with ThreadPoolExecutor(4) as pool:
-            for _ in range(60):
-                yield list(pool.map(load, range(8)))
+        with ThreadPoolExecutor(threads) as pool:
+            for _ in range(20):
+                yield list(pool.map(load, range(24)))
 
     meter = Meter(profile=True)
-    for _ in meter.watch(loader(), count=8, ordered=True):
+    for _ in meter.watch(loader(), count=24, ordered=True):
         pass
-    first = meter.result.hotspots[0]
-    assert (first.function, first.kind) == ("holds_the_gil", "computing")
-    assert first.seconds_per_sample == pytest.approx(sum(spent) / len(spent), rel=0.25)
+    holder = named(meter.result)["holds_the_gil"]
+    assert holder.kind == "computing"
+    assert holder.seconds_per_sample == pytest.approx(sum(spent) / len(spent), rel=0.25)
 
 
-def test_a_profile_leaves_no_thread_or_file_behind():
+@contextlib.contextmanager
+def two_busy_threads():
+    done = threading.Event()
+
+    def work():
+        while not done.is_set():
+            team.burn(0.001)
+
+    with ThreadPoolExecutor(2) as pool:
+        try:
+            pool.submit(work)
+            pool.submit(work)
+            yield
+        finally:
+            done.set()
+
+
+def lookouts():
+    return [thread for thread in threading.enumerate() if thread.name == "s3throughput-stacks"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's clocks")
+def test_a_profile_leaves_no_thread_file_or_switch_interval_behind():
     process = psutil.Process()
     channel = Channel()
-    threads = set(threading.enumerate())
+    interval = sys.getswitchinterval()
     files = process.num_fds()
     for number in range(1, 4):
-        sampler.begin(channel, number)
-        time.sleep(0.05)
-        sampler.end(channel)
-    wait_until(lambda: set(threading.enumerate()) <= threads, 20)
+        with two_busy_threads():
+            sampler.begin(channel, number)
+            wait_until(lambda: len(lookouts()) > 8, 20)
+            sampler.end(channel)
+        wait_until(lambda: not lookouts(), 20)
     assert process.num_fds() <= files
+    assert sys.getswitchinterval() == interval
+
+
+def test_a_look_keeps_none_of_the_loaders_locals_alive():
+    class Batch:
+        pass
+
+    def work():
+        batch = Batch()
+        references.append(weakref.ref(batch))
+        ready.set()
+        done.wait()
+
+    references = []
+    ready = threading.Event()
+    done = threading.Event()
+    thread = threading.Thread(target=work)
+    thread.start()
+    ready.wait()
+    stacks = current_stacks("f_code.co_name", "f_lasti")
+    done.set()
+    thread.join()
+    assert "work" in [name for name, _ in stacks[thread.ident]]
+    assert references[0]() is None
 
 
 def test_a_loop_that_cannot_be_repeated_is_profiled_as_it_runs():
@@ -189,59 +239,88 @@ def test_waiting_on_s3_is_told_from_other_waits(rig):
     assert own.kind == "waiting on S3" and not own.is_own
 
 
+def tallied(folder, functions, rows_of_ticks, seconds=0.01):
+    """Tally ticks whose stacks are numbers of `functions`, which stand on lines 1, 2 and so on."""
+    frames = {
+        number: Frame("m", str(folder / "m.py"), name, name, number + 1, number + 1, (None, None))
+        for number, name in enumerate(functions)
+    }
+    ticks = [Tick(1, 1, 1, True, seconds, frames, rows) for rows in rows_of_ticks]
+    return tally(ticks, lambda *_: True, [], 10, SourceFiles(folder))
+
+
+def by_function(found):
+    return {sample.frames[-1].function: time for sample, time in found.seconds.items()}
+
+
 def test_sampling_only_shares_out_what_the_kernel_counted(tmp_path):
     """A sampler without a core saw 20 ticks of computing, where 60 were, and 20 in the queue."""
-    frames = [Frame("m", "m.py", name, name, 1, 1, (None, None)) for name in ("work", "wait")]
-    rows = [Row(7, (0,), True, True, 0.03, 0.01)] * 20 + [Row(7, (1,), True, False, 0, 0)] * 180
-    ticks = [Tick(1, 1, 1, True, 0.01, frames * (not at), [row]) for at, row in enumerate(rows)]
-    found = tally(ticks, lambda *_: True, [], 10, SourceFiles(tmp_path))
-    seconds = {sample.frames[0].function: time for sample, time in found.seconds.items()}
-    assert seconds == pytest.approx({"work": 0.6, "wait": 1.2})
+    working = [Row(7, (0,), True, True, 0.03, 0.01)]
+    waiting = [Row(7, (1,), True, False, 0, 0)]
+    found = tallied(tmp_path, ["work", "wait"], [working] * 20 + [waiting] * 180)
+    assert by_function(found) == pytest.approx({"work": 0.6, "wait": 1.2})
     assert found.core_wait == pytest.approx(0.2)
 
 
 def test_a_thread_that_only_waits_its_turn_takes_no_cpu_time(tmp_path):
     """Two threads take turns. Each computes in `work`, and then waits for the GIL in `read`."""
-    frames = [Frame("m", "m.py", name, name, 1, 1, (None, None)) for name in ("work", "read")]
     ticks = []
     for holder, waiter in [(7, 8), (8, 7)] * 10:
         working = Row(holder, (0,), False, True, 0.01, 0, collecting=0.002)
-        rows = [working, Row(waiter, (1,), False, True, 0, 0, share=0)]
-        ticks.append(Tick(1, 1, 1, True, 0.01, [] if ticks else frames, rows))
-    found = tally(ticks, lambda *_: True, [], 10, SourceFiles(tmp_path))
-    seconds = {sample.frames[-1].function: time for sample, time in found.seconds.items()}
-    assert seconds == pytest.approx({"work": 0.16, "garbage collection": 0.04, "read": 0})
+        ticks.append([working, Row(waiter, (1,), False, True, 0, 0, share=0)])
+    found = by_function(tallied(tmp_path, ["work", "read"], ticks))
+    assert found == pytest.approx({"work": 0.16, "garbage collection": 0.04, "read": 0})
+
+
+def test_a_thread_of_a_pool_that_is_never_seen_with_the_turn_works_like_the_others(tmp_path):
+    seen_working = Row(7, (0,), False, True, 0.005, 0, share=0.99)
+    seen_waiting = Row(8, (1,), False, True, 0.005, 0, share=0.01)
+    found = by_function(tallied(tmp_path, ["work", "read"], [[seen_working, seen_waiting]] * 10))
+    assert found == pytest.approx({"work": 0.099, "read": 0.001})
 
 
 def test_a_collection_is_charged_apart_even_if_its_thread_now_waits(tmp_path):
-    frames = [Frame("m", "m.py", name, name, 1, 1, (None, None)) for name in ("work", "wait")]
-    ticks = [Tick(1, 1, 1, True, 0.01, [], [Row(7, (0,), False, True, 0.01, 0)])] * 10
-    ticks[0] = ticks[0]._replace(frames=frames)
-    asleep = Row(7, (1,), False, False, 0.14, 0, collecting=0.14)
-    ticks.append(Tick(1, 1, 1, True, 0.15, [], [asleep]))
-    found = tally(ticks, lambda *_: True, [], 10, SourceFiles(tmp_path))
-    seconds = {sample.frames[-1].function: time for sample, time in found.seconds.items()}
-    assert seconds == pytest.approx({"work": 0.1, "garbage collection": 0.14, "wait": 0.01})
+    working = [Row(7, (0,), False, True, 0.15, 0)]
+    asleep = [Row(7, (1,), False, False, 0.14, 0, collecting=0.14)]
+    found = by_function(tallied(tmp_path, ["work", "wait"], [working] * 10 + [asleep], 0.15))
+    assert found == pytest.approx({"work": 1.5, "garbage collection": 0.14, "wait": 0.01})
 
 
 def test_a_sleep_that_has_ended_and_lacks_a_core_takes_no_cpu_time(tmp_path):
-    file = tmp_path / "m.py"
-    file.write_text("work()\ntime.sleep(0.001)\n")
-    work = Frame("m", str(file), "work", "work", 1, 1, (None, None))
-    nap = Frame("m", str(file), "nap", "nap", 2, 2, (None, None))
-    rows = [Row(7, (0,), True, True, 0.01, 0)] * 10 + [Row(7, (1,), True, True, 0, 0.005)] * 10
-    ticks = [Tick(1, 1, 1, True, 0.01, [], [row]) for row in rows]
-    ticks[0] = ticks[0]._replace(frames=[work, nap])
-    found = tally(ticks, lambda *_: True, [], 10, SourceFiles(tmp_path))
-    seconds = {
-        (sample.frames[0], sample.is_running): time for sample, time in found.seconds.items()
-    }
-    assert seconds == pytest.approx({(work, True): 0.1, (nap, False): 0.05})
+    (tmp_path / "m.py").write_text("work()\ntime.sleep(0.001)\n")
+    working = [Row(7, (0,), True, True, 0.01, 0)]
+    woken = [Row(7, (1,), True, True, 0, 0.005)]
+    found = tallied(tmp_path, ["work", "nap"], [working] * 10 + [woken] * 10)
+    assert by_function(found) == pytest.approx({"work": 0.1, "nap": 0.05})
+    assert [sample.is_running for sample in found.seconds] == [True, False]
 
 
-@pytest.mark.parametrize("platform", [sys.platform, "darwin"])
-def test_the_end_of_a_profile_does_not_wait_for_the_next_tick(monkeypatch, platform):
-    monkeypatch.setattr(alarm, "sys", SimpleNamespace(platform=platform))
+def test_looks_that_overtake_each_other_keep_their_stacks(tmp_path):
+    frame = Frame("m", "m.py", "work", "work", 1, 1, (None, None))
+    rows = [Row(7, (0,), True)]
+    first = Tick(1, 1, 1, True, 0.01, {0: frame}, rows, at=1.0)
+    second = Tick(1, 1, 1, True, 0.01, {}, rows, at=1.01)
+    found = tally([second, first], lambda *_: True, [], 10, SourceFiles(tmp_path))
+    assert by_function(found) == pytest.approx({"work": 0.02})
+
+
+@pytest.mark.parametrize(
+    "milliseconds, expected",
+    [
+        pytest.param([4, 0, 0], [1, 0, 0], id="one had the turn"),
+        pytest.param([3, 1, 0], [0.75, 0.25, 0], id="two took turns"),
+        pytest.param([4, 4, 0], [1, 1, 0], id="native code ran beside the other"),
+        pytest.param([1, 1, 0], [0.5, 0.5, 0], id="a neighbour had the core"),
+        pytest.param([0, 0, 0], [0, 0, 0], id="none had a core"),
+    ],
+)
+def test_threads_share_a_look_by_their_cpu_time_in_the_last_lap(milliseconds, expected):
+    last_lap = Clocks(1.0, dict.fromkeys(range(3), 5.0))
+    now = Clocks(1.004, {thread: 5.0 + used / 1000 for thread, used in enumerate(milliseconds)})
+    assert list(shares(range(3), last_lap, now).values()) == pytest.approx(expected)
+
+
+def test_the_end_of_a_profile_does_not_wait_for_the_next_tick():
     channel = Channel()
     channel.slots[Slot.SPARSENESS] = 100_000
     earlier = set(threading.enumerate())
@@ -293,10 +372,10 @@ def test_sparse_ticks_charge_native_code_that_holds_the_gil_to_its_caller():
     sampler.end(channel)
     done.set()
     thread.join()
-    frames = []
+    frames = {}
     seen = []
-    for tick in channel.take():
-        frames += tick.frames
+    for tick in sorted(channel.take(), key=lambda tick: tick.at):
+        frames |= tick.frames
         rows = [row for row in map(Row._make, tick.rows) if row.thread == thread.native_id]
         seen += [frames[row.stack[0]].function for row in rows]
     assert seen.count("native") > 0.8 * len(seen)
@@ -344,24 +423,22 @@ def test_a_call_is_named_by_where_it_ends(tmp_path):
 
 
 def test_a_thread_that_is_found_late_brings_no_earlier_cpu_time():
-    with contextlib.closing(Threads()) as threads:
-        threads.states([], 0.005, 0)
-        team.burn(0.02)
-        (state,) = threads.states([threading.get_native_id()], 0.005, 0).values()
-    assert state.cpu == 0.005
+    assert Clocks(1.5, {7: 30.0, 8: 0.25}).since(Clocks(1.0, {})) == {7: 0.5, 8: 0.25}
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's clocks")
 def test_a_thread_that_has_just_begun_to_wait_is_not_running():
     computed = threading.Event()
     done = threading.Event()
     thread = threading.Thread(target=lambda: (team.burn(0.02), computed.set(), done.wait()))
+    before = Clocks.read([])
     thread.start()
     computed.wait()
     time.sleep(0.1)
     with contextlib.closing(Threads()) as threads:
-        (state,) = threads.states([thread.native_id], 0.02, 0).values()
+        (state,) = threads.states(before, before, Clocks.read([thread.native_id]), 0).values()
     done.set()
-    assert state.cpu == 0.02 and state.is_running is False
+    assert state.cpu >= 0.02 and state.is_running is False
 
 
 def test_changes_follow_a_function_that_has_moved_and_name_what_grew():
