@@ -40,6 +40,7 @@ FUNCTIONS = [
     *((fault, "fork") for fault in "python_loop blur noise regex checksum compress".split()),
     *((fault, "fork") for fault in "parse_labels copy_labels sleep shell_out sidecar".split()),
     *((fault, "threads") for fault in "checksum python_loop regex parse_labels".split()),
+    *((fault, "16 threads") for fault in "checksum regex".split()),
     *[("blur", "spawn"), ("sleep", "forkserver"), ("regex", "none")],
 ]
 WAITS = {"sleep", "shell_out", "sidecar"}
@@ -53,6 +54,8 @@ def loader_of(
     photos = planted.Photos(dataset.bucket, dataset.keys, fault, log)
     if how == "threads":
         return functools.partial(planted.in_threads, photos)
+    if how == "16 threads":
+        return functools.partial(planted.in_threads, photos, 16)
     pool = {} if how == "none" else {"num_workers": 2, "multiprocessing_context": how}
     return DataLoader(photos, 8, **{"shuffle": "sampler" not in more} | pool | more)
 

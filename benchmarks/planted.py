@@ -62,12 +62,13 @@ def decode(data: bytes) -> Image.Image:
     return image.transpose(Image.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
 
 
-def in_threads(photos: Photos) -> Iterator[list[dict[str, Any]]]:
+def in_threads(photos: Photos, threads: int = 4) -> Iterator[list[dict[str, Any]]]:
     photos.s3 = boto3.client("s3")
     order = random.sample(range(len(photos)), len(photos))
-    with ThreadPoolExecutor(4) as pool:
-        for start in range(0, len(order), 8):
-            yield list(pool.map(photos.__getitem__, order[start : start + 8]))
+    batch_size = 2 * threads
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(order), batch_size):
+            yield list(pool.map(photos.__getitem__, order[start : start + batch_size]))
 
 
 class Shards(IterableDataset[Any]):

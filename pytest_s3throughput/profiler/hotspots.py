@@ -38,6 +38,7 @@ _S3 = tuple(
 )
 _SERVE_A_WAITING_CALLER = ("s3transfer", "fsspec.asyn", "aiobotocore", "aiohttp", "s3fs")
 _CONCURRENCY = ("threading", "queue", "selectors", "concurrent", "multiprocessing", "asyncio")
+_BLOCKING = (*_CONCURRENCY, "socket", "ssl")
 _HAND_OVER = (
     "queue",
     "concurrent",
@@ -121,6 +122,9 @@ def tally(
         is_users = files.is_own(frame.module, frame.file)  # Other files are not worth parsing.
         return is_users and files.callee(frame.file, frame.line, frame.end) == "time.sleep"
 
+    def is_blocking(frame: Frame) -> bool:
+        return _within(frame.module, _BLOCKING) or is_sleep(frame)
+
     frames: defaultdict[tuple[int, int], dict[int, Frame]] = defaultdict(dict)
     threads: defaultdict[tuple[int, int], _Thread] = defaultdict(_Thread)
     for tick in sorted(ticks, key=lambda tick: tick.at):
@@ -129,7 +133,9 @@ def tally(
         for row in map(Row._make, tick.rows):
             thread = threads[tick.pid, row.thread]
             stack = _frames_of(row, known_frames)
-            if row.is_running and stack and is_sleep(stack[-1]):
+            if stack and row.may_have_slept and is_blocking(stack[-1]):
+                row = row._replace(is_running=False, share=1.0)
+            elif stack and row.is_running and is_sleep(stack[-1]):
                 # It has woken and waits for a core or the GIL. Its CPU time was spent elsewhere.
                 row = row._replace(is_running=False)
             weight = max(0.0, tick.seconds - row.collecting) * row.share
@@ -369,7 +375,7 @@ def _charge(
     wait = _wait_in(frames, None if is_lookup else native_call)
 
     if is_running is None:  # Without the kernel's word, only the stack tells.
-        is_blocked = _within(frames[-1].module, (*_CONCURRENCY, "socket", "ssl"))
+        is_blocked = _within(frames[-1].module, _BLOCKING)
         is_running = not (is_blocked or wait is not _Wait.OTHER or call == "time.sleep")
     if is_running:
         kind = TimeKind.COMPUTING

@@ -6,12 +6,15 @@ import contextlib
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 SWITCH_INTERVAL = 0.0002
 """With Python's own switch interval of 5 ms, short computing would be charged to the next wait."""
+PATIENCE = 1.5 * SWITCH_INTERVAL
+"""A thread that waits for the GIL wakes and asks for it this often, given the kernel's delays."""
 LATE = 0.001
 """A tick that is this late was held up by native code, since this is five switch intervals."""
 _LEAST_CPU_WHEN_AWAKE = 5e-5
@@ -20,6 +23,8 @@ _LEAST_SHARE_WHEN_AWAKE = 0.005
 """A thread with a smaller share of a core is hardly ever found running, and asking is costly."""
 _MOST_FILES = 64
 """The most files of /proc that stay open, so that the loader does not run out of descriptors."""
+_MOST_LAPS = 256
+"""These reach back 50 ms or more, which is as long as a look takes beside many busy threads."""
 _FILE_BYTES = 512
 """The fields that we need are well within the start of their files."""
 _SECONDS_BETWEEN_QUEUE_READINGS = 0.08
@@ -64,16 +69,26 @@ class State:
     queued: float = 0.0
     share: float = 1.0
     """Its part of the moment before the look. Threads that take turns share that moment out."""
+    may_have_slept: bool = False
+    """Whether it ran only well after the look. It lacked a core until then, or was still asleep."""
 
 
 class Threads:
-    """Reads the threads' files in /proc. Several looks may use it at once."""
+    """Reads the threads' clocks, and their files in /proc. Several looks may use it at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, start: Clocks) -> None:
+        self._laps = deque([start], maxlen=_MOST_LAPS)
         self._queued: dict[int, float] = {}
         self._files: dict[str, int] = {}
-        self._were_running: set[int] = set()
+        self._may_be_running: set[int] = set()
         self._queue_due = 0.0
+
+    def end_lap(self, threads: Iterable[int]) -> tuple[Clocks, Clocks]:
+        """Read the clocks, and return them as they were at the start of the lap and at its end."""
+        last_lap = self._laps[-1]
+        now = Clocks.read(threads)
+        self._laps.append(now)
+        return last_lap, now
 
     def states(
         self, last_look: Clocks, last_lap: Clocks, now: Clocks, late: float
@@ -86,45 +101,56 @@ class Threads:
         awake = [
             thread
             for thread, state in states.items()
-            if state.cpu > least_cpu or thread in self._were_running
+            if state.cpu > least_cpu or thread in self._may_be_running
         ]
+        self._may_be_running.update(awake)  # The next look may begin before this one knows.
         is_queue_due = now.at >= self._queue_due
         if is_queue_due:
             self._queue_due = now.at + _SECONDS_BETWEEN_QUEUE_READINGS
+        running = self._running_among(awake, now)
+        for thread in running & self._still_after(now):
+            states[thread].may_have_slept = True
         for thread, state in states.items():
-            if thread in awake:  # However busy it was, it may have just begun to wait.
-                state.is_running = self._is_runnable(thread)
             # Native code may have held the GIL while it waited, and have only just been woken.
-            may_have_waited = state.is_running and late > LATE and state.cpu < late / 2
+            may_have_waited = (
+                awake == [thread] and thread in running and late > LATE and state.cpu < late / 2
+            )
             if may_have_waited or (thread in awake and is_queue_due) or thread not in self._queued:
                 state.queued = self._queued_since_last(thread, elapsed)
-            if may_have_waited and len(awake) == 1:
-                state.is_running = state.cpu + state.queued >= late / 2
-        asleep = [thread for thread in awake if not states[thread].is_running]
-        if len(awake) > 1 and asleep:
-            for thread in self._only_lacked_the_gil(asleep, now):
-                states[thread].is_running = True
-        running = {thread for thread, state in states.items() if state.is_running}
+            if may_have_waited and state.cpu + state.queued < late / 2:
+                running.remove(thread)
+            state.is_running = thread in running
         if len(running) > 1:
             for thread, share in shares(running, last_lap, now).items():
                 states[thread].share = share
-        self._were_running = running
+        self._may_be_running.difference_update(awake)
+        self._may_be_running.update(running)
         return states
 
-    def _only_lacked_the_gil(self, asleep: list[int], look: Clocks) -> set[int]:
-        """Return those of the threads that waited for the GIL when their stacks were taken.
+    def _running_among(self, awake: list[int], look: Clocks) -> set[int]:
+        """Return the threads that ran at a look, or lacked only the GIL or a core.
 
-        Such a thread seems asleep, but wakes at each switch interval. On a busy machine it may then
-        have no core, or may have got the GIL and finished its work while we had none.
+        However busy a thread has been, it may have just begun to wait.
         """
-        before = Clocks.read(asleep).cpu
-        time.sleep(1.5 * SWITCH_INTERVAL)
-        found = set(filter(self._is_runnable, before))
-        for thread, total in Clocks.read(before).cpu.items():
-            has_worked = total - look.cpu[thread] > _LEAST_CPU_WHEN_AWAKE
-            if has_worked or total > before[thread]:
-                found.add(thread)
-        return found
+        if len(awake) < 2:  # Only we can have kept it from the GIL, and reading lets go of that.
+            return set(filter(self._is_runnable, awake))
+
+        def have_run_since(threads: Iterable[int]) -> set[int]:
+            return {thread for thread, cpu in Clocks.read(threads).since(look).items() if cpu > 0}
+
+        # A thread that waits for the GIL seems asleep, but it wakes to ask for it.
+        time.sleep(PATIENCE)
+        running = have_run_since(awake)
+        quiet = set(awake) - running
+        running.update(filter(self._is_runnable, quiet))
+        # One that lacked a core may have had it, and finished its work, while we read the files.
+        return running | have_run_since(quiet)
+
+    def _still_after(self, look: Clocks) -> set[int]:
+        """Return the threads that had not run again by the time that a waiter for the GIL would."""
+        later = [lap for lap in self._laps.copy() if lap.at >= look.at + PATIENCE]
+        used = later[0].since(look) if later else {}
+        return {thread for thread, cpu in used.items() if cpu == 0}
 
     def _is_runnable(self, thread: int) -> bool:
         return self._read(thread, "stat")[:1] == [b"R"]

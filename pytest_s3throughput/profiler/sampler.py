@@ -32,7 +32,7 @@ from ..hooks import agent, collector
 from ..hooks.channel import Channel, Slot
 from ..runtime.roles import Role, role_of
 from ..runtime.threads import current_stacks
-from .kernel import LATE, SWITCH_INTERVAL, Clocks, Threads
+from .kernel import LATE, PATIENCE, SWITCH_INTERVAL, Clocks, State, Threads
 
 _PERIOD = 0.01
 """The seconds between two ticks at first, which give a short epoch a hundred or so."""
@@ -81,13 +81,15 @@ class Row(NamedTuple):
     """The numbers of its frames, the innermost first. The loop's is empty outside the loader."""
     is_main: bool
     """Whether it is the loop's thread, or a worker's first."""
-    is_running: bool | None = None
-    cpu: float = 0.0
-    queued: float = 0.0
+    is_running: bool | None
+    cpu: float
+    queued: float
     collecting: float = 0.0
     """The seconds for which it has collected garbage since the last tick."""
     share: float = 1.0
     """The part of the tick that its stack stands for."""
+    may_have_slept: bool = False
+    """Whether it may have woken only after the look, so that its stack must tell."""
 
 
 class Tick(NamedTuple):
@@ -232,10 +234,9 @@ class _Sampler:
         self._is_worker = is_worker
         first_period = _PERIOD * (channel.slots[Slot.SPARSENESS] or 1)
         self._schedule = _Schedule(first_period, channel.slots[Slot.PROFILED_BEFORE])
-        self._threads = Threads()
         self._frames = _FrameTable(is_worker)
         self._start = Clocks.read(_loaders_threads())
-        self._last_lap = self._start
+        self._threads = Threads(self._start)
         self._last_look = self._start
         self._collected = collector.by_thread.copy()
         self._cpu_of_rivals = 0.0
@@ -301,9 +302,15 @@ class _Sampler:
             _restore_interval()
             self._sleep(seconds - _LEAD)
             _shorten_interval()
-        else:
-            _shorten_interval()
-            self._sleep(min(seconds, _LAP) if self._has_rivals() else seconds)
+            return
+        _shorten_interval()
+        if self._has_rivals():
+            seconds = min(seconds, _LAP)
+        elif seconds > PATIENCE:
+            # If we began to wait for the GIL only at the tick, each stretch of code that holds it
+            # would lose its end to the code after it.
+            seconds -= PATIENCE
+        self._sleep(seconds)
 
     def _sleep(self, seconds: float) -> None:
         # Even if the time has passed, the other threads get their turn.
@@ -313,9 +320,7 @@ class _Sampler:
     def _end_lap(self) -> _Glance | None:
         """Read the clocks, and the stacks too if a tick is due."""
         threads = _loaders_threads()
-        now = Clocks.read(threads)
-        last_lap = self._last_lap
-        self._last_lap = now
+        last_lap, now = self._threads.end_lap(threads)
         late = now.at - self._schedule.due
         if late < 0:
             return None
@@ -333,29 +338,33 @@ class _Sampler:
         """Finish a look. Beside busy threads this takes many turns, so several may overlap."""
         slots = self._channel.slots
         active = slots[Slot.ACTIVE]
+        # The kernel is asked first, since it can only tell how the threads are now.
+        states = self._threads.states(glance.last_look, glance.last_lap, glance.now, glance.late)
+        cpu_of_each = sorted(state.cpu for state in states.values())
+        self._cpu_of_rivals += sum(cpu_of_each[:-1])
         new_frames: dict[int, Frame] = {}
-        rows = self._rows_from_python(glance, new_frames)
-        is_starved = bool(slots[Slot.STARVED])
-        if sys.platform == "linux":
-            rows = self._with_kernels_states(rows, glance)
+        rows = self._rows(glance, states, new_frames)
         return Tick(
             pid=os.getpid(),
             profile=self._number,
             active=active,
             at=glance.now.at,
-            is_starved=is_starved,
+            is_starved=bool(slots[Slot.STARVED]),
             seconds=glance.seconds,
             frames=new_frames,
             rows=[tuple(row) for row in rows],
         )
 
-    def _rows_from_python(self, glance: _Glance, new_frames: dict[int, Frame]) -> list[Row]:
+    def _rows(
+        self, glance: _Glance, states: dict[int, State], new_frames: dict[int, Frame]
+    ) -> list[Row]:
         rows = []
         is_starved = False
         for native_id, thread in glance.threads.items():
             ident = thread.ident or 0
             places = glance.places.get(ident)
-            if not places:
+            state = states.get(native_id) if sys.platform == "linux" else State()
+            if not (places and state):
                 continue
             # Python looks for waiters on entering a function, which is not what took the time.
             code, offset, _ = places[0]
@@ -369,17 +378,21 @@ class _Sampler:
                     _loop_threads.add(ident)
                     is_starved = True
                 is_main = is_in_loader or ident in _loop_threads
-            shown = stack if is_in_loader or not is_main else ()
-            rows.append(Row(native_id, shown, is_main, collecting=glance.collecting[ident]))
+            row = Row(
+                thread=native_id,
+                stack=stack if is_in_loader or not is_main else (),
+                is_main=is_main,
+                is_running=state.is_running,
+                cpu=state.cpu,
+                queued=state.queued,
+                collecting=glance.collecting[ident],
+                share=state.share,
+                may_have_slept=state.may_have_slept,
+            )
+            rows.append(row)
         if not self._is_worker:
             self._channel.slots[Slot.STARVED] = is_starved
         return rows
-
-    def _with_kernels_states(self, rows: list[Row], glance: _Glance) -> list[Row]:
-        states = self._threads.states(glance.last_look, glance.last_lap, glance.now, glance.late)
-        cpu_of_each = sorted(state.cpu for state in states.values())
-        self._cpu_of_rivals += sum(cpu_of_each[:-1])
-        return [row._replace(**vars(states[row.thread])) for row in rows if row.thread in states]
 
     def _send_ticks(self) -> None:
         """Send all ticks at once. Beside busy threads, sending can take longer than a period."""

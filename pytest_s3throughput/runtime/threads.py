@@ -15,7 +15,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from types import FrameType
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -108,36 +109,39 @@ def parallel_map(
 
 
 def current_stacks(*attributes: str) -> dict[int, list[Any]]:
-    """Return these attributes of each other thread's frames, by its ident, the innermost first.
+    """Return these attributes of each thread's frames, by its ident, the innermost first.
 
-    Reading `f_back` of another thread's frame in any other way can crash the process. No frame is
-    returned, since it would move on, and would keep the user's locals alive.
+    All are read at one moment. Reading `f_back` of another thread's frame in any other way can
+    crash the process. No frame is returned, since it would keep the user's locals alive.
     """
-    read = operator.attrgetter(*attributes)
-    innermost = _without_collection(sys._current_frames)  # noqa: SLF001
-    del innermost[threading.get_ident()]  # That cycle would keep the frames alive too.
-    walks = []
-    for frame in innermost.values():
-        outwards = itertools.accumulate(itertools.repeat("f_back"), getattr, initial=frame)
-        walks.append(map(read, itertools.takewhile(bool, outwards)))
-    # This follows every `f_back` to its end without running Python, which would let threads switch.
-    stacks: list[list[Any]] = _without_collection(functools.partial(list, map(list, walks)))
-    return dict(zip(innermost, stacks, strict=True))
+    # These iterators are lazy and native. Python code between them would let the threads move on.
+    innermost: dict[int, FrameType] = {}
+    snapshots = map(innermost.update, iter(sys._current_frames, None))  # noqa: SLF001
+    starts = zip(itertools.chain(innermost.values()))
+    links = map(itertools.chain, starts, itertools.repeat(itertools.repeat("f_back")))
+    outwards = map(itertools.accumulate, links, itertools.repeat(getattr))
+    frames = map(itertools.takewhile, itertools.repeat(bool), outwards)
+    values = map(map, itertools.repeat(operator.attrgetter(*attributes)), frames)
+    stacks: list[list[Any]] = []
+    _at_once(
+        functools.partial(next, snapshots), functools.partial(stacks.extend, map(list, values))
+    )
+    idents = list(innermost)
+    innermost.clear()  # It holds our own frame, and that cycle would keep the others alive.
+    return dict(zip(idents, stacks, strict=True))
 
 
-def _without_collection(native_function: Callable[[], T]) -> T:
-    """Call a function that reads other threads' frames, while none of those threads can run.
+def _at_once(*native_functions: Callable[[], object]) -> None:
+    """Call functions that read other threads' frames, while none of those threads can run.
 
     In Python 3.11, making a frame's object can start a garbage collection, whose finalizers may let
     another thread run. If that one returns from the frame, the process crashes. If it starts or
     ends a thread while `sys._current_frames` holds their list, the process hangs.
     """
-    if sys.version_info[:2] != (3, 11) or not gc.isenabled():
-        return native_function()
-    # One call into C does all three, so no other thread or fork sees the collector turned off.
-    steps: list[Callable[[], Any]] = [gc.disable, native_function, gc.enable]
-    _, returned, _ = list(map(operator.methodcaller("__call__"), steps))
-    return cast(T, returned)
+    if sys.version_info[:2] == (3, 11) and gc.isenabled():
+        native_functions = (gc.disable, *native_functions, gc.enable)
+    # One call into C does all, so no other thread or fork sees the collector turned off.
+    list(map(operator.methodcaller("__call__"), native_functions))
 
 
 def usable_cores() -> int:

@@ -7,7 +7,9 @@ import textwrap
 import threading
 import time
 import weakref
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from statistics import fmean
 
 import boto3
 import psutil
@@ -137,14 +139,14 @@ def test_threads_that_wait_for_the_gil_are_computing():
 @pytest.mark.parametrize("threads", [4, 12])
 def test_native_code_that_holds_the_gil_in_a_pool_is_charged_to_its_caller(threads):
     """A look that comes after the thread's next turn would give the time to `frees_the_gil`."""
-    spent = []
+    spent = defaultdict(list)
 
     def load(sample):
         time.sleep(0.002)
-        began = time.thread_time()
-        team.holds_the_gil(sample)
-        spent.append(time.thread_time() - began)
-        team.frees_the_gil(sample)
+        for work in (team.holds_the_gil, team.frees_the_gil):
+            began = time.thread_time()
+            work(sample)
+            spent[work.__name__].append(time.thread_time() - began)
 
     def loader():
         with ThreadPoolExecutor(threads) as pool:
@@ -154,9 +156,11 @@ def test_native_code_that_holds_the_gil_in_a_pool_is_charged_to_its_caller(threa
     meter = Meter(profile=True)
     for _ in meter.watch(loader(), count=24, ordered=True):
         pass
-    holder = named(meter.result)["holds_the_gil"]
-    assert holder.kind == "computing"
-    assert holder.seconds_per_sample == pytest.approx(sum(spent) / len(spent), rel=0.25)
+    found = named(meter.result)
+    tolerance = 0.15 * sum(map(fmean, spent.values()))
+    for function, seconds in spent.items():
+        assert found[function].kind == "computing"
+        assert found[function].seconds_per_sample == pytest.approx(fmean(seconds), abs=tolerance)
 
 
 @contextlib.contextmanager
@@ -295,9 +299,20 @@ def test_a_sleep_that_has_ended_and_lacks_a_core_takes_no_cpu_time(tmp_path):
     assert [sample.is_running for sample in found.seconds] == [True, False]
 
 
+def test_the_stack_tells_whether_a_thread_that_ran_late_had_slept_or_lacked_a_core(tmp_path):
+    (tmp_path / "m.py").write_text("work()\ntime.sleep(0.001)\n")
+    rows = [
+        Row(7, (0,), False, True, 0.01, 0),
+        Row(8, (0,), False, True, 0, 0, share=0, may_have_slept=True),
+        Row(9, (1,), False, True, 0, 0, share=0, may_have_slept=True),
+    ]
+    found = tallied(tmp_path, ["work", "nap"], [rows] * 10)
+    assert by_function(found) == pytest.approx({"work": 0.1, "nap": 0.1})
+
+
 def test_looks_that_overtake_each_other_keep_their_stacks(tmp_path):
     frame = Frame("m", "m.py", "work", "work", 1, 1, (None, None))
-    rows = [Row(7, (0,), True)]
+    rows = [Row(7, (0,), True, None, 0, 0)]
     first = Tick(1, 1, 1, True, 0.01, {0: frame}, rows, at=1.0)
     second = Tick(1, 1, 1, True, 0.01, {}, rows, at=1.01)
     found = tally([second, first], lambda *_: True, [], 10, SourceFiles(tmp_path))
@@ -435,7 +450,7 @@ def test_a_thread_that_has_just_begun_to_wait_is_not_running():
     thread.start()
     computed.wait()
     time.sleep(0.1)
-    with contextlib.closing(Threads()) as threads:
+    with contextlib.closing(Threads(before)) as threads:
         (state,) = threads.states(before, before, Clocks.read([thread.native_id]), 0).values()
     done.set()
     assert state.cpu >= 0.02 and state.is_running is False
