@@ -200,7 +200,7 @@ def _names_that_grew(result: Result, comparison: Comparison) -> set[str]:
             for name in {_plain(frame.split()[0].rpartition(".")[2]) for frame in stack.frames}:
                 seconds[name] = seconds.get(name, 0) + sign * stack.seconds_per_sample
     most = max(seconds.values(), default=0)
-    is_profiled = comparison.grown_function is not None
+    is_profiled = bool(comparison.grown_functions)
     return {
         name
         for name in seconds

@@ -154,7 +154,7 @@ def _cause_of_gain(result: Result, comparison: Comparison, packages: list[Differ
     bare = replace(comparison, settings={}, packages={}, edits=[], other_edits=0)
     forwards = replace(bare, settings=settings).with_packages(packages)
     texts = [causes.other_differences(forwards, causes.Cause())]
-    if comparison.grown_function or not texts[0]:
+    if comparison.grown_functions or not texts[0]:
         loss = verdict_of(replace(result, comparison=bare)).cause
         texts.append(loss and f"before it, {loss}")
     return "; ".join(filter(None, texts))

@@ -127,17 +127,19 @@ def _of_lost_time(result: Result, comparison: Comparison) -> Cause:
     effect = "" if is_in_profile else _entry(comparison)
     padding = _padding(comparison)
     settings = _settings_behind(comparison)
-    grown = comparison.grown_function
+    grown = comparison.grown_functions
     if settings and not _explains_loss(comparison):
-        grown = None
+        grown = []
 
-    # A costly new line is to blame even if the workers mostly wait for a core, or for each other.
-    if grown and (added := _added_line(result, comparison, grown)):
+    # A costly new line is to blame even if the workers mostly wait for a core, or for each other,
+    # or collect the garbage that it makes.
+    of_code = [change for change in grown if change.function != Entry.GARBAGE_COLLECTION]
+    if of_code and (added := _added_line(result, comparison, of_code[0])):
         return replace(added, text=_joined(added.text, padding, effect))
     if padding:
         return _of_padding(comparison, padding)
     if grown and is_in_profile:
-        return _of_function(result, comparison, grown)
+        return _of_function(result, comparison, grown[0])
     if cause := _of_differences(comparison, settings or _whole_change(comparison)):
         return replace(cause, text=_joined(cause.text, effect))
     if entry and not is_in_profile:

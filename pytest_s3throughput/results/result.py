@@ -214,10 +214,10 @@ class Comparison:
         return max(causes or growth, key=growth.__getitem__, default=None)
 
     @property
-    def grown_function(self) -> Change | None:
-        """The first of `changes` whose time has grown by more than a profile's noise."""
+    def grown_functions(self) -> list[Change]:
+        """Those of `changes` whose time has grown by more than a profile's noise."""
         least = _NOISE_OF_PROFILES * sum(change.before for change in self.changes)
-        return next((change for change in self.changes if change.growth > least), None)
+        return [change for change in self.changes if change.growth > least]
 
     def with_note(self, note: str) -> Comparison:
         return replace(self, message=f"{self.message}; {note}", notes=[*self.notes, note])

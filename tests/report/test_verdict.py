@@ -118,6 +118,21 @@ def test_an_added_line_comes_before_a_setting_that_explains_less(blamed):
     assert statement.remarks == (("changed", "num_workers was raised from 4 to 5"),)
 
 
+def test_an_added_line_comes_before_the_collection_of_its_garbage(blamed):
+    changes = [
+        change("garbage collection", 0, 6, "<python>", 0, is_own=False),
+        change("load", 10, 14, "data.py", 3, lines=[Line(3, "json.loads", "computing", 0.004)]),
+    ]
+    before = side(100, account={"computing": 10})
+    after = side(50, account={"computing": 14, "garbage collection": 6})
+    slower = compared(before, after, changes=changes)
+    statement = blamed(slower, {"data.py": ("    return", "    json.loads(NOTES)\n    return")})
+    assert statement.cause == (
+        "data.py:3, added by this change: 4 ms a sample, computing in json.loads; "
+        "garbage collection takes 6 ms a sample, up from 0 ms"
+    )
+
+
 def test_of_several_upgrades_the_one_at_work_is_blamed(blamed):
     changes = [change("load", 10, 20, "data.py", 2, call="PIL.Image.open")]
     packages = [Difference("pillow", "10.0", "11.0"), Difference("rich", "1.0", "2.0")]
