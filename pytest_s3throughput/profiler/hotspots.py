@@ -11,12 +11,12 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..hooks.sources import SourceFiles
-from ..results.labels import TimeKind
+from ..results.labels import Entry, TimeKind
 from ..results.result import Change, Hotspot, Line, Stack, is_plain_wait
 from ..runtime.roles import Role, role_of
 from .sampler import Frame, Row, Tick
 
-COLLECTOR = "garbage collection"
+COLLECTOR = Entry.GARBAGE_COLLECTION.value
 """This stands in for the function, since the line that sets the collector off is not at fault."""
 
 _FEWEST_TICKS = 5
@@ -104,7 +104,7 @@ class _Thread:
 
 
 def tally(
-    ticks: Iterable[Tick],
+    ticks: Sequence[Tick],
     is_own: Callable[[Tick, Row], bool],
     earlier_threads: Iterable[tuple[int, int | None]],
     batches: int,
@@ -126,13 +126,13 @@ def tally(
         return _within(frame.module, _BLOCKING) or is_sleep(frame)
 
     frames: defaultdict[tuple[int, int], dict[int, Frame]] = defaultdict(dict)
+    for tick in ticks:  # Looks overlap, so a later one may be the first to describe a frame.
+        frames[tick.pid, tick.profile].update(tick.frames)
     threads: defaultdict[tuple[int, int], _Thread] = defaultdict(_Thread)
-    for tick in sorted(ticks, key=lambda tick: tick.at):
-        known_frames = frames[tick.pid, tick.profile]
-        known_frames.update(tick.frames)
+    for tick in ticks:
         for row in map(Row._make, tick.rows):
             thread = threads[tick.pid, row.thread]
-            stack = _frames_of(row, known_frames)
+            stack = _frames_of(row, frames[tick.pid, tick.profile])
             if stack and row.may_have_slept and is_blocking(stack[-1]):
                 row = row._replace(is_running=False, share=1.0)
             elif stack and row.is_running and is_sleep(stack[-1]):

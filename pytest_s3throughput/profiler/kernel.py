@@ -59,6 +59,10 @@ class Clocks(NamedTuple):
                 used[thread] = min(total, self.at - earlier.at)
         return used
 
+    def still_since(self, earlier: Clocks) -> set[int]:
+        """Return the threads that have not run at all since an earlier reading."""
+        return {thread for thread, total in self.cpu.items() if total == earlier.cpu.get(thread)}
+
 
 @dataclass
 class State:
@@ -135,22 +139,17 @@ class Threads:
         if len(awake) < 2:  # Only we can have kept it from the GIL, and reading lets go of that.
             return set(filter(self._is_runnable, awake))
 
-        def have_run_since(threads: Iterable[int]) -> set[int]:
-            return {thread for thread, cpu in Clocks.read(threads).since(look).items() if cpu > 0}
-
         # A thread that waits for the GIL seems asleep, but it wakes to ask for it.
         time.sleep(PATIENCE)
-        running = have_run_since(awake)
-        quiet = set(awake) - running
-        running.update(filter(self._is_runnable, quiet))
+        still = Clocks.read(awake).still_since(look)
+        asleep = [thread for thread in still if not self._is_runnable(thread)]
         # One that lacked a core may have had it, and finished its work, while we read the files.
-        return running | have_run_since(quiet)
+        return set(awake) - Clocks.read(asleep).still_since(look)
 
     def _still_after(self, look: Clocks) -> set[int]:
         """Return the threads that had not run again by the time that a waiter for the GIL would."""
         later = [lap for lap in self._laps.copy() if lap.at >= look.at + PATIENCE]
-        used = later[0].since(look) if later else {}
-        return {thread for thread, cpu in used.items() if cpu == 0}
+        return later[0].still_since(look) if later else set()
 
     def _is_runnable(self, thread: int) -> bool:
         return self._read(thread, "stat")[:1] == [b"R"]

@@ -41,7 +41,7 @@ _SECONDS_AT_FIRST_PERIOD = 2.5
 _LEAD = 0.02
 """The switch interval is short from this long before a tick. Each switch costs the loader time.
 
-It is four of Python's usual intervals, so that the sampler has had the GIL by the time of the tick.
+It is four of Python's usual intervals, so that a lookout has had the GIL by the time of the tick.
 """
 _LAP = 0.003
 """Each lookout ends a lap this often. Together they seldom leave two native calls in one lap."""
@@ -322,10 +322,10 @@ class _Sampler:
         threads = _loaders_threads()
         last_lap, now = self._threads.end_lap(threads)
         late = now.at - self._schedule.due
-        if late < 0:
-            return None
         # The tick is taken first, since reading the stacks may use up our turn.
         seconds = self._schedule.take(now.at, len(threads))
+        if not seconds:
+            return None
         last_look = self._last_look
         self._last_look = now
         collected_before = self._collected

@@ -313,9 +313,8 @@ def test_the_stack_tells_whether_a_thread_that_ran_late_had_slept_or_lacked_a_co
 def test_looks_that_overtake_each_other_keep_their_stacks(tmp_path):
     frame = Frame("m", "m.py", "work", "work", 1, 1, (None, None))
     rows = [Row(7, (0,), True, None, 0, 0)]
-    first = Tick(1, 1, 1, True, 0.01, {0: frame}, rows, at=1.0)
-    second = Tick(1, 1, 1, True, 0.01, {}, rows, at=1.01)
-    found = tally([second, first], lambda *_: True, [], 10, SourceFiles(tmp_path))
+    ticks = [Tick(1, 1, 1, True, 0.01, frames, rows) for frames in ({}, {0: frame})]
+    found = tally(ticks, lambda *_: True, [], 10, SourceFiles(tmp_path))
     assert by_function(found) == pytest.approx({"work": 0.02})
 
 
@@ -389,7 +388,7 @@ def test_sparse_ticks_charge_native_code_that_holds_the_gil_to_its_caller():
     thread.join()
     frames = {}
     seen = []
-    for tick in sorted(channel.take(), key=lambda tick: tick.at):
+    for tick in channel.take():
         frames |= tick.frames
         rows = [row for row in map(Row._make, tick.rows) if row.thread == thread.native_id]
         seen += [frames[row.stack[0]].function for row in rows]
