@@ -24,7 +24,7 @@ _LEAST_SHARE_WHEN_AWAKE = 0.005
 _MOST_FILES = 64
 """The most files of /proc that stay open, so that the loader does not run out of descriptors."""
 _MOST_LAPS = 256
-"""These reach back 50 ms or more, which is as long as a look takes beside many busy threads."""
+"""These reach back over 100 ms, which is longer than a look takes beside many busy threads."""
 _FILE_BYTES = 512
 """The fields that we need are well within the start of their files."""
 _SECONDS_BETWEEN_QUEUE_READINGS = 0.08

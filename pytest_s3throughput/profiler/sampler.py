@@ -43,14 +43,14 @@ _LEAD = 0.02
 
 It is four of Python's usual intervals, so that a lookout has had the GIL by the time of the tick.
 """
-_LAP = 0.003
-"""Each lookout ends a lap this often. Together they seldom leave two native calls in one lap."""
+_LAP = 0.001
+"""A lap is this short on average, so that two long native calls seldom fall into the same one."""
 _LOOKOUTS = 16
-"""One look in this many, or so, comes after the next turn of the thread that held the GIL."""
+"""About nine times in ten, one of these gets the GIL before the thread that last held it."""
 _LEAST_SHARE_OF_RIVALS = 0.05
 """A thread that only feeds a queue has less of a core, and is not worth the cost of lookouts."""
 _PERIOD_PER_THREAD = 0.001
-"""Each thread adds to a tick's cost, so the period is at least this long for each thread."""
+"""Each thread and lookout adds to a tick's cost, so the period is at least this long for each."""
 _POLL_SECONDS = 0.05
 """How often a worker looks whether a profile has begun."""
 _NAME = "s3throughput-stacks"
@@ -234,6 +234,7 @@ class _Sampler:
         self._is_worker = is_worker
         first_period = _PERIOD * (channel.slots[Slot.SPARSENESS] or 1)
         self._schedule = _Schedule(first_period, channel.slots[Slot.PROFILED_BEFORE])
+        self._chance = random.Random(0)
         self._frames = _FrameTable(is_worker)
         self._start = Clocks.read(_loaders_threads())
         self._threads = Threads(self._start)
@@ -305,7 +306,8 @@ class _Sampler:
             return
         _shorten_interval()
         if self._has_rivals():
-            seconds = min(seconds, _LAP)
+            # The lookouts take laps at random, since each tick would bring them back into step.
+            seconds = min(seconds, self._chance.expovariate(1 / (_LAP * _LOOKOUTS)))
         elif seconds > PATIENCE:
             # If we began to wait for the GIL only at the tick, each stretch of code that holds it
             # would lose its end to the code after it.
@@ -323,7 +325,7 @@ class _Sampler:
         last_lap, now = self._threads.end_lap(threads)
         late = now.at - self._schedule.due
         # The tick is taken first, since reading the stacks may use up our turn.
-        seconds = self._schedule.take(now.at, len(threads))
+        seconds = self._schedule.take(now.at, len(threads) + len(self._more_lookouts))
         if not seconds:
             return None
         last_look = self._last_look
