@@ -224,9 +224,11 @@ class Watchdog:
             pids_by_stack.setdefault(stack, []).append(str(worker.pid))
         for stack, pids in pids_by_stack.items():
             lines += [f"Worker (pid {', '.join(pids)}), most recent call first:", stack]
-        stacks = current_stacks("f_code.co_filename", "f_lineno", "f_code.co_name")
-        places = stacks[threading.main_thread().ident or 0][:_FRAMES_SHOWN]
-        own = "".join(traceback.format_list([traceback.FrameSummary(*place) for place in places]))
+        frames = [
+            traceback.FrameSummary(place.code.co_filename, place.line, place.code.co_name)
+            for place in current_stacks()[threading.main_thread().ident or 0][:_FRAMES_SHOWN]
+        ]
+        own = "".join(traceback.format_list(frames))
         return "\n".join([*lines, "The test itself, most recent call first:", own.rstrip()])
 
     def _ask_for_stacks(self, pid: int) -> str:

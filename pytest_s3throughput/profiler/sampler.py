@@ -31,7 +31,7 @@ from typing import NamedTuple
 from ..hooks import agent, collector
 from ..hooks.channel import Channel, Slot
 from ..runtime.roles import Role, role_of
-from ..runtime.threads import current_stacks
+from ..runtime.threads import Place, current_stacks
 from .kernel import LATE, PATIENCE, SWITCH_INTERVAL, Clocks, State, Threads
 
 _PERIOD = 0.01
@@ -57,9 +57,6 @@ _NAME = "s3throughput-stacks"
 _OUR_THREADS = {f"s3throughput-{job}" for job in "stacks probes watchdog orphan script".split()}
 _WORKER_ENTRY = ("multiprocessing.process", "_bootstrap")
 _RESUME = bytes([dis.opmap.get("RESUME", 0), 0])
-
-_Place = tuple[CodeType, int, dict[str, object]]
-"""A frame's code, the offset of its instruction, and its globals."""
 
 
 class Frame(NamedTuple):
@@ -219,7 +216,7 @@ class _Glance(NamedTuple):
     """The seconds that the tick stands for."""
     threads: dict[int, threading.Thread]
     """The loader's threads, by their native IDs."""
-    places: dict[int, list[_Place]]
+    places: dict[int, list[Place]]
     """The stack of each thread, by its ident."""
     collecting: dict[int, float]
     """The seconds for which each thread has collected garbage since the last look, by its ident."""
@@ -332,7 +329,7 @@ class _Sampler:
         self._last_look = now
         collected_before = self._collected
         self._collected = collected = collector.by_thread.copy()
-        places = current_stacks("f_code", "f_lasti", "f_globals")
+        places = current_stacks()
         collecting = {ident: collected[ident] - collected_before[ident] for ident in places}
         return _Glance(now, last_lap, last_look, late, seconds, threads, places, collecting)
 
@@ -430,18 +427,19 @@ class _FrameTable:
         self._known: dict[tuple[int, int], _KnownFrame] = {}
         """Maps the ID of a code object and an offset in it to the frame that was seen there."""
 
-    def stack(self, places: list[_Place], new: dict[int, Frame]) -> tuple[tuple[int, ...], bool]:
+    def stack(self, places: list[Place], new: dict[int, Frame]) -> tuple[tuple[int, ...], bool]:
         """Return the stack up to the frame that runs the loader, and whether there is one.
 
         The frames that have not been seen before are added to `new`.
         """
         stack = []
-        for code, offset, names in places:
-            known = self._known.get((id(code), offset))
+        for place in places:
+            instruction = id(place.code), place.offset
+            known = self._known.get(instruction)
             if known is None:
-                frame = _described(code, offset, str(names.get("__name__")))
-                known = _KnownFrame(next(self._numbers), self._runs_loader(frame), code)
-                self._known[id(code), offset] = known
+                frame = _described(place)
+                known = _KnownFrame(next(self._numbers), self._runs_loader(frame), place.code)
+                self._known[instruction] = known
                 new[known.number] = frame
             stack.append(known.number)
             if known.runs_loader:
@@ -454,18 +452,17 @@ class _FrameTable:
         return Role.CALLS_WORKLOAD in role_of(frame.module)
 
 
-def _described(code: CodeType, offset: int, module: str) -> Frame:
-    """Describe a frame that is at the instruction with this offset."""
-    lines = (line for start, stop, line in code.co_lines() if start <= offset < stop)
-    line = next(lines, None) or code.co_firstlineno
+def _described(place: Place) -> Frame:
+    code = place.code
+    line = place.line
     return Frame(
-        module=module,
+        module=str(place.globals.get("__name__")),
         file=code.co_filename,
         function=code.co_name,
         qualname=getattr(code, "co_qualname", code.co_name),
         first_line=code.co_firstlineno,
         line=line,
-        end=_end_of_instruction(code, offset, line),
+        end=_end_of_instruction(code, place.offset, line),
     )
 
 

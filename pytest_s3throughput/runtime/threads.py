@@ -15,8 +15,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, wait
 from pathlib import Path
-from types import FrameType
-from typing import Any, TypeVar
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -108,11 +108,23 @@ def parallel_map(
         pool.close()
 
 
-def current_stacks(*attributes: str) -> dict[int, list[Any]]:
-    """Return these attributes of each thread's frames, by its ident, the innermost first.
+class Place(NamedTuple):
+    """Where a frame was. The frame itself would move on, and would keep the user's locals alive."""
 
-    All are read at one moment. Reading `f_back` of another thread's frame in any other way can
-    crash the process. No frame is returned, since it would keep the user's locals alive.
+    code: CodeType
+    offset: int
+    globals: dict[str, Any]
+
+    @property
+    def line(self) -> int:
+        lines = (line for start, stop, line in self.code.co_lines() if start <= self.offset < stop)
+        return next(lines, None) or self.code.co_firstlineno
+
+
+def current_stacks() -> dict[int, list[Place]]:
+    """Return the stack of each thread at one moment, by its ident, the innermost frame first.
+
+    Reading `f_back` of another thread's frame in any other way can crash the process.
     """
     # These iterators are lazy and native. Python code between them would let the threads move on.
     innermost: dict[int, FrameType] = {}
@@ -120,15 +132,24 @@ def current_stacks(*attributes: str) -> dict[int, list[Any]]:
     starts = zip(itertools.chain(innermost.values()))
     links = map(itertools.chain, starts, itertools.repeat(itertools.repeat("f_back")))
     outwards = map(itertools.accumulate, links, itertools.repeat(getattr))
-    frames = map(itertools.takewhile, itertools.repeat(bool), outwards)
-    values = map(map, itertools.repeat(operator.attrgetter(*attributes)), frames)
-    stacks: list[list[Any]] = []
-    _at_once(
-        functools.partial(next, snapshots), functools.partial(stacks.extend, map(list, values))
-    )
-    idents = list(innermost)
-    innermost.clear()  # It holds our own frame, and that cycle would keep the others alive.
-    return dict(zip(idents, stacks, strict=True))
+    walks: Iterable[Any] = map(itertools.takewhile, itertools.repeat(bool), outwards)
+    stacks: list[list[FrameType]] = []
+    every_frame = itertools.chain.from_iterable(stacks)
+    offsets: deque[int] = deque()
+    try:
+        _at_once(
+            functools.partial(next, snapshots),
+            functools.partial(stacks.extend, map(list, walks)),
+            functools.partial(offsets.extend, map(operator.attrgetter("f_lasti"), every_frame)),
+        )
+        # Reading `f_code` runs the audit hooks, which are Python code, so it comes afterwards.
+        return {
+            ident: [Place(frame.f_code, offsets.popleft(), frame.f_globals) for frame in frames]
+            for ident, frames in zip(innermost, stacks, strict=True)
+        }
+    finally:  # They hold our own frame, and that cycle would keep the others alive.
+        innermost.clear()
+        stacks.clear()
 
 
 def _at_once(*native_functions: Callable[[], object]) -> None:

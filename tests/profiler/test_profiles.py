@@ -2,6 +2,7 @@
 
 import contextlib
 import queue
+import subprocess
 import sys
 import textwrap
 import threading
@@ -216,11 +217,45 @@ def test_a_look_keeps_none_of_the_loaders_locals_alive():
     thread = threading.Thread(target=work)
     thread.start()
     ready.wait()
-    stacks = current_stacks("f_code.co_name", "f_lasti")
+    stacks = current_stacks()
     done.set()
     thread.join()
-    assert "work" in [name for name, _ in stacks[thread.ident]]
+    assert "work" in [place.code.co_name for place in stacks[thread.ident]]
     assert references[0]() is None
+
+
+MOVES_ON_IN_AN_AUDIT_HOOK = """
+import gc, sys, threading, time
+from pytest_s3throughput.runtime.threads import current_stacks
+
+def work():
+    ready.set()
+    go_on.acquire()
+    return "moved on"
+
+def audit(event, arguments):
+    if event == "object.__getattr__" and go_on.locked() and thread.is_alive():
+        print("collecting", gc.isenabled())
+        go_on.release()
+        thread.join()
+
+ready = threading.Event()
+go_on = threading.Lock()
+go_on.acquire()
+thread = threading.Thread(target=work)
+thread.start()
+ready.wait()
+time.sleep(0.2)
+sys.addaudithook(audit)
+(place,) = [place for place in current_stacks()[thread.ident] if place.code is work.__code__]
+print("line", place.line - work.__code__.co_firstlineno)
+"""
+
+
+def test_an_audit_hook_lets_no_thread_move_on_while_the_stacks_are_read():
+    command = [sys.executable, "-c", MOVES_ON_IN_AN_AUDIT_HOOK]
+    printed = subprocess.check_output(command, text=True, timeout=60)
+    assert printed.splitlines() == ["collecting True", "line 2"]
 
 
 def test_a_loop_that_cannot_be_repeated_is_profiled_as_it_runs():
