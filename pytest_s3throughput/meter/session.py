@@ -39,6 +39,10 @@ FRAME_ROLE = Role.CATCHES_STALLS
 
 _BRIEFLY = 0.1
 """Seconds. A loop that only has to let the test go on ends this long after its first batch."""
+_PROFILED_MEANWHILE = (
+    "this loop was profiled while it was measured, which slows a loader that computes: "
+    "for true figures, leave out profile=True and --throughput-profile"
+)
 
 
 class _Call:
@@ -408,7 +412,10 @@ class MeterSession:
         self._note_setup(measurement)
         measurement.prepare(turn, loader)
         # The user may never run this loop again, so `profile=True` takes its first round.
-        profiles = turn.purpose is Purpose.PROFILE or bool(self.config.profile and turn == Turn())
+        is_also_profiled = bool(self.config.profile) and turn == Turn()
+        if is_also_profiled:
+            measurement.remarks.append(_PROFILED_MEANWHILE)
+        profiles = turn.purpose is Purpose.PROFILE or is_also_profiled
         round = measurement.new_round(turn, raises, profiles)
         measurement.open_round = (turn, round)
         return round

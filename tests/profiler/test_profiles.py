@@ -137,6 +137,7 @@ def test_threads_that_wait_for_the_gil_are_computing():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's clocks")
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [4, 12])
 def test_native_code_that_holds_the_gil_in_a_pool_is_charged_to_its_caller(threads):
     """A look that comes after the thread's next turn would give the time to `frees_the_gil`."""
@@ -151,17 +152,22 @@ def test_native_code_that_holds_the_gil_in_a_pool_is_charged_to_its_caller(threa
 
     def loader():
         with ThreadPoolExecutor(threads) as pool:
-            for _ in range(20):
+            for _ in range(16):
                 yield list(pool.map(load, range(24)))
 
-    meter = Meter(profile=True)
-    for _ in meter.watch(loader(), count=24, ordered=True):
-        pass
-    found = named(meter.result)
+    # One profile has about 100 ticks, whose luck alone would often use up the tolerance.
+    found = defaultdict(list)
+    for _ in range(6):
+        meter = Meter(profile=True)
+        for _ in meter.watch(loader(), count=24, ordered=True):
+            pass
+        for function in spent:
+            hotspot = named(meter.result)[function]
+            computing = [line for line in hotspot.lines if line.kind == "computing"]
+            found[function].append(sum(line.seconds_per_sample for line in computing))
     tolerance = 0.15 * sum(map(fmean, spent.values()))
     for function, seconds in spent.items():
-        assert found[function].kind == "computing"
-        assert found[function].seconds_per_sample == pytest.approx(fmean(seconds), abs=tolerance)
+        assert fmean(found[function]) == pytest.approx(fmean(seconds), abs=tolerance)
 
 
 @contextlib.contextmanager
@@ -263,6 +269,9 @@ def test_a_loop_that_cannot_be_repeated_is_profiled_as_it_runs():
     for _ in meter.watch([team.nap(number)] for number in range(60)):
         team.burn(0.005)
     assert meter.result.hotspots[0].function == "nap" and "burn" not in named(meter.result)
+    assert any("profiled while it was measured" in text for text in meter.result.warnings)
+    in_its_own_round = profiled(lambda: ([team.nap(0)] for _ in range(9)), count=1)
+    assert not any("profiled while" in text for text in in_its_own_round.warnings)
     assert Meter().run(lambda: ([team.tidy(0)] for _ in range(9)), count=1).hotspots == []
 
 
