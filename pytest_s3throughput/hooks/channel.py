@@ -83,6 +83,7 @@ class Channel:
         self.send_all([] if note is None else [note], *amounts)
 
     def send_all(self, notes: Iterable[object], *amounts: tuple[Slot, int]) -> None:
+        """Like `send`, with any number of notes in one write."""
         data = b"".join(map(pickle.dumps, notes))
         with contextlib.suppress(OSError), self._lock:
             # The kernel drops this lock if its worker is killed.

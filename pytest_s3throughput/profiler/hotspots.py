@@ -122,9 +122,6 @@ def tally(
         is_users = files.is_own(frame.module, frame.file)  # Other files are not worth parsing.
         return is_users and files.callee(frame.file, frame.line, frame.end) == "time.sleep"
 
-    def is_blocking(frame: Frame) -> bool:
-        return _within(frame.module, _BLOCKING) or is_sleep(frame)
-
     frames: defaultdict[tuple[int, int], dict[int, Frame]] = defaultdict(dict)
     for tick in ticks:  # Looks overlap, so a later one may be the first to describe a frame.
         frames[tick.pid, tick.profile].update(tick.frames)
@@ -133,7 +130,8 @@ def tally(
         for row in map(Row._make, tick.rows):
             thread = threads[tick.pid, row.thread]
             stack = _frames_of(row, frames[tick.pid, tick.profile])
-            if stack and row.may_have_slept and is_blocking(stack[-1]):
+            if stack and row.may_have_slept and _within(stack[-1].module, _BLOCKING):
+                # Beside many busy threads, a short wait is over before the kernel is asked.
                 row = row._replace(is_running=False, share=1.0)
             elif stack and row.is_running and is_sleep(stack[-1]):
                 # It has woken and waits for a core or the GIL. Its CPU time was spent elsewhere.

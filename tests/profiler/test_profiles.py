@@ -288,9 +288,12 @@ def test_waiting_on_s3_is_told_from_other_waits(rig):
 
 
 def tallied(folder, functions, rows_of_ticks, seconds=0.01):
-    """Tally ticks whose stacks are numbers of `functions`, which stand on lines 1, 2 and so on."""
+    """Tally ticks whose stacks are numbers of `functions`, which stand on lines 1, 2 and so on.
+
+    Each function has a module of the same name.
+    """
     frames = {
-        number: Frame("m", str(folder / "m.py"), name, name, number + 1, number + 1, (None, None))
+        number: Frame(name, str(folder / "m.py"), name, name, number + 1, number + 1, (None, None))
         for number, name in enumerate(functions)
     }
     ticks = [Tick(1, 1, 1, True, seconds, frames, rows) for rows in rows_of_ticks]
@@ -344,14 +347,13 @@ def test_a_sleep_that_has_ended_and_lacks_a_core_takes_no_cpu_time(tmp_path):
 
 
 def test_the_stack_tells_whether_a_thread_that_ran_late_had_slept_or_lacked_a_core(tmp_path):
-    (tmp_path / "m.py").write_text("work()\ntime.sleep(0.001)\n")
     rows = [
         Row(7, (0,), False, True, 0.01, 0),
         Row(8, (0,), False, True, 0, 0, share=0, may_have_slept=True),
         Row(9, (1,), False, True, 0, 0, share=0, may_have_slept=True),
     ]
-    found = tallied(tmp_path, ["work", "nap"], [rows] * 10)
-    assert by_function(found) == pytest.approx({"work": 0.1, "nap": 0.1})
+    found = tallied(tmp_path, ["work", "socket"], [rows] * 10)
+    assert by_function(found) == pytest.approx({"work": 0.1, "socket": 0.1})
 
 
 def test_looks_that_overtake_each_other_keep_their_stacks(tmp_path):
