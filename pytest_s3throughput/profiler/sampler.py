@@ -240,7 +240,7 @@ class _Sampler:
         self._cpu_of_rivals = 0.0
         """The CPU seconds of all threads but the one that was the busiest before each look."""
         self._more_lookouts: list[threading.Thread] = []
-        self._unsent: deque[Tick] = deque()
+        self._unsent: deque[object] = deque()
         self._sending = threading.Lock()
         self._asleep = threading.Lock()
         """Lookouts sleep by waiting for this lock. Unlike an event, that runs no Python code."""
@@ -290,7 +290,7 @@ class _Sampler:
             self._add_lookout()
         self._pause()
         if not self._has_ended() and (glance := self._end_lap()):
-            self._unsent.append(self._tick(glance))
+            self._unsent.append(agent.attributed(self._channel, self._tick(glance)))
             self._send_ticks()
 
     def _pause(self) -> None:
