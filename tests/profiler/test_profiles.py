@@ -163,6 +163,7 @@ def test_native_code_that_holds_the_gil_in_a_pool_is_charged_to_its_caller(threa
             pass
         for function in spent:
             hotspot = named(meter.result)[function]
+            assert hotspot.kind == "computing"
             computing = [line for line in hotspot.lines if line.kind == "computing"]
             found[function].append(sum(line.seconds_per_sample for line in computing))
     tolerance = 0.15 * sum(map(fmean, spent.values()))
